@@ -1,0 +1,9 @@
+"""The errors and warnings that users can catch or filter by class."""
+
+
+class UserError(ValueError):
+    """Bad input. The message names the cause and the fix, and the commands show it without a traceback."""
+
+
+class PolicyWarning(UserWarning):
+    """The policy did something other than what was expected of it, and says why."""
