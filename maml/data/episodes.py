@@ -1,0 +1,64 @@
+"""What every source of tasks hands to the trainer."""
+
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from maml.errors import UserError
+
+Batch = tuple[Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class Episodes:
+    """Several tasks. Each set is `(inputs, targets)`, and every tensor has a leading task axis."""
+
+    support: Batch
+    query: Batch
+
+    def __len__(self) -> int:
+        return len(self.support[0])
+
+    def __getitem__(self, tasks: slice) -> "Episodes":
+        return Episodes(
+            (self.support[0][tasks], self.support[1][tasks]), (self.query[0][tasks], self.query[1][tasks])
+        )
+
+    def to(self, device: torch.device | str) -> "Episodes":
+        return Episodes(
+            (self.support[0].to(device), self.support[1].to(device)),
+            (self.query[0].to(device), self.query[1].to(device)),
+        )
+
+
+class TaskSampler(Protocol):
+    """Draws tasks on the CPU. It keeps no state, so the generator alone decides what is drawn."""
+
+    def sample(self, tasks: int, generator: torch.Generator) -> Episodes: ...
+
+
+@dataclass(frozen=True)
+class TaskSet:
+    """The three splits of a few-shot problem, and what a model must know to fit it."""
+
+    name: str
+    train: TaskSampler
+    validation: TaskSampler
+    test: TaskSampler
+    input_shape: tuple[int, ...]
+    outputs: int
+    classification: bool
+    synthetic: bool
+
+    @property
+    def label(self) -> str:
+        """The name to show beside a result, so that generated data is never taken for real data."""
+        return f"{self.name} (synthetic)" if self.synthetic else self.name
+
+
+def check_count(name: str, value: int, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
+        raise UserError(f"{name} must be a whole number of at least {least}, not {value!r}.")

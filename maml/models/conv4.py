@@ -1,0 +1,68 @@
+"""The four-block convolutional network of the few-shot literature."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from torch import nn
+
+from maml.errors import UserError
+from maml.models.stack import Stack, check_sizes
+
+
+class Conv4(Stack):
+    """Four blocks of 3x3 convolution, batch norm and ReLU, then a linear layer named `head`.
+
+    Batch norm always uses the statistics of the batch in hand, as in Finn et al. (2017).
+
+    Args:
+        input_shape: (channels, height, width) of one image.
+        outputs: The number of classes.
+        filters: The channels of every block.
+        downsample: How a block halves the image: a convolution of stride 2, or 2x2 max-pooling.
+        head: Whether the linear layer sees the whole last feature map, or its spatial mean.
+    """
+
+    def __init__(
+        self,
+        input_shape: Sequence[int],
+        outputs: int,
+        *,
+        filters: int = 64,
+        downsample: Literal["stride", "pool"] = "stride",
+        head: Literal["flatten", "mean"] = "flatten",
+    ) -> None:
+        if len(input_shape) != 3:
+            raise UserError(
+                f"Conv4 needs images of shape (channels, height, width), but the inputs have shape "
+                f"{tuple(input_shape)}. Use the MLP for other inputs."
+            )
+        check_sizes("input_shape", *input_shape)
+        check_sizes("outputs", outputs)
+        check_sizes("filters", filters)
+        if downsample not in ("stride", "pool"):
+            raise UserError(f"downsample must be 'stride' or 'pool', not {downsample!r}.")
+        if head not in ("flatten", "mean"):
+            raise UserError(f"head must be 'flatten' or 'mean', not {head!r}.")
+        channels, height, width = input_shape
+        pool = downsample == "pool"
+        if pool and min(height, width) < 16:
+            raise UserError(
+                f"Pooling four times needs images of at least 16x16, and these are {height}x{width}. "
+                "Use downsample='stride'."
+            )
+
+        layers: dict[str, nn.Module] = {}
+        for block in range(1, 5):
+            layers[f"conv{block}"] = nn.Conv2d(channels, filters, 3, stride=1 if pool else 2, padding=1)
+            layers[f"norm{block}"] = nn.BatchNorm2d(filters, track_running_stats=False)
+            layers[f"relu{block}"] = nn.ReLU()
+            if pool:
+                layers[f"pool{block}"] = nn.MaxPool2d(2)
+            channels = filters
+            height, width = (size // 2 if pool else (size + 1) // 2 for size in (height, width))
+        if head == "mean":
+            layers["mean"] = nn.AdaptiveAvgPool2d(1)
+            height = width = 1
+        layers["flatten"] = nn.Flatten()
+        layers["head"] = nn.Linear(filters * height * width, outputs)
+        super().__init__(layers)
