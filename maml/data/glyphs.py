@@ -22,7 +22,7 @@ SIZE = 28
 
 _STROKES = 4
 _ARCS = 3
-_POINTS_PER_ARC = 12
+_POINTS_PER_ARC = 28
 
 
 def load_glyphs(*, ways: int, shots: int, queries: int) -> TaskSet:
@@ -60,16 +60,18 @@ def draw_glyphs(characters: int, random: RandomState) -> np.ndarray:
 def _write(characters: int, random: RandomState) -> np.ndarray:
     """Pen positions (C, D, S, P). A stroke that the character does not use has no length."""
     per_arc, per_stroke = (characters, 1, _STROKES, _ARCS), (characters, 1, _STROKES, 1)
-    strokes = random.choice([2, 3, 4], (characters, 1, 1, 1), p=[0.4, 0.4, 0.2])
-    arcs = random.choice([1, 2, 3], per_stroke, p=[0.45, 0.35, 0.2])
+    strokes = random.choice([2, 3, 4], (characters, 1, 1, 1), p=[0.5, 0.4, 0.1])
+    arcs = random.choice([1, 2, 3], per_stroke, p=[0.7, 0.25, 0.05])
     arcs[:, :, 0] = random.choice([2, 3], (characters, 1, 1))
     used = (np.arange(_STROKES)[:, None] < strokes) & (np.arange(_ARCS) < arcs)
 
     # In quarter turns. Like real scripts, these favour straight lines, right angles and half circles.
-    bend = random.choice([0, 1, 2, 3.5], per_arc, p=[0.45, 0.2, 0.25, 0.1]) * random.choice([-1, 1], per_arc)
-    corner = random.choice([0, 1, 1.5], per_arc, p=[0.5, 0.35, 0.15]) * random.choice([-1, 1], per_arc)
+    bend = random.choice([0, 1, 2, 3.5], per_arc, p=[0.55, 0.15, 0.24, 0.06]) * random.choice(
+        [-1, 1], per_arc
+    )
+    corner = random.choice([0, 1, 1.5], per_arc, p=[0.35, 0.55, 0.1]) * random.choice([-1, 1], per_arc)
     corner[..., :1] = random.randint(4, size=per_stroke) + random.choice([0, 0.5], per_stroke, p=[0.8, 0.2])
-    length = used * random.uniform(0.5, 1.1, per_arc) * (1 + 0.2 * np.abs(bend))
+    length = used * random.uniform(0.6, 1.1, per_arc) * (1 + 0.25 * np.abs(bend))
 
     per_drawn_arc = (characters, DRAWINGS, _STROKES, _ARCS)
     bend = bend + random.normal(0, 0.2, per_drawn_arc)
