@@ -45,6 +45,7 @@ def cached(name: str, fingerprint: str, decode: Callable[[], Arrays]) -> Arrays:
         if path.is_file():
             log.info("The cache %s is damaged or out of date, so it will be rebuilt.", path)
         arrays = decode()
+        # A damaged zip index can hide an array without failing a checksum, hence the count.
         contents = {"fingerprint": fingerprint, "count": len(arrays), **arrays}
         try:
             with atomic_write(path) as file:

@@ -56,6 +56,6 @@ def _connect(url: str) -> http.client.HTTPResponse:
     thread.start()
     thread.join(CONNECT_SECONDS)
     if not response.done():
-        response.add_done_callback(lambda late: late.exception() or late.result().close())
+        response.add_done_callback(lambda late: None if late.exception() else late.result().close())
         raise TimeoutError(f"no answer within {CONNECT_SECONDS:g} seconds")
     return response.result()
