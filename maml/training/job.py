@@ -1,0 +1,64 @@
+"""All that the loop knows about the thing it trains."""
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from maml.policy.policy import Policy
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The outcome of a validation or a test."""
+
+    metrics: dict[str, float]
+    #: Higher is better. The validation with the highest score picks ``best.pt``.
+    score: float
+    #: One line for a person.
+    summary: str
+    #: What a reader needs in order to compare the metrics with others. It goes into ``result.json``.
+    conditions: dict[str, str | int] = field(default_factory=dict)
+
+
+class Job(Protocol):
+    """Something to train. It owns its models, optimisers and data, and writes no file."""
+
+    @property
+    def policy(self) -> Policy:
+        """The policy whose report the run keeps."""
+
+    @property
+    def description(self) -> str:
+        """One line that says what is trained on what."""
+
+    @property
+    def unit(self) -> str:
+        """What throughput counts, in the plural: "tasks"."""
+
+    @property
+    def units_per_step(self) -> int: ...
+
+    @property
+    def divergence_advice(self) -> str:
+        """What to change when a step's metrics are not finite."""
+
+    def step(self, step: int) -> dict[str, Tensor]:
+        """Make update number ``step``, counted from 1.
+
+        Returns detached scalars that stay on their device, so that a step never waits for it.
+        """
+
+    def validate(self) -> Evaluation:
+        """Score the current weights, on the same data each time, and change nothing."""
+
+    def test(self) -> Evaluation:
+        """Score the current weights on data that neither ``step`` nor ``validate`` sees."""
+
+    def pictures(self) -> dict[str, Tensor]:
+        """Named uint8 images of shape (3, height, width)."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """``model``, a state dict, and all else that later steps depend on: tensors and plain values."""
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...

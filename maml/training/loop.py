@@ -1,0 +1,182 @@
+"""The one training loop: step, log, validate, keep checkpoints, then test the best weights."""
+
+import json
+import math
+import shlex
+import time
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from maml.errors import UserError
+from maml.training.board import Board
+from maml.training.checkpoint import load_checkpoint, save_checkpoint
+from maml.training.job import Evaluation, Job
+from maml.training.progress import Progress
+from maml.training.randomness import seeded
+from maml.training.run_folder import RunFolder, replace_text
+
+Result = dict[str, float | int | str | None]
+
+
+@dataclass
+class Schedule:
+    """How long to train, and how many steps lie between chores. Each chore also follows the last step."""
+
+    steps: int
+    log_every: int
+    validate_every: int
+    checkpoint_every: int
+
+
+def run_job(
+    job: Job,
+    schedule: Schedule,
+    folder: RunFolder,
+    *,
+    config: dict[str, Any],
+    seed: int,
+    device: torch.device,
+) -> Result:
+    """Train ``job`` in a claimed folder and return what ``result.json`` holds.
+
+    ``config`` is only recorded, in the checkpoints and in TensorBoard.
+    """
+    print(f"{job.description}, on {device}\nWriting to {folder.path}", flush=True)
+    with closing(Board(folder.path)) as board:
+        board.text("config", folder.config.read_text(encoding="utf-8"), 0)
+        board.text("job", job.description, 0)
+        run = _Run(job, schedule, folder, board, config, seed, device)
+        with closing(Progress(schedule.steps, job.unit)) as progress:
+            run.train(progress)
+        return run.test()
+
+
+@dataclass
+class _Run:
+    job: Job
+    schedule: Schedule
+    folder: RunFolder
+    board: Board
+    config: dict[str, Any]
+    seed: int
+    device: torch.device
+    step: int = 0
+    best_step: int | None = None
+    best_score: float = -math.inf
+    seconds_in_steps: float = 0.0
+
+    def train(self, progress: Progress) -> None:
+        schedule = self.schedule
+        chores = (schedule.log_every, schedule.validate_every, schedule.checkpoint_every)
+        while self.step < schedule.steps:
+            next_chore = min((self.step // every + 1) * every for every in chores)
+            self._advance_to(min(next_chore, schedule.steps), progress)
+            if self.step == schedule.steps:
+                break
+            if self.step % schedule.validate_every == 0:
+                self._validate(progress)
+            if self.step % schedule.checkpoint_every == 0:
+                save_checkpoint(self.folder.last, self._state())
+        self._validate(progress)
+        save_checkpoint(self.folder.last, self._state())
+
+    def test(self) -> Result:
+        self.job.load_state_dict(load_checkpoint(self.folder.best))
+        with seeded(self.device, self.seed, "test"):
+            test = self.job.test()
+        metrics = {f"test/{name}": value for name, value in test.metrics.items()}
+        result: Result = {
+            "step": self.step,
+            "best_step": self.best_step,
+            # JSON has no NaN.
+            **{name: value if math.isfinite(value) else None for name, value in metrics.items()},
+            **test.conditions,
+            "train/seconds": self.seconds_in_steps,
+        }
+        replace_text(self.folder.result, json.dumps(result, indent=2))
+        self._report_kernels()
+        self.board.text("result", test.summary, self.step)
+        self.board.hyperparameters(self.config, metrics, self.step)
+        self._announce(test)
+        return result
+
+    def _advance_to(self, last_step: int, progress: Progress) -> None:
+        """Take steps without waiting for the device, then read their mean metrics in one transfer."""
+        started = time.perf_counter()
+        history: list[dict[str, Tensor]] = []
+        while self.step < last_step:
+            self.step += 1
+            with seeded(self.device, self.seed, "train", self.step):
+                history.append(self.job.step(self.step))
+            progress.advance()
+        metrics = _mean_metrics(history)
+        seconds = time.perf_counter() - started
+        self.seconds_in_steps += seconds
+
+        rate = len(history) * self.job.units_per_step / seconds
+        self.board.scalars("train", {**metrics, f"{self.job.unit}_per_second": rate}, self.step)
+        progress.show(self.step, metrics, rate)
+        for name, value in metrics.items():
+            if not math.isfinite(value):
+                raise UserError(
+                    f"Training diverged by step {self.step}: {name} is {value}. "
+                    f"No checkpoint holds those weights. {self.job.divergence_advice}"
+                )
+
+    def _validate(self, progress: Progress) -> None:
+        with seeded(self.device, self.seed, "validation"):
+            validation = self.job.validate()
+            pictures = self.job.pictures()
+        score = -math.inf if math.isnan(validation.score) else validation.score
+        # A tie goes to the weights that have trained longer.
+        improved = score >= self.best_score
+        if improved:
+            self.best_step, self.best_score = self.step, score
+            save_checkpoint(self.folder.best, self._state())
+        self.board.scalars("validation", validation.metrics, self.step)
+        self.board.pictures("validation", pictures, self.step)
+        self._report_kernels()
+        progress.say(
+            f"step {self.step}: validation {validation.summary}{', best so far' if improved else ''}"
+        )
+
+    def _state(self) -> dict[str, Any]:
+        return {
+            **self.job.state_dict(),
+            "step": self.step,
+            "best_step": self.best_step,
+            "best_score": self.best_score,
+            "config": self.config,
+        }
+
+    def _report_kernels(self) -> None:
+        report = self.job.policy.report()
+        replace_text(self.folder.kernel_report, str(report))
+        self.board.markdown("kernels", report.markdown(), self.step)
+
+    def _announce(self, test: Evaluation) -> None:
+        conditions = ", ".join(f"{name}: {value}" for name, value in test.conditions.items())
+        folder = self.folder
+        files = (folder.result, folder.best, folder.last, folder.kernel_report, folder.config)
+        print(
+            f"\nTest {test.summary}, with the weights of step {self.best_step}\n"
+            f"  {conditions}\n"
+            f"Files are in {folder.path}\n"
+            f"  {', '.join(file.relative_to(folder.path).as_posix() for file in files)}\n"
+            f"  Curves and pictures: tensorboard --logdir {shlex.quote(str(folder.path))}",
+            flush=True,
+        )
+
+
+def _mean_metrics(history: list[dict[str, Tensor]]) -> dict[str, float]:
+    """Each metric's mean over the steps that reported it."""
+    columns: dict[str, list[Tensor]] = {}
+    for metrics in history:
+        for name, value in metrics.items():
+            columns.setdefault(name, []).append(value)
+    means = torch.stack([torch.stack(column).float().mean() for column in columns.values()])
+    return dict(zip(columns, means.tolist(), strict=True))

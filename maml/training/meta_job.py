@@ -1,0 +1,184 @@
+"""Meta-learning as a job for the loop."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from maml.data.episodes import Episodes, TaskSampler, TaskSet
+from maml.meta.tasks import MetaResult, meta_backward, meta_evaluate
+from maml.policy.policy import Policy
+from maml.training.job import Evaluation
+from maml.training.randomness import stream
+
+# Evaluation draws its tasks this many at a time, which bounds memory. Changing it changes the tasks.
+_TASKS_PER_DRAW = 32
+_CURVES_PICTURED = 4
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+
+@dataclass
+class Algorithm:
+    """How a task is adapted to, and how the meta-gradient is taken."""
+
+    name: str
+    first_order: bool
+    inner_lr: float
+    inner_steps: int
+    #: Inner steps in validation and in the test.
+    test_inner_steps: int
+
+
+@dataclass(kw_only=True)
+class MetaJob:
+    """Learns initial weights for ``model``, which is on ``device`` already."""
+
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+    tasks: TaskSet
+    algorithm: Algorithm
+    policy: Policy
+    device: torch.device
+    seed: int
+    tasks_per_step: int
+    validation_tasks: int
+    test_tasks: int
+
+    unit = "tasks"
+    divergence_advice = "Lower algorithm.inner_lr or optimizer.lr."
+
+    @property
+    def units_per_step(self) -> int:
+        return self.tasks_per_step
+
+    @property
+    def description(self) -> str:
+        size = sum(parameter.numel() for parameter in self.model.parameters())
+        return (
+            f"{self.algorithm.name} on {self.tasks.label}: {type(self.model).__name__} with {size:,} "
+            f"parameters, {self.tasks_per_step} tasks a step"
+        )
+
+    def step(self, step: int) -> dict[str, Tensor]:
+        episodes = self.tasks.train.sample(self.tasks_per_step, stream(self.seed, "train", step))
+        episodes = episodes.to(self.device)
+        self.optimizer.zero_grad()
+        with self.policy:
+            result = meta_backward(
+                self.model,
+                self._loss_fn,
+                episodes.support,
+                episodes.query,
+                steps=self.algorithm.inner_steps,
+                lr=self.algorithm.inner_lr,
+                first_order=self.algorithm.first_order,
+                update_buffers=True,
+            )
+        self.optimizer.step()
+
+        metrics = {"loss": result.loss}
+        if self.tasks.classification:
+            metrics["accuracy"] = _accuracies(result.outputs, episodes.query[1]).mean()
+        gradients = [parameter.grad for parameter in self.model.parameters() if parameter.grad is not None]
+        metrics["gradient_norm"] = nn.utils.get_total_norm(gradients)
+        for inner_step, loss in enumerate(result.support_losses.mean(dim=1)):
+            metrics[f"support_loss_after_{inner_step}"] = loss
+        return metrics
+
+    def validate(self) -> Evaluation:
+        return self._evaluate("validation", self.tasks.validation, self.validation_tasks)
+
+    def test(self) -> Evaluation:
+        return self._evaluate("test", self.tasks.test, self.test_tasks)
+
+    def pictures(self) -> dict[str, Tensor]:
+        # Importing matplotlib takes half a second, which the first step should not wait for.
+        from maml.training.pictures import draw_episode, draw_fits
+
+        sampler, generator = self.tasks.validation, stream(self.seed, "pictures")
+        if self.tasks.classification and len(self.tasks.input_shape) == 3:
+            name, draw, episodes = "episode", draw_episode, sampler.sample(1, generator)
+        elif hasattr(sampler, "sample_curves"):
+            name, draw, episodes = "fit", draw_fits, sampler.sample_curves(_CURVES_PICTURED, generator)
+        else:
+            return {}
+        outputs = self._adapt(episodes.to(self.device)).step_outputs
+        return {name: draw(episodes, [output.cpu() for output in outputs], self.tasks.label)}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.model.load_state_dict(state["model"])
+        self.optimizer.load_state_dict(state["optimizer"])
+
+    @property
+    def _loss_fn(self) -> Callable[[Tensor, Tensor], Tensor]:
+        return F.cross_entropy if self.tasks.classification else F.mse_loss
+
+    def _adapt(self, episodes: Episodes) -> MetaResult:
+        with self.policy:
+            return meta_evaluate(
+                self.model,
+                self._loss_fn,
+                episodes.support,
+                episodes.query,
+                steps=self.algorithm.test_inner_steps,
+                lr=self.algorithm.inner_lr,
+            )
+
+    def _scores(self, split: str, sampler: TaskSampler, count: int) -> dict[str, Tensor]:
+        """Each measure on each task's queries, before and after each inner step: (steps + 1, tasks)."""
+        losses, accuracies = [], []
+        for draw, start in enumerate(range(0, count, _TASKS_PER_DRAW)):
+            episodes = sampler.sample(min(_TASKS_PER_DRAW, count - start), stream(self.seed, split, draw))
+            episodes = episodes.to(self.device)
+            result = self._adapt(episodes)
+            losses.append(result.step_losses)
+            if self.tasks.classification:
+                accuracies.append(_accuracies(torch.stack(result.step_outputs), episodes.query[1]))
+        scores = {"accuracy": accuracies, "loss": losses}
+        return {name: torch.cat(parts, dim=1).cpu().double() for name, parts in scores.items() if parts}
+
+    def _evaluate(self, split: str, sampler: TaskSampler, count: int) -> Evaluation:
+        metrics = {}
+        for name, scores in self._scores(split, sampler, count).items():
+            means = scores.mean(dim=1).tolist()
+            metrics[name] = means[-1]
+            metrics[f"{name}_ci95"] = _half_interval(scores[-1])
+            metrics.update((f"{name}_after_{inner_step}", mean) for inner_step, mean in enumerate(means))
+        if self.tasks.classification:
+            score = metrics["accuracy"]
+            summary = f"accuracy {100 * score:.2f} +/- {100 * metrics['accuracy_ci95']:.2f} %"
+        else:
+            score = -metrics["loss"]
+            summary = f"mean squared error {metrics['loss']:.3f} +/- {metrics['loss_ci95']:.3f}"
+        conditions: dict[str, str | int] = {
+            "data": self.tasks.label,
+            "batch_norm": batch_norm_mode(self.model),
+            "tasks": count,
+            "inner_steps": self.algorithm.test_inner_steps,
+        }
+        return Evaluation(metrics, score, f"{summary} (95 % interval)", conditions)
+
+
+def batch_norm_mode(model: nn.Module) -> str:
+    """Whether a query's prediction depends on the other queries, which makes results incomparable."""
+    norms = [module for module in model.modules() if isinstance(module, _BATCH_NORMS)]
+    if not norms:
+        return "none"
+    return "transductive" if any(norm.training or norm.running_mean is None for norm in norms) else "running"
+
+
+def _accuracies(logits: Tensor, labels: Tensor) -> Tensor:
+    """(..., tasks, queries, classes) and (tasks, queries) -> (..., tasks)."""
+    return (logits.argmax(dim=-1) == labels).float().mean(dim=-1)
+
+
+def _half_interval(values: Tensor) -> float:
+    """Half the width of the 95 % interval of the mean over tasks. One task gives none."""
+    return 1.96 * values.std().item() / math.sqrt(len(values)) if len(values) > 1 else math.nan

@@ -1,0 +1,49 @@
+"""A progress bar on a terminal; plain lines anywhere else."""
+
+import sys
+import time
+from collections.abc import Mapping
+
+from tqdm import tqdm
+
+_SECONDS_BETWEEN_LINES = 10.0
+_HEADLINE_METRICS = 2
+
+
+class Progress:
+    def __init__(self, steps: int, unit: str) -> None:
+        self._steps = steps
+        self._unit = unit
+        self._started = time.monotonic()
+        self._next_line = self._started
+        self._bar = tqdm(
+            total=steps,
+            file=sys.stdout,
+            disable=not sys.stdout.isatty(),
+            dynamic_ncols=True,
+            smoothing=0,  # The mean over the whole run, so that the time left includes validation.
+            bar_format="{percentage:3.0f}%|{bar}| {n}/{total}, {remaining} left{postfix}",
+        )
+
+    def advance(self) -> None:
+        self._bar.update()
+
+    def show(self, step: int, metrics: Mapping[str, float], units_per_second: float) -> None:
+        """Show the throughput and the first few ``metrics``."""
+        headline = [f"{name} {value:.3f}" for name, value in list(metrics.items())[:_HEADLINE_METRICS]]
+        status = ", ".join([f"{units_per_second:.1f} {self._unit}/s", *headline])
+        now = time.monotonic()
+        if not self._bar.disable:
+            self._bar.set_postfix_str(status, refresh=False)
+        elif now >= self._next_line or step == self._steps:
+            self._next_line = now + _SECONDS_BETWEEN_LINES
+            left = tqdm.format_interval((now - self._started) / step * (self._steps - step))
+            self.say(f"step {step}/{self._steps}, {left} left, {status}")
+
+    def say(self, line: str) -> None:
+        """Print a line that stays, above the bar."""
+        tqdm.write(line, file=sys.stdout)
+        sys.stdout.flush()
+
+    def close(self) -> None:
+        self._bar.close()

@@ -1,0 +1,50 @@
+"""Shared by all tests. The library's tests also run where Hydra and Hypothesis are not installed."""
+
+import importlib.util
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+if importlib.util.find_spec("hypothesis"):
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "repeatable",
+        derandomize=True,
+        deadline=None,
+        database=None,
+        suppress_health_check=[HealthCheck.too_slow],
+    )
+    settings.load_profile("repeatable")
+
+collect_ignore = [] if importlib.util.find_spec("hydra") else ["app"]
+
+# Read before any test changes the environment or the working directory.
+_REAL_DATA = Path(os.environ["MAML_DATA"]).expanduser().resolve() if os.environ.get("MAML_DATA") else None
+_NO_REAL_DATA = "set MAML_DATA to a folder that holds Omniglot"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("real_data") and _REAL_DATA is None:
+        pytest.skip(_NO_REAL_DATA)
+
+
+@pytest.fixture(scope="session")
+def real_data_root():
+    if _REAL_DATA is None:
+        pytest.skip(_NO_REAL_DATA)
+    # Otherwise the loader would start a download.
+    if not _REAL_DATA.is_dir():
+        pytest.fail(f"MAML_DATA is {_REAL_DATA}, which is not a folder")
+    return _REAL_DATA
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield

@@ -1,0 +1,26 @@
+import pytest
+
+from maml.errors import UserError
+from maml.training.run_folder import RunFolder
+
+
+def test_a_folder_is_claimed_once(tmp_path):
+    folder = RunFolder(tmp_path / "run")
+    folder.claim("first")
+    with pytest.raises(UserError, match="already holds a run"):
+        folder.claim("second")
+    assert folder.config.read_text() == "first"
+
+
+def test_checkpoints_without_their_config_are_not_overwritten(tmp_path):
+    folder = RunFolder(tmp_path)
+    folder.best.parent.mkdir()
+    folder.best.touch()
+    with pytest.raises(UserError, match="already holds a run"):
+        folder.claim("")
+
+
+def test_a_folder_that_cannot_be_made_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(UserError, match=r"Cannot write to .*file"):
+        RunFolder(tmp_path / "file" / "run").claim("")
