@@ -1,0 +1,1 @@
+"""The YAML configs, installed as ``maml.configs``."""

@@ -1,0 +1,2 @@
+name: fomaml
+first_order: true

@@ -1,0 +1,2 @@
+name: maml
+first_order: false

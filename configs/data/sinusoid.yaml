@@ -1,0 +1,5 @@
+name: sinusoid
+root: null # Not read: the data is generated.
+ways: 1
+shots: 10
+queries: 10

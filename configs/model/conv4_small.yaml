@@ -1,0 +1,5 @@
+defaults:
+  - conv4
+  - _self_
+
+filters: 32

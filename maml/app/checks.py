@@ -1,0 +1,26 @@
+"""Checks of config values, with messages that name the key and what it accepts."""
+
+import difflib
+import math
+from collections.abc import Collection
+
+from maml.errors import UserError
+
+
+def suggest(wrong: str, choices: Collection[str]) -> str:
+    """A sentence or two with the nearest choice, and all of them."""
+    nearest = "".join(f"Did you mean {name}? " for name in difflib.get_close_matches(wrong, choices, n=1))
+    return f"{nearest}The choices are: {', '.join(choices)}."
+
+
+def check_choice(key: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise UserError(f"{key} cannot be {value!r}. {suggest(str(value), choices)}")
+
+
+def check_range(section: str, lowest: float, below: float = math.inf, /, **values: float) -> None:
+    """Require ``lowest <= value < below`` of each value, which NaN and infinity fail."""
+    for name, value in values.items():
+        if not (isinstance(value, int | float) and lowest <= value < below):
+            upper = "" if below == math.inf else f" and below {below}"
+            raise UserError(f"{section}.{name} must be a number of at least {lowest}{upper}, not {value}.")

@@ -1,0 +1,31 @@
+"""The ``maml`` command: picks a subcommand, and shows a user's mistake without a traceback."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+from maml.app.checks import suggest
+from maml.errors import UserError
+
+# Each is a module of this package with a ``main(arguments)``, imported only when it is called.
+_COMMANDS = {"train": "meta-train a model, then test it"}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run ``maml ARGUMENTS`` and return its exit status."""
+    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if command in ("-h", "--help"):
+        commands = "\n".join(f"  {name:<10}{purpose}" for name, purpose in _COMMANDS.items())
+        print(f"Usage: maml COMMAND [KEY=VALUE ...]\n\n{commands}\n\nmaml COMMAND --help says more.")
+        return 0
+    try:
+        if command not in _COMMANDS:
+            raise UserError(f"There is no command {command!r}. {suggest(command, _COMMANDS)}")
+        importlib.import_module(f"maml.app.{command}").main(rest)
+    except UserError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    return 0

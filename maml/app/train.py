@@ -1,0 +1,33 @@
+"""``maml train``."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from maml.app.build import build_job, choose_device
+from maml.app.config import check_config
+from maml.app.launch import launch
+from maml.training.loop import Result, run_job
+from maml.training.randomness import deterministic_algorithms
+from maml.training.run_folder import RunFolder
+
+
+def main(arguments: Sequence[str]) -> None:
+    launch("train", train, arguments)
+
+
+def train(config: DictConfig | Mapping[str, Any], folder: str | Path) -> Result:
+    """Run the job that ``config`` describes, write it to ``folder``, and return its result."""
+    checked = check_config(config)
+    device = choose_device(checked.device)
+    resolved = asdict(checked)
+    run = RunFolder(Path(folder))
+    with deterministic_algorithms() if checked.deterministic else nullcontext():
+        # Built first, so that a mistake leaves the folder free for the next try.
+        job = build_job(checked, device)
+        run.claim(OmegaConf.to_yaml(resolved))
+        return run_job(job, checked.trainer, run, config=resolved, seed=checked.seed, device=device)

@@ -1,0 +1,162 @@
+import json
+import logging
+import os
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from maml.app.cli import main
+from maml.training.meta_job import MetaJob
+
+QUICK = ["trainer.steps=2", "trainer.tasks_per_step=2", "trainer.validation_tasks=2", "trainer.test_tasks=4"]
+SINUSOID = ["task=sinusoid", *QUICK]
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def result_of(folder):
+    return json.loads((Path(folder) / "result.json").read_text())
+
+
+def last_checkpoint(folder):
+    return torch.load(Path(folder) / "checkpoints" / "last.pt", weights_only=True)
+
+
+def test_the_default_task_learns_and_leaves_a_whole_run(capsys):
+    small = ["trainer.tasks_per_step=8", "trainer.validation_tasks=8", "trainer.test_tasks=96"]
+    assert main(["train", *small, "trainer.steps=0", "hydra.run.dir=untrained"]) == 0
+    assert main(["train", *small, "trainer.steps=100", "optimizer.lr=0.003"]) == 0
+
+    (folder,) = Path("outputs").iterdir()
+    result, untrained = result_of(folder), result_of("untrained")
+    margin = result["test/accuracy_ci95"] + untrained["test/accuracy_ci95"]
+    assert result["test/accuracy"] > untrained["test/accuracy"] + margin
+    assert (result["step"], result["data"]) == (100, "glyphs (synthetic)")
+    checkpoint = last_checkpoint(folder)
+    assert checkpoint["config"] == yaml.safe_load((folder / "config.yaml").read_text())
+    assert checkpoint["optimizer"]["state"][0]["step"] == 100
+    assert "head.weight" in checkpoint["model"]
+    shown = capsys.readouterr().out
+    assert f"{100 * result['test/accuracy']:.2f} +/- " in shown
+    assert "batch_norm: transductive" in shown
+    assert str(folder) in shown
+
+
+def test_the_route_reaches_the_kernels():
+    assert main(["train", *QUICK, "model.filters=4", "policy.route=native", "hydra.run.dir=run"]) == 0
+    report = Path("run/kernels.txt").read_text()
+    assert report.count("native") >= 4
+    assert "cudnn" not in report
+
+
+@pytest.mark.real_data
+def test_real_omniglot_trains(real_data_root):
+    assert main(["train", "task=omniglot", f"data.root={real_data_root}", *QUICK, "hydra.run.dir=run"]) == 0
+    result = result_of("run")
+    assert (result["data"], result["step"]) == ("omniglot", 2)
+    assert 0 < result["test/accuracy"] <= 1
+
+
+def test_sweep_jobs_share_nothing_and_leave_no_global_state():
+    def global_state():
+        flags = torch.are_deterministic_algorithms_enabled(), torch.get_rng_state().tolist()
+        return flags, list(sys.argv), dict(os.environ), list(logging.root.handlers), Path.cwd()
+
+    before = global_state()
+    assert main(["train", *SINUSOID, "deterministic=true", "-m", "seed=1,2"]) == 0
+    assert main(["train", *SINUSOID, "deterministic=true", "seed=2", "hydra.run.dir=alone"]) == 0
+    assert global_state() == before
+
+    (sweep,) = Path("outputs").iterdir()
+    first, second, alone = (last_checkpoint(run)["model"] for run in (sweep / "0", sweep / "1", "alone"))
+    torch.testing.assert_close(second, alone, rtol=0, atol=0)
+    assert not torch.equal(first["head.weight"], second["head.weight"])
+
+
+def test_a_failed_job_does_not_lose_the_rest_of_a_sweep(capsys):
+    assert main(["train", "-m", *SINUSOID, "data.shots=0,1", "hydra.sweep.dir=sweep"]) == 2
+    assert "Job 0 failed: data.shots" in capsys.readouterr().err
+    assert result_of("sweep/1")["step"] == 2
+
+
+def test_a_path_needs_no_quotes_and_a_run_is_never_overwritten(capsys):
+    folder = "Zoë's runs (a=1, b)"
+    assert main(["train", *SINUSOID, f"hydra.run.dir={folder}"]) == 0
+    files = {path: path.read_bytes() for path in Path(folder).rglob("*.*")}
+
+    assert main(["train", *SINUSOID, "seed=1", f"hydra.run.dir={folder}"]) == 2
+    assert "already holds a run" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in Path(folder).rglob("*.*")} == files
+
+
+def test_users_add_their_own_task():
+    Path("mine/task").mkdir(parents=True)
+    Path("mine/task/five.yaml").write_text(
+        "# @package _global_\ndefaults: [sinusoid, _self_]\ntask: five\ndata: {shots: 5}\n"
+    )
+    assert main(["train", "--config-dir", "mine", "task=five", *QUICK, "hydra.run.dir=run"]) == 0
+    data = last_checkpoint("run")["config"]["data"]
+    assert (data["name"], data["shots"]) == ("sinusoid", 5)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("trian", "Did you mean train?"),
+        ("train task=omniglott", "Did you mean omniglot?"),
+        ("train trainer.step=3", "Did you mean trainer.steps?"),
+        ("train tsk=omniglot", "Did you mean task?"),
+        ("train omniglot", "Write KEY=VALUE"),
+        ("train seed=1,2", "--multirun"),
+        ("train device=gpu", "auto, cpu, cuda"),
+        ("train device=cuda:99", "CUDA devices"),
+        ("train data.ways=5000", "5000"),
+        ("train task=sinusoid model=conv4", "Use model=mlp"),
+        ("train --config-dir nowhere", "nowhere"),
+    ],
+)
+def test_a_mistake_gets_a_few_lines_and_leaves_no_run(capsys, arguments, message):
+    assert main(arguments.split()) == 2
+    error = capsys.readouterr().err
+    assert message in error
+    assert len(error.splitlines()) <= 5
+    assert not list(Path().glob("outputs/*"))
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding", "message"),
+    [
+        ("# @package _global_\ndefaults: [sinusoid, _self_]\n", "utf-8-sig", "byte-order mark"),
+        ("# @package _global_\ndefaults: [sinusoid, _self_]\n", "utf-16", "not valid YAML in UTF-8"),
+        ("defaults: [\n", "utf-8", "own.yaml"),
+    ],
+)
+def test_a_task_file_that_hydra_cannot_read_is_explained(capsys, text, encoding, message):
+    Path("task").mkdir()
+    Path("task/own.yaml").write_text(text, encoding=encoding)
+    assert main(["train", "--config-dir", ".", "task=own"]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_fault_in_the_code_keeps_its_traceback(monkeypatch):
+    monkeypatch.setattr(MetaJob, "step", lambda job, step: int("a bug"))
+    with pytest.raises(ValueError, match="a bug"):
+        main(["train", *SINUSOID])
+
+
+@pytest.mark.parametrize(
+    ("script", "arguments"), [("scripts/train.py", ["--help"]), ("maml/__main__.py", ["train", "--help"])]
+)
+def test_every_entry_point_is_the_same_command(monkeypatch, capsys, script, arguments):
+    monkeypatch.setattr(sys, "argv", [script, *arguments])
+    with pytest.raises(SystemExit) as stop:
+        runpy.run_path(str(Path(__file__).parents[2] / script), run_name="__main__")
+    assert stop.value.code == 0
+    assert "task: glyphs, omniglot, sinusoid" in capsys.readouterr().out

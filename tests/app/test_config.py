@@ -1,0 +1,77 @@
+import re
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+from hydra import compose, initialize_config_module
+
+from maml.app.config import check_config
+from maml.errors import UserError
+
+ROOT = Path(__file__).parents[2]
+CHOICES = sorted(f"{path.parent.name}={path.stem}" for path in (ROOT / "configs").glob("*/*.yaml"))
+
+
+def checked(*overrides):
+    with initialize_config_module("maml.configs", version_base="1.3"):
+        return check_config(compose("train", list(overrides)))
+
+
+@pytest.mark.parametrize("choice", CHOICES)
+def test_every_choice_is_valid_survives_storage_and_is_documented(choice):
+    config = checked(choice)
+    stored = asdict(config)
+    assert check_config(stored) == config
+
+    manual = (ROOT / "docs" / "config.md").read_text(encoding="utf-8")
+    for name, value in stored.items():
+        for key in [f"{name}.{key}" for key in value if key != "name"] if isinstance(value, dict) else [name]:
+            assert f"`{key}`" in manual
+
+
+def test_omniglot_follows_the_paper():
+    config = checked("task=omniglot")
+    assert (config.data.ways, config.data.shots, config.data.queries) == (5, 1, 1)
+    assert (config.trainer.tasks_per_step, config.trainer.steps, config.trainer.test_tasks) == (32, 2000, 600)
+    assert tuple(asdict(config.algorithm).values()) == ("maml", False, 0.4, 1, 3)
+    assert (config.optimizer.name, config.optimizer.lr) == ("adam", 0.001)
+    assert (config.model.filters, config.model.downsample) == (64, "stride")
+
+
+def test_a_group_on_the_command_line_beats_the_task_and_keeps_the_rest():
+    config = checked("task=sinusoid", "algorithm=fomaml", "optimizer=sgd")
+    assert config.algorithm.first_order
+    assert (config.algorithm.inner_lr, config.optimizer.name) == (0.01, "sgd")
+    assert checked("model=conv4").model.filters == 64 != checked().model.filters
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("+algorithm.inner_step=3", "Did you mean algorithm.inner_steps?"),
+        ("+steps=3", "Did you mean trainer.steps?"),
+        ("+model.hidden=[3]", "It goes with model=mlp"),
+        ("~trainer.steps", "no value for trainer.steps"),
+        ("~policy", "policy must be a section"),
+        ("trainer.steps=1e3", "trainer.steps"),
+        ("trainer.steps=-1", "trainer.steps must be a number of at least 0"),
+        ("trainer.log_every=0", "trainer.log_every must be a number of at least 1"),
+        ("algorithm.inner_lr=nan", "algorithm.inner_lr must be"),
+        ("optimizer.lr=inf", "optimizer.lr must be"),
+        ("optimizer.beta2=1", "optimizer.beta2 must be a number of at least 0 and below 1"),
+        ("data.ways=1", "data.ways must be"),
+        ("data.name=mnist", "data.name cannot be 'mnist'"),
+        ("task=sinusoid data.ways=5", "no classes"),
+        ("task=sinusoid model.hidden=[4,0]", "model.hidden must be"),
+        ("task=sinusoid model.hidden=4", "model.hidden"),
+        ("task=sinusoid model.hidden=[[4]]", "model.hidden"),
+        ("model.head=avg", "The choices are: flatten, mean."),
+        ("policy.route=cudn", "Did you mean cudnn?"),
+        ("deterministic=maybe", "deterministic"),
+        ("seed=null", "seed"),
+        ("seed=${nothing}", "seed"),
+    ],
+)
+def test_a_mistake_is_named(overrides, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        checked(*overrides.split())
