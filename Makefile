@@ -1,0 +1,32 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: install train test lint bench
+
+install: $(VENV)/.installed-dev
+
+# make train ARGS="task=omniglot trainer.steps=500"
+train: install
+	$(BIN)/python scripts/train.py $(ARGS)
+
+test: install
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.installed-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# pip comes last in a new environment, so an interrupted one is made again.
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+# One stamp per extra of pyproject.toml.
+$(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --disable-pip-version-check -e ".[$*]"
+	touch $@
