@@ -1,0 +1,59 @@
+"""What is minimised: a loss function on `(inputs, targets)`, or any function of the model and a batch."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from maml.errors import UserError
+
+
+@dataclass(frozen=True)
+class Objective:
+    """Goes wherever a `loss_fn` does, for losses that need more than the output and the targets.
+
+    `fn(model, batch)` gets the model with its current fast weights and a batch of any structure. It
+    returns the batch's mean loss, or `(loss, outputs)` to have the outputs in the result.
+
+        Objective(lambda model, batch: model(**batch).loss)
+    """
+
+    fn: Callable[[Any, Any], Any]
+
+
+Loss = Objective | Callable[[Any, Any], Tensor]
+
+
+def call(model: Callable[..., Any], inputs: Any) -> Any:
+    """A tuple of inputs is passed as positional arguments, a dict as keywords."""
+    if type(inputs) is tuple:  # A named tuple, such as a PackedSequence, is one argument.
+        return model(*inputs)
+    return model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
+
+
+def evaluate(model: nn.Module, loss_fn: Loss, batch: Any) -> tuple[Tensor, Any]:
+    """The loss as a scalar, and the model's outputs (None if an `Objective` keeps them to itself)."""
+    if isinstance(loss_fn, Objective):
+        result = loss_fn.fn(model, batch)
+        loss, outputs = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
+    else:
+        if not isinstance(batch, (tuple, list)) or len(batch) != 2:
+            raise UserError(
+                f"A batch must be a pair (inputs, targets), but this is {_describe(batch)}. "
+                "For any other structure, pass maml.Objective(fn) in place of loss_fn."
+            )
+        outputs = call(model, batch[0])
+        loss = loss_fn(outputs, batch[1])
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        raise UserError(
+            f"The loss must be one number in a tensor, the batch's mean, but it is {_describe(loss)}."
+        )
+    return loss.reshape(()) if loss.ndim else loss, outputs
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"a tensor of shape {tuple(value.shape)}"
+    kind = type(value).__name__
+    return f"a {kind} of length {len(value)}" if isinstance(value, (tuple, list)) else f"a {kind}"

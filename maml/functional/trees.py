@@ -1,0 +1,41 @@
+"""Batches and outputs of any structure: tensors nested in tuples, lists and dicts."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from maml.torch_private import tree_flatten, tree_map, tree_unflatten
+
+
+def map_tensors(fn: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """Apply `fn` to each tensor, with its counterparts in `others`; keep whatever else there is."""
+    return tree_map(lambda leaf, *rest: fn(leaf, *rest) if isinstance(leaf, Tensor) else leaf, tree, *others)
+
+
+def split_tensors(tree: Any) -> tuple[list[Tensor], Callable[[list[Tensor]], Any]]:
+    """The tensors in `tree`, and a function that builds the same tree around other tensors."""
+    leaves, structure = tree_flatten(tree)
+    rest = [(True, None) if isinstance(leaf, Tensor) else (False, leaf) for leaf in leaves]
+
+    def rebuild(tensors: list[Tensor]) -> Any:
+        supply = iter(tensors)
+        return tree_unflatten([next(supply) if is_tensor else leaf for is_tensor, leaf in rest], structure)
+
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)], rebuild
+
+
+def signature(tree: Any) -> tuple[Any, ...]:
+    """Hashable, and equal for trees that differ only in their tensors' values."""
+    leaves, structure = tree_flatten(tree)
+    return (str(structure), *map(_leaf_signature, leaves))
+
+
+def is_constant(leaf: Any) -> bool:
+    return leaf is None or isinstance(leaf, (bool, int, float, str))
+
+
+def _leaf_signature(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf.shape, leaf.dtype, leaf.device
+    return leaf if is_constant(leaf) else (type(leaf), id(leaf))

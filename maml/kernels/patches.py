@@ -1,0 +1,97 @@
+"""The native kernel for any shape: patches of the input times a matrix, one product per group.
+
+Axes in comments: N samples, G groups, C and O channels in and out per group, P pixels, K kernel taps.
+"""
+
+from itertools import product
+from math import prod
+
+import torch
+from torch import Tensor
+
+from maml.kernels.pieces import in_pieces
+from maml.kernels.shape import ConvShape, Direction
+
+# The most that a native kernel holds besides its operands and result (or one patch, if that is more).
+SCRATCH_BYTES = 32 * 2**20
+
+
+def convolve(shape: ConvShape, direction: Direction, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    # Per position: a patch, a padded copy of the input under it, and two copies of the output.
+    channels_in, channels_out = shape.weight[1] * shape.groups, shape.weight[0]
+    window = prod(max(pair) for pair in zip(shape.reach, shape.stride, strict=True))
+    elements = channels_in * (prod(shape.kernel) + window) + 2 * channels_out
+    positions = max(1, SCRATCH_BYTES // (elements * shape.dtype.itemsize))
+    return in_pieces(_piece, positions, shape, direction, a, b, bias)
+
+
+def _piece(shape: ConvShape, direction: Direction, a: Tensor, b: Tensor) -> Tensor:
+    if direction == "forward":
+        patches, filters = _patches(shape, a), _filters(shape, b)
+        result = shape.empty(shape.output)
+        target = _by_group(shape, result)
+        target.copy_(_times(shape, patches, filters.mT).view(target.shape))
+        return result
+    if direction == "input_gradient":
+        return _overlap_add(shape, _times(shape, _rows(shape, a), _filters(shape, b)))
+    filters = torch.bmm(_rows(shape, b).mT, _patches(shape, a))
+    if shape.channels_last:
+        return filters.view(shape.weight[0], *shape.kernel, shape.weight[1]).movedim(-1, 1)
+    return filters.view(shape.weight)
+
+
+def _times(shape: ConvShape, rows: Tensor, matrix: Tensor) -> Tensor:
+    """`rows @ matrix`, with pixels innermost in memory unless the layout is channels-last."""
+    return torch.bmm(rows, matrix) if shape.channels_last else torch.bmm(matrix.mT, rows.mT).mT
+
+
+def _by_group(shape: ConvShape, activation: Tensor) -> Tensor:
+    """A (G, N, *P, C) view."""
+    return activation.unflatten(1, (shape.groups, -1)).movedim((1, 2), (0, -1))
+
+
+def _as_matrix(shape: ConvShape, blocks: Tensor) -> Tensor:
+    """(G, N, *P, ...) to (G, N*P, rest), copying along whichever axis is innermost in memory."""
+    split = 2 + shape.rank
+    count = prod(blocks.shape[1:split])
+    if shape.channels_last:
+        return blocks.reshape(shape.groups, count, -1)
+    return blocks.permute(0, *range(split, blocks.ndim), *range(1, split)).reshape(shape.groups, -1, count).mT
+
+
+def _rows(shape: ConvShape, y: Tensor) -> Tensor:
+    return _as_matrix(shape, _by_group(shape, y))
+
+
+def _filters(shape: ConvShape, w: Tensor) -> Tensor:
+    """(G, O, K*C) if channels-last, else (G, O, C*K)."""
+    ordered = w.movedim(1, -1) if shape.channels_last else w
+    return ordered.reshape(shape.groups, shape.weight[0] // shape.groups, -1)
+
+
+def _windows(shape: ConvShape, x: Tensor) -> Tensor:
+    """A (G, N, *P, C, *K) view of overlapping windows."""
+    windows = _by_group(shape, x)
+    for axis, (reach, stride, dilation) in enumerate(
+        zip(shape.reach, shape.stride, shape.dilation, strict=True)
+    ):
+        windows = windows.unfold(2 + axis, reach, stride)[..., ::dilation]
+    return windows
+
+
+def _patches(shape: ConvShape, x: Tensor) -> Tensor:
+    windows = _windows(shape, x)
+    return _as_matrix(shape, windows.movedim(2 + shape.rank, -1) if shape.channels_last else windows)
+
+
+def _overlap_add(shape: ConvShape, patches: Tensor) -> Tensor:
+    """The adjoint of `_patches`. One tap at a time, because the windows overlap."""
+    result = shape.empty(shape.input).zero_()
+    windows = _windows(shape, result)
+    if shape.channels_last:
+        patches = patches.view(windows.movedim(2 + shape.rank, -1).shape).movedim(-1, 2 + shape.rank)
+    else:
+        patches = patches.view(windows.shape)
+    for tap in product(*map(range, shape.kernel)):
+        windows[(..., *tap)].add_(patches[(..., *tap)])
+    return result

@@ -1,0 +1,114 @@
+"""The key under which a convolution is chosen, remembered and reported.
+
+A convolution is a trilinear form in an input `x`, a weight `w` and an output `y`. Each direction
+takes two of the three and gives the third:
+
+    forward          (x, w) -> y
+    input_gradient   (y, w) -> x
+    weight_gradient  (x, y) -> w
+"""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, get_args
+
+import torch
+from torch import Tensor
+
+Direction = Literal["forward", "input_gradient", "weight_gradient"]
+DIRECTIONS: tuple[Direction, ...] = get_args(Direction)
+Size = tuple[int, ...]
+
+
+class ConvShape(NamedTuple):
+    """Everything about a convolution but its values."""
+
+    input: Size
+    weight: Size
+    output: Size
+    stride: Size
+    padding: Size
+    dilation: Size
+    groups: int
+    transposed: bool
+    # The layout of every result. It is the one stock PyTorch gives, so that users' `.view` calls work.
+    channels_last: bool
+    dtype: torch.dtype
+    device: torch.device
+
+    @property
+    def rank(self) -> int:
+        return len(self.stride)
+
+    @property
+    def kernel(self) -> Size:
+        return self.weight[2:]
+
+    @property
+    def reach(self) -> Size:
+        """The width of the window that one application of the dilated kernel covers."""
+        return tuple(d * (k - 1) + 1 for d, k in zip(self.dilation, self.kernel, strict=True))
+
+    @property
+    def output_padding(self) -> Size:
+        if not self.transposed:
+            return (0,) * self.rank
+        axes = zip(self.input[2:], self.output[2:], self.stride, self.padding, self.reach, strict=True)
+        return tuple(out - ((size - 1) * s - 2 * p + reach) for size, out, s, p, reach in axes)
+
+    @property
+    def memory_format(self) -> torch.memory_format:
+        if not self.channels_last:
+            return torch.contiguous_format
+        return torch.channels_last if self.rank == 2 else torch.channels_last_3d
+
+    def result_size(self, direction: Direction) -> Size:
+        if direction == "forward":
+            return self.output
+        return self.input if direction == "input_gradient" else self.weight
+
+    def empty(self, size: Size) -> Tensor:
+        return torch.empty(size, dtype=self.dtype, device=self.device, memory_format=self.memory_format)
+
+    def __str__(self) -> str:
+        name = f"conv{'_transpose' if self.transposed else ''}{self.rank}d"
+        parts = [name, _times(self.input), "*", _times(self.weight)]
+        settings = (
+            ("stride", self.stride, 1),
+            ("padding", self.padding, 0),
+            ("output_padding", self.output_padding, 0),
+            ("dilation", self.dilation, 1),
+            ("groups", (self.groups,), 1),
+        )
+        for label, values, default in settings:
+            if set(values) != {default}:
+                parts.append(f"{label}={values[0] if len(set(values)) == 1 else _times(values)}")
+        parts += [str(self.dtype).removeprefix("torch."), str(self.device)]
+        return " ".join([*parts, "channels_last"] if self.channels_last else parts)
+
+
+def _times(size: Size) -> str:
+    return "x".join(map(str, size))
+
+
+def is_channels_last(size: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether PyTorch treats a tensor as channels-last. Strides decide, also for axes of size one."""
+    if len(size) not in (4, 5) or strides[1] == 0:
+        return False
+    extent = 0
+    for axis in (1, *range(len(size) - 1, 1, -1), 0):
+        if strides[axis] < extent or (axis == 0 and extent == strides[1]):
+            return False
+        extent = strides[axis] * size[axis]
+    return True
+
+
+def untransposed(
+    shape: ConvShape, direction: Direction, a: Tensor, b: Tensor
+) -> tuple[ConvShape, Direction, Tensor, Tensor]:
+    """The same call on an ordinary convolution: a transposed one has input and output exchanged."""
+    if not shape.transposed:
+        return shape, direction, a, b
+    mirror = shape._replace(input=shape.output, output=shape.input, transposed=False)
+    if direction == "weight_gradient":
+        return mirror, direction, b, a
+    return mirror, "input_gradient" if direction == "forward" else "forward", a, b

@@ -1,0 +1,77 @@
+"""Kernels of the vendor library: cuDNN on CUDA, oneDNN on a CPU. No global flag is touched."""
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from maml import torch_private
+from maml.kernels.shape import ConvShape, Direction
+
+_convolution_backward = torch.ops.aten.convolution_backward.default
+_LIBRARIES = {"Cudnn": "cuDNN", "Mkldnn": "oneDNN", "Miopen": "MIOpen"}
+
+
+def as_given(shape: ConvShape, direction: Direction, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    """The vendor library on the tensors as they are."""
+    geometry, _, force_onednn = _dispatch(shape, _flags())
+    # The operand that a gradient replaces is only asked for its size and layout, so it is never filled.
+    if direction == "forward":
+        result = torch.convolution(_to_onednn(a) if force_onednn else a, b, bias, *geometry)
+    else:
+        if direction == "input_gradient":
+            y, x, w, index = a, shape.empty(shape.input), b, 0
+        else:
+            y, x, w, index = b, a, shape.empty(shape.weight), 1
+        if force_onednn:
+            y, x = _to_onednn(y), _to_onednn(x)
+        result = _convolution_backward(y, x, w, None, *geometry, (index == 0, index == 1, False))[index]
+    return (result.to_dense() if force_onednn else result).contiguous(memory_format=shape.memory_format)
+
+
+def on_copies(
+    shape: ConvShape, direction: Direction, a: Tensor, b: Tensor, bias: Tensor | None, *, channels_last: bool
+) -> Tensor:
+    """The vendor library on fresh dense copies, which the allocator aligns."""
+    copied = shape._replace(channels_last=channels_last)
+    a, b = copied.empty(tuple(a.shape)).copy_(a), copied.empty(tuple(b.shape)).copy_(b)
+    return as_given(copied, direction, a, b, bias).contiguous(memory_format=shape.memory_format)
+
+
+def library(shape: ConvShape) -> str:
+    """What really runs for this shape: ATen declines the vendor library for some dtypes and flags."""
+    return _dispatch(shape, _flags())[1]
+
+
+def _to_onednn(tensor: Tensor) -> Tensor:
+    return tensor.contiguous().to_mkldnn()
+
+
+def _flags() -> tuple[bool, bool, int]:
+    return torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled, torch.get_num_threads()
+
+
+@lru_cache(maxsize=4096)
+def _dispatch(shape: ConvShape, flags: tuple[bool, bool, int]) -> tuple[tuple[Any, ...], str, bool]:
+    """ATen's arguments, the library that will run, and whether oneDNN has to be insisted on."""
+    geometry = (
+        shape.stride,
+        shape.padding,
+        shape.dilation,
+        shape.transposed,
+        shape.output_padding,
+        shape.groups,
+    )
+    backend = torch_private.conv_backend(shape.empty(shape.input), shape.empty(shape.weight), *geometry)
+    if backend is None:
+        return geometry, "ATen's choice", False
+    for prefix, name in _LIBRARIES.items():
+        if backend.startswith(prefix):
+            return geometry, name, False
+    # ATen keeps small shapes from oneDNN, unless the input comes in oneDNN's own layout.
+    onednn_enabled = flags[1] and torch.backends.mkldnn.is_available()
+    if onednn_enabled and shape.device.type == "cpu" and shape.dtype == torch.float32:
+        if all(extra < stride for extra, stride in zip(shape.output_padding, shape.stride, strict=True)):
+            return geometry, "oneDNN", True
+    return geometry, f"ATen {backend}", False

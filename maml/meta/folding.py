@@ -1,0 +1,175 @@
+"""Run a model on many tasks at once by folding the task axis into the channels.
+
+`vmap` maps the forward pass only; autograd then differentiates the ordinary operators that it issued,
+so none of `vmap`'s rules for backward passes (that for batch norm is wrong) is involved. For the layers
+below we replace its forward rules too. Tasks become convolution groups and extra channels, the result
+is an ordinary call that the policy sees, and activations stay in one layout from layer to layer.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from maml import torch_private
+from maml.kernels.shape import is_channels_last
+
+
+class NotBatchable(Exception):
+    """The model does something that only works one task at a time."""
+
+
+class TaskAxis(TorchFunctionMode):
+    """Enter this inside the `vmap` over tasks."""
+
+    def __init__(self, tasks: int) -> None:
+        super().__init__()
+        level = torch_private.vmap_level()
+        assert level is not None
+        self.tasks, self.level = tasks, level
+        self._false_views: list[tuple[Tensor, int]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        rule = _RULES.get(func)
+        if rule is not None and torch_private.vmap_level() == self.level:
+            result = rule(self, func, *args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        return func(*args, **kwargs)
+
+    def check_views(self) -> None:
+        if any(torch_private.version(tensor) != version for tensor, version in self._false_views):
+            raise NotBatchable("the model writes in place to a tensor that it also holds a .view() of")
+
+    def unwrap(self, tensor: Tensor) -> tuple[Tensor, int | None]:
+        return torch_private.unwrap_batched(tensor, self.level)
+
+    def is_mapped(self, tensor: Any) -> bool:
+        return isinstance(tensor, Tensor) and self.unwrap(tensor)[1] is not None
+
+    def fold(self, tensor: Any, axis: int) -> Any:
+        """All tasks' tensors, joined along `axis`. Call this outside the transform."""
+        if tensor is None:
+            return None
+        whole, mapped = self.unwrap(tensor)
+        if mapped is None:
+            whole, mapped = whole.expand(self.tasks, *whole.shape), 0
+        return (whole if mapped == axis else whole.movedim(mapped, axis)).flatten(axis, axis + 1)
+
+    def unfold(self, result: Tensor, axis: int) -> Tensor:
+        """Split a fresh result along `axis`, and hand it back to `vmap`."""
+        size = result.shape
+        split = (*size[:axis], self.tasks, size[axis] // self.tasks, *size[axis + 1 :])
+        return torch_private.wrap_batched(torch_private.untracked_view(result, split), axis, self.level)
+
+    def copy_for_view(self, tensor: Tensor) -> Tensor:
+        whole, mapped = self.unwrap(tensor)
+        with torch_private.outside_transform():
+            copy = (whole if mapped is None else whole.movedim(mapped, 0)).contiguous()
+        self._false_views += [(t, torch_private.version(t)) for t in (whole, copy)]
+        return copy if mapped is None else torch_private.wrap_batched(copy, 0, self.level)
+
+
+def _convolution(rank: int, transposed: bool, axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> Any:
+    names = ("output_padding", "groups", "dilation") if transposed else ("dilation", "groups")
+    settings = (
+        dict(zip(("input", "weight", "bias", "stride", "padding", *names), args, strict=False)) | kwargs
+    )
+    x, w, bias = settings.pop("input"), settings.pop("weight"), settings.pop("bias", None)
+    if x.ndim == rank + 1:
+        result = _convolution(rank, transposed, axis, func, x.unsqueeze(0), w, bias, **settings)
+        return result if result is NotImplemented else result.squeeze(0)
+    with torch_private.outside_transform():
+        if not (axis.is_mapped(w) or axis.is_mapped(bias)):
+            if not axis.is_mapped(x):
+                return func(x, w, bias, **settings)
+            return axis.unfold(func(axis.fold(x, 0), w, bias, **settings), 0)
+        settings["groups"] = settings.get("groups", 1) * axis.tasks
+        x, w = axis.fold(x, 1), axis.fold(w, 0)
+        if rank == 2 and x.device.type == "cpu":
+            # Once here, not in each of the kernels that will read them.
+            x, w = _channels_last(x), _channels_last(w)
+        return axis.unfold(func(x, w, axis.fold(bias, 0), **settings), 1)
+
+
+def _channels_last(tensor: Tensor) -> Tensor:
+    # `contiguous` would leave a one-channel tensor with strides that read as channels-first.
+    if is_channels_last(tensor.shape, tensor.stride()):
+        return tensor.contiguous(memory_format=torch.channels_last)
+    return tensor.clone(memory_format=torch.channels_last)
+
+
+def _norm(
+    axis: TaskAxis,
+    func: Any,
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    **settings: Any,
+) -> Any:
+    """Batch and instance norm, which `torch.nn.functional` always hands over with keyword settings."""
+    if running_mean is not None and (settings.get("training") or settings.get("use_input_stats")):
+        if not (axis.is_mapped(running_mean) and axis.is_mapped(running_var)):
+            raise NotBatchable(
+                "the model updates running statistics that are not a training module's buffers"
+            )
+    with torch_private.outside_transform():
+        per_channel = (axis.fold(t, 0) for t in (running_mean, running_var, weight, bias))
+        return axis.unfold(func(axis.fold(input, 1), *per_channel, **settings), 1)
+
+
+def _group_norm(
+    axis: TaskAxis,
+    func: Any,
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Any:
+    with torch_private.outside_transform():
+        x = axis.fold(input, 1).contiguous()
+        return axis.unfold(func(x, num_groups * axis.tasks, axis.fold(weight, 0), axis.fold(bias, 0), eps), 1)
+
+
+def _per_channel(rank: int, axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Pooling treats every channel alike."""
+    if not args or not axis.is_mapped(args[0]) or args[0].ndim != rank + 2:
+        return NotImplemented
+    with torch_private.outside_transform():
+        return axis.unfold(func(axis.fold(args[0], 1), *args[1:], **kwargs), 1)
+
+
+def _view(axis: TaskAxis, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Our layout may rule out a view that the model's own allows. A copy does, if nobody writes."""
+    try:
+        return func(tensor, *args, **kwargs)
+    except RuntimeError:
+        return func(axis.copy_for_view(tensor), *args, **kwargs)
+
+
+def _requires_grad(axis: TaskAxis, func: Any, tensor: Tensor) -> bool:
+    """`vmap` says False for every mapped tensor, so a loss would skip the weights that it selects."""
+    return axis.unwrap(tensor)[0].requires_grad
+
+
+_RULES: dict[Any, Callable[..., Any]] = {
+    F.batch_norm: _norm,
+    F.instance_norm: _norm,
+    F.group_norm: _group_norm,
+    Tensor.view: _view,
+    Tensor.view_as: _view,
+    Tensor.requires_grad.__get__: _requires_grad,  # type: ignore[attr-defined]
+}
+for _rank in (1, 2, 3):
+    _RULES[getattr(F, f"conv{_rank}d")] = partial(_convolution, _rank, False)
+    _RULES[getattr(F, f"conv_transpose{_rank}d")] = partial(_convolution, _rank, True)
+    for _pool in ("max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool"):
+        _RULES[getattr(F, f"{_pool}{_rank}d")] = partial(_per_channel, _rank)

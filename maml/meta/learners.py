@@ -1,0 +1,137 @@
+"""Evaluate a model with per-task weights: for one task, or for many in each kernel call."""
+
+from copy import copy
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from maml.functional.objective import Loss, evaluate
+from maml.functional.trees import is_constant, map_tensors, split_tensors
+from maml.functional.weights import Rebindable, Tensors
+from maml.meta.folding import NotBatchable, TaskAxis
+from maml.meta.task_list import Batches
+from maml.torch_private import tree_flatten
+
+
+class Learner(Protocol):
+    """Some tasks, each with its own copy of the buffers. Results have a leading task axis."""
+
+    def select(self, batches: Batches) -> Any:
+        """These tasks' data."""
+
+    def spread(self, name: str, parameter: Tensor) -> Tensor:
+        """The tasks' starting value for a parameter that adapts."""
+
+    def evaluate(self, weights: Tensors, loss_fn: Loss, data: Any) -> tuple[Tensor, Any]:
+        """The losses and the outputs. `weights` holds what `spread` gave, or updates of it."""
+
+    def task_buffers(self) -> Tensors:
+        """A copy of each buffer as it stands."""
+
+    def fork(self) -> "Learner":
+        """The same tasks with a copy of the buffers, for a pass that must not move them."""
+
+
+class OneTask:
+    """The model just as the user would call it."""
+
+    def __init__(self, model: Rebindable, shared: Tensors, task: int) -> None:
+        self._model, self._shared, self._task = model, shared, task
+        self._buffers = model.copy_buffers()
+
+    def select(self, batches: Batches) -> Any:
+        return batches.one(self._task)
+
+    def spread(self, name: str, parameter: Tensor) -> Tensor:
+        return parameter.view_as(parameter)
+
+    def evaluate(self, weights: Tensors, loss_fn: Loss, data: Any) -> tuple[Tensor, Any]:
+        model = self._model
+        loss, outputs = model.run(
+            self._shared | weights, self._buffers, lambda: evaluate(model.model, loss_fn, data)
+        )
+        return loss.unsqueeze(0), map_tensors(lambda t: t.detach().unsqueeze(0), outputs)
+
+    def task_buffers(self) -> Tensors:
+        return {name: buffer.detach().unsqueeze(0) for name, buffer in _copies(self._buffers).items()}
+
+    def fork(self) -> "OneTask":
+        fork = copy(self)
+        fork._buffers = _copies(self._buffers)
+        return fork
+
+
+class ManyTasks:
+    """Weights and data with a leading task axis, through `maml.meta.folding`."""
+
+    def __init__(self, model: Rebindable, shared: Tensors, tasks: list[int]) -> None:
+        self._model, self._shared, self._tasks = model, shared, tasks
+        # Layers in training mode may write each task's statistics; counters and constants stay common.
+        self._common = model.copy_buffers()
+        own = [
+            name for name, b in model.buffers.items() if b.is_floating_point() and model.owner(name).training
+        ]
+        self._own = {name: torch.stack([self._common.pop(name)] * len(tasks)) for name in own}
+
+    def select(self, batches: Batches) -> Any:
+        return batches.several(self._tasks)
+
+    def spread(self, name: str, parameter: Tensor) -> Tensor:
+        count = len(self._tasks)
+        is_filter = parameter.ndim == 4 and isinstance(
+            self._model.owner(name), (nn.Conv2d, nn.ConvTranspose2d)
+        )
+        if is_filter and parameter.device.type == "cpu":
+            # oneDNN reorders every channels-first activation on every call. Channels-last filters
+            # make the whole network channels-last.
+            last = parameter.permute(0, 2, 3, 1).reshape(-1)
+            size = (count, parameter.shape[0], *parameter.shape[2:], parameter.shape[1])
+            return last.expand(count, -1).contiguous().view(size).permute(0, 1, 4, 2, 3)
+        return parameter.expand(count, *parameter.shape).contiguous()
+
+    def evaluate(self, weights: Tensors, loss_fn: Loss, data: Any) -> tuple[Tensor, Any]:
+        model = self._model
+        tensors, rebuild_data = split_tensors(data)
+        rebuild_outputs: Any = None
+
+        def one_task(
+            weights: Tensors, own: Tensors, tensors: list[Tensor]
+        ) -> tuple[Tensor, list[Tensor], Tensors]:
+            nonlocal rebuild_outputs
+            buffers = self._common | own
+            with TaskAxis(len(self._tasks)) as axis:
+                loss, outputs = model.run(
+                    self._shared | weights,
+                    buffers,
+                    lambda: evaluate(model.model, loss_fn, rebuild_data(tensors)),
+                )
+            axis.check_views()
+            self._common = {name: buffers[name] for name in self._common}
+            if any(map(axis.is_mapped, self._common.values())):
+                raise NotBatchable("the model stores a task's values in a buffer that tasks share")
+            for leaf in tree_flatten(outputs)[0]:
+                if not (isinstance(leaf, Tensor) or is_constant(leaf)):
+                    raise NotBatchable(
+                        f"the model returns a {type(leaf).__name__}, not tensors in tuples or dicts"
+                    )
+            output_tensors, rebuild_outputs = split_tensors(outputs)
+            return loss, output_tensors, {name: buffers[name] for name in own}
+
+        losses, outputs, self._own = torch.func.vmap(one_task, randomness="different")(
+            weights, self._own, tensors
+        )
+        return losses, rebuild_outputs([tensor.detach() for tensor in outputs])
+
+    def task_buffers(self) -> Tensors:
+        common = {name: b.expand(len(self._tasks), *b.shape) for name, b in _copies(self._common).items()}
+        return map_tensors(Tensor.detach, common | _copies(self._own))
+
+    def fork(self) -> "ManyTasks":
+        fork = copy(self)
+        fork._common, fork._own = _copies(self._common), _copies(self._own)
+        return fork
+
+
+def _copies(buffers: Tensors) -> Tensors:
+    return {name: buffer.clone() for name, buffer in buffers.items()}
