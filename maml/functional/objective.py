@@ -38,6 +38,10 @@ def evaluate(model: nn.Module, loss_fn: Loss, batch: Any) -> tuple[Tensor, Any]:
         result = loss_fn.fn(model, batch)
         loss, outputs = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
     else:
+        if isinstance(loss_fn, type):
+            raise UserError(f"The loss is a class. Pass an instance of it: {loss_fn.__name__}().")
+        if not callable(loss_fn):
+            raise UserError(f"The loss must be a function or a maml.Objective, not {_describe(loss_fn)}.")
         if not isinstance(batch, (tuple, list)) or len(batch) != 2:
             raise UserError(
                 f"A batch must be a pair (inputs, targets), but this is {_describe(batch)}. "

@@ -38,4 +38,4 @@ def is_constant(leaf: Any) -> bool:
 def _leaf_signature(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
         return leaf.shape, leaf.dtype, leaf.device
-    return leaf if is_constant(leaf) else (type(leaf), id(leaf))
+    return type(leaf), leaf if is_constant(leaf) else id(leaf)

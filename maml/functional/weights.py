@@ -59,17 +59,19 @@ class Rebindable:
 
     @contextmanager
     def _keeping_attributes(self) -> Iterator[None]:
-        """Weight norm, spectral norm and RNNs store tensors made from the weights as plain attributes."""
-        before = [(vars(module), vars(module).copy()) for module in self._modules.values()]
+        """Undo what a call stores on the modules: weights made by spectral norm, caches, the mode."""
+        tables = [vars(module) for module in self._modules.values()]
+        # `functional_call` restores only the buffers it replaced, not one that was None or is new.
+        tables += [table["_buffers"] for table in tables if isinstance(table.get("_buffers"), dict)]
+        before = [table.copy() for table in tables]
         try:
             yield
         finally:
-            for attributes, saved in before:
-                for key in [key for key, value in attributes.items() if isinstance(value, (Tensor, list))]:
-                    if key in saved:
-                        attributes[key] = saved[key]
-                    elif isinstance(attributes[key], Tensor):
-                        del attributes[key]
+            for table, saved in zip(tables, before, strict=True):
+                table.update(saved)
+                if len(table) > len(saved):
+                    for key in table.keys() - saved.keys():
+                        del table[key]
 
 
 class _Caller(nn.Module):

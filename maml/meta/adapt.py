@@ -67,11 +67,9 @@ def adapt(
         def loss_at(weights: Tensors) -> Tensor:
             return rebindable.run(weights, buffers, lambda: evaluate(model, loss_fn, batch))[0]
 
-        # Aliases, so that the inner gradient is of these weights alone, not also of the parameters
+        # Copies, so that the inner gradient is of these weights alone, not also of the parameters
         # behind the batch or in a closure of the loss.
-        start = {
-            name: rebindable.parameters[name].view_as(rebindable.parameters[name]) for name in loop.rates
-        }
+        start = {name: rebindable.parameters[name].clone() for name in loop.rates}
         weights = start
         for _ in range(loop.steps):
             weights, _ = loop.step(loss_at, weights)

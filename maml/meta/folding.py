@@ -36,7 +36,10 @@ class TaskAxis(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         rule = _RULES.get(func)
-        if rule is not None and torch_private.vmap_level() == self.level:
+        if rule is not None:
+            if torch_private.vmap_level() != self.level:
+                # That would bring in `vmap`'s rules for backward passes after all.
+                raise NotBatchable("the model or the loss uses a torch.func transform of its own")
             result = rule(self, func, *args, **kwargs)
             if result is not NotImplemented:
                 return result
@@ -44,7 +47,13 @@ class TaskAxis(TorchFunctionMode):
 
     def check_views(self) -> None:
         if any(torch_private.version(tensor) != version for tensor, version in self._false_views):
-            raise NotBatchable("the model writes in place to a tensor that it also holds a .view() of")
+            raise NotBatchable(
+                "the model writes in place to a tensor that it also holds a view or a reshape of"
+            )
+
+    def watch_if_copied(self, source: Tensor, result: Tensor) -> None:
+        if source.untyped_storage() is not result.untyped_storage():
+            self._false_views += [(t, torch_private.version(t)) for t in (source, result)]
 
     def unwrap(self, tensor: Tensor) -> tuple[Tensor, int | None]:
         return torch_private.unwrap_batched(tensor, self.level)
@@ -71,7 +80,7 @@ class TaskAxis(TorchFunctionMode):
         whole, mapped = self.unwrap(tensor)
         with torch_private.outside_transform():
             copy = (whole if mapped is None else whole.movedim(mapped, 0)).contiguous()
-        self._false_views += [(t, torch_private.version(t)) for t in (whole, copy)]
+        self.watch_if_copied(whole, copy)
         return copy if mapped is None else torch_private.wrap_batched(copy, 0, self.level)
 
 
@@ -115,11 +124,9 @@ def _norm(
     **settings: Any,
 ) -> Any:
     """Batch and instance norm, which `torch.nn.functional` always hands over with keyword settings."""
-    if running_mean is not None and (settings.get("training") or settings.get("use_input_stats")):
-        if not (axis.is_mapped(running_mean) and axis.is_mapped(running_var)):
-            raise NotBatchable(
-                "the model updates running statistics that are not a training module's buffers"
-            )
+    updates = running_mean is not None and (settings.get("training") or settings.get("use_input_stats"))
+    if updates and not (axis.is_mapped(running_mean) and axis.is_mapped(running_var)):
+        raise NotBatchable("the model updates running statistics that are not a training module's buffers")
     with torch_private.outside_transform():
         per_channel = (axis.fold(t, 0) for t in (running_mean, running_var, weight, bias))
         return axis.unfold(func(axis.fold(input, 1), *per_channel, **settings), 1)
@@ -139,6 +146,28 @@ def _group_norm(
         return axis.unfold(func(x, num_groups * axis.tasks, axis.fold(weight, 0), axis.fold(bias, 0), eps), 1)
 
 
+def _embedding(
+    axis: TaskAxis, func: Any, input: Tensor, weight: Tensor, padding_idx: int | None = None, **settings: Any
+) -> Any:
+    """`vmap` joins the tasks' tables, and then applies `padding_idx` and the bounds to the joined one."""
+    for name in ("max_norm", "scale_grad_by_freq", "sparse"):
+        if settings.get(name):
+            raise NotBatchable(f"the model has an embedding with {name}")
+    if not axis.is_mapped(weight):
+        return NotImplemented
+    size = weight.shape[0]
+    # Still negative after each task's offset is added, so that it raises.
+    rows = func(input.masked_fill((input < 0) | (input >= size), -size * axis.tasks), weight)
+    if padding_idx is None:
+        return rows
+    return torch.where((input == padding_idx % size).unsqueeze(-1), rows.detach(), rows)
+
+
+def _as_vmap_does(axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """For a layer whose forward rule is right, but which must not meet a nested transform."""
+    return NotImplemented
+
+
 def _per_channel(rank: int, axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> Any:
     """Pooling treats every channel alike."""
     if not args or not axis.is_mapped(args[0]) or args[0].ndim != rank + 2:
@@ -155,6 +184,14 @@ def _view(axis: TaskAxis, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) 
         return func(axis.copy_for_view(tensor), *args, **kwargs)
 
 
+def _reshape(axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Our layout may force a copy where the model's own gives a view, which a write would reveal."""
+    result = func(*args, **kwargs)
+    if args and axis.is_mapped(args[0]):
+        axis.watch_if_copied(axis.unwrap(args[0])[0], axis.unwrap(result)[0])
+    return result
+
+
 def _requires_grad(axis: TaskAxis, func: Any, tensor: Tensor) -> bool:
     """`vmap` says False for every mapped tensor, so a loss would skip the weights that it selects."""
     return axis.unwrap(tensor)[0].requires_grad
@@ -164,8 +201,12 @@ _RULES: dict[Any, Callable[..., Any]] = {
     F.batch_norm: _norm,
     F.instance_norm: _norm,
     F.group_norm: _group_norm,
+    F.layer_norm: _as_vmap_does,
+    F.embedding: _embedding,
     Tensor.view: _view,
     Tensor.view_as: _view,
+    **dict.fromkeys((torch.flatten, torch.ravel, torch.reshape, Tensor.contiguous), _reshape),
+    **dict.fromkeys((Tensor.flatten, Tensor.ravel, Tensor.reshape, Tensor.reshape_as), _reshape),
     Tensor.requires_grad.__get__: _requires_grad,  # type: ignore[attr-defined]
 }
 for _rank in (1, 2, 3):

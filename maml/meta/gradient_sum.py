@@ -44,7 +44,10 @@ class GradientSum:
         """Like `backward()`. Those of the stand-ins `parameters` that were not used get zeros."""
         sums = {leaf: torch.zeros_like(leaf) for leaf in parameters if leaf not in self._sums} | self._sums
         ours = [leaf for leaf in sums if leaf in self._originals]
-        torch.autograd.backward([self._originals[leaf] for leaf in ours], [sums[leaf] for leaf in ours])
+        # The caller's own graphs first: they can fail (already freed, say), and writing to a leaf cannot.
+        for is_leaf in (False, True):
+            part = [leaf for leaf in ours if self._originals[leaf].is_leaf == is_leaf]
+            torch.autograd.backward([self._originals[leaf] for leaf in part], [sums[leaf] for leaf in part])
         # `autograd.grad` has run these leaves' hooks already.
         for leaf in sums.keys() - self._originals.keys():
             leaf.grad = (torch.zeros_like(leaf) if leaf.grad is None else leaf.grad).add_(sums[leaf])

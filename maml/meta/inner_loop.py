@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from maml.errors import UserError
+from maml.functional.grad_mode import recordable
 from maml.functional.weights import Rebindable, Tensors
 
 Rate = float | Tensor
@@ -65,7 +66,7 @@ def plan_inner_loop(model: Rebindable, steps: int, lr: LearningRate, order: Orde
     if not model.trainable:
         raise UserError("The model has no parameter that requires grad, so there is nothing to adapt.")
     given = _by_name(model, dict(lr.items())) if hasattr(lr, "items") else dict.fromkeys(model.trainable, lr)
-    rates = {name: _checked(given[name], name, parameter) for name, parameter in model.trainable.items()}
+    rates = recordable({name: _checked(given[name], name, p) for name, p in model.trainable.items()})
     # A rate of 0 keeps a parameter out of the loop, so that tasks share it.
     moving = {name: rate for name, rate in rates.items() if isinstance(rate, Tensor) or rate != 0}
     return InnerLoop(int(steps), moving or rates, order)
@@ -93,8 +94,8 @@ def _checked(rate: object, name: str, parameter: Tensor) -> Rate:
             return rate.reshape(())
         if rate.ndim > parameter.ndim or any(ours not in (1, theirs) for ours, theirs in sizes):
             raise UserError(
-                f"lr has shape {tuple(rate.shape)}, which does not fit {name} of shape {tuple(parameter.shape)}. "
-                "Pass a dict of rates by parameter name."
+                f"lr has shape {tuple(rate.shape)}, which does not fit {name} "
+                f"of shape {tuple(parameter.shape)}. Pass a dict of rates by parameter name."
             )
         return rate
     if isinstance(rate, bool) or not isinstance(rate, Real) or not math.isfinite(rate):

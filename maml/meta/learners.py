@@ -44,7 +44,8 @@ class OneTask:
         return batches.one(self._task)
 
     def spread(self, name: str, parameter: Tensor) -> Tensor:
-        return parameter.view_as(parameter)
+        # A copy, since a layer may write to its weight, as an embedding with `max_norm` does.
+        return parameter.clone()
 
     def evaluate(self, weights: Tensors, loss_fn: Loss, data: Any) -> tuple[Tensor, Any]:
         model = self._model
@@ -87,8 +88,8 @@ class ManyTasks:
             # make the whole network channels-last.
             last = parameter.permute(0, 2, 3, 1).reshape(-1)
             size = (count, parameter.shape[0], *parameter.shape[2:], parameter.shape[1])
-            return last.expand(count, -1).contiguous().view(size).permute(0, 1, 4, 2, 3)
-        return parameter.expand(count, *parameter.shape).contiguous()
+            return last.expand(count, -1).clone().view(size).permute(0, 1, 4, 2, 3)
+        return parameter.expand(count, *parameter.shape).clone(memory_format=torch.contiguous_format)
 
     def evaluate(self, weights: Tensors, loss_fn: Loss, data: Any) -> tuple[Tensor, Any]:
         model = self._model

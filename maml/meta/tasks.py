@@ -71,6 +71,11 @@ def meta_backward(
 
         def work(learner: Learner) -> Outcome:
             losses, outcome = _solve(problem, learner, every_step=False, keep_buffers=update_buffers)
+            if not losses.requires_grad:
+                raise UserError(
+                    "The query loss does not depend on anything that requires grad. "
+                    "Look for detach(), no_grad() or argmax in the model and the loss."
+                )
             total.add(losses.sum() / problem.support.count)
             return outcome
 
@@ -99,9 +104,7 @@ def meta_evaluate(
     with recording(), Policy.current():
         rebindable = Rebindable(model)
         loop = plan_inner_loop(rebindable, steps, lr, 0)
-        parameters = {
-            name: p.detach().requires_grad_(name in loop.rates) for name, p in rebindable.trainable.items()
-        }
+        parameters = {name: p.detach().requires_grad_() for name, p in rebindable.trainable.items()}
         support, query = map_tensors(Tensor.detach, (support, query))
         problem = _problem(loop, parameters, loss_fn, support, query_loss_fn, query)
 
@@ -134,7 +137,7 @@ def _problem(
 def _run(
     model: Rebindable, problem: _Problem, work: Any, limit: int | None
 ) -> list[tuple[list[int], Outcome]]:
-    if limit is not None and (not isinstance(limit, int) or limit < 1):
+    if limit is not None and (isinstance(limit, bool) or not isinstance(limit, int) or limit < 1):
         raise UserError(f"tasks_per_batch must be a whole number, 1 or more, not {limit!r}.")
     return [
         done
