@@ -39,6 +39,15 @@ def conv_backend(x: Tensor, weight: Tensor, *geometry: Any) -> str | None:
         return None
 
 
+def conv_keeps_channels_last(x: Tensor, weight: Tensor, *geometry: Any) -> bool:
+    """Whether that backend works in channels-last on these operands. Way out: yes, as most do."""
+    try:
+        backend = _C._select_conv_backend(x, weight, None, *geometry)
+        return bool(_C._conv_determine_backend_memory_format(x, weight, backend) != torch.contiguous_format)
+    except (AttributeError, RuntimeError, TypeError):
+        return True
+
+
 def transforms_active() -> bool:
     """Whether a `torch.func` transform is running. Way out: yes, whose code paths are right anywhere."""
     try:

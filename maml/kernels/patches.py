@@ -5,6 +5,7 @@ Axes in comments: N samples, G groups, C and O channels in and out per group, P 
 
 from itertools import product
 from math import prod
+from types import EllipsisType
 
 import torch
 from torch import Tensor
@@ -93,5 +94,6 @@ def _overlap_add(shape: ConvShape, patches: Tensor) -> Tensor:
     else:
         patches = patches.view(windows.shape)
     for tap in product(*map(range, shape.kernel)):
-        windows[(..., *tap)].add_(patches[(..., *tap)])
+        at: tuple[EllipsisType | int, ...] = (..., *tap)
+        windows[at].add_(patches[at])
     return result

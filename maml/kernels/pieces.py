@@ -39,7 +39,7 @@ def in_pieces(
                 result[tile] = part
         elif direction == "input_gradient":
             part = kernel(piece, direction, a[tile], b)
-            part = part[(..., *map(_inside, margins, piece.input[2:]))]
+            part = part[:, :, *map(_inside, margins, piece.input[2:])]
             if len(tiles) == 1 and part.shape == shape.input:
                 result = part
             else:
@@ -51,7 +51,8 @@ def in_pieces(
             wide = torch.promote_types(part.dtype, torch.float32) if len(tiles) > 1 else part.dtype
             result = part.to(wide) if result is None else result.add_(part)
     assert result is not None
-    result = result.to(shape.dtype).contiguous(memory_format=shape.memory_format)
+    # Autograd forbids in-place writes to a view made out of its sight, and a piece may be one.
+    result = result.to(shape.dtype).contiguous(memory_format=shape.memory_format).detach()
     return result if bias is None else result.add_(bias.reshape(-1, *(1,) * shape.rank))
 
 

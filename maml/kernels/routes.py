@@ -12,7 +12,7 @@ from maml.kernels.shape import ConvShape, Direction
 
 @dataclass(frozen=True)
 class Kernel:
-    """One way to compute any direction of a convolution. No autograd, no autocast."""
+    """One way to compute any direction of a convolution. No autograd, no autocast, and never a view."""
 
     name: str
     route: str

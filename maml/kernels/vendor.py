@@ -1,6 +1,7 @@
 """Kernels of the vendor library: cuDNN on CUDA, oneDNN on a CPU. No global flag is touched."""
 
 from functools import lru_cache
+from math import prod
 from typing import Any
 
 import torch
@@ -16,10 +17,12 @@ _LIBRARIES = {"Cudnn": "cuDNN", "Mkldnn": "oneDNN", "Miopen": "MIOpen"}
 def as_given(shape: ConvShape, direction: Direction, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     """The vendor library on the tensors as they are."""
     geometry, _, force_onednn = _dispatch(shape, _flags())
-    # The operand that a gradient replaces is only asked for its size and layout, so it is never filled.
     if direction == "forward":
+        # On the forced path ATen hands the bias over as it is, and oneDNN ignores its stride.
+        bias = None if bias is None else bias.contiguous()
         result = torch.convolution(_to_onednn(a) if force_onednn else a, b, bias, *geometry)
     else:
+        # The operand that a gradient replaces is only asked for its size and layout, so it is never filled.
         if direction == "input_gradient":
             y, x, w, index = a, shape.empty(shape.input), b, 0
         else:
@@ -44,25 +47,34 @@ def library(shape: ConvShape) -> str:
     return _dispatch(shape, _flags())[1]
 
 
+def keeps_channels_last(shape: ConvShape) -> bool:
+    """Whether stock PyTorch answers in channels-last when given it. Many of its backends do not."""
+    x, w, geometry = shape.empty(shape.input), shape.empty(shape.weight), _geometry(shape)
+    if not torch_private.conv_keeps_channels_last(x, w, *geometry):
+        return False
+    if not (torch_private.conv_backend(x, w, *geometry) or "").startswith("Slow"):
+        return True
+    # ATen's own kernels go group by group, and lose the layout wherever it is ambiguous.
+    channels = min(shape.input[1], shape.output[1]) // shape.groups
+    return channels > 1 and min(prod(size[2:]) for size in (shape.input, shape.output)) > 1
+
+
+def _geometry(shape: ConvShape) -> tuple[Any, ...]:
+    return shape.stride, shape.padding, shape.dilation, shape.transposed, shape.output_padding, shape.groups
+
+
 def _to_onednn(tensor: Tensor) -> Tensor:
     return tensor.contiguous().to_mkldnn()
 
 
 def _flags() -> tuple[bool, bool, int]:
-    return torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled, torch.get_num_threads()
+    return torch.backends.cudnn.enabled, bool(torch.backends.mkldnn.enabled), torch.get_num_threads()
 
 
 @lru_cache(maxsize=4096)
 def _dispatch(shape: ConvShape, flags: tuple[bool, bool, int]) -> tuple[tuple[Any, ...], str, bool]:
     """ATen's arguments, the library that will run, and whether oneDNN has to be insisted on."""
-    geometry = (
-        shape.stride,
-        shape.padding,
-        shape.dilation,
-        shape.transposed,
-        shape.output_padding,
-        shape.groups,
-    )
+    geometry = _geometry(shape)
     backend = torch_private.conv_backend(shape.empty(shape.input), shape.empty(shape.weight), *geometry)
     if backend is None:
         return geometry, "ATen's choice", False
@@ -71,7 +83,7 @@ def _dispatch(shape: ConvShape, flags: tuple[bool, bool, int]) -> tuple[tuple[An
             return geometry, name, False
     # ATen keeps small shapes from oneDNN, unless the input comes in oneDNN's own layout.
     onednn_enabled = flags[1] and torch.backends.mkldnn.is_available()
-    if onednn_enabled and shape.device.type == "cpu" and shape.dtype == torch.float32:
-        if all(extra < stride for extra, stride in zip(shape.output_padding, shape.stride, strict=True)):
-            return geometry, "oneDNN", True
+    supported = all(extra < stride for extra, stride in zip(shape.output_padding, shape.stride, strict=True))
+    if onednn_enabled and supported and shape.device.type == "cpu" and shape.dtype == torch.float32:
+        return geometry, "oneDNN", True
     return geometry, f"ATen {backend}", False

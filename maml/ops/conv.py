@@ -42,9 +42,7 @@ class _Bilinear(torch.autograd.Function):
         ctx.chooser, ctx.shape, _ = call
         # Each operand is needed only for the other's gradient.
         ctx.save_for_backward(a if ctx.needs_input_grad[1] else None, b if ctx.needs_input_grad[0] else None)
-        result = _run(a, b, bias, call)
-        # Autograd forbids in-place writes to a view made in here, and kernels may return one.
-        return result.detach()
+        return _run(a, b, bias, call)
 
 
 class Convolution(_Bilinear):
@@ -54,7 +52,16 @@ class Convolution(_Bilinear):
         dx = convolve(ctx.chooser, ctx.shape, "input_gradient", dy, w) if requested(ctx, 0) else None
         dw = convolve(ctx.chooser, ctx.shape, "weight_gradient", x, dy) if requested(ctx, 1) else None
         dbias = dy.sum((0, *range(2, dy.ndim))) if requested(ctx, 2) else None
+        if not dy.requires_grad and torch.is_grad_enabled() and any(ctx.needs_input_grad[:2]):
+            return _in_graph(dx), _in_graph(dw), _in_graph(dbias), None
         return dx, dw, dbias, None
+
+
+def _in_graph(gradient: Tensor | None) -> Tensor | None:
+    """Stock PyTorch lets users differentiate even a constant gradient again."""
+    if gradient is None or gradient.requires_grad:
+        return gradient
+    return gradient.requires_grad_().clone()
 
 
 class ConvolutionInputGradient(_Bilinear):

@@ -4,6 +4,7 @@ A call that is not valid returns `NotImplemented`, so that PyTorch raises its ow
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import lru_cache, partial
 from operator import index
 from typing import Any
@@ -13,7 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maml.kernels.shape import ConvShape, Size, is_channels_last
-from maml.ops.autocast import to_autocast_dtype
+from maml.kernels.vendor import keeps_channels_last
+from maml.ops.autocast import autocast_enabled, to_autocast_dtype
 from maml.ops.chooser import Chooser
 from maml.ops.conv import convolve
 
@@ -36,7 +38,7 @@ def conv(
         elif padding == "same" and stride == (1,) * rank and len(dilation) == rank == weight.ndim - 2:
             totals = [d * (k - 1) for d, k in zip(dilation, weight.shape[2:], strict=True)]
             padding = [total // 2 for total in totals]
-            if any(total % 2 for total in totals):
+            if any(total % 2 for total in totals) and input.ndim > rank:
                 input = F.pad(input, [side for total in reversed(totals) for side in (0, total % 2)])
         else:
             return NotImplemented
@@ -77,11 +79,14 @@ def convolution(
     rank = weight.ndim - 2
     if rank not in (1, 2, 3) or input.ndim != weight.ndim:
         return NotImplemented
-    if transposed:
-        return conv_transpose(
-            rank, chooser, input, weight, bias, stride, padding, output_padding, groups, dilation
-        )
-    return conv(rank, chooser, input, weight, bias, stride, padding, dilation, groups)
+    # Unlike the named functions, this one is left alone by the CPU's autocast.
+    uncast = input.device.type == "cpu" and autocast_enabled(input.device)
+    with torch.autocast("cpu", enabled=False) if uncast else nullcontext():
+        if transposed:
+            return conv_transpose(
+                rank, chooser, input, weight, bias, stride, padding, output_padding, groups, dilation
+            )
+        return conv(rank, chooser, input, weight, bias, stride, padding, dilation, groups)
 
 
 def _per_axis(value: Any, rank: int) -> Size:
@@ -90,6 +95,8 @@ def _per_axis(value: Any, rank: int) -> Size:
 
 
 def _apply(chooser: Chooser, rank: int, x: Tensor, w: Tensor, bias: Tensor | None, geometry: Any) -> Any:
+    if x.layout != torch.strided or w.layout != torch.strided:
+        return NotImplemented
     if x.ndim == rank + 1:
         result = _apply(chooser, rank, x.unsqueeze(0), w, bias, geometry)
         return result if result is NotImplemented else result.squeeze(0)
@@ -151,9 +158,10 @@ def _shape(
         return None
     last = is_channels_last(x, x_strides) or is_channels_last(w, w_strides)
     output = (x[0], channels_out, *pixels)
-    return ConvShape(
+    shape = ConvShape(
         tuple(x), tuple(w), output, stride, padding, dilation, groups, transposed, last, dtype, device
     )
+    return shape._replace(channels_last=False) if last and not keeps_channels_last(shape) else shape
 
 
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {
