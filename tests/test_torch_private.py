@@ -1,0 +1,152 @@
+"""Each private call does what we rely on, and its way out keeps the results right."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
+
+import maml
+from maml import Policy, torch_private
+from maml.kernels import vendor
+from maml.ops import conv_calls
+from tests.support.conv_case import PLAIN, random_tensor
+from tests.support.derivatives import assert_near, derivative
+
+GEOMETRY = ((1, 1), (0, 0), (1, 1), False, (0, 0), 1)
+
+
+@pytest.fixture
+def lose_private_calls(monkeypatch):
+    def forget_answers():
+        vendor._dispatch.cache_clear()
+        conv_calls._shape.cache_clear()
+
+    def lose():
+        monkeypatch.setattr(torch_private, "_C", SimpleNamespace())
+        forget_answers()
+
+    yield lose
+    forget_answers()
+
+
+def test_trees():
+    leaves, structure = torch_private.tree_flatten({"a": (1, 2), "b": [3]})
+    assert leaves == [1, 2, 3]
+    assert torch_private.tree_unflatten([4, 5, 6], structure) == {"a": (4, 5), "b": [6]}
+    assert torch_private.tree_map(str, {"a": (1,)}) == {"a": ("1",)}
+
+
+def test_gradient_requested():
+    a, b = (torch.ones(1, requires_grad=True) for _ in range(2))
+    product, answers = a * b, []
+    nodes = [node for node, _ in product.grad_fn.next_functions]
+    product.register_hook(lambda _: answers.extend(map(torch_private.gradient_requested, nodes)))
+    torch.autograd.grad(product, a)
+    assert answers == [True, False]
+    assert torch_private.gradient_requested(nodes[1])  # Outside the engine.
+
+
+def test_conv_backend(lose_private_calls):
+    x, w, _ = PLAIN.operands()
+    assert torch_private.conv_backend(x, w, *GEOMETRY) == "Slow2d"
+    assert torch_private.conv_backend(x[:, :1], w, *GEOMETRY) is None
+    lose_private_calls()
+    with Policy() as policy:
+        PLAIN(x, w)
+    assert policy.report().rows[0].kernel == "ATen's choice"
+
+
+def test_conv_keeps_channels_last(lose_private_calls):
+    x, w, _ = PLAIN.operands()
+    assert torch_private.conv_keeps_channels_last(x.to(memory_format=torch.channels_last), w, *GEOMETRY)
+    assert not torch_private.conv_keeps_channels_last(x, w, *GEOMETRY)
+    lose_private_calls()
+    assert torch_private.conv_keeps_channels_last(x, w, *GEOMETRY)
+
+
+def test_transforms_active(lose_private_calls):
+    assert not torch_private.transforms_active()
+    assert torch.vmap(lambda x: x * torch_private.transforms_active())(torch.ones(1)) == 1
+    lose_private_calls()
+    assert torch_private.transforms_active()
+
+
+def test_forward_mode_active(monkeypatch):
+    assert not torch_private.forward_mode_active()
+    with forward_ad.dual_level():
+        assert torch_private.forward_mode_active()
+    monkeypatch.delattr(forward_ad, "_current_level")
+    assert torch_private.forward_mode_active()
+
+
+def test_innermost_function_mode(lose_private_calls):
+    assert torch_private.innermost_function_mode() is None
+    with TorchFunctionMode(), TorchFunctionMode() as inner:
+        assert torch_private.innermost_function_mode() is inner
+        lose_private_calls()
+        assert torch_private.innermost_function_mode() is None
+
+
+def test_version():
+    tensor = torch.ones(2)
+    before = torch_private.version(tensor)
+    tensor[:1].add_(1)
+    assert torch_private.version(tensor) == before + 1
+
+
+def test_untracked_view(monkeypatch):
+    tensor = torch.ones(6, requires_grad=True) * 2
+    view = torch_private.untracked_view(tensor, (2, 3))
+    assert (view.shape, view.data_ptr(), view._base) == ((2, 3), tensor.data_ptr(), None)
+    monkeypatch.setattr(torch.ops.aten, "_unsafe_view", None)
+    assert torch_private.untracked_view(tensor, (2, 3))._base is tensor
+
+
+def test_reaching_through_vmap():
+    whole, constant = torch.arange(6.0).view(2, 3), torch.ones(1)
+
+    def function(column):
+        level = torch_private.vmap_level()
+        tensor, axis = torch_private.unwrap_batched(column, level)
+        assert torch_private.unwrap_batched(constant, level)[1] is None
+        with pytest.raises(KeyError), torch_private.outside_transform():
+            raise KeyError
+        with torch_private.outside_transform():
+            assert torch_private.vmap_level() is None
+            across_slices = tensor.cumsum(axis)
+        return torch_private.wrap_batched(across_slices, axis, level)
+
+    assert torch.equal(torch.vmap(function, 1, 1)(whole), whole.cumsum(1))
+    assert torch_private.vmap_level() is None
+
+
+def test_derivatives_stay_right_without_any_private_call(lose_private_calls):
+    def run():
+        layer = nn.BatchNorm2d(6).double()
+        with Policy("native") as outer, Policy("cudnn"):
+            result = derivative(lambda *t: layer(PLAIN(*t)).sin().sum(), PLAIN.operands(), 3)
+        assert not outer.report().rows
+        return (*result, *layer.buffers())
+
+    expected = run()
+    lose_private_calls()
+    assert_near(run(), expected, 1e-9)
+
+
+def test_tasks_run_one_at_a_time_without_the_private_vmap_calls(lose_private_calls):
+    model = nn.Conv1d(2, 2, 1).double()
+    support, query = ([random_tensor((3, 4, 2, 5), seed + i) for i in range(2)] for seed in (0, 2))
+
+    def gradients():
+        model.zero_grad()
+        with Policy():
+            maml.meta_backward(model, nn.MSELoss(), tuple(support), tuple(query), steps=2, lr=0.1)
+        return [p.grad for p in model.parameters()]
+
+    expected = gradients()
+    lose_private_calls()
+    with pytest.warns(maml.PolicyWarning):
+        assert_near(gradients(), expected, 1e-12)
