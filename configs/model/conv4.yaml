@@ -1,4 +1,4 @@
 name: conv4
 filters: 64
 downsample: stride
-head: flatten
+head: mean

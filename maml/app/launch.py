@@ -11,7 +11,7 @@ from typing import Any
 from unittest.mock import patch
 
 import hydra
-import yaml  # type: ignore[import-untyped]
+import yaml
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import (

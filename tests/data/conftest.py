@@ -1,21 +1,7 @@
-import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-
-from maml.data import omniglot_copy
-
-
-@pytest.fixture(autouse=True)
-def refused_url(monkeypatch):
-    """Point downloads at a loopback port that we hold and do not listen on, so none leaves the machine."""
-    monkeypatch.setenv("no_proxy", "*")
-    with socket.socket() as held:
-        held.bind(("127.0.0.1", 0))
-        url = f"http://127.0.0.1:{held.getsockname()[1]}"
-        monkeypatch.setattr(omniglot_copy, "URL", url)
-        yield url
 
 
 @pytest.fixture
