@@ -1,9 +1,20 @@
 """Right, fast gradients of gradients for unmodified PyTorch models."""
 
-from maml.errors import PolicyWarning, UserError
+from maml.errors import KernelError, PolicyWarning, UserError
 from maml.functional.objective import Objective
 from maml.meta.adapt import adapt
 from maml.meta.tasks import meta_backward, meta_evaluate
+from maml.policy.pins import Pin
 from maml.policy.policy import Policy
 
-__all__ = ["Objective", "Policy", "PolicyWarning", "UserError", "adapt", "meta_backward", "meta_evaluate"]
+__all__ = [
+    "KernelError",
+    "Objective",
+    "Pin",
+    "Policy",
+    "PolicyWarning",
+    "UserError",
+    "adapt",
+    "meta_backward",
+    "meta_evaluate",
+]

@@ -7,3 +7,7 @@ class UserError(ValueError):
 
 class PolicyWarning(UserWarning):
     """The policy did something other than what was expected of it, and says why."""
+
+
+class KernelError(RuntimeError):
+    """No kernel that the policy was allowed to try could run a convolution."""

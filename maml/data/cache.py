@@ -11,7 +11,7 @@ import filelock
 import numpy as np
 import platformdirs
 
-from maml.data.atomic import atomic_write
+from maml.atomic import atomic_write
 
 Arrays = dict[str, np.ndarray]
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from maml.data.atomic import atomic_write
+from maml.atomic import atomic_write
 from maml.errors import UserError
 
 CONNECT_SECONDS = 8.0

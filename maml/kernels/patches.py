@@ -18,15 +18,18 @@ SCRATCH_BYTES = 32 * 2**20
 
 
 def convolve(shape: ConvShape, direction: Direction, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    return in_pieces(convolve_piece, positions_that_fit(shape), shape, direction, a, b, bias)
+
+
+def positions_that_fit(shape: ConvShape) -> int:
     # Per position: a patch, a padded copy of the input under it, and two copies of the output.
     channels_in, channels_out = shape.weight[1] * shape.groups, shape.weight[0]
     window = prod(max(pair) for pair in zip(shape.reach, shape.stride, strict=True))
     elements = channels_in * (prod(shape.kernel) + window) + 2 * channels_out
-    positions = max(1, SCRATCH_BYTES // (elements * shape.dtype.itemsize))
-    return in_pieces(_piece, positions, shape, direction, a, b, bias)
+    return max(1, SCRATCH_BYTES // (elements * shape.dtype.itemsize))
 
 
-def _piece(shape: ConvShape, direction: Direction, a: Tensor, b: Tensor) -> Tensor:
+def convolve_piece(shape: ConvShape, direction: Direction, a: Tensor, b: Tensor) -> Tensor:
     if direction == "forward":
         patches, filters = _patches(shape, a), _filters(shape, b)
         result = shape.empty(shape.output)

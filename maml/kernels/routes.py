@@ -1,13 +1,16 @@
 """The kernels that each route offers for a shape."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
 from torch import Tensor
 
 from maml.kernels import patches, vendor
+from maml.kernels.pieces import PieceKernel, count_positions, in_pieces
 from maml.kernels.shape import ConvShape, Direction
+
+KERNEL_ROUTES = ("cudnn", "contiguous", "native")
 
 
 @dataclass(frozen=True)
@@ -37,3 +40,36 @@ def kernels_for(shape: ConvShape, direction: Direction) -> list[Kernel]:
     """Every kernel that can serve the call: by route, and within a route the likeliest first."""
     copies = [CHANNELS_FIRST] if shape.rank == 1 else [CHANNELS_FIRST, CHANNELS_LAST]
     return [VENDOR, *(reversed(copies) if shape.channels_last else copies), PATCHES]
+
+
+def first_choice(shape: ConvShape, direction: Direction) -> tuple[Kernel, str]:
+    """The kernel that `auto` starts from, and the rule that picked it."""
+    # ATen's own kernels unfold a whole sample at once, whatever its size.
+    large = count_positions(shape) // shape.input[0] > patches.positions_that_fit(shape)
+    if large and vendor.library(shape).startswith("ATen Slow"):
+        return PATCHES, "no vendor kernel, and a large sample"
+    return VENDOR, "vendor library first"
+
+
+def kernels_in_pieces(shape: ConvShape) -> Iterator[Kernel]:
+    """The last resorts: ever smaller pieces, by batch and then by spatial tile."""
+    samples = shape.input[0]
+    pixels = count_positions(shape) // samples
+    by_batch = [pixels * -(-samples // parts) for parts in (2, 8, samples)] if samples > 1 else []
+    by_tile = [-(-pixels // parts) for parts in (2, 8, 64, 1024)] if pixels > 1 else []
+    for positions in sorted({*by_batch, *by_tile}, reverse=True):
+        cut = (
+            f"{positions // pixels} of {samples} samples"
+            if positions >= pixels
+            else f"{positions}-pixel tiles"
+        )
+        yield _in_pieces(VENDOR, partial(vendor.as_given, bias=None), positions, cut)
+        if positions < patches.positions_that_fit(shape):
+            yield _in_pieces(PATCHES, patches.convolve_piece, positions, cut)
+
+
+def _in_pieces(whole: Kernel, piece: PieceKernel, positions: int, cut: str) -> Kernel:
+    def describe(shape: ConvShape) -> str:
+        return f"{whole.describe(shape)} on {cut} at a time"
+
+    return Kernel(f"{whole.name} on {cut}", whole.route, partial(in_pieces, piece, positions), describe)

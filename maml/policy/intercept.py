@@ -1,15 +1,11 @@
 """Swap PyTorch's functions for our operators, in the current thread, while a policy is active."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
-from maml.ops import conv_calls, norm_calls
 from maml.ops.chooser import Chooser
-
-# A substitute takes the chooser, then the function's own arguments. NotImplemented means "use stock".
-SUBSTITUTES: dict[Any, Callable[..., Any]] = {**conv_calls.SUBSTITUTES, **norm_calls.SUBSTITUTES}
+from maml.ops.substitutes import SUBSTITUTES
 
 
 class Interceptor(TorchFunctionMode):

@@ -1,16 +1,23 @@
 """The policy: the one object that users hold."""
 
+import os
 import threading
-from typing import NamedTuple, Self
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 from maml import torch_private
-from maml.errors import UserError
+from maml.errors import PolicyWarning, UserError
+from maml.kernels.routes import KERNEL_ROUTES
 from maml.ops.chooser import Chooser
+from maml.policy import plan
 from maml.policy.intercept import Interceptor
+from maml.policy.pins import Pin
 from maml.policy.report import Report
 from maml.policy.router import Router
 
-ROUTES = ("auto", "cudnn", "contiguous", "native", "stock")
+ROUTES = ("auto", *KERNEL_ROUTES, "stock")
 
 
 class Policy:
@@ -23,13 +30,24 @@ class Policy:
         route: "cudnn" (the vendor library on the tensors as they are; oneDNN on a CPU), "contiguous"
             (the same on fresh dense copies), "native" (no vendor convolution), "auto" (one of these
             per shape and direction) or "stock" (intercept nothing).
-        deterministic: Let no choice depend on a clock.
+        pins: Routes forced for some shapes or directions. The first `Pin` that matches a call rules.
+        deterministic: Let no choice depend on a clock. PyTorch's deterministic mode does the same.
+
+    `auto` starts from a rule, measures the candidates once a shape recurs, and moves a call that a
+    kernel refuses on to the next. A forced or pinned route never falls back.
     """
 
-    def __init__(self, route: str = "auto", *, deterministic: bool = False) -> None:
+    def __init__(self, route: str = "auto", *, pins: Iterable[Pin] = (), deterministic: bool = False) -> None:
         if route not in ROUTES:
             raise UserError(f"There is no route {route!r}. Choose one of {', '.join(ROUTES)}.")
-        self._router = Router(route)
+        pins = (pins,) if isinstance(pins, Pin) else tuple(pins)
+        if not all(isinstance(pin, Pin) for pin in pins):
+            raise UserError('pins must be a list such as [maml.Pin("native", direction="weight_gradient")].')
+        if pins and route == "stock":
+            raise UserError(
+                "The stock route intercepts nothing, so it cannot have pins. Use the route 'auto'."
+            )
+        self._router = Router(route, pins, deterministic)
 
     @property
     def route(self) -> str:
@@ -43,6 +61,24 @@ class Policy:
     def report(self) -> Report:
         """Per shape and direction: route, kernel, reason, calls and time."""
         return self._router.report()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the route, the pins and the kernel chosen for each shape, as JSON."""
+        plan.write(Path(path), plan_of(self))
+
+    @staticmethod
+    def load(path: str | os.PathLike[str], *, deterministic: bool = False) -> "Policy":
+        """The policy that `save` wrote. A stale or damaged plan gives a warning and a fresh policy."""
+        try:
+            saved = plan.decode(plan.read(Path(path)))
+        except plan.UnusablePlan as reason:
+            warnings.warn(f"Ignoring the kernel plan {path}: {reason}.", PolicyWarning, stacklevel=2)
+            return Policy(deterministic=deterministic)
+        return _from_plan(saved, deterministic)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy keeps what was learnt, if that holds where it is unpickled, and counts from zero.
+        return _unpickle, (self.route, self._router.pins, self._router.deterministic, plan_of(self))
 
     def __enter__(self) -> Self:
         entries = _active.entries
@@ -71,6 +107,31 @@ class Policy:
 def chooser_of(policy: Policy) -> Chooser:
     """For the library's own functions, which add notes to the report."""
     return policy._router
+
+
+def plan_of(policy: Policy) -> dict[str, Any]:
+    """What `policy` has learnt, in plain values."""
+    return plan.encode(plan.Plan(policy.route, list(policy._router.pins), policy._router.sites()))
+
+
+def adopt_plan(policy: Policy, data: Any, source: str) -> None:
+    """Give `policy` the choices in `data`, keeping its own route and pins."""
+    try:
+        policy._router.adopt(plan.decode(data).sites)
+    except plan.UnusablePlan as reason:
+        warnings.warn(f"Ignoring the kernel plan {source}: {reason}.", PolicyWarning, stacklevel=2)
+
+
+def _from_plan(saved: plan.Plan, deterministic: bool) -> Policy:
+    policy = Policy(saved.route, pins=saved.pins, deterministic=deterministic)
+    policy._router.adopt(saved.sites)
+    return policy
+
+
+def _unpickle(route: str, pins: tuple[Pin, ...], deterministic: bool, data: dict[str, Any]) -> Policy:
+    policy = Policy(route, pins=pins, deterministic=deterministic)
+    adopt_plan(policy, data, "of a pickled policy")
+    return policy
 
 
 class _Entry(NamedTuple):

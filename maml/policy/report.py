@@ -35,6 +35,9 @@ class Report:
     route: str
     rows: tuple[Row, ...]
     notes: tuple[Note, ...]
+    # Over the policy's whole life, also for shapes that have dropped out of `rows`.
+    calls_by_route: dict[str, int]
+    fallbacks: int
 
     def __str__(self) -> str:
         lines, previous = [], None
@@ -70,10 +73,10 @@ class Report:
         )
 
     def _headline(self) -> str:
-        calls, shapes = sum(row.calls for row in self.rows), len({row.shape for row in self.rows})
-        return (
-            f"Policy {self.route}: {calls:,} convolution calls, {shapes:,} shape{'' if shapes == 1 else 's'}"
-        )
+        calls, shapes = sum(self.calls_by_route.values()), len({row.shape for row in self.rows})
+        fell_back = f", {self.fallbacks:,} fell back" if self.fallbacks else ""
+        plural = "" if shapes == 1 else "s"
+        return f"Policy {self.route}: {calls:,} convolution calls, {shapes:,} shape{plural}{fell_back}"
 
 
 _COLUMNS = ("direction", "route", "kernel", "calls", "ms", "reason")

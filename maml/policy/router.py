@@ -1,66 +1,135 @@
-"""Choose a kernel per shape and direction, run it, and keep count."""
+"""Choose a kernel per shape and direction, and run it."""
 
 import threading
-import warnings
-from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterable
 from time import perf_counter
 
 from torch import Tensor
 
-from maml.errors import PolicyWarning
-from maml.kernels.routes import Kernel, kernels_for
-from maml.kernels.shape import DIRECTIONS, ConvShape, Direction
-from maml.policy.report import Note, Report, Row
+from maml.kernels.refusals import Refusal
+from maml.kernels.routes import first_choice, kernels_for
+from maml.kernels.settings import read_settings
+from maml.kernels.shape import ConvShape, Direction
+from maml.policy import fallback, tuning
+from maml.policy.ledger import Ledger
+from maml.policy.pins import Pin
+from maml.policy.report import Report
+from maml.policy.site import Key, Operands, Site
 
-
-@dataclass
-class _Site:
-    kernel: Kernel
-    ran: str
-    reason: str
-    calls: int = 0
-    seconds: float = 0.0
+# One Hessian-vector product of a deep network calls a shape several times, and is still a one-off.
+CALLS_BEFORE_TUNING = 20
+# Tuning may take this long, plus this share of the time spent in kernels.
+TUNING_ALLOWANCE = 2.0
+TUNING_SHARE = 0.25
+MOST_SITES = 2048
 
 
 class Router:
     """The `Chooser` that a policy hands to the operators."""
 
-    def __init__(self, route: str) -> None:
-        self.route = route
-        self._sites: dict[tuple[ConvShape, Direction], _Site] = {}
-        self._notes: Counter[tuple[str, str]] = Counter()
-        self._lock = threading.Lock()
+    def __init__(self, route: str, pins: tuple[Pin, ...], deterministic: bool) -> None:
+        self.route, self.pins, self.deterministic = route, pins, deterministic
+        self._sites: dict[Key, Site] = {}
+        self._ledger = Ledger()
+        self._tuning_seconds = 0.0
+        self._sites_lock, self._tuning_lock = threading.Lock(), threading.Lock()
 
     def convolve(
         self, shape: ConvShape, direction: Direction, a: Tensor, b: Tensor, bias: Tensor | None
     ) -> Tensor:
-        site = self._sites.get((shape, direction))
-        if site is None:
-            kernel = next(k for k in kernels_for(shape, direction) if self.route in ("auto", k.route))
-            reason = "rule: the vendor library first" if self.route == "auto" else "forced"
-            site = self._sites.setdefault((shape, direction), _Site(kernel, kernel.describe(shape), reason))
-        start = perf_counter()
-        result = site.kernel.run(shape, direction, a, b, bias)
-        with self._lock:
-            site.calls += 1
-            site.seconds += perf_counter() - start
-        return result
+        key = Key(shape, direction, read_settings(shape.device))
+        site = self._sites.get(key) or self._keep(self._new_site(key))
+        kernel, start = site.kernel, perf_counter()
+        try:
+            result = kernel.run(shape, direction, a, b, bias)
+        except Exception as error:
+            refusal = fallback.refused(site, kernel, error)
+            if refusal is None:
+                raise
+            if site.forced:
+                raise fallback.forced_failure(site, refusal) from error
+        else:
+            self._ledger.count(site, kernel, site.reason, perf_counter() - start, fallback=site.fallback)
+            if not site.settled and site.calls >= CALLS_BEFORE_TUNING:
+                return self._tune(site, Operands(a, b, bias), result)
+            return result
+        return self._fall_back(site, Operands(a, b, bias), refusal)
 
     def note(self, subject: str, remark: str, *, warn: bool = False) -> None:
-        with self._lock:
-            self._notes[subject, remark] += 1
-            first = self._notes[subject, remark] == 1
-        if warn and first:
-            warnings.warn(f"{subject}: {remark}", PolicyWarning, stacklevel=2)
+        self._ledger.note(subject, remark)
+        if warn:
+            self._ledger.warn_once((subject, remark), f"{subject}: {remark}")
 
     def report(self) -> Report:
-        with self._lock:
-            sites, notes = dict(self._sites), list(self._notes.items())
-        rows = [
-            Row(str(shape), direction, site.kernel.route, site.ran, site.reason, site.calls, site.seconds)
-            for shape in dict.fromkeys(shape for shape, _ in sites)
-            for direction in DIRECTIONS
-            if (site := sites.get((shape, direction)))
-        ]
-        return Report(self.route, tuple(rows), tuple(Note(*key, calls) for key, calls in notes))
+        return self._ledger.report(self.route, self.sites())
+
+    def sites(self) -> list[Site]:
+        with self._sites_lock:
+            return list(self._sites.values())
+
+    def adopt(self, sites: Iterable[Site]) -> None:
+        """Take over what a plan has learnt, where no pin or forced route rules."""
+        for site in sites:
+            if not self._new_site(site.key).forced:
+                site.settled |= self.deterministic or site.key.settings.deterministic
+                self._keep(site)
+
+    def _new_site(self, key: Key) -> Site:
+        shape, direction, settings = key
+        pin = next((pin for pin in self.pins if pin.matches(shape, direction)), None)
+        if pin is None and self.route == "auto":
+            kernel, rule = first_choice(shape, direction)
+            return Site(key, kernel, f"rule: {rule}", settled=self.deterministic or settings.deterministic)
+        route, reason = (self.route, "forced") if pin is None else (pin.route, "pinned")
+        kernel = next(kernel for kernel in kernels_for(shape, direction) if kernel.route == route)
+        return Site(key, kernel, reason, forced=True, settled=True)
+
+    def _keep(self, site: Site) -> Site:
+        with self._sites_lock:
+            if len(self._sites) >= MOST_SITES:
+                # Drop the older half of what was seldom called first, so that a stream of new shapes
+                # does not push out the ones that recur.
+                by_worth = sorted(
+                    self._sites.values(), key=lambda old: bool(old.milliseconds or old.calls > 8)
+                )
+                for old in by_worth[: MOST_SITES // 2]:
+                    del self._sites[old.key]
+            return self._sites.setdefault(site.key, site)
+
+    def _tune(self, site: Site, operands: Operands, result: Tensor) -> Tensor:
+        affordable = self._tuning_seconds <= TUNING_ALLOWANCE + TUNING_SHARE * self._ledger.kernel_seconds
+        if not (
+            affordable and tuning.can_measure(site.key.shape, result) and self._tuning_lock.acquire(False)
+        ):
+            return result
+        start = perf_counter()
+        try:
+            site.settled = True
+            result, dropped = tuning.tune(site, operands, result)
+        finally:
+            self._tuning_seconds += perf_counter() - start
+            self._tuning_lock.release()
+        for name, fault in dropped.items():
+            self.note(
+                f"{site.key.direction} of {site.key.shape}",
+                f"dropped the {name} kernel, as {fault}",
+                warn=True,
+            )
+        return result
+
+    def _fall_back(self, site: Site, operands: Operands, first: fallback.Refused) -> Tensor:
+        shape, direction, _ = site.key
+        start = perf_counter()
+        kernel, result, refusals = fallback.next_that_runs(site, operands, first)
+        reason = f"fallback: {first.kernel.route} refused ({first.kind.value})"
+        if first.kind is Refusal.UNSUPPORTED:
+            # The next in line that may work another time, even if it lacked memory just now.
+            site.kernel = next((r.kernel for r in refusals if r.kind is not Refusal.UNSUPPORTED), kernel)
+            site.reason, site.fallback = reason, True
+        self._ledger.count(site, kernel, reason, perf_counter() - start, fallback=True)
+        self._ledger.warn_once(
+            shape,
+            f"The {first.kernel.route} route refused the {direction} of {shape}, so the {kernel.route} route "
+            f"({kernel.describe(shape)}) ran it. The result is the same. It said: {first.text}",
+        )
+        return result

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from maml.data.atomic import atomic_write
+from maml.atomic import atomic_write
 from maml.errors import UserError
 
 FORMAT_VERSION = 1

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from maml.data.atomic import atomic_write
+from maml.atomic import atomic_write
 from maml.errors import UserError
 
 

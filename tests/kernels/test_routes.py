@@ -75,7 +75,7 @@ def test_the_native_kernel_in_pieces(case, cuts):
 
         def piece(shape, *rest, sizes=sizes):
             sizes.append(count_positions(shape))
-            return patches._piece(shape, *rest)
+            return patches.convolve_piece(shape, *rest)
 
         check(lambda *rest, limit=limit: in_pieces(piece, limit, *rest), arguments, expected)
         assert max(sizes) <= limit
@@ -96,7 +96,7 @@ def test_many_half_precision_pieces_add_up():
     shape = ConvCase((600, 1, 1), (1, 1, 1), (1,), (0,), (1,)).shape((600, 1, 1), torch.bfloat16)
     ones = torch.ones(shape.input, dtype=torch.bfloat16)
     # In bfloat16, 256 + 1 is 256.
-    assert in_pieces(patches._piece, 1, shape, "weight_gradient", ones, ones, None).item() == 600
+    assert in_pieces(patches.convolve_piece, 1, shape, "weight_gradient", ones, ones, None).item() == 600
 
 
 SMALL = {

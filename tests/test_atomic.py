@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from maml.data.atomic import atomic_write
+from maml.atomic import atomic_write
 
 
 def test_a_failed_write_keeps_the_old_file(tmp_path):

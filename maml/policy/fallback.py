@@ -1,0 +1,78 @@
+"""When a kernel refuses, move that one call on to the next."""
+
+from collections.abc import Iterator
+from itertools import chain
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from maml.errors import KernelError
+from maml.kernels.refusals import Refusal, classify
+from maml.kernels.routes import Kernel, kernels_for, kernels_in_pieces
+from maml.policy.site import Operands, Site
+
+
+class KernelOutOfMemoryError(KernelError, torch.OutOfMemoryError):
+    """No kernel ran, and some lacked memory, so that a caller's out-of-memory handling still applies."""
+
+
+class Refused(NamedTuple):
+    kernel: Kernel
+    kind: Refusal
+    # Only the text: the exception's traceback would keep the failed kernel's memory.
+    text: str
+
+
+def refused(site: Site, kernel: Kernel, error: Exception) -> Refused | None:
+    """The refusal that `error` amounts to, if any. A lasting one is remembered."""
+    kind = classify(error, site.key.shape.device)
+    if kind is None:
+        return None
+    text = " ".join(str(error).split()) or type(error).__name__
+    if kind is Refusal.UNSUPPORTED and not site.forced:
+        site.excluded[kernel.name] = text
+    return Refused(kernel, kind, text)
+
+
+def next_that_runs(site: Site, operands: Operands, first: Refused) -> tuple[Kernel, Tensor, list[Refused]]:
+    """The first kernel in line that takes the call, its result, and the refusals on the way."""
+    refusals = [first]
+    for kernel in _line(site):
+        if kernel.name == first.kernel.name or kernel.name in site.excluded:
+            continue
+        try:
+            return kernel, site.run(kernel, operands), refusals
+        except Exception as error:
+            refusal = refused(site, kernel, error)
+            if refusal is None:
+                raise
+            refusals.append(refusal)
+    raise _exhausted(site, refusals)
+
+
+def forced_failure(site: Site, refusal: Refused) -> KernelError:
+    shape, direction, _ = site.key
+    kind = KernelOutOfMemoryError if refusal.kind is Refusal.OUT_OF_MEMORY else KernelError
+    return kind(
+        f"The {refusal.kernel.route} route refused the {direction} of {shape}: {refusal.text}\n"
+        f"That route is {site.reason}, so no other was tried. The route 'auto' would move on."
+    )
+
+
+def _line(site: Site) -> Iterator[Kernel]:
+    shape, direction, _ = site.key
+    return chain(kernels_for(shape, direction), kernels_in_pieces(shape))
+
+
+def _exhausted(site: Site, refusals: list[Refused]) -> KernelError:
+    shape, direction, _ = site.key
+    said = site.excluded | {refusal.kernel.name: refusal.text for refusal in refusals}
+    by_answer: dict[tuple[str, str], list[str]] = {}
+    for kernel in _line(site):
+        if kernel.name in said:
+            by_answer.setdefault((kernel.route, said[kernel.name]), []).append(kernel.name)
+    lines = [f"  {route} ({'; '.join(names)}): {text}" for (route, text), names in by_answer.items()]
+    out_of_memory = any(refusal.kind is Refusal.OUT_OF_MEMORY for refusal in refusals)
+    kind = KernelOutOfMemoryError if out_of_memory else KernelError
+    return kind("\n".join([f"Every route refused the {direction} of {shape}:", *lines]))

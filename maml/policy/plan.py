@@ -1,0 +1,146 @@
+"""Kernel plans: what a policy has learnt, as plain data and as JSON."""
+
+import json
+import platform
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from maml.atomic import atomic_write
+from maml.errors import UserError
+from maml.kernels.routes import KERNEL_ROUTES, kernels_for, kernels_in_pieces
+from maml.kernels.settings import Settings
+from maml.kernels.shape import DIRECTIONS, ConvShape
+from maml.policy.pins import Pin
+from maml.policy.site import Key, Site
+from maml.policy.tuning import describe_times
+
+FORMAT_VERSION = 1
+_SIZES = ("input", "weight", "output", "stride", "padding", "dilation")
+
+
+class Plan(NamedTuple):
+    route: str
+    pins: list[Pin]
+    sites: list[Site]
+
+
+class UnusablePlan(Exception):
+    """The plan is stale or damaged."""
+
+
+def encode(plan: Plan) -> dict[str, Any]:
+    devices = sorted({str(site.key.shape.device) for site in plan.sites})
+    return {
+        "format_version": FORMAT_VERSION,
+        "libraries": _libraries(),
+        "devices": {device: _hardware(torch.device(device)) for device in devices},
+        "route": plan.route,
+        "pins": [asdict(pin) for pin in plan.pins],
+        "choices": [_encode_site(site) for site in plan.sites],
+    }
+
+
+def decode(data: Any) -> Plan:
+    try:
+        if data["format_version"] != FORMAT_VERSION:
+            raise UnusablePlan(
+                f"its format is {data['format_version']!r}, and this version reads {FORMAT_VERSION}"
+            )
+        here = _libraries() | {device: _hardware(torch.device(device)) for device in data["devices"]}
+        there = data["libraries"] | data["devices"]
+        for name, value in here.items():
+            if there[name] != value:
+                raise UnusablePlan(
+                    f"it is stale: it was made with {name} {there[name]}, and here that is {value}"
+                )
+        # A choice that only followed a rule is left to today's rules.
+        sites = [site for site in map(_decode_site, data["choices"]) if site.milliseconds or site.excluded]
+        if data["route"] not in ("auto", *KERNEL_ROUTES, "stock") or (
+            data["route"] == "stock" and data["pins"]
+        ):
+            raise ValueError(f"the route cannot be {data['route']!r}")
+        return Plan(data["route"], [Pin(**pin) for pin in data["pins"]], sites)
+    except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise UnusablePlan(f"it is damaged ({type(error).__name__}: {error})") from error
+
+
+def write(path: Path, data: dict[str, Any]) -> None:
+    """One choice per line, so that a plan can be read and compared."""
+    head = "".join(
+        f" {json.dumps(key)}: {json.dumps(value)},\n" for key, value in data.items() if key != "choices"
+    )
+    choices = ",\n".join(f"  {json.dumps(choice)}" for choice in data["choices"])
+    with atomic_write(path) as file:
+        file.write(f'{{\n{head} "choices": [\n{choices}\n ]\n}}\n'.encode())
+
+
+def read(path: Path) -> Any:
+    try:
+        # Given bytes, `json` recognises UTF-16 and byte-order marks.
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"Cannot read the kernel plan {path}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise UnusablePlan(f"it is damaged (not JSON: {error})") from error
+
+
+def _libraries() -> dict[str, Any]:
+    # oneDNN is built into torch, but cuDNN is loaded from wherever it is found.
+    cudnn = torch.backends.cudnn.version() if torch.cuda.is_available() else None
+    return {"torch": str(torch.__version__), "cuda": torch.version.cuda, "cudnn": cudnn}
+
+
+def _hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        present = (device.index or 0) < torch.cuda.device_count()
+        return torch.cuda.get_device_name(device) if present else "absent"
+    if device.type != "cpu":
+        return device.type
+    name = platform.processor() or platform.machine()
+    if (info := Path("/proc/cpuinfo")).exists():
+        lines = info.read_text().splitlines()
+        name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), name)
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
+
+
+def _encode_site(site: Site) -> dict[str, Any]:
+    shape, direction, settings = site.key
+    names = {"dtype": str(shape.dtype).removeprefix("torch."), "device": str(shape.device)}
+    return {
+        "direction": direction,
+        "route": site.kernel.route,
+        "kernel": site.kernel.name,
+        "shape": shape._asdict() | {field: list(getattr(shape, field)) for field in _SIZES} | names,
+        "settings": settings._asdict(),
+        "milliseconds": dict(site.milliseconds),
+        "excluded": dict(site.excluded),
+        "fallback": site.fallback,
+    }
+
+
+def _decode_site(data: dict[str, Any]) -> Site:
+    fields = data["shape"] | {field: tuple(map(int, data["shape"][field])) for field in _SIZES}
+    shape = ConvShape(
+        **fields | {"dtype": getattr(torch, fields["dtype"]), "device": torch.device(fields["device"])}
+    )
+    direction = data["direction"]
+    if direction not in DIRECTIONS or not isinstance(shape.dtype, torch.dtype):
+        raise ValueError(f"there is no direction {direction!r} for dtype {fields['dtype']!r}")
+    kernels = {(k.route, k.name): k for k in (*kernels_for(shape, direction), *kernels_in_pieces(shape))}
+    if (data["route"], data["kernel"]) not in kernels:
+        raise ValueError(f"the route {data['route']!r} has no kernel {data['kernel']!r} for {shape}")
+    milliseconds = {name: float(time) for name, time in data["milliseconds"].items()}
+    key = Key(shape, direction, Settings(**data["settings"]))
+    hash(key)
+    return Site(
+        key,
+        kernels[data["route"], data["kernel"]],
+        f"plan: {describe_times(milliseconds) or 'another kernel refused'}",
+        fallback=bool(data["fallback"]),
+        settled=bool(milliseconds),
+        excluded={name: str(text) for name, text in data["excluded"].items()},
+        milliseconds=milliseconds,
+    )

@@ -1,0 +1,52 @@
+"""What a policy knows about one shape in one direction."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor
+
+from maml.kernels.routes import Kernel
+from maml.kernels.settings import Settings
+from maml.kernels.shape import ConvShape, Direction
+
+
+class Key(NamedTuple):
+    shape: ConvShape
+    direction: Direction
+    settings: Settings
+
+
+class Operands(NamedTuple):
+    a: Tensor
+    b: Tensor
+    bias: Tensor | None
+
+
+@dataclass
+class Tally:
+    kernel: Kernel
+    # What really ran, under the flags of that moment.
+    library: str
+    calls: int = 0
+    seconds: float = 0.0
+
+
+@dataclass
+class Site:
+    key: Key
+    kernel: Kernel
+    reason: str
+    forced: bool = False
+    # Whether `kernel` stands in for one that refused.
+    fallback: bool = False
+    # Measured, loaded from a plan, or not to be measured.
+    settled: bool = False
+    # Kernels that are not to be tried again, by name, with what they said or did.
+    excluded: dict[str, str] = field(default_factory=dict)
+    milliseconds: dict[str, float] = field(default_factory=dict)
+    calls: int = 0
+    # By kernel name and reason.
+    tallies: dict[tuple[str, str], Tally] = field(default_factory=dict)
+
+    def run(self, kernel: Kernel, operands: Operands) -> Tensor:
+        return kernel.run(self.key.shape, self.key.direction, *operands)
