@@ -3,11 +3,11 @@
 import argparse
 
 import torch
-from tabulate import tabulate
 
 from benchmarks import meta_workloads
 from benchmarks.measure import Measurement, measure
 from benchmarks.workload import OURS
+from maml.tables import markdown_table
 
 WORKLOADS = {workload.name: workload for workload in meta_workloads.WORKLOADS}
 
@@ -25,7 +25,7 @@ def table(results: dict[str, Measurement]) -> str:
         for name, result in results.items()
     ]
     columns = ["contender", "ms", f"speed against {fastest}", "gradient error"]
-    return tabulate(rows, columns, tablefmt="github", disable_numparse=True)
+    return markdown_table(columns, rows)
 
 
 def main() -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tabulate import tabulate
+from maml.tables import markdown_table, text_table
 
 
 @dataclass(frozen=True)
@@ -40,37 +40,27 @@ class Report:
     fallbacks: int
 
     def __str__(self) -> str:
-        lines, previous = [], None
-        for row in self.rows:
-            lines.append([row.direction, row.route, row.kernel, row.calls, row.seconds * 1e3, row.reason])
-        parts = [self._headline()]
-        if lines:
+        parts, previous = [self._headline()], None
+        if self.rows:
             # One table, so that the columns line up, with each shape as a heading above its rows.
-            header, *body = tabulate(lines, _COLUMNS, tablefmt="plain", floatfmt=".1f").splitlines()
+            header, *lines = text_table(_COLUMNS, [_cells(row) for row in self.rows]).splitlines()
             parts += ["", f"    {header}"]
-            for row, line in zip(self.rows, body, strict=True):
+            for row, line in zip(self.rows, lines, strict=True):
                 parts += [f"    {line}"] if row.shape == previous else [row.shape, f"    {line}"]
                 previous = row.shape
         if self.notes:
             parts += ["", *(f"{note.subject}: {note.remark} ({note.calls:,}x)" for note in self.notes)]
         return "\n".join(parts)
 
+    def __repr__(self) -> str:
+        return str(self)
+
     def markdown(self) -> str:
         """The same tables for TensorBoard or a notebook."""
-        rows = [
-            [_code(r.shape), _code(r.direction), r.route, r.kernel, r.calls, r.seconds * 1e3, _code(r.reason)]
-            for r in self.rows
-        ]
-        notes = [[_code(note.subject), _code(note.remark), note.calls] for note in self.notes]
-        tables = ((rows, ("shape", *_COLUMNS)), (notes, ("subject", "remark", "calls")))
-        return "\n\n".join(
-            [self._headline()]
-            + [
-                tabulate(lines, columns, tablefmt="github", floatfmt=".1f")
-                for lines, columns in tables
-                if lines
-            ]
-        )
+        rows = [[_code(row.shape), *_cells(row)] for row in self.rows]
+        notes = [[_code(note.subject), _code(note.remark), f"{note.calls:,}"] for note in self.notes]
+        tables = ((("shape", *_COLUMNS), rows), (("subject", "remark", "calls"), notes))
+        return "\n\n".join([self._headline(), *(markdown_table(*table) for table in tables if table[1])])
 
     def _headline(self) -> str:
         calls, shapes = sum(self.calls_by_route.values()), len({row.shape for row in self.rows})
@@ -80,6 +70,10 @@ class Report:
 
 
 _COLUMNS = ("direction", "route", "kernel", "calls", "ms", "reason")
+
+
+def _cells(row: Row) -> list[str]:
+    return [row.direction, row.route, row.kernel, f"{row.calls:,}", f"{row.seconds * 1e3:.1f}", row.reason]
 
 
 def _code(text: str) -> str:
