@@ -8,35 +8,12 @@ import torch
 
 from maml.kernels import patches, routes, vendor
 from maml.kernels.pieces import count_positions, in_pieces
-from maml.kernels.shape import DIRECTIONS
 from tests.support.conv_case import EXAMPLES, PLAIN, ConvCase
 from tests.support.conv_strategy import conv_cases, given, settings, st
-from tests.support.derivatives import assert_near
 from tests.support.dispatch import Recorder, has_onednn, onednn_convolutions
+from tests.support.kernel_calls import calls, check
 
-TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.bfloat16: 3e-2}
 needs_onednn = pytest.mark.skipif(not has_onednn(), reason="needs oneDNN")
-
-
-def calls(case, dtype, device="cpu"):
-    """The arguments of a kernel for each direction, with the float64 result."""
-    expected = case.results()
-    shape = case.shape(expected[0].shape, dtype, device)
-    x, w, *bias = (t.detach() for t in case.operands(dtype, device))
-    y = case.output_gradient(expected[0].to(device, dtype))
-    operands = ((x, w, bias[0] if bias else None), (y, w, None), (x, y, None))
-    return [((shape, d, *o), e) for d, o, e in zip(DIRECTIONS, operands, expected[:3], strict=True)]
-
-
-def check(run, arguments, expected):
-    shape, _, a, b, _ = arguments
-    before = a.clone(), b.clone()
-    result = run(*arguments)
-    assert_near([result], [expected], TOLERANCE[shape.dtype])
-    assert result.dtype == shape.dtype
-    assert result.is_contiguous(memory_format=shape.memory_format)
-    result.zero_()
-    assert_near((a, b), before, 0)
 
 
 def check_every_kernel(case, dtype, device="cpu"):
@@ -155,3 +132,11 @@ def test_only_the_contiguous_route_copies(kernel, layout):
         shared = {t.data_ptr() for t in seen} & {t.data_ptr() for t in arguments[2:4]}
         assert len(shared) == (2 if layout is None else 0)
         assert layout is None or all(t.is_contiguous(memory_format=layout) for t in seen)
+
+
+@settings(max_examples=15)
+@given(case=conv_cases(sugar=False))
+def test_every_last_resort_is_right(case):
+    for arguments, expected in calls(case, torch.float32):
+        for kernel in routes.kernels_in_pieces(arguments[0]):
+            check(kernel.run, arguments, expected)

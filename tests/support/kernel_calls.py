@@ -1,0 +1,29 @@
+"""Call a raw kernel on a `ConvCase`, and compare it with stock PyTorch in float64."""
+
+import torch
+
+from maml.kernels.shape import DIRECTIONS
+from tests.support.derivatives import assert_near
+
+TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.bfloat16: 3e-2}
+
+
+def calls(case, dtype, device="cpu"):
+    """The arguments of a kernel for each direction, with the float64 result."""
+    expected = case.results()
+    shape = case.shape(expected[0].shape, dtype, device)
+    x, w, *bias = (t.detach() for t in case.operands(dtype, device))
+    y = case.output_gradient(expected[0].to(device, dtype))
+    operands = ((x, w, bias[0] if bias else None), (y, w, None), (x, y, None))
+    return [((shape, d, *o), e) for d, o, e in zip(DIRECTIONS, operands, expected[:3], strict=True)]
+
+
+def check(run, arguments, expected):
+    shape, _, a, b, _ = arguments
+    before = a.clone(), b.clone()
+    result = run(*arguments)
+    assert_near([result], [expected], TOLERANCE[shape.dtype])
+    assert result.dtype == shape.dtype
+    assert result.is_contiguous(memory_format=shape.memory_format)
+    result.zero_()
+    assert_near((a, b), before, 0)
