@@ -1,7 +1,9 @@
 """Right, fast gradients of gradients for unmodified PyTorch models."""
 
+from maml.curvature.hvp import hvp
 from maml.errors import KernelError, PolicyWarning, UserError
 from maml.functional.objective import Objective
+from maml.gan.penalty import gradient_penalty
 from maml.meta.adapt import adapt
 from maml.meta.tasks import meta_backward, meta_evaluate
 from maml.policy.pins import Pin
@@ -15,6 +17,8 @@ __all__ = [
     "PolicyWarning",
     "UserError",
     "adapt",
+    "gradient_penalty",
+    "hvp",
     "meta_backward",
     "meta_evaluate",
 ]
