@@ -1,4 +1,127 @@
+"""PyTorch's attention functions, with their signatures, on `maml.ops.attention`."""
+
+import sys
 from collections.abc import Callable
+from functools import partial
+from itertools import zip_longest
+from types import FunctionType
 from typing import Any
 
-SUBSTITUTES: dict[Any, Callable[..., Any]] = {}
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from maml.ops.attention import attend
+from maml.ops.autocast import to_autocast_dtype
+from maml.ops.chooser import Chooser
+from maml.ops.substitution import WRITTEN_OUT, entry_points, gradient_possible, is_dense_float
+
+_stock_attention = F.scaled_dot_product_attention
+_stock_multi_head: Any = F.multi_head_attention_forward
+
+
+def scaled_dot_product_attention(
+    chooser: Chooser,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    # Fused kernels draw other dropout masks, and a checkpoint's two passes must draw the same.
+    if not dropout_p and not gradient_possible(query, key, value, attn_mask):
+        chooser.note("scaled_dot_product_attention", "stock kernel: no gradient is needed")
+        return NotImplemented
+    if not all(is_dense_float(t) and t.ndim >= 2 + enable_gqa and t.numel() for t in (query, key, value)):
+        return NotImplemented
+    if _is_causal_bias(attn_mask):
+        if is_causal:
+            return NotImplemented
+        attn_mask = _causal_mask(attn_mask, query.device)
+    q, k, v, mask = to_autocast_dtype(query, key, value, attn_mask)
+    if enable_gqa:
+        heads = q.shape[-3]
+        if heads % k.shape[-3] or heads % v.shape[-3]:
+            return NotImplemented
+        k, v = (t.repeat_interleave(heads // t.shape[-3], -3) for t in (k, v))
+    fusable = _fusable(q, k, v, mask, dropout_p)
+    # Only the fused kernels take a mask together with `is_causal`.
+    if not _valid(q, k, v, mask, dropout_p) or (is_causal and mask is not None and not fusable):
+        return NotImplemented
+    chooser.note("scaled_dot_product_attention", WRITTEN_OUT)
+    output = attend(q, k, v, mask, dropout_p, is_causal, scale)
+    return _in_axis_order_of(q, output) if fusable else output
+
+
+def _is_causal_bias(mask: Any) -> bool:
+    # Importing that module loads the compiler, and whoever holds such a mask has done so already.
+    module = sys.modules.get("torch.nn.attention.bias")
+    return module is not None and isinstance(mask, module.CausalBias)
+
+
+def _causal_mask(bias: Any, device: torch.device) -> Tensor:
+    shift = bias.seq_len_kv - bias.seq_len_q if bias.variant.name == "LOWER_RIGHT" else 0
+    return torch.ones(bias.seq_len_q, bias.seq_len_kv, dtype=torch.bool, device=device).tril(shift)
+
+
+def _valid(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> bool:
+    if not (q.dtype == k.dtype == v.dtype and q.device == k.device == v.device and 0 <= dropout <= 1):
+        return False
+    if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
+        return False
+    if mask is None:
+        return True
+    batch = (a if a != 1 else b for a, b in zip_longest(q.shape[-3::-1], k.shape[-3::-1], fillvalue=1))
+    scores = (k.shape[-2], q.shape[-2], *batch)  # Last axis first, as broadcasting counts.
+    return (
+        mask.dtype in (torch.bool, torch.float32, q.dtype)
+        and mask.ndim <= len(scores)
+        and all(size in (1, full) for size, full in zip(mask.shape[::-1], scores, strict=False))
+    )
+
+
+def _fusable(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> bool:
+    """Whether stock PyTorch would pick a fused kernel, whose result is laid out like the query."""
+    if not all(t.ndim == 4 and t.shape[:2] == q.shape[:2] and t.stride(-1) == 1 for t in (q, k, v)):
+        return False
+    if q.device.type != "cpu":
+        return q.dtype != torch.float64
+    plain_mask = mask is None or (mask.ndim in (2, 4) and not mask.requires_grad)
+    return plain_mask and not dropout and q.shape[-1] == v.shape[-1]
+
+
+def _in_axis_order_of(query: Tensor, output: Tensor) -> Tensor:
+    """So that `output.transpose(1, 2).view(...)` works wherever it did."""
+    if 0 in query.stride():
+        return output
+    order = [*sorted(range(3), key=lambda axis: -query.stride(axis)), 3]
+    return output.permute(order).contiguous().permute([order.index(axis) for axis in range(4)])
+
+
+def _attention_or_stock(chooser: Chooser, *args: Any, **kwargs: Any) -> Tensor:
+    output = scaled_dot_product_attention(chooser, *args, **kwargs)
+    return _stock_attention(*args, **kwargs) if output is NotImplemented else output
+
+
+def multi_head_attention_forward(chooser: Chooser, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch's own code, with other globals: a mode sees none of the calls inside a function it handles."""
+    stock = _stock_multi_head
+    names = stock.__globals__ | {
+        "scaled_dot_product_attention": partial(_attention_or_stock, chooser),
+        # Otherwise a mode further out would be handed the original function.
+        "has_torch_function": lambda tensors: False,
+    }
+    copy = FunctionType(stock.__code__, names, stock.__name__, stock.__defaults__, stock.__closure__)
+    copy.__kwdefaults__ = stock.__kwdefaults__
+    return copy(*args, **kwargs)
+
+
+SUBSTITUTES: dict[Any, Callable[..., Any]] = {
+    F.scaled_dot_product_attention: scaled_dot_product_attention,
+    **entry_points("scaled_dot_product_attention", scaled_dot_product_attention),
+    F.multi_head_attention_forward: multi_head_attention_forward,
+}

@@ -1,14 +1,34 @@
-"""PyTorch's normalisation functions, with their signatures, on `maml.ops.batch_norm`."""
+"""PyTorch's normalisation functions, with their signatures, on `maml.ops.batch_norm` and `.norm`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from maml.ops.autocast import autocast_enabled
 from maml.ops.batch_norm import Running, normalize
 from maml.ops.chooser import Chooser
+from maml.ops.norm import normalize_instances, normalize_layer, normalize_weight
+from maml.ops.substitution import (
+    WRITTEN_OUT,
+    call_on,
+    detached,
+    entry_points,
+    gradient_possible,
+    is_dense_float,
+    widened,
+)
+
+_CLOSED_FORM = "closed-form derivatives"
+
+
+def _fit(x: Tensor, size: Sequence[int], *operands: Tensor | None) -> bool:
+    """Whether the operands have this size, and one dtype that the kernels accept beside `x`."""
+    given = [t for t in operands if t is not None]
+    allowed = (x.dtype, torch.promote_types(x.dtype, torch.float32))
+    return all(t.shape == tuple(size) and t.dtype == given[0].dtype and t.dtype in allowed for t in given)
 
 
 def batch_norm(
@@ -22,14 +42,9 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Any:
-    # With running statistics the layer is affine, and stock PyTorch is right at any order.
-    if not training or input.ndim < 2 or input.numel() <= input.shape[1] or eps <= 0:
+    if eps <= 0:  # Only this entry point refuses that.
         return NotImplemented
-    per_channel = [t for t in (running_mean, running_var, weight, bias) if t is not None]
-    if any(t.shape != input.shape[1:2] for t in per_channel) or not input.is_floating_point():
-        return NotImplemented
-    chooser.note("batch_norm", "closed-form derivatives")
-    return normalize(input, weight, bias, eps, Running(running_mean, running_var, momentum))
+    return _aten_batch_norm(chooser, input, weight, bias, running_mean, running_var, training, momentum, eps)
 
 
 def _aten_batch_norm(
@@ -42,9 +57,127 @@ def _aten_batch_norm(
     training: bool,
     momentum: float,
     eps: float,
+    cudnn_enabled: bool = True,
+) -> Any:
+    # With running statistics the layer is affine, and stock PyTorch is right at any order.
+    if not training or not is_dense_float(input) or input.ndim < 2 or input.numel() <= input.shape[1]:
+        return NotImplemented
+    if any(t is not None and t.shape != input.shape[1:2] for t in (running_mean, running_var, weight, bias)):
+        return NotImplemented
+    chooser.note("batch_norm", _CLOSED_FORM)
+    return normalize(input, weight, bias, eps, Running(running_mean, running_var, momentum))
+
+
+def _native_batch_norm(
+    chooser: Chooser,
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+    out: Any = None,
+) -> Any:
+    if out is not None or not gradient_possible(input, weight, bias):
+        return NotImplemented
+    y = _aten_batch_norm(chooser, input, weight, bias, None, None, training, momentum, eps)
+    if y is NotImplemented:
+        return NotImplemented
+    operands = (input, weight, bias, running_mean, running_var)
+    return y, *call_on(detached, torch.native_batch_norm, *operands, True, momentum, eps)[1:]
+
+
+def instance_norm(
+    chooser: Chooser,
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Any:
+    if not use_input_stats or not is_dense_float(input) or not gradient_possible(input, weight, bias):
+        return NotImplemented
+    if input.ndim < 3 or input.numel() <= input.shape[0] * input.shape[1]:
+        return NotImplemented
+    if not _fit(input, input.shape[1:2], weight, bias):
+        return NotImplemented
+    if running_mean is not None or running_var is not None:
+        F.instance_norm(input.detach(), running_mean, running_var, momentum=momentum, eps=eps)
+    chooser.note("instance_norm", _CLOSED_FORM)
+    return normalize_instances(input, weight, bias, eps)
+
+
+def _aten_instance_norm(
+    chooser: Chooser,
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    use_input_stats: bool,
+    momentum: float,
+    eps: float,
     cudnn_enabled: bool,
 ) -> Any:
-    return batch_norm(chooser, input, running_mean, running_var, weight, bias, training, momentum, eps)
+    return instance_norm(
+        chooser, input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps
+    )
 
 
-SUBSTITUTES: dict[Any, Callable[..., Any]] = {F.batch_norm: batch_norm, torch.batch_norm: _aten_batch_norm}
+def layer_norm(
+    chooser: Chooser,
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Any:
+    if not is_dense_float(input) or not gradient_possible(input, weight, bias) or input.numel() == 0:
+        return NotImplemented
+    if not isinstance(normalized_shape, Sequence) or not normalized_shape:
+        return NotImplemented
+    if input.device.type != "cpu" and autocast_enabled(input.device):  # Only there does autocast widen it.
+        input, weight, bias = widened(input), widened(weight), widened(bias)
+    axes = len(normalized_shape)
+    if input.shape[-axes:] != tuple(normalized_shape) or not _fit(input, normalized_shape, weight, bias):
+        return NotImplemented
+    chooser.note("layer_norm", _CLOSED_FORM)
+    return normalize_layer(input, axes, weight, bias, eps)
+
+
+def _native_layer_norm(chooser: Chooser, *args: Any, **kwargs: Any) -> Any:
+    y = layer_norm(chooser, *args, **kwargs)
+    if y is NotImplemented:
+        return NotImplemented
+    return y, *call_on(detached, torch.native_layer_norm, *args, **kwargs)[1:]
+
+
+def weight_norm(chooser: Chooser, v: Tensor, g: Tensor, dim: int = 0) -> Any:
+    if not (is_dense_float(v) and is_dense_float(g) and gradient_possible(v, g)):
+        return NotImplemented
+    if dim != -1 and not -v.ndim <= dim < v.ndim:
+        return NotImplemented
+    chooser.note("weight_norm", WRITTEN_OUT)
+    weight = normalize_weight(v, g, dim)
+    # For these axes stock PyTorch has a fused kernel, which returns a contiguous tensor.
+    return weight.contiguous() if dim in (0, v.ndim - 1) else weight
+
+
+SUBSTITUTES: dict[Any, Callable[..., Any]] = {
+    F.batch_norm: batch_norm,
+    F.instance_norm: instance_norm,
+    F.layer_norm: layer_norm,
+    **entry_points("batch_norm", _aten_batch_norm),
+    **entry_points("native_batch_norm", _native_batch_norm),
+    **entry_points("instance_norm", _aten_instance_norm),
+    **entry_points("layer_norm", layer_norm),
+    **entry_points("native_layer_norm", _native_layer_norm),
+    # What both module APIs call. It is only recognised here, never called.
+    **entry_points("_weight_norm", weight_norm),
+}

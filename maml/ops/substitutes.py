@@ -3,7 +3,18 @@
 from collections.abc import Callable
 from typing import Any
 
-from maml.ops import attention_calls, conv_calls, norm_calls, other_calls, rnn_calls
+from maml.ops import (
+    activations,
+    attention_calls,
+    conv_calls,
+    distances,
+    embeddings,
+    grid_sample,
+    losses,
+    norm_calls,
+    rnn_calls,
+    unpool,
+)
 
 # A substitute takes the chooser, then the function's own arguments. NotImplemented means "use stock".
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {
@@ -11,5 +22,10 @@ SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     **norm_calls.SUBSTITUTES,
     **rnn_calls.SUBSTITUTES,
     **attention_calls.SUBSTITUTES,
-    **other_calls.SUBSTITUTES,
+    **activations.SUBSTITUTES,
+    **distances.SUBSTITUTES,
+    **embeddings.SUBSTITUTES,
+    **grid_sample.SUBSTITUTES,
+    **losses.SUBSTITUTES,
+    **unpool.SUBSTITUTES,
 }

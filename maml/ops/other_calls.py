@@ -1,4 +1,0 @@
-from collections.abc import Callable
-from typing import Any
-
-SUBSTITUTES: dict[Any, Callable[..., Any]] = {}
