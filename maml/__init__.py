@@ -1,6 +1,7 @@
 """Right, fast gradients of gradients for unmodified PyTorch models."""
 
 from maml.curvature.hvp import hvp
+from maml.diagnosis.check import check
 from maml.errors import KernelError, PolicyWarning, UserError
 from maml.functional.objective import Objective
 from maml.gan.penalty import gradient_penalty
@@ -17,6 +18,7 @@ __all__ = [
     "PolicyWarning",
     "UserError",
     "adapt",
+    "check",
     "gradient_penalty",
     "hvp",
     "meta_backward",

@@ -1,0 +1,202 @@
+"""Hold autograd's Hessian-vector product against finite differences of the gradient.
+
+A difference is spoilt by rounding if its step is short, and by a kink (ReLU, pooling) if the step
+crosses one. Neither can make it agree with a wrong product, nor with a difference over another step.
+So the product is right if any difference agrees with it, and wrong if two agree with each other instead.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from maml.diagnosis.check_float64 import Widening, run_repeatably
+from maml.functional.weights import Rebindable
+
+Status = Literal["ok", "wrong", "raises", "inconclusive"]
+
+_TOLERANCE = 1e-5
+# Relative to each tensor's size, the likeliest to settle the matter first.
+_STEPS = (1e-7, 1e-8, 1e-9, 1e-6, 1e-10, 1e-5)
+_ROUNDING = 10 * torch.finfo(torch.float64).eps
+# A tensor is held to its own share of the product, so that large ones do not hide it, down to this share.
+_SMALLEST_SHARE = 1e-3
+# Two differences agree if they are this many times nearer to each other than to autograd.
+_CONSENSUS = 20
+_JITTER = 1e-3
+_JITTER_OF_ZERO = 1e-2
+_ATTEMPTS = 2
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What became of the second derivative on one side of a check.
+
+    Attributes:
+        status: "ok", "wrong", "raises", or "inconclusive" where finite differences cannot tell.
+        error: The largest relative error in any tensor, beyond rounding. None if none was measured.
+        message: The reason, unless the status is "ok".
+        layers: The innermost layers at fault, named as in `named_modules()`, or "the model" or "the loss".
+    """
+
+    status: Status
+    error: float | None = None
+    message: str = ""
+    layers: tuple[str, ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "ok"
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A scalar function of a module's trainable parameters and of some further inputs."""
+
+    module: Rebindable
+    inputs: list[Tensor]
+    function: Callable[[list[Tensor]], Tensor]
+
+    def derivatives(
+        self, point: list[Tensor], direction: list[Tensor] | None = None
+    ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        """The value, the gradient, and the Hessian's product with `direction` if there is one."""
+        leaves = [tensor.clone().requires_grad_() for tensor in point]
+        weights = dict(zip(self.module.trainable, leaves, strict=False))
+
+        def differentiate() -> tuple[Tensor, list[Tensor], list[Tensor]]:
+            with Widening():
+                # Copies, as a layer may work in place.
+                value = self.function([leaf.clone() for leaf in leaves[len(weights) :]])
+            gradient = _gradient(value, leaves, create_graph=direction is not None)
+            product = [] if direction is None else _gradient(_dot(gradient, direction), leaves)
+            return value.detach(), [g.detach() for g in gradient], product
+
+        return run_repeatably(self.module, weights, differentiate)
+
+
+def compare(subject: Subject) -> Verdict:
+    for seed in range(_ATTEMPTS):
+        try:
+            verdict = _compare_at_random(subject, torch.Generator().manual_seed(seed))
+        except Exception as error:
+            return raised(error)
+        if verdict.status != "inconclusive":
+            break
+    return verdict
+
+
+def raised(error: Exception) -> Verdict:
+    return Verdict("raises", message=f"{type(error).__name__}: {' '.join(str(error).split())}")
+
+
+def _compare_at_random(subject: Subject, generator: torch.Generator) -> Verdict:
+    point, direction = _probe(subject, generator)
+    value, gradient, product = subject.derivatives(point, direction)
+    if not value.isfinite():
+        return Verdict("inconclusive", message="the loss is not finite")
+    if not all(tensor.isfinite().all() for tensor in gradient + product):
+        return Verdict("wrong", message="the loss is finite, but a derivative is not")
+
+    # In units of each tensor's own steps, so that their errors can be compared.
+    units = torch.stack([_norm(d) / max(d.numel(), 1) ** 0.5 for d in direction])
+
+    def sizes(tensors: list[Tensor]) -> Tensor:
+        return units * torch.stack([_norm(tensor) for tensor in tensors])
+
+    rounding, product_sizes = _ROUNDING * sizes(gradient).norm(), sizes(product)
+    earlier: list[tuple[float, list[Tensor]]] = []
+    for step, estimate, slope in _differences(subject, point, direction, value, gradient):
+        scale = torch.maximum(product_sizes, sizes(estimate))
+        gaps = sizes(_minus(estimate, product))
+        excess = (gaps - rounding / step).clamp(min=0)
+        errors = torch.where(excess == 0, 0, excess / (scale + _SMALLEST_SHARE * scale.norm()))
+        worst = int(errors.argmax())
+        error = float(errors[worst])
+        if error <= _TOLERANCE:
+            return Verdict("ok", error)
+        others = (other[worst] for other_step, other in earlier if other_step != step)
+        if any(_CONSENSUS * units[worst] * _norm(o - estimate[worst]) < gaps[worst] for o in others):
+            message = f"off by {100 * error:.2g} %" if error < 0.1 else f"off by {100 * error:.0f} %"
+            allowed = 1e-3 * sizes(gradient).norm() + _ROUNDING * _norm(value) / step
+            if abs(slope - float(_dot(gradient, direction))) > allowed:
+                message += (
+                    "; the first derivative is off too, as after detach() or a straight-through estimator"
+                )
+            return Verdict("wrong", error, message)
+        earlier.append((step, estimate))
+    if not torch.isclose(subject.derivatives(point)[0], value, rtol=1e-12, atol=0):
+        return Verdict("inconclusive", message="the loss does not repeat, even with the random state held")
+    return Verdict(
+        "inconclusive", message="finite differences over different steps disagree with one another"
+    )
+
+
+def _probe(subject: Subject, generator: torch.Generator) -> tuple[list[Tensor], list[Tensor]]:
+    """A point and a direction. The point is a little off the given one, which may lie on a kink:
+    zero biases and blank images put ReLUs there, and equal pixels do that to pooling."""
+
+    def draw(distribution: Callable[..., Tensor], like: Tensor) -> Tensor:
+        return distribution(like.shape, generator=generator, dtype=torch.float64, device="cpu").to(
+            like.device
+        )
+
+    point, direction = [], []
+    for parameter in map(Tensor.detach, subject.module.trainable.values()):
+        noise = draw(torch.rand, parameter)
+        moved = torch.where(parameter == 0, _JITTER_OF_ZERO * noise, parameter * (1 - _JITTER * noise))
+        point.append(moved)
+        direction.append(draw(torch.randn, moved).to(moved) * _finite(moved).abs().mean())
+    for tensor in subject.inputs:
+        # Each entry keeps its sign and shrinks, so that a probability stays one, and a zero stays put.
+        point.append(tensor * (1 - _JITTER * draw(torch.rand, tensor)))
+        direction.append(draw(torch.randn, tensor) * _finite(tensor))
+    return point, direction
+
+
+def _differences(
+    subject: Subject, point: list[Tensor], direction: list[Tensor], value: Tensor, gradient: list[Tensor]
+) -> Iterator[tuple[float, list[Tensor], float]]:
+    """Steps, each with its estimates of the product and of the value's slope.
+
+    One-sided ones too, because a kink spoils only the side that it is on.
+    """
+    for step in _STEPS:
+        (high, ahead, _), (low, behind, _) = (
+            subject.derivatives([p + shift * d for p, d in zip(point, direction, strict=True)])
+            for shift in (step, -step)
+        )
+        for upper, lower, rise, run in (
+            (ahead, behind, high - low, 2 * step),
+            (ahead, gradient, high - value, step),
+            (gradient, behind, value - low, step),
+        ):
+            yield step, [change / run for change in _minus(upper, lower)], float(rise) / run
+
+
+def _gradient(value: Tensor, leaves: list[Tensor], *, create_graph: bool = False) -> list[Tensor]:
+    if not value.requires_grad:
+        return [torch.zeros_like(leaf) for leaf in leaves]
+    # The graph is retained because parts of it may be the caller's.
+    gradients = torch.autograd.grad(
+        value, leaves, create_graph=create_graph, retain_graph=True, materialize_grads=True
+    )
+    return [gradient.to_dense() for gradient in gradients]
+
+
+def _dot(left: list[Tensor], right: list[Tensor]) -> Tensor:
+    return torch.stack([(a * b.conj()).real.sum().cpu() for a, b in zip(left, right, strict=True)]).sum()
+
+
+def _minus(left: list[Tensor], right: list[Tensor]) -> list[Tensor]:
+    return [a - b for a, b in zip(left, right, strict=True)]
+
+
+def _norm(tensor: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(tensor).cpu()
+
+
+def _finite(tensor: Tensor) -> Tensor:
+    return torch.where(tensor.isfinite(), tensor, 0)

@@ -1,0 +1,223 @@
+import copy
+import dataclasses
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.autograd.function import once_differentiable
+from torch.nn.utils import parametrizations
+
+import maml
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+class Apply(nn.Module):
+    def __init__(self, fn):
+        super().__init__()
+        self.fn = fn
+
+    def forward(self, x):
+        return self.fn(x)
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return F.relu(x + super().forward(x))
+
+
+def sine(backward):
+    class Sine(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.sin()
+
+    Sine.backward = staticmethod(backward)
+    return Sine.apply
+
+
+def cosine(ctx):
+    return ctx.saved_tensors[0].cos()
+
+
+RIGHT = sine(lambda ctx, g: g * cosine(ctx))
+FAULTY = {
+    "1 % off": sine(lambda ctx, g: g * (1.01 * cosine(ctx) - 0.01 * cosine(ctx).detach())),
+    "no curvature": sine(lambda ctx, g: g * cosine(ctx).detach()),
+    "cut from the later layers": sine(lambda ctx, g: g.detach() * cosine(ctx)),
+    "once differentiable": sine(once_differentiable(lambda ctx, g: g * cosine(ctx))),
+}
+
+
+def rows():
+    return torch.randn(5, 4), torch.randn(5, 4)
+
+
+def around(layer):
+    return nn.Sequential(nn.Linear(4, 4), layer, nn.Linear(4, 4))
+
+
+def resnet(activation=None, blocks=3):
+    def block(middle):
+        return Residual(nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4), middle, nn.BatchNorm2d(4))
+
+    body = [block(activation if activation and i == 1 else nn.ReLU(inplace=True)) for i in range(blocks)]
+    nn.init.zeros_(body[0][3].weight)
+    stem = nn.Conv2d(1, 4, 3, bias=False), nn.ReLU(), nn.MaxPool2d(2)
+    return nn.Sequential(*stem, nn.Sequential(*body), nn.Dropout(0.3), nn.Flatten(), nn.Linear(64, 3))
+
+
+def strokes():
+    """Mostly blank, so that many units sit exactly on a kink."""
+    return (torch.rand(4, 1, 10, 10) > 0.95).float(), torch.tensor([0, 1, 2, 0])
+
+
+def assert_healthy(model, loss_fn, batch):
+    result = maml.check(model, loss_fn, batch)
+    assert result.ok, result
+    assert result.stock.ok, result
+    assert result.policy.layers == result.stock.layers == ()
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_resnet_on_its_kinks_gets_no_false_alarm(training):
+    assert_healthy(resnet(Apply(RIGHT)).train(training), F.cross_entropy, strokes())
+
+
+def test_steps_that_cross_kinks_give_no_false_alarm():
+    # So many kinks that every long step crosses some.
+    offsets = torch.linspace(-1e-3, 1e-3, 20_000, dtype=torch.float64)
+    model = nn.Sequential(
+        nn.Linear(1, 1, bias=False), Apply(lambda x: (x - 1 + 5e-4 + offsets).relu().mean(1))
+    )
+    nn.init.ones_(model[0].weight)
+    assert_healthy(model, F.mse_loss, (torch.ones(1, 1), torch.ones(1)))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: parametrizations.spectral_norm(nn.Linear(4, 4)),
+        lambda: nn.utils.spectral_norm(nn.Linear(4, 4)),
+        lambda: Apply(lambda x: x.float().softmax(1, dtype=torch.float32) @ torch.eye(4)),
+        lambda: Apply(lambda x, held=torch.eye(4): x.type(torch.FloatTensor).tanh() @ held),  # noqa: B008
+        lambda: Apply(lambda x: x * random.random() + torch.randn_like(x)),
+    ],
+    ids=["spectral norm", "old spectral norm", "casts", "float32 constant", "noise"],
+)
+def test_healthy_habits_get_no_false_alarm(layer):
+    loss_fn = nn.CrossEntropyLoss(weight=torch.rand(4))
+    assert_healthy(around(layer()), loss_fn, (rows()[0], torch.tensor([0, 1, 2, 3, 0])))
+
+
+def test_a_hessian_of_zero_is_right():
+    assert_healthy(nn.Linear(4, 4), lambda output, _: output.mean(), rows())
+
+
+@pytest.mark.parametrize("fault", FAULTY)
+def test_a_faulty_function_deep_in_a_model_is_named(fault):
+    result = maml.check(resnet(Apply(FAULTY[fault])), F.cross_entropy, strokes())
+    assert not result.ok
+    assert not result
+    assert result.policy.status == result.stock.status == "wrong"
+    assert result.policy.layers == result.stock.layers == ("3.1.2",)
+    assert "at fault: 3.1.2 (Apply)" in str(result)
+    assert "first derivative" not in str(result)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
+@pytest.mark.parametrize(
+    ("layer", "status", "name"),
+    [
+        (lambda: parametrizations.weight_norm(nn.Linear(4, 4)), "wrong", "1"),
+        (lambda: nn.utils.weight_norm(nn.Linear(4, 4)), "wrong", "1"),
+        (nn.Hardsigmoid, "raises", "1"),
+        (lambda: nn.TransformerEncoderLayer(4, 2, 8, dropout=0), "raises", "1.self_attn"),
+    ],
+    ids=["weight norm", "old weight norm", "hardsigmoid", "attention"],
+)
+def test_what_the_policy_mends_is_blamed_in_stock_only(layer, status, name):
+    with maml.Policy("stock"):
+        result = maml.check(around(layer()), F.mse_loss, rows())
+    assert (result.stock.status, result.stock.layers) == (status, (name,))
+    assert result.ok, result
+
+
+def test_every_fault_is_named_the_loss_included():
+    fault = FAULTY["no curvature"]
+    model = nn.Sequential(around(Apply(fault)), nn.Tanh(), Apply(fault))
+    result = maml.check(model, lambda output, targets: fault(output - targets).mean(), rows())
+    assert result.policy.layers == ("0.1", "2", "the loss")
+
+
+def test_a_fault_outside_any_layer_falls_to_the_model_or_the_objective():
+    class Own(nn.Sequential):
+        def forward(self, x):
+            return FAULTY["1 % off"](super().forward(x))
+
+    assert maml.check(Own(nn.Linear(4, 4)), F.mse_loss, rows()).policy.layers == ("the model",)
+    objective = maml.Objective(lambda model, batch: FAULTY["1 % off"](model(batch["x"])).mean())
+    assert maml.check(nn.Linear(4, 4), objective, {"x": rows()[0]}).policy.layers == ("the loss",)
+
+
+def test_a_straight_through_estimator_is_explained():
+    result = maml.check(around(Apply(lambda x: x + (x.sign() - x).detach())), F.mse_loss, rows())
+    assert result.policy.layers == ("1",)
+    assert "the first derivative is off too" in result.policy.message
+
+
+def test_an_error_in_the_forward_pass_is_reported():
+    result = maml.check(around(nn.Linear(3, 4)), F.mse_loss, rows())
+    assert (result.policy.status, result.policy.layers) == ("raises", ("1",))
+    assert "RuntimeError: mat1 and mat2" in str(result)
+
+
+def test_a_loss_that_does_not_repeat_is_inconclusive():
+    stream = random.Random(0)
+    result = maml.check(around(Apply(lambda x: x * stream.random())), F.mse_loss, rows())
+    assert (result.ok, result.policy.status, result.policy.layers) == (False, "inconclusive", ("1",))
+    assert "does not repeat" in result.policy.message
+
+
+def test_nan_is_never_ok():
+    assert (
+        maml.check(around(Apply(lambda x: x * torch.nan)), F.mse_loss, rows()).policy.status == "inconclusive"
+    )
+    result = maml.check(around(Apply(lambda x: (x * 0).sqrt())), F.mse_loss, rows())
+    assert (result.policy.status, result.policy.layers) == ("wrong", ("1",))
+
+
+def test_nothing_of_the_users_is_touched():
+    model = nn.Sequential(nn.ReLU(inplace=True), nn.BatchNorm1d(4), nn.Dropout(), Apply(FAULTY["1 % off"]))
+    model.append(parametrizations.spectral_norm(nn.Linear(4, 4)))
+    batch = [tensor.double() for tensor in rows()]
+    before = copy.deepcopy((model.state_dict(), batch, torch.get_rng_state()))
+    with torch.inference_mode():
+        result = maml.check(model, F.mse_loss, batch)
+    assert result.policy.layers == ("3",)
+    torch.testing.assert_close((model.state_dict(), batch, torch.get_rng_state()), before, rtol=0, atol=0)
+    assert all(p.grad is None for p in model.parameters())
+    assert all(m.training and not m._forward_hooks and not m._forward_pre_hooks for m in model.modules())
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        result.stock = result.policy
+
+
+@pytest.mark.parametrize(
+    ("trainable", "loss_fn", "batch", "message"),
+    [
+        (False, F.mse_loss, [torch.ones(4)] * 2, "nothing to check"),
+        (True, F.mse_loss, torch.ones(4), "must be a pair"),
+        (True, nn.MSELoss, [torch.ones(4)] * 2, "is a class"),
+        (True, torch.sub, [torch.ones(4)] * 2, "one number"),
+        (True, lambda output, _: output.detach().sum(), [torch.ones(4)] * 2, "does not depend"),
+    ],
+)
+def test_bad_arguments_are_raised(trainable, loss_fn, batch, message):
+    with pytest.raises(maml.UserError, match=message):
+        maml.check(nn.Linear(4, 4).requires_grad_(trainable), loss_fn, batch)
