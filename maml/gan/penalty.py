@@ -40,7 +40,7 @@ def gradient_penalty(critic: Callable[[Tensor], Tensor], real: Tensor, fake: Ten
             )
         if gradient is None:
             raise UserError(
-                "The critic's scores do not depend on its input. Look for detach() or no_grad() in the critic."
+                "The critic's scores do not depend on its input. Look for detach() or no_grad() in it."
             )
         return (_sample_norms(gradient) - 1).square().mean()
 
