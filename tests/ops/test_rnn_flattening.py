@@ -1,0 +1,89 @@
+"""What happens to fast weights on CUDA only: these tests tell one function that its tensors are on a GPU."""
+
+import sys
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+
+import maml
+from maml import Policy
+from tests.support.meta_oracle import assert_batched, mse
+from tests.support.rnn_case import Reader, reading_tasks, remarks, seeded
+
+
+class SeemingCuda(TorchFunctionMode):
+    def __init__(self, caller):
+        super().__init__()
+        self.caller = caller
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func == torch.Tensor.is_cuda.__get__:
+            frame = sys._getframe()
+            while frame is not None and frame.f_code.co_name != self.caller:
+                frame = frame.f_back
+            return frame is not None
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.fixture
+def flattened(monkeypatch):
+    """The lists of weights that were handed to cuDNN to be moved."""
+    calls = []
+    monkeypatch.setattr(torch.backends.cudnn, "is_acceptable", lambda _: True)
+    monkeypatch.setattr("torch.backends.cudnn.rnn.get_cudnn_mode", lambda _: 0)
+    monkeypatch.setattr(torch, "_use_cudnn_rnn_flatten_weight", lambda: True)
+    monkeypatch.setattr(torch, "_cudnn_rnn_flatten_weight", lambda weights, *_: calls.append(weights))
+    with SeemingCuda("flatten_parameters"):
+        yield calls
+
+
+def test_one_fast_weight_among_the_modules_own_stops_the_flattening(flattened):
+    model, x = Reader("gru"), torch.ones(2, 4, 3)
+    fast = {"rnn.weight_hh_l0": model.rnn.weight_hh_l0 * 2}
+    flattened.clear()
+    with Policy():
+        torch.func.functional_call(model, fast, x)
+    assert not flattened
+    torch.func.functional_call(model, fast, x)
+    assert flattened
+
+
+def test_meta_training_stays_batched_and_moves_no_weight(flattened):
+    model, (support, query) = seeded(Reader("lstm")), reading_tasks()
+    flattened.clear()
+    with Policy() as policy:
+        maml.meta_backward(model, mse, support, query, steps=1, lr=0.1)
+    assert_batched(policy)
+    maml.adapt(model, mse, (support[0][0], support[1][0]), steps=1, lr=0.1)(query[0][0])
+    assert not flattened
+
+
+def test_a_modules_own_weights_are_still_flattened(flattened):
+    with Policy():
+        model = Reader("lstm")
+    assert [list(map(id, weights)) for weights in flattened] == [list(map(id, model.rnn.parameters()))]
+
+
+def test_other_callers_get_the_real_address():
+    tensor = torch.ones(2)
+    with Policy():
+        address = tensor.data_ptr()
+    assert address == tensor.data_ptr() != 0
+
+
+@pytest.mark.parametrize(
+    ("training", "fast", "remark"),
+    [
+        (False, False, "kept"),
+        (True, False, "time loop: cuDNN would draw"),
+        (False, True, "time loop: fast weights"),
+    ],
+)
+def test_without_gradients_cudnn_gets_neither_fast_weights_nor_dropout(training, fast, remark):
+    model = Reader("gru", num_layers=2, dropout=0.5).train(training)
+    weights = {name: p * 2 for name, p in model.named_parameters() if fast}
+    with SeemingCuda("_why_not_cudnn"), Policy() as policy, torch.no_grad():
+        torch.func.functional_call(model, weights, torch.ones(2, 4, 3))
+    (actual,) = remarks(policy)
+    assert actual.startswith(remark)
