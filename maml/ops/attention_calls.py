@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from maml import torch_private
 from maml.ops.attention import attend
 from maml.ops.autocast import to_autocast_dtype
 from maml.ops.chooser import Chooser
@@ -120,8 +121,23 @@ def multi_head_attention_forward(chooser: Chooser, *args: Any, **kwargs: Any) ->
     return copy(*args, **kwargs)
 
 
+def _encoder_padding_check(chooser: Chooser, src: Tensor, kept: Tensor) -> Any:
+    """`TransformerEncoder` asks this on the way to its fast path, which it never takes under a mode."""
+    if torch_private.transforms_active():
+        return False  # `vmap` has no rule for the question.
+    if not gradient_possible(src) and not kept.all():
+        chooser.note(
+            "TransformerEncoder",
+            "padded positions hold the values that they have in training, not the zeros of PyTorch's "
+            "inference fast path. Mask them, or run inference outside the policy",
+            warn=True,
+        )
+    return NotImplemented
+
+
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     F.scaled_dot_product_attention: scaled_dot_product_attention,
     **entry_points("scaled_dot_product_attention", scaled_dot_product_attention),
     F.multi_head_attention_forward: multi_head_attention_forward,
+    **entry_points("_nested_tensor_from_mask_left_aligned", _encoder_padding_check),
 }

@@ -138,9 +138,8 @@ def _reduce(rows: Tensor, bags: Tensor, count: int, mode: str) -> Tensor:
     totals = zeros.scatter_add(0, index, rows)
     if mode == "sum":
         return totals
-    return totals / bags.new_zeros(count).scatter_add(0, bags, torch.ones_like(bags)).clamp(min=1).unsqueeze(
-        1
-    )
+    sizes = bags.new_zeros(count).scatter_add(0, bags, torch.ones_like(bags))
+    return totals / sizes.clamp(min=1).unsqueeze(1)
 
 
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {F.embedding: embedding, F.embedding_bag: embedding_bag}

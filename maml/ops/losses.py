@@ -9,10 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maml import torch_private
-from maml.ops.substitution import by_formula, in_forward_mode
+from maml.ops.chooser import Chooser
+from maml.ops.substitution import by_formula, gradient_possible, in_forward_mode
 
 # The log-probability of what cannot happen. With -inf, derivatives would be NaN.
 _IMPOSSIBLE = -1e30
+_stock_linear_cross_entropy: Any = getattr(F, "linear_cross_entropy", None)  # PyTorch 2.11 lacks it.
 
 
 def _reduce(losses: Tensor, reduction: str, size_average: Any = None, reduce: Any = None) -> Any:
@@ -129,6 +131,16 @@ def _padded_labels(targets: Tensor, lengths: Tensor, blank: int, frames: int) ->
     return targets[:, :width].masked_fill(position >= lengths, blank)
 
 
+def linear_cross_entropy(chooser: Chooser, *args: Any, options: Any = None, **kwargs: Any) -> Any:
+    """With `options`, stock PyTorch computes the gradient in the forward pass and treats it as a constant."""
+    tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+    if options is None or not gradient_possible(*tensors):
+        return NotImplemented
+    remark = "options are ignored and all logits are held at once, as chunks give a wrong second derivative"
+    chooser.note("linear_cross_entropy", remark, warn=True)
+    return _stock_linear_cross_entropy(*args, **kwargs)
+
+
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     F.multi_margin_loss: by_formula(F.multi_margin_loss, multi_margin_loss),
     F.multilabel_margin_loss: by_formula(F.multilabel_margin_loss, multilabel_margin_loss),
@@ -136,3 +148,5 @@ SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     F.soft_margin_loss: by_formula(F.soft_margin_loss, soft_margin_loss, needed=in_forward_mode),
     F.huber_loss: by_formula(F.huber_loss, huber_loss, needed=in_forward_mode),
 }
+if _stock_linear_cross_entropy is not None:
+    SUBSTITUTES[_stock_linear_cross_entropy] = linear_cross_entropy

@@ -14,6 +14,7 @@ from maml.ops import (
     norm_calls,
     rnn_calls,
     unpool,
+    vector_norms,
 )
 
 # A substitute takes the chooser, then the function's own arguments. NotImplemented means "use stock".
@@ -28,4 +29,5 @@ SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     **grid_sample.SUBSTITUTES,
     **losses.SUBSTITUTES,
     **unpool.SUBSTITUTES,
+    **vector_norms.SUBSTITUTES,
 }

@@ -53,8 +53,9 @@ def by_formula(
     formula: Callable[..., Tensor],
     *,
     needed: Callable[..., bool] = lambda *args, **kwargs: True,
+    autocast_widens: bool = True,
 ) -> Callable[..., Any]:
-    """A substitute for `stock`, an operator that autocast runs in float32. `formula` has its signature.
+    """A substitute for `stock`, whose signature `formula` has.
 
     The stock forward pass still runs, to reject bad input in its own words and to settle the dtype.
     It is skipped under `torch.func`, where it would be a loop over samples.
@@ -70,7 +71,7 @@ def by_formula(
         dtype = floats[0].dtype
         if not torch_private.transforms_active():
             dtype = call_on(detached, stock, *args, **kwargs).dtype
-        elif autocast_enabled(floats[0].device):
+        elif autocast_enabled(floats[0].device) and autocast_widens:
             dtype = torch.promote_types(dtype, torch.float32)
         with without_autocast(floats[0].device):
             result = call_on(widened, formula, *args, **kwargs)
@@ -89,6 +90,8 @@ def in_forward_mode(*args: Any, **kwargs: Any) -> bool:
 
 def entry_points(name: str, substitute: Callable[..., Any]) -> dict[Any, Callable[..., Any]]:
     """`torch.NAME`, and the ATen spellings that exported models use. They share one signature."""
-    operator = getattr(torch.ops.aten, name)
+    operator = getattr(torch.ops.aten, name, None)
+    if operator is None:  # A private operator that is gone, and so is called by nobody.
+        return {}
     functions = (getattr(torch, name, operator), operator, operator.default)
     return dict.fromkeys(functions, substitute)
