@@ -34,7 +34,10 @@ def gradient_requested(node: Any) -> bool:
 def conv_backend(x: Tensor, weight: Tensor, *geometry: Any) -> str | None:
     """ATen's name for the backend that `torch.convolution` would pick. Way out: None."""
     try:
-        return str(_C._select_conv_backend(x, weight, None, *geometry).name)
+        backend = _C._select_conv_backend(x, weight, None, *geometry)
+        # Python has no name for the member that follows Mkldnn.
+        unnamed = backend.name == "???" and int(backend) == int(type(backend).Mkldnn) + 1
+        return "MkldnnTranspose" if unnamed else str(backend.name)
     except (AttributeError, RuntimeError, TypeError):
         return None
 
