@@ -48,6 +48,9 @@ def first_choice(shape: ConvShape, direction: Direction) -> tuple[Kernel, str]:
     large = count_positions(shape) // shape.input[0] > patches.positions_that_fit(shape)
     if large and vendor.library(shape).startswith("ATen Slow"):
         return PATCHES, "no vendor kernel, and a large sample"
+    # oneDNN pads channels to blocks of 8 or 16, and loses digits in a sum over millions of pixels.
+    if large and max(shape.input[1], shape.output[1]) <= 4 and vendor.library(shape) == "oneDNN":
+        return PATCHES, "few channels, and a large sample"
     return VENDOR, "vendor library first"
 
 
