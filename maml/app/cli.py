@@ -8,7 +8,11 @@ from maml.app.checks import suggest
 from maml.errors import UserError
 
 # Each is a module of this package with a ``main(arguments)``, imported only when it is called.
-_COMMANDS = {"train": "meta-train a model, then test it"}
+# It may return an exit status.
+_COMMANDS = {
+    "train": "meta-train a model, then test it",
+    "doctor": "show what this machine's kernels can and cannot do, and how fast",
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -21,11 +25,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if command not in _COMMANDS:
             raise UserError(f"There is no command {command!r}. {suggest(command, _COMMANDS)}")
-        importlib.import_module(f"maml.app.{command}").main(rest)
+        return importlib.import_module(f"maml.app.{command}").main(rest) or 0
     except UserError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
-    return 0

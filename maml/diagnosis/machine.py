@@ -1,0 +1,68 @@
+"""The versions, devices and flags that decide which kernels run."""
+
+import os
+import platform
+from importlib import metadata
+
+import torch
+
+from maml.kernels.settings import float32_precisions
+
+_VARIABLES = (
+    "CUDA_VISIBLE",
+    "CUDA_LAUNCH",
+    "CUBLAS_",
+    "CUDNN_",
+    "TORCH_CUDNN",
+    "NVIDIA_TF32",
+    "ONEDNN_",
+    "DNNL_",
+)
+
+
+def describe_machine(device: torch.device) -> dict[str, str]:
+    """Headings, each with one line."""
+    lines = {
+        "Versions": _versions(),
+        "cpu": f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, "
+        f"threads: {torch.get_num_threads()}",
+    }
+    for index in range(torch.cuda.device_count()):
+        gpu = torch.cuda.get_device_properties(index)
+        memory = f"{gpu.total_memory / 2**30:.0f} GiB"
+        lines[f"cuda:{index}"] = f"{gpu.name}, capability {gpu.major}.{gpu.minor}, {memory}"
+    if not torch.cuda.device_count():
+        lines["cuda"] = "no device" if torch.version.cuda else "not in this build of PyTorch"
+    lines["Flags"] = _flags(device)
+    if variables := [f"{name}={value}" for name, value in os.environ.items() if name.startswith(_VARIABLES)]:
+        lines["Variables"] = ", ".join(sorted(variables))
+    return lines
+
+
+def _versions() -> str:
+    try:
+        ours = metadata.version("maml-trainer")
+    except metadata.PackageNotFoundError:
+        ours = "(not installed)"
+    versions = {
+        "maml-trainer": ours,
+        "Python": platform.python_version(),
+        "PyTorch": torch.__version__,
+        "CUDA": torch.version.cuda,
+        "cuDNN": torch.backends.cudnn.version() if torch.cuda.is_available() else None,
+    }
+    return ", ".join(f"{name} {version}" for name, version in versions.items() if version)
+
+
+def _flags(device: torch.device) -> str:
+    flags: dict[str, object]
+    if device.type == "cuda":
+        flags = {
+            f"cudnn.{name}": getattr(torch.backends.cudnn, name)
+            for name in ("enabled", "benchmark", "deterministic")
+        }
+    else:
+        flags = {"mkldnn.enabled": torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled}
+    flags["deterministic"] = torch.are_deterministic_algorithms_enabled()
+    flags["conv.fp32_precision"], flags["matmul.fp32_precision"] = float32_precisions(device)
+    return ", ".join(f"{name}={value}" for name, value in flags.items())
