@@ -17,6 +17,8 @@ device: auto
 deterministic: false
 policy:
   route: auto
+  pins: []
+  plan: null
 
 hydra:
   # The microseconds keep apart runs that start in the same second.

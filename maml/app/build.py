@@ -1,29 +1,10 @@
 """From a checked config to a job."""
 
-import re
-
 import torch
 
 from maml.app.schema import TrainConfig
-from maml.errors import UserError
-from maml.policy.policy import Policy
 from maml.training.meta_job import MetaJob
 from maml.training.randomness import seeded
-
-
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "cpu":
-        return torch.device(name)
-    match = re.fullmatch(r"cuda(?::(\d+))?", name)
-    if match is None:
-        raise UserError(f"device cannot be {name!r}. The choices are: auto, cpu, cuda, cuda:N.")
-    index, count = int(match[1] or 0), torch.cuda.device_count()
-    if index >= count:
-        other = "device=cuda:0" if count else "device=cpu"
-        raise UserError(f"device={name}, but the number of CUDA devices here is {count}. Use {other}.")
-    return torch.device("cuda", index)
 
 
 def build_job(config: TrainConfig, device: torch.device) -> MetaJob:
@@ -36,7 +17,7 @@ def build_job(config: TrainConfig, device: torch.device) -> MetaJob:
         optimizer=config.optimizer.build(model.parameters()),
         tasks=tasks,
         algorithm=config.algorithm,
-        policy=Policy(config.policy.route, deterministic=config.deterministic),
+        policy=config.policy.build(deterministic=config.deterministic),
         device=device,
         seed=config.seed,
         tasks_per_step=config.trainer.tasks_per_step,

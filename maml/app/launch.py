@@ -28,7 +28,7 @@ from maml.app.checks import suggest
 from maml.app.config import explain_unknown_key
 from maml.errors import UserError
 
-_PATH_KEYS = ("data.root", "hydra.run.dir", "hydra.sweep.dir")
+_PATH_KEYS = ("data.root", "policy.plan", "hydra.run.dir", "hydra.sweep.dir")
 
 
 def launch(command: str, job: Callable[[DictConfig, Path], object], arguments: Sequence[str]) -> None:

@@ -4,22 +4,25 @@ A section with variants is told apart by its ``name``, never by an import path, 
 only ever build what is listed in ``VARIANTS``.
 """
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from torch import nn, optim
 
-from maml.app.checks import check_choice, check_range
+from maml.app.checks import check_choice, check_range, suggest
 from maml.data.episodes import TaskSet
 from maml.data.glyphs import load_glyphs
 from maml.data.omniglot import load_omniglot
 from maml.data.sinusoid import load_sinusoid
-from maml.errors import UserError
+from maml.errors import PolicyWarning, UserError
 from maml.models import MLP, Conv4
-from maml.policy.policy import ROUTES
+from maml.policy.pins import Pin
+from maml.policy.plan import UnusablePlan, read
+from maml.policy.policy import ROUTES, Policy, adopt_plan
 from maml.training.loop import Schedule
 from maml.training.meta_job import Algorithm
 
@@ -169,9 +172,47 @@ class TrainerConfig(Schedule):
 @dataclass
 class PolicyConfig:
     route: str
+    # Checked by hand: OmegaConf's complaints about a list's items do not say which item.
+    pins: Any = field(default_factory=list)
+    plan: str | None = None
 
     def __post_init__(self) -> None:
         check_choice("policy.route", self.route, ROUTES)
+        if self._pins() and self.route == "stock":
+            raise UserError("policy.route=stock intercepts nothing, so policy.pins must be empty.")
+
+    def build(self, *, deterministic: bool) -> Policy:
+        policy = Policy(self.route, pins=self._pins(), deterministic=deterministic)
+        if self.plan is not None:
+            try:
+                if self.route != "auto":
+                    raise UnusablePlan(f"policy.route={self.route} leaves nothing to choose")
+                adopt_plan(policy, read(Path(self.plan).expanduser()), self.plan)
+            except UnusablePlan as reason:
+                warnings.warn(f"Ignoring the kernel plan {self.plan}: {reason}.", PolicyWarning, stacklevel=2)
+        return policy
+
+    def _pins(self) -> list[Pin]:
+        if not isinstance(self.pins, list) or not all(isinstance(pin, dict) for pin in self.pins):
+            raise UserError(
+                "policy.pins must be a list such as [{route: native, direction: weight_gradient}], "
+                f"not {self.pins!r}."
+            )
+        return [_pin(f"policy.pins[{index}]", values) for index, values in enumerate(self.pins)]
+
+
+def _pin(key: str, values: dict[Any, Any]) -> Pin:
+    names = [known.name for known in fields(Pin)]
+    for name in values:
+        if name not in names:
+            raise UserError(f"{key} has no field {name}. {suggest(str(name), names)}")
+    if "route" not in values:
+        raise UserError(f"{key} needs a route, as in {{route: native}}.")
+    try:
+        return Pin(**values)
+    except UserError as error:
+        spelling = " A config writes sizes as [null, 3, 256, 256]." if "None" in str(error) else ""
+        raise UserError(f"{key}: {error}{spelling}") from error
 
 
 @dataclass

@@ -8,10 +8,12 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from maml.app.build import build_job, choose_device
+from maml.app.build import build_job
 from maml.app.config import check_config
+from maml.app.device import choose_device
 from maml.app.launch import launch
 from maml.training.loop import Result, run_job
+from maml.training.progress import policy_warnings_as_lines
 from maml.training.randomness import deterministic_algorithms
 from maml.training.run_folder import RunFolder
 
@@ -26,7 +28,7 @@ def train(config: DictConfig | Mapping[str, Any], folder: str | Path) -> Result:
     device = choose_device(checked.device)
     resolved = asdict(checked)
     run = RunFolder(Path(folder))
-    with deterministic_algorithms() if checked.deterministic else nullcontext():
+    with policy_warnings_as_lines(), deterministic_algorithms() if checked.deterministic else nullcontext():
         # Built first, so that a mistake leaves the folder free for the next try.
         job = build_job(checked, device)
         run.claim(OmegaConf.to_yaml(resolved))

@@ -19,6 +19,8 @@ class Evaluation:
     summary: str
     #: What a reader needs in order to compare the metrics with others. It goes into ``result.json``.
     conditions: dict[str, str | int] = field(default_factory=dict)
+    #: The metrics that TensorBoard shows of a test, where each is a chart of one dot. None means all.
+    headline: tuple[str, ...] | None = None
 
 
 class Job(Protocol):

@@ -100,7 +100,8 @@ class _Run:
         replace_text(self.folder.result, json.dumps(result, indent=2))
         self._report_kernels()
         self.board.text("result", test.summary, self.step)
-        self.board.hyperparameters(self.config, metrics, self.step)
+        headline = {f"test/{name}": test.metrics[name] for name in test.headline or test.metrics}
+        self.board.hyperparameters(self.config, headline, self.step)
         self._announce(test)
         return result
 
@@ -119,6 +120,7 @@ class _Run:
 
         rate = len(history) * self.job.units_per_step / seconds
         self.board.scalars("train", {**metrics, f"{self.job.unit}_per_second": rate}, self.step)
+        self._count_routes()
         progress.show(self.step, metrics, rate)
         for name, value in metrics.items():
             if not math.isfinite(value):
@@ -153,15 +155,28 @@ class _Run:
             "config": self.config,
         }
 
+    def _count_routes(self) -> None:
+        report = self.job.policy.report()
+        calls = {f"calls_{route}": count for route, count in report.calls_by_route.items()}
+        self.board.scalars("policy", {**calls, "fallbacks": report.fallbacks}, self.step)
+
     def _report_kernels(self) -> None:
         report = self.job.policy.report()
         replace_text(self.folder.kernel_report, str(report))
+        self.job.policy.save(self.folder.kernel_plan)
         self.board.markdown("kernels", report.markdown(), self.step)
 
     def _announce(self, test: Evaluation) -> None:
         conditions = ", ".join(f"{name}: {value}" for name, value in test.conditions.items())
         folder = self.folder
-        files = (folder.result, folder.best, folder.last, folder.kernel_report, folder.config)
+        files = (
+            folder.result,
+            folder.best,
+            folder.last,
+            folder.kernel_report,
+            folder.kernel_plan,
+            folder.config,
+        )
         print(
             f"\nTest {test.summary}, with the weights of step {self.best_step}\n"
             f"  {conditions}\n"

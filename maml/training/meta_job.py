@@ -152,10 +152,10 @@ class MetaJob:
             metrics[f"{name}_ci95"] = _half_interval(scores[-1])
             metrics.update((f"{name}_after_{inner_step}", mean) for inner_step, mean in enumerate(means))
         if self.tasks.classification:
-            score = metrics["accuracy"]
+            score, headline = metrics["accuracy"], ("accuracy", "accuracy_ci95")
             summary = f"accuracy {100 * score:.2f} +/- {100 * metrics['accuracy_ci95']:.2f} %"
         else:
-            score = -metrics["loss"]
+            score, headline = -metrics["loss"], ("loss", "loss_ci95")
             summary = f"mean squared error {metrics['loss']:.3f} +/- {metrics['loss_ci95']:.3f}"
         conditions: dict[str, str | int] = {
             "data": self.tasks.label,
@@ -163,7 +163,7 @@ class MetaJob:
             "tasks": count,
             "inner_steps": self.algorithm.test_inner_steps,
         }
-        return Evaluation(metrics, score, f"{summary} (95 % interval)", conditions)
+        return Evaluation(metrics, score, f"{summary} (95 % interval)", conditions, headline)
 
 
 def batch_norm_mode(model: nn.Module) -> str:

@@ -2,9 +2,14 @@
 
 import sys
 import time
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
 
 from tqdm import tqdm
+
+from maml.errors import PolicyWarning
 
 _SECONDS_BETWEEN_LINES = 10.0
 _HEADLINE_METRICS = 2
@@ -47,3 +52,20 @@ class Progress:
 
     def close(self) -> None:
         self._bar.close()
+
+
+@contextmanager
+def policy_warnings_as_lines() -> Iterator[None]:
+    """Print each PolicyWarning above the bar, without a source line, which would be none of the user's."""
+    with warnings.catch_warnings():
+        show_other = warnings.showwarning
+
+        def show(message: Warning | str, category: type[Warning], *rest: Any, **options: Any) -> None:
+            if issubclass(category, PolicyWarning):
+                tqdm.write(f"Warning: {' '.join(str(message).splitlines())}", file=sys.stderr)
+            else:
+                with tqdm.external_write_mode(file=sys.stderr):
+                    show_other(message, category, *rest, **options)
+
+        warnings.showwarning = show
+        yield

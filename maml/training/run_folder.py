@@ -20,6 +20,10 @@ class RunFolder:
         return self.path / "kernels.txt"
 
     @property
+    def kernel_plan(self) -> Path:
+        return self.path / "kernel_plan.json"
+
+    @property
     def result(self) -> Path:
         return self.path / "result.json"
 

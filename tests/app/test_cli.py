@@ -8,11 +8,14 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from maml.app.cli import main
 from maml.training.meta_job import MetaJob
+from tests.support.refusing import refusing
 
 QUICK = ["trainer.steps=2", "trainer.tasks_per_step=2", "trainer.validation_tasks=2", "trainer.test_tasks=4"]
+TINY = [*QUICK, "model.filters=4"]
 SINUSOID = ["task=sinusoid", *QUICK]
 
 
@@ -54,6 +57,37 @@ def test_the_route_reaches_the_kernels():
     report = Path("run/kernels.txt").read_text()
     assert report.count("native") >= 4
     assert "cudnn" not in report
+
+
+def test_a_pin_reaches_only_its_own_calls():
+    pins = "policy.pins=[{route: native, direction: weight_gradient, input: [null, null, 28, 28]}]"
+    assert main(["train", *TINY, pins, "hydra.run.dir=run"]) == 0
+    lines = [line.split()[:2] for line in Path("run/kernels.txt").read_text().splitlines()]
+    assert {words[0] for words in lines if "native" in words} == {"weight_gradient"}
+    assert ["weight_gradient", "cudnn"] in lines
+    assert json.loads(Path("run/kernel_plan.json").read_text())["pins"][0]["input"] == [None, None, 28, 28]
+    tags = EventAccumulator("run").Reload().Tags()["scalars"]
+    assert {tag for tag in tags if tag.startswith("test/")} == {"test/accuracy", "test/accuracy_ci95"}
+
+
+def test_a_run_follows_an_earlier_runs_plan_unless_it_cannot(capsys):
+    def warnings_of(folder, *arguments):
+        assert main(["train", *TINY, "deterministic=true", *arguments, f"hydra.run.dir={folder}"]) == 0
+        return [line for line in capsys.readouterr().err.splitlines() if line.startswith("Warning: ")]
+
+    with refusing("CUDNN_STATUS_NOT_SUPPORTED"):
+        assert "CUDNN_STATUS_NOT_SUPPORTED" in warnings_of("run (1)")[0]
+    plan = Path("run (1)/kernel_plan.json")
+    assert not warnings_of("planned", f"policy.plan={plan}")
+    assert "cudnn" not in Path("planned/kernels.txt").read_text()
+
+    assert "nothing to choose" in warnings_of("forced", f"policy.plan={plan}", "policy.route=cudnn")[0]
+    plan.write_text(plan.read_text().replace(torch.__version__, "0.3"))
+    assert "stale" in warnings_of("stale", f"policy.plan={plan}")[0]
+    plan.write_text("{")
+    assert "damaged" in warnings_of("damaged", f"policy.plan={plan}")[0]
+    for folder in ("forced", "stale", "damaged"):
+        assert "native" not in Path(folder, "kernels.txt").read_text()
 
 
 @pytest.mark.real_data
@@ -120,6 +154,11 @@ def test_users_add_their_own_task():
         ("train data.ways=5000", "5000"),
         ("train task=sinusoid model=conv4", "Use model=mlp"),
         ("train --config-dir nowhere", "nowhere"),
+        ("train task=sinusoid policy.plan=nowhere.json", "Cannot read the kernel plan nowhere.json"),
+        ("doctor ful=true", "Did you mean full?"),
+        ("doctor full=maybe", "auto, true, false"),
+        ("doctor cpu", "Write KEY=VALUE"),
+        ("doctor device=cuda:99", "CUDA devices"),
     ],
 )
 def test_a_mistake_gets_a_few_lines_and_leaves_no_run(capsys, arguments, message):

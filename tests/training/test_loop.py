@@ -9,11 +9,12 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from maml.errors import UserError
+from maml.errors import PolicyWarning, UserError
 from maml.policy.policy import Policy
 from maml.training.job import Evaluation
 from maml.training.loop import Schedule, run_job
 from maml.training.run_folder import RunFolder
+from tests.support.refusing import refusing
 
 
 class Counter:
@@ -99,6 +100,36 @@ def test_tensorboard_gets_pictures_text_and_hyperparameters(tmp_path):
     ]
     assert b"trainer.steps" in events.PluginTagToContent("hparams")["_hparams_/session_start_info"]
     assert scalars(tmp_path, "test/weight") == {7: 4}
+
+
+def test_only_the_headline_of_a_test_gets_charts(tmp_path):
+    job = Counter()
+    job.test = lambda: Evaluation({"loss": 1.0, "loss_after_0": 2.0}, -1.0, "one", headline=("loss",))
+    assert run(job, tmp_path)["test/loss_after_0"] == 2
+    tags = EventAccumulator(str(tmp_path)).Reload().Tags()["scalars"]
+    assert [tag for tag in tags if tag.startswith("test/")] == ["test/loss"]
+
+
+class Convolver(Counter):
+    """Each step convolves two shapes."""
+
+    def step(self, step):
+        with self.policy:
+            for length in (5, 6):
+                torch.conv1d(torch.ones(1, 1, length), torch.ones(1, 1, 2))
+        return super().step(step)
+
+
+def test_tensorboard_counts_routes_and_fallbacks(tmp_path):
+    with (
+        refusing("CUDNN_STATUS_NOT_SUPPORTED", lambda shape, _: shape.input[-1] == 5),
+        pytest.warns(PolicyWarning),
+    ):
+        run(Convolver(), tmp_path, steps=4, log_every=2)
+
+    for name in ("calls_cudnn", "calls_native", "fallbacks"):
+        assert scalars(tmp_path, f"policy/{name}") == {2: 2, 4: 4}
+    assert scalars(tmp_path, "policy/calls_contiguous") == {2: 0, 4: 0}
 
 
 def test_no_steps_tests_the_initial_weights(tmp_path):
