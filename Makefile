@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install train test lint bench
+.PHONY: install train test lint bench gpu
 
 install: $(VENV)/.installed-dev
 
@@ -21,6 +21,10 @@ lint: install
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Installs nothing: a GPU machine brings its own PyTorch. make gpu ARGS="--output DIR"
+gpu:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) scripts/gpu_check.py $(ARGS)
 
 # pip comes last in a new environment, so an interrupted one is made again.
 $(BIN)/pip:

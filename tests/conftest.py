@@ -1,4 +1,4 @@
-"""Shared by all tests. The library's tests also run where Hydra and Hypothesis are not installed."""
+"""Shared by all tests. The library's tests also run where only PyTorch and pytest are installed."""
 
 import importlib.util
 import os
@@ -20,11 +20,36 @@ if importlib.util.find_spec("hypothesis"):
     )
     settings.load_profile("repeatable")
 
-collect_ignore = [] if importlib.util.find_spec("hydra") else ["app"]
+# A GPU machine may lack any of these. Any other import that fails is an error.
+_MAY_BE_MISSING = {
+    *("PIL", "captum", "filelock", "hydra", "hypothesis", "matplotlib", "numpy", "omegaconf"),
+    *("platformdirs", "tabulate", "tensorboard", "torchvision", "tqdm", "yaml"),
+}
 
 # Read before any test changes the environment or the working directory.
 _REAL_DATA = Path(os.environ["MAML_DATA"]).expanduser().resolve() if os.environ.get("MAML_DATA") else None
 _NO_REAL_DATA = "set MAML_DATA to a folder that holds Omniglot"
+
+
+def _missing_package(error):
+    package = (error.name or "").partition(".")[0] if isinstance(error, ModuleNotFoundError) else None
+    return package if package in _MAY_BE_MISSING and not importlib.util.find_spec(package) else None
+
+
+class _Module(pytest.Module):
+    """Skipped, by name, if it needs a package that is not installed."""
+
+    def collect(self):
+        try:
+            return super().collect()
+        except self.CollectError as error:
+            if package := _missing_package(error.__cause__):
+                pytest.skip(f"{self.nodeid} needs {package}", allow_module_level=True)
+            raise
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return _Module.from_parent(parent, path=module_path)
 
 
 def pytest_runtest_setup(item):
@@ -51,12 +76,23 @@ def _private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session")
+def _downloader():
+    try:
+        return importlib.import_module("maml.data.omniglot_copy")
+    except ModuleNotFoundError as error:
+        if not _missing_package(error):
+            raise
+        return None
+
+
 @pytest.fixture(autouse=True)
-def refused_url(monkeypatch):
+def refused_url(monkeypatch, _downloader):
     """Point downloads at a loopback port that we hold and do not listen on, so none leaves the machine."""
     monkeypatch.setenv("no_proxy", "*")
     with socket.socket() as held:
         held.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{held.getsockname()[1]}"
-        monkeypatch.setattr("maml.data.omniglot_copy.URL", url)
+        if _downloader:
+            monkeypatch.setattr(_downloader, "URL", url)
         yield url
