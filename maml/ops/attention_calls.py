@@ -33,6 +33,8 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
+    if torch.jit.is_tracing():
+        return NotImplemented
     # Fused kernels draw other dropout masks, and a checkpoint's two passes must draw the same.
     if not dropout_p and not gradient_possible(query, key, value, attn_mask):
         chooser.note("scaled_dot_product_attention", "stock kernel: no gradient is needed")
@@ -99,7 +101,7 @@ def _in_axis_order_of(query: Tensor, output: Tensor) -> Tensor:
     """So that `output.transpose(1, 2).view(...)` works wherever it did."""
     if 0 in query.stride():
         return output
-    order = [*sorted(range(3), key=lambda axis: -query.stride(axis)), 3]
+    order = [*sorted(range(3), key=lambda axis: -query.stride()[axis]), 3]
     return output.permute(order).contiguous().permute([order.index(axis) for axis in range(4)])
 
 

@@ -1,6 +1,7 @@
 """PyTorch's normalisation functions, with their signatures, on `maml.ops.batch_norm` and `.norm`."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,10 +19,29 @@ from maml.ops.substitution import (
     entry_points,
     gradient_possible,
     is_dense_float,
+    spellings,
     widened,
 )
 
 _CLOSED_FORM = "closed-form derivatives"
+_BATCH_NORM_ARGUMENTS = (
+    "input",
+    "weight",
+    "bias",
+    "running_mean",
+    "running_var",
+    "training",
+    "momentum",
+    "eps",
+)
+# What an exported model calls, once it is decomposed.
+_WITH_STATISTICS = (
+    "native_batch_norm",
+    "_native_batch_norm_legit",
+    "_native_batch_norm_legit_functional",
+    "_batch_norm_with_update",
+    "_batch_norm_with_update_functional",
+)
 
 
 def _fit(x: Tensor, size: Sequence[int], *operands: Tensor | None) -> bool:
@@ -64,29 +84,22 @@ def _aten_batch_norm(
         return NotImplemented
     if any(t is not None and t.shape != input.shape[1:2] for t in (running_mean, running_var, weight, bias)):
         return NotImplemented
+    if torch.jit.is_tracing():
+        return NotImplemented
     chooser.note("batch_norm", _CLOSED_FORM)
     return normalize(input, weight, bias, eps, Running(running_mean, running_var, momentum))
 
 
-def _native_batch_norm(
-    chooser: Chooser,
-    input: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    training: bool,
-    momentum: float,
-    eps: float,
-    out: Any = None,
-) -> Any:
-    if out is not None or not gradient_possible(input, weight, bias):
+def _with_statistics(stock: Any, chooser: Chooser, *args: Any, **kwargs: Any) -> Any:
+    """ATen's batch norms that also return statistics. All take (input, weight, bias, ..., momentum, eps)."""
+    values = (*args, *(kwargs[name] for name in _BATCH_NORM_ARGUMENTS if name in kwargs))
+    if "out" in kwargs or len(values) < 6 or any(value is False for value in values):  # False: not training.
         return NotImplemented
-    y = _aten_batch_norm(chooser, input, weight, bias, None, None, training, momentum, eps)
-    if y is NotImplemented:
+    input, weight, bias, *_, momentum, eps = values
+    if not gradient_possible(input, weight, bias):
         return NotImplemented
-    operands = (input, weight, bias, running_mean, running_var)
-    return y, *call_on(detached, torch.native_batch_norm, *operands, True, momentum, eps)[1:]
+    y = _aten_batch_norm(chooser, input, weight, bias, None, None, True, momentum, eps)
+    return NotImplemented if y is NotImplemented else (y, *call_on(detached, stock, *args, **kwargs)[1:])
 
 
 def instance_norm(
@@ -174,7 +187,7 @@ SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     F.instance_norm: instance_norm,
     F.layer_norm: layer_norm,
     **entry_points("batch_norm", _aten_batch_norm),
-    **entry_points("native_batch_norm", _native_batch_norm),
+    **{stock: partial(_with_statistics, stock) for name in _WITH_STATISTICS for stock in spellings(name)},
     **entry_points("instance_norm", _aten_instance_norm),
     **entry_points("layer_norm", layer_norm),
     **entry_points("native_layer_norm", _native_layer_norm),

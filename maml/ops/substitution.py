@@ -16,6 +16,8 @@ WRITTEN_OUT = "written out"
 
 def gradient_possible(*tensors: Tensor | None) -> bool:
     """Whether a result may be differentiated. Under a transform, `requires_grad` does not tell."""
+    if torch.jit.is_tracing():  # A formula would fix its shapes in the trace, which is checked under no_grad.
+        return False
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
         return True
     return torch_private.transforms_active() or torch_private.forward_mode_active()
@@ -88,10 +90,14 @@ def in_forward_mode(*args: Any, **kwargs: Any) -> bool:
     return torch_private.forward_mode_active()
 
 
-def entry_points(name: str, substitute: Callable[..., Any]) -> dict[Any, Callable[..., Any]]:
+def spellings(name: str) -> list[Any]:
     """`torch.NAME`, and the ATen spellings that exported models use. They share one signature."""
     operator = getattr(torch.ops.aten, name, None)
     if operator is None:  # A private operator that is gone, and so is called by nobody.
-        return {}
-    functions = (getattr(torch, name, operator), operator, operator.default)
-    return dict.fromkeys(functions, substitute)
+        return []
+    overloads = [getattr(operator, each) for each in operator.overloads() if each in ("default", "no_stats")]
+    return [getattr(torch, name, operator), operator, *overloads]
+
+
+def entry_points(name: str, substitute: Callable[..., Any]) -> dict[Any, Callable[..., Any]]:
+    return dict.fromkeys(spellings(name), substitute)

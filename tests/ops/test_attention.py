@@ -212,3 +212,11 @@ def test_batched_tasks_draw_their_own_dropout_masks():
     assert_batched(policy)
     assert losses[0] != losses[1]
     assert_slope(model, lambda m: run(m).loss, [p.grad.clone() for p in model.parameters()])
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+def test_a_trace_holds_for_other_shapes():
+    model, x = nn.Sequential(encoder(dropout=0.0), nn.BatchNorm1d(3)), torch.randn(5, 3, 4)
+    with maml.Policy():
+        traced = torch.jit.trace(model, x[:2])
+    torch.testing.assert_close(traced(x), model(x))

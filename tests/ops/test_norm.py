@@ -47,6 +47,14 @@ CASES = {
         lambda x: F.batch_norm(channels_last(x), None, None, training=True),
         [IMAGES],
     ),
+    "batch_norm keywords": (
+        lambda x: torch.native_batch_norm(x, None, None, None, None, eps=0.1, momentum=0.2, training=True)[0],
+        [IMAGES],
+    ),
+    "batch_norm exported": (
+        lambda x: torch.ops.aten._native_batch_norm_legit.no_stats(x, None, None, True, 0.1, 1e-3)[0],
+        [IMAGES],
+    ),
     **{f"weight_norm {dim}": weight_normed(dim) for dim in (0, 1, 2, -2, None)},
 }
 
