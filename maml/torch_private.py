@@ -3,6 +3,7 @@
 Each wrapper says what happens on a PyTorch that lacks the call: slower or louder, never wrong.
 """
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -20,6 +21,7 @@ tree_unflatten = _trees.tree_unflatten
 tree_map = _trees.tree_map
 
 _C: Any = torch._C
+_OLD_VMAP = getattr(_C, "_parse_dispatch_key", lambda name: None)("VmapMode")
 
 
 def gradient_requested(node: Any) -> bool:
@@ -52,10 +54,15 @@ def conv_keeps_channels_last(x: Tensor, weight: Tensor, *geometry: Any) -> bool:
 
 
 def transforms_active() -> bool:
-    """Whether a `torch.func` transform is running. Way out: yes, whose code paths are right anywhere."""
+    """Whether a `torch.func` transform is running, or autograd's own older `vmap`.
+
+    Way out: yes, whose code paths are right anywhere.
+    """
     try:
-        return bool(_C._are_functorch_transforms_active())
-    except AttributeError:
+        return bool(
+            _C._are_functorch_transforms_active() or _C._dispatch_tls_is_dispatch_key_included(_OLD_VMAP)
+        )
+    except (AttributeError, TypeError):
         return True
 
 
@@ -116,3 +123,149 @@ def outside_transform() -> Iterator[None]:
         yield
     finally:
         _C._functorch.push_dynamic_layer_stack(saved)
+
+
+def functionalizing() -> bool:
+    """Whether `torch.func.functionalize` is running. Way out: no, and then that raises by itself."""
+    try:
+        stack = _C._functorch.get_interpreter_stack() or ()
+        return any(layer.key() == _C._functorch.TransformType.Functionalize for layer in stack)
+    except AttributeError:
+        return False
+
+
+def forward_mode_on() -> Any:
+    """A context that turns tangents back on, inside a Function's `jvp`. Way out: the error."""
+    return torch.autograd.forward_ad._set_fwd_grad_enabled(True)
+
+
+def old_vmap_level(tensor: Tensor) -> int:
+    """The innermost level at which `is_grads_batched` or `vectorize` has mapped `tensor`, or 0.
+
+    Way out, for this and the next two: 0, since a PyTorch without these calls has no such tensors.
+    """
+    level = 0
+    try:
+        while _C._functorch.is_legacy_batchedtensor(tensor):
+            level += 1
+            tensor = torch._remove_batch_dim(tensor, level, 1, 0)
+    except AttributeError:
+        return 0
+    return level
+
+
+def unwrap_old_batched(tensor: Tensor, level: int) -> Tensor:
+    """The whole tensor behind a slice that is mapped at `level`, with the mapped axis first."""
+    return torch._remove_batch_dim(tensor, level, 1, 0)
+
+
+def wrap_old_batched(tensor: Tensor, axis: int, level: int) -> Tensor:
+    return torch._add_batch_dim(tensor, axis, level)
+
+
+def checkpoints_visible() -> bool:
+    """Whether `checkpoint_frames` works. Its callers' way out: they refuse checkpointing."""
+    return hasattr(getattr(_C, "_autograd", None), "_top_saved_tensors_default_hooks")
+
+
+def maybe_checkpointing() -> bool:
+    """A quick test before the next two: saved-tensor hooks are set, or a Function's `forward` runs."""
+    try:
+        return _C._autograd._top_saved_tensors_default_hooks(False) is not None or not (
+            _C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
+        )
+    except (AttributeError, TypeError):
+        return True
+
+
+def checkpoint_frames() -> list[Any]:
+    """The state of each non-reentrant checkpoint whose forward pass is running, with its `recompute_fn`.
+
+    Way out, should that state move: using it raises.
+    """
+    if not checkpoints_visible():
+        return []
+    autograd, stack = _C._autograd, []
+    try:
+        # Only the top of this thread's stack of hooks can be read.
+        while (hooks := autograd._top_saved_tensors_default_hooks(False)) is not None:
+            autograd._pop_saved_tensors_default_hooks()
+            stack.append(hooks)
+    finally:
+        for hooks in reversed(stack):
+            autograd._push_saved_tensors_default_hooks(*hooks)
+    return [
+        _closed_over(pack, "frame")
+        for pack, _ in stack
+        if getattr(pack, "__qualname__", "").startswith("_checkpoint_hook.")
+    ]
+
+
+def replaying_operators() -> bool:
+    """Whether a selective checkpoint is storing or replaying results. Way out: no."""
+    try:
+        depth = _C._len_torch_dispatch_stack()
+        return bool(depth) and any(
+            type(_C._get_dispatch_stack_at(i)).__module__ == "torch.utils.checkpoint" for i in range(depth)
+        )
+    except AttributeError:
+        return False
+
+
+def _closed_over(function: Any, name: str) -> Any:
+    names = function.__code__.co_freevars
+    return function.__closure__[names.index(name)].cell_contents if name in names else None
+
+
+def reentrant_checkpoints() -> list[Any]:
+    """The context of each reentrant checkpoint whose forward pass is running, with its `run_function`."""
+    module = sys.modules.get("torch.utils.checkpoint")
+    if module is None or getattr(_C, "_is_fwd_grad_enabled", bool)():
+        return []
+    code, found = module.CheckpointFunction.forward.__code__, []
+    frame: Any = sys._getframe()
+    while frame is not None:
+        if frame.f_code is code:
+            found.append(frame.f_locals[code.co_varnames[0]])
+        frame = frame.f_back
+    return [context for context in found if hasattr(context, "run_function")]
+
+
+def function_behind(node: Any) -> Any:
+    """The `autograd.Function` class that made `node`. None for PyTorch's own nodes, and as the way out."""
+    function = getattr(type(node), "_forward_cls", None)
+    # `torch.func` wraps a Function in one of its own making, once per transform.
+    while function is not None and function.setup_context.__module__.startswith("torch._functorch."):
+        inner = _closed_over(function.setup_context, "autograd_function")
+        if inner is None:
+            break
+        function = inner
+    return function
+
+
+def is_once_differentiable(function: Any) -> bool:
+    """Whether the class's `backward` has that decorator. Way out: no, and its cut graph gets a warning."""
+    backward = function.backward
+    while backward is not None:
+        if getattr(backward, "__code__", None) is _ONCE_DIFFERENTIABLE:
+            return True
+        backward = getattr(backward, "__wrapped__", None)
+    return False
+
+
+_ONCE_DIFFERENTIABLE = torch.autograd.function.once_differentiable(lambda ctx: None).__code__
+
+
+def used_batch_statistics(node: Any) -> bool:
+    """Whether a node of stock batch norm's second derivative is of training mode. Way out: yes."""
+    return bool(getattr(node, "_saved_train", True))
+
+
+def uncompiled_attributes(module: torch.nn.Module) -> dict[str, Any]:
+    """Instance attributes with which a compiled module runs eagerly. Way out: none, and it raises later."""
+    attributes = vars(module)
+    if attributes.get("_compiled_call_impl") is not None:
+        return {"_compiled_call_impl": None}
+    if "dynamo_ctx" in attributes and "_orig_mod" in attributes["_modules"]:
+        return {"forward": attributes["_modules"]["_orig_mod"].__call__}
+    return {}

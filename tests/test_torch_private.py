@@ -1,5 +1,6 @@
 """Each private call does what we rely on, and its way out keeps the results right."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from torch import nn
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 
 import maml
 from maml import Policy, torch_private
@@ -150,3 +152,41 @@ def test_tasks_run_one_at_a_time_without_the_private_vmap_calls(lose_private_cal
     lose_private_calls()
     with pytest.warns(maml.PolicyWarning):
         assert_near(gradients(), expected, 1e-12)
+
+
+def test_the_older_vmap(lose_private_calls):
+    x, seen = torch.ones(2, requires_grad=True), []
+
+    def look(gradient):
+        level = torch_private.old_vmap_level(gradient)
+        whole = torch_private.unwrap_old_batched(gradient, level)
+        seen.append((level, whole.shape, torch_private.transforms_active()))
+        return torch_private.wrap_old_batched(whole.T * 3, 1, level)
+
+    y = x.clone()
+    y.register_hook(look)
+    (gradient,) = torch.autograd.grad(y, x, torch.ones(5, 2), is_grads_batched=True)
+    assert seen == [(1, (5, 2), True)]
+    assert gradient.tolist() == [[3, 3]] * 5
+    assert torch_private.old_vmap_level(x) == 0
+    lose_private_calls()
+    assert torch_private.old_vmap_level(x) == 0
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_running_checkpoints(reentrant):
+    def look(x):
+        counts = len(torch_private.checkpoint_frames()), len(torch_private.reentrant_checkpoints())
+        seen.append((torch_private.maybe_checkpointing(), *counts))
+        return x.sin()
+
+    seen, run = [], partial(checkpoint, use_reentrant=reentrant)
+    look(run(lambda x: look(checkpoint(look, x, use_reentrant=False)), torch.ones(1, requires_grad=True)))
+    assert seen == ([(True, 0, 1)] * 2 if reentrant else [(True, 2, 0), (True, 1, 0)]) + [(False, 0, 0)]
+
+
+def test_fast_weights_refuse_a_checkpoint_that_they_cannot_see(lose_private_calls):
+    objective = maml.Objective(lambda model, x: checkpoint(model, x, use_reentrant=False).sum())
+    lose_private_calls()
+    with pytest.raises(RuntimeError, match="cannot follow activation checkpointing"):
+        maml.adapt(nn.Linear(1, 1), objective, torch.ones(1))

@@ -1,13 +1,16 @@
 """Run an unmodified module with other weights, and leave it as it was."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from maml import torch_private
 from maml.errors import UserError
+from maml.policy import recomputation
+from maml.policy.policy import Policy, chooser_of
 
 Tensors = dict[str, Tensor]
 T = TypeVar("T")
@@ -16,7 +19,8 @@ T = TypeVar("T")
 class Rebindable:
     """A module whose parameters and buffers can be replaced for the length of one call.
 
-    Tensors go by their first name, as in `named_parameters()`, so tied ones stay tied.
+    Tensors go by their first name, as in `named_parameters()`, so tied ones stay tied. Every call starts
+    from the model's own plain attributes: state that must last from call to call belongs in a buffer.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -39,6 +43,12 @@ class Rebindable:
             for path, tensor in members(prefix, recurse=False, remove_duplicate=False)
         ]
         self._caller = _Caller(model)
+        # Compiled code has no second derivative, and the policy cannot see into it.
+        self._uncompiled = {
+            name: attributes
+            for name, module in self._modules.items()
+            if (attributes := torch_private.uncompiled_attributes(module))
+        }
 
     def owner(self, name: str) -> nn.Module:
         return self._modules[name.rpartition(".")[0]]
@@ -50,7 +60,10 @@ class Rebindable:
         """Call `fn` while the model holds these tensors. `buffers` follows what the model does to them."""
         given = parameters | buffers
         bound = {path: given[name] for path, name in self._paths if name in given}
-        with self._keeping_attributes():
+        with self._keeping_attributes(), self._following_checkpoints():
+            for name, attributes in self._uncompiled.items():
+                vars(self._modules[name]).update(attributes)
+                chooser_of(Policy.current()).note(f"torch.compile of {name or 'the model'}", "ran uncompiled")
             result: T = torch.func.functional_call(self._caller, bound, (fn,), tie_weights=False)
         for path, name in self._paths:
             if name in buffers and bound[path] is not given[name]:
@@ -64,17 +77,88 @@ class Rebindable:
         # `functional_call` restores only the buffers it replaced, not one that was None or is new.
         tables += [table["_buffers"] for table in tables if isinstance(table.get("_buffers"), dict)]
         before = [table.copy() for table in tables]
-        # An RNN also writes a weight that a hook assigns (weight norm, weight dropout) into a list.
-        for table in (vars(m) for m in self._modules.values() if isinstance(m, nn.RNNBase)):
-            table.update({key: value.copy() for key, value in table.items() if type(value) is list})
         try:
             yield
         finally:
-            for table, saved in zip(tables, before, strict=True):
-                table.update(saved)
-                if len(table) > len(saved):
-                    for key in table.keys() - saved.keys():
-                        del table[key]
+            _restore(tables, before)
+
+    @contextmanager
+    def _following_checkpoints(self) -> Iterator[None]:
+        """Have each checkpoint recompute its block on the model as the block first found it."""
+        differentiable, mapped = torch.is_grad_enabled(), torch_private.transforms_active()
+        copies: _Copies = {}
+
+        def capture(reentrant: Any) -> recomputation.Replay:
+            if reentrant is not None:
+                if differentiable:
+                    raise recomputation.reentrant_error(reentrant, self._modules)
+                return nullcontext
+            if mapped:  # The recomputation would run after the transform has ended.
+                raise UserError("the model uses activation checkpointing, which cannot be recomputed in vmap")
+            return _Moment(list(self._modules.values()), copies).revisit
+
+        guard: AbstractContextManager[Any] = nullcontext()
+        if not torch_private.checkpoints_visible():
+            guard = torch.autograd.graph.disable_saved_tensors_hooks(
+                "With this version of PyTorch, fast weights cannot follow activation checkpointing."
+            )
+        recomputation.enter(capture)
+        try:
+            with guard:
+                yield
+        finally:
+            recomputation.leave()
+
+
+# By a buffer's id: the buffer, its count of writes, and its copy.
+_Copies = dict[int, tuple[Tensor, int, Tensor]]
+
+
+class _Moment:
+    """The attributes, parameters and buffer values that some modules hold just now."""
+
+    def __init__(self, modules: list[nn.Module], copies: _Copies) -> None:
+        attributes = [vars(module) for module in modules]
+        self._tables = [table[key] for key in ("_buffers", "_parameters") for table in attributes]
+        self._tables += attributes
+        self._contents = [dict(table.items()) for table in self._tables]
+        buffers = (b for table in self._contents[: len(modules)] for b in table.values() if b is not None)
+        with torch.enable_grad():
+            self._values = {id(buffer): _copy(buffer, copies) for buffer in buffers}
+
+    @contextmanager
+    def revisit(self) -> Iterator[None]:
+        """Hold them again. The buffers are throwaway copies, so the real ones move only once."""
+        now = [dict(table.items()) for table in self._tables]
+        fresh = {key: value.clone() for key, value in self._values.items()}
+        then = [{key: fresh.get(id(v), v) for key, v in table.items()} for table in self._contents]
+        try:
+            _restore(self._tables, then)
+            yield
+        finally:
+            _restore(self._tables, now)
+
+
+def _copy(buffer: Tensor, copies: _Copies) -> Tensor:
+    """Blocks share one copy of a constant mask. Batch norm writes its vectors without counting."""
+    if buffer.ndim < 2 or buffer.is_inference():
+        return buffer.clone()
+    writes = torch_private.version(buffer)
+    if id(buffer) not in copies or copies[id(buffer)][1] != writes:
+        copies[id(buffer)] = buffer, writes, buffer.clone()
+    return copies[id(buffer)][2]
+
+
+def _restore(tables: list[Any], contents: list[dict[str, Any]]) -> None:
+    for table, saved in zip(tables, contents, strict=True):
+        if isinstance(table, dict):
+            table.update(saved)
+            if len(table) > len(saved):
+                for key in table.keys() - saved.keys():
+                    del table[key]
+        else:  # A scripted module's table has fixed keys.
+            for key, value in saved.items():
+                table[key] = value
 
 
 class _Caller(nn.Module):

@@ -84,7 +84,7 @@ class TaskAxis(TorchFunctionMode):
         return copy if mapped is None else torch_private.wrap_batched(copy, 0, self.level)
 
 
-def _convolution(rank: int, transposed: bool, axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> Any:
+def _convolution(rank: int, transposed: bool, axis: TaskAxis, func: Any, /, *args: Any, **kwargs: Any) -> Any:
     names = ("output_padding", "groups", "dilation") if transposed else ("dilation", "groups")
     settings = (
         dict(zip(("input", "weight", "bias", "stride", "padding", *names), args, strict=False)) | kwargs
@@ -104,6 +104,16 @@ def _convolution(rank: int, transposed: bool, axis: TaskAxis, func: Any, *args: 
             # Once here, not in each of the kernels that will read them.
             x, w = _channels_last(x), _channels_last(w)
         return axis.unfold(func(x, w, axis.fold(bias, 0), **settings), 1)
+
+
+def _any_convolution(axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """`torch.convolution`, whose rank and kind are among its arguments."""
+    names = ("input", "weight", "bias", "stride", "padding", "dilation", "transposed", "output_padding")
+    settings = dict(zip((*names, "groups"), args, strict=False)) | kwargs
+    rank = settings["weight"].ndim - 2
+    if settings["input"].ndim != rank + 2:
+        return NotImplemented
+    return _convolution(rank, settings["transposed"], axis, func, **settings)
 
 
 def _channels_last(tensor: Tensor) -> Tensor:
@@ -198,6 +208,7 @@ def _requires_grad(axis: TaskAxis, func: Any, tensor: Tensor) -> bool:
 
 
 _RULES: dict[Any, Callable[..., Any]] = {
+    torch.convolution: _any_convolution,
     F.batch_norm: _norm,
     F.instance_norm: _norm,
     F.group_norm: _group_norm,

@@ -2,16 +2,22 @@
 
 The three directions are views of one trilinear form (see `maml.kernels.shape`), so the derivative of
 each is made of the other two. At any order, only kernels of the layer's own shape run.
+
+`torch.func` needs a kind of Function that costs ten times as much per call, so each exists twice.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
+from maml import torch_private
 from maml.kernels.shape import ConvShape, Direction
 from maml.ops.autocast import autocast_enabled
 from maml.ops.chooser import Chooser
+from maml.ops.conv_mapping import fold_mapped
 from maml.ops.requested import requested
 
 
@@ -19,6 +25,9 @@ def convolve(
     chooser: Chooser, shape: ConvShape, direction: Direction, a: Tensor, b: Tensor, bias: Tensor | None = None
 ) -> Tensor:
     """One direction of a convolution, differentiable to any order. Only `forward` takes a bias."""
+    if torch_private.transforms_active() or torch_private.forward_mode_active():
+        result = _transformed(_Site(chooser, shape, direction), a, b)
+        return result if bias is None else result + bias.reshape(-1, *(1,) * shape.rank)
     if not torch.is_grad_enabled():
         return _run(a, b, bias, (chooser, shape, direction))
     return _FUNCTIONS[direction].apply(a, b, bias, (chooser, shape, direction))
@@ -59,7 +68,7 @@ class Convolution(_Bilinear):
 
 def _in_graph(gradient: Tensor | None) -> Tensor | None:
     """Stock PyTorch lets users differentiate even a constant gradient again."""
-    if gradient is None or gradient.requires_grad:
+    if gradient is None or gradient.requires_grad or torch_private.transforms_active():
         return gradient
     return gradient.requires_grad_().clone()
 
@@ -87,3 +96,67 @@ _FUNCTIONS: dict[Direction, type[_Bilinear]] = {
     "input_gradient": ConvolutionInputGradient,
     "weight_gradient": ConvolutionWeightGradient,
 }
+
+
+@dataclass(frozen=True)
+class _Site:
+    """Not a tuple, which `torch.func` would take apart in search of tensors."""
+
+    chooser: Chooser
+    shape: ConvShape
+    direction: Direction
+
+
+def _transformed(site: _Site, a: Tensor, b: Tensor) -> Tensor:
+    levels = torch_private.old_vmap_level(a), torch_private.old_vmap_level(b)
+    level = max(levels)
+    if not level:
+        return _Transformable.apply(a, b, None, site)
+    # Autograd's older `vmap` asks a Function for no rule, and would lose its graph.
+    a_axis, b_axis = (0 if own == level else None for own in levels)
+    a = a if a_axis is None else torch_private.unwrap_old_batched(a, level)
+    b = b if b_axis is None else torch_private.unwrap_old_batched(b, level)
+    return torch_private.wrap_old_batched(*_mapped(site, a, a_axis, b, b_axis), level)
+
+
+def _mapped(site: _Site, a: Tensor, a_axis: int | None, b: Tensor, b_axis: int | None) -> tuple[Tensor, int]:
+    def run(shape: ConvShape, a: Tensor, b: Tensor) -> Tensor:
+        return convolve(site.chooser, shape, site.direction, a, b)
+
+    return fold_mapped(run, site.shape, site.direction, (a, b), (a_axis, b_axis))
+
+
+class _Transformable(torch.autograd.Function):
+    """Any direction under `torch.func` or in forward mode. The bias is always None here."""
+
+    @staticmethod
+    def forward(a: Tensor, b: Tensor, bias: None, site: _Site) -> Tensor:
+        return _run(a, b, None, (site.chooser, site.shape, site.direction))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        a, b, _, site = inputs
+        ctx.chooser, ctx.shape, ctx.direction = site.chooser, site.shape, site.direction
+        ctx.save_for_backward(a if ctx.needs_input_grad[1] else None, b if ctx.needs_input_grad[0] else None)
+        ctx.save_for_forward(a, b)
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Any:
+        return (None,) * 4 if gradient is None else _FUNCTIONS[ctx.direction].backward(ctx, gradient)
+
+    @staticmethod
+    def jvp(ctx: Any, da: Tensor | None, db: Tensor | None, *_: None) -> Tensor:
+        # PyTorch turns tangents off in here, also those of an enclosing `jvp`, which would lose a term.
+        with torch_private.forward_mode_on():
+            a, b = (unpack_dual(operand).primal for operand in ctx.saved_tensors)
+            terms = [
+                convolve(ctx.chooser, ctx.shape, ctx.direction, first, second)
+                for first, second in ((da, b), (a, db))
+                if first is not None and second is not None
+            ]
+            return sum(terms[1:], terms[0])
+
+    @staticmethod
+    def vmap(info: Any, axes: Any, a: Tensor, b: Tensor, bias: None, site: _Site) -> tuple[Tensor, int]:
+        return _mapped(site, a, axes[0], b, axes[1])

@@ -18,6 +18,7 @@ from maml.kernels.vendor import keeps_channels_last
 from maml.ops.autocast import autocast_enabled, to_autocast_dtype
 from maml.ops.chooser import Chooser
 from maml.ops.conv import convolve
+from maml.torch_private import replaying_operators
 
 
 def conv(
@@ -96,6 +97,10 @@ def _per_axis(value: Any, rank: int) -> Size:
 
 def _apply(chooser: Chooser, rank: int, x: Tensor, w: Tensor, bias: Tensor | None, geometry: Any) -> Any:
     if x.layout != torch.strided or w.layout != torch.strided:
+        return NotImplemented
+    if replaying_operators():
+        # It matches results by their order, which measuring or changing a kernel would upset.
+        chooser.note("convolution", "left to stock PyTorch, in a selective checkpoint")
         return NotImplemented
     if x.ndim == rank + 1:
         result = _apply(chooser, rank, x.unsqueeze(0), w, bias, geometry)

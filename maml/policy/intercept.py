@@ -2,10 +2,19 @@
 
 from typing import Any
 
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from maml.ops.chooser import Chooser
 from maml.ops.substitutes import SUBSTITUTES
+from maml.policy.audit import BACKWARD_PASSES, audited
+from maml.policy.recomputation import bind_checkpoints
+from maml.torch_private import functionalizing, maybe_checkpointing, transforms_active, tree_map
+
+_WATCHED = frozenset((*SUBSTITUTES, *BACKWARD_PASSES))
+_PLAIN_HANDLER = Tensor.__torch_function__.__func__  # type: ignore[attr-defined]
 
 
 class Interceptor(TorchFunctionMode):
@@ -17,9 +26,32 @@ class Interceptor(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        substitute = SUBSTITUTES.get(func)
-        if substitute is not None and self.chooser is not None:
-            result = substitute(self.chooser, *args, **kwargs)
-            if result is not NotImplemented:
-                return result
+        if is_dynamo_compiling():  # The compiler traces this method, and must find stock PyTorch.
+            return func(*args, **kwargs)
+        if maybe_checkpointing():
+            bind_checkpoints()
+        if func in _WATCHED and self.chooser is not None:
+            if func in BACKWARD_PASSES:
+                return audited(self.chooser, func, args, kwargs)
+            if obstacle := _obstacle(types):
+                self.chooser.note(func.__name__, f"left to stock PyTorch, {obstacle}")
+            else:
+                result = SUBSTITUTES[func](self.chooser, *args, **kwargs)
+                if result is not NotImplemented:
+                    return _as_subclass(result, types[0]) if types and types[0] is not Tensor else result
         return func(*args, **kwargs)
+
+
+def _obstacle(types: Any) -> str | None:
+    """Why a call must stay as it was written, if it must."""
+    for kind in types:
+        if getattr(kind.__torch_function__, "__func__", None) is not _PLAIN_HANDLER:
+            return f"as {kind.__name__} has its own __torch_function__"
+    if torch.jit.is_tracing() or torch.compiler.is_exporting():
+        return "while tracing"
+    return "under functionalize" if transforms_active() and functionalizing() else None
+
+
+def _as_subclass(result: Any, kind: type[Tensor]) -> Any:
+    """As PyTorch's own functions do for a subclass among their arguments."""
+    return tree_map(lambda t: t.as_subclass(kind) if type(t) is Tensor else t, result)

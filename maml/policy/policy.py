@@ -11,7 +11,7 @@ from maml import torch_private
 from maml.errors import PolicyWarning, UserError
 from maml.kernels.routes import KERNEL_ROUTES
 from maml.ops.chooser import Chooser
-from maml.policy import plan
+from maml.policy import plan, recomputation
 from maml.policy.intercept import Interceptor
 from maml.policy.pins import Pin
 from maml.policy.report import Report
@@ -81,6 +81,7 @@ class Policy:
         return _unpickle, (self.route, self._router.pins, self._router.deterministic, plan_of(self))
 
     def __enter__(self) -> Self:
+        recomputation.enter(lambda reentrant: lambda: self)
         entries = _active.entries
         outer = entries[-1].interceptor if entries else None
         if outer is not None:
@@ -95,6 +96,7 @@ class Policy:
     def __exit__(self, *exception: object) -> None:
         entries = _active.entries
         entry = entries.pop()
+        recomputation.leave()
         if not entry.shared:
             entry.interceptor.__exit__(None, None, None)
         if entries:

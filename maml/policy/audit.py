@@ -1,0 +1,172 @@
+"""Guard a backward pass that builds a graph against the nodes that no substitute could reach.
+
+Those come from users' Functions, and from compiled or scripted code. A first derivative through them is
+right, so nothing is refused until the gradient that they produced is differentiated in turn.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from maml import torch_private
+from maml.errors import UserError
+from maml.ops.chooser import Chooser
+from maml.policy.recomputation import reentrant_error
+
+# The names of each function's arguments, in order, up to the last that matters here.
+BACKWARD_PASSES: dict[Any, tuple[str, ...]] = {
+    torch.autograd.grad: ("outputs", "inputs", "grad_outputs", "retain_graph", "create_graph"),
+    torch.autograd.backward: ("outputs", "grad_tensors", "retain_graph", "create_graph"),
+    Tensor.backward: ("outputs", "gradient", "retain_graph", "create_graph"),
+}
+
+_UNSEEN = (
+    "ran where the policy could not replace it: in a scripted, traced or compiled module, on a tensor "
+    "subclass, or before the `with` block. Run the plain module inside the block."
+)
+# Stock nodes whose own derivative is wrong or missing: the operator, and the order that this would be.
+_STOCK_FAULTS = {
+    "WeightNormInterfaceBackward0": ("weight_norm", "second"),
+    "HardsigmoidBackward0": ("hardsigmoid", "second"),
+    "EmbeddingBagBackward0": ("embedding_bag", "second"),
+    **{
+        f"ScaledDotProduct{kernel}Backward0": ("scaled_dot_product_attention", "second")
+        for kernel in ("FlashAttentionForCpu", "FlashAttention", "EfficientAttention", "CudnnAttention")
+    },
+    "NativeLayerNormBackwardBackward0": ("layer_norm", "third"),
+    "NativeBatchNormBackwardBackward0": ("batch_norm", "third"),
+    "CudnnBatchNormBackwardBackward0": ("batch_norm", "third"),
+}
+
+
+def audited(chooser: Chooser, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run one of `BACKWARD_PASSES`."""
+    given = dict(zip(BACKWARD_PASSES[func], args, strict=False)) | kwargs
+    if not given.get("create_graph"):
+        return func(*args, **kwargs)
+    outputs = _tensors(given.get("outputs"))
+    with ExitStack() as hooks:
+        for node in _nodes(outputs, _tensors(given.get("inputs"))):
+            handle = _watch(chooser, node, outputs)
+            if handle is not None:
+                hooks.callback(handle.remove)
+        return func(*args, **kwargs)
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    values = value if isinstance(value, (tuple, list)) else [value]
+    return [tensor for tensor in values if isinstance(tensor, Tensor)]
+
+
+def _nodes(outputs: list[Tensor], inputs: list[Tensor]) -> Iterator[Any]:
+    """The nodes between the two. Stopping at fast weights spares an inner step the steps before it."""
+    seen = {tensor.grad_fn for tensor in inputs}
+    if None in seen:  # A leaf may lie behind any of the other inputs.
+        seen.clear()
+    seen.add(None)
+    waiting = [tensor.grad_fn for tensor in outputs]
+    while waiting:
+        node = waiting.pop()
+        if node not in seen:
+            seen.add(node)
+            yield node
+            waiting += [source for source, _ in node.next_functions]  # type: ignore[union-attr]
+
+
+def _watch(chooser: Chooser, node: Any, outputs: list[Tensor]) -> Any:
+    """Hook `node` if it needs it, and give the hook's handle."""
+    function = torch_private.function_behind(node)
+    if function is None:
+        kind = type(node).__name__
+        if kind in ("ConvolutionBackward0", "ConvolutionBackward1"):
+            chooser.note("convolution", "ran outside the policy, on stock PyTorch's derivatives")
+        if kind not in _STOCK_FAULTS or not torch_private.used_batch_statistics(node):
+            return None
+        name, order = _STOCK_FAULTS[kind]
+        refusal = _Verdict(_refuse, f"PyTorch has no right {order} derivative of {name}, which {_UNSEEN}")
+        # These are still right as linear maps of the incoming gradient.
+        return node.register_hook(lambda results, incoming: _marked(results, refusal, outputs))
+
+    home, name = function.__module__, function.__name__
+    if home.startswith("maml."):
+        return None
+    if home == "torch.utils.checkpoint" and name == "CheckpointFunction":
+        return node.register_prehook(partial(_refuse_reentrant, node.run_function))
+    if name == "CompiledFunction":
+        text = (
+            "Code under torch.compile has no second derivative. Call the uncompiled module or function "
+            'here, or compile it with backend="eager".'
+        )
+    elif torch_private.is_once_differentiable(function):
+        text = (
+            f"The autograd Function {name} is marked once_differentiable, so it has no second derivative. "
+            "Write its backward in differentiable operators and drop the mark, or use first_order=True."
+        )
+    else:
+        return node.register_hook(partial(_mark_if_cut, chooser, name, outputs))
+    refusal = _Verdict(_refuse, text)
+    return node.register_hook(lambda results, incoming: _marked(results, refusal, [*outputs, *incoming]))
+
+
+def _refuse(text: str) -> None:
+    raise UserError(text)
+
+
+def _refuse_reentrant(block: Any, incoming: Any) -> None:
+    raise reentrant_error(block, {})
+
+
+def _mark_if_cut(chooser: Chooser, name: str, outputs: list[Tensor], results: Any, incoming: Any) -> Any:
+    """A gradient is linear in the incoming one, so unless it is zero it must stay in that one's graph."""
+    if torch_private.transforms_active() or not all(g is None or g.requires_grad for g in incoming):
+        return None
+    if not any(r is not None and not r.requires_grad and r.any() for r in results):
+        return None
+    warning = _Verdict(
+        partial(chooser.note, f"autograd Function {name}", warn=True),
+        "its backward leaves autograd's graph, so the second derivative lacks its terms. Write the "
+        "backward in differentiable operators, without detach(), no_grad() or NumPy",
+    )
+    return _marked(results, warning, [*outputs, *incoming])
+
+
+@dataclass(frozen=True)
+class _Verdict:
+    deliver: Callable[[str], None]
+    text: str
+
+
+def _marked(results: Any, verdict: _Verdict, anchors: Any) -> tuple[Tensor | None, ...]:
+    """Tie the results to `anchors`, or autograd might find no path through them and skip the verdict."""
+    anchors = [tensor for tensor in anchors if tensor is not None and tensor.requires_grad]
+    return tuple(None if r is None else _Mark.apply(r, *anchors, verdict) for r in results)
+
+
+class _Mark(torch.autograd.Function):
+    """A copy of the first argument. Differentiating it towards any other delivers the last."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(tensor: Tensor, *others: Any) -> Tensor:
+        return tensor.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.verdict, ctx.others = inputs[-1], len(inputs) - 1
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        if any(torch_private.gradient_requested(node) for node, _ in ctx.next_functions[1:]):
+            ctx.verdict.deliver(ctx.verdict.text)
+        return gradient, *(None,) * ctx.others
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *others: Any) -> Tensor:
+        ctx.verdict.deliver(ctx.verdict.text)
+        return tangent
