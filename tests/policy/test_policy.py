@@ -21,7 +21,7 @@ def convolve():
 
 
 def intercepted():
-    return convolve().grad_fn.name() != "ConvolutionBackward0"
+    return type(convolve().grad_fn).__name__ != "ConvolutionBackward0"
 
 
 def on_another_thread(function):
