@@ -61,9 +61,10 @@ def _written_out(
     wide = x.to(_wide(x))
     var, mean = torch.var_mean(wide, _other_axes(x), correction=0)
     if running.mean is not None and running.var is not None:
-        count = x.numel() // x.shape[1]
-        for average, value in ((running.mean, mean), (running.var, var * (count / (count - 1)))):
-            average.mul_(1 - running.momentum).add_(value.detach(), alpha=running.momentum)
+        # `torch.func.grad` lets this kernel write to captured statistics, and no in-place operator.
+        torch.native_batch_norm(
+            x.detach(), None, None, running.mean, running.var, True, running.momentum, eps
+        )
     gain = torch.rsqrt(var + eps) if scale is None else scale * torch.rsqrt(var + eps)
     y = (wide - _along_channels(mean, x)) * _along_channels(gain, x)
     return (y if shift is None else y + _along_channels(shift, x)).to(x.dtype)

@@ -199,12 +199,7 @@ def test_vmap_of_a_maml_step_through_a_norm_matches_finite_differences(norm):
     assert_near([sum((w.grad * direction[name]).sum() for name, w in start.items())], [expected], 1e-6)
 
 
-CAPTURED = pytest.param(
-    "captured", marks=pytest.mark.xfail(reason="batch norm updates them with mul_", strict=True)
-)
-
-
-@pytest.mark.parametrize("how", ["passed in", CAPTURED])
+@pytest.mark.parametrize("how", ["passed in", "captured"])
 def test_running_statistics_under_grad_move_as_in_stock(how):
     def compute():
         x, w, _ = TINY.operands()

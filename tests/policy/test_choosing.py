@@ -120,9 +120,7 @@ def test_no_choice_depends_on_a_clock_when_deterministic(fastest):
 
 @pytest.mark.parametrize("fault", [lambda y: y * 1.01, lambda y: y * float("nan"), torch.zeros_like])
 @pytest.mark.parametrize("faulty", [("native",), ("cudnn",), ("cudnn", "contiguous")])
-def test_a_wrong_kernel_is_dropped_even_if_it_is_fastest_or_has_a_majority(
-    fastest, faulty, fault
-):
+def test_a_wrong_kernel_is_dropped_even_if_it_is_fastest_or_has_a_majority(fastest, faulty, fault):
     policy = maml.Policy()
     with (
         fastest(faulty[0]),
