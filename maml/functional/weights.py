@@ -77,6 +77,9 @@ class Rebindable:
         # `functional_call` restores only the buffers it replaced, not one that was None or is new.
         tables += [table["_buffers"] for table in tables if isinstance(table.get("_buffers"), dict)]
         before = [table.copy() for table in tables]
+        # An RNN writes its weights into lists of its own.
+        for table in (vars(m) for m in self._modules.values() if isinstance(m, nn.RNNBase)):
+            table.update({key: value.copy() for key, value in table.items() if type(value) is list})
         try:
             yield
         finally:

@@ -41,7 +41,7 @@ def scaled_dot_product_attention(
         return NotImplemented
     if not all(is_dense_float(t) and t.ndim >= 2 + enable_gqa and t.numel() for t in (query, key, value)):
         return NotImplemented
-    if _is_causal_bias(attn_mask):
+    if is_causal_bias(type(attn_mask)):
         if is_causal:
             return NotImplemented
         attn_mask = _causal_mask(attn_mask, query.device)
@@ -60,10 +60,10 @@ def scaled_dot_product_attention(
     return _in_axis_order_of(q, output) if fusable else output
 
 
-def _is_causal_bias(mask: Any) -> bool:
+def is_causal_bias(kind: type) -> bool:
     # Importing that module loads the compiler, and whoever holds such a mask has done so already.
     module = sys.modules.get("torch.nn.attention.bias")
-    return module is not None and isinstance(mask, module.CausalBias)
+    return module is not None and issubclass(kind, module.CausalBias)
 
 
 def _causal_mask(bias: Any, device: torch.device) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
+from maml.ops.attention_calls import is_causal_bias
 from maml.ops.chooser import Chooser
 from maml.ops.substitutes import SUBSTITUTES
 from maml.policy.audit import BACKWARD_PASSES, audited
@@ -15,6 +16,7 @@ from maml.torch_private import functionalizing, maybe_checkpointing, transforms_
 
 _WATCHED = frozenset((*SUBSTITUTES, *BACKWARD_PASSES))
 _PLAIN_HANDLER = Tensor.__torch_function__.__func__  # type: ignore[attr-defined]
+_NO_HANDLER = torch.nn.Parameter.__torch_function__
 
 
 class Interceptor(TorchFunctionMode):
@@ -33,18 +35,24 @@ class Interceptor(TorchFunctionMode):
         if func in _WATCHED and self.chooser is not None:
             if func in BACKWARD_PASSES:
                 return audited(self.chooser, func, args, kwargs)
-            if obstacle := _obstacle(types):
+            subclasses = [kind for kind in types if not _is_transparent(kind)]
+            if obstacle := _obstacle(subclasses):
                 self.chooser.note(func.__name__, f"left to stock PyTorch, {obstacle}")
             else:
                 result = SUBSTITUTES[func](self.chooser, *args, **kwargs)
                 if result is not NotImplemented:
-                    return _as_subclass(result, types[0]) if types and types[0] is not Tensor else result
+                    return _as_subclass(result, subclasses[0]) if subclasses else result
         return func(*args, **kwargs)
 
 
-def _obstacle(types: Any) -> str | None:
+def _is_transparent(kind: type[Tensor]) -> bool:
+    """Whether an argument of this type leaves a call, and its result's type, as they are."""
+    return kind is Tensor or kind.__torch_function__ is _NO_HANDLER or is_causal_bias(kind)
+
+
+def _obstacle(subclasses: list[type[Tensor]]) -> str | None:
     """Why a call must stay as it was written, if it must."""
-    for kind in types:
+    for kind in subclasses:
         if getattr(kind.__torch_function__, "__func__", None) is not _PLAIN_HANDLER:
             return f"as {kind.__name__} has its own __torch_function__"
     if torch.jit.is_tracing() or torch.compiler.is_exporting():

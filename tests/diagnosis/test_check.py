@@ -125,7 +125,8 @@ def test_a_faulty_function_deep_in_a_model_is_named(fault):
     result = maml.check(resnet(Apply(FAULTY[fault])), F.cross_entropy, strokes())
     assert not result.ok
     assert not result
-    assert result.policy.status == result.stock.status == "wrong"
+    assert result.stock.status == "wrong"
+    assert result.policy.status == ("raises" if fault == "once differentiable" else "wrong")
     assert result.policy.layers == result.stock.layers == ("3.1.2",)
     assert "at fault: 3.1.2 (Apply)" in str(result)
     assert "first derivative" not in str(result)
