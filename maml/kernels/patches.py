@@ -3,6 +3,7 @@
 Axes in comments: N samples, G groups, C and O channels in and out per group, P pixels, K kernel taps.
 """
 
+from functools import lru_cache
 from itertools import product
 from math import prod
 from types import EllipsisType
@@ -10,15 +11,38 @@ from types import EllipsisType
 import torch
 from torch import Tensor
 
-from maml.kernels.pieces import in_pieces
-from maml.kernels.shape import ConvShape, Direction
+from maml.kernels.pieces import Index, in_pieces
+from maml.kernels.shape import ConvShape, Direction, untransposed
 
 # The most that a native kernel holds besides its operands and result (or one patch, if that is more).
 SCRATCH_BYTES = 32 * 2**20
 
 
 def convolve(shape: ConvShape, direction: Direction, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-    return in_pieces(convolve_piece, positions_that_fit(shape), shape, direction, a, b, bias)
+    shape, direction, a, b = untransposed(shape, direction, a, b)
+    live, taps = without_dead_taps(shape)
+    b = b if live == shape or direction == "weight_gradient" else b[taps]
+    result = in_pieces(convolve_piece, positions_that_fit(live), live, direction, a, b, bias)
+    if live == shape or direction != "weight_gradient":
+        return result
+    whole = shape.empty(shape.weight).zero_()
+    whole[taps] = result
+    return whole
+
+
+@lru_cache(maxsize=4096)
+def without_dead_taps(shape: ConvShape) -> tuple[ConvShape, Index]:
+    """Leave out taps that only ever meet padding, as eight of nine do on a 1x1 image. Not for transposed."""
+    taps, padding = [], []
+    axes = zip(shape.input[2:], shape.output[2:], shape.kernel, shape.padding, strict=True)
+    for (size, out, kernel, before), stride, dilation in zip(axes, shape.stride, shape.dilation, strict=True):
+        last = min(kernel - 1, (size - 1 + before) // dilation)
+        first = min(last, max(0, before - (out - 1) * stride) // dilation)
+        taps.append(slice(first, last + 1))
+        padding.append(before - first * dilation)
+    weight = (*shape.weight[:2], *(span.stop - span.start for span in taps))
+    live = shape if weight == shape.weight else shape._replace(weight=weight, padding=tuple(padding))
+    return live, (slice(None), slice(None), *taps)
 
 
 def positions_that_fit(shape: ConvShape) -> int:

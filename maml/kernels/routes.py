@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import Tensor
 
-from maml.kernels import patches, vendor
+from maml.kernels import gather, patches, vendor
 from maml.kernels.pieces import PieceKernel, count_positions, in_pieces
 from maml.kernels.shape import ConvShape, Direction
 
@@ -34,24 +34,14 @@ VENDOR = Kernel("vendor", "cudnn", vendor.as_given, vendor.library)
 CHANNELS_FIRST = _on_copies("channels-first", channels_last=False)
 CHANNELS_LAST = _on_copies("channels-last", channels_last=True)
 PATCHES = Kernel("patches", "native", patches.convolve, lambda shape: "patches times a matrix")
+GATHER = Kernel("gather", "native", gather.convolve, lambda shape: "gathered rows times a matrix")
 
 
 def kernels_for(shape: ConvShape, direction: Direction) -> list[Kernel]:
     """Every kernel that can serve the call: by route, and within a route the likeliest first."""
     copies = [CHANNELS_FIRST] if shape.rank == 1 else [CHANNELS_FIRST, CHANNELS_LAST]
-    return [VENDOR, *(reversed(copies) if shape.channels_last else copies), PATCHES]
-
-
-def first_choice(shape: ConvShape, direction: Direction) -> tuple[Kernel, str]:
-    """The kernel that `auto` starts from, and the rule that picked it."""
-    # ATen's own kernels unfold a whole sample at once, whatever its size.
-    large = count_positions(shape) // shape.input[0] > patches.positions_that_fit(shape)
-    if large and vendor.library(shape).startswith("ATen Slow"):
-        return PATCHES, "no vendor kernel, and a large sample"
-    # oneDNN pads channels to blocks of 8 or 16, and loses digits in a sum over millions of pixels.
-    if large and max(shape.input[1], shape.output[1]) <= 4 and vendor.library(shape) == "oneDNN":
-        return PATCHES, "few channels, and a large sample"
-    return VENDOR, "vendor library first"
+    native = [GATHER, PATCHES] if gather.suits(shape) else [PATCHES]
+    return [VENDOR, *(reversed(copies) if shape.channels_last else copies), *native]
 
 
 def kernels_in_pieces(shape: ConvShape) -> Iterator[Kernel]:

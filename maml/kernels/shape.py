@@ -102,13 +102,19 @@ def is_channels_last(size: Sequence[int], strides: Sequence[int]) -> bool:
     return True
 
 
+def mirrored(shape: ConvShape, direction: Direction) -> tuple[ConvShape, Direction]:
+    """The same work as an ordinary convolution: a transposed one has input and output exchanged."""
+    if not shape.transposed:
+        return shape, direction
+    mirror = shape._replace(input=shape.output, output=shape.input, transposed=False)
+    if direction == "weight_gradient":
+        return mirror, direction
+    return mirror, "input_gradient" if direction == "forward" else "forward"
+
+
 def untransposed(
     shape: ConvShape, direction: Direction, a: Tensor, b: Tensor
 ) -> tuple[ConvShape, Direction, Tensor, Tensor]:
-    """The same call on an ordinary convolution: a transposed one has input and output exchanged."""
-    if not shape.transposed:
-        return shape, direction, a, b
-    mirror = shape._replace(input=shape.output, output=shape.input, transposed=False)
-    if direction == "weight_gradient":
-        return mirror, direction, b, a
-    return mirror, "input_gradient" if direction == "forward" else "forward", a, b
+    """`mirrored`, with the operands in their new order."""
+    exchanged = shape.transposed and direction == "weight_gradient"
+    return *mirrored(shape, direction), *((b, a) if exchanged else (a, b))

@@ -111,6 +111,13 @@ def chooser_of(policy: Policy) -> Chooser:
     return policy._router
 
 
+def scratch_copy(policy: Policy) -> Policy:
+    """The same route and pins, for a trial that should neither show in the report nor warn twice."""
+    copy = Policy(policy.route, pins=policy._router.pins, deterministic=True)
+    copy._router.quiet = True
+    return copy
+
+
 def plan_of(policy: Policy) -> dict[str, Any]:
     """What `policy` has learnt, in plain values."""
     return plan.encode(plan.Plan(policy.route, list(policy._router.pins), policy._router.sites()))

@@ -7,7 +7,8 @@ from time import perf_counter
 from torch import Tensor
 
 from maml.kernels.refusals import Refusal
-from maml.kernels.routes import first_choice, kernels_for
+from maml.kernels.routes import kernels_for
+from maml.kernels.rules import first_choice
 from maml.kernels.settings import read_settings
 from maml.kernels.shape import ConvShape, Direction
 from maml.policy import fallback, tuning
@@ -29,6 +30,7 @@ class Router:
 
     def __init__(self, route: str, pins: tuple[Pin, ...], deterministic: bool) -> None:
         self.route, self.pins, self.deterministic = route, pins, deterministic
+        self.quiet = False
         self._sites: dict[Key, Site] = {}
         self._ledger = Ledger()
         self._tuning_seconds = 0.0
@@ -58,7 +60,7 @@ class Router:
     def note(self, subject: str, remark: str, *, warn: bool = False) -> None:
         self._ledger.note(subject, remark)
         if warn:
-            self._ledger.warn_once((subject, remark), f"{subject}: {remark}")
+            self._warn_once((subject, remark), f"{subject}: {remark}")
 
     def report(self) -> Report:
         return self._ledger.report(self.route, self.sites())
@@ -73,6 +75,10 @@ class Router:
             if not self._new_site(site.key).forced:
                 site.settled |= self.deterministic or site.key.settings.deterministic
                 self._keep(site)
+
+    def _warn_once(self, topic: object, message: str) -> None:
+        if not self.quiet:
+            self._ledger.warn_once(topic, message)
 
     def _new_site(self, key: Key) -> Site:
         shape, direction, settings = key
@@ -127,7 +133,7 @@ class Router:
             site.kernel = next((r.kernel for r in refusals if r.kind is not Refusal.UNSUPPORTED), kernel)
             site.reason, site.fallback = reason, True
         self._ledger.count(site, kernel, reason, perf_counter() - start, fallback=True)
-        self._ledger.warn_once(
+        self._warn_once(
             shape,
             f"The {first.kernel.route} route refused the {direction} of {shape}, so the {kernel.route} route "
             f"({kernel.describe(shape)}) ran it. The result is the same. It said: {first.text}",

@@ -12,10 +12,9 @@ from maml.kernels.shape import ConvShape
 from maml.policy.fallback import refused
 from maml.policy.site import Operands, Site
 
-_ROUNDS = 3
 # A challenger must win by more than the clock's noise, and a hopeless one is not timed again.
 _MARGIN = 0.95
-_HOPELESS = 1.5
+_HOPELESS = (3.0, 1.5, 1.2, 1.2, 1.0)  # After each round.
 
 
 def can_measure(shape: ConvShape, result: Tensor) -> bool:
@@ -126,12 +125,12 @@ def _tolerance(shape: ConvShape) -> float:
 def _race(site: Site, kernels: list[Kernel], operands: Operands) -> dict[Kernel, float]:
     """Each kernel's best time, over interleaved rounds."""
     device, best = site.key.shape.device, dict[Kernel, float]()
-    for _ in range(_ROUNDS):
+    for hopeless in _HOPELESS:
         for kernel in kernels:
             start = _now(device)
             if _attempt(site, kernel, operands) is not None:
                 best[kernel] = min(best.get(kernel, float("inf")), _now(device) - start)
-        kernels = [kernel for kernel in best if best[kernel] <= _HOPELESS * min(best.values())]
+        kernels = [kernel for kernel in best if best[kernel] <= hopeless * min(best.values())]
         if len(kernels) < 2:
             break
     return best

@@ -9,7 +9,7 @@ from maml import KernelError, Policy, PolicyWarning
 from maml.diagnosis.founding import CASES
 from maml.diagnosis.trial import TOLERANCE, reference, relative_errors
 from maml.kernels import patches
-from maml.kernels.routes import first_choice
+from maml.kernels.rules import first_choice
 from tests.support.conv_case import ROUTES, ConvCase
 from tests.support.dispatch import Recorder, has_onednn
 from tests.support.refusing import refusing
