@@ -45,6 +45,10 @@ class TaskAxis(TorchFunctionMode):
                 return result
         return func(*args, **kwargs)
 
+    def finish(self, tree: Any) -> Any:
+        """Pass what the model returned through this before leaving the mode."""
+        return tree
+
     def check_views(self) -> None:
         if any(torch_private.version(tensor) != version for tensor, version in self._false_views):
             raise NotBatchable(

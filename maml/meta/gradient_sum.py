@@ -3,12 +3,16 @@
 Until then nothing of the caller's has changed, so a batch can fail and be run again.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from maml.functional.trees import map_tensors
+from maml.functional.weights import Tensors
 
 
 class GradientSum:
@@ -27,18 +31,36 @@ class GradientSum:
         self._originals[leaf] = tensor
         return leaf
 
-    def add(self, loss: Tensor) -> None:
-        leaves = _leaves(loss)
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        before = self._sums.copy()
+        try:
+            yield
+        except BaseException:
+            self._sums = before
+            raise
+
+    def add(self, outputs: Tensors, gradients: Tensors, inputs: Tensors) -> Tensors:
+        """Send `gradients` back from `outputs`. What reaches the leaves `inputs` is returned, not added."""
+        names = [name for name in gradients if outputs[name].requires_grad]
+        leaves = _leaves([outputs[name] for name in names])
         if not leaves:
-            return
+            return {}
+        ours = set(inputs.values())
         # Other leaves come in through a closure, perhaps with a graph that the next batch needs too.
-        closed_over = any(leaf not in self._originals for leaf in leaves)
-        gradients = torch.autograd.grad(loss, leaves, retain_graph=closed_over, allow_unused=True)
-        self._sums |= {
-            leaf: self._sums[leaf] + gradient if leaf in self._sums else gradient
-            for leaf, gradient in zip(leaves, gradients, strict=True)
-            if gradient is not None
-        }
+        closed_over = any(leaf not in self._originals and leaf not in ours for leaf in leaves)
+        results = torch.autograd.grad(
+            [outputs[name] for name in names],
+            leaves,
+            [gradients[name] for name in names],
+            retain_graph=closed_over,
+            allow_unused=True,
+        )
+        reached = {leaf: result for leaf, result in zip(leaves, results, strict=True) if result is not None}
+        for leaf, result in reached.items():
+            if leaf not in ours:
+                self._sums[leaf] = self._sums[leaf] + result if leaf in self._sums else result
+        return {name: reached[leaf] for name, leaf in inputs.items() if leaf in reached}
 
     def deliver(self, parameters: list[Tensor]) -> None:
         """Like `backward()`. Those of the stand-ins `parameters` that were not used get zeros."""
@@ -53,10 +75,10 @@ class GradientSum:
             leaf.grad = (torch.zeros_like(leaf) if leaf.grad is None else leaf.grad).add_(sums[leaf])
 
 
-def _leaves(loss: Tensor) -> list[Tensor]:
-    """Every tensor whose `.grad` `loss.backward()` would reach."""
-    leaves, seen = [], {None, loss.grad_fn}
-    stack: list[Any] = [] if loss.grad_fn is None else [loss.grad_fn]
+def _leaves(outputs: list[Tensor]) -> list[Tensor]:
+    """Every tensor whose `.grad` a backward pass from `outputs` would reach."""
+    stack: list[Any] = list(dict.fromkeys(get_gradient_edge(output).node for output in outputs))
+    leaves, seen = [], {None, *stack}
     while stack:
         node = stack.pop()
         edges = node.next_functions

@@ -10,6 +10,7 @@ from maml.functional.objective import Loss, evaluate
 from maml.functional.trees import is_constant, map_tensors, split_tensors
 from maml.functional.weights import Rebindable, Tensors
 from maml.meta.folding import NotBatchable, TaskAxis
+from maml.meta.lookahead import Lookahead
 from maml.meta.task_list import Batches
 from maml.torch_private import tree_flatten
 
@@ -28,6 +29,9 @@ class Learner(Protocol):
 
     def task_buffers(self) -> Tensors:
         """A copy of each buffer as it stands."""
+
+    def buffers_have_graph(self) -> bool:
+        """Whether the model has stored a differentiable value for its next call."""
 
     def fork(self) -> "Learner":
         """The same tasks with a copy of the buffers, for a pass that must not move them."""
@@ -57,6 +61,9 @@ class OneTask:
     def task_buffers(self) -> Tensors:
         return {name: buffer.detach().unsqueeze(0) for name, buffer in _copies(self._buffers).items()}
 
+    def buffers_have_graph(self) -> bool:
+        return any(buffer.requires_grad for buffer in self._buffers.values())
+
     def fork(self) -> "OneTask":
         fork = copy(self)
         fork._buffers = _copies(self._buffers)
@@ -66,8 +73,9 @@ class OneTask:
 class ManyTasks:
     """Weights and data with a leading task axis, through `maml.meta.folding`."""
 
-    def __init__(self, model: Rebindable, shared: Tensors, tasks: list[int]) -> None:
+    def __init__(self, model: Rebindable, shared: Tensors, tasks: list[int], *, look_ahead: bool) -> None:
         self._model, self._shared, self._tasks = model, shared, tasks
+        self._mode = Lookahead if look_ahead else TaskAxis
         # Layers in training mode may write each task's statistics; counters and constants stay common.
         self._common = model.copy_buffers()
         own = [
@@ -101,12 +109,13 @@ class ManyTasks:
         ) -> tuple[Tensor, list[Tensor], Tensors]:
             nonlocal rebuild_outputs
             buffers = self._common | own
-            with TaskAxis(len(self._tasks)) as axis:
+            with self._mode(len(self._tasks)) as axis:
                 loss, outputs = model.run(
                     self._shared | weights,
                     buffers,
                     lambda: evaluate(model.model, loss_fn, rebuild_data(tensors)),
                 )
+                loss, outputs, buffers = axis.finish((loss, outputs, buffers))
             axis.check_views()
             self._common = {name: buffers[name] for name in self._common}
             if any(map(axis.is_mapped, self._common.values())):
@@ -127,6 +136,9 @@ class ManyTasks:
     def task_buffers(self) -> Tensors:
         common = {name: b.expand(len(self._tasks), *b.shape) for name, b in _copies(self._common).items()}
         return map_tensors(Tensor.detach, common | _copies(self._own))
+
+    def buffers_have_graph(self) -> bool:
+        return any(buffer.requires_grad for buffer in (self._common | self._own).values())
 
     def fork(self) -> "ManyTasks":
         fork = copy(self)

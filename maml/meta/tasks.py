@@ -1,22 +1,24 @@
 """The meta-gradient of many tasks, and their evaluation."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from maml.errors import UserError
 from maml.functional.grad_mode import recordable, recording
-from maml.functional.objective import Loss, Objective
+from maml.functional.objective import Loss
 from maml.functional.trees import map_tensors
 from maml.functional.weights import Rebindable, Tensors
+from maml.meta.budget import Limits
 from maml.meta.gradient_sum import GradientSum
 from maml.meta.inner_loop import InnerLoop, LearningRate, plan_inner_loop
 from maml.meta.learners import Learner
+from maml.meta.problem import Problem
 from maml.meta.result import MetaResult, Outcome, gather
 from maml.meta.schedule import run_tasks
-from maml.meta.task_list import Batches, group_equal_shapes, read_batches
+from maml.meta.task_list import read_batches
+from maml.meta.unroll import backward_through_steps
 from maml.policy.policy import Policy
 
 __all__ = ["MetaResult", "meta_backward", "meta_evaluate"]
@@ -34,6 +36,7 @@ def meta_backward(
     query_loss_fn: Loss | None = None,
     update_buffers: bool = False,
     tasks_per_batch: int | None = None,
+    memory_budget: float | None = None,
 ) -> MetaResult:
     """Adapt to each task's support set, and add the gradient of the mean query loss to `.grad`.
 
@@ -56,6 +59,8 @@ def meta_backward(
         update_buffers: Move running statistics once, to their mean over the tasks after the first
             forward pass (the support set at the model's own weights).
         tasks_per_batch: The most tasks per kernel call. By default it is chosen for the model.
+        memory_budget: Bytes for the tasks in flight. It sets how many are batched, and how many inner
+            steps are recomputed on the way back. By default 512 MiB on a CPU, and a third of a GPU.
 
     Example:
         >>> model, xs, ys = nn.Linear(3, 1), torch.randn(4, 10, 3), torch.randn(4, 10, 1)
@@ -67,19 +72,15 @@ def meta_backward(
         rebindable, total = Rebindable(model), GradientSum()
         loop = plan_inner_loop(rebindable, steps, lr, 1 if first_order else 2)
         parameters, rates, support, query = total.detach((rebindable.trainable, loop.rates, support, query))
-        problem = _problem(replace(loop, rates=rates), parameters, loss_fn, support, query_loss_fn, query)
+        loop = replace(loop, rates=rates)
+        problem = _problem(rebindable, loop, parameters, loss_fn, support, query_loss_fn, query)
+        problem = replace(problem, keep_buffers=update_buffers)
 
-        def work(learner: Learner) -> Outcome:
-            losses, outcome = _solve(problem, learner, every_step=False, keep_buffers=update_buffers)
-            if not losses.requires_grad:
-                raise UserError(
-                    "The query loss does not depend on anything that requires grad. "
-                    "Look for detach(), no_grad() or argmax in the model and the loss."
-                )
-            total.add(losses.sum() / problem.support.count)
-            return outcome
+        def work(learner: Learner, kept: int) -> Outcome:
+            with total.all_or_nothing():
+                return backward_through_steps(problem, learner, kept, total)
 
-        outcomes = _run(rebindable, problem, work, tasks_per_batch)
+        outcomes = run_tasks(problem, Limits(memory_budget, tasks_per_batch), work)
         total.deliver(list(parameters.values()))
     if update_buffers:
         _update_buffers(rebindable, [outcome.buffers for _, outcome in outcomes])
@@ -96,6 +97,7 @@ def meta_evaluate(
     lr: LearningRate = 0.4,
     query_loss_fn: Loss | None = None,
     tasks_per_batch: int | None = None,
+    memory_budget: float | None = None,
 ) -> MetaResult:
     """Adapt to each task, and score its query set before adapting and after every step.
 
@@ -106,74 +108,33 @@ def meta_evaluate(
         loop = plan_inner_loop(rebindable, steps, lr, 0)
         parameters = {name: p.detach().requires_grad_() for name, p in rebindable.trainable.items()}
         support, query = map_tensors(Tensor.detach, (support, query))
-        problem = _problem(loop, parameters, loss_fn, support, query_loss_fn, query)
+        problem = _problem(rebindable, loop, parameters, loss_fn, support, query_loss_fn, query)
 
-        def work(learner: Learner) -> Outcome:
-            return _solve(problem, learner, every_step=True, keep_buffers=False)[1]
+        def work(learner: Learner, kept: int) -> Outcome:
+            outcome, weights = Outcome(), problem.start(learner)
+            for _ in range(loop.steps):
+                problem.score(learner.fork(), weights, outcome)
+                weights = problem.step(learner, weights, outcome)
+            problem.score(learner, weights, outcome)
+            return outcome
 
-        outcomes = _run(rebindable, problem, work, tasks_per_batch)
+        outcomes = run_tasks(problem, Limits(memory_budget, tasks_per_batch), work)
     return gather(outcomes, listed=problem.query.listed is not None)
 
 
-@dataclass(frozen=True)
-class _Problem:
-    loop: InnerLoop
-    parameters: Tensors
-    loss_fn: Loss
-    support: Batches
-    query_loss_fn: Loss
-    query: Batches
-
-
 def _problem(
-    loop: InnerLoop, parameters: Tensors, loss_fn: Loss, support: Any, query_loss_fn: Loss | None, query: Any
-) -> _Problem:
+    model: Rebindable,
+    loop: InnerLoop,
+    parameters: Tensors,
+    loss_fn: Loss,
+    support: Any,
+    query_loss_fn: Loss | None,
+    query: Any,
+) -> Problem:
     query_loss_fn = loss_fn if query_loss_fn is None else query_loss_fn
     support = read_batches(recordable(support), loss_fn, "support")
     query = read_batches(recordable(query), query_loss_fn, "query")
-    return _Problem(loop, parameters, loss_fn, support, query_loss_fn, query)
-
-
-def _run(
-    model: Rebindable, problem: _Problem, work: Any, limit: int | None
-) -> list[tuple[list[int], Outcome]]:
-    if limit is not None and (isinstance(limit, bool) or not isinstance(limit, int) or limit < 1):
-        raise UserError(f"tasks_per_batch must be a whole number, 1 or more, not {limit!r}.")
-    return [
-        done
-        for tasks in group_equal_shapes(problem.support, problem.query)
-        for done in run_tasks(model, problem.parameters, tasks, limit or 16, work)
-    ]
-
-
-def _solve(
-    problem: _Problem, learner: Learner, *, every_step: bool, keep_buffers: bool
-) -> tuple[Tensor, Outcome]:
-    """Adapt the learner's tasks. Gives their final query losses, with the graph that the order asks for."""
-    loop, outcome = problem.loop, Outcome()
-    support, query = learner.select(problem.support), learner.select(problem.query)
-
-    def evaluate(learner: Learner, weights: Tensors, loss_fn: Loss, data: Any) -> tuple[Tensor, Any]:
-        result = learner.evaluate(weights, loss_fn, data)
-        if keep_buffers and not outcome.buffers:
-            outcome.buffers = learner.task_buffers()
-        return result
-
-    def score(learner: Learner, weights: Tensors) -> Tensor:
-        # An Objective may differentiate the model itself, as a gradient penalty does.
-        with torch.set_grad_enabled(loop.order > 0 or isinstance(problem.query_loss_fn, Objective)):
-            losses, outputs = evaluate(learner, weights, problem.query_loss_fn, query)
-        outcome.query_losses.append(losses.detach())
-        outcome.query_outputs.append(outputs)
-        return losses
-
-    weights = {name: learner.spread(name, problem.parameters[name]) for name in loop.rates}
-    for _ in range(loop.steps):
-        if every_step:
-            score(learner.fork(), weights)
-        weights, losses = loop.step(lambda at: evaluate(learner, at, problem.loss_fn, support)[0], weights)
-        outcome.support_losses.append(losses)
-    return score(learner, weights), outcome
+    return Problem(model, loop, parameters, loss_fn, support, query_loss_fn, query)
 
 
 def _update_buffers(model: Rebindable, parts: list[Tensors]) -> None:

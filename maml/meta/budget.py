@@ -1,0 +1,75 @@
+"""From a memory budget to the number of tasks per kernel call, and of inner steps that keep their graph."""
+
+from dataclasses import dataclass
+from numbers import Real
+
+import torch
+
+from maml.errors import UserError
+from maml.meta.footprint import Footprint
+from maml.meta.inner_loop import InnerLoop
+
+CPU_BUDGET = 512 * 2**20
+# By default a CPU batches only as many tasks as its caches and its allocator's free lists hold.
+CPU_BATCH = 256 * 2**20
+# For a model that could not be measured.
+_UNMEASURED_TASKS = 8
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the user asked for."""
+
+    memory_budget: float | None = None
+    tasks_per_batch: int | None = None
+
+    def __post_init__(self) -> None:
+        tasks, budget = self.tasks_per_batch, self.memory_budget
+        if tasks is not None and (isinstance(tasks, bool) or not isinstance(tasks, int) or tasks < 1):
+            raise UserError(f"tasks_per_batch must be a whole number, 1 or more, not {tasks!r}.")
+        if budget is not None and (
+            isinstance(budget, bool) or not isinstance(budget, Real) or not budget > 0
+        ):
+            raise UserError(f"memory_budget must be a number of bytes above 0, such as 2e9, not {budget!r}.")
+
+
+@dataclass(frozen=True)
+class Plan:
+    tasks: int
+    # How many of the last inner steps keep their graph. The others are recomputed.
+    kept: int
+
+    def smaller(self) -> "Plan | None":
+        if self.tasks > 1:
+            return Plan((self.tasks + 1) // 2, self.kept)
+        return Plan(1, self.kept // 2) if self.kept else None
+
+
+def choose_plan(
+    footprint: Footprint | None, loop: InnerLoop, limits: Limits, device: torch.device, tasks: int
+) -> Plan:
+    if footprint is None:
+        return Plan(min(tasks, limits.tasks_per_batch or _UNMEASURED_TASKS), loop.steps)
+    budget = limits.memory_budget or _default_budget(device)
+    if footprint.squeezed is not None:
+        budget = min(budget, footprint.squeezed[0])
+    kept = loop.steps
+    # Recomputing costs time, and a smaller batch costs less, so one task comes first.
+    while loop.order == 2 and kept and footprint.bytes(loop.steps, kept) > budget:
+        kept -= 1
+    if limits == Limits() and device.type == "cpu":
+        budget = min(budget, CPU_BATCH)
+    fit = min(tasks, budget / task_bytes(footprint, loop, kept))
+    return Plan(max(1, min(int(fit), limits.tasks_per_batch or tasks)), kept)
+
+
+def task_bytes(footprint: Footprint, loop: InnerLoop, kept: int) -> int:
+    # Below second order, a step's graph is gone before the next one is made.
+    return max(1, footprint.bytes(loop.steps, kept) if loop.order == 2 else footprint.bytes(1, 0))
+
+
+def _default_budget(device: torch.device) -> int:
+    if device.type == "cuda":
+        # Of the total and not of what is free, so that the same call always makes the same batches.
+        return int(torch.cuda.get_device_properties(device).total_memory) // 3
+    return CPU_BUDGET
