@@ -1,45 +1,69 @@
-"""Time this library beside its peers, and print a Markdown table per workload."""
+"""Time this library beside its peers, and print Markdown tables."""
 
 import argparse
 
 import torch
 
-from benchmarks import meta_workloads
-from benchmarks.measure import Measurement, measure
-from benchmarks.workload import OURS
-from maml.tables import markdown_table
+from benchmarks import tables
+from benchmarks.catalogue import SCALED, WORKLOADS
+from benchmarks.measure import Measurement, check, interleaved, measure, warm
+from benchmarks.memory import peak_bytes
+from benchmarks.workload import FORCED, OURS, Setting
 
-WORKLOADS = {workload.name: workload for workload in meta_workloads.WORKLOADS}
+GROWTH = "growth"
 
 
-def table(results: dict[str, Measurement]) -> str:
-    peers = {name: result for name, result in results.items() if name != OURS and result.correct}
-    fastest = min(peers, key=lambda name: peers[name].median)
-    rows = [
-        [
-            name,
-            f"{result.median * 1e3:.0f} ± {result.spread * 1e3:.0f}",
-            f"{peers[fastest].median / result.median:.2f}x",
-            f"{result.error:.0e}" + ("" if result.correct else " (wrong)"),
-        ]
-        for name, result in results.items()
-    ]
-    columns = ["contender", "ms", f"speed against {fastest}", "gradient error"]
-    return markdown_table(columns, rows)
+def compare(name: str, args: argparse.Namespace) -> tuple[tables.Results, float]:
+    names = [contender for contender in WORKLOADS[name].contenders if args.routes or contender not in FORCED]
+    results, floor = measure(WORKLOADS[name], names, args.device, args.rounds)
+    for contender, result in results.items():
+        if args.memory and contender not in FORCED:
+            result.peak_bytes = peak_bytes(name, contender, args.device)
+    print(f"\n{name}\n\n{tables.contenders(results)}", flush=True)
+    if wrong := [ours for ours in (OURS, *FORCED) if ours in results and not results[ours].correct]:
+        raise SystemExit(f"On {name}, the gradient of {wrong[0]} is wrong.")
+    return results, floor
+
+
+def grow(args: argparse.Namespace) -> None:
+    results: dict[str, Measurement] = {}
+    steps = {}
+    for workload in (WORKLOADS["mini-imagenet"], *SCALED.values()):
+        results[workload.name] = check(workload, [OURS], args.device)[OURS]
+        if not results[workload.name].correct:
+            raise SystemExit(f"On {workload.name}, the gradient of {OURS} is wrong.")
+        steps[workload.name] = workload.contenders[OURS](Setting(args.device))
+        warm(steps[workload.name], args.device)
+    for name, seconds in interleaved(steps, args.device, min(args.rounds, 3)).items():
+        results[name].seconds = seconds
+        results[name].peak_bytes = peak_bytes(name, OURS, args.device) if args.memory else None
+    print(f"\n{GROWTH}\n\n{tables.growth(results)}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), metavar="WORKLOAD")
+    names = [*WORKLOADS, GROWTH]
+    parser.add_argument(
+        "--only", nargs="+", choices=names, default=names, metavar="NAME", help=", ".join(names)
+    )
     parser.add_argument("--rounds", type=int, default=9, help="timed runs of each contender (default: 9)")
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--no-memory", dest="memory", action="store_false", help="skip peak memory")
+    parser.add_argument("--no-routes", dest="routes", action="store_false", help="skip the forced routes")
     args = parser.parse_args()
+    args.rounds = max(2, args.rounds)
     print(f"torch {torch.__version__}, {args.device}, {torch.get_num_threads()} threads")
+    done = {}
     for name in args.only:
-        results = measure(WORKLOADS[name], torch.device(args.device), max(2, args.rounds))
-        print(f"\n{name}\n\n{table(results)}", flush=True)
-        if not results[OURS].correct:
-            raise SystemExit(f"{OURS} gave a wrong gradient on {name}.")
+        try:
+            if name == GROWTH:
+                grow(args)
+            else:
+                done[name] = compare(name, args)
+        except ImportError as error:
+            print(f"Skipping {name} ({error})")
+    if done:
+        print(f"\nsummary\n\n{tables.summary(done)}")
 
 
 if __name__ == "__main__":

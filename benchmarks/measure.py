@@ -1,26 +1,34 @@
 """Check each contender's gradient, then time them all in turn."""
 
 import statistics
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from time import perf_counter
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.workload import PLAIN, Setting, Step, Workload
+from benchmarks.workload import PLAIN, Setting, Workload
 
-TOLERANCE = 1e-8
+EXACT = 1e-8
+# In float32 one flipped ReLU or pooling tie parts two right answers by a few percent.
+ROUGH = 0.1
+_WARM_SECONDS = 3.0
+_WARM_RUNS = 25
 
 
 @dataclass
 class Measurement:
-    # Relative to plain PyTorch in float64: in float32, one flipped ReLU parts two right answers.
-    error: float
+    # Relative to plain PyTorch: on a small problem in float64, and on the timed one in float32.
+    exact_error: float
+    rough_error: float = 0.0
     seconds: list[float] = field(default_factory=list)
+    peak_bytes: int | None = None
 
     @property
     def correct(self) -> bool:
-        return self.error < TOLERANCE
+        return self.exact_error < EXACT and self.rough_error < ROUGH
 
     @property
     def median(self) -> float:
@@ -33,35 +41,72 @@ class Measurement:
         return (high - low) / 2
 
 
-def check(workload: Workload, device: torch.device) -> dict[str, Measurement]:
-    """The error of each contender that is installed."""
+def check(workload: Workload, names: Iterable[str], device: torch.device) -> dict[str, Measurement]:
+    """The float64 error of each contender that is installed."""
     setting = Setting(device, torch.float64, small=True)
-    reference = _flat(workload.contenders[PLAIN](setting)())
+    reference = workload.peers[PLAIN](setting)()
     results = {}
-    for name, build in workload.contenders.items():
+    for name in names:
         try:
-            gradient = _flat(build(setting)())
+            results[name] = Measurement(_error(workload.contenders[name](setting)(), reference))
         except ImportError as error:
             print(f"{workload.name}: skipping {name} ({error})")
-        else:
-            results[name] = Measurement(float((gradient - reference).norm() / reference.norm()))
     return results
 
 
-def measure(workload: Workload, device: torch.device, rounds: int) -> dict[str, Measurement]:
-    results = check(workload, device)
+def measure(
+    workload: Workload, names: Iterable[str], device: torch.device, rounds: int
+) -> tuple[dict[str, Measurement], float]:
+    """The contenders' results, and the seconds of the convolution floor in the same rounds."""
+    results = check(workload, names, device)
     steps = {name: workload.contenders[name](Setting(device)) for name in results}
-    for step in steps.values():
-        step()
-    names = list(steps)
-    for turn in range(rounds):
-        # Interleaved, and each round starts with another, so that drift falls on all alike.
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            results[name].seconds.append(timed(steps[name], device))
-    return results
+    reference = steps[PLAIN]()
+    for name, step in steps.items():
+        warm(step, device)
+        results[name].rough_error = _error(step(), reference)
+    convolution, flops = _large_convolution(device)
+    seconds = interleaved({**steps, "floor": convolution}, device, rounds)
+    for name, result in results.items():
+        result.seconds = seconds[name]
+    return results, statistics.median(seconds["floor"]) * workload.flops() / flops
 
 
-def timed(step: Step, device: torch.device) -> float:
+def warm(step: Callable[[], object], device: torch.device) -> None:
+    """The same allowance for all: caches fill, and our policy measures its kernels."""
+    spent = 0.0
+    for _ in range(_WARM_RUNS):
+        spent += _timed(step, device)
+        if spent > _WARM_SECONDS:
+            break
+
+
+def interleaved(
+    steps: dict[str, Callable[[], object]], device: torch.device, rounds: int
+) -> dict[str, list[float]]:
+    """Each round has another order, so that drift and a neighbour's leavings fall on all alike."""
+    names, generator = list(steps), torch.Generator().manual_seed(0)
+    seconds: dict[str, list[float]] = {name: [] for name in names}
+    for _ in range(rounds):
+        for place in torch.randperm(len(names), generator=generator).tolist():
+            seconds[names[place]].append(_timed(steps[names[place]], device))
+    return seconds
+
+
+def _large_convolution(device: torch.device) -> tuple[Callable[[], object], float]:
+    """Well-shaped work for the vendor library, and its floating-point operations."""
+    samples, repeats = (256 if device.type == "cuda" else 16), 4
+    x = torch.randn(samples, 128, 28, 28, device=device).contiguous(memory_format=torch.channels_last)
+    w = torch.randn(128, 128, 3, 3, device=device).contiguous(memory_format=torch.channels_last)
+
+    def run() -> None:
+        for _ in range(repeats):
+            F.conv2d(x, w, padding=1)
+
+    run()
+    return run, 2.0 * repeats * x.numel() * w[0].numel()
+
+
+def _timed(step: Callable[[], object], device: torch.device) -> float:
     _wait(device)
     start = perf_counter()
     step()
@@ -74,5 +119,6 @@ def _wait(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def _flat(gradients: list[Tensor]) -> Tensor:
-    return torch.cat([gradient.detach().flatten() for gradient in gradients])
+def _error(gradients: list[Tensor], reference: list[Tensor]) -> float:
+    ours, theirs = (torch.cat([g.detach().flatten() for g in parts]) for parts in (gradients, reference))
+    return float((ours - theirs).norm() / theirs.norm())

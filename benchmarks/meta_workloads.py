@@ -1,7 +1,7 @@
 """One second-order meta-gradient of a Conv-4, by each library as its documentation shows."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 import maml
-from benchmarks.workload import OURS, PLAIN, Setting, Step, Workload, gradients_of, noise, seeded
+from benchmarks.workload import PLAIN, Setting, Step, Workload, convolution_flops, gradients_of, noise, seeded
 
 Batch = tuple[Tensor, Tensor]
 
@@ -46,6 +46,11 @@ class FewShot:
             tasks, 1 if setting.small else per_class
         )
         return noise(setting, *labels.shape, self.channels, self.size, self.size), labels
+
+    def flops(self) -> float:
+        images = (self.ways, self.channels, self.size, self.size)
+        support, query = (convolution_flops(self.network, images, *passes) for passes in ((4, 9), (2, 3)))
+        return self.tasks * (self.steps * support + self.queries * query)
 
 
 def ours(model: nn.Module, support: Batch, query: Batch, steps: int, lr: float) -> None:
@@ -108,8 +113,7 @@ def _build(problem: FewShot, method: Callable[..., None], setting: Setting) -> S
     return gradients_of(model, partial(method, model, support, query, problem.steps, problem.lr))
 
 
-METHODS = {
-    OURS: ours,
+PEERS = {
     PLAIN: plain,
     "higher": with_higher,
     "TorchOpt": with_torchopt,
@@ -117,8 +121,21 @@ METHODS = {
 }
 PROBLEMS = {
     "omniglot-5": FewShot(1, 28, 64, pool=False, ways=5, queries=1, tasks=32, steps=1, lr=0.4),
+    "omniglot-20": FewShot(1, 28, 64, pool=False, ways=20, queries=1, tasks=16, steps=5, lr=0.1),
+    "omniglot-pool": FewShot(1, 28, 64, pool=True, ways=5, queries=1, tasks=8, steps=5, lr=0.1),
+    "mini-imagenet": FewShot(3, 84, 32, pool=True, ways=5, queries=15, tasks=4, steps=5, lr=0.01),
 }
-WORKLOADS = [
-    Workload(name, {label: partial(_build, problem, method) for label, method in METHODS.items()})
-    for name, problem in PROBLEMS.items()
+
+
+def workload(name: str, problem: FewShot) -> Workload:
+    peers = {label: partial(_build, problem, method) for label, method in PEERS.items()}
+    return Workload(name, partial(_build, problem, ours), peers, problem.flops)
+
+
+WORKLOADS = [workload(name, problem) for name, problem in PROBLEMS.items()]
+# For the growth of memory and time.
+_BASE = PROBLEMS["mini-imagenet"]
+SCALED = [
+    workload("mini-imagenet-10x-tasks", replace(_BASE, tasks=10 * _BASE.tasks)),
+    workload("mini-imagenet-10x-steps", replace(_BASE, steps=10 * _BASE.steps)),
 ]

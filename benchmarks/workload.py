@@ -2,14 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
+
+import maml
 
 # One timed unit of work. It returns the gradient that it computed, one tensor per parameter.
 Step = Callable[[], list[Tensor]]
 OURS = "maml"
 PLAIN = "plain PyTorch"
+FORCED = {f"{OURS}, {route}": route for route in ("cudnn", "contiguous", "native")}
 
 
 @dataclass(frozen=True)
@@ -20,12 +24,33 @@ class Setting:
     small: bool = False
 
 
+Contender = Callable[[Setting], Step]
+
+
 @dataclass(frozen=True)
 class Workload:
     """Each contender builds its own copy of one seeded problem. A missing peer raises ImportError."""
 
     name: str
-    contenders: dict[str, Callable[[Setting], Step]]
+    ours: Contender
+    peers: dict[str, Contender]
+    # The floating-point operations of the convolutions that a step cannot do without.
+    flops: Callable[[], float]
+
+    @property
+    def contenders(self) -> dict[str, Contender]:
+        routes = {OURS: "auto", **FORCED}
+        return {name: partial(_under, route, self.ours) for name, route in routes.items()} | self.peers
+
+
+def _under(route: str, contender: Contender, setting: Setting) -> Step:
+    policy, step = maml.Policy(route), contender(setting)
+
+    def routed() -> list[Tensor]:
+        with policy:
+            return step()
+
+    return routed
 
 
 def seeded(build: Callable[[], nn.Module], setting: Setting) -> nn.Module:
@@ -45,3 +70,15 @@ def gradients_of(model: nn.Module, backward: Callable[[], object]) -> Step:
         return [torch.zeros_like(p) if p.grad is None else p.grad for p in model.parameters()]
 
     return step
+
+
+def convolution_flops(build: Callable[[], nn.Module], size: tuple[int, ...], first: int, later: int) -> float:
+    """For `later` forward-sized passes through each layer, or `first` where the input needs no gradient."""
+    flops: list[int] = []
+    with torch.device("meta"):
+        model = build()
+        for layer in model.modules():
+            if isinstance(layer, nn.Conv2d):
+                layer.register_forward_hook(lambda m, _, y: flops.append(2 * y.numel() * m.weight[0].numel()))
+        model(torch.empty(size))
+    return first * flops[0] + later * sum(flops[1:])

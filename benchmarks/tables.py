@@ -1,0 +1,74 @@
+"""The results as Markdown."""
+
+from benchmarks.measure import Measurement
+from benchmarks.workload import FORCED, OURS
+from maml.tables import markdown_table
+
+Results = dict[str, Measurement]
+
+
+def fastest_peer(results: Results) -> str:
+    peers = [name for name, result in results.items() if name not in (OURS, *FORCED) and result.correct]
+    return min(peers, key=lambda name: results[name].median)
+
+
+def contenders(results: Results) -> str:
+    peer = fastest_peer(results)
+    rows = [
+        [
+            name,
+            milliseconds(result),
+            f"{results[peer].median / result.median:.2f}x",
+            megabytes(result),
+            f"{result.exact_error:.0e}" + ("" if result.correct else " (wrong)"),
+            f"{result.rough_error:.0e}",
+        ]
+        for name, result in results.items()
+    ]
+    columns = ["contender", "ms", f"speed against {peer}", "peak MB", "float64 error", "float32 error"]
+    return markdown_table(columns, rows)
+
+
+def summary(workloads: dict[str, tuple[Results, float]]) -> str:
+    rows = []
+    for name, (results, floor) in workloads.items():
+        ours, peer = results[OURS], fastest_peer(results)
+        forced = [results[route].median for route in FORCED if route in results]
+        rows.append(
+            [
+                name,
+                milliseconds(ours),
+                f"{milliseconds(results[peer])} ({peer})",
+                f"{results[peer].median / ours.median:.2f}x",
+                f"{floor / ours.median:.0%}",
+                f"{ours.median / min(forced):.2f}" if forced else "-",
+                f"{megabytes(ours)} / {megabytes(results[peer])}",
+            ]
+        )
+    columns = ["workload", "maml, ms", "fastest correct peer, ms", "speed", "floor's share"]
+    return markdown_table([*columns, "auto over best forced", "peak MB, maml / peer"], rows)
+
+
+def growth(results: Results) -> str:
+    """Each row against the first."""
+    base = next(iter(results.values()))
+    rows = [
+        [
+            name,
+            milliseconds(result),
+            f"{result.median / base.median:.1f}x",
+            megabytes(result),
+            f"{result.peak_bytes / base.peak_bytes:.2f}x" if result.peak_bytes and base.peak_bytes else "-",
+        ]
+        for name, result in results.items()
+    ]
+    return markdown_table(["workload", "ms", "time", "peak MB", "memory"], rows)
+
+
+def milliseconds(result: Measurement) -> str:
+    digits = 1 if result.median < 0.05 else 0
+    return f"{result.median * 1e3:.{digits}f} ± {result.spread * 1e3:.{digits}f}"
+
+
+def megabytes(result: Measurement) -> str:
+    return "-" if result.peak_bytes is None else f"{result.peak_bytes / 1e6:.0f}"
