@@ -201,6 +201,59 @@ def checkpoint_frames() -> list[Any]:
     ]
 
 
+def checkpoint_call(frame: Any) -> tuple[Any, dict[str, Any]]:
+    """The block of a checkpoint's state, and its keywords: a dict that is new with each call."""
+    return _closed_over(frame.recompute_fn, "fn"), _closed_over(frame.recompute_fn, "kwargs")
+
+
+def starting_checkpoint() -> tuple[Any, tuple[Any, ...], dict[str, Any]] | None:
+    """The block, arguments and keywords of the non-reentrant checkpoint that is reading `Tensor.device`.
+
+    That is its last call that a mode can see before the block runs. Way out: None, and the block's
+    first operator stands for its start.
+    """
+    frame: Any = sys._getframe(2)
+    while frame is not None and frame.f_code.co_name == "__torch_function__":
+        frame = frame.f_back
+    if frame is None or frame.f_globals.get("__name__") != "torch.utils.checkpoint":
+        return None
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("torch.utils."):
+        if frame.f_code.co_name.startswith("_checkpoint_without_reentrant_generator"):
+            names = frame.f_locals
+            return (names["fn"], names["args"], names["kwargs"]) if "kwargs" in names else None
+        frame = frame.f_back
+    return None
+
+
+def functionally_called() -> list[Any]:
+    """The module of each `functional_call` that is running. Way out: none, beyond those a block names."""
+    code = getattr(getattr(torch.nn.utils.stateless, "_functional_call", None), "__code__", None)
+    found = []
+    frame: Any = sys._getframe()
+    while frame is not None:
+        if frame.f_code is code:
+            found.append(frame.f_locals.get("module"))
+        frame = frame.f_back
+    return found
+
+
+def tensor_tables(module: torch.nn.Module) -> tuple[Any, Any]:
+    """The tables of the module's own parameters and buffers. Way out: the error."""
+    return module._parameters, module._buffers
+
+
+def higher_weights(module: torch.nn.Module) -> list[list[Any]]:
+    """The lists from which a module of `higher` refills its parameters at each call. Way out: none."""
+    patched: Any = module
+    box = _closed_over(type(module).forward, "params_box") if hasattr(type(module), "_wrapped_name") else None
+    return [] if box is None else [box, patched.root._fast_params]
+
+
+def is_sharded(module: torch.nn.Module) -> bool:
+    """Whether FSDP swaps the module's parameters, also for a recomputation. Way out: no."""
+    return "_is_fsdp_managed_module" in vars(module)
+
+
 def replaying_operators() -> bool:
     """Whether a selective checkpoint is storing or replaying results. Way out: no."""
     try:

@@ -105,7 +105,7 @@ class Rebindable:
             guard = torch.autograd.graph.disable_saved_tensors_hooks(
                 "With this version of PyTorch, fast weights cannot follow activation checkpointing."
             )
-        recomputation.enter(capture)
+        recomputation.enter(capture, self._modules.values())
         try:
             with guard:
                 yield

@@ -11,9 +11,10 @@ from maml.ops.attention_calls import is_causal_bias
 from maml.ops.chooser import Chooser
 from maml.ops.substitutes import SUBSTITUTES
 from maml.policy.audit import BACKWARD_PASSES, audited
-from maml.policy.recomputation import bind_checkpoints
+from maml.policy.recomputation import bind_checkpoints, notice_start
 from maml.torch_private import functionalizing, maybe_checkpointing, transforms_active, tree_map
 
+_READ_DEVICE = Tensor.device.__get__  # type: ignore[attr-defined]
 _WATCHED = frozenset((*SUBSTITUTES, *BACKWARD_PASSES))
 _PLAIN_HANDLER = Tensor.__torch_function__.__func__  # type: ignore[attr-defined]
 _NO_HANDLER = torch.nn.Parameter.__torch_function__
@@ -32,7 +33,9 @@ class Interceptor(TorchFunctionMode):
             return func(*args, **kwargs)
         if maybe_checkpointing():
             bind_checkpoints()
-        if func in _WATCHED and self.chooser is not None:
+        if func == _READ_DEVICE:
+            notice_start()
+        elif func in _WATCHED and self.chooser is not None:
             if func in BACKWARD_PASSES:
                 return audited(self.chooser, func, args, kwargs)
             subclasses = [kind for kind in types if not _is_transparent(kind)]

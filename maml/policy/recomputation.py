@@ -6,41 +6,77 @@ that starts within the scope gets its own recomputing function wrapped. Nothing 
 """
 
 import threading
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
 from maml import torch_private
 from maml.errors import UserError
+from maml.policy.held_weights import HeldWeights, modules_behind, revisit
 
 Replay = Callable[[], AbstractContextManager[Any]]
 # Called as a checkpoint starts, with the block if the checkpoint is reentrant and otherwise with None.
 Capture = Callable[[Any], Replay]
 
 
-def enter(capture: Capture) -> None:
-    """Open a scope. A checkpoint that is already running is outside it, and will open it again itself."""
+def enter(capture: Capture, modules: Iterable[nn.Module] = ()) -> None:
+    """Open a scope, which looks after the weights of `modules` itself.
+
+    A checkpoint that is already running is outside it, and will open it again itself.
+    """
     if torch_private.maybe_checkpointing():
         bind_checkpoints()
-    _scopes.captures.append(capture)
+    _scopes.open.append((capture, modules))
 
 
 def leave() -> None:
-    _scopes.captures.pop()
+    _scopes.open.pop()
+    _scopes.starting = None
+
+
+def notice_start() -> None:
+    """Call this when a tensor's device is read. A block may swap weights before its first operator."""
+    call = torch_private.starting_checkpoint()
+    if call is not None and torch.is_grad_enabled():
+        block, args, keywords = call
+        if _scopes.starting is None or _scopes.starting[0] is not keywords:
+            _scopes.starting = keywords, _held_weights(block, *args, *keywords.values())
 
 
 def bind_checkpoints() -> None:
     """Tie the running checkpoints to the open scopes. Call this before a block's first operator runs."""
     for frame in torch_private.checkpoint_frames():
         if not isinstance(frame.recompute_fn, _Bound):
+            block, keywords = torch_private.checkpoint_call(frame)
             frame.recompute_fn = _Bound(frame.recompute_fn)
-            frame.recompute_fn.capture(None)
+            if _scopes.starting is not None and _scopes.starting[0] is keywords:
+                held, _scopes.starting = _scopes.starting[1], None
+            else:
+                held = _held_weights(block, keywords)
+            frame.recompute_fn.capture(None, partial(revisit, held))
     for context in torch_private.reentrant_checkpoints():
         if not isinstance(context.run_function, _Bound):
-            context.run_function = _Bound(context.run_function)
-            context.run_function.capture(context.run_function.function)
+            block = context.run_function
+            context.run_function = _Bound(block)
+            context.run_function.capture(block, partial(_refuse_if_swapped, block, _held_weights(block)))
+
+
+def _held_weights(*block_and_arguments: Any) -> list[HeldWeights]:
+    if not _scopes.open:
+        return []
+    looked_after = {module for _, modules in _scopes.open for module in modules}
+    modules = modules_behind([*block_and_arguments, *torch_private.functionally_called()])
+    return [HeldWeights(module) for module in modules if module not in looked_after]
+
+
+def _refuse_if_swapped(block: Any, held: list[HeldWeights]) -> AbstractContextManager[Any]:
+    if any(weights.swapped() for weights in held):
+        raise reentrant_error(block, {})
+    return nullcontext()
 
 
 def reentrant_error(block: Any, modules: Mapping[str, nn.Module]) -> UserError:
@@ -60,9 +96,9 @@ class _Bound:
         self.function = function
         self._replays: list[Replay] = []
 
-    def capture(self, reentrant: Any) -> None:
+    def capture(self, reentrant: Any, weights: Replay) -> None:
         # Only once this is in place: a capture's own operators come back to `bind_checkpoints`.
-        self._replays = [capture(reentrant) for capture in _scopes.captures]
+        self._replays = [weights, *(capture(reentrant) for capture, _ in _scopes.open)]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
@@ -73,7 +109,9 @@ class _Bound:
 
 class _Scopes(threading.local):
     def __init__(self) -> None:
-        self.captures: list[Capture] = []
+        self.open: list[tuple[Capture, Iterable[nn.Module]]] = []
+        # The keywords and weights of a checkpoint whose block is about to run.
+        self.starting: tuple[dict[str, Any], list[HeldWeights]] | None = None
 
 
 _scopes = _Scopes()

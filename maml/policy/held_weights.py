@@ -1,0 +1,138 @@
+"""Remember which tensors some modules hold as a checkpoint starts, and hand them back for its recomputation.
+
+Users swap weights in many ways: `functional_call`, writing to `_parameters`, plain attributes. All of
+them show in the modules' tables. Only what has changed since is touched, and only for the recomputation.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+from torch import Tensor, nn
+
+from maml import torch_private
+
+_ABSENT: Any = object()
+# The search from a block to its modules must not wander through a data set.
+_MOST_STEPS, _MOST_ITEMS = 5, 256
+
+
+def modules_behind(starts: Iterable[Any]) -> list[nn.Module]:
+    """The modules that these functions and values refer to, with all their submodules."""
+    found: set[nn.Module] = set()
+    level, seen = list(starts), set[int]()
+    for _ in range(_MOST_STEPS):
+        fresh = {id(value): value for value in level if id(value) not in seen}
+        seen.update(fresh)
+        level = []
+        for value in fresh.values():
+            if isinstance(value, nn.Module):
+                list(value.named_modules(found))  # This fills `found`.
+            else:
+                level += _references(value)
+    return [module for module in found if not torch_private.is_sharded(module)]
+
+
+def _references(value: Any) -> Iterable[Any]:
+    if isinstance(value, (Tensor, type, ModuleType)):
+        return ()
+    if isinstance(value, MethodType):
+        return [value.__self__] if isinstance(value.__self__, nn.Module) else [value.__self__, value.__func__]
+    if isinstance(value, partial):
+        return value.func, *value.args, *value.keywords.values()
+    if isinstance(value, FunctionType):
+        named = [value.__globals__.get(name) for name in value.__code__.co_names]
+        return *named, *map(_contents, value.__closure__ or ()), *(value.__defaults__ or ())
+    if isinstance(value, (list, tuple, dict)):
+        return () if len(value) > _MOST_ITEMS else value.values() if isinstance(value, dict) else value
+    return vars(value).values() if type(value).__dictoffset__ else ()
+
+
+def _contents(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # The variable has not been assigned yet.
+        return None
+
+
+class HeldWeights:
+    """What one module holds just now."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module, self._training = module, module.training
+        self._parameters, self._buffers = (dict(t.items()) for t in torch_private.tensor_tables(module))
+        self._plain = {key: _loosely(v) for key, v in vars(module).items() if isinstance(v, Tensor)}
+        # An RNN reads its weights from lists of its own, which it changes in place.
+        lists = vars(module).items() if isinstance(module, nn.RNNBase) else ()
+        self._lists = {key: value.copy() for key, value in lists if key.startswith("_flat_weight")}
+        self._sources = [(source, source.copy()) for source in torch_private.higher_weights(module)]
+        # Batch and spectral norm write vectors as they train. Larger buffers are masks and tables.
+        self._values = {
+            key: buffer.detach().clone()
+            for key, buffer in self._buffers.items()
+            if module.training and _is_plain_vector(buffer)
+        }
+
+    def swapped(self) -> bool:
+        """Whether the module's parameters are other tensors by now."""
+        if self._sources:  # Such a module holds nothing but fast weights.
+            return True
+        now = dict(torch_private.tensor_tables(self._module)[0].items())
+        return any(now.get(key) is not value for key, value in self._parameters.items()) or any(
+            key in now for key in self._plain
+        )
+
+    def revisit(self, undo: ExitStack) -> None:
+        """Hold it again. The vectors are throwaway copies, so the real ones move only once."""
+        for source, contents_then in self._sources:
+            undo.callback(source.__setitem__, slice(None), source.copy())
+            source[:] = contents_then
+        attributes = dict.fromkeys((*self._parameters, *self._buffers), _ABSENT)
+        attributes |= {key: value for key, held in self._plain.items() if (value := held()) is not None}
+        attributes |= {key: value.copy() for key, value in self._lists.items()}
+        if self._module.training != self._training:
+            attributes["training"] = self._training
+        buffers = self._buffers | {key: value.clone() for key, value in self._values.items()}
+        tables = vars(self._module), *torch_private.tensor_tables(self._module)
+        for table, contents in zip(tables, (attributes, self._parameters, buffers), strict=True):
+            for key, value in contents.items():
+                now = table[key] if key in table else _ABSENT  # noqa: SIM401 (a scripted table has no `get`)
+                if now is not value:
+                    undo.callback(_assign, table, key, now)
+                    _assign(table, key, value)
+
+
+@contextmanager
+def revisit(held: list[HeldWeights]) -> Iterator[None]:
+    with ExitStack() as undo:
+        for weights in held:
+            weights.revisit(undo)
+        yield
+
+
+def _is_plain_vector(buffer: Tensor | None) -> bool:
+    return not (buffer is None or nn.parameter.is_lazy(buffer) or buffer.requires_grad or buffer.ndim > 1)
+
+
+def _assign(table: Any, key: str, value: Any) -> None:
+    if value is _ABSENT:
+        table.pop(key, None)
+    else:
+        table[key] = value
+
+
+def _loosely(tensor: Tensor) -> Callable[[], Tensor | None]:
+    """Keep a plain attribute only while some graph uses it.
+
+    It may be a fast weight, or the last step's activation, which would keep every earlier step alive.
+    """
+    if tensor.grad_fn is None or torch_private.transforms_active():
+        return lambda: tensor
+    stand_ins = tensor.grad_fn.metadata.setdefault("maml stand-ins", {})  # type: ignore[attr-defined]
+    if tensor.output_nr not in stand_ins:
+        stand_ins[tensor.output_nr] = tensor.detach().requires_grad_()
+    itself, stand_in = weakref.ref(tensor), weakref.ref(stand_ins[tensor.output_nr])
+    return lambda: stand_in() if itself() is None else itself()
