@@ -34,11 +34,15 @@ _PATH_KEYS = ("data.root", "policy.plan", "hydra.run.dir", "hydra.sweep.dir")
 def launch(command: str, job: Callable[[DictConfig, Path], object], arguments: Sequence[str]) -> None:
     """Call ``job(config, folder)`` on ``configs/COMMAND.yaml``: once, or per point of a ``-m`` sweep."""
     faults: list[Exception] = []
+    mistakes: list[UserError] = []
 
     @hydra.main(config_path="pkg://maml.configs", config_name=command, version_base="1.3")
     def run(config: DictConfig) -> object:
         try:
             return _run_one(job, config)
+        except UserError as mistake:  # Raised below, or Hydra would print a line of its own before it.
+            mistakes.append(mistake)
+            return None
         except Exception as fault:
             faults.append(fault)
             raise
@@ -47,10 +51,11 @@ def launch(command: str, job: Callable[[DictConfig, Path], object], arguments: S
         with _hydra_command_line(command, arguments):
             run()
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:
-        # What a job raised is either a UserError already or a fault that needs its traceback.
-        if error in faults:
+        if error in faults:  # It needs its traceback.
             raise
         raise UserError(_explain(error)) from error
+    if mistakes:
+        raise mistakes[0]
 
 
 def _run_one(job: Callable[[DictConfig, Path], object], config: DictConfig) -> object:
@@ -62,7 +67,7 @@ def _run_one(job: Callable[[DictConfig, Path], object], config: DictConfig) -> o
     try:
         return job(config, folder)
     except Exception as error:
-        if in_sweep:  # Hydra runs the other jobs, and then raises only the first failure.
+        if in_sweep:  # The other jobs run, and then only one failure is raised.
             print(f"Job {hydra_config.job.num} failed: {error}", file=sys.stderr, flush=True)
         with suppress(OSError):
             if folder != Path.cwd():

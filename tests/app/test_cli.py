@@ -199,3 +199,10 @@ def test_every_entry_point_is_the_same_command(monkeypatch, capsys, script, argu
         runpy.run_path(str(Path(__file__).parents[2] / script), run_name="__main__")
     assert stop.value.code == 0
     assert "task: glyphs, omniglot, sinusoid" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("arguments", [["trainer.steps=-1"], ["-m", "trainer.steps=-1,-2"]])
+def test_a_mistake_shows_no_line_of_hydras(arguments, capsys):
+    assert main(["train", *arguments]) == 2
+    lines = [line for line in capsys.readouterr().err.splitlines() if not line.startswith("Job ")]
+    assert lines == ["Error: trainer.steps must be a number of at least 0, not -1."]
