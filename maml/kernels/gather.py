@@ -89,6 +89,8 @@ def _tables(shape: ConvShape) -> _Tables:
     source = F.pad(source, [side for width in reversed(shape.padding) for side in (width, width)], value=-1)
     for axis, (reach, stride, step) in enumerate(zip(shape.reach, shape.stride, shape.dilation, strict=True)):
         source = source.unfold(2 + axis, reach, stride)[..., ::step]
+        # A transposed convolution's output padding may leave room for windows that it does not have.
+        source = source.narrow(2 + axis, 0, shape.output[2 + axis])
     inside = source.flatten() >= 0
     members = source.flatten()[inside]
     readers = inside.nonzero().flatten()[members.argsort(stable=True)]
