@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from maml.kernels.shape import is_channels_last
+from maml.ops.channelwise import in_layout_of
 
 # Gives the largest value in each window of a batch of images, and its index among the image's pixels.
 MaxPool = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -14,25 +15,32 @@ MaxPool = Callable[[Tensor], tuple[Tensor, Tensor]]
 def select(x: Tensor, indices: Tensor) -> Tensor:
     """The elements of `x` that pooling chose."""
     if not is_channels_last(x.shape, x.stride()):
-        return x.flatten(2).gather(2, indices.flatten(2)).view(indices.shape)
+        return _by_channel(x).gather(2, _by_channel(indices)).view(indices.shape)
     chosen = _by_pixel(x).gather(1, _by_pixel(indices))
-    return chosen.unflatten(1, indices.shape[2:]).movedim(-1, 1)
+    return chosen.view(x.shape[0], *indices.shape[2:], -1).movedim(-1, 1)
 
 
 def add_selected(total: Tensor, indices: Tensor, values: Tensor) -> Tensor:
-    """The adjoint of `select`, added in place to `total`, which is dense."""
+    """The adjoint of `select`, added to `total`, which may be overwritten."""
+    # In any other layout the reshapes below would be copies.
+    total = in_layout_of(total, total)
     if is_channels_last(total.shape, total.stride()):
         _by_pixel(total).scatter_add_(1, _by_pixel(indices), _by_pixel(values))
     else:
-        total.flatten(2).scatter_add_(2, indices.flatten(2), values.flatten(2))
+        _by_channel(total).scatter_add_(2, _by_channel(indices), _by_channel(values))
     return total
 
 
 def unselect(values: Tensor, indices: Tensor, like: Tensor) -> Tensor:
     """The adjoint of `select`, from operators that autograd and `torch.func` can follow."""
-    zeros = torch.zeros_like(like, dtype=values.dtype).flatten(2)
-    return zeros.scatter_add(2, indices.flatten(2), values.flatten(2)).view(like.shape)
+    zeros = _by_channel(torch.zeros_like(like, dtype=values.dtype))
+    return zeros.scatter_add(2, _by_channel(indices), _by_channel(values)).view(like.shape)
+
+
+def _by_channel(tensor: Tensor) -> Tensor:
+    # The older `vmap`, behind `is_grads_batched`, has no rule for `flatten`.
+    return tensor.reshape(*tensor.shape[:2], -1)
 
 
 def _by_pixel(tensor: Tensor) -> Tensor:
-    return tensor.movedim(1, -1).flatten(1, -2)
+    return tensor.movedim(1, -1).reshape(tensor.shape[0], -1, tensor.shape[1])
