@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from maml import torch_private
 from maml.kernels.shape import is_channels_last
+from maml.meta.autocasting import with_casts
 
 
 class NotBatchable(Exception):
@@ -31,10 +32,12 @@ class TaskAxis(TorchFunctionMode):
         level = torch_private.vmap_level()
         assert level is not None
         self.tasks, self.level = tasks, level
-        self._false_views: list[tuple[Tensor, int]] = []
+        self._read_only: list[tuple[Tensor, int, str]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        return with_casts(self._call, func, args, kwargs or {})
+
+    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
         rule = _RULES.get(func)
         if rule is not None:
             if torch_private.vmap_level() != self.level:
@@ -46,18 +49,21 @@ class TaskAxis(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def finish(self, tree: Any) -> Any:
-        """Pass what the model returned through this before leaving the mode."""
+        """Pass what the model returned through this, after leaving the mode and inside `vmap`."""
         return tree
 
-    def check_views(self) -> None:
-        if any(torch_private.version(tensor) != version for tensor, version in self._false_views):
-            raise NotBatchable(
-                "the model writes in place to a tensor that it also holds a view or a reshape of"
-            )
+    def forbid_writes(self, tensor: Tensor, description: str) -> None:
+        self._read_only.append((tensor, torch_private.version(tensor), description))
+
+    def check_writes(self) -> None:
+        for tensor, version, description in self._read_only:
+            if torch_private.version(tensor) != version:
+                raise NotBatchable(f"the model writes in place to {description}")
 
     def watch_if_copied(self, source: Tensor, result: Tensor) -> None:
         if source.untyped_storage() is not result.untyped_storage():
-            self._false_views += [(t, torch_private.version(t)) for t in (source, result)]
+            for tensor in (source, result):
+                self.forbid_writes(tensor, "a tensor that it also holds a view or a reshape of")
 
     def unwrap(self, tensor: Tensor) -> tuple[Tensor, int | None]:
         return torch_private.unwrap_batched(tensor, self.level)
@@ -73,6 +79,15 @@ class TaskAxis(TorchFunctionMode):
         if mapped is None:
             whole, mapped = whole.expand(self.tasks, *whole.shape), 0
         return (whole if mapped == axis else whole.movedim(mapped, axis)).flatten(axis, axis + 1)
+
+    def store(self, statistic: Tensor | None, folded: Tensor | None) -> None:
+        """Finish an update of `fold(statistic, 0)`, which is a copy if `statistic` is part of a buffer."""
+        if statistic is None or folded is None:
+            return
+        whole, mapped = self.unwrap(statistic)
+        if mapped is not None and whole.untyped_storage() is not folded.untyped_storage():
+            # As the norm itself writes: unseen by autograd, which may have saved another part.
+            whole.data.movedim(mapped, 0).copy_(folded.view(self.tasks, -1))
 
     def unfold(self, result: Tensor, axis: int) -> Tensor:
         """Split a fresh result along `axis`, and hand it back to `vmap`."""
@@ -142,8 +157,20 @@ def _norm(
     if updates and not (axis.is_mapped(running_mean) and axis.is_mapped(running_var)):
         raise NotBatchable("the model updates running statistics that are not a training module's buffers")
     with torch_private.outside_transform():
-        per_channel = (axis.fold(t, 0) for t in (running_mean, running_var, weight, bias))
-        return axis.unfold(func(axis.fold(input, 1), *per_channel, **settings), 1)
+        mean, var, weight, bias = (axis.fold(t, 0) for t in (running_mean, running_var, weight, bias))
+        result = func(axis.fold(input, 1), mean, var, weight, bias, **settings)
+        if updates:
+            axis.store(running_mean, mean)
+            axis.store(running_var, var)
+        return axis.unfold(result, 1)
+
+
+def _aten_norm(functional: Any, switch: str, axis: TaskAxis, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`torch.batch_norm` and `torch.instance_norm`, which order their arguments differently."""
+    names = ("input", "weight", "bias", "running_mean", "running_var", switch, "momentum", "eps")
+    settings = dict(zip(names, args, strict=False)) | kwargs
+    settings.pop("cudnn_enabled", None)
+    return _norm(axis, functional, **settings)
 
 
 def _group_norm(
@@ -215,6 +242,8 @@ _RULES: dict[Any, Callable[..., Any]] = {
     torch.convolution: _any_convolution,
     F.batch_norm: _norm,
     F.instance_norm: _norm,
+    torch.batch_norm: partial(_aten_norm, F.batch_norm, "training"),
+    torch.instance_norm: partial(_aten_norm, F.instance_norm, "use_input_stats"),
     F.group_norm: _group_norm,
     F.layer_norm: _as_vmap_does,
     F.embedding: _embedding,

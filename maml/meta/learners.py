@@ -12,6 +12,7 @@ from maml.functional.weights import Rebindable, Tensors
 from maml.meta.folding import NotBatchable, TaskAxis
 from maml.meta.lookahead import Lookahead
 from maml.meta.task_list import Batches
+from maml.policy.policy import Policy, chooser_of
 from maml.torch_private import tree_flatten
 
 
@@ -115,8 +116,8 @@ class ManyTasks:
                     buffers,
                     lambda: evaluate(model.model, loss_fn, rebuild_data(tensors)),
                 )
-                loss, outputs, buffers = axis.finish((loss, outputs, buffers))
-            axis.check_views()
+            loss, outputs, buffers = axis.finish((loss, outputs, buffers))
+            axis.check_writes()
             self._common = {name: buffers[name] for name in self._common}
             if any(map(axis.is_mapped, self._common.values())):
                 raise NotBatchable("the model stores a task's values in a buffer that tasks share")
@@ -131,6 +132,9 @@ class ManyTasks:
         losses, outputs, self._own = torch.func.vmap(one_task, randomness="different")(
             weights, self._own, tensors
         )
+        if self._mode is TaskAxis and losses.device.type == "cpu":
+            remark = "ran layer by layer, as the trial of looking ahead failed"
+            chooser_of(Policy.current()).note(f"layers of {type(model.model).__name__}", remark)
         return losses, rebuild_outputs([tensor.detach() for tensor in outputs])
 
     def task_buffers(self) -> Tensors:

@@ -6,14 +6,14 @@ what its result is for:
 - A norm by batch statistics subtracts the bias of the convolution before it again.
 - Max-pooling commutes with a rectifier and with the norm, which cost a quarter as much after it.
 
-Any other call first runs what is waiting, so all effects keep their order.
+Any other call that could tell first runs what is waiting, so all effects keep their order.
 """
 
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -53,6 +53,13 @@ class _Layers:
     slope: float | None = None
 
 
+class _Modes(NamedTuple):
+    grad: bool
+    inference: bool
+    autocast: bool
+    dtype: torch.dtype
+
+
 class Placeholder(Tensor):
     """Stands for the result of `layers`. It holds no data, so code that bypasses the mode fails loudly."""
 
@@ -60,7 +67,7 @@ class Placeholder(Tensor):
     layers: _Layers
     # The tensors that `layers` reads, with their versions, and the modes that it was called in.
     reads: list[tuple[Tensor, int]]
-    modes: tuple[bool, bool, torch.dtype]
+    modes: _Modes
     value: Tensor | None
 
     @classmethod
@@ -87,6 +94,8 @@ class Lookahead(TaskAxis):
         kwargs = kwargs or {}
         if func is Tensor.dim and isinstance(args[0], Placeholder) and args[0].value is None:
             return 4
+        if func in _COUNTING and _is_counting(*args, **kwargs):
+            return func(*args, **kwargs)
         rule = _RULES.get(func) if args else None
         if rule is not None and torch_private.vmap_level() == self.level:
             result = rule(self, *args, **kwargs)
@@ -111,7 +120,9 @@ class Lookahead(TaskAxis):
                 raise NotBatchable("the model writes in place to a layer's input before using its output")
             with ExitStack() as stack:
                 if placeholder.modes != _modes():
-                    grad, autocast, dtype = placeholder.modes
+                    grad, inference, autocast, dtype = placeholder.modes
+                    if inference != torch.is_inference_mode_enabled():
+                        raise NotBatchable("the model hands a layer's output into or out of inference mode")
                     stack.enter_context(torch.set_grad_enabled(grad))
                     stack.enter_context(torch.autocast("cpu", dtype, autocast))
                 placeholder.value = self._run(placeholder.layers)
@@ -153,17 +164,29 @@ class Lookahead(TaskAxis):
                 x = self._normalize(x, layers.norm, pool)
             elif pool is not None:
                 x = pool(x)[0]
-            if layers.slope is not None:
-                x = rectify(x, layers.slope, overwrite=fresh and x._base is None)
-            return self.unfold(x, 1)
+            if layers.slope is None:
+                return self.unfold(x, 1)
+            result = self.unfold(rectify(x, layers.slope, overwrite=fresh and x._base is None), 1)
+        if x.requires_grad and torch.is_grad_enabled():
+            # The rectifier reads its result on the way back, and autograd cannot see past `unfold`.
+            self.forbid_writes(self.unwrap(result)[0], "the output of a rectifier, or of the pool after one")
+        return result
 
     def _normalize(self, x: Tensor, norm: _Norm, pool: Callable[..., Any] | None) -> Tensor:
-        running = Running() if id(norm) in self._moved else norm.running
+        given = Running() if id(norm) in self._moved else norm.running
         self._moved[id(norm)] = norm
-        running = Running(self.fold(running.mean, 0), self.fold(running.var, 0), running.momentum)
-        y = normalize(x, self.fold(norm.scale, 0), self.fold(norm.shift, 0), norm.eps, running, pool)
-        if running.mean is not None and norm.bias is not None:
-            running.mean.add_(self.fold(norm.bias, 0).detach(), alpha=running.momentum)
+        running = Running(self.fold(given.mean, 0), self.fold(given.var, 0), given.momentum)
+        scale, shift, bias = (self.fold(t, 0) for t in (norm.scale, norm.shift, norm.bias))
+        if bias is not None:
+            # Times zero: whatever the bias comes from, a learnt rate say, gets zeros and not None.
+            bias = bias.to(next(t for t in (shift, scale, running.mean, bias) if t is not None).dtype)
+            shift = bias * 0 if shift is None else torch.add(shift, bias, alpha=0)
+        y = normalize(x, scale, shift, norm.eps, running, pool)
+        if running.mean is not None and bias is not None:
+            # As the norm itself writes: unseen by autograd.
+            running.mean.data.add_(bias.detach(), alpha=running.momentum)
+        self.store(given.mean, running.mean)
+        self.store(given.var, running.var)
         self._note("batch_norm", "closed-form derivatives")
         return y
 
@@ -238,9 +261,18 @@ class Lookahead(TaskAxis):
         return self._run(layers, lambda x: F.max_pool2d(x, *args, return_indices=True, **settings))
 
 
-def _modes() -> tuple[bool, bool, torch.dtype]:
-    return torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
+def _modes() -> _Modes:
+    autocast = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
+    return _Modes(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), *autocast)
 
+
+def _is_counting(counter: Tensor, step: Any = 1, *rest: Any, **settings: Any) -> bool:
+    """A norm counts its batches between the convolution and its own call. No layer reads an integer."""
+    plain = type(counter) is Tensor and type(step) is int and not (rest or settings)
+    return plain and counter.dtype == torch.int64
+
+
+_COUNTING = (Tensor.add_, Tensor.__float__)
 
 _RULES: dict[Any, Callable[..., Any]] = {
     torch.conv2d: Lookahead._convolution,

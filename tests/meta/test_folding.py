@@ -2,6 +2,7 @@
 
 from copy import deepcopy
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import maml
+from maml.meta.folding import TaskAxis
+from tests.support.derivatives import assert_near
 from tests.support.meta_oracle import (
     Wired,
     assert_batched,
@@ -299,3 +302,112 @@ def test_a_transform_inside_the_objective(norm):
     model, sets = build((4, 3), lambda: [nn.Linear(3, 4), norm(4)]), regression_tasks((4, 3), 2)
     with pytest.warns(maml.PolicyWarning, match="torch.func"):
         check_meta_backward(model, mse, *sets, lr=0.05, query_loss_fn=penalised, batched=False)
+
+
+def labels(x):
+    return x.argmax(-1)
+
+
+def multi_head(x, w):
+    settings = (None, None, False, 0.0, w, w[0])
+    return F.multi_head_attention_forward(x, x, x, 4, 2, w.repeat(3, 1), w[0].repeat(3), *settings)[0]
+
+
+# Each takes two 4x4 matrices.
+UNDER_AUTOCAST = {
+    "linear": lambda x, w: F.linear(x, w, w[0]),
+    "linear without bias": F.linear,
+    "linear of a vector": lambda x, w: F.linear(x[0], weight=w, bias=w[0]),
+    "matmul": lambda x, w: x @ w,
+    "matmul of vectors": lambda x, w: x[0] @ w[0],
+    "matmul with a vector": lambda x, w: torch.matmul(x, w[0]),
+    "mm": torch.mm,
+    "bmm": lambda x, w: x[None].bmm(w[None]),
+    "addmm": lambda x, w: torch.addmm(w[0], x, w),
+    "addbmm": lambda x, w: torch.addbmm(w, x[None], w[None]),
+    "baddbmm": lambda x, w: w[None].baddbmm(x[None], w[None]),
+    "mv": lambda x, w: x.mv(w[0].to(x)),
+    "addmv": lambda x, w: torch.addmv(x[1], x, w[0].to(x)),
+    "addr": lambda x, w: torch.addr(x, x[0], w[0]),
+    "dot": lambda x, w: x[0].dot(w[0].to(x)),
+    "vdot": lambda x, w: x[0].vdot(w[0].to(x)),
+    "inner": lambda x, w: x.inner(w.to(x)),
+    "inner of vectors": lambda x, w: x[0].inner(w[0].to(x)),
+    "vecdot": torch.linalg.vecdot,
+    "einsum": lambda x, w: torch.einsum("ij,kj->ik", x, w),
+    "tensordot": lambda x, w: torch.tensordot(x, w.to(x), 1),
+    "tensordot to a number": lambda x, w: torch.tensordot(x, w.to(x), 2),
+    "multi_dot": lambda x, w: torch.linalg.multi_dot([x, w.to(x), x]),
+    "bilinear": lambda x, w: F.bilinear(x, x, w[None].to(x), w[0, :1].to(x)),
+    "prelu": lambda x, w: F.prelu(x, w[0]),
+    "attention": lambda x, w: F.scaled_dot_product_attention(x[None], w[None], x[None]),
+    "multi-head attention": multi_head,
+    "gru cell": lambda x, w: torch.gru_cell(
+        x, x, w.repeat(3, 1), w.repeat(3, 1), w[0].repeat(3), w[1].repeat(3)
+    ),
+    "lstm cell": lambda x, w: torch.lstm_cell(
+        x, (x, x), w.repeat(4, 1), w.repeat(4, 1), w.flatten(), w.flatten()
+    )[0],
+    "rnn cell": lambda x, w: torch.rnn_tanh_cell(x, x, w, w, w[0], w[1]),
+    "conv": lambda x, w: F.conv2d(x[None, None], w[None, None], w[0, :1]),
+    "transposed conv": lambda x, w: F.conv_transpose1d(x[None], w[..., None], w[0]),
+    "layer norm": lambda x, w: F.layer_norm(x, (4,), w[0], w[1]),
+    "rms norm": lambda x, w: F.rms_norm(x, (4,), w[0].to(x)),
+    "group norm": lambda x, w: F.group_norm(x, 2, w[0], w[1]),
+    "batch norm": lambda x, w: F.batch_norm(x, None, None, w[0], w[1], True),
+    "cat": lambda x, w: torch.cat([x, w]),
+    "stack": lambda x, w: torch.stack([x, w]),
+    "index_copy": lambda x, w: x.index_copy(0, torch.tensor([1]), w[:1]),
+    "softmax": lambda x, w: x.softmax(1),
+    "prod": lambda x, w: x.prod(),
+    "trace": lambda x, w: x.trace(),
+    "cdist": torch.cdist,
+    "inverse": lambda x, w: torch.linalg.inv(x),
+    "solve": torch.linalg.solve,
+    "fft": lambda x, w: torch.fft.rfft(x).real,
+    "avg_pool3d": lambda x, w: F.avg_pool3d(x.view(1, 2, 2, 4), 2),
+    "adaptive_avg_pool3d": lambda x, w: F.adaptive_avg_pool3d(x.view(1, 2, 2, 4), 1),
+    "max_pool3d": lambda x, w: F.max_pool3d(x.view(1, 2, 2, 4), 2),
+    "reflect": lambda x, w: F.pad(x[None], (1, 1), "reflect"),
+    "grid_sample": lambda x, w: F.grid_sample(x[None, None], w.view(1, 2, 4, 2), align_corners=False),
+    "cross_entropy": lambda x, w: F.cross_entropy(x, labels(w)),
+    "nll_loss": lambda x, w: F.nll_loss(x, labels(w)),
+    "binary_cross_entropy": lambda x, w: F.binary_cross_entropy(x.sigmoid(), w.sigmoid()),
+    "kl_div": lambda x, w: F.kl_div(x, w.sigmoid().to(x), reduction="sum"),
+}
+for loss in ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy_with_logits"):
+    UNDER_AUTOCAST[loss] = lambda x, w, loss=loss: getattr(F, loss)(x, w.to(x))
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("name", UNDER_AUTOCAST)
+def test_autocast_gives_each_call_the_precision_of_a_single_task(name):
+    def one_task(x, w):
+        with TaskAxis(3):
+            return call(x, w)
+
+    call, w = UNDER_AUTOCAST[name], torch.randn(3, 4, 4, dtype=torch.float32) / 2
+    for dtype, mapped in product((torch.float32, torch.bfloat16), (0, None)):
+        x = torch.randn(3, 4, 4).to(dtype)
+        with torch.autocast("cpu", torch.bfloat16):
+            expected = torch.stack([call(x[i], w[0 if mapped is None else i]) for i in range(3)])
+            with maml.Policy():
+                actual = torch.func.vmap(one_task, (0, mapped))(x, w[0] if mapped is None else w)
+        assert actual.dtype == expected.dtype
+        # A cell or an attention layer gives float32 from products in bfloat16.
+        rough = expected.dtype == torch.bfloat16 or "cell" in name
+        assert_near([actual], [expected], 3e-2 if rough else 1e-5)
+
+
+def test_meta_backward_under_autocast():
+    model = build(*BODIES["batch norm"]).float()
+    sets = [(x.float(), y.float()) for x, y in regression_tasks(IMAGE)]
+    with torch.autocast("cpu", torch.bfloat16), maml.Policy() as policy:
+        result = maml.meta_backward(model, mse, *sets, lr=0.01)
+    assert_batched(policy)
+    assert (result.outputs.dtype, result.loss.dtype) == (torch.bfloat16, torch.float32)
+    exact = deepcopy(model).double()
+    losses, _ = reference(exact, mse, *[(x.double(), y.double()) for x, y in sets], lr=0.01)
+    assert_near(
+        [p.grad for p in model.parameters()], torch.autograd.grad(losses.mean(), trainable(exact)), 2e-2
+    )
