@@ -57,11 +57,23 @@ def hvp(model: nn.Module, loss_fn: Loss, batch: Any, vector: Mapping[str, Tensor
 
         # The backward passes run inside too, as a checkpointed block reads its weights again.
         terms = rebindable.run(weights, rebindable.copy_buffers(), multiply)
-        # Fresh tensors: autograd may hand back a view of `vector`, or one tensor for two parameters.
-        product = {name: torch.zeros_like(p) for name, p in trainable.items()}
-        for name, term in terms:
-            product[name] += term
-        return product
+        return _summed(terms, trainable, directions)
+
+
+def _summed(terms: list[tuple[str, Tensor]], parameters: Tensors, directions: Tensors) -> Tensors:
+    """Tensors of their own: autograd may hand back a view of the vector, or one tensor for two parameters."""
+    taken = {id(direction.untyped_storage()) for direction in directions.values()}
+    product: Tensors = {}
+    for name, term in terms:
+        parameter = parameters[name]
+        if name in product:
+            product[name] = product[name] + term
+        elif term.is_sparse or term.stride() != parameter.stride() or id(term.untyped_storage()) in taken:
+            product[name] = torch.zeros_like(parameter).add_(term)
+        else:
+            taken.add(id(term.untyped_storage()))
+            product[name] = term
+    return {name: product[name] if name in product else torch.zeros_like(p) for name, p in parameters.items()}
 
 
 def _gradients(

@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import Tensor
 
-from maml.kernels import gather, patches, vendor
+from maml.kernels import batch_last, gather, patches, vendor
 from maml.kernels.pieces import PieceKernel, count_positions, in_pieces
 from maml.kernels.shape import ConvShape, Direction
 
@@ -30,9 +30,18 @@ def _on_copies(name: str, *, channels_last: bool) -> Kernel:
     return Kernel(name, "contiguous", partial(vendor.on_copies, channels_last=channels_last), describe)
 
 
+def _on_batch_last_copies(name: str, *, channels_last: bool) -> Kernel:
+    def describe(shape: ConvShape) -> str:
+        return f"{vendor.library(batch_last.as_volumes(shape, channels_last))} on a {name} copy"
+
+    return Kernel(name, "contiguous", partial(batch_last.convolve, channels_last=channels_last), describe)
+
+
 VENDOR = Kernel("vendor", "cudnn", vendor.as_given, vendor.library)
 CHANNELS_FIRST = _on_copies("channels-first", channels_last=False)
 CHANNELS_LAST = _on_copies("channels-last", channels_last=True)
+BATCH_LAST = _on_batch_last_copies("batch-last", channels_last=False)
+BATCH_CHANNELS_LAST = _on_batch_last_copies("batch-channels-last", channels_last=True)
 PATCHES = Kernel("patches", "native", patches.convolve, lambda shape: "patches times a matrix")
 GATHER = Kernel("gather", "native", gather.convolve, lambda shape: "gathered rows times a matrix")
 
@@ -41,7 +50,8 @@ def kernels_for(shape: ConvShape, direction: Direction) -> list[Kernel]:
     """Every kernel that can serve the call: by route, and within a route the likeliest first."""
     copies = [CHANNELS_FIRST] if shape.rank == 1 else [CHANNELS_FIRST, CHANNELS_LAST]
     native = [GATHER, PATCHES] if gather.suits(shape) else [PATCHES]
-    return [VENDOR, *(reversed(copies) if shape.channels_last else copies), *native]
+    folded = [BATCH_LAST, BATCH_CHANNELS_LAST] if batch_last.suits(shape) else []
+    return [VENDOR, *(reversed(copies) if shape.channels_last else copies), *folded, *native]
 
 
 def kernels_in_pieces(shape: ConvShape) -> Iterator[Kernel]:

@@ -5,13 +5,15 @@ The oneDNN rules come from timings on x86 with AVX-512 (torch 2.14). None is mea
 
 from math import prod
 
-from maml.kernels import gather, patches, vendor
+from maml.kernels import batch_last, gather, patches, vendor
 from maml.kernels.pieces import count_positions
-from maml.kernels.routes import GATHER, PATCHES, VENDOR, Kernel
+from maml.kernels.routes import BATCH_CHANNELS_LAST, BATCH_LAST, GATHER, PATCHES, VENDOR, Kernel
 from maml.kernels.shape import ConvShape, Direction, mirrored
 
 _FEW_CHANNELS = 4
 _FEW_POSITIONS = 32
+_SHORT_ROW = 4
+_MANY_CHANNELS = 16
 
 
 def first_choice(shape: ConvShape, direction: Direction) -> tuple[Kernel, str]:
@@ -36,4 +38,10 @@ def first_choice(shape: ConvShape, direction: Direction) -> tuple[Kernel, str]:
         return PATCHES, "most taps meet only padding"
     if shape.groups > 1 and count_positions(shape) <= _FEW_POSITIONS and gather.suits(shape):
         return GATHER, "many filters on tiny images"
+    short_rows = (
+        plain.output[-1] <= _SHORT_ROW and plain.weight[1] >= _MANY_CHANNELS and prod(shape.kernel) > 1
+    )
+    # Without groups, threads would each sum a weight gradient of their own.
+    if short_rows and batch_last.suits(shape) and (direction != "weight_gradient" or shape.groups > 1):
+        return BATCH_CHANNELS_LAST if shape.channels_last else BATCH_LAST, "short rows of pixels"
     return VENDOR, "vendor library first"

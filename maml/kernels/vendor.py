@@ -16,7 +16,9 @@ _LIBRARIES = {"Cudnn": "cuDNN", "Mkldnn": "oneDNN", "Miopen": "MIOpen"}
 
 def as_given(shape: ConvShape, direction: Direction, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     """The vendor library on the tensors as they are."""
-    geometry, _, force_onednn = _dispatch(shape, _flags())
+    geometry, name, force_onednn = _dispatch(shape, _flags())
+    if name == "oneDNN" and shape.groups > 1 and direction != "weight_gradient":
+        b = _with_usual_strides(b, shape.memory_format)
     if direction == "forward":
         # On the forced path ATen hands the bias over as it is, and oneDNN ignores its stride.
         bias = None if bias is None else bias.contiguous()
@@ -61,6 +63,19 @@ def keeps_channels_last(shape: ConvShape) -> bool:
 
 def _geometry(shape: ConvShape) -> tuple[Any, ...]:
     return shape.stride, shape.padding, shape.dilation, shape.transposed, shape.output_padding, shape.groups
+
+
+def _with_usual_strides(weight: Tensor, layout: torch.memory_format) -> Tensor:
+    """Grouped filters are misread if an axis of size one has an unusual stride (torch 2.14)."""
+    strides = _usual_strides(weight.shape, layout)
+    if weight.stride() == strides:
+        return weight
+    return weight.contiguous(memory_format=layout).as_strided(weight.shape, strides)
+
+
+@lru_cache(maxsize=4096)
+def _usual_strides(size: torch.Size, layout: torch.memory_format) -> tuple[int, ...]:
+    return torch.empty(size, device="meta", memory_format=layout).stride()
 
 
 def _to_onednn(tensor: Tensor) -> Tensor:

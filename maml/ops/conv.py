@@ -19,6 +19,7 @@ from maml.ops.autocast import autocast_enabled
 from maml.ops.chooser import Chooser
 from maml.ops.conv_mapping import fold_mapped
 from maml.ops.requested import requested
+from maml.ops.zeros import is_all_zero
 
 
 def convolve(
@@ -58,12 +59,29 @@ class Convolution(_Bilinear):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, w = ctx.saved_tensors
+        if is_all_zero(dy):
+            return *_zero_gradients(ctx), None
         dx = convolve(ctx.chooser, ctx.shape, "input_gradient", dy, w) if requested(ctx, 0) else None
         dw = convolve(ctx.chooser, ctx.shape, "weight_gradient", x, dy) if requested(ctx, 1) else None
         dbias = dy.sum((0, *range(2, dy.ndim))) if requested(ctx, 2) else None
         if not dy.requires_grad and torch.is_grad_enabled() and any(ctx.needs_input_grad[:2]):
             return _in_graph(dx), _in_graph(dw), _in_graph(dbias), None
         return dx, dw, dbias, None
+
+
+def _zero_gradients(ctx: Any) -> list[Tensor | None]:
+    """Real zeros: with None in their place, `autograd.grad` would call a tensor unused."""
+    shape = ctx.shape
+    ctx.chooser.note("convolution", "skipped the backward pass of a gradient of zeros")
+    dx, dw = (
+        shape.empty(size).zero_() if requested(ctx, i) else None
+        for i, size in enumerate((shape.input, shape.weight))
+    )
+    return [
+        dx,
+        dw,
+        torch.zeros(shape.output[1], dtype=shape.dtype, device="cpu") if requested(ctx, 2) else None,
+    ]
 
 
 def _in_graph(gradient: Tensor | None) -> Tensor | None:
