@@ -1,7 +1,8 @@
 """From a memory budget to the number of tasks per kernel call, and of inner steps that keep their graph."""
 
 from dataclasses import dataclass
-from numbers import Real
+from math import inf
+from numbers import Integral, Real
 
 import torch
 
@@ -9,9 +10,10 @@ from maml.errors import UserError
 from maml.meta.footprint import Footprint
 from maml.meta.inner_loop import InnerLoop
 
-CPU_BUDGET = 512 * 2**20
-# By default a CPU batches only as many tasks as its caches and its allocator's free lists hold.
-CPU_BATCH = 256 * 2**20
+# A CPU gains nothing from more tasks than its caches and its allocator's free lists hold.
+CPU_BUDGET = 256 * 2**20
+# Recomputing is not worth its time for less than this factor over the least that a task can do with.
+_SLACK = 4 / 3
 # For a model that could not be measured.
 _UNMEASURED_TASKS = 8
 
@@ -25,7 +27,7 @@ class Limits:
 
     def __post_init__(self) -> None:
         tasks, budget = self.tasks_per_batch, self.memory_budget
-        if tasks is not None and (isinstance(tasks, bool) or not isinstance(tasks, int) or tasks < 1):
+        if tasks is not None and (isinstance(tasks, bool) or not isinstance(tasks, Integral) or tasks < 1):
             raise UserError(f"tasks_per_batch must be a whole number, 1 or more, not {tasks!r}.")
         if budget is not None and (
             isinstance(budget, bool) or not isinstance(budget, Real) or not budget > 0
@@ -50,17 +52,17 @@ def choose_plan(
 ) -> Plan:
     if footprint is None:
         return Plan(min(tasks, limits.tasks_per_batch or _UNMEASURED_TASKS), loop.steps)
-    budget = limits.memory_budget or _default_budget(device)
-    if footprint.squeezed is not None:
-        budget = min(budget, footprint.squeezed[0])
+    ceiling = inf if footprint.squeezed is None else footprint.squeezed[0]
+    budget = min(limits.memory_budget or _default_budget(device, task_bytes(footprint, loop, 0)), ceiling)
     kept = loop.steps
     # Recomputing costs time, and a smaller batch costs less, so one task comes first.
-    while loop.order == 2 and kept and footprint.bytes(loop.steps, kept) > budget:
+    may_recompute = loop.order == 2 and footprint.not_repeatable is None
+    while may_recompute and kept and footprint.bytes(loop.steps, kept) > budget:
         kept -= 1
-    if limits == Limits() and device.type == "cpu":
-        budget = min(budget, CPU_BATCH)
+    if limits.tasks_per_batch and limits.memory_budget is None:  # What was asked for beats a default.
+        budget = ceiling
     fit = min(tasks, budget / task_bytes(footprint, loop, kept))
-    return Plan(max(1, min(int(fit), limits.tasks_per_batch or tasks)), kept)
+    return Plan(max(1, min(int(fit), int(limits.tasks_per_batch or tasks))), kept)
 
 
 def task_bytes(footprint: Footprint, loop: InnerLoop, kept: int) -> int:
@@ -68,8 +70,8 @@ def task_bytes(footprint: Footprint, loop: InnerLoop, kept: int) -> int:
     return max(1, footprint.bytes(loop.steps, kept) if loop.order == 2 else footprint.bytes(1, 0))
 
 
-def _default_budget(device: torch.device) -> int:
+def _default_budget(device: torch.device, least: int) -> float:
     if device.type == "cuda":
         # Of the total and not of what is free, so that the same call always makes the same batches.
         return int(torch.cuda.get_device_properties(device).total_memory) // 3
-    return CPU_BUDGET
+    return max(CPU_BUDGET, _SLACK * least)

@@ -10,23 +10,27 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import torch
 from torch import nn
 
-from maml.functional.random_state import RandomState
+from maml.functional.random_state import ForeignRandomState
 from maml.functional.saved_bytes import saved_bytes
-from maml.functional.trees import signature, split_tensors
+from maml.functional.trees import map_tensors, signature, split_tensors
+from maml.kernels.refusals import Refusal, classify
 from maml.meta.learners import Learner, ManyTasks, OneTask
 from maml.meta.problem import Problem
 from maml.meta.result import Outcome
+from maml.meta.side_effects import SideEffects
+from maml.meta.task_list import Batches
+from maml.ops.autocast import autocast_enabled
 from maml.policy.policy import Policy, scratch_copy
+from maml.torch_private import version
 
 _SHAPES_PER_MODEL = 64
 
 
 @dataclass
 class Footprint:
-    """Bytes for one task."""
+    """Bytes for one task, and what else is known of the model."""
 
     weights: int
     step: int
@@ -35,6 +39,11 @@ class Footprint:
     passing: int
     # Whether the model runs on the placeholders of `maml.meta.lookahead`.
     look_ahead: bool
+    writes_to_data: bool
+    # Whether it draws from Python's or NumPy's global stream.
+    draws_outside_torch: bool = False
+    # Why its inner steps cannot be recomputed, once that has been tried.
+    not_repeatable: str | None = None
     # After an out-of-memory error: the budget that did fit, and for how many more calls it holds.
     squeezed: tuple[int, int] | None = None
 
@@ -65,7 +74,6 @@ def footprint_of(problem: Problem, task: int) -> Footprint | None:
 
 
 def _key(problem: Problem, task: int) -> Any:
-    device = next(iter(problem.parameters.values())).device.type
     return (
         signature((problem.support.one(task), problem.query.one(task), problem.parameters)),
         tuple(problem.loop.rates),
@@ -74,7 +82,7 @@ def _key(problem: Problem, task: int) -> Any:
         *(_kind(loss) for loss in (problem.loss_fn, problem.query_loss_fn)),
         problem.model.model.training,
         Policy.current().route == "stock",
-        torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device),
+        autocast_enabled(problem.device),
     )
 
 
@@ -87,22 +95,39 @@ def _kind(loss: Any) -> Any:
 def _first_that_runs(problem: Problem, task: int) -> Footprint | None:
     model, shared, policy = problem.model, problem.parameters, Policy.current()
     learners: list[tuple[Callable[[], Learner], bool]] = [
-        (partial(ManyTasks, model, shared, [task], look_ahead=True), True),
-        (partial(ManyTasks, model, shared, [task], look_ahead=False), False),
-        (partial(OneTask, model, shared, task), False),
+        (partial(ManyTasks, model, shared, [0], look_ahead=True), True),
+        (partial(ManyTasks, model, shared, [0], look_ahead=False), False),
+        (partial(OneTask, model, shared, 0), False),
     ]
     for learner, look_ahead in learners[-1:] if policy.route == "stock" else learners:
+        effects, foreign = SideEffects(problem), ForeignRandomState()
         try:
-            with RandomState.of(shared.values()).replayed(), scratch_copy(policy):
-                return _measure(problem, learner(), task, look_ahead)
-        except Exception:
+            with effects.random.watching(), scratch_copy(policy):
+                footprint = _measure(_copy_of_task(problem, task), learner(), look_ahead)
+        except Exception as error:
+            # That says nothing about this learner, and a slower one would be kept for good.
+            if classify(error, problem.device) is Refusal.OUT_OF_MEMORY:
+                return None
             continue
+        finally:
+            effects.undo()
+            drew = foreign.restore()
+        return replace(footprint, draws_outside_torch=drew)
     return None
 
 
-def _measure(problem: Problem, learner: Learner, task: int, look_ahead: bool) -> Footprint:
+def _copy_of_task(problem: Problem, task: int) -> Problem:
+    support, query = (
+        Batches(1, stacked=map_tensors(lambda tensor: tensor.unsqueeze(0).clone(), batches.one(task)))
+        for batches in (problem.support, problem.query)
+    )
+    return replace(problem, support=support, query=query)
+
+
+def _measure(problem: Problem, learner: Learner, look_ahead: bool) -> Footprint:
     weights = problem.start(learner)
-    data = (problem.support.one(task), problem.query.one(task))
+    data, _ = split_tensors((problem.support.stacked, problem.query.stacked))
+    versions = list(map(version, data))
     existing, _ = split_tensors((weights, problem.model.parameters, problem.model.buffers, data))
     with saved_bytes(existing) as step:
         if problem.loop.steps:
@@ -112,4 +137,5 @@ def _measure(problem: Problem, learner: Learner, task: int, look_ahead: bool) ->
     with saved_bytes(existing) as query:
         with_graph.score(learner, weights, Outcome())
     size = sum(weight.nbytes for weight in weights.values())
-    return Footprint(size, step.total, query.total, 2 * max(step.largest, query.largest), look_ahead)
+    passing = 2 * max(step.largest, query.largest)
+    return Footprint(size, step.total, query.total, passing, look_ahead, versions != list(map(version, data)))

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from maml.functional.phases import phase
 from maml.functional.trees import map_tensors
 from maml.functional.weights import Tensors
 
@@ -49,13 +50,14 @@ class GradientSum:
         ours = set(inputs.values())
         # Other leaves come in through a closure, perhaps with a graph that the next batch needs too.
         closed_over = any(leaf not in self._originals and leaf not in ours for leaf in leaves)
-        results = torch.autograd.grad(
-            [outputs[name] for name in names],
-            leaves,
-            [gradients[name] for name in names],
-            retain_graph=closed_over,
-            allow_unused=True,
-        )
+        with phase("outer backward"):
+            results = torch.autograd.grad(
+                [outputs[name] for name in names],
+                leaves,
+                [gradients[name] for name in names],
+                retain_graph=closed_over,
+                allow_unused=True,
+            )
         reached = {leaf: result for leaf, result in zip(leaves, results, strict=True) if result is not None}
         for leaf, result in reached.items():
             if leaf not in ours:

@@ -1,5 +1,7 @@
 """The meta-gradient of many tasks, and their evaluation."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -60,7 +62,8 @@ def meta_backward(
             forward pass (the support set at the model's own weights).
         tasks_per_batch: The most tasks per kernel call. By default it is chosen for the model.
         memory_budget: Bytes for the tasks in flight. It sets how many are batched, and how many inner
-            steps are recomputed on the way back. By default 512 MiB on a CPU, and a third of a GPU.
+            steps are recomputed on the way back. By default a third of a GPU, and on a CPU 256 MiB,
+            or for a larger task a third more than the least that it needs.
 
     Example:
         >>> model, xs, ys = nn.Linear(3, 1), torch.randn(4, 10, 3), torch.randn(4, 10, 1)
@@ -68,7 +71,7 @@ def meta_backward(
         >>> meta_backward(model, nn.MSELoss(), support, query, steps=2, lr=0.1).outputs.shape
         torch.Size([4, 5, 1])
     """
-    with recording(), Policy.current():
+    with recording(), _without_cast_cache(), Policy.current():
         rebindable, total = Rebindable(model), GradientSum()
         loop = plan_inner_loop(rebindable, steps, lr, 1 if first_order else 2)
         parameters, rates, support, query = total.detach((rebindable.trainable, loop.rates, support, query))
@@ -76,15 +79,19 @@ def meta_backward(
         problem = _problem(rebindable, loop, parameters, loss_fn, support, query_loss_fn, query)
         problem = replace(problem, keep_buffers=update_buffers)
 
-        def work(learner: Learner, kept: int) -> Outcome:
+        def work(problem: Problem, learner: Learner, kept: int) -> Outcome:
             with total.all_or_nothing():
                 return backward_through_steps(problem, learner, kept, total)
 
         outcomes = run_tasks(problem, Limits(memory_budget, tasks_per_batch), work)
+        # These allocate, so they come before the first change to anything of the caller's.
+        result = gather(outcomes, listed=problem.query.listed is not None)
+        buffers = _mean_buffers([outcome.buffers for _, outcome in outcomes])
         total.deliver(list(parameters.values()))
-    if update_buffers:
-        _update_buffers(rebindable, [outcome.buffers for _, outcome in outcomes])
-    return gather(outcomes, listed=problem.query.listed is not None)
+    with torch.no_grad():
+        for name, value in buffers.items():
+            rebindable.buffers[name].copy_(value)
+    return result
 
 
 def meta_evaluate(
@@ -103,14 +110,14 @@ def meta_evaluate(
 
     It builds no second-order graph and touches no `.grad`. The arguments are those of `meta_backward`.
     """
-    with recording(), Policy.current():
+    with recording(), _without_cast_cache(), Policy.current():
         rebindable = Rebindable(model)
         loop = plan_inner_loop(rebindable, steps, lr, 0)
         parameters = {name: p.detach().requires_grad_() for name, p in rebindable.trainable.items()}
         support, query = map_tensors(Tensor.detach, (support, query))
         problem = _problem(rebindable, loop, parameters, loss_fn, support, query_loss_fn, query)
 
-        def work(learner: Learner, kept: int) -> Outcome:
+        def work(problem: Problem, learner: Learner, kept: int) -> Outcome:
             outcome, weights = Outcome(), problem.start(learner)
             for _ in range(loop.steps):
                 problem.score(learner.fork(), weights, outcome)
@@ -120,6 +127,17 @@ def meta_evaluate(
 
         outcomes = run_tasks(problem, Limits(memory_budget, tasks_per_batch), work)
     return gather(outcomes, listed=problem.query.listed is not None)
+
+
+@contextmanager
+def _without_cast_cache() -> Iterator[None]:
+    """Autocast would keep its copy of every step's weights until the caller's block ends."""
+    before = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(before)
 
 
 def _problem(
@@ -137,12 +155,12 @@ def _problem(
     return Problem(model, loop, parameters, loss_fn, support, query_loss_fn, query)
 
 
-def _update_buffers(model: Rebindable, parts: list[Tensors]) -> None:
-    with torch.no_grad():
-        for name, buffer in model.buffers.items():
-            values = torch.cat([part[name] for part in parts])
-            if buffer.is_floating_point():
-                # A mean of equal values may round, and a constant must stay as it is.
-                buffer.copy_(torch.where((values == values[0]).all(0), values[0], values.mean(0)))
-            else:
-                buffer.copy_(values[0])
+def _mean_buffers(parts: list[Tensors]) -> Tensors:
+    means = {}
+    for name in parts[0]:
+        values = torch.cat([part[name] for part in parts])
+        means[name] = values[0]
+        if values.is_floating_point():
+            # A mean of equal values may round, and a constant must stay as it is.
+            means[name] = torch.where((values == values[0]).all(0), values[0], values.mean(0))
+    return means

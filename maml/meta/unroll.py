@@ -10,12 +10,15 @@ import torch
 from torch import Tensor
 
 from maml.errors import UserError
+from maml.functional.phases import phase
 from maml.functional.random_state import RandomState
 from maml.functional.weights import Tensors
 from maml.meta.gradient_sum import GradientSum
 from maml.meta.learners import Learner
 from maml.meta.problem import Problem
 from maml.meta.result import Outcome
+from maml.ops.autocast import autocast_enabled
+from maml.policy.policy import Policy, scratch_copy
 
 
 class NotRepeatable(Exception):
@@ -33,22 +36,22 @@ def backward_through_steps(problem: Problem, learner: Learner, kept: int, total:
     """Add the learner's tasks' share of the meta-gradient to `total`."""
     outcome, marks = Outcome(), []
     weights = problem.start(learner)
-    without_graph = replace(problem, loop=replace(problem.loop, order=0))
     for _ in range(problem.loop.steps - kept):
         marks.append(_Mark(_as_leaves(weights), learner.fork(), RandomState.of(weights.values())))
-        weights = _as_leaves(without_graph.step(learner, _as_leaves(weights), outcome))
+        with marks[-1].random.watching():
+            weights = _as_leaves(_without_graph(problem).step(learner, _as_leaves(weights), outcome))
         if learner.buffers_have_graph():
             raise NotRepeatable("the model carries a graph from one call to the next in a buffer")
 
     gradients = _last_steps(problem, learner, weights, kept, outcome, total, weights if marks else {})
     if not marks:
         return outcome
-    again = Outcome()
+    again, first = Outcome(), marks[0]
     while marks:
         mark = marks.pop()
-        with mark.random.replayed():
-            gradients = total.add(problem.step(mark.learner, mark.weights, again), gradients, mark.weights)
-    _check_repeated(outcome.support_losses, again.support_losses[::-1])
+        gradients = total.add(_repeat(problem, mark, again), gradients, mark.weights)
+    if not _repeated(problem, first, outcome.support_losses, again.support_losses[::-1]):
+        raise NotRepeatable("an inner step gave another loss when it was run again")
     total.add(problem.start(learner), gradients, {})
     return outcome
 
@@ -78,12 +81,34 @@ def _as_leaves(weights: Tensors) -> Tensors:
     return {name: weight.detach().requires_grad_() for name, weight in weights.items()}
 
 
-def _check_repeated(first: list[Tensor], second: list[Tensor]) -> None:
+def _without_graph(problem: Problem) -> Problem:
+    return replace(problem, loop=replace(problem.loop, order=0))
+
+
+def _repeat(problem: Problem, mark: _Mark, outcome: Outcome) -> Tensors:
+    # Only the step is replayed: a backward pass that draws numbers must get fresh ones.
+    with phase("recomputation"), mark.random.replayed():
+        return problem.step(mark.learner.fork(), mark.weights, outcome)
+
+
+def _repeated(problem: Problem, mark: _Mark, first: list[Tensor], second: list[Tensor]) -> bool:
+    """Whether the losses show that the steps which were differentiated are those which were taken."""
     before, after = torch.stack(first[: len(second)]), torch.stack(second)
-    if before.device.type == "meta":
-        return
+    if before.is_meta or _close(before, after, 0):
+        return True
     # The policy may have moved to another kernel in between, which rounds differently.
-    coarse = before.dtype.itemsize < 4 or torch.is_autocast_enabled(before.device.type)
-    tolerance = 1e-9 if before.dtype == torch.float64 else 5e-2 if coarse else 1e-3
-    if not torch.allclose(after, before, rtol=tolerance, atol=tolerance * 1e-3, equal_nan=True):
-        raise NotRepeatable("an inner step gave another loss when it was run again")
+    coarse = before.dtype.itemsize < 4 or autocast_enabled(before.device)
+    if not _close(before, after, 1e-9 if before.dtype == torch.float64 else 5e-2 if coarse else 1e-3):
+        return False
+    # Faint noise looks the same, but it stays when the kernels are held fixed.
+    probe = Outcome()
+    with scratch_copy(Policy.current()):
+        for _ in range(2):
+            _repeat(_without_graph(problem), mark, probe)
+    # On a GPU, even one kernel may add up in another order each time.
+    rounding = 0 if before.is_cpu else 4 * torch.finfo(before.dtype).eps
+    return _close(probe.support_losses[0], probe.support_losses[1], rounding)
+
+
+def _close(before: Tensor, after: Tensor, tolerance: float) -> bool:
+    return torch.allclose(after, before, rtol=tolerance, atol=tolerance * 1e-3, equal_nan=True)
