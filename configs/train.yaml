@@ -15,6 +15,11 @@ task: custom
 seed: 0
 device: auto
 deterministic: false
+precision: fp32
+trainer:
+  tasks_per_batch: null
+  memory_budget: null
+  profile: false
 policy:
   route: auto
   pins: []

@@ -23,4 +23,7 @@ def build_job(config: TrainConfig, device: torch.device) -> MetaJob:
         tasks_per_step=config.trainer.tasks_per_step,
         validation_tasks=config.trainer.validation_tasks,
         test_tasks=config.trainer.test_tasks,
+        precision=config.precision,
+        memory_budget=config.trainer.budget_bytes(),
+        tasks_per_batch=config.trainer.tasks_per_batch,
     )

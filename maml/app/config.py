@@ -1,6 +1,7 @@
 """From a composed or stored config to a checked ``TrainConfig``."""
 
 from collections.abc import Mapping
+from dataclasses import MISSING as NO_DEFAULT
 from dataclasses import fields, is_dataclass
 from difflib import get_close_matches
 from typing import Any, cast
@@ -57,7 +58,7 @@ def _sections(values: dict[Any, Any]) -> dict[str, Any]:
     for field in fields(TrainConfig):
         section, kind = values.get(field.name), field.type
         if not is_dataclass(kind):
-            sections[field.name] = MISSING
+            sections[field.name] = MISSING if field.default is NO_DEFAULT else field.default
             continue
         if not isinstance(section, dict):
             raise UserError(f"{field.name} must be a section with keys of its own, not {section!r}.")

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import nn, optim
 
-from maml.app.checks import check_choice, check_range, suggest
+from maml.app.checks import check_choice, check_range, read_bytes, suggest
 from maml.data.episodes import TaskSet
 from maml.data.glyphs import load_glyphs
 from maml.data.omniglot import load_omniglot
@@ -25,6 +25,7 @@ from maml.policy.plan import UnusablePlan, read
 from maml.policy.policy import ROUTES, Policy, adopt_plan
 from maml.training.loop import Schedule
 from maml.training.meta_job import Algorithm
+from maml.training.precision import PRECISIONS
 
 
 @dataclass
@@ -162,11 +163,21 @@ class TrainerConfig(Schedule):
     tasks_per_step: int
     validation_tasks: int
     test_tasks: int
+    tasks_per_batch: int | None = None
+    # A number, or text with a unit.
+    memory_budget: Any = None
+    profile: bool = False
 
     def __post_init__(self) -> None:
-        counts = dict(vars(self))
+        counts = {name: value for name, value in vars(self).items() if value is not None}
         check_range("trainer", 0, steps=counts.pop("steps"))
-        check_range("trainer", 1, **counts)
+        check_range(
+            "trainer", 1, **{n: v for n, v in counts.items() if n not in ("memory_budget", "profile")}
+        )
+        self.budget_bytes()
+
+    def budget_bytes(self) -> float | None:
+        return None if self.memory_budget is None else read_bytes("trainer.memory_budget", self.memory_budget)
 
 
 @dataclass
@@ -227,6 +238,10 @@ class TrainConfig:
     optimizer: OptimizerConfig
     trainer: TrainerConfig
     policy: PolicyConfig
+    precision: str = "fp32"
+
+    def __post_init__(self) -> None:
+        check_choice("precision", self.precision, PRECISIONS)
 
 
 VARIANTS: dict[str, dict[str, type]] = {

@@ -49,6 +49,7 @@ class Job(Protocol):
         """Make update number ``step``, counted from 1.
 
         Returns detached scalars that stay on their device, so that a step never waits for it.
+        Parts wrapped in ``maml.functional.phases.phase(name)`` show by name in a profile.
         """
 
     def validate(self) -> Evaluation:

@@ -12,12 +12,14 @@ import torch
 from torch import Tensor
 
 from maml.errors import UserError
+from maml.functional.phases import phase
 from maml.training.board import Board
 from maml.training.checkpoint import load_checkpoint, save_checkpoint
 from maml.training.job import Evaluation, Job
 from maml.training.progress import Progress
 from maml.training.randomness import seeded
 from maml.training.run_folder import RunFolder, replace_text
+from maml.training.tracing import EARLIEST_END, Tracer, steps_ending_at
 
 Result = dict[str, float | int | str | None]
 
@@ -31,6 +33,11 @@ class Schedule:
     validate_every: int
     checkpoint_every: int
 
+    def next_chore(self, step: int) -> int:
+        """The first step after ``step`` that a chore follows. Every such step is logged."""
+        periods = (self.log_every, self.validate_every, self.checkpoint_every)
+        return min(self.steps, *((step // every + 1) * every for every in periods))
+
 
 def run_job(
     job: Job,
@@ -40,17 +47,23 @@ def run_job(
     config: dict[str, Any],
     seed: int,
     device: torch.device,
+    profile: bool = False,
 ) -> Result:
     """Train ``job`` in a claimed folder and return what ``result.json`` holds.
 
-    ``config`` is only recorded, in the checkpoints and in TensorBoard.
+    ``config`` is only recorded, in the checkpoints and in TensorBoard. ``profile`` traces a few steps.
     """
     print(f"{job.description}, on {device}\nWriting to {folder.path}", flush=True)
     with closing(Board(folder.path)) as board:
         board.text("config", folder.config.read_text(encoding="utf-8"), 0)
         board.text("job", job.description, 0)
-        run = _Run(job, schedule, folder, board, config, seed, device)
-        with closing(Progress(schedule.steps, job.unit)) as progress:
+        # The trace ends on a logged step, so that it shows logging without adding any.
+        traced = steps_ending_at(schedule.next_chore(EARLIEST_END - 1)) if profile else range(0)
+        tracer = Tracer(traced, folder.trace, device)
+        run = _Run(job, schedule, folder, board, config, seed, device, tracer)
+        if profile and not traced:
+            print("There is no step to profile, so there will be no trace.", flush=True)
+        with closing(Progress(schedule.steps, job.unit)) as progress, closing(tracer):
             run.train(progress)
         return run.test()
 
@@ -64,6 +77,7 @@ class _Run:
     config: dict[str, Any]
     seed: int
     device: torch.device
+    tracer: Tracer
     step: int = 0
     best_step: int | None = None
     best_score: float = -math.inf
@@ -71,16 +85,17 @@ class _Run:
 
     def train(self, progress: Progress) -> None:
         schedule = self.schedule
-        chores = (schedule.log_every, schedule.validate_every, schedule.checkpoint_every)
         while self.step < schedule.steps:
-            next_chore = min((self.step // every + 1) * every for every in chores)
-            self._advance_to(min(next_chore, schedule.steps), progress)
+            self._advance_to(schedule.next_chore(self.step), progress)
+            self.tracer.after(self.step)
             if self.step == schedule.steps:
                 break
             if self.step % schedule.validate_every == 0:
-                self._validate(progress)
+                with phase("validation"):
+                    self._validate(progress)
             if self.step % schedule.checkpoint_every == 0:
-                save_checkpoint(self.folder.last, self._state())
+                with phase("checkpoint"):
+                    save_checkpoint(self.folder.last, self._state())
         self._validate(progress)
         save_checkpoint(self.folder.last, self._state())
 
@@ -111,9 +126,14 @@ class _Run:
         history: list[dict[str, Tensor]] = []
         while self.step < last_step:
             self.step += 1
-            with seeded(self.device, self.seed, "train", self.step):
+            self.tracer.before(self.step)
+            with phase(f"step {self.step}"), seeded(self.device, self.seed, "train", self.step):
                 history.append(self.job.step(self.step))
             progress.advance()
+        with phase("logging"):
+            self._log(history, started, progress)
+
+    def _log(self, history: list[dict[str, Tensor]], started: float, progress: Progress) -> None:
         metrics = _mean_metrics(history)
         seconds = time.perf_counter() - started
         self.seconds_in_steps += seconds
@@ -185,6 +205,13 @@ class _Run:
             f"  Curves and pictures: tensorboard --logdir {shlex.quote(str(folder.path))}",
             flush=True,
         )
+        if steps := self.tracer.steps:
+            span = f"step {steps[0]}" if len(steps) == 1 else f"steps {steps[0]} to {steps[-1]}"
+            print(
+                f"The profile of {span} is {folder.trace}\n"
+                "  Open it at https://ui.perfetto.dev, or in Chrome at chrome://tracing",
+                flush=True,
+            )
 
 
 def _mean_metrics(history: list[dict[str, Tensor]]) -> dict[str, float]:

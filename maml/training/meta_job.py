@@ -10,9 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from maml.data.episodes import Episodes, TaskSampler, TaskSet
+from maml.functional.phases import phase
 from maml.meta.tasks import MetaResult, meta_backward, meta_evaluate
 from maml.policy.policy import Policy
 from maml.training.job import Evaluation
+from maml.training.precision import computing_in
 from maml.training.randomness import stream
 
 # Evaluation draws its tasks this many at a time, which bounds memory. Changing it changes the tasks.
@@ -47,6 +49,9 @@ class MetaJob:
     tasks_per_step: int
     validation_tasks: int
     test_tasks: int
+    precision: str = "fp32"
+    memory_budget: float | None = None
+    tasks_per_batch: int | None = None
 
     unit = "tasks"
     divergence_advice = "Lower algorithm.inner_lr or optimizer.lr."
@@ -64,10 +69,12 @@ class MetaJob:
         )
 
     def step(self, step: int) -> dict[str, Tensor]:
-        episodes = self.tasks.train.sample(self.tasks_per_step, stream(self.seed, "train", step))
-        episodes = episodes.to(self.device)
-        self.optimizer.zero_grad()
-        with self.policy:
+        with phase("sampling"):
+            episodes = self.tasks.train.sample(self.tasks_per_step, stream(self.seed, "train", step))
+            episodes = episodes.to(self.device)
+        with phase("optimiser"):
+            self.optimizer.zero_grad()
+        with phase("meta-gradient"), computing_in(self.precision, self.device), self.policy:
             result = meta_backward(
                 self.model,
                 self._loss_fn,
@@ -77,9 +84,15 @@ class MetaJob:
                 lr=self.algorithm.inner_lr,
                 first_order=self.algorithm.first_order,
                 update_buffers=True,
+                tasks_per_batch=self.tasks_per_batch,
+                memory_budget=self.memory_budget,
             )
-        self.optimizer.step()
+        with phase("optimiser"):
+            self.optimizer.step()
+        with phase("logging"):
+            return self._metrics(episodes, result)
 
+    def _metrics(self, episodes: Episodes, result: MetaResult) -> dict[str, Tensor]:
         metrics = {"loss": result.loss}
         if self.tasks.classification:
             metrics["accuracy"] = _accuracies(result.outputs, episodes.query[1]).mean()
@@ -107,7 +120,7 @@ class MetaJob:
         else:
             return {}
         outputs = self._adapt(episodes.to(self.device)).step_outputs
-        return {name: draw(episodes, [output.cpu() for output in outputs], self.tasks.label)}
+        return {name: draw(episodes, [output.cpu().float() for output in outputs], self.tasks.label)}
 
     def state_dict(self) -> dict[str, Any]:
         return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
@@ -121,7 +134,7 @@ class MetaJob:
         return F.cross_entropy if self.tasks.classification else F.mse_loss
 
     def _adapt(self, episodes: Episodes) -> MetaResult:
-        with self.policy:
+        with computing_in(self.precision, self.device), self.policy:
             return meta_evaluate(
                 self.model,
                 self._loss_fn,
@@ -129,6 +142,8 @@ class MetaJob:
                 episodes.query,
                 steps=self.algorithm.test_inner_steps,
                 lr=self.algorithm.inner_lr,
+                tasks_per_batch=self.tasks_per_batch,
+                memory_budget=self.memory_budget,
             )
 
     def _scores(self, split: str, sampler: TaskSampler, count: int) -> dict[str, Tensor]:

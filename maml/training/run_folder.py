@@ -28,6 +28,10 @@ class RunFolder:
         return self.path / "result.json"
 
     @property
+    def trace(self) -> Path:
+        return self.path / "trace.json"
+
+    @property
     def last(self) -> Path:
         return self.path / "checkpoints" / "last.pt"
 
