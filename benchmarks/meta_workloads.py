@@ -41,7 +41,8 @@ class FewShot:
         return nn.Sequential(*layers, nn.Flatten(), nn.Linear(channels * size * size, self.ways))
 
     def batch(self, per_class: int, setting: Setting) -> Batch:
-        tasks = 2 if setting.small else self.tasks
+        # Enough tasks for the check to take the paths that are timed.
+        tasks = min(self.tasks, 8 if self.size < 32 else 2) if setting.small else self.tasks
         labels = torch.arange(self.ways, device=setting.device).repeat(
             tasks, 1 if setting.small else per_class
         )

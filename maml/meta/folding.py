@@ -18,6 +18,12 @@ from torch.overrides import TorchFunctionMode
 from maml import torch_private
 from maml.kernels.shape import is_channels_last
 from maml.meta.autocasting import with_casts
+from maml.ops.autocast import autocast_enabled
+from maml.ops.shared_filters import convolve_shared
+from maml.policy.policy import Policy, chooser_of
+
+# By the id of a view that repeats one layer's filters for every task: that view, and the filters.
+SharedFilters = dict[int, tuple[Tensor, Tensor]]
 
 
 class NotBatchable(Exception):
@@ -27,11 +33,11 @@ class NotBatchable(Exception):
 class TaskAxis(TorchFunctionMode):
     """Enter this inside the `vmap` over tasks."""
 
-    def __init__(self, tasks: int) -> None:
+    def __init__(self, tasks: int, shared_filters: SharedFilters | None = None) -> None:
         super().__init__()
         level = torch_private.vmap_level()
         assert level is not None
-        self.tasks, self.level = tasks, level
+        self.tasks, self.level, self.shared_filters = tasks, level, shared_filters or {}
         self._read_only: list[tuple[Tensor, int, str]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -117,12 +123,30 @@ def _convolution(rank: int, transposed: bool, axis: TaskAxis, func: Any, /, *arg
             if not axis.is_mapped(x):
                 return func(x, w, bias, **settings)
             return axis.unfold(func(axis.fold(x, 0), w, bias, **settings), 0)
+        if rank == 2 and not transposed and (y := _with_shared_filters(axis, x, w, settings)) is not None:
+            return axis.unfold(y if bias is None else y + axis.fold(bias, 0)[:, None, None], 1)
         settings["groups"] = settings.get("groups", 1) * axis.tasks
         x, w = axis.fold(x, 1), axis.fold(w, 0)
         if rank == 2 and x.device.type == "cpu":
             # Once here, not in each of the kernels that will read them.
             x, w = _channels_last(x), _channels_last(w)
         return axis.unfold(func(x, w, axis.fold(bias, 0), **settings), 1)
+
+
+def _with_shared_filters(axis: TaskAxis, x: Tensor, w: Tensor, settings: dict[str, Any]) -> Tensor | None:
+    """The folded result, if `w` is still the same for all tasks and the call is as a plain layer makes it."""
+    per_task, shared = axis.shared_filters.get(id(axis.unwrap(w)[0]), (None, None))
+    if per_task is None or shared is None or axis.unwrap(w)[1] != 0 or settings.get("groups") != 1:
+        return None
+    geometry: list[Any] = [settings.get(name) for name in ("stride", "padding", "dilation")]
+    if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in geometry):
+        return None
+    x = axis.fold(x, 1)
+    if x.shape[1] != axis.tasks * shared.shape[1] or x.dtype != shared.dtype or autocast_enabled(x.device):
+        return None
+    chooser = chooser_of(Policy.current())
+    chooser.note("first inner step", "tasks shared their filters, as the last axis of a conv3d")
+    return convolve_shared(chooser, _channels_last(x), shared, per_task, *geometry)
 
 
 def _any_convolution(axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> Any:

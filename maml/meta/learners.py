@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from maml.functional.objective import Loss, evaluate
 from maml.functional.trees import is_constant, map_tensors, split_tensors
 from maml.functional.weights import Rebindable, Tensors
-from maml.meta.folding import NotBatchable, TaskAxis
+from maml.meta.folding import NotBatchable, SharedFilters, TaskAxis
 from maml.meta.lookahead import Lookahead
 from maml.meta.task_list import Batches
+from maml.ops.autocast import autocast_enabled
 from maml.policy.policy import Policy, chooser_of
 from maml.torch_private import tree_flatten
 
@@ -77,6 +78,7 @@ class ManyTasks:
     def __init__(self, model: Rebindable, shared: Tensors, tasks: list[int], *, look_ahead: bool) -> None:
         self._model, self._shared, self._tasks = model, shared, tasks
         self._mode = Lookahead if look_ahead else TaskAxis
+        self._shared_filters: SharedFilters = {}
         # Layers in training mode may write each task's statistics; counters and constants stay common.
         self._common = model.copy_buffers()
         own = [
@@ -89,9 +91,13 @@ class ManyTasks:
 
     def spread(self, name: str, parameter: Tensor) -> Tensor:
         count = len(self._tasks)
-        is_filter = parameter.ndim == 4 and isinstance(
-            self._model.owner(name), (nn.Conv2d, nn.ConvTranspose2d)
-        )
+        owner = self._model.owner(name)
+        is_filter = parameter.ndim == 4 and isinstance(owner, (nn.Conv2d, nn.ConvTranspose2d))
+        if is_filter and self._mode is Lookahead and _gains_from_sharing(owner, parameter, count):
+            shared = parameter.clone(memory_format=torch.channels_last)
+            per_task = shared.expand(count, *shared.shape)
+            self._shared_filters[id(per_task)] = per_task, shared
+            return per_task
         if is_filter and parameter.device.type == "cpu":
             # oneDNN reorders every channels-first activation on every call. Channels-last filters
             # make the whole network channels-last.
@@ -110,7 +116,7 @@ class ManyTasks:
         ) -> tuple[Tensor, list[Tensor], Tensors]:
             nonlocal rebuild_outputs
             buffers = self._common | own
-            with self._mode(len(self._tasks)) as axis:
+            with self._mode(len(self._tasks), self._shared_filters) as axis:
                 loss, outputs = model.run(
                     self._shared | weights,
                     buffers,
@@ -148,6 +154,12 @@ class ManyTasks:
         fork = copy(self)
         fork._common, fork._own = _copies(self._common), _copies(self._own)
         return fork
+
+
+def _gains_from_sharing(layer: nn.Module, weight: Tensor, tasks: int) -> bool:
+    """Whether tasks and channels fill oneDNN's registers. See `maml.ops.shared_filters`."""
+    plain = isinstance(layer, nn.Conv2d) and layer.groups == 1 and not isinstance(layer.padding, str)
+    return plain and tasks >= 8 and weight.shape[1] >= 16 and not autocast_enabled(weight.device)
 
 
 def _copies(buffers: Tensors) -> Tensors:

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from maml import torch_private
 from maml.functional.trees import map_tensors
-from maml.meta.folding import NotBatchable, TaskAxis
+from maml.meta.folding import NotBatchable, SharedFilters, TaskAxis
 from maml.ops.batch_norm import Running, normalize
 from maml.ops.rectifier import rectify
 from maml.policy.policy import Policy, chooser_of
@@ -83,8 +83,8 @@ def resolve(tree: Any) -> Any:
 class Lookahead(TaskAxis):
     """For CPU tensors: it reads the sign of a norm's scale, which would stall another device."""
 
-    def __init__(self, tasks: int) -> None:
-        super().__init__(tasks)
+    def __init__(self, tasks: int, shared_filters: SharedFilters | None = None) -> None:
+        super().__init__(tasks, shared_filters)
         self._waiting: Placeholder | None = None
         self._note = chooser_of(Policy.current()).note
         # Norms that ran once already, and so have moved their running statistics.

@@ -65,12 +65,16 @@ def _run_group(
                 plan = _shrink(problem, replace(plan, tasks=len(batch)), not_repeatable, error)
                 if footprint is not None:
                     footprint.squeezed = plan.tasks * task_bytes(footprint, loop, plan.kept), _CALLS_SQUEEZED
+            elif look_ahead:
+                look_ahead = False
             elif obstacle is None:
                 # If the fault is the user's, one task alone meets it again and raises it undisguised.
                 obstacle = _first_sentence(error)
             else:
                 raise
         else:
+            if footprint is not None and obstacle is None and not look_ahead:
+                footprint.look_ahead = False
             _note_tasks(problem, footprint, len(batch), obstacle)
             _note_memory(problem, footprint, limits, plan.kept)
             tasks = tasks[len(batch) :]

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from maml.kernels import definition
-from maml.kernels.routes import Kernel, kernels_for
+from maml.kernels.routes import CHANNELS_FIRST, CHANNELS_LAST, VENDOR, Kernel, kernels_for
 from maml.kernels.settings import float32_precisions
 from maml.kernels.shape import ConvShape
 from maml.policy.fallback import refused
 from maml.policy.site import Operands, Site
 
 # A challenger must win by more than the clock's noise, and a hopeless one is not timed again.
-_MARGIN = 0.95
+_MARGIN = 0.9
 _HOPELESS = (3.0, 1.5, 1.2, 1.2, 1.0)  # After each round.
 
 
@@ -33,7 +33,7 @@ def tune(site: Site, operands: Operands, result: Tensor) -> tuple[Tensor, dict[s
         return result, {}
     survivors, result, dropped = _agreeing(site, operands, result)
     site.excluded |= dropped
-    seconds = _race(site, survivors, operands)
+    seconds = _race(site, _rivals(site, survivors), operands)
     if seconds:
         handicap = {
             kernel: time * (_MARGIN if kernel == site.kernel else 1) for kernel, time in seconds.items()
@@ -120,6 +120,14 @@ def _tolerance(shape: ConvShape) -> float:
         return 1e-9
     full = shape.dtype == torch.float32 and float32_precisions(shape.device) == ("ieee", "ieee")
     return 1e-3 if full else 5e-2
+
+
+def _rivals(site: Site, kernels: list[Kernel]) -> list[Kernel]:
+    """On a CPU, a copy to the same layout can beat the vendor's own kernel only by the clock's noise."""
+    shape = site.key.shape
+    same = CHANNELS_LAST if shape.channels_last else CHANNELS_FIRST
+    pointless = shape.device.type == "cpu" and VENDOR in kernels
+    return [kernel for kernel in kernels if not (pointless and kernel == same)]
 
 
 def _race(site: Site, kernels: list[Kernel], operands: Operands) -> dict[Kernel, float]:

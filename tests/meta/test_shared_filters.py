@@ -1,0 +1,94 @@
+"""Tasks that share their filters in the first inner step, against the per-task loop."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import maml
+from tests.support.meta_oracle import Wired, check_meta_backward, mse, regression_tasks
+
+SHARED = "tasks shared their filters"
+
+
+def network(*middle):
+    torch.manual_seed(0)
+    layers = nn.Conv2d(2, 16, 3, padding=1), nn.Tanh(), *middle, nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    return nn.Sequential(*layers, nn.Linear(16, 2)).double()
+
+
+def twice(model, x):
+    return model.conv(model.conv(x).tanh()).tanh()
+
+
+def clipping(model, x):
+    with torch.no_grad():
+        model.conv.weight.clamp_(-1, 1)
+    return model.conv(x)
+
+
+MIDDLES = {
+    "strided": lambda: (nn.Conv2d(16, 16, 3, 2, 1), nn.BatchNorm2d(16), nn.ReLU()),
+    "biased, then in place": lambda: (
+        nn.Conv2d(16, 16, (2, 3), (1, 2), dilation=(2, 1)),
+        nn.ELU(inplace=True),
+    ),
+    "unbiased, then in place": lambda: (nn.Conv2d(16, 16, 1, bias=False), nn.ELU(inplace=True)),
+    "reflecting": lambda: (nn.Conv2d(16, 16, 3, padding=1, padding_mode="reflect"), nn.Tanh()),
+    "used twice": lambda: (Wired(twice, conv=nn.Conv2d(16, 16, 3)),),
+}
+
+
+def tasks(count=8):
+    return regression_tasks((2, 6, 6), tasks=count)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"steps": 0}, {"steps": 1}, {"steps": 2}, {"first_order": True}], ids=str
+)
+@pytest.mark.parametrize("middle", MIDDLES)
+def test_the_meta_gradient_is_that_of_the_loop(middle, settings):
+    check_meta_backward(network(*MIDDLES[middle]()), mse, *tasks(), **settings)
+    with maml.Policy() as policy:
+        maml.meta_backward(network(*MIDDLES[middle]()), mse, *tasks(), **settings)
+    assert SHARED in str(policy.report())
+
+
+def test_with_weight_decay_and_a_learnt_rate():
+    def decayed(model, batch):
+        outputs = model(batch[0])
+        return mse(outputs, batch[1]) + 0.1 * sum(p.pow(4).sum() for p in model.parameters()), outputs
+
+    lr = torch.tensor(0.1, dtype=torch.float64, requires_grad=True)
+    check_meta_backward(network(*MIDDLES["strided"]()), maml.Objective(decayed), *tasks(), lr=lr, leaves=[lr])
+
+
+def test_half_of_the_passes_are_shared_and_float32_agrees():
+    exact = network(*MIDDLES["strided"]())
+    model = copy.deepcopy(exact).float()
+    sets = tasks()
+    maml.meta_backward(exact, mse, *sets, tasks_per_batch=1)
+    with maml.Policy() as policy:
+        maml.meta_backward(model, mse, *((x.float(), y.float()) for x, y in sets))
+    for ours, theirs in zip(model.parameters(), exact.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad.float(), rtol=1e-3, atol=1e-5)
+    shared = {row.direction: row.calls for row in policy.report().rows if "conv3d" in str(row.shape)}
+    assert shared == {"forward": 2, "input_gradient": 2, "weight_gradient": 2}
+
+
+def test_few_tasks_get_filters_of_their_own():
+    with maml.Policy() as policy:
+        maml.meta_backward(network(*MIDDLES["strided"]()), mse, *tasks(7))
+    assert SHARED not in str(policy.report())
+
+
+def test_a_model_that_writes_to_its_filters_is_still_batched():
+    check_meta_backward(network(Wired(clipping, conv=nn.Conv2d(16, 16, 3))), mse, *tasks())
+
+
+def test_a_model_that_starts_to_write_after_it_was_measured_is_still_batched():
+    model = network(Wired(twice, conv=nn.Conv2d(16, 16, 3)))
+    maml.meta_backward(model, mse, *tasks())
+    model[2].wiring = clipping
+    check_meta_backward(model, mse, *tasks())
