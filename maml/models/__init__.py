@@ -1,6 +1,18 @@
-"""The networks of the MAML paper, as ordinary modules made of stock layers."""
+"""The networks of the MAML and WGAN-GP papers, as ordinary modules made of stock layers."""
 
 from maml.models.conv4 import Conv4
+from maml.models.gan_dcgan import DCGANCritic, DCGANGenerator
+from maml.models.gan_mlp import MLPCritic, MLPGenerator
+from maml.models.gan_resnet import ResNetCritic, ResNetGenerator
 from maml.models.mlp import MLP
 
-__all__ = ["MLP", "Conv4"]
+__all__ = [
+    "MLP",
+    "Conv4",
+    "DCGANCritic",
+    "DCGANGenerator",
+    "MLPCritic",
+    "MLPGenerator",
+    "ResNetCritic",
+    "ResNetGenerator",
+]
