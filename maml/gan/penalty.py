@@ -1,60 +1,144 @@
-"""The gradient penalty of WGAN-GP."""
+"""Penalties on the norm of a critic's input gradient."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, overload
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from maml.errors import UserError
-from maml.functional.grad_mode import recording
+from maml.errors import PolicyWarning, UserError
+from maml.functional.grad_mode import recordable, recording
+from maml.functional.trees import map_tensors
+from maml.gan.coupling import CouplingWatch, describe_coupling
+from maml.gan.input_gradient import input_gradient
 from maml.policy.policy import Policy
 
+# The samples that each kind reads.
+_NEEDS = {
+    "two_sided": ("real", "fake"),
+    "one_sided": ("real", "fake"),
+    "r1": ("real",),
+    "r2": ("fake",),
+    "dragan": ("real",),
+}
+KINDS = tuple(_NEEDS)
 
-def gradient_penalty(critic: Callable[[Tensor], Tensor], real: Tensor, fake: Tensor) -> Tensor:
-    """The mean of (norm of the critic's input gradient - 1)^2, at random points between real and fake.
 
-    From Gulrajani et al., "Improved Training of Wasserstein GANs" (2017), who multiply it by 10. It
-    can be differentiated to any order in the critic's weights, and not at all in `real` or `fake`.
+@overload
+def gradient_penalty(
+    critic: Callable[..., Tensor],
+    real: Tensor | None = None,
+    fake: Tensor | None = None,
+    *,
+    kind: str = "two_sided",
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    patches: str = "sum",
+    generator: torch.Generator | None = None,
+    return_norms: Literal[False] = False,
+) -> Tensor: ...
+@overload
+def gradient_penalty(
+    critic: Callable[..., Tensor],
+    real: Tensor | None = None,
+    fake: Tensor | None = None,
+    *,
+    kind: str = "two_sided",
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    patches: str = "sum",
+    generator: torch.Generator | None = None,
+    return_norms: Literal[True],
+) -> tuple[Tensor, Tensor]: ...
+def gradient_penalty(
+    critic: Callable[..., Tensor],
+    real: Tensor | None = None,
+    fake: Tensor | None = None,
+    *,
+    kind: str = "two_sided",
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    patches: str = "sum",
+    generator: torch.Generator | None = None,
+    return_norms: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """The unweighted mean, over samples, of a cost of the norm of the critic's input gradient.
+
+    It can be differentiated to any order in the critic's weights, and not at all in `real` or `fake`.
+    Under autocast, add it to the loss and scale that as usual: it needs no `GradScaler` of its own.
 
     Args:
-        critic: Any callable that scores each sample on its own, so no batch norm in train mode. It is
-            called once, as it is. Several scores for one sample are summed.
-        real: Samples of any rank, along the first axis.
-        fake: Samples of the same shape.
+        critic: Any callable that scores each sample on its own; batch statistics get a `PolicyWarning`.
+            It is called once, as it is: `critic(points, *args, **kwargs)`.
+        real: Samples of any rank, along the first axis. "r2" ignores them.
+        fake: Samples of the same shape. "r1" and "dragan" ignore them.
+        kind: "two_sided" is WGAN-GP's (norm - 1)^2 at random points between real and fake, and "one_sided"
+            counts only norms above 1. "r1" and "r2" are norm^2, with no half, at real and at fake samples.
+            "dragan" is (norm - 1)^2 at random points near the real samples.
+        args: More arguments for the critic, such as labels. Tensors other than `nn.Parameter`s are
+            detached, so compute a learnt embedding inside `critic`.
+        kwargs: Keywords for the critic, treated likewise.
+        patches: Whether a sample with several scores counts as their "sum" or their "mean".
+        generator: The source of random numbers, on any device. By default PyTorch's global one.
+        return_norms: Return `(penalty, norms)`, with each sample's norm, detached.
 
     Example:
         >>> gradient_penalty(lambda x: 3 * x[:, 0], torch.randn(8, 2), torch.randn(8, 2))
         tensor(4.)
     """
-    _check_arguments(critic, real, fake)
+    _check_options(critic, kind, args, kwargs, patches, generator)
+    samples = _checked_samples(kind, {"real": real, "fake": fake})
     differentiable = torch.is_grad_enabled()
-    with recording(), Policy.current():
-        points = _between(real.detach(), fake.detach()).requires_grad_()
-        # A copy, as the critic's first layer may work in place.
-        scores = critic(points.clone())
-        _check_scores(scores, len(points))
-        gradient = None
-        if scores.requires_grad:
-            (gradient,) = torch.autograd.grad(
-                scores.sum(), points, create_graph=differentiable, allow_unused=True
-            )
-        if gradient is None:
-            raise UserError(
-                "The critic's scores do not depend on its input. Look for detach() or no_grad() in it."
-            )
-        return (_sample_norms(gradient) - 1).square().mean()
+    with recording():
+        points = _points(kind, samples, generator).requires_grad_()
+        count, copy = len(points), points.clone()  # The critic's first layer may work in place.
+        if args or kwargs:
+            args, kwargs = recordable(map_tensors(_as_condition, (tuple(args), dict(kwargs or {}))))
+        with Policy.current():
+            with CouplingWatch(points) as watch:
+                scores = critic(copy, *args, **(kwargs or {}))
+            _check_scores(scores, count)
+            if watch.layers:
+                warnings.warn(describe_coupling(watch.layers), PolicyWarning, stacklevel=2)
+            flat = input_gradient(scores, points, create_graph=differentiable).reshape(count, -1)
+        if patches == "mean":
+            flat = flat / (scores.numel() // count)
+        if kind in ("r1", "r2"):
+            # Not the square of the norm, which would lose the curvature at zero.
+            penalty = flat.square().sum(dim=1).mean()
+            return (penalty, _sample_norms(flat.detach())) if return_norms else penalty
+        norms = _sample_norms(flat)
+        excess = (norms - 1).clamp(min=0) if kind == "one_sided" else norms - 1
+        penalty = excess.square().mean()
+        return (penalty, norms.detach()) if return_norms else penalty
 
 
-def _between(real: Tensor, fake: Tensor) -> Tensor:
+def _points(kind: str, samples: list[Tensor], generator: torch.Generator | None) -> Tensor:
+    """Where the gradient is taken, as a new tensor outside any graph."""
+    first, last = samples[0].detach(), samples[-1].detach()
+    if kind in ("r1", "r2"):
+        return recordable(first)
     # Under autocast the generator's samples are narrower than the real ones.
-    dtype = torch.promote_types(real.dtype, fake.dtype)
-    share = torch.rand((len(real),) + (1,) * (real.ndim - 1), dtype=dtype, device=real.device)
-    return torch.lerp(fake.to(dtype), real.to(dtype), share)
+    dtype = torch.promote_types(first.dtype, last.dtype)
+
+    def uniform(shape: Sequence[int]) -> Tensor:
+        device = first.device if generator is None else generator.device
+        return torch.rand(shape, dtype=dtype, device=device, generator=generator).to(first.device)
+
+    share = uniform((len(first),) + (1,) * (first.ndim - 1))
+    if kind == "dragan":
+        return first + share * (0.5 * first.std(correction=0)) * uniform(first.shape)
+    return torch.lerp(last.to(dtype), first.to(dtype), share)
 
 
-def _sample_norms(gradient: Tensor) -> Tensor:
-    """Each sample's Euclidean norm, whose derivatives of every order are zero at zero."""
-    flat = gradient.reshape(len(gradient), -1).to(torch.promote_types(gradient.dtype, torch.float32))
+def _as_condition(tensor: Tensor) -> Tensor:
+    """Any computed tensor may have come from the generator."""
+    return tensor.detach() if tensor.requires_grad and not isinstance(tensor, nn.Parameter) else tensor
+
+
+def _sample_norms(flat: Tensor) -> Tensor:
+    """Each row's Euclidean norm, whose derivatives of every order are zero at zero."""
     largest = flat.detach().abs().amax(dim=1)
     vanishes = largest < torch.finfo(flat.dtype).tiny
     # Scaled, so that squares neither overflow nor vanish. An epsilon under the root would bias the norm.
@@ -63,14 +147,43 @@ def _sample_norms(gradient: Tensor) -> Tensor:
     return (scale * squares.masked_fill(vanishes, 1).sqrt()).masked_fill(vanishes, 0)
 
 
-def _check_arguments(critic: object, real: Tensor, fake: Tensor) -> None:
+def _check_options(
+    critic: object, kind: str, args: object, kwargs: object, patches: str, generator: object
+) -> None:
     if not callable(critic):
         raise UserError(f"The critic must be a module or a function, not a {type(critic).__name__}.")
-    for name, samples in (("real", real), ("fake", fake)):
+    if kind not in KINDS:
+        raise UserError(f"There is no penalty of kind {kind!r}. Choose one of {', '.join(KINDS)}.")
+    if not isinstance(args, tuple | list):
+        raise UserError(f"args must be a tuple, such as (labels,), not a {type(args).__name__}.")
+    if not isinstance(kwargs, Mapping | None):
+        raise UserError(f"kwargs must be a dict of the critic's keywords, not a {type(kwargs).__name__}.")
+    if patches not in ("sum", "mean"):
+        raise UserError(f"patches must be 'sum' or 'mean', not {patches!r}.")
+    if generator is not None and not isinstance(generator, torch.Generator):
+        raise UserError(
+            f"generator must be a torch.Generator of random numbers, not a {type(generator).__name__}. "
+            "Pass a generator network's samples as fake."
+        )
+
+
+def _checked_samples(kind: str, given: dict[str, Tensor | None]) -> list[Tensor]:
+    """Those that `kind` reads."""
+    needed = []
+    for name in _NEEDS[kind]:
+        samples = given[name]
+        if samples is None:
+            raise UserError(f"The {kind} penalty needs {name} samples. Pass them as {name}=.")
         if not isinstance(samples, Tensor):
             raise UserError(f"{name} must be a tensor of samples, not a {type(samples).__name__}.")
         if not samples.is_floating_point():
             raise UserError(f"{name} must be floating point, but it is {samples.dtype}.")
+        if samples.ndim == 0 or samples.numel() == 0:
+            raise UserError(
+                f"{name} must hold samples along a first axis, but has shape {tuple(samples.shape)}."
+            )
+        needed.append(samples)
+    real, fake = needed[0], needed[-1]
     if real.shape != fake.shape:
         raise UserError(
             f"real and fake must have the same shape, but they have {tuple(real.shape)} and "
@@ -80,10 +193,7 @@ def _check_arguments(critic: object, real: Tensor, fake: Tensor) -> None:
         raise UserError(
             f"real and fake must be on one device, but they are on {real.device} and {fake.device}."
         )
-    if real.ndim == 0 or real.numel() == 0:
-        raise UserError(
-            f"real and fake must hold samples along a first axis, but have shape {tuple(real.shape)}."
-        )
+    return needed
 
 
 def _check_scores(scores: object, count: int) -> None:
