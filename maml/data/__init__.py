@@ -1,8 +1,26 @@
-"""Sources of few-shot tasks, and the episodes that they give."""
+"""Sources of few-shot tasks and the episodes that they give, and sources of samples for a GAN."""
 
 from maml.data.episodes import Episodes, TaskSampler, TaskSet
 from maml.data.glyphs import load_glyphs
+from maml.data.image_sets import load_cifar10, load_fashion_mnist, load_image_folder, load_omniglot_images
 from maml.data.omniglot import load_omniglot
+from maml.data.samples import Sampler, SampleSet, from_dataset
 from maml.data.sinusoid import load_sinusoid
+from maml.data.toy import load_toy
 
-__all__ = ["Episodes", "TaskSampler", "TaskSet", "load_glyphs", "load_omniglot", "load_sinusoid"]
+__all__ = [
+    "Episodes",
+    "SampleSet",
+    "Sampler",
+    "TaskSampler",
+    "TaskSet",
+    "from_dataset",
+    "load_cifar10",
+    "load_fashion_mnist",
+    "load_glyphs",
+    "load_image_folder",
+    "load_omniglot",
+    "load_omniglot_images",
+    "load_sinusoid",
+    "load_toy",
+]

@@ -3,17 +3,26 @@
 import contextlib
 import hashlib
 import logging
+import math
+import os
+import tempfile
 import warnings
-from collections.abc import Callable, Iterable
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import IO
 
 import filelock
 import numpy as np
 import platformdirs
 
 from maml.atomic import atomic_write
+from maml.errors import UserError
 
 Arrays = dict[str, np.ndarray]
+
+# Past this size, reading a whole file to test its checksum would defeat mapping it.
+CHECKED_BYTES = 500_000_000
 
 log = logging.getLogger(__name__)
 
@@ -35,11 +44,7 @@ def cached(name: str, fingerprint: str, decode: Callable[[], Arrays]) -> Arrays:
     path = cache_folder() / "decoded" / f"{name}.npz"
     if (arrays := _read(path, fingerprint)) is not None:
         return arrays
-    with contextlib.ExitStack() as stack:
-        # The lock only saves work, since writes are atomic; some network file systems have no locks.
-        with contextlib.suppress(OSError, NotImplementedError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(filelock.FileLock(path.with_suffix(".lock")))
+    with _locked(path):
         if (arrays := _read(path, fingerprint)) is not None:
             return arrays
         if path.is_file():
@@ -51,12 +56,86 @@ def cached(name: str, fingerprint: str, decode: Callable[[], Arrays]) -> Arrays:
             with atomic_write(path) as file:
                 np.savez(file, **contents)  # type: ignore[arg-type]
         except OSError as error:
-            warnings.warn(
-                f"Could not write the cache {path} ({error}), so the next run will decode the data again. "
-                "Set XDG_CACHE_HOME to a writable folder with free space.",
-                stacklevel=2,
-            )
+            _warn_unwritten(path, error)
         return arrays
+
+
+def cached_rows(
+    name: str, fingerprint: str, shape: tuple[int, ...], decode: Callable[[], Iterable[np.ndarray]]
+) -> np.ndarray:
+    """Like `cached`, for one array of bytes that may be larger than memory. It is mapped read-only.
+
+    `decode` gives the rows in order, and each is written as it comes.
+    """
+    path = cache_folder() / "decoded" / f"{name}.rows"
+    stamp = digest([fingerprint, str(shape)]).encode()
+    if (rows := _read_rows(path, stamp, shape)) is not None:
+        return rows
+    with _locked(path):
+        if (rows := _read_rows(path, stamp, shape)) is not None:
+            return rows
+        if os.path.isfile(path):
+            log.info("The cache %s is damaged or out of date, so it will be rebuilt.", path)
+        try:
+            with atomic_write(path) as file:
+                _write_rows(file, stamp, shape, decode())
+            # Without locks, another job may already have put something else there.
+            if (rows := _read_rows(path, stamp, shape)) is not None:
+                return rows
+        except OSError as error:
+            _warn_unwritten(path, error)
+    try:
+        with tempfile.TemporaryFile() as temporary:
+            _write_rows(temporary, stamp, shape, decode())
+            return np.asarray(np.memmap(temporary, np.uint8, "r", shape=shape))
+    except OSError as error:
+        raise UserError(
+            f"The decoded data takes {math.prod(shape):,} bytes, and could be written neither to "
+            f"{path.parent} nor to a temporary file ({error}). "
+            "Set XDG_CACHE_HOME to a writable folder with free space."
+        ) from error
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        # The lock only saves work, since writes are atomic; some network file systems have no locks.
+        with contextlib.suppress(OSError, NotImplementedError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(filelock.FileLock(path.with_suffix(".lock")))
+        yield
+
+
+def _warn_unwritten(path: Path, error: OSError) -> None:
+    warnings.warn(
+        f"Could not write the cache {path} ({error}), so the next run will decode the data again. "
+        "Set XDG_CACHE_HOME to a writable folder with free space.",
+        stacklevel=3,
+    )
+
+
+def _write_rows(file: IO[bytes], stamp: bytes, shape: tuple[int, ...], rows: Iterable[np.ndarray]) -> None:
+    """The rows, then the stamp, then the rows' checksum in four bytes."""
+    checksum = 0
+    for _, row in zip(range(shape[0]), rows, strict=True):
+        if row.shape != shape[1:] or row.dtype != np.uint8:
+            raise ValueError(f"Expected bytes of shape {shape[1:]}, not {row.dtype} of shape {row.shape}.")
+        data = row.tobytes()
+        file.write(data)
+        checksum = zlib.crc32(data, checksum)
+    file.write(stamp + checksum.to_bytes(4))
+    file.flush()
+
+
+def _read_rows(path: Path, stamp: bytes, shape: tuple[int, ...]) -> np.ndarray | None:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        file.seek(math.prod(shape))
+        if file.read(len(stamp)) == stamp:
+            checksum = int.from_bytes(file.read(4))
+            rows = np.asarray(np.memmap(file, np.uint8, "r", shape=shape))
+            if rows.nbytes > CHECKED_BYTES or zlib.crc32(rows.data) == checksum:
+                return rows
+    return None
 
 
 def _read(path: Path, fingerprint: str) -> Arrays | None:

@@ -1,12 +1,11 @@
 """Find a copy of Omniglot on disk, or download one."""
 
-import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from maml.data.cache import cache_folder
 from maml.data.download import download
+from maml.data.roots import data_root, writable_root
 from maml.errors import UserError
 
 
@@ -37,12 +36,10 @@ _FOLDERS = (
     "omniglot/python",
 )
 
-log = logging.getLogger(__name__)
-
 
 def obtain(root: str | Path | None) -> dict[Part, Path]:
     """The zip archive or folder of each part. A part that `root` lacks is downloaded."""
-    folder = Path(root or os.environ.get("MAML_DATA") or cache_folder()).expanduser().absolute()
+    folder = data_root(root)
     if folder.name.removesuffix(".zip") in {part.name for part in PARTS}:
         folder = folder.parent
     if os.path.isfile(folder):
@@ -63,15 +60,9 @@ def _find(part: Part, root: Path) -> Path | None:
 
 
 def _download(part: Part, root: Path) -> Path:
-    destination = root
-    nearest = next(
-        folder for folder in (root / _TORCHVISION_FOLDER, root, *root.parents) if os.path.isdir(folder)
-    )
-    if not os.access(nearest, os.W_OK):
-        destination = cache_folder()
-        log.warning("%s has no %s and is read-only, so %s is used instead.", root, part.name, destination)
-        if earlier := _find(part, destination):
-            return earlier
+    destination = writable_root(root, _TORCHVISION_FOLDER, part.name)
+    if earlier := _find(part, destination):
+        return earlier
     path = destination / _TORCHVISION_FOLDER / f"{part.name}.zip"
     try:
         download(f"{URL}/{path.name}", path, md5=part.md5)
@@ -80,6 +71,6 @@ def _download(part: Part, root: Path) -> Path:
             f"Omniglot's {part.name} is not in {root}.\n{error}\n"
             f"Try again, or fetch images_background.zip and images_evaluation.zip elsewhere and put them, "
             f"zipped or unpacked, in {root} (or set data.root or MAML_DATA to their folder).\n"
-            "task=glyphs needs no download."
+            "task=glyphs needs no download, nor does task=gan_toy."
         ) from error
     return path
