@@ -1,13 +1,15 @@
 import sys
 import threading
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
-from maml.data.cache import cache_folder, cached
+from maml.data.cache import cache_folder, cached, cached_rows
+from maml.errors import UserError
 
 ARRAYS = {"images": np.arange(40, dtype=np.uint8).reshape(2, 20), "names": np.array(["007", "é"])}
 
@@ -67,3 +69,57 @@ def test_a_cache_that_cannot_be_written_is_a_warning(cache, decode):
     cache.write_text("a file where the folder should be")
     with pytest.warns(UserWarning, match="XDG_CACHE_HOME"):
         np.testing.assert_equal(cached("set", "a", decode), ARRAYS)
+
+
+def rows(decode, fingerprint="a"):
+    return cached_rows("set", fingerprint, (2, 20), lambda: decode()["images"])
+
+
+def test_rows_are_decoded_once_and_outlive_their_replacement(decode):
+    first, again = rows(decode), rows(decode)
+    assert decode.call_count == 1
+    decode.return_value = {"images": ARRAYS["images"] + 1}
+    np.testing.assert_equal([rows(decode, "b") - 1, first, again], [ARRAYS["images"]] * 3)
+
+
+def test_rows_are_never_all_in_memory(cache):
+    def decode():
+        return (np.full(100_000, index, np.uint8) for index in range(200))
+
+    tracemalloc.start()
+    try:
+        for _ in range(2):
+            assert cached_rows("set", "a", (200, 100_000), decode)[:, -1].tolist() == list(range(200))
+        assert tracemalloc.get_traced_memory()[1] < 2_000_000
+    finally:
+        tracemalloc.stop()
+
+
+def test_damaged_rows_are_rebuilt(cache, decode):
+    rows(decode)
+    (path,) = cache.rglob("*.rows")
+    whole = path.read_bytes()
+    flipped = [whole[:at] + bytes([whole[at] ^ 0xFF]) + whole[at + 1 :] for at in range(0, len(whole), 7)]
+    for damaged in [*flipped, b"", whole[:30], whole[:-1]]:
+        path.write_bytes(damaged)
+        np.testing.assert_equal(rows(decode), ARRAYS["images"])
+        assert path.read_bytes() == whole
+
+
+@pytest.mark.parametrize("locks", [True, False])
+def test_many_jobs_fill_the_rows_at_once(decode, monkeypatch, locks):
+    if not locks:
+        monkeypatch.setattr("filelock.FileLock", Mock(side_effect=NotImplementedError))
+    decode.side_effect = lambda: time.sleep(0.1) or ARRAYS
+    with ThreadPoolExecutor(6) as pool:
+        np.testing.assert_equal(list(pool.map(rows, [decode] * 6)), [ARRAYS["images"]] * 6)
+    assert decode.call_count == 1 or not locks
+
+
+def test_rows_go_to_a_temporary_file_if_the_cache_cannot_be_written(cache, decode, monkeypatch):
+    cache.write_text("a file where the folder should be")
+    with pytest.warns(UserWarning, match="XDG_CACHE_HOME"):
+        np.testing.assert_equal(rows(decode), ARRAYS["images"])
+    monkeypatch.setattr("tempfile.tempdir", str(cache))
+    with pytest.warns(UserWarning, match="XDG_CACHE_HOME"), pytest.raises(UserError, match="takes 40 bytes"):
+        rows(decode)
