@@ -46,7 +46,9 @@ def main() -> None:
     parser.add_argument(
         "--only", nargs="+", choices=names, default=names, metavar="NAME", help=", ".join(names)
     )
-    parser.add_argument("--rounds", type=int, default=9, help="timed runs of each contender (default: 9)")
+    parser.add_argument(
+        "--rounds", type=int, default=9, help="fewest timed runs of each contender (default: 9)"
+    )
     parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--no-memory", dest="memory", action="store_false", help="skip peak memory")
     parser.add_argument("--no-routes", dest="routes", action="store_false", help="skip the forced routes")

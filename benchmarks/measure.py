@@ -1,7 +1,7 @@
 """Check each contender's gradient, then time them all in turn."""
 
 import statistics
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from time import perf_counter
 
@@ -16,6 +16,8 @@ EXACT = 1e-8
 ROUGH = 0.1
 _WARM_SECONDS = 3.0
 _WARM_RUNS = 25
+_SECONDS_PER_ROUND = 2.0
+_BRIEF_ROUNDS = 2
 
 
 @dataclass
@@ -65,7 +67,8 @@ def measure(
         warm(step, device)
         results[name].rough_error = _error(step(), reference)
     convolution, flops = _large_convolution(device)
-    seconds = interleaved({**steps, "floor": convolution}, device, rounds)
+    wrong = [name for name, result in results.items() if not result.correct]
+    seconds = interleaved({**steps, "floor": convolution}, device, rounds, briefly=wrong)
     for name, result in results.items():
         result.seconds = seconds[name]
     return results, statistics.median(seconds["floor"]) * workload.flops() / flops
@@ -81,14 +84,18 @@ def warm(step: Callable[[], object], device: torch.device) -> None:
 
 
 def interleaved(
-    steps: dict[str, Callable[[], object]], device: torch.device, rounds: int
+    steps: dict[str, Callable[[], object]], device: torch.device, rounds: int, briefly: Collection[str] = ()
 ) -> dict[str, list[float]]:
     """Each round has another order, so that drift and a neighbour's leavings fall on all alike."""
     names, generator = list(steps), torch.Generator().manual_seed(0)
     seconds: dict[str, list[float]] = {name: [] for name in names}
-    for _ in range(rounds):
+    done, start = 0, perf_counter()
+    # Short steps get more rounds, which steadies their medians.
+    while done < rounds or perf_counter() - start < rounds * _SECONDS_PER_ROUND:
         for place in torch.randperm(len(names), generator=generator).tolist():
-            seconds[names[place]].append(_timed(steps[names[place]], device))
+            if done < _BRIEF_ROUNDS or names[place] not in briefly:
+                seconds[names[place]].append(_timed(steps[names[place]], device))
+        done += 1
     return seconds
 
 
