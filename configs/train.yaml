@@ -1,4 +1,4 @@
-# Types and ranges are in maml/app/schema.py. A later entry of this list beats an earlier one.
+# Types and ranges are in maml/app/schema/. A later entry of this list beats an earlier one.
 defaults:
   - _self_
   - data: ???
@@ -17,9 +17,13 @@ device: auto
 deterministic: false
 precision: fp32
 trainer:
-  tasks_per_batch: null
-  memory_budget: null
   profile: false
+optimizer:
+  schedule: constant
+  warmup_steps: 0
+  final_lr: 0.0
+  clip_norm: null
+  clip_value: null
 policy:
   route: auto
   pins: []
@@ -37,11 +41,13 @@ hydra:
     template: |
       Usage: maml train [-m] [GROUP=CHOICE ...] [KEY=VALUE ...]
 
-      Meta-train a model, then test its best weights.
+      Meta-train a model or train a GAN, then test its best weights.
 
         maml train                                 generated glyphs; needs no download
         maml train task=omniglot                   5-way 1-shot Omniglot
         maml train task=sinusoid data.shots=5      few-shot regression
+        maml train task=gan_toy                    WGAN-GP on 8 Gaussians; needs no download
+        maml train task=gan_folder data.root=DIR   WGAN-GP on your own images
         maml train -m algorithm=maml,fomaml seed=0,1,2
 
       Groups and their choices:

@@ -77,22 +77,24 @@ def _private_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def _downloader():
+def _downloaders():
     try:
-        return importlib.import_module("maml.data.omniglot_copy")
+        return [
+            importlib.import_module(f"maml.data.{n}") for n in ("omniglot_copy", "cifar10", "fashion_mnist")
+        ]
     except ModuleNotFoundError as error:
         if not _missing_package(error):
             raise
-        return None
+        return []
 
 
 @pytest.fixture(autouse=True)
-def refused_url(monkeypatch, _downloader):
+def refused_url(monkeypatch, _downloaders):
     """Point downloads at a loopback port that we hold and do not listen on, so none leaves the machine."""
     monkeypatch.setenv("no_proxy", "*")
     with socket.socket() as held:
         held.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{held.getsockname()[1]}"
-        if _downloader:
-            monkeypatch.setattr(_downloader, "URL", url)
+        for downloader in _downloaders:
+            monkeypatch.setattr(downloader, "URL", url)
         yield url

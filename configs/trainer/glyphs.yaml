@@ -5,3 +5,5 @@ checkpoint_every: 100
 validate_every: 200
 validation_tasks: 192
 test_tasks: 600
+tasks_per_batch: null
+memory_budget: null

@@ -5,3 +5,5 @@ checkpoint_every: 500
 validate_every: 500
 validation_tasks: 384
 test_tasks: 600
+tasks_per_batch: null
+memory_budget: null

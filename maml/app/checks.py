@@ -4,6 +4,7 @@ import difflib
 import math
 import re
 from collections.abc import Collection
+from pathlib import Path
 
 from maml.errors import UserError
 
@@ -27,6 +28,10 @@ def check_range(section: str, lowest: float, below: float = math.inf, /, **value
         if not (isinstance(value, int | float) and lowest <= value < below):
             upper = "" if below == math.inf else f" and below {below}"
             raise UserError(f"{section}.{name} must be a number of at least {lowest}{upper}, not {value}.")
+
+
+def as_path(value: str | None) -> Path | None:
+    return None if value is None else Path(value).expanduser()
 
 
 def read_bytes(key: str, value: object) -> float:

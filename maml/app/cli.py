@@ -10,7 +10,8 @@ from maml.errors import UserError
 # Each is a module of this package with a ``main(arguments)``, imported only when it is called.
 # It may return an exit status.
 _COMMANDS = {
-    "train": "meta-train a model, then test it",
+    "train": "meta-train a model or train a GAN, then test it",
+    "sample": "draw samples from a GAN run's generator",
     "doctor": "show what this machine's kernels can and cannot do, and how fast",
 }
 

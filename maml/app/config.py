@@ -1,35 +1,48 @@
-"""From a composed or stored config to a checked ``TrainConfig``."""
+"""From a composed or stored config to a checked one."""
 
 from collections.abc import Mapping
-from dataclasses import MISSING as NO_DEFAULT
 from dataclasses import fields, is_dataclass
 from difflib import get_close_matches
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
-from omegaconf import MISSING, DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from maml.app.checks import check_choice
-from maml.app.schema import VARIANTS, TrainConfig
+from maml.app.schema.gan import GAN_VARIANTS, GanConfig
+from maml.app.schema.meta import META_VARIANTS, MetaConfig
+from maml.app.schema.run import RunConfig, Variants
 from maml.errors import UserError
 
 
-def check_config(config: DictConfig | Mapping[str, Any]) -> TrainConfig:
+class _Family(NamedTuple):
+    label: str
+    schema: type[RunConfig]
+    variants: Variants
+
+
+_FAMILIES = (_Family("meta-learning", MetaConfig, META_VARIANTS), _Family("GAN", GanConfig, GAN_VARIANTS))
+
+
+def check_config(config: DictConfig | Mapping[str, Any]) -> RunConfig:
     """Check every key, type and range, or raise a ``UserError`` that names the key at fault.
 
     The values go into a fresh schema, so a key that Hydra's ``+`` added is refused like any other typo.
     """
     try:
-        values = OmegaConf.to_container(OmegaConf.create(cast(Any, config)), resolve=True)
+        values = OmegaConf.to_container(
+            OmegaConf.create(cast(Any, config)), resolve=True, throw_on_missing=True
+        )
         assert isinstance(values, dict)
         if isinstance(values.get("task"), dict):
             raise UserError(
                 "A task file must start with the line '# @package _global_'. If it does, a byte-order "
                 "mark hides that line: save the file as plain UTF-8."
             )
-        schema = OmegaConf.structured(TrainConfig(**_sections(values)))
+        family = _family_of(values)
+        schema = _empty_schema(values, family)
         _check_keys(values, schema)
-        return cast(TrainConfig, OmegaConf.to_object(OmegaConf.merge(schema, values)))
+        return cast(RunConfig, OmegaConf.to_object(OmegaConf.merge(schema, values)))
     except MissingMandatoryValue as error:
         raise UserError(f"The config has no value for {error.full_key}.") from error
     except OmegaConfBaseException as error:
@@ -39,34 +52,60 @@ def check_config(config: DictConfig | Mapping[str, Any]) -> TrainConfig:
 def explain_unknown_key(key: str) -> str:
     """Why ``key`` is not in a config: it belongs to another variant of its section, or it is a typo."""
     owners: dict[str, list[str]] = {}
-    for section in fields(TrainConfig):
-        owners[section.name] = []
-        for name, kind in VARIANTS.get(section.name, {"": section.type}).items():
-            for field in fields(kind) if is_dataclass(kind) else ():
-                owners.setdefault(f"{section.name}.{field.name}", []).append(f"{section.name}={name}")
+    for family in _FAMILIES:
+        for section in fields(family.schema):
+            owners[section.name] = []
+            for name, kind in family.variants.get(section.name, {"": section.type}).items():
+                for field in fields(kind) if is_dataclass(kind) else ():
+                    owner = f"{section.name}={name}" if name else f"a {family.label} task"
+                    owners.setdefault(f"{section.name}.{field.name}", []).append(owner)
     if owners.get(key):
-        return f"{key} is not a key of this config. It goes with {' or '.join(owners[key])}."
+        return f"{key} is not a key of this config. It goes with {' or '.join(dict.fromkeys(owners[key]))}."
+    if key.rpartition(".")[0] in ("model.generator", "model.critic", "data.dataset"):
+        return (
+            f"{key} is not a key of this config. With model=gan_custom or data=gan_dataset, add it as +{key}."
+        )
     # Someone who types steps=500 means trainer.steps.
     nearest = [known for known in owners if known.endswith(f".{key}")] or get_close_matches(key, owners, n=1)
     advice = f"Did you mean {' or '.join(nearest)}?" if nearest else "--help lists the keys."
     return f"There is no key {key}. {advice}"
 
 
-def _sections(values: dict[Any, Any]) -> dict[str, Any]:
-    """An empty schema for each top-level key, of the variant that ``values`` names."""
-    sections: dict[str, Any] = {}
-    for field in fields(TrainConfig):
-        section, kind = values.get(field.name), field.type
-        if not is_dataclass(kind):
-            sections[field.name] = MISSING if field.default is NO_DEFAULT else field.default
-            continue
+def _name(values: dict[Any, Any], section: str) -> Any:
+    name = values[section].get("name") if isinstance(values.get(section), dict) else None
+    return name if isinstance(name, str) else None
+
+
+def _family_of(values: dict[Any, Any]) -> _Family:
+    """The one that most sections belong to. A section of the other is named as the mistake."""
+    members = [
+        [section for section, names in family.variants.items() if _name(values, section) in names]
+        for family in _FAMILIES
+    ]
+    ours = max(range(len(_FAMILIES)), key=lambda index: len(members[index]))
+    for family, sections in zip(_FAMILIES, members, strict=True):
+        for section in (section for section in sections if section not in members[ours]):
+            choices = ", ".join(_FAMILIES[ours].variants[section])
+            raise UserError(
+                f"{section}={_name(values, section)} goes with a {family.label} task, and this is a "
+                f"{_FAMILIES[ours].label} task. Its choices are: {choices}."
+            )
+    return _FAMILIES[ours]
+
+
+def _empty_schema(values: dict[Any, Any], family: _Family) -> DictConfig:
+    """With each section of the variant that ``values`` names."""
+    schema: DictConfig = OmegaConf.structured(family.schema)
+    for field in (field for field in fields(family.schema) if is_dataclass(field.type)):
+        section = values.get(field.name)
         if not isinstance(section, dict):
             raise UserError(f"{field.name} must be a section with keys of its own, not {section!r}.")
-        if variants := VARIANTS.get(field.name):
+        kind = field.type
+        if variants := family.variants.get(field.name):
             check_choice(f"{field.name}.name", section.get("name"), variants)
             kind = variants[section["name"]]
-        sections[field.name] = OmegaConf.structured(kind)
-    return sections
+        schema[field.name] = OmegaConf.structured(kind)
+    return schema
 
 
 def _check_keys(values: dict[Any, Any], schema: DictConfig, prefix: str = "") -> None:

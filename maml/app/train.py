@@ -9,7 +9,6 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from maml.app.build import build_job
 from maml.app.config import check_config
 from maml.app.device import choose_device
 from maml.app.launch import launch
@@ -34,7 +33,7 @@ def train(config: DictConfig | Mapping[str, Any], folder: str | Path) -> Result:
     with policy_warnings_as_lines(), deterministic_algorithms() if checked.deterministic else nullcontext():
         # Built first, so that a mistake leaves the folder free for the next try.
         with _collector_paused():
-            job = build_job(checked, device)
+            job = checked.build(device)
         run.claim(OmegaConf.to_yaml(resolved))
         return run_job(
             job,

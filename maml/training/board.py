@@ -16,6 +16,12 @@ class Board:
         for name, value in values.items():
             self._writer.add_scalar(f"{section}/{name}", value, step)
 
+    def histograms(self, section: str, histograms: Mapping[str, Tensor], step: int) -> None:
+        for name, values in histograms.items():
+            finite = values[values.isfinite()]
+            if len(finite):
+                self._writer.add_histogram(f"{section}/{name}", finite, step, bins="sqrt")
+
     def pictures(self, section: str, pictures: Mapping[str, Tensor], step: int) -> None:
         for name, picture in pictures.items():
             self._writer.add_image(f"{section}/{name}", picture, step)

@@ -21,6 +21,8 @@ class Evaluation:
     conditions: dict[str, str | int] = field(default_factory=dict)
     #: The metrics that TensorBoard shows of a test, where each is a chart of one dot. None means all.
     headline: tuple[str, ...] | None = None
+    #: Values whose distribution TensorBoard shows, of a validation.
+    histograms: dict[str, Tensor] = field(default_factory=dict)
 
 
 class Job(Protocol):

@@ -160,6 +160,7 @@ class _Run:
             self.best_step, self.best_score = self.step, score
             save_checkpoint(self.folder.best, self._state())
         self.board.scalars("validation", validation.metrics, self.step)
+        self.board.histograms("validation", validation.histograms, self.step)
         self.board.pictures("validation", pictures, self.step)
         self._report_kernels()
         progress.say(

@@ -16,6 +16,7 @@ from maml.policy.policy import Policy
 from maml.training.job import Evaluation
 from maml.training.precision import computing_in
 from maml.training.randomness import stream
+from maml.training.updates import Updater
 
 # Evaluation draws its tasks this many at a time, which bounds memory. Changing it changes the tasks.
 _TASKS_PER_DRAW = 32
@@ -40,7 +41,7 @@ class MetaJob:
     """Learns initial weights for ``model``, which is on ``device`` already."""
 
     model: nn.Module
-    optimizer: torch.optim.Optimizer
+    updater: Updater
     tasks: TaskSet
     algorithm: Algorithm
     policy: Policy
@@ -72,8 +73,7 @@ class MetaJob:
         with phase("sampling"):
             episodes = self.tasks.train.sample(self.tasks_per_step, stream(self.seed, "train", step))
             episodes = episodes.to(self.device)
-        with phase("optimiser"):
-            self.optimizer.zero_grad()
+        self.updater.clear()
         with phase("meta-gradient"), computing_in(self.precision, self.device), self.policy:
             result = meta_backward(
                 self.model,
@@ -87,17 +87,15 @@ class MetaJob:
                 tasks_per_batch=self.tasks_per_batch,
                 memory_budget=self.memory_budget,
             )
-        with phase("optimiser"):
-            self.optimizer.step()
+        gradient_norm = self.updater.apply(step)
         with phase("logging"):
-            return self._metrics(episodes, result)
+            return self._metrics(episodes, result, gradient_norm)
 
-    def _metrics(self, episodes: Episodes, result: MetaResult) -> dict[str, Tensor]:
+    def _metrics(self, episodes: Episodes, result: MetaResult, gradient_norm: Tensor) -> dict[str, Tensor]:
         metrics = {"loss": result.loss}
         if self.tasks.classification:
             metrics["accuracy"] = _accuracies(result.outputs, episodes.query[1]).mean()
-        gradients = [parameter.grad for parameter in self.model.parameters() if parameter.grad is not None]
-        metrics["gradient_norm"] = nn.utils.get_total_norm(gradients)
+        metrics["gradient_norm"] = gradient_norm
         for inner_step, loss in enumerate(result.support_losses.mean(dim=1)):
             metrics[f"support_loss_after_{inner_step}"] = loss
         return metrics
@@ -123,11 +121,11 @@ class MetaJob:
         return {name: draw(episodes, [output.cpu().float() for output in outputs], self.tasks.label)}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
+        return {"model": self.model.state_dict(), "optimizer": self.updater.optimizer.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.model.load_state_dict(state["model"])
-        self.optimizer.load_state_dict(state["optimizer"])
+        self.updater.optimizer.load_state_dict(state["optimizer"])
 
     @property
     def _loss_fn(self) -> Callable[[Tensor, Tensor], Tensor]:

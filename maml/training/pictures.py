@@ -50,7 +50,7 @@ def draw_episode(episodes: Episodes, step_outputs: Sequence[Tensor], title: str)
         axes.text(0, middle, name, rotation=90, ha="right", va="center")
     axes.set(xlim=(0, len(classes)), ylim=(height, 0))
     axes.set_axis_off()
-    return _render(figure)
+    return render(figure)
 
 
 def draw_fits(episodes: Episodes, step_outputs: Sequence[Tensor], title: str) -> Tensor:
@@ -72,7 +72,7 @@ def draw_fits(episodes: Episodes, step_outputs: Sequence[Tensor], title: str) ->
     limit = 1.3 * episodes.query[1].abs().max().item()
     panels[0].set_ylim(-limit, limit)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
-    return _render(figure)
+    return render(figure)
 
 
 def _place(axes: Axes, image: Tensor, left: float, top: float) -> None:
@@ -81,7 +81,7 @@ def _place(axes: Axes, image: Tensor, left: float, top: float) -> None:
     axes.imshow(pixels.clamp(0, 1).numpy(), cmap="gray", vmin=0, vmax=1, extent=extent)
 
 
-def _render(figure: Figure) -> Tensor:
+def render(figure: Figure) -> Tensor:
     canvas = FigureCanvasAgg(figure)
     canvas.draw()
     return torch.from_numpy(np.array(canvas.buffer_rgba())[..., :3]).permute(2, 0, 1)

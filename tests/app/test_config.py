@@ -10,6 +10,7 @@ from maml.errors import UserError
 
 ROOT = Path(__file__).parents[2]
 CHOICES = sorted(f"{path.parent.name}={path.stem}" for path in (ROOT / "configs").glob("*/*.yaml"))
+TARGETS = {"model=gan_custom": ("model.generator", "model.critic"), "data=gan_dataset": ("data.dataset",)}
 
 
 def checked(*overrides):
@@ -19,11 +20,13 @@ def checked(*overrides):
 
 @pytest.mark.parametrize("choice", CHOICES)
 def test_every_choice_is_valid_survives_storage_and_is_documented(choice):
-    config = checked(choice)
+    is_gan = "gan" in choice or choice in ("algorithm=r1", "algorithm=r2")
+    task = ["task=gan_toy"] if is_gan and not choice.startswith("task=") else []
+    config = checked(*task, choice, *(f"{key}._target_=mine.Thing" for key in TARGETS.get(choice, ())))
     stored = asdict(config)
     assert check_config(stored) == config
 
-    manual = (ROOT / "docs" / "config.md").read_text(encoding="utf-8")
+    manual = "".join((ROOT / "docs" / page).read_text(encoding="utf-8") for page in ("config.md", "gans.md"))
     for name, value in stored.items():
         for key in [f"{name}.{key}" for key in value if key != "name"] if isinstance(value, dict) else [name]:
             assert f"`{key}`" in manual

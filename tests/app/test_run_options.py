@@ -110,7 +110,7 @@ def test_the_limits_reach_training_and_evaluation():
 def test_a_stored_config_may_lack_the_optional_keys():
     run("run", *SINUSOID)
     config = yaml.safe_load(Path("run/config.yaml").read_text())
-    del config["precision"], config["trainer"]["profile"], config["trainer"]["memory_budget"]
+    del config["trainer"]["tasks_per_batch"], config["trainer"]["memory_budget"]
     train(config, "again")
     assert Path("again/config.yaml").read_text() == Path("run/config.yaml").read_text()
 

@@ -47,8 +47,5 @@ def server():
 
 
 @pytest.fixture(autouse=True)
-def _no_outside_copies(refused_url, monkeypatch, tmp_path):
-    """Downloads go to a closed loopback port, and a copy that the system has is out of sight."""
-    monkeypatch.setattr("maml.data.cifar10.URL", refused_url)
-    monkeypatch.setattr("maml.data.fashion_mnist.URL", refused_url)
+def _no_outside_copies(monkeypatch, tmp_path):
     monkeypatch.setattr("maml.data.fashion_mnist.DEBIAN_FOLDER", tmp_path / "debian")

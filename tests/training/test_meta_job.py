@@ -14,6 +14,7 @@ from maml.models import MLP, Conv4
 from maml.policy.policy import Policy
 from maml.training.meta_job import Algorithm, MetaJob, batch_norm_mode
 from maml.training.randomness import seeded
+from maml.training.updates import Rates, Updater
 
 WAYS, SHAPE = 3, (1, 12, 12)
 
@@ -37,7 +38,7 @@ def make_job(device="cpu", first_order=False, optimizer=torch.optim.SGD, **chang
     splits = (NoisyPatterns() for _ in range(3))
     job = MetaJob(
         model=model,
-        optimizer=optimizer(model.parameters(), lr=1.0, foreach=True),
+        updater=Updater(optimizer(model.parameters(), foreach=True), Rates(1.0)),
         tasks=TaskSet("patterns $x^$", *splits, SHAPE, WAYS, classification=True, synthetic=True),
         algorithm=Algorithm("maml", first_order, inner_lr=0.1, inner_steps=2, test_inner_steps=3),
         policy=Policy(),
@@ -89,7 +90,7 @@ def test_a_whole_step_runs_on_the_meta_device():
     metrics = job.step(1)
 
     assert all(value.is_meta and value.shape == () for value in metrics.values())
-    assert all(job.optimizer.state[weight]["exp_avg"].is_meta for weight in job.model.parameters())
+    assert all(job.updater.optimizer.state[weight]["exp_avg"].is_meta for weight in job.model.parameters())
 
 
 def test_the_test_matches_a_plain_loop_over_tasks():

@@ -1,0 +1,4 @@
+name: dragan
+loss: non_saturating
+penalty: dragan
+critic_steps: 1

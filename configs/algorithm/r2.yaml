@@ -1,0 +1,4 @@
+name: r2
+loss: non_saturating
+penalty: r2
+critic_steps: 1

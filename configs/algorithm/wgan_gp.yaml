@@ -1,0 +1,3 @@
+name: wgan_gp
+loss: wasserstein
+penalty: two_sided

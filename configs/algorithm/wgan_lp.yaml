@@ -1,0 +1,3 @@
+name: wgan_lp
+loss: wasserstein
+penalty: one_sided

@@ -1,0 +1,3 @@
+name: gan_cifar10
+root: null # $MAML_DATA where that is set, else the cache folder.
+size: 32

@@ -1,0 +1,7 @@
+name: gan_custom
+latent: 128 # Or a shape, such as [100, 1, 1].
+conditional: false
+generator:
+  _target_: ???
+critic:
+  _target_: ???

@@ -1,0 +1,5 @@
+name: gan_dcgan
+latent: 128
+width: 128
+conditional: false
+layer_norm: false

@@ -1,0 +1,5 @@
+name: gan_dcgan
+latent: 64
+width: 32
+conditional: false
+layer_norm: false

@@ -1,0 +1,5 @@
+name: gan_resnet
+latent: 128
+width: 128
+conditional: false
+layer_norm: false

@@ -1,0 +1,57 @@
+"""The ``KEY=VALUE`` arguments of the commands that work on a finished run."""
+
+from collections.abc import Sequence
+from dataclasses import MISSING, fields
+from pathlib import Path
+from types import NoneType
+from typing import Any, TypeVar, get_args
+
+from maml.app.checks import suggest
+from maml.errors import UserError
+
+T = TypeVar("T")
+
+_WORDS = {int: "a whole number", float: "a number", bool: "true or false"}
+
+
+def wants_help(arguments: Sequence[str]) -> bool:
+    return "-h" in arguments or "--help" in arguments
+
+
+def read_arguments(options: type[T], arguments: Sequence[str]) -> T:
+    """Fill the dataclass ``options``. Paths and text are taken as the shell passes them."""
+    known = {field.name: field for field in fields(options)}  # type: ignore[arg-type]
+    values = {}
+    for argument in arguments:
+        key, equals, text = argument.lstrip("+").partition("=")
+        if not equals:
+            raise UserError(f"Cannot read {argument!r}. Write KEY=VALUE; the keys are {', '.join(known)}.")
+        if key not in known:
+            raise UserError(f"There is no key {key}. {suggest(key, known)}")
+        values[key] = _convert(key, text, known[key].type)
+    if missing := [name for name, field in known.items() if name not in values and field.default is MISSING]:
+        raise UserError(f"Give {' and '.join(f'{name}=...' for name in missing)}. --help says more.")
+    return options(**values)
+
+
+def split_overrides(options: type, arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The arguments for ``options``, and the rest, which override the run's config."""
+    names = {field.name for field in fields(options)}
+    own = [word for word in arguments if word.lstrip("+").partition("=")[0] in names or "=" not in word]
+    return own, [word for word in arguments if word not in own]
+
+
+def _convert(key: str, text: str, annotation: Any) -> Any:
+    kind, *others = get_args(annotation) or (annotation,)
+    if text == "null" and NoneType in others:
+        return None
+    if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":  # Hydra's quotes.
+        text = text[1:-1]
+    if not text:
+        raise UserError(f"{key}= has no value.")
+    try:
+        if kind is bool:
+            return {"true": True, "false": False}[text.lower()]
+        return Path(text).expanduser() if kind is Path else kind(text)
+    except (KeyError, ValueError):
+        raise UserError(f"{key} must be {_WORDS[kind]}, not {text!r}.") from None

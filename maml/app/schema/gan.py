@@ -1,0 +1,245 @@
+"""The config of a GAN run."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from maml import models
+from maml.app.checks import as_path, check_choice, check_range
+from maml.app.schema.optimizer import OPTIMIZERS, AdamConfig, OptimizerConfig
+from maml.app.schema.run import RunConfig, TrainerConfig, Variants
+from maml.app.targets import check_target, instantiate
+from maml.data import image_sets
+from maml.data.samples import SampleSet, from_dataset
+from maml.data.toy import DISTRIBUTIONS, load_toy
+from maml.errors import UserError
+from maml.gan.losses import LOSSES
+from maml.gan.pair import Pair
+from maml.gan.penalty import KINDS
+from maml.training.gan_job import GanAlgorithm, GanJob
+from maml.training.randomness import seeded
+
+_NAMED_IMAGES = {
+    "gan_omniglot": image_sets.load_omniglot_images,
+    "gan_fashion_mnist": image_sets.load_fashion_mnist,
+    "gan_cifar10": image_sets.load_cifar10,
+}
+_PAIRS = {
+    "gan_mlp": (models.MLPGenerator, models.MLPCritic),
+    "gan_dcgan": (models.DCGANGenerator, models.DCGANCritic),
+    "gan_resnet": (models.ResNetGenerator, models.ResNetCritic),
+}
+
+
+@dataclass
+class SamplesConfig(ABC):
+    name: str
+    root: str | None
+
+    @abstractmethod
+    def load(self) -> SampleSet: ...
+
+
+@dataclass
+class ToyConfig(SamplesConfig):
+    distribution: str
+
+    def __post_init__(self) -> None:
+        check_choice("data.distribution", self.distribution, DISTRIBUTIONS)
+
+    def load(self) -> SampleSet:
+        return load_toy(self.distribution)
+
+
+@dataclass
+class NamedImagesConfig(SamplesConfig):
+    size: int
+
+    def __post_init__(self) -> None:
+        check_range("data", 8, 1025, size=self.size)
+
+    def load(self) -> SampleSet:
+        return _NAMED_IMAGES[self.name](as_path(self.root), size=self.size)
+
+
+@dataclass
+class ImageFolderConfig(NamedImagesConfig):
+    channels: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.channels not in (1, 3):
+            raise UserError(f"data.channels must be 1 (grey) or 3 (colour), not {self.channels}.")
+
+    def load(self) -> SampleSet:
+        root = as_path(self.root)
+        if root is None:
+            raise UserError("Say where your images are: data.root=FOLDER, or a zip archive.")
+        return image_sets.load_image_folder(root, size=self.size, channels=self.channels)
+
+
+@dataclass
+class DatasetConfig(SamplesConfig):
+    dataset: Any
+    classes: int | None
+    value_range: list[float]
+    size: int | None
+
+    def __post_init__(self) -> None:
+        check_target("data.dataset", self.dataset)
+        check_range("data", 0, classes=self.classes or 0)
+        if len(self.value_range) != 2 or not self.value_range[0] < self.value_range[1]:
+            raise UserError(f"data.value_range must be [lowest, highest], not {self.value_range}.")
+
+    def load(self) -> SampleSet:
+        lowest, highest = self.value_range
+        dataset = instantiate("data.dataset", self.dataset)
+        return from_dataset(dataset, classes=self.classes, value_range=(lowest, highest), size=self.size)
+
+
+@dataclass
+class PairConfig(ABC):
+    name: str
+    conditional: bool
+
+    def build(self, shape: tuple[int, ...], classes: tuple[str, ...], device: torch.device) -> Pair:
+        if self.conditional and len(classes) < 2:
+            raise UserError(
+                "model.conditional=true, but the data has no classes. Put the images in one folder per "
+                "class, or for your own Dataset set data.classes."
+            )
+        pair = self._build(shape, classes if self.conditional else ())
+        pair.generator.to(device)
+        pair.critic.to(device)
+        return pair
+
+    @abstractmethod
+    def _build(self, shape: tuple[int, ...], classes: tuple[str, ...]) -> Pair: ...
+
+
+@dataclass
+class BuiltInPairConfig(PairConfig):
+    latent: int
+    width: int
+    layer_norm: bool
+
+    def __post_init__(self) -> None:
+        check_range("model", 1, latent=self.latent, width=self.width)
+
+    def _build(self, shape: tuple[int, ...], classes: tuple[str, ...]) -> Pair:
+        generator, critic = _PAIRS[self.name]
+        networks: list[Any] = [
+            generator(shape, latent=self.latent, width=self.width, classes=len(classes)),
+            critic(shape, width=self.width, classes=len(classes), layer_norm=self.layer_norm),
+        ]
+        for network in networks:
+            network.to(memory_format=torch.channels_last)  # Or every kernel reorders its operands.
+        return Pair(networks[0], networks[1], (self.latent,), shape, classes)
+
+
+@dataclass
+class CustomPairConfig(PairConfig):
+    # A size or a shape.
+    latent: Any
+    generator: Any
+    critic: Any
+
+    def __post_init__(self) -> None:
+        check_target("model.generator", self.generator)
+        check_target("model.critic", self.critic)
+        if not self._latent() or not all(type(size) is int and size > 0 for size in self._latent()):
+            raise UserError(f"model.latent must be a size, or a shape such as [100,1,1], not {self.latent}.")
+
+    def _latent(self) -> tuple[int, ...]:
+        return tuple(self.latent) if isinstance(self.latent, list) else (self.latent,)
+
+    def _build(self, shape: tuple[int, ...], classes: tuple[str, ...]) -> Pair:
+        generator, critic = (
+            _network(f"model.{role}", getattr(self, role)) for role in ("generator", "critic")
+        )
+        return Pair(generator, critic, self._latent(), shape, classes)
+
+
+def _network(key: str, spec: dict[str, Any]) -> nn.Module:
+    network = instantiate(key, spec)
+    if not isinstance(network, nn.Module):
+        raise UserError(f"{key} must make a torch.nn.Module, not a {type(network).__name__}.")
+    if not any(parameter.requires_grad for parameter in network.parameters()):
+        raise UserError(f"{key} has no parameter that requires grad, so it cannot be trained.")
+    return network
+
+
+@dataclass
+class GanAlgorithmConfig(GanAlgorithm):
+    def __post_init__(self) -> None:
+        check_choice("algorithm.loss", self.loss, LOSSES)
+        check_choice("algorithm.penalty", self.penalty, KINDS)
+        check_range("algorithm", 0, penalty_weight=self.penalty_weight)
+        check_range("algorithm", 1, critic_steps=self.critic_steps, penalty_every=self.penalty_every)
+        check_range("algorithm", 0, 1, average=self.average)
+
+
+@dataclass
+class GanTrainerConfig(TrainerConfig):
+    batch_size: int
+    validation_samples: int
+    test_samples: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range("trainer", 2, batch_size=self.batch_size)
+        check_range("trainer", 2, validation_samples=self.validation_samples, test_samples=self.test_samples)
+
+
+@dataclass
+class GanConfig(RunConfig):
+    data: SamplesConfig
+    model: PairConfig
+    algorithm: GanAlgorithmConfig
+    trainer: GanTrainerConfig
+
+    def build(self, device: torch.device) -> GanJob:
+        with seeded(device, self.seed, "data"):  # A user's Dataset may draw as it is made.
+            data = self.data.load()
+        with seeded(device, self.seed, "model"):
+            pair = self.model.build(data.shape, data.classes, device)
+        steps = self.trainer.steps
+        return GanJob(
+            pair=pair,
+            generator_updater=self.optimizer.build(pair.generator.parameters(), steps),
+            critic_updater=self._critic_optimizer().build(pair.critic.parameters(), steps),
+            data=data,
+            algorithm=self.algorithm,
+            policy=self.policy.build(deterministic=self.deterministic),
+            device=device,
+            seed=self.seed,
+            batch_size=self.trainer.batch_size,
+            validation_samples=self.trainer.validation_samples,
+            test_samples=self.trainer.test_samples,
+            precision=self.precision,
+        )
+
+    def _critic_optimizer(self) -> OptimizerConfig:
+        """A lazy penalty adds updates, so Adam's rate and memory are scaled to match (Karras et al. 2020)."""
+        adam, every = self.optimizer, self.algorithm.penalty_every
+        if every == 1 or not self.algorithm.penalty_weight or not isinstance(adam, AdamConfig):
+            return adam
+        share = every / (every + 1)
+        rates = {"lr": adam.lr * share, "final_lr": adam.final_lr * share}
+        return replace(adam, **rates, beta1=adam.beta1**share, beta2=adam.beta2**share)  # type: ignore[arg-type]
+
+
+GAN_VARIANTS: Variants = {
+    "data": {
+        "gan_toy": ToyConfig,
+        **dict.fromkeys(_NAMED_IMAGES, NamedImagesConfig),
+        "gan_folder": ImageFolderConfig,
+        "gan_dataset": DatasetConfig,
+    },
+    "model": {**dict.fromkeys(_PAIRS, BuiltInPairConfig), "gan_custom": CustomPairConfig},
+    "algorithm": dict.fromkeys(("wgan_gp", "wgan_lp", "r1", "r2", "dragan"), GanAlgorithmConfig),
+    "optimizer": OPTIMIZERS,
+}

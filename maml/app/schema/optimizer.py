@@ -1,0 +1,70 @@
+"""The ``optimizer`` section."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from torch import nn, optim
+
+from maml.app.checks import check_choice, check_range
+from maml.errors import UserError
+from maml.training.updates import SCHEDULES, Rates, Updater
+
+
+@dataclass
+class OptimizerConfig(ABC):
+    name: str
+    lr: float
+    weight_decay: float
+    schedule: str
+    warmup_steps: int
+    final_lr: float
+    clip_norm: float | None
+    clip_value: float | None
+
+    def __post_init__(self) -> None:
+        check_range("optimizer", 0, lr=self.lr, weight_decay=self.weight_decay)
+        check_range("optimizer", 0, warmup_steps=self.warmup_steps, final_lr=self.final_lr)
+        check_choice("optimizer.schedule", self.schedule, SCHEDULES)
+        for name, limit in (("clip_norm", self.clip_norm), ("clip_value", self.clip_value)):
+            if limit is not None and not 0 < limit < math.inf:
+                raise UserError(f"optimizer.{name} must be a number above 0, or null, not {limit}.")
+
+    def build(self, parameters: Iterable[nn.Parameter], steps: int) -> Updater:
+        rates = Rates(self.lr, self.schedule, steps, self.warmup_steps, self.final_lr)
+        return Updater(self._optimizer(parameters), rates, self.clip_norm, self.clip_value)
+
+    @abstractmethod
+    def _optimizer(self, parameters: Iterable[nn.Parameter]) -> optim.Optimizer: ...
+
+
+@dataclass
+class AdamConfig(OptimizerConfig):
+    beta1: float
+    beta2: float
+    eps: float
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range("optimizer", 0, 1, beta1=self.beta1, beta2=self.beta2)
+        check_range("optimizer", 0, eps=self.eps)
+
+    def _optimizer(self, parameters: Iterable[nn.Parameter]) -> optim.Optimizer:
+        adam = optim.AdamW if self.name == "adamw" else optim.Adam
+        return adam(parameters, self.lr, (self.beta1, self.beta2), self.eps, self.weight_decay, foreach=True)
+
+
+@dataclass
+class SGDConfig(OptimizerConfig):
+    momentum: float
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range("optimizer", 0, 1, momentum=self.momentum)
+
+    def _optimizer(self, parameters: Iterable[nn.Parameter]) -> optim.Optimizer:
+        return optim.SGD(parameters, self.lr, self.momentum, weight_decay=self.weight_decay, foreach=True)
+
+
+OPTIMIZERS: dict[str, type] = {"adam": AdamConfig, "adamw": AdamConfig, "sgd": SGDConfig}

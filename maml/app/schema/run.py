@@ -1,0 +1,44 @@
+"""What the config of every run has."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+
+from maml.app.checks import check_choice, check_range
+from maml.app.schema.optimizer import OptimizerConfig
+from maml.app.schema.policy import PolicyConfig
+from maml.training.job import Job
+from maml.training.loop import Schedule
+from maml.training.precision import PRECISIONS
+
+# By section, then by the value of its ``name``.
+Variants = dict[str, dict[str, type]]
+
+
+@dataclass
+class TrainerConfig(Schedule):
+    profile: bool
+
+    def __post_init__(self) -> None:
+        check_range("trainer", 0, steps=self.steps)
+        check_range("trainer", 1, log_every=self.log_every, validate_every=self.validate_every)
+        check_range("trainer", 1, checkpoint_every=self.checkpoint_every)
+
+
+@dataclass
+class RunConfig(ABC):
+    task: str
+    seed: int
+    device: str
+    deterministic: bool
+    precision: str
+    optimizer: OptimizerConfig
+    trainer: TrainerConfig
+    policy: PolicyConfig
+
+    def __post_init__(self) -> None:
+        check_choice("precision", self.precision, PRECISIONS)
+
+    @abstractmethod
+    def build(self, device: torch.device) -> Job: ...

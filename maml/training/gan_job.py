@@ -1,0 +1,250 @@
+"""Training a GAN with a gradient penalty, as a job for the loop."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from maml.data.samples import Sampler, SampleSet
+from maml.functional.phases import phase
+from maml.gan.losses import critic_loss, generator_loss
+from maml.gan.pair import Pair
+from maml.gan.penalty import gradient_penalty
+from maml.policy.policy import Policy
+from maml.training.gan_scores import score_samples
+from maml.training.job import Evaluation
+from maml.training.precision import computing_in
+from maml.training.randomness import stream
+from maml.training.updates import Updater
+
+_PICTURED_IMAGES = 64
+_PICTURED_POINTS = 1024
+_NORMS_IN_HISTOGRAM = 256
+
+
+@dataclass
+class GanAlgorithm:
+    name: str
+    loss: str
+    penalty: str
+    penalty_weight: float
+    #: Above 1, the penalty gets an update of its own after every so many of the critic's.
+    penalty_every: int
+    critic_steps: int
+    #: How much of the averaged generator a step keeps. At 0 it is the generator itself.
+    average: float
+
+
+@dataclass(kw_only=True)
+class GanJob:
+    """Trains ``pair``, which is on ``device`` already. Scores and pictures are of the averaged generator."""
+
+    pair: Pair
+    generator_updater: Updater
+    critic_updater: Updater
+    data: SampleSet
+    algorithm: GanAlgorithm
+    policy: Policy
+    device: torch.device
+    seed: int
+    batch_size: int
+    validation_samples: int
+    test_samples: int
+    precision: str = "fp32"
+    averaged: Pair = field(init=False)
+
+    unit = "samples"
+    divergence_advice = "Lower optimizer.lr, or raise algorithm.penalty_weight."
+
+    def __post_init__(self) -> None:
+        self.averaged = replace(self.pair, generator=_frozen_copy(self.pair.generator))
+
+    @property
+    def units_per_step(self) -> int:
+        return self.batch_size * self.algorithm.critic_steps
+
+    @property
+    def description(self) -> str:
+        sizes = " and ".join(
+            f"{type(network).__name__} with {sum(p.numel() for p in network.parameters()):,}"
+            for network in (self.pair.generator, self.pair.critic)
+        )
+        classes = f", {len(self.pair.classes)} classes" if self.pair.classes else ""
+        return f"{self.algorithm.name} on {self.data.label}: {sizes} parameters{classes}"
+
+    def step(self, step: int) -> dict[str, Tensor]:
+        random, count = stream(self.seed, "train", step), self.algorithm.critic_steps
+        history = [self._update_critic(step, (step - 1) * count + turn, random) for turn in range(count)]
+        loss = self._update_generator(step, random)
+        with phase("averaging"):
+            self._average(step)
+        with phase("logging"):
+            names = dict.fromkeys(chain(*history))
+            means = {name: torch.stack([m[name] for m in history if name in m]).mean() for name in names}
+        return means | {"generator_loss": loss}
+
+    def validate(self) -> Evaluation:
+        evaluation = self._evaluate("validation", self.data.validation, self.validation_samples)
+        random = stream(self.seed, "gradient norms")
+        real, labels, latents = self._draw(self.data.validation, _NORMS_IN_HISTOGRAM, random)
+        with self._looking():
+            _, norms = self._penalty(real, self.averaged.generate(latents, labels), labels, random)
+        return replace(evaluation, histograms={"input_gradient_norms": norms.float().cpu()})
+
+    def test(self) -> Evaluation:
+        return self._evaluate("test", self.data.test, self.test_samples)
+
+    def pictures(self) -> dict[str, Tensor]:
+        # Importing matplotlib takes half a second, which the first step should not wait for.
+        from maml.training.gan_pictures import draw_contours, draw_grid, is_images
+
+        random, pair = stream(self.seed, "pictures"), self.averaged
+        if is_images(pair.shape):
+            columns = len(pair.classes) if 2 <= len(pair.classes) <= 16 else 8
+            labels = pair.each_class_in_turn(_PICTURED_IMAGES // 8 * columns)
+            return {"samples": draw_grid(self._samples(labels, random), columns)}
+        if pair.shape != (2,):
+            return {}
+        real, labels = self.data.validation.sample(_PICTURED_POINTS, random)
+
+        def critic(points: Tensor) -> Tensor:
+            # A conditional critic is shown for the class of the nearest real point.
+            nearest = labels[torch.cdist(points, real).argmin(dim=1)] if pair.classes else labels
+            with self._looking():
+                scores = pair.score(points.to(self.device), nearest.to(self.device))
+            return scores.float().reshape(len(points), -1).sum(dim=1).cpu()
+
+        return {"samples": draw_contours(real, self._samples(labels, random), critic, self.data.label)}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "model": self._stored_networks().state_dict(),
+            "unaveraged_generator": self.pair.generator.state_dict(),
+            "generator_optimizer": self.generator_updater.optimizer.state_dict(),
+            "critic_optimizer": self.critic_updater.optimizer.state_dict(),
+            # So that sampling needs no data.
+            "data": {"shape": list(self.data.shape), "classes": list(self.data.classes)},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._stored_networks().load_state_dict(state["model"])
+        self.pair.generator.load_state_dict(state["unaveraged_generator"])
+        self.generator_updater.optimizer.load_state_dict(state["generator_optimizer"])
+        self.critic_updater.optimizer.load_state_dict(state["critic_optimizer"])
+
+    def _stored_networks(self) -> nn.Module:
+        return nn.ModuleDict({"generator": self.averaged.generator, "critic": self.pair.critic})
+
+    def _draw(self, sampler: Sampler, count: int, random: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
+        """Real samples, their labels, and a latent for each."""
+        with phase("sampling"):
+            real, labels = sampler.sample(count, random)
+            latents = self.pair.draw_latents(count, random)
+            return real.to(self.device), labels.to(self.device), latents.to(self.device)
+
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        with computing_in(self.precision, self.device), self.policy:
+            yield
+
+    @contextmanager
+    def _looking(self) -> Iterator[None]:
+        """In eval mode, so that validating moves no buffer of the critic's."""
+        modes = {module: module.training for module in self.pair.critic.modules()}
+        try:
+            self.pair.critic.eval()
+            with self._computing(), torch.no_grad():
+                yield
+        finally:
+            for module, training in modes.items():
+                module.training = training
+
+    def _penalty(
+        self, real: Tensor, fake: Tensor, labels: Tensor, random: torch.Generator
+    ) -> tuple[Tensor, Tensor]:
+        kind, args = self.algorithm.penalty, self.pair.conditions(labels)
+        return gradient_penalty(
+            self.pair.critic,
+            real,
+            fake,
+            kind=kind,
+            args=args,
+            patches="mean",
+            generator=random,
+            return_norms=True,
+        )
+
+    def _update_critic(self, step: int, turn: int, random: torch.Generator) -> dict[str, Tensor]:
+        pair, algorithm, every = self.pair, self.algorithm, self.algorithm.penalty_every
+        # A fake sample has its real partner's class, so that the points between them have one too.
+        real, labels, latents = self._draw(self.data.train, self.batch_size, random)
+        metrics: dict[str, Tensor] = {}
+
+        def weighted_penalty() -> Tensor:
+            with phase("penalty"), self._computing():
+                penalty, norms = self._penalty(real, fake, labels, random)
+            metrics.update(penalty=penalty.detach(), input_gradient_norm=norms.mean())
+            return algorithm.penalty_weight * every * penalty
+
+        with phase("critic"), self._computing():
+            with torch.no_grad():
+                fake = pair.generate(latents, labels)
+            real_scores, fake_scores = pair.score(real, labels), pair.score(fake, labels)
+            loss = critic_loss(algorithm.loss, real_scores, fake_scores)
+            metrics["wasserstein"] = real_scores.detach().float().mean() - fake_scores.detach().float().mean()
+        due = algorithm.penalty_weight > 0 and turn % every == 0
+        total = loss + weighted_penalty() if due and every == 1 else loss
+        norm = _descend(self.critic_updater, total, step)
+        if due and every > 1:
+            _descend(self.critic_updater, weighted_penalty(), step)
+        return metrics | {"critic_loss": loss.detach(), "critic_gradient_norm": norm}
+
+    def _update_generator(self, step: int, random: torch.Generator) -> Tensor:
+        _, labels, latents = self._draw(self.data.train, self.batch_size, random)
+        with phase("generator"), self._computing():
+            scores = self.pair.score(self.pair.generate(latents, labels), labels)
+            loss = generator_loss(self.algorithm.loss, scores)
+        _descend(self.generator_updater, loss, step)
+        return loss.detach()
+
+    def _average(self, step: int) -> None:
+        # A shorter memory at first, or the initial weights would linger.
+        kept = min(self.algorithm.average, step / (step + 9))
+        current = self.pair.generator.state_dict()
+        for name, mean in self.averaged.generator.state_dict().items():
+            if mean.is_floating_point():
+                mean.lerp_(current[name], 1 - kept)
+            else:
+                mean.copy_(current[name])
+
+    def _samples(self, labels: Tensor, random: torch.Generator) -> Tensor:
+        with self._computing():
+            return torch.cat(list(self.averaged.stream_samples(labels, random, self.device)))
+
+    def _evaluate(self, split: str, sampler: Sampler, count: int) -> Evaluation:
+        random = stream(self.seed, split)
+        count = min(count, sampler.size or count)
+        held_out, _ = sampler.sample(count, random)
+        seen, labels = self.data.train.sample(count, random)
+        fake = self._samples(labels, random)
+        return score_samples(self.data, held_out, seen, fake, self.seed, with_controls=split == "test")
+
+
+def _descend(updater: Updater, loss: Tensor, step: int) -> Tensor:
+    updater.clear()
+    with phase("backward"):
+        # Naming the inputs spares the other network's weight gradients.
+        torch.autograd.backward(loss, inputs=updater.parameters)
+    return updater.apply(step)
+
+
+def _frozen_copy(generator: nn.Module) -> nn.Module:
+    # The old weight_norm keeps a tensor with a graph as an attribute, which deepcopy refuses.
+    held = (value for module in generator.modules() for value in vars(module).values())
+    memo = {id(value): value.detach().clone() for value in held if isinstance(value, Tensor)}
+    return copy.deepcopy(generator, memo).eval().requires_grad_(False)

@@ -1,0 +1,121 @@
+"""The GAN's step against one written by hand in stock PyTorch, in float64."""
+
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn, optim
+
+from maml import Policy
+from maml.data.samples import SampleSet
+from maml.gan.pair import Pair
+from maml.training.gan_job import GanAlgorithm, GanJob
+from maml.training.randomness import stream
+from maml.training.updates import Rates, Updater
+
+WGAN_GP = GanAlgorithm("wgan_gp", "wasserstein", "two_sided", 10.0, 1, 2, 0.5)
+RATE, BATCH = 0.01, 6
+
+
+class Noise:
+    size = None
+
+    def sample(self, count, generator):
+        return torch.randn(count, 1, 8, 8, generator=generator).double(), torch.zeros(count, dtype=torch.long)
+
+
+class Widen(nn.Module):
+    def forward(self, z):
+        return z.double()
+
+
+def make_job(algorithm=WGAN_GP, spectral=False):
+    torch.manual_seed(0)
+    generator = nn.Sequential(
+        Widen(), nn.ConvTranspose2d(3, 4, 4), nn.BatchNorm2d(4), nn.ConvTranspose2d(4, 1, 4, 2, 1)
+    )
+    head = nn.Linear(36, 1)
+    head = nn.utils.parametrizations.spectral_norm(head) if spectral else head
+    critic = nn.Sequential(nn.Conv2d(1, 4, 3, 2), nn.Tanh(), nn.Flatten(), head)
+    updaters = [Updater(optim.SGD(net.double().parameters()), Rates(RATE)) for net in (generator, critic)]
+    return GanJob(
+        pair=Pair(generator, critic, (3, 1, 1), (1, 8, 8), ()),
+        generator_updater=updaters[0],
+        critic_updater=updaters[1],
+        data=SampleSet("noise", Noise(), Noise(), Noise(), (1, 8, 8), (), True),
+        algorithm=algorithm,
+        policy=Policy(),
+        device=torch.device("cpu"),
+        seed=0,
+        batch_size=BATCH,
+        validation_samples=16,
+        test_samples=16,
+    )
+
+
+def descend(network, loss):
+    gradients = torch.autograd.grad(loss, list(network.parameters()), materialize_grads=True)
+    with torch.no_grad():
+        for parameter, gradient in zip(network.parameters(), gradients, strict=True):
+            parameter -= RATE * gradient
+
+
+def step_by_hand(generator, critic, step, every):
+    random = stream(0, "train", step)
+
+    def draw():
+        return Noise().sample(BATCH, random)[0], generator(torch.randn(BATCH, 3, 1, 1, generator=random))
+
+    def penalty(real, fake):
+        share = torch.rand(BATCH, 1, 1, 1, generator=random, dtype=torch.float64)
+        between = (share * real + (1 - share) * fake).detach().requires_grad_()
+        (slope,) = torch.autograd.grad(critic(between).sum(), between, create_graph=True)
+        return 10 * (slope.flatten(1).norm(dim=1) - 1).square().mean()
+
+    for turn in (2 * step - 2, 2 * step - 1):
+        real, fake = draw()
+        descend(
+            critic, critic(fake).mean() - critic(real).mean() + (penalty(real, fake) if every == 1 else 0)
+        )
+        if every > 1 and turn % every == 0:
+            descend(critic, every * penalty(real, fake))
+    descend(generator, -critic(draw()[1]).mean())
+
+
+@pytest.mark.parametrize("every", [1, 3])
+def test_steps_equal_those_written_by_hand(every):
+    job = make_job(replace(WGAN_GP, penalty_every=every))
+    generator, critic = copy.deepcopy((job.pair.generator, job.pair.critic))
+    mean = copy.deepcopy(generator.state_dict())
+    for step in range(1, 12):
+        metrics = job.step(step)
+        assert ("penalty" in metrics) == (every == 1 or step % 3 != 0)
+        step_by_hand(generator, critic, step, every)
+        kept = min(0.5, step / (step + 9))
+        mean = {
+            name: kept * mean[name] + (1 - kept) * value if value.is_floating_point() else value
+            for name, value in generator.state_dict().items()
+        }
+    exact = {"rtol": 1e-9, "atol": 1e-11}
+    torch.testing.assert_close(job.pair.critic.state_dict(), critic.state_dict(), **exact)
+    torch.testing.assert_close(job.pair.generator.state_dict(), generator.state_dict(), **exact)
+    torch.testing.assert_close(dict(job.averaged.generator.state_dict()), mean, **exact)
+    assert {row.direction for row in job.policy.report().rows if "transpose" in str(row.shape)} == {
+        "forward",
+        "input_gradient",
+        "weight_gradient",
+    }
+
+
+def test_looking_changes_nothing_and_a_loaded_job_goes_on_alike():
+    watched, plain, loaded = (make_job(spectral=True) for _ in range(3))
+    for job in (watched, plain):
+        job.step(1)
+    assert watched.validate().histograms["input_gradient_norms"].shape == (256,)
+    assert watched.pictures()["samples"].dtype == torch.uint8
+    loaded.load_state_dict(copy.deepcopy(watched.state_dict()))
+    for job in (watched, plain, loaded):
+        job.step(2)
+    for job in (watched, loaded):
+        torch.testing.assert_close(job.state_dict()["model"], plain.state_dict()["model"], rtol=0, atol=0)
