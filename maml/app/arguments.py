@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import MISSING, fields
+from difflib import get_close_matches
 from pathlib import Path
 from types import NoneType
 from typing import Any, TypeVar, get_args
 
 from maml.app.checks import suggest
+from maml.app.schema.run import RunConfig
 from maml.errors import UserError
 
 T = TypeVar("T")
@@ -37,7 +39,15 @@ def read_arguments(options: type[T], arguments: Sequence[str]) -> T:
 def split_overrides(options: type, arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     """The arguments for ``options``, and the rest, which override the run's config."""
     names = {field.name for field in fields(options)}
-    own = [word for word in arguments if word.lstrip("+").partition("=")[0] in names or "=" not in word]
+    # A stored run's task cannot change, so that word is taken for a slip.
+    config_keys = {field.name for field in fields(RunConfig)} - {"task"}
+
+    def is_own(word: str) -> bool:
+        key, equals, _ = word.lstrip("+").partition("=")
+        misspelt = "." not in key and key not in config_keys and get_close_matches(key, names, cutoff=0.75)
+        return bool(key in names or not equals or misspelt)
+
+    own = [word for word in arguments if is_own(word)]
     return own, [word for word in arguments if word not in own]
 
 

@@ -13,7 +13,6 @@ from unittest.mock import patch
 import hydra
 import yaml
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import (
     ConfigCompositionException,
     HydraException,
@@ -26,9 +25,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from maml.app.checks import suggest
 from maml.app.config import explain_unknown_key
+from maml.app.overrides import explain_unreadable, quote_path
 from maml.errors import UserError
-
-_PATH_KEYS = ("data.root", "policy.plan", "hydra.run.dir", "hydra.sweep.dir")
 
 
 def launch(command: str, job: Callable[[DictConfig, Path], object], arguments: Sequence[str]) -> None:
@@ -80,7 +78,7 @@ def _hydra_command_line(command: str, arguments: Sequence[str]) -> Iterator[None
     """``hydra.main`` reads ``sys.argv``, and prints errors in its own way unless the environment says no."""
     # argparse refuses a flag that stands between two overrides.
     sweep = [argument for argument in arguments if argument in ("-m", "--multirun")]
-    others = [_quote_path(argument, bool(sweep)) for argument in arguments if argument not in sweep]
+    others = [quote_path(argument, sweep=bool(sweep)) for argument in arguments if argument not in sweep]
     argv = [f"maml {command}", *sweep, *others]
     add_argument = argparse.ArgumentParser.add_argument
 
@@ -97,17 +95,6 @@ def _hydra_command_line(command: str, arguments: Sequence[str]) -> Iterator[None
         yield
 
 
-def _quote_path(argument: str, sweep: bool) -> str:
-    """Hydra's grammar refuses accents, brackets and ``=`` outside quotes, and paths have them."""
-    key, equals, value = argument.partition("=")
-    is_plain_path = equals and key in _PATH_KEYS and value != "null" and not value.startswith(("'", '"'))
-    if not is_plain_path:
-        return argument
-    paths = value.split(",") if sweep and not key.startswith("hydra.") else [value]
-    quoted = (QuotedString(os.path.expanduser(path), Quote.single).with_quotes() for path in paths)
-    return f"{key}={','.join(quoted)}"
-
-
 def _explain(error: Exception) -> str:
     message = str(error).strip()
     if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
@@ -119,9 +106,7 @@ def _explain(error: Exception) -> str:
         # Hydra's advice is to add the key with a +, which would only move the typo.
         return explain_unknown_key(unknown[1])
     if isinstance(error, OverrideParseException):
-        return (
-            f"Cannot read {error.override!r}. Write KEY=VALUE, or \"KEY='VALUE'\" if it has odd characters."
-        )
+        return explain_unreadable(error.override)
     if isinstance(error, yaml.YAMLError | UnicodeError):
         return f"A config file is not valid YAML in UTF-8: {message}"
     if isinstance(error, OSError) and error.filename:

@@ -1,36 +1,102 @@
 """Open a run that was stored, perhaps by someone else. Nothing in it is executed unless it is trusted."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import os
+import pickle
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from maml.app.checks import check_choice
 from maml.app.config import check_config
+from maml.app.device import choose_device
+from maml.app.overrides import apply_overrides
 from maml.app.schema.run import RunConfig
 from maml.app.targets import targets_in
 from maml.errors import UserError
 from maml.training.checkpoint import load_checkpoint
+from maml.training.job import Job
 from maml.training.run_folder import RunFolder
 
 
 @dataclass(frozen=True)
 class StoredRun:
     folder: RunFolder
+    #: With the overrides. The run's own is in ``state``.
     config: RunConfig
     #: The checkpoint.
     state: dict[str, Any]
+    #: By key, a sentence on each stored value that this machine cannot use, and that was replaced.
+    replaced: dict[str, str]
+
+    def restore(self, device: torch.device) -> Job:
+        """The job as the checkpoint left it. This loads the data."""
+        job = self.config.build(device)
+        try:
+            job.load_state_dict(self.state)
+        except RuntimeError as error:
+            heading, *faults = str(error).splitlines()
+            if "state_dict" not in heading or not faults:
+                raise
+            raise UserError(
+                f"The weights in {self.folder.path} do not fit the model: {faults[0].strip()} "
+                "Leave out overrides that change the model's shape, and use data of the run's own shape."
+            ) from error
+        return job
 
 
-def open_run(path: Path, *, checkpoint: str = "best", trust: bool = False) -> StoredRun:
-    """``path`` is a run's folder, or one of its checkpoints."""
+def open_run(
+    path: Path, overrides: Sequence[str] = (), *, checkpoint: str = "best", trust: bool = False
+) -> StoredRun:
+    """``path`` is a run's folder, or one of its checkpoints. ``overrides`` are ``KEY=VALUE`` arguments."""
     check_choice("checkpoint", checkpoint, ("best", "last"))
     file = path if path.is_file() else _find_checkpoint(path, checkpoint)
-    state = load_checkpoint(file)
+    state = _read(file)
     if not trust:
         _check_inert(state["config"], file)
+    # Checked first, which gives an older run the keys that have been added since.
+    stored = check_config(state["config"])
+    unusable = _replace_unusable(stored)
+    config = check_config(apply_overrides(asdict(stored), overrides)) if overrides else stored
+    given = {argument.lstrip("+").partition("=")[0] for argument in overrides}
+    replaced = {key: sentence for key, sentence in unusable.items() if key not in given}
     folder = file.parent.parent if file.parent.name == "checkpoints" else file.parent
-    return StoredRun(RunFolder(folder), check_config(state["config"]), state)
+    return StoredRun(RunFolder(folder), config, state, replaced)
+
+
+def _read(file: Path) -> dict[str, Any]:
+    problem = (
+        f"{file} is not a checkpoint of a run, or it is damaged. Give the run's folder, or a whole copy."
+    )
+    try:
+        state = load_checkpoint(file)
+    except UserError:
+        raise
+    except PermissionError as error:
+        raise UserError(f"Cannot read {file}: {error.strerror}.") from error
+    except (pickle.PickleError, EOFError, OSError, RuntimeError, LookupError, TypeError, ValueError) as error:
+        raise UserError(problem) from error
+    if not isinstance(state.get("config"), dict):
+        raise UserError(problem)
+    return state
+
+
+def _replace_unusable(config: RunConfig) -> dict[str, str]:
+    """Give their defaults to the keys that name what only the run's own machine had."""
+    replaced = {}
+    try:
+        choose_device(config.device)
+    except UserError:
+        replaced["device"] = f"The run's device, {config.device}, is not here. Using device=auto."
+        config.device = "auto"
+    if (plan := config.policy.plan) is not None:
+        file = os.path.expanduser(plan)
+        if not (os.path.isfile(file) and os.access(file, os.R_OK)):
+            replaced["policy.plan"] = f"The run's kernel plan, {plan}, is not here. Going on without it."
+            config.policy.plan = None
+    return replaced
 
 
 def _find_checkpoint(path: Path, checkpoint: str) -> Path:

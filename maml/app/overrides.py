@@ -1,0 +1,76 @@
+"""Hydra's ``KEY=VALUE`` overrides, on a command line and on a stored config."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from maml.app.config import explain_unknown_key
+from maml.errors import UserError
+
+_PATH_KEYS = ("data.root", "policy.plan", "hydra.run.dir", "hydra.sweep.dir")
+
+
+def quote_path(argument: str, *, sweep: bool = False) -> str:
+    """Hydra's grammar refuses accents, brackets and ``=`` outside quotes, and paths have them."""
+    key, equals, value = argument.partition("=")
+    is_path = equals and key.lstrip("+") in _PATH_KEYS
+    if not is_path or value == "null" or value.startswith(("'", '"')):
+        return argument
+    paths = value.split(",") if sweep and not key.startswith("hydra.") else [value]
+    quoted = (QuotedString(os.path.expanduser(path), Quote.single).with_quotes() for path in paths)
+    return f"{key}={','.join(quoted)}"
+
+
+def explain_unreadable(argument: str) -> str:
+    return f"Cannot read {argument!r}. Write KEY=VALUE, or \"KEY='VALUE'\" if it has odd characters."
+
+
+def apply_overrides(values: Mapping[str, Any], arguments: Sequence[str]) -> DictConfig:
+    """A copy of a run's whole config with other values, for ``check_config``. A later argument wins."""
+    config = OmegaConf.create(dict(values))
+    for argument in arguments:
+        override = _parse(argument)
+        key, value = override.key_or_group, override.value()
+        if key == "task" or (isinstance(values.get(key), dict) and not isinstance(value, dict)):
+            raise UserError(
+                f"{argument} picks a config file, which only a new run can do. "
+                "Set single keys of the run's config.yaml, as in data.shots=5."
+            )
+        if not (override.is_add() or override.is_force_add() or _holds(values, key)):
+            raise UserError(explain_unknown_key(key))
+        try:
+            OmegaConf.update(config, key, value)
+        except (OmegaConfBaseException, ValueError, TypeError) as error:
+            raise UserError(f"Cannot set {key}: {str(error).splitlines()[0]}") from error
+    return config
+
+
+def _parse(argument: str) -> Override:
+    try:
+        override = OverridesParser.create().parse_overrides([quote_path(argument)])[0]
+    except HydraException as error:
+        raise UserError(explain_unreadable(argument)) from error
+    if override.is_delete() or override.package is not None:
+        raise UserError(f"Cannot apply {argument!r} to a stored run. Write KEY=VALUE.")
+    if override.is_sweep_override():
+        raise UserError(
+            f"{argument} is a sweep, and this command takes one value. Write a list as [1,2], "
+            "and text with a comma as \"KEY='A,B'\"."
+        )
+    return override
+
+
+def _holds(values: Any, key: str) -> bool:
+    for name in key.split("."):
+        if isinstance(values, list):
+            values = {str(index): item for index, item in enumerate(values)}
+        if not isinstance(values, Mapping) or name not in values:
+            return False
+        values = values[name]
+    return True
