@@ -1,5 +1,6 @@
 """Right, fast gradients of gradients for unmodified PyTorch models."""
 
+from maml.curvature.hessian import ConvergenceWarning, GaussNewton, Hessian
 from maml.curvature.hvp import hvp
 from maml.diagnosis.check import check
 from maml.errors import KernelError, PolicyWarning, UserError
@@ -11,6 +12,9 @@ from maml.policy.pins import Pin
 from maml.policy.policy import Policy
 
 __all__ = [
+    "ConvergenceWarning",
+    "GaussNewton",
+    "Hessian",
     "KernelError",
     "Objective",
     "Pin",

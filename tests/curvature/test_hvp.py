@@ -7,16 +7,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import maml
+from tests.curvature.cases import random_vector
 from tests.support.derivatives import assert_near
-
-
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
-
-
-def random_vector(model):
-    return {name: torch.randn_like(p) for name, p in model.named_parameters() if p.requires_grad}
 
 
 def differences(model, loss_of, vector, step=1e-6):

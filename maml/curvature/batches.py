@@ -1,0 +1,136 @@
+"""One batch, a list of them or a loader, as data that can be read many times and weighted by size."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import fields, is_dataclass
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils.data import Dataset, IterableDataset
+
+from maml.errors import UserError
+from maml.functional.objective import Loss, Objective
+from maml.functional.trees import map_tensors
+from maml.torch_private import tree_map
+
+BatchSize = Callable[[Any], float]
+Shapes = list[torch.Size]
+
+_HELD_BYTES = 2**30
+_BYTES_PER_OBJECT = 2**10
+
+
+class Batches:
+    def __init__(self, given: Any, loss_fn: Loss, batch_size: BatchSize | None) -> None:
+        if batch_size is not None and not callable(batch_size):
+            raise UserError("batch_size must be a function of a batch, such as lambda batch: len(batch[0]).")
+        self._pairs, self._batch_size = not isinstance(loss_fn, Objective), batch_size
+        self.source = _iterable(given, self._pairs)
+        self.listed = isinstance(self.source, (list, tuple))
+
+    def size(self, batch: Any) -> float:
+        if self._batch_size is not None:
+            size: Any = self._batch_size(batch)
+            size = size.item() if isinstance(size, Tensor) and size.numel() == 1 else size
+            if not isinstance(size, Real) or not 0 <= float(size) < float("inf"):
+                raise UserError(f"batch_size must return a number, 0 or more, not {size!r}.")
+            return float(size)
+        lengths = Counter(shape[0] for shape in self.shapes(batch))
+        return lengths.most_common(1)[0][0] if lengths else 1
+
+    def shapes(self, batch: Any) -> Shapes:
+        """Of the tensors that tell a batch's size: the targets', as inputs may have time in front."""
+        pair = self._pairs and _is_pair(batch)
+        targets = [t.shape for t in tensors_in(batch[1]) if t.ndim] if pair else []
+        return targets or [t.shape for t in tensors_in(batch) if t.ndim]
+
+    def require_clear_sizes(self, seen: list[Shapes], model: nn.Module) -> None:
+        """Refuse to guess where a wrong guess would change the weights of the batches."""
+        if self._batch_size is not None or all(shapes == seen[0] for shapes in seen):
+            return
+        votes = (Counter(shape[0] for shape in shapes).most_common(2) for shapes in seen)
+        tied = any(len(top) == 2 and top[0][1] == top[1][1] for top in votes)
+        first, second = ({shape[axis : axis + 1] for shapes in seen for shape in shapes} for axis in (0, 1))
+        time_first = (
+            len(first) == 1
+            and len(second) > 1
+            and all(len(shape) > 1 for shapes in seen for shape in shapes)
+            and any(getattr(module, "batch_first", True) is False for module in model.modules())
+        )
+        if tied or time_first:
+            other = next(shapes for shapes in seen if shapes != seen[0])
+            raise UserError(
+                f"It is unclear how many samples a batch holds: one has shapes {[*map(tuple, seen[0])]} and "
+                f"another {[*map(tuple, other)]}. Pass a function that says, as in "
+                "batch_size=lambda batch: batch[0].shape[1]."
+            )
+
+    def generators(self) -> list[torch.Generator]:
+        """A loader's own, which reading it would move."""
+        owners = (self.source, getattr(self.source, "sampler", None))
+        return [g for owner in owners if isinstance(g := getattr(owner, "generator", None), torch.Generator)]
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, PackedSequence):
+        yield value.data
+    elif isinstance(value, (Mapping, list, tuple)):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(part)
+    elif is_dataclass(value) and not isinstance(value, type):
+        yield from tensors_in([getattr(value, field.name) for field in fields(value)])
+
+
+def own_copy(batch: Any, device: torch.device | None) -> Any:
+    """A layer may write to its input, and a loader may use its buffers again."""
+    batch = map_tensors(lambda tensor: tensor.detach().clone(), batch)
+    if device is None:
+        return batch
+
+    def movable(node: Any) -> bool:  # A packed sequence keeps its batch sizes on the host.
+        return isinstance(node, (Tensor, PackedSequence))
+
+    return tree_map(lambda leaf: leaf.to(device) if movable(leaf) else leaf, batch, is_leaf=movable)
+
+
+def _iterable(given: Any, pairs: bool) -> Iterable[Any]:
+    if isinstance(given, Dataset) and not isinstance(given, IterableDataset):
+        raise UserError("A Dataset holds samples, not batches. Pass DataLoader(dataset, batch_size=...).")
+    if isinstance(given, Iterator):
+        return _held(given)
+    if isinstance(given, (list, tuple)):
+        return [given] if _is_one_batch(given, pairs) else given
+    return [given] if isinstance(given, (Tensor, Mapping, str)) or not isinstance(given, Iterable) else given
+
+
+def _is_one_batch(given: list[Any] | tuple[Any, ...], pairs: bool) -> bool:
+    if not given:
+        return False
+    alike = len({tuple((t.dtype, t.ndim) for t in tensors_in(part)) for part in given}) == 1
+    if pairs:
+        return len(given) == 2 and not (all(map(_is_pair, given)) and (alike or isinstance(given, list)))
+    if isinstance(given, list):  # A loader gives [x, y].
+        return not alike and any(isinstance(part, Tensor) for part in given)
+    return not (alike and all(isinstance(part, (Mapping, list, tuple)) for part in given))
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, (list, tuple)) and len(value) == 2
+
+
+def _held(iterator: Iterator[Any]) -> list[Any]:
+    held, total = [], 0
+    for batch in iterator:
+        total += _BYTES_PER_OBJECT + sum(t.numel() * t.element_size() for t in tensors_in(batch))
+        if total > _HELD_BYTES:
+            raise UserError(
+                "The batches come from an iterator, which can be read only once, and they are too many to "
+                "hold. Pass the DataLoader itself or a list, or take a few with itertools.islice."
+            )
+        held.append(own_copy(batch, None))
+    return held

@@ -1,0 +1,185 @@
+"""The eigenpairs of largest magnitude, by block Lanczos with thick restarts.
+
+SciPy's ARPACK would hold its basis on the host and take one vector per pass over the data. Like any
+single-vector Lanczos, it can also miss the copies of a repeated eigenvalue.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from maml.curvature.basis import combine, norm, project_out
+from maml.curvature.products import Products, Progress
+from maml.functional.weights import Tensors
+
+# The basis is as large as this allows, or as small as the method allows.
+_BASIS_BYTES = 512 * 2**20
+_ROOMY_BASIS = 96
+# A random vector nearly is an eigenvector of a large matrix that is mostly weight decay.
+_FEWEST_STEPS = 5
+_ROUNDINGS_IN_A_PRODUCT = 100
+
+
+@dataclass(frozen=True)
+class Eigenpairs:
+    """`values` by falling magnitude with their signs, unit `vectors`, and each pair's ‖Hv - λv‖."""
+
+    values: Tensor
+    vectors: list[Tensors]
+    residuals: Tensor
+    converged: bool
+    products: int
+
+
+@dataclass(frozen=True)
+class _Ritz:
+    values: Tensor
+    # One row for each value, in terms of the basis.
+    vectors: Tensor
+    residuals: Tensor
+    # The share of each residual that more steps can remove. The rest is rounding.
+    removable: Tensor
+
+
+def top_eigenpairs(
+    matrix: Products,
+    k: int,
+    tolerance: float,
+    most: int,
+    generator: torch.Generator,
+    progress: Progress | None,
+) -> Eigenpairs:
+    """A block of b vectors sees b copies of an eigenvalue at most, so it widens on seeing that many."""
+    space, rounding = matrix.space, matrix.problem.rounding
+    width, products = min(k, 2), 0
+    while True:
+        krylov, steps = _Krylov(matrix, k, width, generator), 0
+        while True:
+            products += krylov.step(most - products, progress)
+            steps += 1
+            if krylov.done < k:
+                continue
+            ritz = krylov.ritz()
+            sizes = ritz.values[:k].abs()
+            # An eigenvalue near zero cannot be known better than the largest one is rounded.
+            limits = (tolerance * sizes).clamp(
+                min=min(tolerance, _ROUNDINGS_IN_A_PRODUCT * rounding) * sizes[0]
+            )
+            met = ritz.residuals[:k] <= limits
+            ripe = steps >= _FEWEST_STEPS or krylov.done == space.size
+            if products >= most or (ripe and (met | (ritz.removable[:k] <= rounding / 10 * sizes[0])).all()):
+                break
+            krylov.make_room(ritz)
+        complete = krylov.done == space.size or not _may_hide_copies(ritz, k, width, rounding)
+        if complete or most - products < k:
+            break
+        width = min(k, 2 * width)
+        del krylov
+    vectors = combine(krylov.basis[: krylov.done], ritz.vectors[:k], space.empty(k))
+    return Eigenpairs(
+        values=ritz.values[:k].to(space.dtype),
+        vectors=[space.unflatten(row) for row in vectors],
+        residuals=ritz.residuals[:k].to(space.dtype),
+        converged=bool(met.all()) and ripe and complete,
+        products=products,
+    )
+
+
+def _may_hide_copies(ritz: _Ritz, k: int, width: int, rounding: float) -> bool:
+    """Whether a value fills the block, and another copy of it would push out the last."""
+    values = ritz.values[:k]
+    blur = ritz.residuals[:k] + 10 * rounding * values[0].abs()
+    copies = ((values[:, None] - values).abs() <= 2 * (blur[:, None] + blur)).sum(1)
+    return width < k and bool(((copies >= width) & (values.abs() - values[-1].abs() > blur + blur[-1])).any())
+
+
+class _Krylov:
+    """An orthonormal basis V of `size` rows, the first `done` of them multiplied: H V[j] = Σ T[j, i] V[i]."""
+
+    def __init__(self, matrix: Products, k: int, width: int, generator: torch.Generator) -> None:
+        space = matrix.space
+        self._matrix, self._k, self._width, self._generator = matrix, k, width, generator
+        rows = max(2 * k + 4 * width + 4, min(_ROOMY_BASIS + 2 * k, _BASIS_BYTES // space.bytes))
+        self.basis = space.empty(min(rows, space.size + width))
+        self._t = torch.zeros(len(self.basis), len(self.basis), dtype=torch.float64, device="cpu")
+        self.done = self.size = 0
+        for _ in range(width):
+            self._append_random()
+
+    def step(self, most: int, progress: Progress | None) -> int:
+        """Multiply the waiting rows, and append what is new in the products. Returns their number."""
+        start, old = self.done, self.size
+        count = min(old - start, most)
+        new = self._matrix.multiply_rows(
+            self.basis[start : start + count], self.basis[old : old + count], progress
+        )
+        t = self._t[start : start + count]
+        # Nearly all that must go lies in the latest rows, so one pass over the whole basis then suffices.
+        recent = max(0, start - self._width)
+        t[:, recent:old] += project_out(self.basis[recent:old], new)
+        lengths = [norm(row) for row in new]
+        t[:, :old] += project_out(self.basis[:old], new)
+        for row, coefficients, length in zip(new, t, lengths, strict=True):
+            if self.size == self._matrix.space.size:
+                coefficients[: self.size] += project_out(self.basis[: self.size], row[None])[0]
+                continue
+            if self.size > old:
+                coefficients[old : self.size] += project_out(self.basis[old : self.size], row[None])[0]
+            if not self._append(length, coefficients):
+                self._append_random()
+        self.done += count
+        return count
+
+    def ritz(self) -> _Ritz:
+        t = self._t[: self.done, : self.size]
+        square = t[:, : self.done]
+        values, vectors = torch.linalg.eigh((square + square.T) / 2)
+        order = values.abs().argsort(descending=True, stable=True)
+        values, vectors = values[order], vectors.T[order]
+        errors = vectors @ t
+        errors[:, : self.done] -= values[:, None] * vectors
+        floor = self._matrix.problem.rounding * values[0].abs()
+        return _Ritz(values, vectors, errors.norm(dim=1).clamp(min=floor), errors[:, self.done :].norm(dim=1))
+
+    def make_room(self, ritz: _Ritz) -> None:
+        """Once the basis is full, shrink it to the best Ritz vectors and the waiting rows."""
+        waiting = self.size - self.done
+        if self.size + waiting <= len(self.basis):
+            return
+        kept = self._k + (self.done - self._k) // 3
+        best = ritz.vectors[:kept]
+        t = best @ self._t[: self.done, : self.size]
+        combine(self.basis[: self.done], best, self.basis[:kept])
+        for place in range(waiting):
+            self.basis[kept + place] = self.basis[self.done + place]
+        self._t.zero_()
+        self._t[:kept, : kept + waiting] = torch.cat([t[:, : self.done] @ best.T, t[:, self.done :]], dim=1)
+        self.done, self.size = kept, kept + waiting
+
+    def _append(self, before: float, coefficients: Tensor) -> bool:
+        """Take in the next row, whose length was `before` until its last projection. False if it is gone."""
+        row = self.basis[self.size]
+        for _ in range(3):
+            length = norm(row)
+            if length == 0:
+                break
+            if length > before / 2:  # Otherwise rounding may have spoilt the angles.
+                row /= length
+                coefficients[self.size] = length
+                self.size += 1
+                return True
+            coefficients[: self.size] += project_out(self.basis[: self.size], row[None])[0]
+            before = length
+        return False
+
+    def _append_random(self) -> None:
+        """Not signs, which can be exactly orthogonal to an eigenvector."""
+        row = self.basis[self.size]
+        while True:
+            draw = torch.rand(len(row), generator=self._generator, dtype=torch.float32, device="cpu")
+            before = norm(row.copy_(draw).sub_(0.5))
+            if self.size:
+                project_out(self.basis[: self.size], row[None])
+            if self._append(before, torch.zeros_like(self._t[0])):
+                return

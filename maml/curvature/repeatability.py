@@ -1,0 +1,144 @@
+"""Refuse a loss whose matrix changes from one product to the next, and name the cause."""
+
+import inspect
+from collections.abc import Callable
+from math import isclose, sqrt
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from maml.curvature.basis import norm
+from maml.curvature.problem import Problem
+from maml.curvature.survey import Survey, survey
+from maml.errors import UserError
+from maml.functional.random_state import ForeignRandomState
+from maml.policy.policy import Policy, scratch_copy
+
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_ROUNDINGS_IN_A_LOSS = 16
+
+
+def repeatable_survey(problem: Problem, probe: Callable[[float], Tensor]) -> Survey:
+    """`probe(samples)` reads the batches anew, and gives the product with one fixed vector.
+
+    Two forward passes raise the suspicion, and two products decide: a loss can move by rounding alone, and
+    one near its starting value hardly moves under dropout.
+    """
+    with problem.borrowed_streams():
+        foreign = ForeignRandomState()
+        first = survey(problem)
+        if not first.sizes:
+            raise UserError("There are no batches, or none with a sample in it.")
+        second = survey(problem)
+        require_same_count(first.samples, second.samples)
+        drew = foreign.restore() or first.drew or second.drew
+        scale = first.mean([abs(loss) for loss in first.losses])
+        gap = abs(first.mean(first.losses) - second.mean(second.losses))
+        coupled = sorted(first.checksums) != sorted(second.checksums) and _batch_norms(problem.model.model)
+        if drew or coupled or gap > _ROUNDINGS_IN_A_LOSS * problem.rounding * scale:
+            # A policy that is still choosing kernels would round the two differently.
+            with scratch_copy(Policy.current()):
+                one, other = probe(first.samples), probe(first.samples)
+                size, difference = max(norm(one), norm(other)), norm(one - other)
+                if difference > sqrt(problem.rounding) * size:
+                    raise UserError(
+                        f"The loss does not repeat: two products with one vector differ by "
+                        f"{100 * difference / size:.2g}%. {_cause(problem, first, second)}"
+                    )
+    return first
+
+
+def require_same_count(expected: float, found: float) -> None:
+    if not isclose(expected, found, rel_tol=1e-9):
+        raise UserError(
+            f"The batches do not repeat: they held {expected:.0f} samples, and then {found:.0f}. Every "
+            "product reads them again, so pass a list or a DataLoader that gives the same samples each time."
+        )
+
+
+def _cause(problem: Problem, first: Survey, second: Survey) -> str:
+    watch = _DrawWatch(problem)
+    for batch in problem.batches.source:
+        if problem.batches.size(batch):
+            foreign = ForeignRandomState()
+            with watch:
+                problem.loss(batch)
+            if watch.layers:
+                return (
+                    f"Random numbers are drawn in {_some(watch.layers)}. Call model.eval() to turn dropout "
+                    "off; draw any other noise once, and put it in the batch."
+                )
+            if foreign.restore():
+                return (
+                    "The model or the loss draws random numbers from Python or NumPy. "
+                    "Draw them once, and put them in the batch."
+                )
+    fix = "Pass list(loader) to fix one draw of the batches"
+    if (sum(first.checksums) - sum(second.checksums)) % 2**64:
+        return (
+            "The loader gives other samples on each pass, as with random augmentation, or with shuffling and "
+            f"drop_last. {fix}."
+        )
+    if sorted(first.checksums) != sorted(second.checksums):
+        if layers := _batch_norms(problem.model.model):
+            return (
+                f"The loader shuffles, and batch norm in {_some(layers)} uses batch statistics. "
+                f"{fix}, or set shuffle=False."
+            )
+        return (
+            "The loader shuffles, and the loss depends on which samples share a batch, as it does with batch "
+            f"statistics, class weights or ignored targets. {fix}, or set shuffle=False."
+        )
+    return (
+        "Look in the model, the loss and the loader for a random generator of their own, "
+        "or for state that changes with each call."
+    )
+
+
+class _DrawWatch(TorchFunctionMode):
+    """Collects in `layers` whatever is running when one of PyTorch's generators moves."""
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__()
+        self.layers: list[str] = []
+        self._problem = problem
+        self._names = {id(module): name for name, module in problem.model.model.named_modules()}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        before = self._problem.random_state().states
+        result = func(*args, **kwargs)
+        after = self._problem.random_state().states
+        moved = not all(torch.equal(state, after[stream]) for stream, state in before.items())
+        if moved or kwargs.get("generator") is not None:
+            self.layers.append(self._running(getattr(func, "__name__", "a function")))
+        return result
+
+    def _running(self, function: str) -> str:
+        frame = inspect.currentframe()
+        while frame is not None and id(frame.f_locals.get("self")) not in self._names:
+            frame = frame.f_back
+        if frame is None:
+            return f"the loss, by {function}()"
+        layer = frame.f_locals["self"]
+        described = _describe(self._names[id(layer)], layer)
+        return described if "Dropout" in type(layer).__name__ else f"{described}, by {function}()"
+
+
+def _batch_norms(model: nn.Module) -> list[str]:
+    return [
+        _describe(name, layer)
+        for name, layer in model.named_modules()
+        if isinstance(layer, _BATCH_NORMS) and (layer.training or layer.running_mean is None)
+    ]
+
+
+def _describe(name: str, layer: nn.Module) -> str:
+    return f"{name!r} ({type(layer).__name__})" if name else type(layer).__name__
+
+
+def _some(layers: list[str]) -> str:
+    layers = list(dict.fromkeys(layers))
+    return " and ".join(layers[:2] + ([f"{len(layers) - 2} more"] if layers[2:] else []))
