@@ -5,7 +5,7 @@ Each wrapper says what happens on a PyTorch that lacks the call: slower or loude
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -78,6 +78,11 @@ def innermost_function_mode() -> Any:
         return _C._get_function_stack_at(depth - 1) if depth else None
     except AttributeError:
         return None
+
+
+def unintercepted() -> AbstractContextManager[Any]:
+    """A context whose calls no `TorchFunctionMode` sees. Way out: they are seen, which costs time."""
+    return getattr(_C, "DisableTorchFunction", nullcontext)()  # type: ignore[no-any-return]
 
 
 def version(tensor: Tensor) -> int:

@@ -31,7 +31,7 @@ def steps(folder: Path) -> list[Step]:
     return [
         Step("tests", [*pytest, "--continue-on-collection-errors"], 240),
         Step("doctor", ["-m", "maml", "doctor", "device=cuda"], 420),
-        Step("benchmarks", ["-m", "benchmarks", "--device", "cuda"], 560),
+        Step("benchmarks", ["-m", "benchmarks", "--device", "cuda", "--no-memory", "--rounds", "3"], 560),
     ]
 
 

@@ -190,3 +190,20 @@ def test_fast_weights_refuse_a_checkpoint_that_they_cannot_see(lose_private_call
     lose_private_calls()
     with pytest.raises(RuntimeError, match="cannot follow activation checkpointing"):
         maml.adapt(nn.Linear(1, 1), objective, torch.ones(1))
+
+
+def test_unintercepted_calls_pass_a_mode_by(monkeypatch):
+    seen = []
+
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    with Watching():
+        with torch_private.unintercepted():
+            torch.ones(1)
+        monkeypatch.setattr(torch_private, "_C", object())
+        with torch_private.unintercepted():
+            torch.zeros(1)
+    assert seen == [torch.zeros]

@@ -126,10 +126,11 @@ def _convolution(rank: int, transposed: bool, axis: TaskAxis, func: Any, /, *arg
         if rank == 2 and not transposed and (y := _with_shared_filters(axis, x, w, settings)) is not None:
             return axis.unfold(y if bias is None else y + axis.fold(bias, 0)[:, None, None], 1)
         settings["groups"] = settings.get("groups", 1) * axis.tasks
-        x, w = axis.fold(x, 1), axis.fold(w, 0)
-        if rank == 2 and x.device.type == "cpu":
-            # Once here, not in each of the kernels that will read them.
-            x, w = _channels_last(x), _channels_last(w)
+        with torch_private.unintercepted():
+            x, w = axis.fold(x, 1), axis.fold(w, 0)
+            if rank == 2 and x.device.type == "cpu":
+                # Once here, not in each of the kernels that will read them.
+                x, w = _channels_last(x), _channels_last(w)
         return axis.unfold(func(x, w, axis.fold(bias, 0), **settings), 1)
 
 

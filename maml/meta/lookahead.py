@@ -143,10 +143,11 @@ class Lookahead(TaskAxis):
         return self.is_mapped(x) and x.ndim == 4 and x.device.type == "cpu" and x.is_floating_point()
 
     def _wait(self, layers: _Layers, *reads: Tensor | None, before: Any = None) -> Placeholder:
-        placeholder = torch.empty(0, device="meta").as_subclass(Placeholder)
+        with torch_private.unintercepted():
+            placeholder = torch.empty(0, device="meta").as_subclass(Placeholder)
+            wholes = (self.unwrap(tensor)[0] for tensor in reads if tensor is not None)
+            placeholder.reads = [(whole, torch_private.version(whole)) for whole in wholes]
         placeholder.lookahead, placeholder.layers, placeholder.modes = self, layers, _modes()
-        wholes = (self.unwrap(tensor)[0] for tensor in reads if tensor is not None)
-        placeholder.reads = [(whole, torch_private.version(whole)) for whole in wholes]
         placeholder.reads += before.reads if isinstance(before, Placeholder) else []
         placeholder.value = None
         self._waiting = placeholder
@@ -158,7 +159,8 @@ class Lookahead(TaskAxis):
         if layers.norm is None and layers.slope is None:
             return x
         fresh = x is not source or layers.norm is not None or pool is not None
-        with torch_private.outside_transform():
+        # Hundreds of small calls, none of which the policy would replace.
+        with torch_private.outside_transform(), torch_private.unintercepted():
             x = self.fold(x, 1)
             if layers.norm is not None:
                 x = self._normalize(x, layers.norm, pool)
