@@ -4,7 +4,7 @@ import argparse
 
 import torch
 
-from benchmarks import tables
+from benchmarks import curvature, tables
 from benchmarks.catalogue import SCALED, WORKLOADS
 from benchmarks.measure import Measurement, check, interleaved, measure, warm
 from benchmarks.memory import peak_bytes
@@ -42,7 +42,7 @@ def grow(args: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    names = [*WORKLOADS, GROWTH]
+    names = [*WORKLOADS, GROWTH, curvature.NAME]
     parser.add_argument(
         "--only", nargs="+", choices=names, default=names, metavar="NAME", help=", ".join(names)
     )
@@ -60,6 +60,8 @@ def main() -> None:
         try:
             if name == GROWTH:
                 grow(args)
+            elif name == curvature.NAME:
+                curvature.run(args.device, args.rounds)
             else:
                 done[name] = compare(name, args)
         except ImportError as error:
