@@ -38,8 +38,7 @@ class Batches:
             if not isinstance(size, Real) or not 0 <= float(size) < float("inf"):
                 raise UserError(f"batch_size must return a number, 0 or more, not {size!r}.")
             return float(size)
-        lengths = Counter(shape[0] for shape in self.shapes(batch))
-        return lengths.most_common(1)[0][0] if lengths else 1
+        return _commonest_length(self.shapes(batch))
 
     def shapes(self, batch: Any) -> Shapes:
         """Of the tensors that tell a batch's size: the targets', as inputs may have time in front."""
@@ -51,16 +50,7 @@ class Batches:
         """Refuse to guess where a wrong guess would change the weights of the batches."""
         if self._batch_size is not None or all(shapes == seen[0] for shapes in seen):
             return
-        votes = (Counter(shape[0] for shape in shapes).most_common(2) for shapes in seen)
-        tied = any(len(top) == 2 and top[0][1] == top[1][1] for top in votes)
-        first, second = ({shape[axis : axis + 1] for shapes in seen for shape in shapes} for axis in (0, 1))
-        time_first = (
-            len(first) == 1
-            and len(second) > 1
-            and all(len(shape) > 1 for shapes in seen for shape in shapes)
-            and any(getattr(module, "batch_first", True) is False for module in model.modules())
-        )
-        if tied or time_first:
+        if _unclear(seen, any(getattr(module, "batch_first", True) is False for module in model.modules())):
             other = next(shapes for shapes in seen if shapes != seen[0])
             raise UserError(
                 f"It is unclear how many samples a batch holds: one has shapes {[*map(tuple, seen[0])]} and "
@@ -89,13 +79,34 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 def own_copy(batch: Any, device: torch.device | None) -> Any:
     """A layer may write to its input, and a loader may use its buffers again."""
     batch = map_tensors(lambda tensor: tensor.detach().clone(), batch)
-    if device is None:
+    # A batch that is partly there was placed on purpose: sequence lengths must stay on the host.
+    if device is None or any(tensor.device == device for tensor in tensors_in(batch)):
         return batch
 
     def movable(node: Any) -> bool:  # A packed sequence keeps its batch sizes on the host.
         return isinstance(node, (Tensor, PackedSequence))
 
     return tree_map(lambda leaf: leaf.to(device) if movable(leaf) else leaf, batch, is_leaf=movable)
+
+
+def _commonest_length(shapes: Shapes) -> int:
+    return Counter(shape[0] for shape in shapes).most_common(1)[0][0] if shapes else 1
+
+
+def _unclear(seen: list[Shapes], time_first: bool) -> bool:
+    """Whether an axis other than the chosen one could as well be that of the samples."""
+    if any(len(shapes) != len(seen[0]) for shapes in seen):
+        return False
+    chosen = tuple(map(_commonest_length, seen))
+    # One tensor's shapes, batch by batch.
+    tensors = list(zip(*seen, strict=True))
+    votes = Counter(tuple(shape[0] for shape in shapes) for shapes in tensors)
+    for lengths, count in votes.items():
+        if lengths != chosen and (len(set(lengths)) > 1 or (len(set(chosen)) > 1 and count >= votes[chosen])):
+            return True
+    if not time_first or not all(len(shape) > 1 for shapes in seen for shape in shapes):
+        return time_first and len(votes) > 1
+    return len(set(chosen)) == 1 and any(len({shape[1] for shape in shapes}) > 1 for shapes in tensors)
 
 
 def _iterable(given: Any, pairs: bool) -> Iterable[Any]:
@@ -115,7 +126,9 @@ def _is_one_batch(given: list[Any] | tuple[Any, ...], pairs: bool) -> bool:
     if pairs:
         return len(given) == 2 and not (all(map(_is_pair, given)) and (alike or isinstance(given, list)))
     if isinstance(given, list):  # A loader gives [x, y].
-        return not alike and any(isinstance(part, Tensor) for part in given)
+        shapes = [part.shape for part in given if isinstance(part, Tensor)]
+        two_kinds = len(given) == len(set(shapes)) == 2 and shapes[0][:1] == shapes[1][:1]
+        return bool(shapes) and (two_kinds or not alike)
     return not (alike and all(isinstance(part, (Mapping, list, tuple)) for part in given))
 
 

@@ -18,6 +18,7 @@ from maml.policy.policy import Policy, scratch_copy
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _ROUNDINGS_IN_A_LOSS = 16
+_NO_NOISE = "Call model.eval() to turn dropout off. Put other noise in the batch, or seed it inside the loss."
 
 
 def repeatable_survey(problem: Problem, probe: Callable[[float], Tensor]) -> Survey:
@@ -66,15 +67,14 @@ def _cause(problem: Problem, first: Survey, second: Survey) -> str:
             with watch:
                 problem.loss(batch)
             if watch.layers:
-                return (
-                    f"Random numbers are drawn in {_some(watch.layers)}. Call model.eval() to turn dropout "
-                    "off; draw any other noise once, and put it in the batch."
-                )
+                return f"Random numbers are drawn in {_some(watch.layers)}. {_NO_NOISE}"
             if foreign.restore():
                 return (
                     "The model or the loss draws random numbers from Python or NumPy. "
                     "Draw them once, and put them in the batch."
                 )
+    if first.drew:
+        return f"Random numbers are drawn in scripted or native code of the model or the loss. {_NO_NOISE}"
     fix = "Pass list(loader) to fix one draw of the batches"
     if (sum(first.checksums) - sum(second.checksums)) % 2**64:
         return (
@@ -121,10 +121,10 @@ class _DrawWatch(TorchFunctionMode):
         while frame is not None and id(frame.f_locals.get("self")) not in self._names:
             frame = frame.f_back
         if frame is None:
-            return f"the loss, by {function}()"
+            return f"a call of {function}() in the loss"
         layer = frame.f_locals["self"]
         described = _describe(self._names[id(layer)], layer)
-        return described if "Dropout" in type(layer).__name__ else f"{described}, by {function}()"
+        return described if "Dropout" in type(layer).__name__ else f"a call of {function}() in {described}"
 
 
 def _batch_norms(model: nn.Module) -> list[str]:

@@ -65,4 +65,10 @@ def _frozen_sums(problem: Problem) -> list[Tensor]:
 def _equal(a: Tensor, b: Tensor) -> bool:
     if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
         return False
-    return torch.equal(a, b) if a.layout == torch.strided else torch.equal(a.to_dense(), b.to_dense())
+    a, b = a.detach().to_dense(), b.detach().to_dense()
+    # The comparison goes element by element, so it is twice as fast on pairs.
+    if a.dtype == torch.float32 and all(
+        t.is_contiguous() and t.numel() % 2 == t.storage_offset() % 2 == 0 for t in (a, b)
+    ):
+        a, b = a.view(-1).view(torch.int64), b.view(-1).view(torch.int64)
+    return torch.equal(a, b)

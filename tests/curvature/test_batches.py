@@ -41,6 +41,10 @@ FORMS = {
     "iterator": lambda x, y: (CE, iter(loader(x, y))),
     "objective, one batch": lambda x, y: (ON_PAIRS, (x, y)),
     "objective, one batch of a loader": lambda x, y: (ON_PAIRS, [x, y]),
+    "objective, one batch of two matrices": lambda x, y: (
+        maml.Objective(lambda model, batch: CE(model(batch[0]), batch[1][:, 0].long())),
+        [x, y[:, None].double()],
+    ),
     "objective, list": lambda x, y: (ON_PAIRS, parts(x, y)),
     "objective, one dict": lambda x, y: (ON_DICTS, {"x": x, "y": y}),
     "objective, dicts": lambda x, y: (ON_DICTS, [{"w": x[0], "x": a, "y": b} for a, b in parts(x, y)]),
@@ -82,6 +86,25 @@ def test_sequences_with_time_in_front():
         maml.Hessian(model, maml.Objective(lambda m, b: last(m(b[0]), b[1])), [(a, b[0]) for a, b in batches])
     matrix = maml.Hessian(model, every, batches, batch_size=lambda batch: batch[0].shape[1])
     torch.testing.assert_close(matrix @ vector, maml.hvp(model, every, (x, y), vector))
+
+
+def test_graphs_with_more_nodes_than_labels_need_a_batch_size():
+    def graphs(nodes, count):
+        return {"x": labelled(nodes)[0], "owner": torch.arange(nodes) % count, "y": labelled(count)[1]}
+
+    def loss(model, batch):
+        pooled = torch.zeros(len(batch["y"]), 3).double().index_add(0, batch["owner"], model(batch["x"]))
+        return CE(pooled, batch["y"])
+
+    with pytest.raises(maml.UserError, match="batch_size="):
+        maml.Hessian(mlp(), maml.Objective(loss), [graphs(9, 2), graphs(7, 4)])
+
+
+def test_a_batch_goes_to_the_device_unless_it_is_partly_there():
+    meta, packed = torch.device("meta"), pack_sequence([torch.ones(2, 1)])
+    moved, y = batches_module.own_copy((packed, torch.ones(1)), meta)
+    assert (moved.data.is_meta, moved.batch_sizes.is_cpu, y.is_meta) == (True, True, True)
+    assert batches_module.own_copy((y, torch.ones(1)), meta)[1].is_cpu
 
 
 @pytest.mark.parametrize("kind", [maml.Hessian, maml.GaussNewton])
@@ -145,8 +168,8 @@ def unrepeatable():
     return {
         r"'1' \(Dropout\).*model.eval": (mlp(nn.Dropout(0.1)), CE, data),
         r"'1' \(RReLU\)": (mlp(nn.RReLU()), CE, data),
-        r"the loss, by rand_like": (mlp(), lambda out, y: CE(out * torch.rand_like(out), y), data),
-        r"the loss, by rand\(": (mlp(), lambda out, y: CE(out * torch.rand(3, generator=own), y), data),
+        r"rand_like\(\) in the loss": (mlp(), lambda out, y: CE(out * torch.rand_like(out), y), data),
+        r"rand\(\) in the loss": (mlp(), lambda out, y: CE(out * torch.rand(3, generator=own), y), data),
         "Python or NumPy": (mlp(), lambda out, y: CE(out * random.random(), y), data),
         "state that changes": (mlp(), lambda out, y: CE(out * next(count), y), data),
         r"shuffles.*'1' \(BatchNorm1d\)": (mlp(nn.BatchNorm1d(4)), CE, loader(*data, shuffle=True)),
@@ -164,6 +187,12 @@ def test_a_loss_that_does_not_repeat_is_named(cause):
         maml.Hessian(*arguments)
     assert torch.equal(torch.get_rng_state(), before[0])
     assert random.getstate() == before[1]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_dropout_is_found_in_a_scripted_model():
+    with pytest.raises(maml.UserError, match=r"scripted.*model.eval"):
+        maml.Hessian(torch.jit.script(mlp(nn.Dropout())), CE, labelled(9))
 
 
 def test_dropout_is_found_where_it_hardly_moves_the_loss():

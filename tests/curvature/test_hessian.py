@@ -111,9 +111,11 @@ CHANGES = {
 }
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_kept_graph_is_never_stale(change):
-    model, loss, batch = mlp(nn.BatchNorm1d(4)).eval(), nn.CrossEntropyLoss(), labelled(6)
+def test_a_kept_graph_is_never_stale(change, dtype):
+    model, loss, (x, y) = mlp(nn.BatchNorm1d(4)).to(dtype).eval(), nn.CrossEntropyLoss(), labelled(6)
+    batch = x.to(dtype), y
     model[0].bias.requires_grad_(False)
     matrix = maml.Hessian(model, loss, batch)
     matrix @ random_vector(model)
