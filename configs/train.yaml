@@ -18,6 +18,7 @@ deterministic: false
 precision: fp32
 trainer:
   profile: false
+  curvature_every: 0
 optimizer:
   schedule: constant
   warmup_steps: 0

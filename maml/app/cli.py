@@ -1,6 +1,7 @@
 """The ``maml`` command: picks a subcommand, and shows a user's mistake without a traceback."""
 
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 
@@ -12,6 +13,7 @@ from maml.errors import UserError
 _COMMANDS = {
     "train": "meta-train a model or train a GAN, then test it",
     "sample": "draw samples from a GAN run's generator",
+    "hessian": "measure a run's curvature: top eigenvalues, trace and spectrum",
     "doctor": "show what this machine's kernels can and cannot do, and how fast",
 }
 
@@ -30,6 +32,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except UserError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2
+    except BrokenPipeError:
+        if not _reader_has_left():
+            raise
+        return 141
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
+
+
+def _reader_has_left() -> bool:
+    """As after ``| head``. If so, output is dropped, or Python would complain when it flushes at exit."""
+    try:
+        print(flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return True
+    return False

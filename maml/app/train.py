@@ -43,6 +43,7 @@ def train(config: DictConfig | Mapping[str, Any], folder: str | Path) -> Result:
             seed=checked.seed,
             device=device,
             profile=checked.trainer.profile,
+            curvature_every=checked.trainer.curvature_every,
         )
 
 

@@ -1,6 +1,5 @@
 """Training a GAN with a gradient penalty, as a job for the loop."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -16,8 +15,11 @@ from maml.gan.losses import critic_loss, generator_loss
 from maml.gan.pair import Pair
 from maml.gan.penalty import gradient_penalty
 from maml.policy.policy import Policy
+from maml.training.copies import copy_module
+from maml.training.gan_landscape import critic_landscape
 from maml.training.gan_scores import score_samples
 from maml.training.job import Evaluation
+from maml.training.landscape import Landscape
 from maml.training.precision import computing_in
 from maml.training.randomness import stream
 from maml.training.updates import Updater
@@ -62,7 +64,8 @@ class GanJob:
     divergence_advice = "Lower optimizer.lr, or raise algorithm.penalty_weight."
 
     def __post_init__(self) -> None:
-        self.averaged = replace(self.pair, generator=_frozen_copy(self.pair.generator))
+        frozen = copy_module(self.pair.generator).eval().requires_grad_(False)
+        self.averaged = replace(self.pair, generator=frozen)
 
     @property
     def units_per_step(self) -> int:
@@ -91,9 +94,9 @@ class GanJob:
     def validate(self) -> Evaluation:
         evaluation = self._evaluate("validation", self.data.validation, self.validation_samples)
         random = stream(self.seed, "gradient norms")
-        real, labels, latents = self._draw(self.data.validation, _NORMS_IN_HISTOGRAM, random)
+        real, labels, latents = self.draw(self.data.validation, _NORMS_IN_HISTOGRAM, random)
         with self._looking():
-            _, norms = self._penalty(real, self.averaged.generate(latents, labels), labels, random)
+            _, norms = self.penalty(real, self.averaged.generate(latents, labels), labels, random)
         return replace(evaluation, histograms={"input_gradient_norms": norms.float().cpu()})
 
     def test(self) -> Evaluation:
@@ -121,6 +124,9 @@ class GanJob:
 
         return {"samples": draw_contours(real, self._samples(labels, random), critic, self.data.label)}
 
+    def landscapes(self) -> list[Landscape]:
+        return [critic_landscape(self, self.batch_size, seed=self.seed)]
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "model": self._stored_networks().state_dict(),
@@ -140,7 +146,7 @@ class GanJob:
     def _stored_networks(self) -> nn.Module:
         return nn.ModuleDict({"generator": self.averaged.generator, "critic": self.pair.critic})
 
-    def _draw(self, sampler: Sampler, count: int, random: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
+    def draw(self, sampler: Sampler, count: int, random: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
         """Real samples, their labels, and a latent for each."""
         with phase("sampling"):
             real, labels = sampler.sample(count, random)
@@ -164,7 +170,7 @@ class GanJob:
             for module, training in modes.items():
                 module.training = training
 
-    def _penalty(
+    def penalty(
         self, real: Tensor, fake: Tensor, labels: Tensor, random: torch.Generator
     ) -> tuple[Tensor, Tensor]:
         kind, args = self.algorithm.penalty, self.pair.conditions(labels)
@@ -182,12 +188,12 @@ class GanJob:
     def _update_critic(self, step: int, turn: int, random: torch.Generator) -> dict[str, Tensor]:
         pair, algorithm, every = self.pair, self.algorithm, self.algorithm.penalty_every
         # A fake sample has its real partner's class, so that the points between them have one too.
-        real, labels, latents = self._draw(self.data.train, self.batch_size, random)
+        real, labels, latents = self.draw(self.data.train, self.batch_size, random)
         metrics: dict[str, Tensor] = {}
 
         def weighted_penalty() -> Tensor:
             with phase("penalty"), self._computing():
-                penalty, norms = self._penalty(real, fake, labels, random)
+                penalty, norms = self.penalty(real, fake, labels, random)
             metrics.update(penalty=penalty.detach(), input_gradient_norm=norms.mean())
             return algorithm.penalty_weight * every * penalty
 
@@ -205,7 +211,7 @@ class GanJob:
         return metrics | {"critic_loss": loss.detach(), "critic_gradient_norm": norm}
 
     def _update_generator(self, step: int, random: torch.Generator) -> Tensor:
-        _, labels, latents = self._draw(self.data.train, self.batch_size, random)
+        _, labels, latents = self.draw(self.data.train, self.batch_size, random)
         with phase("generator"), self._computing():
             scores = self.pair.score(self.pair.generate(latents, labels), labels)
             loss = generator_loss(self.algorithm.loss, scores)
@@ -241,10 +247,3 @@ def _descend(updater: Updater, loss: Tensor, step: int) -> Tensor:
         # Naming the inputs spares the other network's weight gradients.
         torch.autograd.backward(loss, inputs=updater.parameters)
     return updater.apply(step)
-
-
-def _frozen_copy(generator: nn.Module) -> nn.Module:
-    # The old weight_norm keeps a tensor with a graph as an attribute, which deepcopy refuses.
-    held = (value for module in generator.modules() for value in vars(module).values())
-    memo = {id(value): value.detach().clone() for value in held if isinstance(value, Tensor)}
-    return copy.deepcopy(generator, memo).eval().requires_grad_(False)

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from maml.policy.policy import Policy
+from maml.training.landscape import Landscape
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,9 @@ class Job(Protocol):
 
     def pictures(self) -> dict[str, Tensor]:
         """Named uint8 images of shape (3, height, width)."""
+
+    def landscapes(self) -> list[Landscape]:
+        """The losses that ``trainer.curvature_every`` follows, always on the same data. Changes nothing."""
 
     def state_dict(self) -> dict[str, Any]:
         """``model``, a state dict, and all else that later steps depend on: tensors and plain values."""

@@ -15,6 +15,7 @@ from maml.errors import UserError
 from maml.functional.phases import phase
 from maml.training.board import Board
 from maml.training.checkpoint import load_checkpoint, save_checkpoint
+from maml.training.curvature_log import CurvatureLog
 from maml.training.job import Evaluation, Job
 from maml.training.progress import Progress
 from maml.training.randomness import seeded
@@ -48,10 +49,12 @@ def run_job(
     seed: int,
     device: torch.device,
     profile: bool = False,
+    curvature_every: int = 0,
 ) -> Result:
     """Train ``job`` in a claimed folder and return what ``result.json`` holds.
 
     ``config`` is only recorded, in the checkpoints and in TensorBoard. ``profile`` traces a few steps.
+    ``curvature_every`` is the number of steps between measurements of the curvature, or 0 for none.
     """
     print(f"{job.description}, on {device}\nWriting to {folder.path}", flush=True)
     with closing(Board(folder.path)) as board:
@@ -60,7 +63,7 @@ def run_job(
         # The trace ends on a logged step, so that it shows logging without adding any.
         traced = steps_ending_at(schedule.next_chore(EARLIEST_END - 1)) if profile else range(0)
         tracer = Tracer(traced, folder.trace, device)
-        run = _Run(job, schedule, folder, board, config, seed, device, tracer)
+        run = _Run(job, schedule, folder, board, config, seed, device, tracer, curvature_every)
         if profile and not traced:
             print("There is no step to profile, so there will be no trace.", flush=True)
         with closing(Progress(schedule.steps, job.unit)) as progress, closing(tracer):
@@ -78,6 +81,7 @@ class _Run:
     seed: int
     device: torch.device
     tracer: Tracer
+    curvature_every: int
     step: int = 0
     best_step: int | None = None
     best_score: float = -math.inf
@@ -85,8 +89,9 @@ class _Run:
 
     def train(self, progress: Progress) -> None:
         schedule = self.schedule
+        curvature = CurvatureLog(self.job, self.board, progress.say, seed=self.seed, device=self.device)
         while self.step < schedule.steps:
-            self._advance_to(schedule.next_chore(self.step), progress)
+            self._advance_to(schedule.next_chore(self.step), progress, curvature)
             self.tracer.after(self.step)
             if self.step == schedule.steps:
                 break
@@ -120,7 +125,7 @@ class _Run:
         self._announce(test)
         return result
 
-    def _advance_to(self, last_step: int, progress: Progress) -> None:
+    def _advance_to(self, last_step: int, progress: Progress, curvature: CurvatureLog) -> None:
         """Take steps without waiting for the device, then read their mean metrics in one transfer."""
         started = time.perf_counter()
         history: list[dict[str, Tensor]] = []
@@ -130,8 +135,21 @@ class _Run:
             with phase(f"step {self.step}"), seeded(self.device, self.seed, "train", self.step):
                 history.append(self.job.step(self.step))
             progress.advance()
+            # Not a chore, which would cut short the span that the metrics are averaged over.
+            every = self.curvature_every
+            if every and (self.step % every == 0 or self.step == self.schedule.steps):
+                started += self._time_curvature(curvature)
         with phase("logging"):
             self._log(history, started, progress)
+
+    def _time_curvature(self, curvature: CurvatureLog) -> float:
+        """Record it, and return the seconds that this took."""
+        if self.device.type == "cuda":  # The steps that are still queued belong to training.
+            torch.cuda.synchronize(self.device)
+        started = time.perf_counter()
+        with phase("curvature"):
+            curvature.record(self.step)
+        return time.perf_counter() - started
 
     def _log(self, history: list[dict[str, Tensor]], started: float, progress: Progress) -> None:
         metrics = _mean_metrics(history)

@@ -14,6 +14,8 @@ from maml.functional.phases import phase
 from maml.meta.tasks import MetaResult, meta_backward, meta_evaluate
 from maml.policy.policy import Policy
 from maml.training.job import Evaluation
+from maml.training.landscape import Landscape
+from maml.training.meta_landscape import task_landscape
 from maml.training.precision import computing_in
 from maml.training.randomness import stream
 from maml.training.updates import Updater
@@ -21,6 +23,7 @@ from maml.training.updates import Updater
 # Evaluation draws its tasks this many at a time, which bounds memory. Changing it changes the tasks.
 _TASKS_PER_DRAW = 32
 _CURVES_PICTURED = 4
+_TASKS_FOR_CURVATURE = 4
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
@@ -77,7 +80,7 @@ class MetaJob:
         with phase("meta-gradient"), computing_in(self.precision, self.device), self.policy:
             result = meta_backward(
                 self.model,
-                self._loss_fn,
+                self.loss_fn,
                 episodes.support,
                 episodes.query,
                 steps=self.algorithm.inner_steps,
@@ -120,6 +123,9 @@ class MetaJob:
         outputs = self._adapt(episodes.to(self.device)).step_outputs
         return {name: draw(episodes, [output.cpu().float() for output in outputs], self.tasks.label)}
 
+    def landscapes(self) -> list[Landscape]:
+        return [task_landscape(self, index, seed=self.seed) for index in range(_TASKS_FOR_CURVATURE)]
+
     def state_dict(self) -> dict[str, Any]:
         return {"model": self.model.state_dict(), "optimizer": self.updater.optimizer.state_dict()}
 
@@ -128,14 +134,14 @@ class MetaJob:
         self.updater.optimizer.load_state_dict(state["optimizer"])
 
     @property
-    def _loss_fn(self) -> Callable[[Tensor, Tensor], Tensor]:
+    def loss_fn(self) -> Callable[[Tensor, Tensor], Tensor]:
         return F.cross_entropy if self.tasks.classification else F.mse_loss
 
     def _adapt(self, episodes: Episodes) -> MetaResult:
         with computing_in(self.precision, self.device), self.policy:
             return meta_evaluate(
                 self.model,
-                self._loss_fn,
+                self.loss_fn,
                 episodes.support,
                 episodes.query,
                 steps=self.algorithm.test_inner_steps,

@@ -69,3 +69,44 @@ def policy_warnings_as_lines() -> Iterator[None]:
 
         warnings.showwarning = show
         yield
+
+
+class ProductProgress:
+    """Counts Hessian-vector products through parts whose lengths are only estimates."""
+
+    def __init__(self, expected: int) -> None:
+        self._expected, self._done, self._end_of_part = expected, 0, 0
+        self._label = ""
+        self.products = 0
+        self._next_line = time.monotonic()
+        self._bar = tqdm(
+            total=expected,
+            file=sys.stdout,
+            disable=not sys.stdout.isatty(),
+            dynamic_ncols=True,
+            smoothing=0,
+            leave=False,
+            bar_format="{percentage:3.0f}%|{bar}| {remaining} left{postfix}",
+        )
+
+    def begin(self, label: str, expected: int) -> None:
+        """Start a part, whether or not the previous one took as many products as was expected."""
+        self._bar.update(self._end_of_part - self._done)
+        self._label, self._done = label, self._end_of_part
+        self._end_of_part += expected
+
+    def advance(self) -> None:
+        self.products += 1
+        # A part that runs over holds the bar still, while the count goes on.
+        step = int(self._done < self._end_of_part)
+        self._done += step
+        status = f"{self._label}, product {self.products}"
+        if not self._bar.disable:
+            self._bar.set_postfix_str(status, refresh=not step)
+            self._bar.update(step)
+        elif (now := time.monotonic()) >= self._next_line:
+            self._next_line = now + _SECONDS_BETWEEN_LINES
+            print(f"{100 * self._done // self._expected}%, {status}", flush=True)
+
+    def close(self) -> None:
+        self._bar.close()

@@ -1,7 +1,7 @@
 """What the config of every run has."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -19,9 +19,10 @@ Variants = dict[str, dict[str, type]]
 @dataclass
 class TrainerConfig(Schedule):
     profile: bool
+    curvature_every: int = field(default=0, kw_only=True)
 
     def __post_init__(self) -> None:
-        check_range("trainer", 0, steps=self.steps)
+        check_range("trainer", 0, steps=self.steps, curvature_every=self.curvature_every)
         check_range("trainer", 1, log_every=self.log_every, validate_every=self.validate_every)
         check_range("trainer", 1, checkpoint_every=self.checkpoint_every)
 

@@ -1,0 +1,82 @@
+"""``trainer.curvature_every``: measure a job's curvature as it trains, and leave no mark on it."""
+
+from collections.abc import Callable
+from statistics import fmean
+
+import torch
+
+from maml.errors import UserError
+from maml.functional.random_state import ForeignRandomState
+from maml.policy.policy import scratch_copy
+from maml.training.board import Board
+from maml.training.job import Job
+from maml.training.landscape import STABILITY_LIMIT
+from maml.training.randomness import seeded
+from maml.training.spectra import Effort, Spectrum, mean_estimate, measure, stability_numbers
+
+# A curve needs less precision than a report does.
+_EFFORT = Effort(eigenvalues=1, tolerance=1e-2, probes=32)
+
+
+class CurvatureLog:
+    def __init__(
+        self, job: Job, board: Board, say: Callable[[str], None], *, seed: int, device: torch.device
+    ) -> None:
+        self._job, self._board, self._say, self._seed, self._device = job, board, say, seed, device
+        # Calls under the job's own policy would bring its tuning forward, and count in its report.
+        self._policy = scratch_copy(job.policy)
+        self._said: set[str] = set()
+
+    def record(self, step: int) -> None:
+        try:
+            spectra = self._measure()
+        except (UserError, RuntimeError) as error:  # Lack of memory, say. The run is worth more than a point.
+            reason = " ".join(str(error).splitlines())
+            return self._say_once(
+                type(error).__name__, f"step {step}: no curvature was logged, and training goes on. {reason}"
+            )
+        trace = mean_estimate([spectrum.trace for spectrum in spectra])
+        values = {
+            "top_eigenvalue": fmean(spectrum.top for spectrum in spectra),
+            "trace": trace.estimate,
+            "trace_standard_error": trace.standard_error,
+            "converged": fmean(spectrum.converged for spectrum in spectra),
+        }
+        if values["converged"] < 1:
+            self._say_once(
+                "convergence",
+                f"step {step}: the top eigenvalue did not converge, so the logged value may be too low. "
+                "curvature/converged marks such points.",
+            )
+        if numbers := stability_numbers(spectra):
+            values["inner_lr_times_top_eigenvalue"] = fmean(numbers)
+            values["inner_lr_times_top_eigenvalue_worst"] = max(numbers)
+            self._check_stability(step, numbers)
+        self._board.scalars("curvature", values, step)
+
+    def _measure(self) -> list[Spectrum]:
+        foreign = ForeignRandomState()
+        try:
+            with seeded(self._device, self._seed, "curvature"), self._policy:
+                landscapes = self._job.landscapes()
+                effort = _EFFORT.shared_among(len(landscapes))
+                return [
+                    measure(landscape, effort, seed=self._seed, index=index)
+                    for index, landscape in enumerate(landscapes)
+                ]
+        finally:
+            foreign.restore()
+
+    def _check_stability(self, step: int, numbers: list[float]) -> None:
+        if above := sum(number > STABILITY_LIMIT for number in numbers):
+            self._say_once(
+                "stability",
+                f"step {step}: inner rate times top eigenvalue is above {STABILITY_LIMIT:g} on {above} of "
+                f"{len(numbers)} tasks (worst {max(numbers):.3g}), so an inner step overshoots in the "
+                "sharpest direction. If adapting fails to lower the loss, lower algorithm.inner_lr.",
+            )
+
+    def _say_once(self, topic: str, line: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            self._say(line)

@@ -1,0 +1,38 @@
+"""One task's loss, before and after adapting.
+
+Each task is a landscape of its own. The inner loop descends one task's loss with that task's batch
+statistics, and the top eigenvalue of a mean over tasks can be far below that of every one of them.
+"""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import torch
+
+from maml.functional.objective import evaluate
+from maml.meta.adapt import adapt
+from maml.training.copies import copy_module
+from maml.training.landscape import Landscape, repeating
+from maml.training.randomness import seeded, stream
+
+if TYPE_CHECKING:
+    from maml.training.meta_job import MetaJob
+
+
+def task_landscape(
+    job: "MetaJob", index: int, *, seed: int, split: str = "train", examples: str = "support", steps: int = 0
+) -> Landscape:
+    """The loss on the ``examples`` (support or query) of task ``index``, after ``steps`` inner steps."""
+    episodes = getattr(job.tasks, split).sample(1, stream(seed, "landscape", index)).to(job.device)
+    support, query = ((inputs[0], targets[0]) for inputs, targets in (episodes.support, episodes.query))
+    model, rate = job.model, job.algorithm.inner_lr
+    if steps:
+        with seeded(job.device, seed, "adapting", index), torch.no_grad():
+            fast = adapt(model, job.loss_fn, support, steps=steps, lr=rate)
+            model, values = copy_module(model), fast.params | fast.buffers
+            for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+                tensor.copy_(values[name])
+    loss = repeating(lambda model, batch: evaluate(model, job.loss_fn, batch)[0], job.device, seed, index)
+    landscape = Landscape(model, loss, support, inner_lr=rate)
+    # No inner step descends the query loss.
+    return landscape if examples == "support" else replace(landscape, batch=query, inner_lr=None)
