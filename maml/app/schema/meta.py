@@ -1,105 +1,17 @@
 """The config of a meta-learning run."""
 
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
 
-from maml.app.checks import as_path, check_choice, check_range, read_bytes
+from maml.app.checks import check_range, read_bytes
+from maml.app.schema.meta_data import DATA_VARIANTS, DataConfig
+from maml.app.schema.meta_model import MODEL_VARIANTS, ModelConfig
 from maml.app.schema.optimizer import OPTIMIZERS
 from maml.app.schema.run import RunConfig, TrainerConfig, Variants
-from maml.data.episodes import TaskSet
-from maml.data.glyphs import load_glyphs
-from maml.data.omniglot import load_omniglot
-from maml.data.sinusoid import load_sinusoid
-from maml.errors import UserError
-from maml.models import MLP, Conv4
 from maml.training.meta_job import Algorithm, MetaJob
 from maml.training.randomness import seeded
-
-
-@dataclass
-class DataConfig(ABC):
-    name: str
-    root: str | None
-    ways: int
-    shots: int
-    queries: int
-
-    def __post_init__(self) -> None:
-        check_range("data", 1, shots=self.shots, queries=self.queries)
-        self._check_ways()
-
-    def _check_ways(self) -> None:
-        check_range("data", 2, ways=self.ways)
-
-    @abstractmethod
-    def load(self) -> TaskSet: ...
-
-
-@dataclass
-class GlyphsConfig(DataConfig):
-    def load(self) -> TaskSet:
-        return load_glyphs(ways=self.ways, shots=self.shots, queries=self.queries)
-
-
-@dataclass
-class OmniglotConfig(DataConfig):
-    rotate: bool
-
-    def load(self) -> TaskSet:
-        root = as_path(self.root)
-        return load_omniglot(root, ways=self.ways, shots=self.shots, queries=self.queries, rotate=self.rotate)
-
-
-@dataclass
-class SinusoidConfig(DataConfig):
-    def _check_ways(self) -> None:
-        if self.ways != 1:
-            raise UserError("data.ways must be 1 for sinusoid, which has no classes. Set data.shots instead.")
-
-    def load(self) -> TaskSet:
-        return load_sinusoid(shots=self.shots, queries=self.queries)
-
-
-@dataclass
-class ModelConfig(ABC):
-    name: str
-
-    @abstractmethod
-    def build(self, tasks: TaskSet) -> nn.Module: ...
-
-
-@dataclass
-class Conv4Config(ModelConfig):
-    filters: int
-    downsample: str
-    head: str
-
-    def __post_init__(self) -> None:
-        check_range("model", 1, filters=self.filters)
-        check_choice("model.downsample", self.downsample, ("stride", "pool"))
-        check_choice("model.head", self.head, ("flatten", "mean"))
-
-    def build(self, tasks: TaskSet) -> nn.Module:
-        if len(tasks.input_shape) != 3:
-            raise UserError(f"Conv4 takes images, and {tasks.label} has none. Use model=mlp.")
-        options: dict[str, Any] = {"downsample": self.downsample, "head": self.head}
-        return Conv4(tasks.input_shape, tasks.outputs, filters=self.filters, **options)
-
-
-@dataclass
-class MLPConfig(ModelConfig):
-    hidden: list[int]
-
-    def __post_init__(self) -> None:
-        for width in self.hidden:
-            check_range("model", 1, hidden=width)
-
-    def build(self, tasks: TaskSet) -> nn.Module:
-        return MLP(tasks.input_shape, tasks.outputs, hidden=tuple(self.hidden))
 
 
 @dataclass
@@ -160,8 +72,8 @@ class MetaConfig(RunConfig):
 
 
 META_VARIANTS: Variants = {
-    "data": {"glyphs": GlyphsConfig, "omniglot": OmniglotConfig, "sinusoid": SinusoidConfig},
-    "model": {"conv4": Conv4Config, "mlp": MLPConfig},
+    "data": DATA_VARIANTS,
+    "model": MODEL_VARIANTS,
     "algorithm": {"maml": AlgorithmConfig, "fomaml": AlgorithmConfig},
     "optimizer": OPTIMIZERS,
 }
