@@ -3,6 +3,7 @@
 from maml.data.episodes import Episodes, TaskSampler, TaskSet
 from maml.data.glyphs import load_glyphs
 from maml.data.image_sets import load_cifar10, load_fashion_mnist, load_image_folder, load_omniglot_images
+from maml.data.images import ImageFormat
 from maml.data.omniglot import load_omniglot
 from maml.data.samples import Sampler, SampleSet, from_dataset
 from maml.data.sinusoid import load_sinusoid
@@ -10,6 +11,7 @@ from maml.data.toy import load_toy
 
 __all__ = [
     "Episodes",
+    "ImageFormat",
     "SampleSet",
     "Sampler",
     "TaskSampler",

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from maml.data.episodes import Batch, Episodes, TaskSet, check_count
+from maml.data.images import ImageFormat
 from maml.errors import UserError
 
 
@@ -82,14 +83,17 @@ def split_classes(
     rotate: bool,
     synthetic: bool,
 ) -> TaskSet:
-    """Make tasks of `images` (classes, examples, ...), given the class indices of each split."""
+    """Make tasks of drawings (classes, examples, 1, size, size) with ink high, given each split's classes."""
     members = torch.arange(images.shape[0] * images.shape[1], device="cpu").view(images.shape[:2])
     train, validation, test = (
         ClassSampler(images.flatten(0, 1), members[splits[split]], ways, shots, queries, rotate)
         for split in ("train", "validation", "test")
     )
     shape = tuple(images.shape[2:])
-    return TaskSet(name, train, validation, test, shape, ways, classification=True, synthetic=synthetic)
+    ink = ImageFormat(shape[-1], 1, invert=True)
+    return TaskSet(
+        name, train, validation, test, shape, ways, classification=True, synthetic=synthetic, image_format=ink
+    )
 
 
 def _scores(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:

@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 from torch import Tensor
 
 from maml.errors import UserError
+
+if TYPE_CHECKING:
+    from maml.data.images import ImageFormat
 
 Batch = tuple[Tensor, Tensor]
 
@@ -42,7 +45,10 @@ class TaskSampler(Protocol):
 
 @dataclass(frozen=True)
 class TaskSet:
-    """The three splits of a few-shot problem, and what a model must know to fit it."""
+    """The three splits of a few-shot problem, and what a model must know to fit it.
+
+    `image_format` turns a new image file into an input like those drawn here. It is None for other data.
+    """
 
     name: str
     train: TaskSampler
@@ -52,6 +58,7 @@ class TaskSet:
     outputs: int
     classification: bool
     synthetic: bool
+    image_format: "ImageFormat | None" = None
 
     @property
     def label(self) -> str:

@@ -2,8 +2,10 @@
 
 import functools
 import io
+from dataclasses import dataclass
 
 import numpy as np
+import torch
 from PIL import ExifTags, Image, ImageOps
 
 from maml.data.episodes import check_count
@@ -31,6 +33,23 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+
+
+@dataclass(frozen=True)
+class ImageFormat:
+    """How an image file becomes a model's input. With `invert`, black is 1 and white is 0."""
+
+    size: int
+    channels: int
+    invert: bool = False
+
+    def __post_init__(self) -> None:
+        check_image_shape(self.size, self.channels)
+
+    def read(self, data: bytes) -> torch.Tensor:
+        """Float32 (channels, size, size) in [0, 1]. An error gives the cause without the file's name."""
+        pixels = decode_image(data, self.size, self.channels)
+        return torch.from_numpy(255 - pixels if self.invert else pixels).float().div_(255)
 
 
 def is_image_name(name: str) -> bool:
