@@ -21,7 +21,7 @@ SINUSOID = ["task=sinusoid", *QUICK]
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # Drawing takes longer than these runs.
-    monkeypatch.setattr("maml.training.pictures._render", lambda _: torch.zeros(3, 1, 1, dtype=torch.uint8))
+    monkeypatch.setattr("maml.training.pictures.render", lambda _: torch.zeros(3, 1, 1, dtype=torch.uint8))
 
 
 def run(folder, *overrides):
