@@ -2,3 +2,4 @@ name: conv4
 filters: 64
 downsample: stride
 head: mean
+state_dict: null

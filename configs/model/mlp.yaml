@@ -1,2 +1,3 @@
 name: mlp
 hidden: [40, 40]
+state_dict: null

@@ -11,6 +11,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from maml.app.checks import check_choice
 from maml.app.schema.gan import GAN_VARIANTS, GanConfig
 from maml.app.schema.meta import META_VARIANTS, MetaConfig
+from maml.app.schema.meta_model import OWN_MODEL_ADVICE, gather_arguments
 from maml.app.schema.run import RunConfig, Variants
 from maml.errors import UserError
 
@@ -39,6 +40,13 @@ def check_config(config: DictConfig | Mapping[str, Any]) -> RunConfig:
                 "A task file must start with the line '# @package _global_'. If it does, a byte-order "
                 "mark hides that line: save the file as plain UTF-8."
             )
+        model = values.get("model")
+        if (
+            isinstance(model, dict)
+            and "_target_" in model
+            and _name(values, "model") not in GAN_VARIANTS["model"]
+        ):
+            values["model"] = gather_arguments(model)
         family = _family_of(values)
         schema = _empty_schema(values, family)
         _check_keys(values, schema)
@@ -51,6 +59,10 @@ def check_config(config: DictConfig | Mapping[str, Any]) -> RunConfig:
 
 def explain_unknown_key(key: str) -> str:
     """Why ``key`` is not in a config: it belongs to another variant of its section, or it is a typo."""
+    if key == "model._target_":
+        return f"{key} does not go with a built-in model. {OWN_MODEL_ADVICE} A GAN takes model=gan_custom."
+    if key == "model.state_dict":
+        return f"{key} goes with a meta-learning task. With a model file of your own, add it as +{key}."
     owners: dict[str, list[str]] = {}
     for family in _FAMILIES:
         for section in fields(family.schema):
@@ -59,8 +71,10 @@ def explain_unknown_key(key: str) -> str:
                 for field in fields(kind) if is_dataclass(kind) else ():
                     owner = f"{section.name}={name}" if name else f"a {family.label} task"
                     owners.setdefault(f"{section.name}.{field.name}", []).append(owner)
+    argument = f" To pass it to a model._target_, write +{key}." if key.startswith("model.") else ""
     if owners.get(key):
-        return f"{key} is not a key of this config. It goes with {' or '.join(dict.fromkeys(owners[key]))}."
+        places = " or ".join(dict.fromkeys(owners[key]))
+        return f"{key} is not a key of this config. It goes with {places}.{argument}"
     if key.rpartition(".")[0] in ("model.generator", "model.critic", "data.dataset"):
         return (
             f"{key} is not a key of this config. With model=gan_custom or data=gan_dataset, add it as +{key}."
@@ -68,7 +82,7 @@ def explain_unknown_key(key: str) -> str:
     # Someone who types steps=500 means trainer.steps.
     nearest = [known for known in owners if known.endswith(f".{key}")] or get_close_matches(key, owners, n=1)
     advice = f"Did you mean {' or '.join(nearest)}?" if nearest else "--help lists the keys."
-    return f"There is no key {key}. {advice}"
+    return f"There is no key {key}. {advice}{argument}"
 
 
 def _name(values: dict[Any, Any], section: str) -> Any:

@@ -13,7 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 from maml.app.config import explain_unknown_key
 from maml.errors import UserError
 
-_PATH_KEYS = ("data.root", "policy.plan", "hydra.run.dir", "hydra.sweep.dir")
+_PATH_KEYS = ("data.root", "model.state_dict", "policy.plan", "hydra.run.dir", "hydra.sweep.dir")
 
 
 def quote_path(argument: str, *, sweep: bool = False) -> str:

@@ -13,6 +13,7 @@ from maml.app.checks import check_choice
 from maml.app.config import check_config
 from maml.app.device import choose_device
 from maml.app.overrides import apply_overrides
+from maml.app.schema.meta import MetaConfig
 from maml.app.schema.run import RunConfig
 from maml.app.targets import targets_in
 from maml.errors import UserError
@@ -59,8 +60,14 @@ def open_run(
     # Checked first, which gives an older run the keys that have been added since.
     stored = check_config(state["config"])
     unusable = _replace_unusable(stored)
+    if isinstance(stored, MetaConfig):  # The checkpoint's weights replace those that the run started from.
+        stored.model.state_dict = None
     config = check_config(apply_overrides(asdict(stored), overrides)) if overrides else stored
     given = {argument.lstrip("+").partition("=")[0] for argument in overrides}
+    if isinstance(config, MetaConfig) and config.model.state_dict is not None:
+        raise UserError(
+            "model.state_dict starts a new run. For other weights, give their checkpoint as run=."
+        )
     replaced = {key: sentence for key, sentence in unusable.items() if key not in given}
     folder = file.parent.parent if file.parent.name == "checkpoints" else file.parent
     return StoredRun(RunFolder(folder), config, state, replaced)

@@ -10,6 +10,7 @@ from typing import Any
 
 import hydra.utils
 from hydra.errors import InstantiationException
+from torch import nn
 
 from maml.errors import UserError
 
@@ -28,6 +29,15 @@ def instantiate(key: str, spec: dict[str, Any]) -> Any:
             return hydra.utils.instantiate(spec, _convert_="all")
         except InstantiationException as error:
             raise (error.__cause__ or error) from None
+
+
+def instantiate_network(key: str, spec: dict[str, Any]) -> nn.Module:
+    network = instantiate(key, spec)
+    if not isinstance(network, nn.Module):
+        raise UserError(f"{key} must make a torch.nn.Module, not a {type(network).__name__}.")
+    if not any(parameter.requires_grad for parameter in network.parameters()):
+        raise UserError(f"{key} has no parameter that requires grad, so it cannot be trained.")
+    return network
 
 
 def targets_in(value: Any, key: str = "") -> Iterator[tuple[str, dict[str, Any]]]:

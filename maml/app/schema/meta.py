@@ -53,7 +53,7 @@ class MetaConfig(RunConfig):
         tasks = self.data.load()
         # Initialised on the CPU, so that a seed gives the same weights on every device.
         with seeded(device, self.seed, "model"):
-            model = self.model.build(tasks).to(device)
+            model = self.model.prepare(tasks, device)
         return MetaJob(
             model=model,
             updater=self.optimizer.build(model.parameters(), self.trainer.steps),

@@ -1,0 +1,47 @@
+"""A recurrent network for sequences, and for images read row by row."""
+
+import math
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from maml.errors import UserError
+from maml.models.stack import check_sizes
+
+
+class LSTM(nn.Module):
+    """An `nn.LSTM`, the mean of its outputs over the steps, layer norm, and a linear layer named `head`.
+
+    Args:
+        input_shape: (steps, features) of one sequence; (steps,) for one feature; or (channels, height,
+            width) of an image, whose rows are the steps.
+        outputs: The number of classes, or of values to predict.
+        units: The size of the hidden state.
+        layers: The number of stacked LSTM layers.
+    """
+
+    def __init__(
+        self, input_shape: Sequence[int], outputs: int, *, units: int = 128, layers: int = 1
+    ) -> None:
+        super().__init__()
+        if not 1 <= len(input_shape) <= 3:
+            raise UserError(
+                f"The LSTM takes sequences or images, but the inputs have shape {tuple(input_shape)}. "
+                "Use the MLP for other inputs."
+            )
+        check_sizes("input_shape", *input_shape)
+        check_sizes("outputs", outputs)
+        check_sizes("units", units)
+        check_sizes("layers", layers)
+        steps = input_shape[1 if len(input_shape) == 3 else 0]
+        self.lstm = nn.LSTM(math.prod(input_shape) // steps, units, layers, batch_first=True)
+        # A fresh LSTM's states are so small that, without this, an inner step barely moves the output.
+        self.norm = nn.LayerNorm(units)
+        self.head = nn.Linear(units, outputs)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if inputs.ndim == 4:
+            inputs = inputs.transpose(1, 2).flatten(2)
+        elif inputs.ndim == 2:
+            inputs = inputs.unsqueeze(2)
+        return self.head(self.norm(self.lstm(inputs)[0].mean(dim=1)))
