@@ -3,8 +3,8 @@ defaults:
   - _self_
   - data: ???
   - model: ???
-  - inner_loop: ???
   - algorithm: maml
+  - inner_loop: ???
   - optimizer: adam
   - trainer: ???
   - task: glyphs

@@ -1,2 +1,27 @@
+# Finn et al. 2017. docs/algorithms.md explains the keys.
 name: maml
+inner_lr: 0.4
+inner_steps: 1
+test_inner_steps: 3
+adapt: all
+head: null
+adapt_norms: true
+inner_optimizer: sgd
+inner_momentum: 0.0
+inner_beta1: 0.9
+inner_beta2: 0.999
+inner_eps: 1.0e-08
+inner_weight_decay: 0.0
+inner_clip_norm: null
+inner_clip_value: null
+learn_lr: none
+learn_curvature: false
+proximal: 0.0
+multi_step_until: 0
+estimator: unrolled
 first_order: false
+first_order_until: 0
+cg_steps: 5
+cg_damping: 0.0
+batch_norm: transductive
+norms_per_step: false

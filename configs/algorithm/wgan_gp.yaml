@@ -1,3 +1,4 @@
 name: wgan_gp
 loss: wasserstein
 penalty: two_sided
+critic_steps: 5

@@ -1,3 +1,4 @@
 name: wgan_lp
 loss: wasserstein
 penalty: one_sided
+critic_steps: 5

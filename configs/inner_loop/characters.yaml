@@ -1,4 +1,3 @@
 # @package algorithm
-inner_lr: 0.4 # On the mean loss over the support set.
-inner_steps: 1
-test_inner_steps: 3
+# Each algorithm's own rate and steps suit small images.
+{}

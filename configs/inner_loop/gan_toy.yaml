@@ -1,5 +1,4 @@
 # @package algorithm
-critic_steps: 5
 penalty_weight: 0.1 # As in the authors' code.
 penalty_every: 1
 average: 0.99

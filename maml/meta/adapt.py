@@ -1,5 +1,7 @@
 """Adapt a model to one task."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +10,8 @@ from torch import Tensor, nn
 from maml.functional.grad_mode import recordable, recording
 from maml.functional.objective import Loss, evaluate
 from maml.functional.weights import Rebindable, Tensors
-from maml.meta.inner_loop import LearningRate, Order, plan_inner_loop
+from maml.meta.inner_loop import InnerLoop, LearningRate, Order, plan_inner_loop
+from maml.meta.inner_optimizer import InnerOptimizer
 from maml.policy.policy import Policy
 
 
@@ -20,14 +23,14 @@ class Adapted:
         buffers: This task's copy of the buffers.
     """
 
-    def __init__(self, model: Rebindable, params: Tensors, buffers: Tensors) -> None:
+    def __init__(self, params: Tensors, buffers: Tensors, call: Callable[..., Any]) -> None:
         self.params = params
         self.buffers = buffers
-        self._model = model
+        self._call = call
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with Policy.current():
-            return self._model.run(self.params, self.buffers, lambda: self._model.model(*args, **kwargs))
+            return self._call(*args, **kwargs)
 
 
 def adapt(
@@ -38,8 +41,9 @@ def adapt(
     steps: int = 1,
     lr: LearningRate = 0.4,
     first_order: bool = False,
+    optimizer: InnerOptimizer | None = None,
 ) -> Adapted:
-    """Take SGD steps on one batch, differentiably, and leave `model` as it was.
+    """Take gradient steps on one batch, differentiably, and leave `model` as it was.
 
     Under `torch.no_grad()` it still adapts, but keeps no graph: use that to evaluate.
 
@@ -50,6 +54,7 @@ def adapt(
         steps: The number of gradient steps.
         lr: A number, a tensor (learnt, if it requires grad), or a dict of either by parameter name.
         first_order: Treat the inner gradients as constants.
+        optimizer: An `InnerOptimizer`, for momentum, Adam or clipping. By default plain SGD.
 
     Example:
         >>> model, x, y = nn.Linear(3, 1), torch.randn(8, 3), torch.randn(8, 1)
@@ -59,19 +64,31 @@ def adapt(
         torch.Size([1, 3])
     """
     order: Order = 0 if not torch.is_grad_enabled() else 1 if first_order else 2
-    with recording(), Policy.current():
-        rebindable = Rebindable(model)
-        loop = plan_inner_loop(rebindable, steps, lr, order)
-        batch, buffers = recordable(batch), rebindable.copy_buffers()
+    rebindable = Rebindable(model)
+    loop = plan_inner_loop(rebindable, steps, lr, order, optimizer)
+    params, buffers = take_steps(rebindable, loop, lambda index: loss_fn, batch)
 
-        def loss_at(weights: Tensors) -> Tensor:
-            return rebindable.run(weights, buffers, lambda: evaluate(model, loss_fn, batch))[0]
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return rebindable.run(params, buffers, lambda: model(*args, **kwargs))
+
+    return Adapted(params, buffers, call)
+
+
+def take_steps(
+    model: Rebindable, loop: InnerLoop, loss_of_step: Callable[[int], Loss], batch: Any
+) -> tuple[Tensors, Tensors]:
+    """Every parameter after the loop, and the task's copy of the buffers."""
+    with recording(), Policy.current():
+        batch, buffers = recordable(batch), model.copy_buffers()
+
+        def loss_at(loss_fn: Loss, weights: Tensors) -> Tensor:
+            return model.run(weights, buffers, lambda: evaluate(model.model, loss_fn, batch))[0]
 
         # Copies, so that the inner gradient is of these weights alone, not also of the parameters
         # behind the batch or in a closure of the loss.
-        start = {name: rebindable.parameters[name].clone() for name in loop.rates}
-        weights = start
-        for _ in range(loop.steps):
-            weights, _ = loop.step(loss_at, weights)
-    params = rebindable.parameters | {name: fast for name, fast in weights.items() if fast is not start[name]}
-    return Adapted(rebindable, params if order else {n: p.detach() for n, p in params.items()}, buffers)
+        start = {name: model.parameters[name].clone() for name in loop.rates}
+        state = loop.begin(start)
+        for index in range(loop.steps):
+            state, _ = loop.step(partial(loss_at, loss_of_step(index)), state, index)
+    params = model.parameters | {name: state[name] for name in start if state[name] is not start[name]}
+    return params if loop.order else {name: p.detach() for name, p in params.items()}, buffers

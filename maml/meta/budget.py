@@ -67,7 +67,12 @@ def choose_plan(
 
 def task_bytes(footprint: Footprint, loop: InnerLoop, kept: int) -> int:
     # Below second order, a step's graph is gone before the next one is made.
-    return max(1, footprint.bytes(loop.steps, kept) if loop.order == 2 else footprint.bytes(1, 0))
+    return max(
+        1,
+        footprint.bytes(loop.steps, kept)
+        if loop.order == 2 or loop.earlier_weights
+        else footprint.bytes(1, 0),
+    )
 
 
 def _default_budget(device: torch.device, least: int) -> float:

@@ -79,6 +79,7 @@ def _key(problem: Problem, task: int) -> Any:
         tuple(problem.loop.rates),
         problem.loop.order,
         problem.loop.steps > 0,
+        (problem.loop.optimizer, bool(problem.loop.earlier_weights), problem.passes, problem.head is None),
         *(_kind(loss) for loss in (problem.loss_fn, problem.query_loss_fn)),
         problem.model.model.training,
         Policy.current().route == "stock",
@@ -129,13 +130,20 @@ def _measure(problem: Problem, learner: Learner, look_ahead: bool) -> Footprint:
     data, _ = split_tensors((problem.support.stacked, problem.query.stacked))
     versions = list(map(version, data))
     existing, _ = split_tensors((weights, problem.model.parameters, problem.model.buffers, data))
-    with saved_bytes(existing) as step:
-        if problem.loop.steps:
-            problem.step(learner, weights, Outcome())
     # Without a graph a pass needs less, but this is what can be counted.
-    with_graph = replace(problem, loop=replace(problem.loop, order=max(problem.loop.order, 1)))
+    order, loop, head = max(problem.loop.order, 1), problem.loop, problem.head
+    with saved_bytes(existing) as body:
+        with_graph = replace(problem, loop=replace(loop, order=order)).past_body(learner, weights, Outcome())
+    with saved_bytes(existing) as step:
+        state = replace(with_graph, loop=loop).step(learner, weights, Outcome(), 0) if loop.steps else weights
     with saved_bytes(existing) as query:
-        with_graph.score(learner, weights, Outcome())
-    size = sum(weight.nbytes for weight in weights.values())
-    passing = 2 * max(step.largest, query.largest)
-    return Footprint(size, step.total, query.total, passing, look_ahead, versions != list(map(version, data)))
+        with_graph.score(learner, weights, Outcome(), 0)
+    return Footprint(
+        weights=sum(tensor.nbytes for tensor in state.values() if not tensor.is_sparse),
+        step=step.total + query.total * bool(loop.earlier_weights),
+        query=query.total + body.total,
+        passing=2 * max(step.largest, query.largest, body.largest),
+        look_ahead=look_ahead,
+        writes_to_data=versions != list(map(version, data)),
+        not_repeatable=None if head is None else "only the head adapts, on features that are kept",
+    )

@@ -64,6 +64,11 @@ class GradientSum:
                 self._sums[leaf] = self._sums[leaf] + result if leaf in self._sums else result
         return {name: reached[leaf] for name, leaf in inputs.items() if leaf in reached}
 
+    @staticmethod
+    def reaches_beyond(outputs: Tensors, inputs: Tensors) -> bool:
+        """Whether `add` would add anything."""
+        return bool(set(_leaves(list(outputs.values()))) - set(inputs.values()))
+
     def deliver(self, parameters: list[Tensor]) -> None:
         """Like `backward()`. Those of the stand-ins `parameters` that were not used get zeros."""
         sums = {leaf: torch.zeros_like(leaf) for leaf in parameters if leaf not in self._sums} | self._sums

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from numbers import Integral, Real
 from typing import Literal
@@ -11,26 +11,55 @@ import torch
 from torch import Tensor
 
 from maml.errors import UserError
-from maml.functional.grad_mode import recordable
+from maml.functional.grad_mode import recordable, recording
 from maml.functional.weights import Rebindable, Tensors
+from maml.meta.inner_optimizer import InnerOptimizer
+from maml.meta.preconditioning import precondition
 
 Rate = float | Tensor
 LearningRate = Rate | Mapping[str, Rate]
 # How far the adapted weights can be differentiated: not at all, with the inner gradients as
 # constants, or through them.
 Order = Literal[0, 1, 2]
+_PLAIN = InnerOptimizer()
 
 
 @dataclass(frozen=True)
 class InnerLoop:
-    """Plain SGD on the parameters that `rates` names."""
+    """Steps on the parameters that `rates` names.
+
+    A state holds those, and under names that end in a space and a word, all else that a step passes on.
+    """
 
     steps: int
     rates: dict[str, Rate]
     order: Order
+    #: Each parameter's own number of axes. A weight with one more has tasks along the first.
+    ranks: dict[str, int] = field(default_factory=dict)
+    optimizer: InnerOptimizer = field(default_factory=InnerOptimizer)
+    #: Whether each rate is a vector with an entry per step. Later steps repeat the last.
+    rates_per_step: bool = False
+    curvature: dict[str, list[Tensor]] = field(default_factory=dict)
+    #: The loss gains half of this times the squared distance from the initial weights.
+    proximal: float = 0.0
+    #: The outer loss's share of the query loss after each step but the last, which takes the rest.
+    earlier_weights: tuple[float, ...] = ()
 
-    def step(self, loss_at: Callable[[Tensors], Tensor], weights: Tensors) -> tuple[Tensors, Tensor]:
-        """The next weights, and the loss at these. With one loss per task, each descends its own."""
+    def begin(self, weights: Tensors) -> Tensors:
+        return weights | {f"{name} anchor": weight for name, weight in weights.items() if self.proximal}
+
+    def weights(self, state: Tensors) -> Tensors:
+        return {name: state[name] for name in self.rates}
+
+    def task_axes(self, state: Tensors) -> int:
+        name = next(iter(self.rates))
+        return state[name].ndim - self.ranks[name]
+
+    def step(
+        self, loss_at: Callable[[Tensors], Tensor], state: Tensors, index: int
+    ) -> tuple[Tensors, Tensor]:
+        """The next state, and the loss at this one. With one loss per task, each descends its own."""
+        weights = self.weights(state)
         loss = loss_at(weights)
         if not loss.requires_grad:
             raise UserError(
@@ -39,37 +68,65 @@ class InnerLoop:
             )
         gradients = torch.autograd.grad(
             loss.sum(),
-            [weights[name] for name in self.rates],
+            list(weights.values()),
             create_graph=self.order == 2,
             # Parts of the graph may be the caller's, and be needed again.
             retain_graph=self.order > 0,
             allow_unused=True,
         )
-        updated = dict(weights)
-        for (name, rate), gradient in zip(self.rates.items(), gradients, strict=True):
-            if gradient is not None:
-                with torch.set_grad_enabled(self.order > 0):
-                    updated[name] = _descend(weights[name], gradient, rate).requires_grad_()
-        return updated, loss.detach()
+        with torch.set_grad_enabled(self.order > 0):
+            used = {name: g for name, g in zip(weights, gradients, strict=True) if g is not None}
+            return self._update(dict(state), used, index), loss.detach()
+
+    def _update(self, state: Tensors, gradients: Tensors, index: int) -> Tensors:
+        axes = self.task_axes(state)
+        if self.proximal or self.curvature or self.optimizer != _PLAIN:
+            gradients = {name: g.to_dense() for name, g in gradients.items()}
+        if self.proximal:
+            pulls = {name: state[name] - state[f"{name} anchor"] for name in gradients}
+            gradients = {name: g.add(pulls[name], alpha=self.proximal) for name, g in gradients.items()}
+        for name, gradient in self.optimizer.clip(gradients, axes).items():
+            if name in self.curvature:
+                gradient = precondition(gradient, self.curvature[name], axes)
+            direction = self.optimizer.direction(name, gradient, state, index)
+            state[name] = _descend(state[name], direction, self._rate(name, index)).requires_grad_()
+        return state
+
+    def _rate(self, name: str, index: int) -> Rate:
+        rate = self.rates[name]
+        return rate[min(index, len(rate) - 1)] if self.rates_per_step and isinstance(rate, Tensor) else rate
 
 
-def _descend(weight: Tensor, gradient: Tensor, rate: Rate) -> Tensor:
+def _descend(weight: Tensor, direction: Tensor, rate: Rate) -> Tensor:
     if isinstance(rate, Tensor):
-        return weight - rate.to(weight) * gradient
-    return torch.add(weight, gradient, alpha=-rate)
+        return weight - direction * rate.to(weight)
+    return torch.add(weight, direction, alpha=-rate)
 
 
-def plan_inner_loop(model: Rebindable, steps: int, lr: LearningRate, order: Order) -> InnerLoop:
-    """Check the user's arguments against the model."""
+def check_steps(steps: int) -> int:
     if isinstance(steps, bool) or not isinstance(steps, Integral) or steps < 0:
         raise UserError(f"steps must be a whole number, 0 or more, not {steps!r}.")
+    return int(steps)
+
+
+def plan_inner_loop(
+    model: Rebindable, steps: int, lr: LearningRate, order: Order, optimizer: InnerOptimizer | None
+) -> InnerLoop:
+    """Check the user's arguments against the model."""
+    steps = check_steps(steps)
+    if not isinstance(optimizer, InnerOptimizer | None):
+        raise UserError(
+            f'optimizer must be such as maml.InnerOptimizer("adam"), not a {type(optimizer).__name__}.'
+        )
     if not model.trainable:
         raise UserError("The model has no parameter that requires grad, so there is nothing to adapt.")
     given = _by_name(model, dict(lr.items())) if hasattr(lr, "items") else dict.fromkeys(model.trainable, lr)
-    rates = recordable({name: _checked(given[name], name, p) for name, p in model.trainable.items()})
+    with recording():
+        rates = recordable({name: _checked(given[name], name, p) for name, p in model.trainable.items()})
     # A rate of 0 keeps a parameter out of the loop, so that tasks share it.
     moving = {name: rate for name, rate in rates.items() if isinstance(rate, Tensor) or rate != 0}
-    return InnerLoop(int(steps), moving or rates, order)
+    ranks = {name: parameter.ndim for name, parameter in model.trainable.items()}
+    return InnerLoop(steps, moving or rates, order, ranks, optimizer or _PLAIN)
 
 
 def _by_name(model: Rebindable, lr: dict[str, Rate]) -> dict[str, Rate]:

@@ -29,6 +29,9 @@ class Learner(Protocol):
     def evaluate(self, weights: Tensors, loss_fn: Loss, data: Any) -> tuple[Tensor, Any]:
         """The losses and the outputs. `weights` holds what `spread` gave, or updates of it."""
 
+    def outputs(self, weights: Tensors, loss_fn: Loss, data: Any) -> Any:
+        """The outputs with their graph, laid out as `select` gives data."""
+
     def task_buffers(self) -> Tensors:
         """A copy of each buffer as it stands."""
 
@@ -54,11 +57,15 @@ class OneTask:
         return parameter.clone()
 
     def evaluate(self, weights: Tensors, loss_fn: Loss, data: Any) -> tuple[Tensor, Any]:
-        model = self._model
-        loss, outputs = model.run(
-            self._shared | weights, self._buffers, lambda: evaluate(model.model, loss_fn, data)
-        )
+        loss, outputs = self._run(weights, loss_fn, data)
         return loss.unsqueeze(0), map_tensors(lambda t: t.detach().unsqueeze(0), outputs)
+
+    def outputs(self, weights: Tensors, loss_fn: Loss, data: Any) -> Any:
+        return self._run(weights, loss_fn, data)[1]
+
+    def _run(self, weights: Tensors, loss_fn: Loss, data: Any) -> tuple[Tensor, Any]:
+        model = self._model
+        return model.run(self._shared | weights, self._buffers, lambda: evaluate(model.model, loss_fn, data))
 
     def task_buffers(self) -> Tensors:
         return {name: buffer.detach().unsqueeze(0) for name, buffer in _copies(self._buffers).items()}
@@ -107,6 +114,13 @@ class ManyTasks:
         return parameter.expand(count, *parameter.shape).clone(memory_format=torch.contiguous_format)
 
     def evaluate(self, weights: Tensors, loss_fn: Loss, data: Any) -> tuple[Tensor, Any]:
+        losses, outputs = self._run(weights, loss_fn, data)
+        return losses, map_tensors(Tensor.detach, outputs)
+
+    def outputs(self, weights: Tensors, loss_fn: Loss, data: Any) -> Any:
+        return self._run(weights, loss_fn, data)[1]
+
+    def _run(self, weights: Tensors, loss_fn: Loss, data: Any) -> tuple[Tensor, Any]:
         model = self._model
         tensors, rebuild_data = split_tensors(data)
         rebuild_outputs: Any = None
@@ -141,7 +155,7 @@ class ManyTasks:
         if self._mode is TaskAxis and losses.device.type == "cpu":
             remark = "ran layer by layer, as the trial of looking ahead failed"
             chooser_of(Policy.current()).note(f"layers of {type(model.model).__name__}", remark)
-        return losses, rebuild_outputs([tensor.detach() for tensor in outputs])
+        return losses, rebuild_outputs(outputs)
 
     def task_buffers(self) -> Tensors:
         common = {name: b.expand(len(self._tasks), *b.shape) for name, b in _copies(self._common).items()}

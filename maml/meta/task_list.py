@@ -32,6 +32,17 @@ class Batches:
         return map_tensors(lambda t: t[tasks], self.stacked)
 
 
+@dataclass(frozen=True)
+class Selected(Batches):
+    """One learner's own data, in `stacked`, as it would select it."""
+
+    def one(self, task: int) -> Any:
+        return self.stacked
+
+    def several(self, tasks: list[int]) -> Any:
+        return self.stacked
+
+
 def read_batches(given: Any, loss_fn: Loss, role: str) -> Batches:
     """Accepts `(xs, ys)` with a leading task axis, `[(x, y), ...]`, and `([x, ...], [y, ...])`."""
     # A DataLoader turns the pair (xs, ys) into a list.

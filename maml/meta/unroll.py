@@ -27,29 +27,34 @@ class NotRepeatable(Exception):
 
 @dataclass(frozen=True)
 class _Mark:
-    weights: Tensors
+    index: int
+    state: Tensors
     learner: Learner
     random: RandomState
 
 
 def backward_through_steps(problem: Problem, learner: Learner, kept: int, total: GradientSum) -> Outcome:
     """Add the learner's tasks' share of the meta-gradient to `total`."""
-    outcome, marks = Outcome(), []
-    weights = problem.start(learner)
-    for _ in range(problem.loop.steps - kept):
-        marks.append(_Mark(_as_leaves(weights), learner.fork(), RandomState.of(weights.values())))
+    outcome, marks, steps = Outcome(), [], problem.loop.steps
+    state, kept = problem.start(learner), kept if problem.head is None else steps
+    problem = problem.past_body(learner, state, outcome)
+    for index in range(steps - kept):
+        marks.append(_Mark(index, as_leaves(state), learner.fork(), RandomState.of(state.values())))
         with marks[-1].random.watching():
-            weights = _as_leaves(_without_graph(problem).step(learner, _as_leaves(weights), outcome))
+            state = as_leaves(_without_graph(problem).step(learner, as_leaves(state), outcome, index))
         if learner.buffers_have_graph():
             raise NotRepeatable("the model carries a graph from one call to the next in a buffer")
 
-    gradients = _last_steps(problem, learner, weights, kept, outcome, total, weights if marks else {})
+    gradients = _last_steps(problem, learner, state, steps - kept, outcome, total)
     if not marks:
         return outcome
     again, first = Outcome(), marks[0]
     while marks:
         mark = marks.pop()
-        gradients = total.add(_repeat(problem, mark, again), gradients, mark.weights)
+        fork, outputs = _repeat(problem, mark, again)
+        for losses in _earlier_losses(problem, fork, outputs, mark.index + 1):
+            outputs, gradients = outputs | {" loss": losses}, gradients | {" loss": _share(problem, losses)}
+        gradients = total.add(outputs, gradients, mark.state)
     if not _repeated(problem, first, outcome.support_losses, again.support_losses[::-1]):
         raise NotRepeatable("an inner step gave another loss when it was run again")
     total.add(problem.start(learner), gradients, {})
@@ -57,38 +62,51 @@ def backward_through_steps(problem: Problem, learner: Learner, kept: int, total:
 
 
 def _last_steps(
-    problem: Problem,
-    learner: Learner,
-    weights: Tensors,
-    steps: int,
-    outcome: Outcome,
-    total: GradientSum,
-    inputs: Tensors,
+    problem: Problem, learner: Learner, state: Tensors, taken: int, outcome: Outcome, total: GradientSum
 ) -> Tensors:
-    for _ in range(steps):
-        weights = problem.step(learner, weights, outcome)
-    losses = problem.score(learner, weights, outcome)
+    """From the state after `taken` steps. Returns the gradient of that state, unless it is the first."""
+    loop, inputs, earlier = problem.loop, state if taken else {}, []
+    for index in range(taken, loop.steps):
+        state = problem.step(learner, state, outcome, index)
+        earlier += _earlier_losses(problem, learner, state, index + 1)
+    losses = problem.score(learner, state, outcome, loop.steps)
+    if loop.earlier_weights:
+        losses = sum(earlier, losses * (1 - sum(loop.earlier_weights)))
+    return send_back_losses(problem, losses, total, inputs)
+
+
+def _earlier_losses(problem: Problem, learner: Learner, state: Tensors, taken: int) -> list[Tensor]:
+    """The weighted query losses after `taken` steps, if the outer loss has such a term before the last."""
+    weights = problem.loop.earlier_weights[taken - 1 : taken]
+    return [weight * problem.score(learner.fork(), state, Outcome(), taken) for weight in weights]
+
+
+def send_back_losses(problem: Problem, losses: Tensor, total: GradientSum, inputs: Tensors) -> Tensors:
     if not losses.requires_grad:
         raise UserError(
             "The query loss does not depend on anything that requires grad. "
             "Look for detach(), no_grad() or argmax in the model and the loss."
         )
-    share = torch.full_like(losses, 1 / problem.support.count)
-    return total.add({"loss": losses}, {"loss": share}, inputs)
+    return total.add({"loss": losses}, {"loss": _share(problem, losses)}, inputs)
 
 
-def _as_leaves(weights: Tensors) -> Tensors:
-    return {name: weight.detach().requires_grad_() for name, weight in weights.items()}
+def _share(problem: Problem, losses: Tensor) -> Tensor:
+    return torch.full_like(losses, 1 / problem.support.count)
+
+
+def as_leaves(state: Tensors) -> Tensors:
+    return {name: tensor.detach().requires_grad_() for name, tensor in state.items()}
 
 
 def _without_graph(problem: Problem) -> Problem:
     return replace(problem, loop=replace(problem.loop, order=0))
 
 
-def _repeat(problem: Problem, mark: _Mark, outcome: Outcome) -> Tensors:
+def _repeat(problem: Problem, mark: _Mark, outcome: Outcome) -> tuple[Learner, Tensors]:
     # Only the step is replayed: a backward pass that draws numbers must get fresh ones.
     with phase("recomputation"), mark.random.replayed():
-        return problem.step(mark.learner.fork(), mark.weights, outcome)
+        learner = mark.learner.fork()
+        return learner, problem.step(learner, mark.state, outcome, mark.index)
 
 
 def _repeated(problem: Problem, mark: _Mark, first: list[Tensor], second: list[Tensor]) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -11,7 +11,10 @@ from torch import Tensor, nn
 
 from maml.data.episodes import Episodes, TaskSampler, TaskSet
 from maml.functional.phases import phase
-from maml.meta.tasks import MetaResult, meta_backward, meta_evaluate
+from maml.meta.meta_learner import MetaLearner
+from maml.meta.norm_modes import batch_norms
+from maml.meta.recipes import Recipe
+from maml.meta.result import MetaResult
 from maml.policy.policy import Policy
 from maml.training.job import Evaluation
 from maml.training.landscape import Landscape
@@ -24,29 +27,15 @@ from maml.training.updates import Updater
 _TASKS_PER_DRAW = 32
 _CURVES_PICTURED = 4
 _TASKS_FOR_CURVATURE = 4
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-
-
-@dataclass
-class Algorithm:
-    """How a task is adapted to, and how the meta-gradient is taken."""
-
-    name: str
-    first_order: bool
-    inner_lr: float
-    inner_steps: int
-    #: Inner steps in validation and in the test.
-    test_inner_steps: int
 
 
 @dataclass(kw_only=True)
 class MetaJob:
-    """Learns initial weights for ``model``, which is on ``device`` already."""
+    """Trains ``learner``, which is on ``device`` already."""
 
-    model: nn.Module
+    learner: MetaLearner
     updater: Updater
     tasks: TaskSet
-    algorithm: Algorithm
     policy: Policy
     device: torch.device
     seed: int
@@ -59,6 +48,14 @@ class MetaJob:
 
     unit = "tasks"
     divergence_advice = "Lower algorithm.inner_lr or optimizer.lr."
+
+    @property
+    def model(self) -> nn.Module:
+        return self.learner.model
+
+    @property
+    def algorithm(self) -> Recipe:
+        return self.learner.recipe
 
     @property
     def units_per_step(self) -> int:
@@ -78,15 +75,11 @@ class MetaJob:
             episodes = episodes.to(self.device)
         self.updater.clear()
         with phase("meta-gradient"), computing_in(self.precision, self.device), self.policy:
-            result = meta_backward(
-                self.model,
+            result = self.learner.backward(
                 self.loss_fn,
                 episodes.support,
                 episodes.query,
-                steps=self.algorithm.inner_steps,
-                lr=self.algorithm.inner_lr,
-                first_order=self.algorithm.first_order,
-                update_buffers=True,
+                step=step,
                 tasks_per_batch=self.tasks_per_batch,
                 memory_budget=self.memory_budget,
             )
@@ -127,10 +120,24 @@ class MetaJob:
         return [task_landscape(self, index, seed=self.seed) for index in range(_TASKS_FOR_CURVATURE)]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"model": self.model.state_dict(), "optimizer": self.updater.optimizer.state_dict()}
+        tasks = self.tasks
+        return {
+            "model": self.model.state_dict(),
+            "algorithm": self.learner.learnt.state_dict(),
+            "optimizer": self.updater.optimizer.state_dict(),
+            # So that predicting needs no data.
+            "data": {
+                "input_shape": list(tasks.input_shape),
+                "outputs": tasks.outputs,
+                "classification": tasks.classification,
+                "label": tasks.label,
+                "image_format": None if tasks.image_format is None else asdict(tasks.image_format),
+            },
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.model.load_state_dict(state["model"])
+        self.learner.learnt.load_state_dict(state["algorithm"])
         self.updater.optimizer.load_state_dict(state["optimizer"])
 
     @property
@@ -139,13 +146,10 @@ class MetaJob:
 
     def _adapt(self, episodes: Episodes) -> MetaResult:
         with computing_in(self.precision, self.device), self.policy:
-            return meta_evaluate(
-                self.model,
+            return self.learner.evaluate(
                 self.loss_fn,
                 episodes.support,
                 episodes.query,
-                steps=self.algorithm.test_inner_steps,
-                lr=self.algorithm.inner_lr,
                 tasks_per_batch=self.tasks_per_batch,
                 memory_budget=self.memory_budget,
             )
@@ -178,19 +182,11 @@ class MetaJob:
             summary = f"mean squared error {metrics['loss']:.3f} +/- {metrics['loss_ci95']:.3f}"
         conditions: dict[str, str | int] = {
             "data": self.tasks.label,
-            "batch_norm": batch_norm_mode(self.model),
+            "batch_norm": self.algorithm.batch_norm if batch_norms(self.model) else "none",
             "tasks": count,
             "inner_steps": self.algorithm.test_inner_steps,
         }
         return Evaluation(metrics, score, f"{summary} (95 % interval)", conditions, headline)
-
-
-def batch_norm_mode(model: nn.Module) -> str:
-    """Whether a query's prediction depends on the other queries, which makes results incomparable."""
-    norms = [module for module in model.modules() if isinstance(module, _BATCH_NORMS)]
-    if not norms:
-        return "none"
-    return "transductive" if any(norm.training or norm.running_mean is None for norm in norms) else "running"
 
 
 def _accuracies(logits: Tensor, labels: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from maml.functional.objective import evaluate
-from maml.meta.adapt import adapt
+from maml.meta.inner_optimizer import InnerOptimizer
 from maml.training.copies import copy_module
 from maml.training.landscape import Landscape, repeating
 from maml.training.randomness import seeded, stream
@@ -25,14 +25,19 @@ def task_landscape(
     """The loss on the ``examples`` (support or query) of task ``index``, after ``steps`` inner steps."""
     episodes = getattr(job.tasks, split).sample(1, stream(seed, "landscape", index)).to(job.device)
     support, query = ((inputs[0], targets[0]) for inputs, targets in (episodes.support, episodes.query))
-    model, rate = job.model, job.algorithm.inner_lr
+    model, recipe = job.model, job.algorithm
     if steps:
         with seeded(job.device, seed, "adapting", index), torch.no_grad():
-            fast = adapt(model, job.loss_fn, support, steps=steps, lr=rate)
+            fast = job.learner.adapt(job.loss_fn, support, steps=steps)
             model, values = copy_module(model), fast.params | fast.buffers
             for name, tensor in (*model.named_parameters(), *model.named_buffers()):
                 tensor.copy_(values[name])
     loss = repeating(lambda model, batch: evaluate(model, job.loss_fn, batch)[0], job.device, seed, index)
-    landscape = Landscape(model, loss, support, inner_lr=rate)
+    # The limit of 2 is that of plain steps at one rate.
+    plain = (
+        recipe.optimizer() == InnerOptimizer() and recipe.learn_lr == "none" and not recipe.learn_curvature
+    )
+    moving = None if recipe.adapt == "all" and recipe.adapt_norms else job.learner.adapting
+    landscape = Landscape(model, loss, support, recipe.inner_lr if plain else None, moving)
     # No inner step descends the query loss.
     return landscape if examples == "support" else replace(landscape, batch=query, inner_lr=None)

@@ -8,11 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from maml import MetaLearner
 from maml.data.episodes import Episodes, TaskSet
 from maml.data.sinusoid import load_sinusoid
 from maml.models import MLP, Conv4
 from maml.policy.policy import Policy
-from maml.training.meta_job import Algorithm, MetaJob, batch_norm_mode
+from maml.training.meta_job import MetaJob
 from maml.training.randomness import seeded
 from maml.training.updates import Rates, Updater
 
@@ -37,10 +38,9 @@ def make_job(device="cpu", first_order=False, optimizer=torch.optim.SGD, **chang
         model = changes.pop("model", None) or Conv4(SHAPE, WAYS, filters=4).double().to(device)
     splits = (NoisyPatterns() for _ in range(3))
     job = MetaJob(
-        model=model,
+        learner=MetaLearner(model, first_order=first_order, inner_lr=0.1, inner_steps=2),
         updater=Updater(optimizer(model.parameters(), foreach=True), Rates(1.0)),
         tasks=TaskSet("patterns $x^$", *splits, SHAPE, WAYS, classification=True, synthetic=True),
-        algorithm=Algorithm("maml", first_order, inner_lr=0.1, inner_steps=2, test_inner_steps=3),
         policy=Policy(),
         device=torch.device(device),
         seed=0,
@@ -154,16 +154,3 @@ def test_an_episode_is_pictured_whatever_its_name_holds():
     picture = make_job().pictures()["episode"]
     assert (picture.dtype, len(picture)) == (torch.uint8, 3)
     assert picture.float().std() > 0
-
-
-@pytest.mark.parametrize(
-    ("layer", "mode"),
-    [
-        (nn.LayerNorm(2), "none"),
-        (nn.BatchNorm2d(2), "transductive"),
-        (nn.BatchNorm1d(2, track_running_stats=False).eval(), "transductive"),
-        (nn.BatchNorm2d(2).eval(), "running"),
-    ],
-)
-def test_the_batch_norm_mode_comes_from_the_layers(layer, mode):
-    assert batch_norm_mode(nn.Sequential(layer)) == mode

@@ -4,21 +4,31 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
 from maml.app.checks import check_range, read_bytes
 from maml.app.schema.meta_data import DATA_VARIANTS, DataConfig
 from maml.app.schema.meta_model import MODEL_VARIANTS, ModelConfig
 from maml.app.schema.optimizer import OPTIMIZERS
 from maml.app.schema.run import RunConfig, TrainerConfig, Variants
-from maml.training.meta_job import Algorithm, MetaJob
+from maml.errors import UserError
+from maml.meta.meta_learner import MetaLearner
+from maml.meta.recipes import RECIPES, Recipe
+from maml.training.meta_job import MetaJob
 from maml.training.randomness import seeded
 
 
 @dataclass
-class AlgorithmConfig(Algorithm):
+class AlgorithmConfig(Recipe):
     def __post_init__(self) -> None:
-        check_range("algorithm", 0, inner_lr=self.inner_lr)
-        check_range("algorithm", 1, inner_steps=self.inner_steps, test_inner_steps=self.test_inner_steps)
+        try:
+            super().__post_init__()
+        except UserError as error:
+            starts_with_key = str(error).split()[0] in vars(self)
+            raise UserError(f"algorithm{'.' if starts_with_key else ': '}{error}") from None
+
+    def build(self, model: nn.Module) -> MetaLearner:
+        return MetaLearner(model, self)
 
 
 @dataclass
@@ -54,11 +64,11 @@ class MetaConfig(RunConfig):
         # Initialised on the CPU, so that a seed gives the same weights on every device.
         with seeded(device, self.seed, "model"):
             model = self.model.prepare(tasks, device)
+        learner = self.algorithm.build(model)
         return MetaJob(
-            model=model,
-            updater=self.optimizer.build(model.parameters(), self.trainer.steps),
+            learner=learner,
+            updater=self.optimizer.build(learner.parameters(), self.trainer.steps),
             tasks=tasks,
-            algorithm=self.algorithm,
             policy=self.policy.build(deterministic=self.deterministic),
             device=device,
             seed=self.seed,
@@ -74,6 +84,6 @@ class MetaConfig(RunConfig):
 META_VARIANTS: Variants = {
     "data": DATA_VARIANTS,
     "model": MODEL_VARIANTS,
-    "algorithm": {"maml": AlgorithmConfig, "fomaml": AlgorithmConfig},
+    "algorithm": dict.fromkeys(RECIPES, AlgorithmConfig),
     "optimizer": OPTIMIZERS,
 }

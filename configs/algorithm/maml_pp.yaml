@@ -1,0 +1,17 @@
+# @package _global_
+# MAML++ (Antoniou et al. 2019).
+defaults:
+  - maml@algorithm
+  - _self_
+algorithm:
+  name: maml_pp
+  inner_steps: 3
+  adapt_norms: false
+  learn_lr: layer_step
+  multi_step_until: 500
+  first_order_until: 20
+  batch_norm: running
+  norms_per_step: true
+optimizer:
+  schedule: cosine
+  final_lr: 1.0e-05

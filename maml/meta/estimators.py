@@ -1,0 +1,98 @@
+"""Meta-gradients that differentiate no inner step. `maml.meta.unroll` has the one that does."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from maml.curvature.solver import conjugate_gradients
+from maml.functional.phases import phase
+from maml.functional.weights import Tensors
+from maml.meta.gradient_sum import GradientSum
+from maml.meta.learners import Learner
+from maml.meta.problem import Problem
+from maml.meta.result import Outcome
+from maml.meta.unroll import as_leaves, send_back_losses
+from maml.policy.policy import Policy, chooser_of
+
+
+def reptile(problem: Problem, learner: Learner, kept: int, total: GradientSum) -> Outcome:
+    """The initial weights less the adapted ones (Nichol et al. 2018).
+
+    Reptile learns from how one batch's steps change another's gradient. So half of the steps descend the
+    support set, and the rest the query set, which is scored in between.
+    """
+    outcome, start, steps = Outcome(), problem.start(learner), problem.loop.steps
+    state, half = as_leaves(start), (steps + 1) // 2
+    for index in range(half):
+        state = problem.step(learner, state, outcome, index)
+    problem.score(learner.fork(), state, outcome, half)
+    on_queries, later = replace(problem, support=problem.query, loss_fn=problem.query_loss_fn), Outcome()
+    later.buffers = outcome.buffers
+    for index in range(half, steps):
+        state = on_queries.step(learner, state, later, index)
+    if problem.passes.lasting_buffers:  # The statistics of the last step, which a test will use.
+        on_queries.score(learner, state, later, steps)
+    outcome.buffers = later.buffers
+    with torch.no_grad():
+        moves = {name: (start[name] - state[name]) / problem.support.count for name in problem.loop.rates}
+    total.add(start, moves, {})
+    return outcome
+
+
+def implicit(
+    problem: Problem, learner: Learner, kept: int, total: GradientSum, *, iterations: int, damping: float
+) -> Outcome:
+    """The gradient at a minimum of the support loss plus λ/2 |φ - θ|² (Rajeswaran et al. 2019).
+
+    With g the query gradient and H the support Hessian there, that is v = (I + H/λ)⁻¹ g. Whatever else the
+    support loss depends on gets -1/λ times its mixed derivative along v.
+    """
+    outcome, start, loop = Outcome(), problem.start(learner), problem.loop
+    state = as_leaves(start)
+    for index in range(loop.steps):
+        state = problem.step(learner, state, outcome, index)
+    weights, with_graph = as_leaves(loop.weights(state)), replace(problem, loop=replace(loop, order=1))
+    support_learner = learner.fork()
+    losses = with_graph.score(learner, weights, outcome, loop.steps)
+    query_gradient = send_back_losses(problem, losses, total, weights)
+    if not query_gradient:
+        return outcome
+    query_gradient = {name: query_gradient.get(name, torch.zeros_like(w)) for name, w in weights.items()}
+
+    with phase("implicit gradient"):
+        loss = problem.support_losses(support_learner, weights, Outcome(), loop.steps).sum()
+        slopes = torch.autograd.grad(loss, list(weights.values()), create_graph=True, allow_unused=True)
+        varying = {
+            name: g for name, g in zip(weights, slopes, strict=True) if g is not None and g.requires_grad
+        }
+
+        def multiply(vector: Tensors) -> Tensors:
+            along = [vector[name] for name in varying]
+            products = _gradients(list(varying.values()), list(weights.values()), along)
+            return {name: p / (loop.proximal + damping) for name, p in zip(weights, products, strict=True)}
+
+        axes = loop.task_axes(weights)
+        solved = conjugate_gradients(
+            multiply, query_gradient, iterations=iterations, damping=1.0, per_task=axes > 0
+        )
+        # A solve that met negative curvature at once has no iterate: take the first-order gradient.
+        stuck = solved.iterations == 0
+        solution = {
+            name: torch.where(stuck.reshape(stuck.shape + (1,) * (v.ndim - axes)), query_gradient[name], v)
+            for name, v in solved.solution.items()
+        }
+        if stuck.is_cpu and solved.negative_curvature.any():
+            chooser_of(Policy.current()).note("implicit gradient", "a solve stopped at negative curvature")
+        if total.reaches_beyond(varying, weights):
+            total.add(
+                varying, {name: solution[name] / -(loop.proximal + damping) for name in varying}, weights
+            )
+    total.add(start, solution, {})
+    return outcome
+
+
+def _gradients(outputs: list[Tensor], inputs: list[Tensor], along: list[Tensor]) -> tuple[Tensor, ...]:
+    if not outputs:
+        return tuple(map(torch.zeros_like, inputs))
+    return torch.autograd.grad(outputs, inputs, along, retain_graph=True, materialize_grads=True)

@@ -1,0 +1,44 @@
+"""What an algorithm learns besides the model's own weights."""
+
+from torch import Tensor, nn
+
+from maml.functional.weights import Tensors
+from maml.meta.inner_loop import Rate
+from maml.meta.norm_modes import StepNorm, batch_norms
+from maml.meta.preconditioning import identity_factors
+from maml.meta.recipes import Recipe
+
+
+class Learnt(nn.Module):
+    """Keyed by the model's own names, with slashes for dots. It starts out changing nothing."""
+
+    def __init__(self, model: nn.Module, adapting: Tensors, recipe: Recipe) -> None:
+        super().__init__()
+        self.rates, self.curvature, self.norms = nn.ParameterDict(), nn.ModuleDict(), nn.ModuleDict()
+        for name, parameter in adapting.items():
+            sizes = {"layer": (), "layer_step": (recipe.inner_steps,), "weight": parameter.shape}
+            if recipe.learn_lr in sizes:
+                self.rates[_key(name)] = nn.Parameter(
+                    parameter.new_full(sizes[recipe.learn_lr], recipe.inner_lr)
+                )
+            if recipe.learn_curvature:
+                self.curvature[_key(name)] = nn.ParameterList(identity_factors(parameter.detach()))
+        statistics, affine = recipe.batch_norm == "running", recipe.norms_per_step
+        for name, layer in batch_norms(model).items() if statistics or affine else ():
+            like = next(layer.parameters(), next(iter(adapting.values())))
+            self.norms[_key(name)] = StepNorm(
+                layer, like, recipe.inner_steps, statistics=statistics, affine=affine
+            )
+
+    def rate(self, name: str, default: float) -> Rate:
+        return self.rates.get(_key(name), default)  # type: ignore[no-any-return]
+
+    def factors(self, name: str) -> list[Tensor]:
+        return list(self.curvature[_key(name)].parameters()) if _key(name) in self.curvature else []
+
+    def norm(self, name: str) -> nn.Module | None:
+        return self.norms[_key(name)] if _key(name) in self.norms else None  # noqa: SIM401 (it has no `get`)
+
+
+def _key(name: str) -> str:
+    return "/" + name.replace(".", "/")
