@@ -14,7 +14,7 @@ from torchvision.models import resnet18
 
 import maml
 
-WAYS, SHOTS, INNER_LR = 3, 4, 0.002
+WAYS, SHOTS, INNER_LR = 3, 4, 0.01
 
 
 def draw(tasks: int, device: str) -> tuple[tuple[Tensor, Tensor], ...]:
@@ -22,7 +22,7 @@ def draw(tasks: int, device: str) -> tuple[tuple[Tensor, Tensor], ...]:
     colours = torch.rand(tasks, WAYS, 3, 1, 1, device=device)
     labels = torch.arange(WAYS, device=device).repeat(SHOTS)
     noise = torch.randn(2, tasks, len(labels), 3, 32, 32, device=device)
-    return tuple((colours[:, labels] + 0.3 * part, labels.expand(tasks, -1)) for part in noise)
+    return tuple((colours[:, labels] + 0.05 * part, labels.expand(tasks, -1)) for part in noise)
 
 
 def main(steps: int = 30) -> list[float]:

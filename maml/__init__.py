@@ -1,5 +1,7 @@
 """Right, fast gradients of gradients for unmodified PyTorch models."""
 
+import typing as _typing
+
 from maml.curvature.hessian import ConvergenceWarning, GaussNewton, Hessian
 from maml.curvature.hvp import hvp
 from maml.diagnosis.check import check
@@ -12,6 +14,9 @@ from maml.meta.meta_learner import MetaLearner
 from maml.meta.tasks import meta_backward, meta_evaluate
 from maml.policy.pins import Pin
 from maml.policy.policy import Policy
+
+if _typing.TYPE_CHECKING:
+    from maml.app.trained_run import load_run
 
 __all__ = [
     "ConvergenceWarning",
@@ -29,6 +34,16 @@ __all__ = [
     "check",
     "gradient_penalty",
     "hvp",
+    "load_run",
     "meta_backward",
     "meta_evaluate",
 ]
+
+
+def __getattr__(name: str) -> object:
+    # It needs Hydra and Pillow, which the rest of the library does without.
+    if name == "load_run":
+        from maml.app.trained_run import load_run
+
+        return load_run
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

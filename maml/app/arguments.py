@@ -1,6 +1,6 @@
 """The ``KEY=VALUE`` arguments of the commands that work on a finished run."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, fields
 from difflib import get_close_matches
 from pathlib import Path
@@ -36,10 +36,19 @@ def read_arguments(options: type[T], arguments: Sequence[str]) -> T:
     return options(**values)
 
 
+def rename_keys(arguments: Sequence[str], synonyms: Mapping[str, str]) -> list[str]:
+    """Spell each ``KEY=VALUE`` with the key that ``synonyms`` gives for its own, if any."""
+    parts = (argument.partition("=") for argument in arguments)
+    return [
+        f"{synonyms.get(key.lstrip('+'), key) if equals else key}{equals}{text}"
+        for key, equals, text in parts
+    ]
+
+
 def split_overrides(options: type, arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     """The arguments for ``options``, and the rest, which override the run's config."""
     names = {field.name for field in fields(options)}
-    # A stored run's task cannot change, so that word is taken for a slip.
+    # Where a command has the option tasks, this word is likelier to be a slip.
     config_keys = {field.name for field in fields(RunConfig)} - {"task"}
 
     def is_own(word: str) -> bool:

@@ -12,6 +12,8 @@ from maml.errors import UserError
 # It may return an exit status.
 _COMMANDS = {
     "train": "meta-train a model or train a GAN, then test it",
+    "evaluate": "test a run again, with other shots, steps or data",
+    "predict": "adapt a run to a few labelled images, and label the rest",
     "sample": "draw samples from a GAN run's generator",
     "hessian": "measure a run's curvature: top eigenvalues, trace and spectrum",
     "doctor": "show what this machine's kernels can and cannot do, and how fast",

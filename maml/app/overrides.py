@@ -2,18 +2,22 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from importlib.resources import files
+from typing import Any, cast
 
+from hydra import compose, initialize_config_module
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from maml.app.checks import check_choice
 from maml.app.config import explain_unknown_key
 from maml.errors import UserError
 
 _PATH_KEYS = ("data.root", "model.state_dict", "policy.plan", "hydra.run.dir", "hydra.sweep.dir")
+_EPISODE_KEYS = ("ways", "shots", "queries")
 
 
 def quote_path(argument: str, *, sweep: bool = False) -> str:
@@ -31,13 +35,28 @@ def explain_unreadable(argument: str) -> str:
     return f"Cannot read {argument!r}. Write KEY=VALUE, or \"KEY='VALUE'\" if it has odd characters."
 
 
-def apply_overrides(values: Mapping[str, Any], arguments: Sequence[str]) -> DictConfig:
-    """A copy of a run's whole config with other values, for ``check_config``. A later argument wins."""
+def apply_overrides(
+    values: Mapping[str, Any], arguments: Sequence[str], image_format: Mapping[str, Any]
+) -> DictConfig:
+    """A copy of a run's whole config with other values, for ``check_config``. A later argument wins.
+
+    ``data=NAME`` or ``task=NAME`` swaps the data set alone, before the other arguments apply. The new one
+    keeps the run's episode sizes and, as far as it has keys for that, its ``image_format``.
+    """
+    overrides = [(argument, _parse(argument)) for argument in arguments]
+    swaps = {argument: override for argument, override in overrides if _swaps_data(override)}
+    if swaps:
+        kept = {key: values["data"][key] for key in _EPISODE_KEYS if key in values["data"]} | dict(
+            image_format
+        )
+        # As in training, the data group beats a task's choice.
+        chosen = sorted(swaps.values(), key=lambda override: override.key_or_group == "data")[-1]
+        data = _data_section(chosen.key_or_group, str(chosen.value()))
+        values = {**values, "data": data | {key: kept[key] for key in kept.keys() & data.keys()}}
     config = OmegaConf.create(dict(values))
-    for argument in arguments:
-        override = _parse(argument)
+    for argument, override in (pair for pair in overrides if pair[0] not in swaps):
         key, value = override.key_or_group, override.value()
-        if key == "task" or (isinstance(values.get(key), dict) and not isinstance(value, dict)):
+        if isinstance(values.get(key), dict) and not isinstance(value, dict):
             raise UserError(
                 f"{argument} picks a config file, which only a new run can do. "
                 "Set single keys of the run's config.yaml, as in data.shots=5."
@@ -49,6 +68,17 @@ def apply_overrides(values: Mapping[str, Any], arguments: Sequence[str]) -> Dict
         except (OmegaConfBaseException, ValueError, TypeError) as error:
             raise UserError(f"Cannot set {key}: {str(error).splitlines()[0]}") from error
     return config
+
+
+def _swaps_data(override: Override) -> bool:
+    return override.key_or_group in ("task", "data") and not isinstance(override.value(), dict)
+
+
+def _data_section(group: str, name: str) -> dict[str, Any]:
+    folder = files("maml.configs") / group
+    check_choice(group, name, sorted(file.name.removesuffix(".yaml") for file in folder.iterdir()))
+    with initialize_config_module("maml.configs", version_base="1.3"):
+        return cast(dict[str, Any], OmegaConf.to_container(compose("train", [f"{group}={name}"]).data))
 
 
 def _parse(argument: str) -> Override:

@@ -63,9 +63,8 @@ def _read(path: Path) -> dict[str, Any]:
         ) from error
     if isinstance(content, dict):
         for state in (*(content.get(key) for key in ("model", "state_dict", "model_state_dict")), content):
-            named = isinstance(state, dict) and all(isinstance(name, str) for name in state)
-            if named and any(isinstance(value, Tensor) for value in state.values()):
-                return dict(state)
+            if isinstance(state, dict) and any(isinstance(value, Tensor) for value in state.values()):
+                return {str(name): value for name, value in state.items()}
     raise UserError(f"model.state_dict: {file} holds no state dict. {advice}")
 
 

@@ -3,6 +3,7 @@
 import os
 import pickle
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -35,8 +36,15 @@ class StoredRun:
     def restore(self, device: torch.device) -> Job:
         """The job as the checkpoint left it. This loads the data."""
         job = self.config.build(device)
-        try:
+        with self.naming_misfits():
             job.load_state_dict(self.state)
+        return job
+
+    @contextmanager
+    def naming_misfits(self) -> Iterator[None]:
+        """Goes around loading the weights."""
+        try:
+            yield
         except RuntimeError as error:
             heading, *faults = str(error).splitlines()
             if "state_dict" not in heading or not faults:
@@ -45,7 +53,6 @@ class StoredRun:
                 f"The weights in {self.folder.path} do not fit the model: {faults[0].strip()} "
                 "Leave out overrides that change the model's shape, and use data of the run's own shape."
             ) from error
-        return job
 
 
 def open_run(
@@ -62,15 +69,28 @@ def open_run(
     unusable = _replace_unusable(stored)
     if isinstance(stored, MetaConfig):  # The checkpoint's weights replace those that the run started from.
         stored.model.state_dict = None
-    config = check_config(apply_overrides(asdict(stored), overrides)) if overrides else stored
+    config = _overridden(stored, overrides, state) if overrides else stored
     given = {argument.lstrip("+").partition("=")[0] for argument in overrides}
-    if isinstance(config, MetaConfig) and config.model.state_dict is not None:
-        raise UserError(
-            "model.state_dict starts a new run. For other weights, give their checkpoint as run=."
-        )
     replaced = {key: sentence for key, sentence in unusable.items() if key not in given}
     folder = file.parent.parent if file.parent.name == "checkpoints" else file.parent
     return StoredRun(RunFolder(folder), config, state, replaced)
+
+
+def _overridden(stored: RunConfig, overrides: Sequence[str], state: dict[str, Any]) -> RunConfig:
+    """Refuses an override that the checkpoint's values would undo."""
+    image_format = state.get("data", {}).get("image_format") or {}
+    config = check_config(apply_overrides(asdict(stored), overrides, image_format))
+    if isinstance(config, MetaConfig) and isinstance(stored, MetaConfig):
+        if config.model.state_dict is not None:
+            raise UserError(
+                "model.state_dict starts a new run. For other weights, give their checkpoint as run=."
+            )
+        has_rates = any(name.startswith("rates.") for name in state.get("algorithm", ()))
+        if has_rates and config.algorithm.inner_lr != stored.algorithm.inner_lr:
+            raise UserError(
+                "This run learnt its inner rates, so algorithm.inner_lr would change nothing. Leave it out."
+            )
+    return config
 
 
 def _read(file: Path) -> dict[str, Any]:

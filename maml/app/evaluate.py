@@ -1,0 +1,151 @@
+"""``maml evaluate``."""
+
+import json
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from maml.app.arguments import read_arguments, rename_keys, split_overrides, wants_help
+from maml.app.device import choose_device
+from maml.app.output_file import check_output, writing
+from maml.app.schema.meta import MetaConfig
+from maml.app.stored import StoredRun, open_run
+from maml.data.episodes import Episodes, TaskSampler
+from maml.errors import UserError
+from maml.meta.norm_modes import batch_norms
+from maml.training.job import Evaluation, Job
+from maml.training.loop import Result
+from maml.training.meta_job import MetaJob
+from maml.training.precision import check_precision
+from maml.training.progress import policy_warnings_as_lines
+from maml.training.randomness import deterministic_algorithms, seeded
+from maml.training.run_folder import replace_text
+
+_HELP = """Usage: maml evaluate run=RUN [output=FILE.json] [KEY=VALUE ...]
+
+Test a run again. Without overrides, this repeats the test at the end of its training.
+
+  output       gets the keys of result.json. By default nothing is written
+  checkpoint   best or last
+  device       auto, cpu, cuda or cuda:N
+  trust        true lets the run import the classes that its config names
+
+Any other key overrides the run's config:
+
+  data.shots=5 data.queries=15        other episodes
+  seed=1 trainer.test_tasks=2000      other test tasks, or more
+  algorithm.test_inner_steps=10       other inner steps
+  algorithm.batch_norm=support        transductive, support or running
+  data=folder data.root=DIR           the test classes of other data"""
+
+# Training's count shapes what the run has learnt, and changing it would not change the test.
+_SYNONYMS = {
+    "algorithm.inner_steps": "algorithm.test_inner_steps",
+    "steps": "algorithm.test_inner_steps",
+    "batch_norm": "algorithm.batch_norm",
+}
+
+
+@dataclass(frozen=True)
+class _Options:
+    run: Path
+    output: Path | None = None
+    checkpoint: str = "best"
+    device: str = "auto"
+    trust: bool = False
+
+
+def main(arguments: Sequence[str]) -> None:
+    if wants_help(arguments):
+        return print(_HELP)
+    own, overrides = split_overrides(_Options, rename_keys(arguments, _SYNONYMS))
+    options = read_arguments(_Options, own)
+    device = choose_device(options.device)
+    if options.output is not None:
+        check_output(options.output, ".json")
+    run = open_run(options.run, overrides, checkpoint=options.checkpoint, trust=options.trust)
+    check_precision(run.config.precision, device)
+    if note := run.replaced.get("policy.plan"):
+        print(note)
+    with (
+        policy_warnings_as_lines(),
+        deterministic_algorithms() if run.config.deterministic else nullcontext(),
+    ):
+        job = _restore(run, device)
+        with seeded(device, run.config.seed, "test"):
+            test = job.test()
+    try:
+        if options.output is not None:
+            with writing(options.output):
+                replace_text(options.output, json.dumps(_result(run, test), indent=2))
+    finally:  # Neither a full disk nor a closed pipe loses the other result.
+        conditions = ", ".join(f"{name}: {value}" for name, value in test.conditions.items())
+        print(
+            f"Test {test.summary}, with the weights of step {run.state['step']}\n  {conditions}", flush=True
+        )
+    if options.output is not None:
+        print(f"Wrote {options.output}")
+
+
+def _restore(run: StoredRun, device: torch.device) -> Job:
+    config, stored = run.config, run.state["config"]
+    if not isinstance(config, MetaConfig):
+        return run.restore(device)
+    if config.data.ways != (ways := stored["data"]["ways"]):
+        raise UserError(
+            f"data.ways is {config.data.ways}, and this run's head was trained for {ways}. Train again with "
+            f"data.ways={config.data.ways} model.state_dict={run.folder.path}, which keeps the other "
+            "weights. Or use maml predict, which takes any number of classes."
+        )
+    # The mode of training decides which statistics the checkpoint holds.
+    as_trained = replace(config.algorithm, batch_norm=stored["algorithm"]["batch_norm"])
+    job = replace(run, config=replace(config, algorithm=as_trained)).restore(device)
+    assert isinstance(job, MetaJob)
+    if config.algorithm.batch_norm == "running" != as_trained.batch_norm and batch_norms(job.model):
+        raise UserError(
+            "algorithm.batch_norm=running needs statistics that only training with it keeps. "
+            "Use algorithm.batch_norm=support, which is also independent of the other queries."
+        )
+    job.learner.recipe = config.algorithm
+    own_format, new_format = run.state["data"]["image_format"], job.tasks.image_format
+    if own_format and new_format and own_format["invert"] != new_format.invert:
+        job.tasks = replace(job.tasks, test=_Inverted(job.tasks.test))
+    return job
+
+
+@dataclass(frozen=True)
+class _Inverted:
+    """Ink is 1 in some data sets and 0 in others. A run must see new images as it saw its own."""
+
+    sampler: TaskSampler
+
+    def sample(self, tasks: int, generator: torch.Generator) -> Episodes:
+        episodes = self.sampler.sample(tasks, generator)
+        return Episodes(*((1 - images, labels) for images, labels in (episodes.support, episodes.query)))
+
+
+def _result(run: StoredRun, test: Evaluation) -> Result:
+    """As in ``result.json``, ``step`` is how far training went and ``best_step`` is the tested weights'."""
+    trained = _own_result(run)
+    return {
+        "step": trained.get("step", run.state["step"]),
+        "best_step": run.state["step"],
+        # JSON has no NaN.
+        **{f"test/{name}": value if math.isfinite(value) else None for name, value in test.metrics.items()},
+        **test.conditions,
+        "train/seconds": trained.get("train/seconds"),
+    }
+
+
+def _own_result(run: StoredRun) -> dict[str, Any]:
+    """Empty if the run is unfinished, or if a checkpoint was copied beside another run's result."""
+    try:
+        result: dict[str, Any] = json.loads(run.folder.result.read_bytes())
+        return result if run.state["step"] in (result["step"], result["best_step"]) else {}
+    except (OSError, ValueError, KeyError, TypeError):
+        return {}
