@@ -1,11 +1,14 @@
 """N-way, K-shot episodes from labelled examples.
 
-Axes: T tasks, W ways, K examples of one class, C classes in the split, M the largest class's size.
+Axes: T tasks, W ways, K examples of one class.
 """
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,41 +16,55 @@ from maml.data.episodes import Batch, Episodes, TaskSet, check_count
 from maml.data.images import ImageFormat
 from maml.errors import UserError
 
+# Up to this many candidates, giving each a random score is as quick as picking them one by one.
+MOST_SCORED = 2048
+
+
+class ExampleReader(Protocol):
+    """Examples that are made on demand, perhaps with random transforms."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The number of examples, then the shape of one."""
+
+    def read(self, rows: Tensor, generator: torch.Generator) -> Tensor: ...
+
+
+Examples = Tensor | np.ndarray | ExampleReader
+
 
 @dataclass(frozen=True, eq=False)
 class ClassSampler:
     """Draws `ways` classes for each task, then disjoint support and query examples of each.
 
-    Row c of `members` (C, M) holds the indices in `examples` of class c, padded with -1. Splits can
-    therefore share one tensor, of which only the rows drawn are read. Bytes are scaled to [0, 1].
+    `members[c]` holds the indices in `examples` of class c. Splits can therefore share one array, which
+    may be memory-mapped: only the rows drawn are read. Bytes are scaled to [0, 1].
 
     A task's examples are ordered by label; which class gets which label is drawn anew for every task.
     With `rotate`, each class of each task is turned by one multiple of 90 degrees.
     """
 
-    examples: Tensor
-    members: Tensor
+    examples: Examples
+    members: Sequence[Tensor] | Tensor
     ways: int
     shots: int
     queries: int
     rotate: bool = False
 
     def __post_init__(self) -> None:
-        sizes = (self.members >= 0).sum(1)
-        smallest = int(sizes.min()) if len(sizes) else 0
-        check_episode_fits(self.ways, self.shots, self.queries, {"the split": len(sizes)}, smallest)
+        smallest = min(map(len, self.members), default=0)
+        check_episode_fits(self.ways, self.shots, self.queries, {"the split": len(self.members)}, smallest)
         shape = tuple(self.examples.shape[1:])
         if self.rotate and (len(shape) < 2 or shape[-1] != shape[-2]):
             raise UserError(f"Only square images can be rotated, and these have shape {shape}.")
 
     def sample(self, tasks: int, generator: torch.Generator) -> Episodes:
         check_count("tasks", tasks)
-        # The highest of independent uniform scores are a draw without replacement, in random order.
-        classes_TW = _scores((tasks, len(self.members)), generator).topk(self.ways).indices
-        members_TWM = self.members[classes_TW]
-        scores_TWM = _scores(members_TWM.shape, generator).masked_fill_(members_TWM < 0, -1)
-        rows_TWK = members_TWM.gather(2, scores_TWM.topk(self.shots + self.queries).indices)
-        inputs_TWK = self.examples.index_select(0, rows_TWK.flatten()).unflatten(0, rows_TWK.shape)
+        rows, starts, sizes = self._index
+        classes_TW = _distinct(torch.full((tasks,), len(sizes), device="cpu"), self.ways, generator)
+        places_TWK = _distinct(sizes[classes_TW], self.shots + self.queries, generator)
+        rows_TWK = rows[starts[classes_TW, None] + places_TWK]
+        inputs_TWK = self._read(rows_TWK.flatten(), generator).unflatten(0, rows_TWK.shape)
         if self.rotate:
             turns_TW = torch.randint(4, classes_TW.shape, generator=generator, device="cpu")
             for turns in (1, 2, 3):
@@ -55,6 +72,19 @@ class ClassSampler:
                 inputs_TWK[chosen] = inputs_TWK[chosen].rot90(turns, (-2, -1))
         support, query = inputs_TWK.split([self.shots, self.queries], dim=2)
         return Episodes(_labelled(support), _labelled(query))
+
+    @functools.cached_property
+    def _index(self) -> tuple[Tensor, Tensor, Tensor]:
+        """All members in one row, and where each class starts in it, and its size."""
+        sizes = torch.tensor([len(members) for members in self.members], device="cpu")
+        return torch.cat(list(self.members)), sizes.cumsum(0) - sizes, sizes
+
+    def _read(self, rows: Tensor, generator: torch.Generator) -> Tensor:
+        if isinstance(self.examples, Tensor):
+            return self.examples.index_select(0, rows)
+        if isinstance(self.examples, np.ndarray):
+            return torch.from_numpy(self.examples[rows.numpy()])
+        return self.examples.read(rows, generator)
 
 
 def check_episode_fits(ways: int, shots: int, queries: int, classes: Mapping[str, int], size: int) -> None:
@@ -94,6 +124,22 @@ def split_classes(
     return TaskSet(
         name, train, validation, test, shape, ways, classification=True, synthetic=synthetic, image_format=ink
     )
+
+
+def _distinct(sizes: Tensor, count: int, generator: torch.Generator) -> Tensor:
+    """For each of `sizes`, `count` different numbers below it, in random order, along a new last axis."""
+    largest = int(sizes.max())
+    if largest <= MOST_SCORED:
+        # The highest of independent uniform scores are a draw without replacement, in random order.
+        absent = torch.arange(largest, device="cpu") >= sizes[..., None]
+        return _scores(absent.shape, generator).masked_fill_(absent, -1).topk(count).indices
+    # Floyd's algorithm, whose cost does not grow with the sizes. It draws a fair set in an unfair order.
+    tops = sizes[..., None] - count + torch.arange(count, device="cpu")
+    drawn = torch.randint(2**62, tops.shape, generator=generator, device="cpu") % (tops + 1)
+    for step in range(1, count):
+        taken = (drawn[..., :step] == drawn[..., step, None]).any(-1)
+        drawn[..., step] = torch.where(taken, tops[..., step], drawn[..., step])
+    return drawn.gather(-1, _scores(drawn.shape, generator).argsort(-1))
 
 
 def _scores(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:

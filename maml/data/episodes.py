@@ -48,6 +48,7 @@ class TaskSet:
     """The three splits of a few-shot problem, and what a model must know to fit it.
 
     `image_format` turns a new image file into an input like those drawn here. It is None for other data.
+    `remark` says how the data departs from what its name suggests.
     """
 
     name: str
@@ -59,11 +60,13 @@ class TaskSet:
     classification: bool
     synthetic: bool
     image_format: "ImageFormat | None" = None
+    remark: str = ""
 
     @property
     def label(self) -> str:
-        """The name to show beside a result, so that generated data is never taken for real data."""
-        return f"{self.name} (synthetic)" if self.synthetic else self.name
+        """The name to show beside a result, so that generated or partial data is never taken for more."""
+        remarks = "; ".join(filter(None, ["synthetic" if self.synthetic else "", self.remark]))
+        return f"{self.name} ({remarks})" if remarks else self.name
 
 
 def check_count(name: str, value: int, least: int = 1) -> None:

@@ -1,9 +1,10 @@
 """Omniglot (Lake, Salakhutdinov and Tenenbaum, 2015), prepared as in the MAML paper's code."""
 
+import dataclasses
 import io
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -21,9 +22,15 @@ from maml.data.samples import SampleSet, from_images, held_out_count, split_by_n
 from maml.errors import UserError
 
 SPLITS = {"train": 1100, "validation": 100, "test": 423}
+ALPHABET_SPLITS = {
+    "alphabets": {"train": 1028, "validation": 172, "test": 423},
+    "lake": {"train": 792, "validation": 172, "test": 659},
+}
+VALIDATION_ALPHABETS = ("Armenian", "Bengali", "Early_Aramaic", "Hebrew", "Mkhedruli_(Georgian)")
 DRAWINGS = 20
 SIZE = 28
 
+_REMARKS = {"characters": "", "alphabets": "alphabet split", "lake": "Lake split"}
 _PUBLISHED_SIZE = (105, 105)
 # Raise this whenever decoding changes, so that older caches are rebuilt.
 _DECODER_VERSION = 1
@@ -32,28 +39,41 @@ log = logging.getLogger(__name__)
 
 
 def load_omniglot(
-    root: str | Path | None = None, *, ways: int, shots: int, queries: int, rotate: bool = True
+    root: str | Path | None = None,
+    *,
+    ways: int,
+    shots: int,
+    queries: int,
+    rotate: bool = True,
+    split: str = "characters",
 ) -> TaskSet:
-    """Tasks from 1,100 training, 100 validation and 423 test characters, at 28x28 with ink = 1.
+    """Tasks from Omniglot's 1,623 characters, at 28x28 with ink = 1.
 
     Args:
         root: A folder with a copy, or to download one to. By default $MAML_DATA, else the user's cache
             folder.
         rotate: Turn each class of each task by a random multiple of 90 degrees.
+        split: "characters" shuffles them into 1,100 for training, 100 for validation and 423 for testing.
+            "alphabets" is the split known as Vinyals' (1,028 / 172 / 423). "lake" tests on the 20 evaluation
+            alphabets (792 / 172 / 659).
     """
-    classes = {f"the {split} split of Omniglot": count for split, count in SPLITS.items()}
+    if split not in _REMARKS:
+        raise UserError(f"split cannot be {split!r}. The choices are: {', '.join(_REMARKS)}.")
+    counts = ALPHABET_SPLITS.get(split, SPLITS)
+    classes = {f"the {name} split of Omniglot": count for name, count in counts.items()}
     check_episode_fits(ways, shots, queries, classes, DRAWINGS)
     names, images = _load_characters(root, SIZE)
-    return split_classes(
+    tasks = split_classes(
         "omniglot",
         torch.from_numpy(images),
-        split_characters(names),
+        split_characters(names) if split == "characters" else split_alphabets(names, counts),
         ways=ways,
         shots=shots,
         queries=queries,
         rotate=rotate,
         synthetic=False,
     )
+    return dataclasses.replace(tasks, remark=_REMARKS[split])
 
 
 def load_omniglot_images(root: str | Path | None = None, *, size: int = SIZE) -> SampleSet:
@@ -79,6 +99,22 @@ def split_characters(names: Sequence[str]) -> dict[str, torch.Tensor]:
     """
     order = sorted(range(len(names)), key=lambda index: digest([names[index]]))
     return dict(zip(SPLITS, torch.tensor(order, device="cpu").split(list(SPLITS.values())), strict=True))
+
+
+def split_alphabets(names: Sequence[str], counts: Mapping[str, int]) -> dict[str, torch.Tensor]:
+    """Like `split_characters`, for names in published order: background, then evaluation, each sorted.
+
+    Both published test sets are the last characters in that order.
+    """
+    rest, test = torch.arange(len(names), device="cpu").tensor_split([len(names) - counts["test"]])
+    held_out = torch.tensor([names[row].split("/")[0] in VALIDATION_ALPHABETS for row in rest], device="cpu")
+    if (found := int(held_out.sum())) != counts["validation"]:
+        raise UserError(
+            f"This split validates on the {counts['validation']} characters of "
+            f"{', '.join(VALIDATION_ALPHABETS)}, and the copy of Omniglot has {found} under those names. "
+            "Give its folders their published names, or use the split by characters."
+        )
+    return {"train": rest[~held_out], "validation": rest[held_out], "test": test}
 
 
 def _load_characters(root: str | Path | None, size: int) -> tuple[list[str], np.ndarray]:

@@ -42,15 +42,7 @@ class DatasetReader:
         value_range: Sequence[float],
         size: int | None,
     ) -> None:
-        indexable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-        if not indexable or isinstance(dataset, IterableDataset | str):
-            raise UserError(
-                f"A data set needs __len__ and __getitem__, so that samples can be held out and drawn at "
-                f"random, and {type(dataset).__name__} is not such a set. If it fits in memory, pass a list "
-                "of its items."
-            )
-        if not len(dataset):
-            raise UserError("The data set is empty.")
+        check_indexable(dataset)
         ends = list(value_range) if isinstance(value_range, Iterable) else []
         if len(ends) != 2 or not all(isinstance(end, Real) for end in ends) or not ends[0] < ends[1]:
             raise UserError(f"value_range must be two numbers, the lower first, not {value_range!r}.")
@@ -63,13 +55,13 @@ class DatasetReader:
 
     def read(self, indices: Sequence[int], seed: int) -> Batch:
         """The items at `indices`, with `seed` deciding any random transforms."""
-        with _seeded(seed):
+        with seeded_globals(seed):
             # The user's own errors keep their tracebacks.
             items = [self.dataset[index] for index in indices]
         inputs, labels = [], []
         for index, item in zip(indices, items, strict=True):
             try:
-                value, label = _unpack(item)
+                value, label = unpack_item(item)
                 inputs.append(self._input(value))
                 labels.append(self._label(label))
             except UserError as error:
@@ -82,7 +74,7 @@ class DatasetReader:
             channels = 1 if (self.shape[0] == 1 if self.shape else grey) else 3
             tensor = torch.from_numpy(to_pixels(value, self.size, channels) / 127.5 - 1).float()
         else:
-            tensor = _as_tensor(value)
+            tensor = as_tensor(value)
             if not tensor.isfinite().all():
                 raise UserError("it holds NaN or infinity.")
             tensor = self._image(tensor) if tensor.ndim in (2, 3) else torch.atleast_1d(tensor).float()
@@ -96,7 +88,7 @@ class DatasetReader:
     def _image(self, image: Tensor) -> Tensor:
         if image.ndim == 2:
             image = image[None]
-        elif image.shape[2] in _CHANNELS and image.shape[0] not in _CHANNELS:
+        elif has_channels_last(image.shape):
             image = image.permute(2, 0, 1)
         low, high = (0, 255) if image.dtype == torch.uint8 else self.value_range
         image = image.float()
@@ -130,6 +122,22 @@ class DatasetReader:
         )
 
 
+def check_indexable(dataset: Indexable) -> None:
+    indexable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    if not indexable or isinstance(dataset, IterableDataset | str):
+        raise UserError(
+            f"A data set needs __len__ and __getitem__, so that samples can be held out and drawn at "
+            f"random, and {type(dataset).__name__} is not such a set. If it fits in memory, pass a list "
+            "of its items."
+        )
+    if not len(dataset):
+        raise UserError("The data set is empty.")
+
+
+def has_channels_last(shape: Sequence[int]) -> bool:
+    return shape[2] in _CHANNELS and shape[0] not in _CHANNELS
+
+
 def _class_names(classes: Any) -> tuple[str, ...]:
     if isinstance(classes, Tensor | np.ndarray):
         classes = classes.tolist()
@@ -139,7 +147,7 @@ def _class_names(classes: Any) -> tuple[str, ...]:
     return tuple(map(str, range(classes)))
 
 
-def _unpack(item: Any) -> tuple[Any, Any]:
+def unpack_item(item: Any) -> tuple[Any, Any]:
     if isinstance(item, Mapping):
         value, label = (
             next((item[key] for key in keys if key in item), None) for keys in (_INPUT_KEYS, _LABEL_KEYS)
@@ -152,7 +160,7 @@ def _unpack(item: Any) -> tuple[Any, Any]:
     return item, None
 
 
-def _as_tensor(value: Any) -> Tensor:
+def as_tensor(value: Any) -> Tensor:
     if isinstance(value, Tensor):
         tensor = value.detach().as_subclass(Tensor).cpu()
     else:
@@ -169,7 +177,7 @@ def _as_tensor(value: Any) -> Tensor:
 
 
 @contextlib.contextmanager
-def _seeded(seed: int) -> Iterator[None]:
+def seeded_globals(seed: int) -> Iterator[None]:
     """Transforms draw from the three global generators, which are seeded here and then put back."""
     python, numpy = random.getstate(), np.random.get_state()
     try:

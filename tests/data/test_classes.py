@@ -1,3 +1,6 @@
+import math
+from unittest.mock import Mock
+
 import pytest
 import torch
 
@@ -7,7 +10,13 @@ from maml.errors import UserError
 # Example i of class c is the number 100 c + i. The classes have unequal sizes.
 SIZES = [5, 9, 6, 5, 7, 8]
 EXAMPLES = torch.tensor([[100.0 * c + i] for c, size in enumerate(SIZES) for i in range(size)])
-MEMBERS = torch.nn.utils.rnn.pad_sequence(torch.arange(sum(SIZES)).split(SIZES), True, -1)
+MEMBERS = torch.arange(sum(SIZES)).split(SIZES)
+
+
+@pytest.fixture(autouse=True, params=["scored", "picked"])
+def _either_way_to_draw(request, monkeypatch):
+    if request.param == "picked":
+        monkeypatch.setattr("maml.data.classes.MOST_SCORED", 0)
 
 
 def draw(tasks, seed=0):
@@ -36,6 +45,23 @@ def test_every_example_serves_in_both_sets():
     episodes = draw(500)
     for inputs, _ in (episodes.support, episodes.query):
         assert torch.equal(inputs.unique(), EXAMPLES[:, 0])
+
+
+def test_every_example_takes_every_place_equally_often():
+    episodes = draw(6000)
+    drawn = torch.cat([batch[0].view(18000, -1) for batch in (episodes.support, episodes.query)], 1).long()
+    of_one_class = drawn[drawn[:, 0] // 100 == 1] % 100
+    counts = torch.stack([torch.bincount(place, minlength=9) for place in of_one_class.T])
+    assert (counts - len(of_one_class) / 9).abs().max() < 70  # four standard deviations
+
+
+def test_one_huge_class_does_not_make_a_draw_larger(monkeypatch):
+    rand = Mock(wraps=torch.rand)
+    monkeypatch.setattr(torch, "rand", rand)
+    rows = torch.arange(1_000_010)
+    sampler = ClassSampler(rows[:, None], rows.split([5, 5, 1_000_000]), ways=3, shots=2, queries=3)
+    assert sampler.sample(8, torch.Generator().manual_seed(0)).query[0].max() > 500_000
+    assert max(math.prod(call.args[0]) for call in rand.call_args_list) == 8 * 3 * 5
 
 
 def test_only_the_generator_decides():

@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 
 from maml.data import load_omniglot, omniglot, omniglot_copy
+from maml.data.files import open_files
 from maml.data.omniglot_copy import PARTS, URL, Part
 from maml.errors import UserError
 
@@ -296,6 +297,13 @@ def test_too_large_an_episode_is_refused_before_any_download(cache, root, ways, 
         load_omniglot(root, ways=ways, shots=shots, queries=1)
 
 
+def test_a_split_by_alphabet_needs_the_published_names(parts, root):
+    with pytest.raises(UserError, match="has 0 under those names"):
+        load_omniglot(write(root, parts), ways=2, shots=1, queries=1, split="lake")
+    with pytest.raises(UserError, match="characters, alphabets, lake"):
+        load_omniglot(root, ways=2, shots=1, queries=1, split="vinyals")
+
+
 def test_the_split_depends_on_names_alone():
     def split(names):
         return {key: [names[i] for i in rows] for key, rows in omniglot.split_characters(names).items()}
@@ -322,6 +330,30 @@ class TestRealData:
         # Another split would put the training characters of a saved run into its test set.
         members = torch.cat([tasks.train.members, tasks.validation.members, tasks.test.members])
         assert hashlib.sha256(str(members[:, 0].tolist()).encode()).hexdigest()[:16] == "b2f1837c5d846bc4"
+
+    @pytest.mark.parametrize(
+        ("split", "label", "characters", "alphabets", "shared"),
+        [
+            ("alphabets", "alphabet split", [1028, 172, 423], [33, 5, 13], {"Gurmukhi"}),
+            ("lake", "Lake split", [792, 172, 659], [25, 5, 20], set()),
+        ],
+    )
+    def test_splits_by_alphabet(self, real_data_root, split, label, characters, alphabets, shared):
+        tasks = load_omniglot(real_data_root, ways=20, shots=1, queries=1, split=split)
+        names, _ = omniglot._load_characters(real_data_root, 28)
+        samplers = (tasks.train, tasks.validation, tasks.test)
+        found = [[names[row // 20] for row in sampler.members[:, 0]] for sampler in samplers]
+        train, validation, test = ({name.split("/")[0] for name in part} for part in found)
+        assert tasks.label == f"omniglot ({label})"
+        assert list(map(len, found)) == characters
+        assert [len(train), len(validation), len(test)] == alphabets
+        assert (train & test, validation & (train | test)) == (shared, set())
+        assert found[2][0] == ("Gurmukhi/character42" if shared else "Angelic/character01")
+
+    def test_a_published_file_is_read_as_the_sampler_gives_it(self, tasks, real_data_root):
+        with open_files(next(iter(omniglot_copy.obtain(real_data_root).values()))) as files:
+            first = files[min(files)]()
+        assert torch.equal(tasks.image_format.read(first), tasks.train.examples[0].float() / 255)
 
     def test_sampled_splits_share_no_image_in_any_rotation(self, tasks):
         def seen(sampler):
