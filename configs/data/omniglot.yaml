@@ -4,3 +4,4 @@ ways: 5
 shots: 1
 queries: 1
 rotate: true
+split: characters # Or alphabets, or lake.

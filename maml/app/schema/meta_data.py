@@ -2,10 +2,15 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Any
 
-from maml.app.checks import as_path, check_range
+from maml.app.checks import as_path, check_choice, check_range
+from maml.app.targets import check_target, instantiate
+from maml.data.dataset_tasks import tasks_from_dataset
 from maml.data.episodes import TaskSet
+from maml.data.few_shot_sets import load_cifar_fs, load_mini_imagenet
 from maml.data.glyphs import load_glyphs
+from maml.data.labelled_images import load_folder
 from maml.data.omniglot import load_omniglot
 from maml.data.sinusoid import load_sinusoid
 from maml.errors import UserError
@@ -26,6 +31,9 @@ class DataConfig(ABC):
     def _check_ways(self) -> None:
         check_range("data", 2, ways=self.ways)
 
+    def _episode(self) -> dict[str, Any]:
+        return {"ways": self.ways, "shots": self.shots, "queries": self.queries}
+
     @abstractmethod
     def load(self) -> TaskSet: ...
 
@@ -33,16 +41,90 @@ class DataConfig(ABC):
 @dataclass
 class GlyphsConfig(DataConfig):
     def load(self) -> TaskSet:
-        return load_glyphs(ways=self.ways, shots=self.shots, queries=self.queries)
+        return load_glyphs(**self._episode())
 
 
 @dataclass
 class OmniglotConfig(DataConfig):
     rotate: bool
+    split: str = "characters"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("data.split", self.split, ("characters", "alphabets", "lake"))
 
     def load(self) -> TaskSet:
-        root = as_path(self.root)
-        return load_omniglot(root, ways=self.ways, shots=self.shots, queries=self.queries, rotate=self.rotate)
+        return load_omniglot(as_path(self.root), **self._episode(), rotate=self.rotate, split=self.split)
+
+
+@dataclass
+class FewShotSetConfig(DataConfig):
+    size: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range("data", 1, size=self.size)
+
+    def load(self) -> TaskSet:
+        load = load_cifar_fs if self.name == "cifar_fs" else load_mini_imagenet
+        return load(as_path(self.root), **self._episode(), size=self.size)
+
+
+@dataclass
+class OwnDataConfig(DataConfig):
+    rotate: bool
+    # Stored as a number, so that a run which is later tested at other ways keeps its splits.
+    split_ways: int
+    min_examples: int
+    resplit: bool
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range("data", 2, split_ways=self.split_ways)
+        check_range("data", 0, min_examples=self.min_examples)
+
+    def _episode(self) -> dict[str, Any]:
+        keys = ("rotate", "split_ways", "min_examples", "resplit")
+        return super()._episode() | {key: getattr(self, key) for key in keys}
+
+
+@dataclass
+class FolderConfig(OwnDataConfig):
+    size: int
+    channels: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range("data", 1, size=self.size)
+        if self.channels not in (1, 3):
+            raise UserError(f"data.channels must be 1 (grey) or 3 (colour), not {self.channels}.")
+
+    def load(self) -> TaskSet:
+        return load_folder(as_path(self.root), **self._episode(), size=self.size, channels=self.channels)
+
+
+@dataclass
+class DatasetConfig(OwnDataConfig):
+    dataset: Any
+    validation: Any
+    test: Any
+    size: int | None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for key, spec in self._specs().items():
+            check_target(f"data.{key}", spec)
+        if self.size is not None:
+            check_range("data", 1, size=self.size)
+
+    def load(self) -> TaskSet:
+        sets = {key: instantiate(f"data.{key}", spec) for key, spec in self._specs().items()}
+        name = self.dataset["_target_"].rpartition(".")[2]
+        return tasks_from_dataset(**sets, **self._episode(), size=self.size, name=name)
+
+    def _specs(self) -> dict[str, Any]:
+        others = {"validation": self.validation, "test": self.test}
+        return {"dataset": self.dataset} | {key: spec for key, spec in others.items() if spec is not None}
 
 
 @dataclass
@@ -59,4 +141,8 @@ DATA_VARIANTS: dict[str, type] = {
     "glyphs": GlyphsConfig,
     "omniglot": OmniglotConfig,
     "sinusoid": SinusoidConfig,
+    "cifar_fs": FewShotSetConfig,
+    "mini_imagenet": FewShotSetConfig,
+    "folder": FolderConfig,
+    "dataset": DatasetConfig,
 }

@@ -1,0 +1,11 @@
+name: folder
+root: null # A folder or a zip of labelled images.
+ways: 5
+shots: 1
+queries: 5
+size: 32
+channels: 3
+rotate: false
+split_ways: ${.ways}
+min_examples: 0
+resplit: false

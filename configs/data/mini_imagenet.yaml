@@ -1,0 +1,6 @@
+name: mini_imagenet
+root: null # $MAML_DATA where that is set, else the cache folder.
+ways: 5
+shots: 1
+queries: 15
+size: 84
