@@ -3,9 +3,9 @@ defaults:
   - _self_
   - data: ???
   - model: ???
+  - optimizer: adam
   - algorithm: maml
   - inner_loop: ???
-  - optimizer: adam
   - trainer: ???
   - task: glyphs
   - override hydra/job_logging: none
@@ -47,6 +47,7 @@ hydra:
         maml train                                 generated glyphs; needs no download
         maml train task=omniglot                   5-way 1-shot Omniglot
         maml train task=sinusoid data.shots=5      few-shot regression
+        maml train task=folder data.root=DIR       your own images, a folder per class
         maml train task=gan_toy                    WGAN-GP on 8 Gaussians; needs no download
         maml train task=gan_folder data.root=DIR   WGAN-GP on your own images
         maml train -m algorithm=maml,fomaml seed=0,1,2

@@ -5,6 +5,7 @@ defaults:
   - _self_
 algorithm:
   name: maml_pp
+  inner_lr: 0.1
   inner_steps: 3
   adapt_norms: false
   learn_lr: layer_step
@@ -13,5 +14,6 @@ algorithm:
   batch_norm: running
   norms_per_step: true
 optimizer:
+  lr: 0.005
   schedule: cosine
   final_lr: 1.0e-05

@@ -3,7 +3,7 @@
 defaults:
   - override /data: cifar_fs
   - override /model: conv4_pool
-  - override /inner_loop: characters
+  - override /inner_loop: photos
   - override /trainer: cifar_fs
 
 task: cifar_fs

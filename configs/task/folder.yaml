@@ -3,7 +3,7 @@
 defaults:
   - override /data: folder
   - override /model: conv4_pool
-  - override /inner_loop: characters
+  - override /inner_loop: photos
   - override /trainer: folder
 
 task: folder

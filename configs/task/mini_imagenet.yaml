@@ -3,7 +3,7 @@
 defaults:
   - override /data: mini_imagenet
   - override /model: conv4_pool
-  - override /inner_loop: characters
+  - override /inner_loop: photos
   - override /trainer: mini_imagenet
 
 task: mini_imagenet

@@ -17,7 +17,7 @@ from maml.app.config import explain_unknown_key
 from maml.errors import UserError
 
 _PATH_KEYS = ("data.root", "model.state_dict", "policy.plan", "hydra.run.dir", "hydra.sweep.dir")
-_EPISODE_KEYS = ("ways", "shots", "queries")
+_EPISODE_KEYS = ("ways", "split_ways", "shots", "queries")
 
 
 def quote_path(argument: str, *, sweep: bool = False) -> str:

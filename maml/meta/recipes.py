@@ -118,13 +118,14 @@ def check_among(key: str, value: object, choices: tuple[str, ...]) -> None:
 _MAML = Recipe()
 _SETTINGS: dict[str, dict[str, object]] = {
     "maml": {},
-    "fomaml": {"first_order": True},
-    "reptile": {"estimator": "reptile", "inner_steps": 6, "test_inner_steps": 10},
+    "fomaml": {"first_order": True, "inner_lr": 0.1, "inner_steps": 3},
+    "reptile": {"estimator": "reptile", "inner_lr": 0.1, "inner_steps": 6, "test_inner_steps": 10},
     "anil": {"adapt": "head", "inner_steps": 5, "test_inner_steps": 10},
     "boil": {"adapt": "body", "inner_lr": 0.5},
     "meta_sgd": {"learn_lr": "weight", "test_inner_steps": 1},
     "meta_curvature": {"learn_curvature": True, "test_inner_steps": 1},
     "maml_pp": {
+        "inner_lr": 0.1,
         "inner_steps": 3,
         "adapt_norms": False,
         "multi_step_until": 500,

@@ -7,6 +7,7 @@ from hydra import compose, initialize_config_module
 
 from maml.app.config import check_config
 from maml.errors import UserError
+from maml.meta.recipes import RECIPES
 
 ROOT = Path(__file__).parents[2]
 CHOICES = sorted(f"{path.parent.name}={path.stem}" for path in (ROOT / "configs").glob("*/*.yaml"))
@@ -28,10 +29,18 @@ def test_every_choice_is_valid_survives_storage_and_is_documented(choice):
     stored = asdict(config)
     assert check_config(stored) == config
 
-    manual = "".join((ROOT / "docs" / page).read_text(encoding="utf-8") for page in ("config.md", "gans.md"))
+    manual = "".join(
+        (ROOT / "docs" / page).read_text(encoding="utf-8")
+        for page in ("config.md", "algorithms.md", "gans.md")
+    )
     for name, value in stored.items():
         for key in [f"{name}.{key}" for key in value if key != "name"] if isinstance(value, dict) else [name]:
             assert f"`{key}`" in manual
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_an_algorithm_is_the_same_in_a_config_and_in_python(name):
+    assert asdict(checked("task=omniglot", f"algorithm={name}").algorithm) == asdict(RECIPES[name])
 
 
 def test_omniglot_follows_the_paper():

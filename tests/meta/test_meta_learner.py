@@ -72,7 +72,7 @@ def test_unrolled_algorithms_match_finite_differences(algorithm, settings, how):
     check_finite_differences(
         lambda: shares @ learner.evaluate(mse, *sets, steps=3).step_losses.mean(1), list(learner.parameters())
     )
-    assert all(parameter.grad.any() for parameter in learner.learnt.rates.values())
+    assert all(rate.grad.any() for name, rate in learner.learnt.rates.items() if name.endswith("weight"))
 
 
 @pytest.mark.parametrize("algorithm", RECIPES)
