@@ -25,13 +25,13 @@ def draw(tasks: int, device: str) -> tuple[tuple[Tensor, Tensor], ...]:
     return tuple((colours[:, labels] + 0.05 * part, labels.expand(tasks, -1)) for part in noise)
 
 
-def main(steps: int = 30) -> list[float]:
+def main(steps: int = 30, held_out_tasks: int = 8) -> list[float]:
     """Returns the query loss on held-out tasks, before and after meta-training."""
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = resnet18(num_classes=WAYS).to(device)
-    optimizer = torch.optim.Adam(model.parameters(), lr=1e-4)
-    held_out = draw(4, device)
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
+    held_out = draw(held_out_tasks, device)
 
     losses = [maml.meta_evaluate(model, F.cross_entropy, *held_out, lr=INNER_LR).loss.item()]
     for _ in range(steps):

@@ -31,7 +31,7 @@ def test_the_transformer_learns():
 
 
 def test_the_resnet_example_takes_a_step(resnet_example):
-    before, after = resnet_example["main"](1)
+    before, after = resnet_example["main"](1, held_out_tasks=1)
     assert 0 < after != before
 
 

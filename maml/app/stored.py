@@ -49,9 +49,12 @@ class StoredRun:
             heading, *faults = str(error).splitlines()
             if "state_dict" not in heading or not faults:
                 raise
+            data = self.state.get("data", {})
+            shape = f", {tuple(data['input_shape'])}" if "input_shape" in data else ""
             raise UserError(
                 f"The weights in {self.folder.path} do not fit the model: {faults[0].strip()} "
-                "Leave out overrides that change the model's shape, and use data of the run's own shape."
+                "Leave out overrides that change the model's shape, and use data of the run's own shape"
+                f"{shape}."
             ) from error
 
 

@@ -10,7 +10,7 @@ from maml.models.stack import check_sizes
 
 
 class LSTM(nn.Module):
-    """An `nn.LSTM`, the mean of its outputs over the steps, layer norm, and a linear layer named `head`.
+    """An `nn.LSTM`, the mean of its outputs over the steps, batch norm, and a linear layer named `head`.
 
     Args:
         input_shape: (steps, features) of one sequence; (steps,) for one feature; or (channels, height,
@@ -35,8 +35,9 @@ class LSTM(nn.Module):
         check_sizes("layers", layers)
         steps = input_shape[1 if len(input_shape) == 3 else 0]
         self.lstm = nn.LSTM(math.prod(input_shape) // steps, units, layers, batch_first=True)
-        # A fresh LSTM's states are so small that, without this, an inner step barely moves the output.
-        self.norm = nn.LayerNorm(units)
+        # A fresh LSTM gives nearly the same state for every input, and without this an inner step cannot
+        # tell them apart.
+        self.norm = nn.BatchNorm1d(units, track_running_stats=False)
         self.head = nn.Linear(units, outputs)
 
     def forward(self, inputs: Tensor) -> Tensor:
