@@ -11,7 +11,7 @@ from typing import IO
 import torch
 from torch import Tensor
 
-from maml.data.files import Files, _is_litter, open_files
+from maml.data.files import Files, is_litter, open_files
 from maml.data.image_files import decode_images, list_images, some_of
 from maml.data.images import ImageFormat, is_image_name
 from maml.errors import UserError
@@ -111,4 +111,4 @@ def _is_one_image(source: Path) -> bool:
 
 def _folders_without_images(source: Path, labels: set[str]) -> list[str]:
     folders = [entry.name for entry in source.iterdir() if entry.is_dir()] if source.is_dir() else []
-    return sorted(name for name in folders if name not in labels and not _is_litter(name))
+    return sorted(name for name in folders if name not in labels and not is_litter(name))

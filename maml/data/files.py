@@ -50,7 +50,7 @@ def open_files(source: Path) -> Iterator[Files]:
             # Some Windows tools write backslashes, and some Unix ones a leading "./" or "../".
             *folders, last = _member_name(member).replace("\\", "/").split("/")
             parts = [*(folder for folder in folders if folder not in ("", ".", "..")), last]
-            if last and not any(map(_is_litter, parts)):
+            if last and not any(map(is_litter, parts)):
                 if (name := "/".join(parts)) in files:
                     raise UserError(f"{source} holds two files named {name}. Pack it again with only one.")
                 files[name] = functools.partial(_read_member, archive, member)
@@ -105,7 +105,7 @@ def _check_size(size: int, limit: int | None) -> None:
 def _walk(folder: Path, prefix: str = "") -> Iterator[tuple[str, os.DirEntry[str]]]:
     try:
         with os.scandir(folder) as listing:
-            entries = [(entry, entry.is_dir()) for entry in listing if not _is_litter(entry.name)]
+            entries = [(entry, entry.is_dir()) for entry in listing if not is_litter(entry.name)]
     except OSError as error:
         raise UserError(f"{error.filename} cannot be read: {error.strerror}.") from error
     for entry, is_folder in entries:
@@ -117,5 +117,5 @@ def _walk(folder: Path, prefix: str = "") -> Iterator[tuple[str, os.DirEntry[str
             yield from _walk(Path(entry), f"{prefix}{entry.name}/")
 
 
-def _is_litter(name: str) -> bool:
+def is_litter(name: str) -> bool:
     return name.startswith(".") or name.lower() in _LITTER
