@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from maml.curvature.batches import own_copy
 from maml.curvature.graphs import Named, hessian_graph, summed
 from maml.curvature.space import checked, select
 from maml.functional.grad_mode import recordable, recording
 from maml.functional.objective import Loss
-from maml.functional.trees import map_tensors
 from maml.functional.weights import Rebindable, Tensors
 from maml.policy.policy import Policy
 
@@ -36,7 +36,7 @@ def hvp(model: nn.Module, loss_fn: Loss, batch: Any, vector: Mapping[str, Tensor
         rebindable = Rebindable(model)
         trainable = select(rebindable)
         directions = checked(vector, rebindable, trainable)
-        batch = recordable(map_tensors(Tensor.detach, batch))
+        batch = recordable(own_copy(batch, None))
         # Copies, so that the user's gradient hooks and a layer's in-place writes stay out of it.
         weights = {name: p.detach().clone().requires_grad_() for name, p in trainable.items()}
         # The loss may also hold the parameters themselves, as weight decay over a list of them does.

@@ -152,3 +152,11 @@ def test_nothing_to_differentiate_is_an_error():
         maml.hvp(model, lambda output, _: output.detach().mean(), rows(), random_vector(model))
     with pytest.raises(maml.UserError, match="no parameter that requires grad"):
         maml.hvp(model.requires_grad_(False), F.mse_loss, rows(), {})
+
+
+def test_a_layer_that_works_in_place_leaves_the_batch_alone():
+    model = nn.Sequential(nn.LeakyReLU(0.5, inplace=True), nn.Linear(1, 1, bias=False))
+    batch = (torch.tensor([[-6.0]]), torch.zeros(1, 1))
+    for _ in range(2):
+        assert maml.hvp(model, nn.MSELoss(), batch, {"1.weight": torch.ones(1, 1)})["1.weight"] == 18
+    assert batch[0] == -6
