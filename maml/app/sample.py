@@ -37,6 +37,8 @@ Draw samples from the averaged generator of a GAN run.
   trust        true lets the run import the classes that its config names"""
 
 _LARGEST_GRID = 4096
+_MOST_SAMPLES = 10**8
+_OTHER_FILES = (".svg", ".pt", ".pth", ".npz", ".csv", ".json", ".txt", ".zip", ".tar", ".gz", ".mp4")
 
 
 @dataclass(frozen=True)
@@ -71,13 +73,14 @@ def main(arguments: Sequence[str]) -> None:
             _write(output, pair, labels, pair.stream_samples(labels, stream(options.seed, "sample"), device))
         except OSError as error:
             raise UserError(f"Cannot write {output}: {error.strerror}. Choose another output.") from error
-    print(f"Wrote {len(labels)} samples, from the weights of step {run.state['step']}, to {output}")
+    written = "1 sample" if len(labels) == 1 else f"{len(labels)} samples"
+    print(f"Wrote {written}, from the weights of step {run.state['step']}, to {output}")
 
 
 def _labels(pair: Pair, options: _Options) -> Tensor:
     count = options.count if options.count is not None else 64 if len(pair.shape) > 1 else 2048
-    if count < 1:
-        raise UserError(f"count must be at least 1, not {count}.")
+    if not 1 <= count <= _MOST_SAMPLES:
+        raise UserError(f"count must be at least 1 and at most {_MOST_SAMPLES:,}, not {count}.")
     if options.label is None:
         return pair.each_class_in_turn(count)
     if not pair.classes:
@@ -101,7 +104,7 @@ def _write(output: Path, pair: Pair, labels: Tensor, chunks: Iterable[Tensor]) -
         by_class = 2 <= len(labels.unique()) <= 16
         columns = len(labels.unique()) if by_class else math.ceil(math.sqrt(count))
         return _write_png(output, draw_grid(torch.cat(list(chunks)), columns))
-    if suffix in (".jpg", ".jpeg", ".gif", ".pdf", ".pt", ".npz", ".csv", ".zip"):
+    if (suffix in _OTHER_FILES or suffix in Image.registered_extensions()) and not output.is_dir():
         raise UserError(f"output must be FILE.png, FILE.npy or a folder, not a {suffix} file.")
     _write_folder(output, count, chunks)
 

@@ -1,10 +1,12 @@
 """A generator and a critic, with what it takes to call them."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from maml.errors import UserError
 
@@ -30,7 +32,11 @@ class Pair:
         return torch.randn((count, *self.latent), generator=random, device="cpu")
 
     def generate(self, latents: Tensor, labels: Tensor) -> Tensor:
-        samples = self.generator(latents, *self.conditions(labels))
+        try:
+            samples = self.generator(latents, *self.conditions(labels))
+        except RuntimeError as error:  # It may as well be a fault in the user's code, so keep the traceback.
+            error.add_note(f"The generator got latents of shape {tuple(latents.shape)}; see model.latent.")
+            raise
         if not isinstance(samples, Tensor) or samples.shape != (len(latents), *self.shape):
             found = f"shape {tuple(samples.shape)}" if isinstance(samples, Tensor) else type(samples).__name__
             raise UserError(
@@ -40,7 +46,17 @@ class Pair:
         return samples
 
     def score(self, samples: Tensor, labels: Tensor) -> Tensor:
-        return self.critic(samples, *self.conditions(labels))  # type: ignore[no-any-return]
+        # A copy, as the critic's first layer may work in place.
+        return self.critic(samples.clone(), *self.conditions(labels))  # type: ignore[no-any-return]
+
+    def size_lazy_layers(self, device: torch.device) -> None:
+        """Lazy layers get their weights in a first call. In eval mode, that call moves no statistics."""
+        modules = [*self.generator.modules(), *self.critic.modules()]
+        if not any(isinstance(module, LazyModuleMixin) for module in modules):
+            return
+        labels = self.each_class_in_turn(2).to(device)
+        with in_eval_mode(self.generator), in_eval_mode(self.critic), torch.no_grad():
+            self.score(self.generate(torch.randn((2, *self.latent), device=device), labels), labels)
 
     def stream_samples(
         self, labels: Tensor, random: torch.Generator, device: torch.device
@@ -54,3 +70,14 @@ class Pair:
 
     def each_class_in_turn(self, count: int) -> Tensor:
         return torch.arange(count, device="cpu") % max(1, len(self.classes))
+
+
+@contextmanager
+def in_eval_mode(network: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in network.modules()}
+    try:
+        network.eval()
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training

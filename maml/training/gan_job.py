@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from maml.data.samples import Sampler, SampleSet
 from maml.functional.phases import phase
 from maml.gan.losses import critic_loss, generator_loss
-from maml.gan.pair import Pair
+from maml.gan.pair import Pair, in_eval_mode
 from maml.gan.penalty import gradient_penalty
 from maml.policy.policy import Policy
 from maml.training.copies import copy_module
@@ -120,7 +120,7 @@ class GanJob:
             nearest = labels[torch.cdist(points, real).argmin(dim=1)] if pair.classes else labels
             with self._looking():
                 scores = pair.score(points.to(self.device), nearest.to(self.device))
-            return scores.float().reshape(len(points), -1).sum(dim=1).cpu()
+            return scores.float().reshape(len(points), -1).mean(dim=1).cpu()
 
         return {"samples": draw_contours(real, self._samples(labels, random), critic, self.data.label)}
 
@@ -161,14 +161,8 @@ class GanJob:
     @contextmanager
     def _looking(self) -> Iterator[None]:
         """In eval mode, so that validating moves no buffer of the critic's."""
-        modes = {module: module.training for module in self.pair.critic.modules()}
-        try:
-            self.pair.critic.eval()
-            with self._computing(), torch.no_grad():
-                yield
-        finally:
-            for module, training in modes.items():
-                module.training = training
+        with in_eval_mode(self.pair.critic), self._computing(), torch.no_grad():
+            yield
 
     def penalty(
         self, real: Tensor, fake: Tensor, labels: Tensor, random: torch.Generator
@@ -221,12 +215,12 @@ class GanJob:
     def _average(self, step: int) -> None:
         # A shorter memory at first, or the initial weights would linger.
         kept = min(self.algorithm.average, step / (step + 9))
-        current = self.pair.generator.state_dict()
-        for name, mean in self.averaged.generator.state_dict().items():
-            if mean.is_floating_point():
-                mean.lerp_(current[name], 1 - kept)
-            else:
-                mean.copy_(current[name])
+        current, means = self.pair.generator.state_dict(), self.averaged.generator.state_dict()
+        # Loading is what tells a module its extra state, and it moves a tied weight only once.
+        for name, mean in means.items():
+            if isinstance(mean, Tensor) and mean.is_floating_point():
+                current[name] = mean.lerp(current[name], 1 - kept)
+        self.averaged.generator.load_state_dict(current)
 
     def _samples(self, labels: Tensor, random: torch.Generator) -> Tensor:
         with self._computing():

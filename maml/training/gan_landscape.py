@@ -25,8 +25,7 @@ def critic_landscape(job: "GanJob", count: int, *, seed: int, split: str = "trai
 
     def loss(critic: nn.Module, batch: tuple[Tensor, Tensor, Tensor]) -> Tensor:
         real, fake, labels = batch  # The critic is the pair's own, with other weights bound.
-        # Copies, as the critic's first layer may work in place.
-        scores = (pair.score(samples.clone(), labels) for samples in (real, fake))
+        scores = (pair.score(samples, labels) for samples in (real, fake))
         adversarial = critic_loss(algorithm.loss, *scores)
         if not algorithm.penalty_weight:
             return adversarial

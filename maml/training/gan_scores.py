@@ -7,6 +7,8 @@ from maml.gan.quality import controls, distances, mode_coverage
 from maml.training.job import Evaluation
 from maml.training.randomness import stream
 
+_FEWEST_TO_JUDGE = 8
+
 
 def score_samples(
     data: SampleSet, held_out: Tensor, seen: Tensor, fake: Tensor, seed: int, *, with_controls: bool
@@ -24,6 +26,8 @@ def score_samples(
         for name, control in controls(seen, stream(seed, "controls")).items():
             metrics[f"swd_{name}"] = from_held_out(control)["swd"]
             summary += f", {name} {metrics[f'swd_{name}']:.4f}"
+    if len(held_out) < _FEWEST_TO_JUDGE:
+        summary += f"; unreliable with only {len(held_out)} held out"
     summary += ")"
     headline: tuple[str, ...] = ("swd", "swd_floor")
     if data.centres is not None:

@@ -23,6 +23,16 @@ def generator(width):
 def critic():
     return nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 3))
 
+def lazy(outputs):
+    return nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d(), nn.ReLU(True), nn.LazyLinear(outputs))
+
+class Labelled(nn.Linear):
+    def __init__(self):
+        super().__init__(5, 1)
+
+    def forward(self, x, labels):
+        return super().forward(x)
+
 def broken():
     return 1 / 0
 
@@ -77,7 +87,7 @@ def test_the_toy_task_learns_and_leaves_a_whole_run():
         "task=gan_toy", *sizes, "trainer.steps=200", "trainer.validate_every=100", "optimizer.lr=0.003"
     )
     assert result["test/swd_floor"] < result["test/swd"] < 0.25
-    assert (result["step"], result["test/modes"], result["data"][-11:]) == (150, 8, "(synthetic)")
+    assert (result["step"], result["test/modes"], result["data"][-11:]) == (200, 8, "(synthetic)")
     best = torch.load("run/checkpoints/best.pt", weights_only=True)
     assert {name.split(".")[0] for name in best["model"]} == {"generator", "critic"}
 
@@ -137,6 +147,9 @@ def test_sampling_needs_no_data_and_each_output_holds_the_same_images(capsys):
         (["count=many"], "a whole number"),
         (["cuont=3"], "Did you mean count?"),
         (["output=x.jpg"], "not a .jpg file"),
+        (["output=x.webp"], "not a .webp file"),
+        (["output=x.svg"], "not a .svg file"),
+        (["count=100000000000000"], "at most"),
         (["output=run/config.yaml/x.png"], "Cannot write"),
         (["run=nowhere"], "There is no run at nowhere"),
         (["run=."], "Did you mean run?"),
@@ -156,6 +169,26 @@ def test_own_classes_train_and_load_only_with_trust(capsys):
     assert "trust=true" in capsys.readouterr().err
     assert "own_gan" not in sys.modules
     assert sample("trust=true", "count=3").shape == (3, 5)
+
+
+@pytest.mark.filterwarnings("default:The critic couples")
+def test_a_lazy_pair_from_a_file_trains_with_one_warning(capsys):
+    Path("conf/model").mkdir(parents=True)
+    Path("conf/model/mine.yaml").write_text(
+        "defaults: [gan_custom, _self_]\nlatent: 3\n"
+        "generator: {_target_: own_gan.lazy, outputs: 2}\ncritic: {_target_: own_gan.lazy, outputs: 1}\n"
+    )
+    arguments = ["task=gan_toy", *QUICK, "model=mine", "hydra.run.dir=run", "--config-dir", "conf"]
+    assert main(["train", *arguments]) == 0
+    assert "".join(capsys.readouterr()).count("batch norm in '1' (BatchNorm1d)") == 1
+    state = torch.load("run/checkpoints/last.pt")
+    assert state["unaveraged_generator"]["1.num_batches_tracked"] == 2 * (5 + 1)
+    assert sample("trust=true", "count=3").shape == (3, 2)
+
+
+def test_a_score_from_few_images_is_called_unreliable(capsys):
+    train_on_images("data.root=my images/007", "trainer.steps=0")
+    assert "unreliable with only 2 held out" in capsys.readouterr().out
 
 
 def test_a_stored_interpolation_is_not_evaluated(capsys):
@@ -181,6 +214,8 @@ def test_a_stored_interpolation_is_not_evaluated(capsys):
         ([*OWN, "model.critic._target_=nowhere.critic"], "was not found"),
         ([*OWN, "+model.critic.depth=3"], "unexpected keyword argument 'depth'"),
         ([*OWN, "model.conditional=true"], "has no classes"),
+        (["task=gan_toy", *OWN[4:], "model.conditional=true"], "model.generator takes no labels"),
+        ([*OWN, "model.critic._target_=own_gan.Labelled"], "set model.conditional=true"),
         (["task=gan_toy", *OWN[4:]], "must return a tensor of shape (4, 2)"),
     ],
 )
@@ -193,6 +228,8 @@ def test_a_mistake_is_named(overrides, message, capsys):
 def test_a_fault_in_the_users_code_keeps_its_traceback():
     with pytest.raises(ZeroDivisionError):
         main(["train", *QUICK, *OWN, "model.critic._target_=own_gan.broken"])
+    with pytest.raises(RuntimeError, match=r"latents of shape \(4, 7\); see model.latent"):
+        main(["train", *QUICK, *OWN, "model.latent=7"])
 
 
 @pytest.mark.real_data

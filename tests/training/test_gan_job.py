@@ -119,3 +119,39 @@ def test_looking_changes_nothing_and_a_loaded_job_goes_on_alike():
         job.step(2)
     for job in (watched, loaded):
         torch.testing.assert_close(job.state_dict()["model"], plain.state_dict()["model"], rtol=0, atol=0)
+
+
+def test_a_critic_that_overwrites_its_input_trains_like_one_that_does_not():
+    jobs = [make_job(), make_job()]
+    for job, inplace in zip(jobs, (True, False), strict=True):
+        job.pair.generator.append(nn.Tanh())  # Its backward pass reads its output.
+        job.pair.critic.insert(0, nn.LeakyReLU(0.2, inplace))
+        job.step(1)
+    torch.testing.assert_close(*(job.state_dict()["model"] for job in jobs), rtol=0, atol=0)
+
+
+class Counting(nn.Identity):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x
+
+    def get_extra_state(self):
+        return {"calls": self.calls}
+
+    def set_extra_state(self, state):
+        self.calls = state["calls"]
+
+
+@pytest.mark.parametrize("last", [nn.Identity, Counting])
+def test_the_average_moves_a_shared_layer_once_and_follows_extra_state(last):
+    job, shared = make_job(), nn.Conv2d(1, 1, 1).double()
+    job.pair.generator.extend([shared, shared, last()])
+    job = replace(job)
+    start = shared.weight.detach().clone()
+    shared.weight.data += 1
+    job.step(1)
+    torch.testing.assert_close(job.averaged.generator[-2].weight, 0.1 * start + 0.9 * shared.weight)
+    if last is Counting:
+        assert job.averaged.generator[-1].calls == 3

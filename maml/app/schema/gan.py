@@ -1,5 +1,6 @@
 """The config of a GAN run."""
 
+import inspect
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any
@@ -108,12 +109,13 @@ class PairConfig(ABC):
     def build(self, shape: tuple[int, ...], classes: tuple[str, ...], device: torch.device) -> Pair:
         if self.conditional and len(classes) < 2:
             raise UserError(
-                "model.conditional=true, but the data has no classes. Put the images in one folder per "
-                "class, or for your own Dataset set data.classes."
+                "model.conditional=true, but the data has no classes. Set it to false, put the images in "
+                "one folder per class, or for your own Dataset set data.classes."
             )
         pair = self._build(shape, classes if self.conditional else ())
         pair.generator.to(device)
         pair.critic.to(device)
+        pair.size_lazy_layers(device)
         return pair
 
     @abstractmethod
@@ -158,18 +160,33 @@ class CustomPairConfig(PairConfig):
 
     def _build(self, shape: tuple[int, ...], classes: tuple[str, ...]) -> Pair:
         generator, critic = (
-            _network(f"model.{role}", getattr(self, role)) for role in ("generator", "critic")
+            _network(f"model.{role}", getattr(self, role), self.conditional)
+            for role in ("generator", "critic")
         )
         return Pair(generator, critic, self._latent(), shape, classes)
 
 
-def _network(key: str, spec: dict[str, Any]) -> nn.Module:
+def _network(key: str, spec: dict[str, Any], conditional: bool) -> nn.Module:
     network = instantiate(key, spec)
     if not isinstance(network, nn.Module):
         raise UserError(f"{key} must make a torch.nn.Module, not a {type(network).__name__}.")
     if not any(parameter.requires_grad for parameter in network.parameters()):
         raise UserError(f"{key} has no parameter that requires grad, so it cannot be trained.")
+    if _accepts(network, 1 if conditional else 2) and not _accepts(network, 2 if conditional else 1):
+        raise UserError(
+            f"model.conditional=true, but {key} takes no labels. Give its forward a second argument."
+            if conditional
+            else f"{key} needs a second argument. If that is the labels, set model.conditional=true."
+        )
     return network
+
+
+def _accepts(network: nn.Module, arguments: int) -> bool:
+    try:
+        inspect.signature(network.forward).bind(*range(arguments))
+    except (TypeError, ValueError):  # TorchScript has no signature.
+        return False
+    return True
 
 
 @dataclass
