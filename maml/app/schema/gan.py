@@ -1,18 +1,16 @@
 """The config of a GAN run."""
 
-import inspect
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import nn
 
 from maml import models
 from maml.app.checks import as_path, check_choice, check_range
 from maml.app.schema.optimizer import OPTIMIZERS, AdamConfig, OptimizerConfig
 from maml.app.schema.run import RunConfig, TrainerConfig, Variants
-from maml.app.targets import check_target, instantiate
+from maml.app.targets import check_target, instantiate, instantiate_network
 from maml.data import image_sets
 from maml.data.samples import SampleSet, from_dataset
 from maml.data.toy import DISTRIBUTIONS, load_toy
@@ -160,33 +158,10 @@ class CustomPairConfig(PairConfig):
 
     def _build(self, shape: tuple[int, ...], classes: tuple[str, ...]) -> Pair:
         generator, critic = (
-            _network(f"model.{role}", getattr(self, role), self.conditional)
+            instantiate_network(f"model.{role}", getattr(self, role), self.conditional)
             for role in ("generator", "critic")
         )
         return Pair(generator, critic, self._latent(), shape, classes)
-
-
-def _network(key: str, spec: dict[str, Any], conditional: bool) -> nn.Module:
-    network = instantiate(key, spec)
-    if not isinstance(network, nn.Module):
-        raise UserError(f"{key} must make a torch.nn.Module, not a {type(network).__name__}.")
-    if not any(parameter.requires_grad for parameter in network.parameters()):
-        raise UserError(f"{key} has no parameter that requires grad, so it cannot be trained.")
-    if _accepts(network, 1 if conditional else 2) and not _accepts(network, 2 if conditional else 1):
-        raise UserError(
-            f"model.conditional=true, but {key} takes no labels. Give its forward a second argument."
-            if conditional
-            else f"{key} needs a second argument. If that is the labels, set model.conditional=true."
-        )
-    return network
-
-
-def _accepts(network: nn.Module, arguments: int) -> bool:
-    try:
-        inspect.signature(network.forward).bind(*range(arguments))
-    except (TypeError, ValueError):  # TorchScript has no signature.
-        return False
-    return True
 
 
 @dataclass
