@@ -58,6 +58,7 @@ def meta_backward(
             or for a larger task a third more than the least that it needs.
 
     Example:
+        >>> import torch
         >>> model, xs, ys = nn.Linear(3, 1), torch.randn(4, 10, 3), torch.randn(4, 10, 1)
         >>> support, query = (xs[:, :5], ys[:, :5]), (xs[:, 5:], ys[:, 5:])
         >>> meta_backward(model, nn.MSELoss(), support, query, steps=2, lr=0.1).outputs.shape
