@@ -46,7 +46,7 @@ def implicit(
     """The gradient at a minimum of the support loss plus λ/2 |φ - θ|² (Rajeswaran et al. 2019).
 
     With g the query gradient and H the support Hessian there, that is v = (I + H/λ)⁻¹ g. Whatever else the
-    support loss depends on gets -1/λ times its mixed derivative along v.
+    support loss depends on gets -1/λ times its mixed derivative along v. Weight decay is part of H.
     """
     outcome, start, loop = Outcome(), problem.start(learner), problem.loop
     state = as_leaves(start)
@@ -69,8 +69,11 @@ def implicit(
 
         def multiply(vector: Tensors) -> Tensors:
             along = [vector[name] for name in varying]
-            products = _gradients(list(varying.values()), list(weights.values()), along)
-            return {name: p / (loop.proximal + damping) for name, p in zip(weights, products, strict=True)}
+            results = _gradients(list(varying.values()), list(weights.values()), along)
+            products = dict(zip(weights, results, strict=True))
+            if decay := loop.optimizer.weight_decay:
+                products = {name: p.add(vector[name], alpha=decay) for name, p in products.items()}
+            return {name: p / (loop.proximal + damping) for name, p in products.items()}
 
         axes = loop.task_axes(weights)
         solved = conjugate_gradients(

@@ -23,7 +23,9 @@ def find_head(model: nn.Module, name: str | None) -> nn.Module:
     }
     if name is None:
         owners = [path for path, module in modules.items() if any(True for _ in module.parameters(False))]
-        return modules["head" if "head" in modules else owners[-1]]
+        # A parametrised layer keeps its weights in modules below it.
+        last = f".{owners[-1]}".partition(".parametrizations.")[0].removeprefix(".")
+        return modules["head" if "head" in modules else last]
     if name not in modules:
         nearest = get_close_matches(name, [path for path in modules if path] or [""], n=1, cutoff=0)[0]
         raise UserError(f"head is {name!r}, which is no layer with weights. Did you mean {nearest!r}?")

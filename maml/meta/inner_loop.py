@@ -83,8 +83,17 @@ class InnerLoop:
         if self.proximal or self.curvature or self.optimizer != _PLAIN:
             gradients = {name: g.to_dense() for name, g in gradients.items()}
         if self.proximal:
-            pulls = {name: state[name] - state[f"{name} anchor"] for name in gradients}
-            gradients = {name: g.add(pulls[name], alpha=self.proximal) for name, g in gradients.items()}
+            # Also on a weight that this step's loss did not use.
+            pulls = {name: state[name] - state[f"{name} anchor"] for name in self.rates}
+            gradients = {
+                name: gradients[name].add(pull, alpha=self.proximal)
+                if name in gradients
+                else pull * self.proximal
+                for name, pull in pulls.items()
+            }
+        for name in self.rates:
+            if name not in gradients:
+                self.optimizer.skip(name, state, index)
         for name, gradient in self.optimizer.clip(gradients, axes).items():
             if name in self.curvature:
                 gradient = precondition(gradient, self.curvature[name], axes)

@@ -66,6 +66,11 @@ class InnerOptimizer:
             gradients = {name: g.clamp(-self.clip_value, self.clip_value) for name, g in gradients.items()}
         return gradients
 
+    def skip(self, name: str, state: Tensors, index: int) -> None:
+        """Note that `name` has no gradient in step `index`: Adam counts each weight's own steps."""
+        if self.name != "sgd":
+            state[f"{name} skipped{index}"] = state[name].new_empty(0)
+
     def direction(self, name: str, gradient: Tensor, state: Tensors, index: int) -> Tensor:
         """What step `index`, from 0, subtracts at a rate of 1. Writes the moments of `name` to `state`."""
         weight, first, second = state[name], f"{name} mean", f"{name} mean square"
@@ -81,7 +86,8 @@ class InnerOptimizer:
             (second, gradient.square(), self.betas[1]),
         ):
             state[key] = state[key].lerp(value, 1 - beta) if key in state else value * (1 - beta)
-        first_share, second_share = (1 - beta ** (index + 1) for beta in self.betas)
+        taken = 1 + sum(f"{name} skipped{earlier}" not in state for earlier in range(index))
+        first_share, second_share = (1 - beta**taken for beta in self.betas)
         step = state[first] / first_share / (_root(state[second]) / math.sqrt(second_share) + self.eps)
         return (
             step.add(weight, alpha=self.weight_decay) if self.weight_decay and self.name == "adamw" else step

@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from maml.errors import UserError
 from maml.functional.weights import Tensors
 from maml.meta.inner_loop import Rate
 from maml.meta.norm_modes import StepNorm, batch_norms
@@ -15,6 +16,9 @@ class Learnt(nn.Module):
     def __init__(self, model: nn.Module, adapting: Tensors, recipe: Recipe) -> None:
         super().__init__()
         self.rates, self.curvature, self.norms = nn.ParameterDict(), nn.ModuleDict(), nn.ModuleDict()
+        # The shapes that the rates and factors were made for. None if they fit any parameter.
+        learns = recipe.learn_lr != "none" or recipe.learn_curvature
+        self._shapes = {name: parameter.shape for name, parameter in adapting.items()} if learns else None
         for name, parameter in adapting.items():
             sizes = {"layer": (), "layer_step": (recipe.inner_steps,), "weight": parameter.shape}
             if recipe.learn_lr in sizes:
@@ -30,14 +34,22 @@ class Learnt(nn.Module):
                 layer, like, recipe.inner_steps, statistics=statistics, affine=affine
             )
 
+    def check_covers(self, adapting: Tensors) -> None:
+        for name, parameter in adapting.items():
+            if self._shapes is not None and self._shapes.get(name) != parameter.shape:
+                raise UserError(
+                    f"The parameter {name} was unfrozen or replaced after the MetaLearner was built, so it "
+                    "has no learnt rate or curvature. Build the learner again, or freeze after building it."
+                )
+
     def rate(self, name: str, default: float) -> Rate:
         return self.rates.get(_key(name), default)  # type: ignore[no-any-return]
 
     def factors(self, name: str) -> list[Tensor]:
         return list(self.curvature[_key(name)].parameters()) if _key(name) in self.curvature else []
 
-    def norm(self, name: str) -> nn.Module | None:
-        return self.norms[_key(name)] if _key(name) in self.norms else None  # noqa: SIM401 (it has no `get`)
+    def norm(self, name: str) -> StepNorm | None:
+        return getattr(self.norms, _key(name), None)
 
 
 def _key(name: str) -> str:

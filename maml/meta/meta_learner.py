@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import fields, replace
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from maml.errors import UserError
 from maml.functional.objective import Loss, Objective, evaluate
-from maml.functional.trees import map_tensors
+from maml.functional.trees import map_tensors, split_tensors
 from maml.functional.weights import Rebindable, Tensors
 from maml.meta import estimators
 from maml.meta.adapt import Adapted, take_steps
@@ -56,15 +57,25 @@ class MetaLearner(nn.Module):
         for key in settings:
             check_among("A setting", key, tuple(field.name for field in fields(Recipe)))
         self.recipe = replace(algorithm, **settings)
-        adapting = _adapting(Rebindable(model), self.recipe)
+        adapting = _adapting(Rebindable(model).model, self.recipe)
         check_visible(model, self.recipe.batch_norm)
         self.model = model
         self.learnt = Learnt(model, adapting, self.recipe)
-        #: The names of the model's parameters that the inner loop moves.
-        self.adapting = tuple(adapting)
         self._steps_taken = 0
-        # By the model's mode.
-        self._why_not_last: dict[bool, str | None] = {}
+        # By the head, whether it is for an evaluation, and each layer's mode.
+        self._why_not_last: dict[tuple[object, ...], str | None] = {}
+
+    @property
+    def adapting(self) -> tuple[str, ...]:
+        """The names of the model's parameters that the inner loop moves, as they are frozen just now."""
+        return tuple(_adapting(self.model, self.recipe))
+
+    def get_extra_state(self) -> Tensor:
+        """So that a restored learner does not anneal from the start again."""
+        return torch.tensor(self._steps_taken, device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self._steps_taken = int(state)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The model, without adapting."""
@@ -87,6 +98,8 @@ class MetaLearner(nn.Module):
         calls are counted. The other arguments are those of `meta_backward`.
         """
         recipe, step = self.recipe, self._steps_taken + 1 if step is None else step
+        if isinstance(step, bool) or not isinstance(step, Integral) or step < 1:
+            raise UserError(f"step must be a whole number that counts outer steps from 1, not {step!r}.")
         order: Order = 1 if recipe.first_order or step <= recipe.first_order_until else 2
         estimator: Callable[..., Any] = backward_through_steps
         if recipe.estimator == "reptile":
@@ -100,7 +113,6 @@ class MetaLearner(nn.Module):
         request = self._request(
             loop, loss_fn, support, query_loss_fn, query, self._passes(None, evaluating=False)
         )
-        request = request if recipe.estimator == "unrolled" else replace(request, head=None)
         result = backward_over_tasks(
             request, Limits(memory_budget, tasks_per_batch), estimator, update_buffers=True
         )
@@ -140,24 +152,24 @@ class MetaLearner(nn.Module):
                 with passes.querying(self, loop.steps, lambda: evaluate(self.model, loss_fn, _copy(batch))):
                     return self.model(*args, **kwargs)
 
-            return whole.run(fast | _of_learner(params), buffers | _of_learner(own_buffers), run)
+            given = split_tensors((args, kwargs, params))[0]
+            with torch.set_grad_enabled(torch.is_grad_enabled() and any(t.requires_grad for t in given)):
+                return whole.run(fast | _of_learner(params), buffers | _of_learner(own_buffers), run)
 
         return Adapted(params, own_buffers, call)
 
     def _loop(self, steps: int, order: Order) -> InnerLoop:
-        recipe, parameters = self.recipe, dict(self.model.named_parameters())
-        names = [name for name in self.adapting if name in parameters and parameters[name].requires_grad]
-        if not names:
-            raise UserError("Every parameter that the algorithm adapts has been frozen or replaced.")
+        recipe, adapting = self.recipe, _adapting(self.model, self.recipe)
+        self.learnt.check_covers(adapting)
         return InnerLoop(
             check_steps(steps),
-            _of_learner({name: self.learnt.rate(name, recipe.inner_lr) for name in names}),
+            _of_learner({name: self.learnt.rate(name, recipe.inner_lr) for name in adapting}),
             order,
-            ranks=_of_learner({name: parameters[name].ndim for name in names}),
+            ranks=_of_learner({name: parameter.ndim for name, parameter in adapting.items()}),
             optimizer=recipe.optimizer(),
             rates_per_step=recipe.learn_lr == "layer_step",
             curvature=_of_learner(
-                {name: self.learnt.factors(name) for name in names if recipe.learn_curvature}
+                {name: self.learnt.factors(name) for name in adapting if recipe.learn_curvature}
             ),
             proximal=recipe.proximal,
         )
@@ -189,30 +201,34 @@ class MetaLearner(nn.Module):
         head = find_head(self.model, self.recipe.head)
         if any(isinstance(loss, Objective) for loss in (loss_fn, query_loss_fn)):
             obstacle: str | None = "the loss is an Objective"
+        elif self.recipe.estimator != "unrolled" and not passes.evaluating:
+            obstacle = f"the estimator is {self.recipe.estimator}"
         elif self.learnt.norms:
             obstacle = "its norms differ from step to step"
         else:
-            obstacle = self._check_head(head, read_batches(support, loss_fn, "support").one(0))
+            obstacle = self._check_head(head, read_batches(support, loss_fn, "support").one(0), passes)
         remark = f"ran in every inner step: {obstacle}" if obstacle else "ran once for all inner steps"
         chooser_of(Policy.current()).note(f"body of {type(self.model).__name__}", remark)
         return request if obstacle else replace(request, head=head)
 
-    def _check_head(self, head: nn.Module, batch: Any) -> str | None:
+    def _check_head(self, head: nn.Module, batch: Any, passes: NormPasses) -> str | None:
         if not isinstance(batch, tuple | list) or len(batch) != 2:
             return "a batch is not a pair"
-        if self.model.training not in self._why_not_last:
-            with torch.inference_mode(False), scratch_copy(Policy.current()):
-                self._why_not_last[self.model.training] = why_not_last(self.model, head, batch[0])
-        return self._why_not_last[self.model.training]
+        key = head, passes.evaluating, *(module.training for module in self.model.modules())
+        if key not in self._why_not_last:
+            # In the modes of the real passes: a model may do more after its head in one of them.
+            with torch.inference_mode(False), scratch_copy(Policy.current()), passes.layers(self, 0):
+                self._why_not_last[key] = why_not_last(self.model, head, batch[0])
+        return self._why_not_last[key]
 
 
-def _adapting(model: Rebindable, recipe: Recipe) -> Tensors:
-    chosen = model.trainable
+def _adapting(model: nn.Module, recipe: Recipe) -> Tensors:
+    chosen: Tensors = {name: p for name, p in model.named_parameters() if p.requires_grad}
     if chosen and recipe.adapt != "all":
-        in_head = set(map(id, find_head(model.model, recipe.head).parameters()))
+        in_head = set(map(id, find_head(model, recipe.head).parameters()))
         chosen = {name: p for name, p in chosen.items() if (id(p) in in_head) == (recipe.adapt == "head")}
     if not recipe.adapt_norms:
-        in_norms = {id(p) for layer in batch_norms(model.model).values() for p in layer.parameters()}
+        in_norms = {id(p) for layer in batch_norms(model).values() for p in layer.parameters()}
         chosen = {name: p for name, p in chosen.items() if id(p) not in in_norms}
     if not chosen:
         raise UserError(f"With adapt={recipe.adapt}, the model has no trainable parameter to adapt.")

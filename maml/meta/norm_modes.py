@@ -42,10 +42,17 @@ class StepNorm(nn.Module):
         size = (steps + 1, layer.num_features)
         self.register_buffer("mean", like.new_zeros(size) if statistics else None)
         self.register_buffer("var", like.new_ones(size) if statistics else None)
-        # Added to the layer's own, which therefore keep their meaning.
+        # Added to the layer's own, which therefore keep their meaning. A frozen one gets none.
         for name in ("weight", "bias"):
-            learnt = affine and getattr(layer, name) is not None
+            own = getattr(layer, name)
+            learnt = affine and own is not None and own.requires_grad
             self.register_parameter(name, nn.Parameter(like.new_zeros(size)) if learnt else None)
+
+    def offsets(self, index: int) -> dict[str, Tensor]:
+        """What is added to the layer's weight and bias after `index` inner steps."""
+        return {
+            key: _row(table, index) for key in ("weight", "bias") if (table := getattr(self, key)) is not None
+        }
 
     def train(self, mode: bool = True) -> "StepNorm":
         """Stays in training mode, in which every task gets a copy of the statistics to write to."""
@@ -62,7 +69,7 @@ class NormPasses(Passes):
 
     def support(self, loss_fn: Loss, index: int) -> Loss:
         def loss(learner: Any, batch: Any) -> tuple[Tensor, Any]:
-            with self._layers(learner, index, from_tables=False):
+            with self.layers(learner, index):
                 return evaluate(learner.model, loss_fn, batch)
 
         return Objective(loss)
@@ -78,7 +85,7 @@ class NormPasses(Passes):
     @contextmanager
     def querying(self, learner: Any, index: int, run_support: Callable[[], object]) -> Iterator[None]:
         from_tables = self.mode == "running" and self.evaluating
-        with self._layers(learner, index, from_tables=from_tables):
+        with self.layers(learner, index, from_tables=from_tables):
             if self.reads_support:
                 with SupportStatistics().after(run_support):
                     yield
@@ -87,7 +94,8 @@ class NormPasses(Passes):
                     yield
 
     @contextmanager
-    def _layers(self, learner: Any, index: int, *, from_tables: bool) -> Iterator[None]:
+    def layers(self, learner: Any, index: int, *, from_tables: bool = False) -> Iterator[None]:
+        """The model's layers as a pass after `index` inner steps needs them."""
         with ExitStack() as stack:
 
             def swap(table: dict[str, Any], **values: Any) -> None:
@@ -106,9 +114,8 @@ class NormPasses(Passes):
                 )
                 if tables is None:
                     continue
-                for key in ("weight", "bias"):
-                    if (offsets := getattr(tables, key)) is not None:
-                        swap(own["_parameters"], **{key: getattr(layer, key) + _row(offsets, index)})
+                for key, offset in tables.offsets(index).items():
+                    swap(own["_parameters"], **{key: getattr(layer, key) + offset})
                 if self.mode == "running" and (from_tables or not self.evaluating):
                     swap(own, track_running_stats=True, momentum=_MOMENTUM)
                     mean, var = _row(tables.mean, index), _row(tables.var, index)

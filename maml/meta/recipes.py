@@ -69,6 +69,11 @@ class Recipe:
             raise UserError(
                 "proximal must be above 0 for estimator=implicit, or the initial weights have no effect."
             )
+        if self.estimator == "implicit" and self.inner_optimizer == "adamw" and self.inner_weight_decay:
+            raise UserError(
+                "inner_weight_decay needs inner_optimizer=sgd or adam with estimator=implicit: "
+                "AdamW's decay leads to no minimum of a loss."
+            )
         only_unrolled = {
             "learn_lr": self.learn_lr != "none",
             "learn_curvature": self.learn_curvature,
