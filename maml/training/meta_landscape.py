@@ -8,9 +8,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
+from torch import nn
 
 from maml.functional.objective import evaluate
 from maml.meta.inner_optimizer import InnerOptimizer
+from maml.meta.learnt import Learnt
+from maml.meta.norm_modes import batch_norms
 from maml.training.copies import copy_module
 from maml.training.landscape import Landscape, repeating
 from maml.training.randomness import seeded, stream
@@ -32,12 +35,23 @@ def task_landscape(
             model, values = copy_module(model), fast.params | fast.buffers
             for name, tensor in (*model.named_parameters(), *model.named_buffers()):
                 tensor.copy_(values[name])
+    if recipe.norms_per_step:
+        model = model if steps else copy_module(model)
+        _add_offsets(model, job.learner.learnt, steps)
     loss = repeating(lambda model, batch: evaluate(model, job.loss_fn, batch)[0], job.device, seed, index)
-    # The limit of 2 is that of plain steps at one rate.
-    plain = (
-        recipe.optimizer() == InnerOptimizer() and recipe.learn_lr == "none" and not recipe.learn_curvature
-    )
+    # The limit of 2 is that of plain steps at one rate, on this loss alone.
+    learns = recipe.learn_lr != "none" or recipe.learn_curvature
+    plain = recipe.optimizer() == InnerOptimizer() and not learns and not recipe.proximal
     moving = None if recipe.adapt == "all" and recipe.adapt_norms else job.learner.adapting
     landscape = Landscape(model, loss, support, recipe.inner_lr if plain else None, moving)
     # No inner step descends the query loss.
     return landscape if examples == "support" else replace(landscape, batch=query, inner_lr=None)
+
+
+def _add_offsets(model: nn.Module, learnt: Learnt, steps: int) -> None:
+    """Give batch norm the scale and shift that it has after ``steps`` inner steps."""
+    with torch.no_grad():
+        for name, layer in batch_norms(model).items():
+            if (tables := learnt.norm(name)) is not None:
+                for key, offset in tables.offsets(steps).items():
+                    getattr(layer, key).add_(offset)

@@ -65,9 +65,13 @@ class MetaConfig(RunConfig):
         with seeded(device, self.seed, "model"):
             model = self.model.prepare(tasks, device)
         learner = self.algorithm.build(model)
+        updater = self.optimizer.build(model.parameters(), self.trainer.steps)
+        if learnt := list(learner.learnt.parameters()):
+            # Decay would pull the learnt rates and curvature to zero, where nothing adapts.
+            updater.optimizer.add_param_group({"params": learnt, "weight_decay": 0.0})
         return MetaJob(
             learner=learner,
-            updater=self.optimizer.build(learner.parameters(), self.trainer.steps),
+            updater=updater,
             tasks=tasks,
             policy=self.policy.build(deterministic=self.deterministic),
             device=device,
