@@ -1,10 +1,12 @@
 """The config of a GAN run."""
 
+import inspect
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import nn
 
 from maml import models
 from maml.app.checks import as_path, check_choice, check_range
@@ -158,10 +160,29 @@ class CustomPairConfig(PairConfig):
 
     def _build(self, shape: tuple[int, ...], classes: tuple[str, ...]) -> Pair:
         generator, critic = (
-            instantiate_network(f"model.{role}", getattr(self, role), self.conditional)
+            _network(f"model.{role}", getattr(self, role), self.conditional)
             for role in ("generator", "critic")
         )
         return Pair(generator, critic, self._latent(), shape, classes)
+
+
+def _network(key: str, spec: dict[str, Any], conditional: bool) -> nn.Module:
+    network = instantiate_network(key, spec)
+    if _accepts(network, 1 if conditional else 2) and not _accepts(network, 2 if conditional else 1):
+        raise UserError(
+            f"model.conditional=true, but {key} takes no labels. Give its forward a second argument."
+            if conditional
+            else f"{key} needs a second argument. If that is the labels, set model.conditional=true."
+        )
+    return network
+
+
+def _accepts(network: nn.Module, arguments: int) -> bool:
+    try:
+        inspect.signature(network.forward).bind(*range(arguments))
+    except (TypeError, ValueError):  # TorchScript has no signature.
+        return False
+    return True
 
 
 @dataclass
