@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import socket
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,12 @@ if importlib.util.find_spec("hypothesis"):
         suppress_health_check=[HealthCheck.too_slow],
     )
     settings.load_profile("repeatable")
+    # It also draws constants from whichever modules are loaded, so examples would follow the tests' order.
+    with suppress(ImportError):
+        from hypothesis.internal.conjecture import providers
+        from hypothesis.internal.constants_ast import Constants
+
+        providers._get_local_constants = lambda: Constants()
 
 # A GPU machine may lack any of these. Any other import that fails is an error.
 _MAY_BE_MISSING = {

@@ -198,7 +198,8 @@ def test_every_entry_point_is_the_same_command(monkeypatch, capsys, script, argu
     with pytest.raises(SystemExit) as stop:
         runpy.run_path(str(Path(__file__).parents[2] / script), run_name="__main__")
     assert stop.value.code == 0
-    assert "gan_toy, glyphs, omniglot, sinusoid" in capsys.readouterr().out
+    (tasks,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("task: cifar_fs"))
+    assert {"gan_toy", "glyphs", "omniglot", "sinusoid"} <= set(tasks.split(", "))
 
 
 @pytest.mark.parametrize("arguments", [["trainer.steps=-1"], ["-m", "trainer.steps=-1,-2"]])

@@ -7,11 +7,11 @@ import pytest
 import torch
 import yaml
 
+from maml import MetaLearner
 from maml.app.checks import read_bytes
 from maml.app.cli import main
 from maml.app.train import train
 from maml.errors import UserError
-from maml.training import meta_job
 
 QUICK = ["trainer.steps=2", "trainer.tasks_per_step=4", "trainer.validation_tasks=2", "trainer.test_tasks=4"]
 SINUSOID = ["task=sinusoid", *QUICK]
@@ -47,8 +47,8 @@ def test_bf16_is_used_and_learns(task, monkeypatch, request):
     def recorded(function):
         return lambda *args, **kwargs: (results.append(function(*args, **kwargs)), results[-1])[1]
 
-    for name in ("meta_backward", "meta_evaluate"):
-        monkeypatch.setattr(meta_job, name, recorded(getattr(meta_job, name)))
+    for name in ("backward", "evaluate"):
+        monkeypatch.setattr(MetaLearner, name, recorded(getattr(MetaLearner, name)))
     common = [f"task={task}", *QUICK, "precision=bf16", "trainer.test_tasks=64", "optimizer.lr=0.01"]
     common += ["trainer.tasks_per_step=8", *([] if task == "sinusoid" else ["model.filters=16"])]
     if task == "omniglot":

@@ -1,15 +1,18 @@
 """Every kernel in every direction, against stock PyTorch in float64."""
 
+from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
 import pytest
 import torch
 
+from maml import Policy
 from maml.kernels import patches, routes, vendor
 from maml.kernels.pieces import count_positions, in_pieces
-from tests.support.conv_case import EXAMPLES, PLAIN, ConvCase
+from tests.support.conv_case import EXAMPLES, PLAIN, ROUTES, ConvCase
 from tests.support.conv_strategy import conv_cases, given, settings, st
+from tests.support.derivatives import assert_near
 from tests.support.dispatch import Recorder, has_onednn, onednn_convolutions
 from tests.support.kernel_calls import calls, check
 
@@ -140,3 +143,12 @@ def test_every_last_resort_is_right(case):
     for arguments, expected in calls(case, torch.float32):
         for kernel in routes.kernels_in_pieces(arguments[0]):
             check(kernel.run, arguments, expected)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)
+def test_a_layout_whose_weight_gradient_raises_in_stock_pytorch(route, dtype):
+    dense = ConvCase((2, 16, 5, 5), (1, 16, 3, 1), (3, 3), (2, 0), (1, 1))
+    with Policy(route):
+        actual = replace(dense, layouts=("channels_last", "reversed", "dense")).results(dtype)
+    assert_near(actual, dense.results(), 1e-5)

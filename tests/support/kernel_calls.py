@@ -1,5 +1,7 @@
 """Call a raw kernel on a `ConvCase`, and compare it with stock PyTorch in float64."""
 
+from dataclasses import replace
+
 import torch
 
 from maml.kernels.shape import DIRECTIONS
@@ -10,7 +12,8 @@ TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.bfloat16: 3e-2}
 
 def calls(case, dtype, device="cpu"):
     """The arguments of a kernel for each direction, with the float64 result."""
-    expected = case.results()
+    # The values are the same in any layout, and stock PyTorch raises on some.
+    expected = replace(case, layouts=("dense",) * 3).results()
     shape = case.shape(expected[0].shape, dtype, device)
     x, w, *bias = (t.detach() for t in case.operands(dtype, device))
     y = case.output_gradient(expected[0].to(device, dtype))
