@@ -206,8 +206,11 @@ def checkpoint_frames() -> list[Any]:
     ]
 
 
-def checkpoint_call(frame: Any) -> tuple[Any, dict[str, Any]]:
-    """The block of a checkpoint's state, and its keywords: a dict that is new with each call."""
+def checkpoint_call(frame: Any) -> tuple[Any, dict[str, Any] | None]:
+    """The block of a checkpoint's state, and its keywords: a dict that is new with each call.
+
+    PyTorch 2.11 keeps those elsewhere, and they are None.
+    """
     return _closed_over(frame.recompute_fn, "fn"), _closed_over(frame.recompute_fn, "kwargs")
 
 

@@ -44,7 +44,7 @@ def notice_start() -> None:
     if call is not None and torch.is_grad_enabled():
         block, args, keywords = call
         if _scopes.starting is None or _scopes.starting[0] is not keywords:
-            _scopes.starting = keywords, _held_weights(block, *args, *keywords.values())
+            _scopes.starting = keywords, block, _held_weights(block, *args, *keywords.values())
 
 
 def bind_checkpoints() -> None:
@@ -53,8 +53,11 @@ def bind_checkpoints() -> None:
         if not isinstance(frame.recompute_fn, _Bound):
             block, keywords = torch_private.checkpoint_call(frame)
             frame.recompute_fn = _Bound(frame.recompute_fn)
-            if _scopes.starting is not None and _scopes.starting[0] is keywords:
-                held, _scopes.starting = _scopes.starting[1], None
+            starting = _scopes.starting
+            if starting is not None and (
+                starting[1] is block if keywords is None else starting[0] is keywords
+            ):
+                held, _scopes.starting = starting[2], None
             else:
                 held = _held_weights(block, keywords)
             frame.recompute_fn.capture(None, partial(revisit, held))
@@ -110,8 +113,8 @@ class _Bound:
 class _Scopes(threading.local):
     def __init__(self) -> None:
         self.open: list[tuple[Capture, Iterable[nn.Module]]] = []
-        # The keywords and weights of a checkpoint whose block is about to run.
-        self.starting: tuple[dict[str, Any], list[HeldWeights]] | None = None
+        # The keywords, block and weights of a checkpoint whose block is about to run.
+        self.starting: tuple[dict[str, Any], Any, list[HeldWeights]] | None = None
 
 
 _scopes = _Scopes()
