@@ -7,8 +7,8 @@ from pathlib import Path
 from types import NoneType
 from typing import Any, TypeVar, get_args
 
-from maml.app.checks import suggest
 from maml.app.schema.run import RunConfig
+from maml.choices import suggest
 from maml.errors import UserError
 
 T = TypeVar("T")

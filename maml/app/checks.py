@@ -1,25 +1,12 @@
 """Checks of config values, with messages that name the key and what it accepts."""
 
-import difflib
 import math
 import re
-from collections.abc import Collection
 from pathlib import Path
 
 from maml.errors import UserError
 
 _SIZE = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*(?:([kmgt])(i?))?b?")
-
-
-def suggest(wrong: str, choices: Collection[str]) -> str:
-    """A sentence or two with the nearest choice, and all of them."""
-    nearest = "".join(f"Did you mean {name}? " for name in difflib.get_close_matches(wrong, choices, n=1))
-    return f"{nearest}The choices are: {', '.join(choices)}."
-
-
-def check_choice(key: str, value: object, choices: Collection[str]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise UserError(f"{key} cannot be {value!r}. {suggest(str(value), choices)}")
 
 
 def check_range(section: str, lowest: float, below: float = math.inf, /, **values: float) -> None:

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from maml.app.checks import suggest
+from maml.choices import suggest
 from maml.errors import UserError
 
 # Each is a module of this package with a ``main(arguments)``, imported only when it is called.

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, cast
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from maml.app.checks import check_choice
 from maml.app.schema.gan import GAN_VARIANTS, GanConfig
 from maml.app.schema.meta import META_VARIANTS, MetaConfig
 from maml.app.schema.meta_model import OWN_MODEL_ADVICE, gather_arguments
 from maml.app.schema.run import RunConfig, Variants
+from maml.choices import check_choice
 from maml.errors import UserError
 
 

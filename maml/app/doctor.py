@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from maml.app.checks import check_choice, suggest
 from maml.app.device import choose_device
+from maml.choices import check_choice, suggest
 from maml.diagnosis.doctor import examine
 from maml.errors import UserError
 

@@ -1,7 +1,6 @@
 """``maml evaluate``."""
 
 import json
-import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -135,9 +134,7 @@ def _result(run: StoredRun, test: Evaluation) -> Result:
     return {
         "step": trained.get("step", run.state["step"]),
         "best_step": run.state["step"],
-        # JSON has no NaN.
-        **{f"test/{name}": value if math.isfinite(value) else None for name, value in test.metrics.items()},
-        **test.conditions,
+        **test.as_test_result(),
         "train/seconds": trained.get("train/seconds"),
     }
 

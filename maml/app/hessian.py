@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from maml.app.arguments import read_arguments, split_overrides, wants_help
-from maml.app.checks import check_choice
 from maml.app.device import choose_device
 from maml.app.hessian_report import FORMAT, as_tables, summarise
 from maml.app.schema.meta import MetaConfig
 from maml.app.stored import StoredRun, open_run
 from maml.atomic import atomic_write
+from maml.choices import check_choice
 from maml.errors import UserError
 from maml.training.gan_job import GanJob
 from maml.training.gan_landscape import critic_landscape

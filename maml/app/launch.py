@@ -23,9 +23,9 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from maml.app.checks import suggest
 from maml.app.config import explain_unknown_key
 from maml.app.overrides import explain_unreadable, quote_path
+from maml.choices import suggest
 from maml.errors import UserError
 
 

@@ -12,8 +12,8 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from maml.app.checks import check_choice
 from maml.app.config import explain_unknown_key
+from maml.choices import check_choice
 from maml.errors import UserError
 
 _PATH_KEYS = ("data.root", "model.state_dict", "policy.plan", "hydra.run.dir", "hydra.sweep.dir")

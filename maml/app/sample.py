@@ -13,11 +13,11 @@ from torch import Tensor
 from tqdm import tqdm
 
 from maml.app.arguments import read_arguments, wants_help
-from maml.app.checks import check_choice
 from maml.app.device import choose_device
 from maml.app.schema.gan import GanConfig
 from maml.app.stored import open_run
 from maml.atomic import atomic_write
+from maml.choices import check_choice
 from maml.errors import UserError
 from maml.gan.pair import Pair
 from maml.training.gan_pictures import draw_grid, draw_points, is_images, to_bytes

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from maml.app.checks import check_choice
 from maml.app.config import check_config
 from maml.app.device import choose_device
 from maml.app.overrides import apply_overrides
 from maml.app.schema.meta import MetaConfig
 from maml.app.schema.run import RunConfig
 from maml.app.targets import targets_in
+from maml.choices import check_choice
 from maml.errors import UserError
 from maml.training.checkpoint import load_checkpoint
 from maml.training.job import Job

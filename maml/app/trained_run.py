@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from maml.app.checks import check_choice
 from maml.app.device import choose_device
 from maml.app.model_fit import shape_lazy_layers
 from maml.app.predict_files import open_queries, read_support
@@ -18,6 +17,7 @@ from maml.app.predict_scores import Inputs, choose_groups, score
 from maml.app.predictions import Predictions
 from maml.app.schema.meta import MetaConfig
 from maml.app.stored import StoredRun, open_run
+from maml.choices import check_choice
 from maml.data.episodes import check_count
 from maml.data.images import ImageFormat
 from maml.errors import UserError

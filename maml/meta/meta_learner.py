@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from maml.choices import check_choice
 from maml.errors import UserError
 from maml.functional.objective import Loss, Objective, evaluate
 from maml.functional.trees import map_tensors, split_tensors
@@ -21,7 +22,7 @@ from maml.meta.head import find_head, why_not_last
 from maml.meta.inner_loop import InnerLoop, Order, check_steps
 from maml.meta.learnt import Learnt
 from maml.meta.norm_modes import BATCH_NORM_MODES, NormPasses, batch_norms, check_visible
-from maml.meta.recipes import RECIPES, Recipe, check_among
+from maml.meta.recipes import RECIPES, Recipe
 from maml.meta.result import MetaResult
 from maml.meta.task_list import read_batches
 from maml.meta.unroll import backward_through_steps
@@ -52,10 +53,10 @@ class MetaLearner(nn.Module):
     def __init__(self, model: nn.Module, algorithm: str | Recipe = "maml", **settings: Any) -> None:
         super().__init__()
         if not isinstance(algorithm, Recipe):
-            check_among("algorithm", algorithm, tuple(RECIPES))
+            check_choice("algorithm", algorithm, tuple(RECIPES))
             algorithm = RECIPES[algorithm]
         for key in settings:
-            check_among("A setting", key, tuple(field.name for field in fields(Recipe)))
+            check_choice("A setting", key, tuple(field.name for field in fields(Recipe)))
         self.recipe = replace(algorithm, **settings)
         adapting = _adapting(Rebindable(model).model, self.recipe)
         check_visible(model, self.recipe.batch_norm)
@@ -176,7 +177,7 @@ class MetaLearner(nn.Module):
 
     def _passes(self, mode: str | None, *, evaluating: bool) -> NormPasses:
         mode = self.recipe.batch_norm if mode is None else mode
-        check_among("batch_norm", mode, BATCH_NORM_MODES)
+        check_choice("batch_norm", mode, BATCH_NORM_MODES)
         check_visible(self.model, mode)
         has_norms = bool(batch_norms(self.model))
         if mode == "running" and self.recipe.batch_norm != mode and has_norms:

@@ -2,9 +2,9 @@
 
 import math
 from dataclasses import dataclass, replace
-from difflib import get_close_matches
 from numbers import Integral, Real
 
+from maml.choices import check_choice
 from maml.errors import UserError
 from maml.meta.inner_optimizer import InnerOptimizer
 from maml.meta.norm_modes import BATCH_NORM_MODES
@@ -57,7 +57,7 @@ class Recipe:
 
     def __post_init__(self) -> None:
         for key, choices in _CHOICES.items():
-            check_among(key, getattr(self, key), choices)
+            check_choice(key, getattr(self, key), choices)
         for key in ("inner_lr", "proximal", "cg_damping"):
             self._check_number(key, Real, 0)
         for key in ("inner_steps", "test_inner_steps", "cg_steps"):
@@ -112,12 +112,6 @@ class Recipe:
             raise UserError(
                 f"{key} must be a {'whole ' * (kind is Integral)}number of at least {least}, not {value!r}."
             )
-
-
-def check_among(key: str, value: object, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        nearest = "".join(f"Did you mean {name}? " for name in get_close_matches(str(value), choices, n=1))
-        raise UserError(f"{key} cannot be {value!r}. {nearest}The choices are: {', '.join(choices)}.")
 
 
 _MAML = Recipe()

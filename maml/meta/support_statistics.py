@@ -11,20 +11,12 @@ from torch.overrides import TorchFunctionMode
 
 from maml.errors import UserError
 from maml.ops.channelwise import along_channels, other_axes, wide_dtype
+from maml.ops.norm_calls import BATCH_NORM_ARGUMENTS
 from maml.policy import recomputation
 
 _ARGUMENTS = {
     F.batch_norm: ("input", "running_mean", "running_var", "weight", "bias", "training", "momentum", "eps"),
-    torch.batch_norm: (
-        "input",
-        "weight",
-        "bias",
-        "running_mean",
-        "running_var",
-        "training",
-        "momentum",
-        "eps",
-    ),
+    torch.batch_norm: BATCH_NORM_ARGUMENTS,
 }
 
 

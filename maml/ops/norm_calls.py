@@ -24,7 +24,7 @@ from maml.ops.substitution import (
 )
 
 _CLOSED_FORM = "closed-form derivatives"
-_BATCH_NORM_ARGUMENTS = (
+BATCH_NORM_ARGUMENTS = (
     "input",
     "weight",
     "bias",
@@ -92,7 +92,7 @@ def _aten_batch_norm(
 
 def _with_statistics(stock: Any, chooser: Chooser, *args: Any, **kwargs: Any) -> Any:
     """ATen's batch norms that also return statistics. All take (input, weight, bias, ..., momentum, eps)."""
-    values = (*args, *(kwargs[name] for name in _BATCH_NORM_ARGUMENTS if name in kwargs))
+    values = (*args, *(kwargs[name] for name in BATCH_NORM_ARGUMENTS if name in kwargs))
     if "out" in kwargs or len(values) < 6 or any(value is False for value in values):  # False: not training.
         return NotImplemented
     input, weight, bias, *_, momentum, eps = values

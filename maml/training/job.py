@@ -1,5 +1,6 @@
 """All that the loop knows about the thing it trains."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -24,6 +25,13 @@ class Evaluation:
     headline: tuple[str, ...] | None = None
     #: Values whose distribution TensorBoard shows, of a validation.
     histograms: dict[str, Tensor] = field(default_factory=dict)
+
+    def as_test_result(self) -> dict[str, float | int | str | None]:
+        """Its keys in ``result.json``, which has no NaN."""
+        metrics = {
+            f"test/{name}": value if math.isfinite(value) else None for name, value in self.metrics.items()
+        }
+        return {**metrics, **self.conditions}
 
 
 class Job(Protocol):

@@ -108,13 +108,10 @@ class _Run:
         self.job.load_state_dict(load_checkpoint(self.folder.best))
         with seeded(self.device, self.seed, "test"):
             test = self.job.test()
-        metrics = {f"test/{name}": value for name, value in test.metrics.items()}
         result: Result = {
             "step": self.step,
             "best_step": self.best_step,
-            # JSON has no NaN.
-            **{name: value if math.isfinite(value) else None for name, value in metrics.items()},
-            **test.conditions,
+            **test.as_test_result(),
             "train/seconds": self.seconds_in_steps,
         }
         replace_text(self.folder.result, json.dumps(result, indent=2))

@@ -9,6 +9,7 @@ from torch import nn
 
 import maml
 from maml.meta.lookahead import Lookahead
+from tests.support.cube import Cube
 from tests.support.dispatch import Recorder
 from tests.support.meta_oracle import (
     TOLERANCE,
@@ -147,22 +148,6 @@ def assert_like_a_tensor(x):
     assert torch.is_tensor(x)
     assert x.dim() == x.ndim == len(x.shape) == 4
     assert (x.size(1), x.dtype, x.device.type, x.is_meta) == (4, torch.float64, "cpu", False)
-
-
-class Cube(torch.autograd.Function):
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(x):
-        return x**3
-
-    @staticmethod
-    def setup_context(ctx, inputs, output):
-        ctx.save_for_backward(*inputs)
-
-    @staticmethod
-    def backward(ctx, g):
-        return 3 * ctx.saved_tensors[0] ** 2 * g
 
 
 HABITS = {

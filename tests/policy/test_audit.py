@@ -12,28 +12,13 @@ from torch.utils.checkpoint import checkpoint
 import maml
 from maml import Policy, PolicyWarning, UserError
 from tests.support.conv_case import random_tensor
+from tests.support.cube import Cube
 from tests.support.derivatives import assert_near, derivative
 from tests.support.meta_oracle import Wired, mse, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 
 X, Y = random_tensor((3, 2, 4), 0), random_tensor((3, 2, 4), 1)
-
-
-class Cube(torch.autograd.Function):
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(x):
-        return x**3
-
-    @staticmethod
-    def setup_context(ctx, inputs, output):
-        ctx.save_for_backward(*inputs)
-
-    @staticmethod
-    def backward(ctx, g):
-        return 3 * g * ctx.saved_tensors[0] ** 2
 
 
 class OnceCube(Cube):

@@ -9,10 +9,11 @@ import torch
 from torch import nn
 
 from maml import models
-from maml.app.checks import as_path, check_choice, check_range
+from maml.app.checks import as_path, check_range
 from maml.app.schema.optimizer import OPTIMIZERS, AdamConfig, OptimizerConfig
 from maml.app.schema.run import RunConfig, TrainerConfig, Variants
 from maml.app.targets import check_target, instantiate, instantiate_network
+from maml.choices import check_choice
 from maml.data import image_sets
 from maml.data.samples import SampleSet, from_dataset
 from maml.data.toy import DISTRIBUTIONS, load_toy

@@ -4,8 +4,9 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
-from maml.app.checks import as_path, check_choice, check_range
+from maml.app.checks import as_path, check_range
 from maml.app.targets import check_target, instantiate
+from maml.choices import check_choice
 from maml.data.dataset_tasks import tasks_from_dataset
 from maml.data.episodes import TaskSet
 from maml.data.few_shot_sets import load_cifar_fs, load_mini_imagenet

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from maml.app.checks import check_choice, check_range
+from maml.app.checks import check_range
 from maml.app.model_fit import check_fit
 from maml.app.starting_weights import load_starting_weights
 from maml.app.targets import check_target, instantiate_network
+from maml.choices import check_choice
 from maml.data.episodes import TaskSet
 from maml.errors import UserError
 from maml.models import LSTM, MLP, Conv4, ResNet12

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from torch import nn, optim
 
-from maml.app.checks import check_choice, check_range
+from maml.app.checks import check_range
+from maml.choices import check_choice
 from maml.errors import UserError
 from maml.training.updates import SCHEDULES, Rates, Updater
 

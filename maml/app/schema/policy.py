@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from maml.app.checks import check_choice, suggest
+from maml.choices import check_choice, suggest
 from maml.errors import PolicyWarning, UserError
 from maml.policy.pins import Pin
 from maml.policy.plan import UnusablePlan, read

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 
 import torch
 
-from maml.app.checks import check_choice, check_range
+from maml.app.checks import check_range
 from maml.app.schema.optimizer import OptimizerConfig
 from maml.app.schema.policy import PolicyConfig
+from maml.choices import check_choice
 from maml.training.job import Job
 from maml.training.loop import Schedule
 from maml.training.precision import PRECISIONS
