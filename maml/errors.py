@@ -11,3 +11,11 @@ class PolicyWarning(UserWarning):
 
 class KernelError(RuntimeError):
     """No kernel that the policy was allowed to try could run a convolution."""
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal ended a run, which saved itself first. No ``except Exception`` swallows it."""
+
+    def __init__(self, signal: int) -> None:
+        super().__init__(signal)
+        self.signal = signal

@@ -5,7 +5,7 @@ import math
 import shlex
 import time
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -33,6 +33,7 @@ class Schedule:
     log_every: int
     validate_every: int
     checkpoint_every: int
+    skip_limit: int = field(default=10, kw_only=True)
 
     def next_chore(self, step: int) -> int:
         """The first step after ``step`` that a chore follows. Every such step is logged."""

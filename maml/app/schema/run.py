@@ -21,11 +21,13 @@ Variants = dict[str, dict[str, type]]
 class TrainerConfig(Schedule):
     profile: bool
     curvature_every: int = field(default=0, kw_only=True)
+    process_timeout: float = field(default=600.0, kw_only=True)
 
     def __post_init__(self) -> None:
         check_range("trainer", 0, steps=self.steps, curvature_every=self.curvature_every)
         check_range("trainer", 1, log_every=self.log_every, validate_every=self.validate_every)
-        check_range("trainer", 1, checkpoint_every=self.checkpoint_every)
+        check_range("trainer", 1, checkpoint_every=self.checkpoint_every, skip_limit=self.skip_limit)
+        check_range("trainer", 1, process_timeout=self.process_timeout)
 
 
 @dataclass
