@@ -35,11 +35,6 @@ def check_config(config: DictConfig | Mapping[str, Any]) -> RunConfig:
             OmegaConf.create(cast(Any, config)), resolve=True, throw_on_missing=True
         )
         assert isinstance(values, dict)
-        if isinstance(values.get("task"), dict):
-            raise UserError(
-                "A task file must start with the line '# @package _global_'. If it does, a byte-order "
-                "mark hides that line: save the file as plain UTF-8."
-            )
         model = values.get("model")
         if (
             isinstance(model, dict)

@@ -25,13 +25,22 @@ log = logging.getLogger(__name__)
 def read_text(files: Files, name: str) -> str:
     """The file's text, with Unix line ends and composed accents."""
     try:
-        text = _decode(files[name](MAX_TEXT_BYTES), name)
+        data = files[name](MAX_TEXT_BYTES)
+        if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+            raise UserError("it is a workbook or an archive under another name. Save it as CSV.")
     except UserError as error:
         raise UserError(f"{name} cannot be used: {error}") from error
+    return composed(decode_text(data, name))
+
+
+def decode_text(data: bytes, name: str) -> str:
+    """The text of the file `name`, however it was saved, with Unix line ends."""
+    try:
+        text = _decode(data, name)
     except UnicodeError as error:
         raise UserError(f"{name} is not text, or is damaged ({error}). Save it as UTF-8.") from error
     # Files that were joined have a byte-order mark at each seam, and DOS ends a file with Ctrl-Z.
-    return composed(re.sub(r"\r\n?", "\n", text).replace("\ufeff", "").removesuffix("\x1a"))
+    return re.sub(r"\r\n?", "\n", text).replace("\ufeff", "").removesuffix("\x1a")
 
 
 def split_rows(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
@@ -58,14 +67,15 @@ def path_parts(text: str) -> list[str]:
 
 
 def _decode(data: bytes, name: str) -> str:
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise UserError("it is a workbook or an archive under another name. Save it as CSV.")
     for marks, encoding in _MARKS:
         if data.startswith(marks):
             return data.decode(encoding)
     if b"\0" in data:
         if data.count(0) < len(data) / 10:
-            raise UserError("it holds NUL bytes, so it is damaged or not text. Save it again as UTF-8.")
+            raise UserError(
+                f"{name} cannot be used: it holds NUL bytes, so it is damaged or not text. "
+                "Save it again as UTF-8."
+            )
         # UTF-16 without its mark. The zeros are mostly the high halves of ASCII characters.
         return data.decode("utf-16-le" if data[1::2].count(0) >= data[::2].count(0) else "utf-16-be")
     try:

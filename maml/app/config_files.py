@@ -1,0 +1,98 @@
+"""A user's YAML files in a ``--config-dir``, however they were saved."""
+
+import io
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.resources import files
+from pathlib import Path
+from unittest.mock import patch
+
+import yaml
+from hydra._internal.core_plugins import file_config_source
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra.core.plugins import Plugins
+from hydra.plugins.config_source import ConfigResult
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from maml.data.text_files import decode_text
+from maml.errors import UserError
+
+_SUFFIXES = (".yaml", ".yml")
+
+
+@contextmanager
+def tolerant_config_files() -> Iterator[None]:
+    """Within the block, Hydra reads a byte-order mark, UTF-16 and ``.yml``, and an error names the file.
+
+    A launcher's workers compose their own configs. They get Hydra's registry, and so this class too.
+    """
+    Plugins.instance()  # Fills the registry.
+    with patch.dict(SourcesRegistry.instance().types, file=FileConfigSource):
+        yield
+
+
+class FileConfigSource(file_config_source.FileConfigSource):
+    """Hydra lets a source take the place of its own only under the same name."""
+
+    def __init__(self, provider: str, path: str) -> None:
+        super().__init__(provider, path)
+        if provider != "main":
+            self._refuse_hidden_files()
+
+    def is_config(self, config_path: str) -> bool:
+        return self._find(config_path) is not None
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        if (path := self._find(config_path)) is None:
+            return super().load_config(config_path)
+        text = _read(path)
+        stream = io.StringIO(text)
+        stream.name = str(path)  # For YAML's messages.
+        try:
+            header, config = self._get_header_dict(_header(text)), OmegaConf.load(stream)
+        except (yaml.YAMLError, OmegaConfBaseException, OSError, ValueError) as error:
+            raise UserError(f"{path} is not a valid config file: {error}") from error
+        if not isinstance(config, DictConfig):
+            raise UserError(f"{path} must hold lines of the form 'KEY: VALUE', not a list.")
+        if config_path.startswith("task/") and header["package"] is None:
+            raise UserError(f"{path} is a task, so it must start with the line '# @package _global_'.")
+        return ConfigResult(self.provider, self.full_path(), config, header)
+
+    def _find(self, config_path: str) -> Path | None:
+        stem, suffix = os.path.splitext(config_path)
+        names = [f"{stem if suffix in _SUFFIXES else config_path}{ending}" for ending in _SUFFIXES]
+        found = [Path(self.path, name) for name in names if os.path.isfile(Path(self.path, name))]
+        if len(found) > 1:
+            raise UserError(f"{found[0]} and {found[1]} are the same choice. Rename or remove one.")
+        return found[0] if found else None
+
+    def _refuse_hidden_files(self) -> None:
+        """Hydra takes the built-in file of a name, and does not say that it passed over the user's."""
+        for group in files("maml.configs").iterdir():
+            for built_in in group.iterdir() if group.is_dir() and self.is_group(group.name) else ():
+                own = self._find(f"{group.name}/{built_in.name}")
+                if own is not None and _read(own) != built_in.read_text(encoding="utf-8"):
+                    raise UserError(
+                        f"{own} would never be read, because {group.name}={own.stem} is built in. "
+                        "Give the file another name."
+                    )
+
+
+def _read(path: Path) -> str:
+    try:
+        return decode_text(path.read_bytes(), str(path))
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}.") from error
+
+
+def _header(text: str) -> str:
+    """Hydra overlooks a ``# @package`` line that comes after another comment, or after ``---``."""
+    lines = []
+    for line in map(str.strip, text.splitlines()):
+        if line and not line.startswith(("#", "---")):
+            break
+        if line.lstrip("# ").startswith("@package"):
+            lines.append(line)
+    return "\n".join(lines)
