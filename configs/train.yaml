@@ -19,6 +19,8 @@ precision: fp32
 trainer:
   profile: false
   curvature_every: 0
+  skip_limit: 10
+  process_timeout: 600
 optimizer:
   schedule: constant
   warmup_steps: 0
