@@ -1,5 +1,6 @@
 """The ``device`` key, which every command has."""
 
+import os
 import re
 
 import torch
@@ -16,7 +17,31 @@ def choose_device(name: str) -> torch.device:
     if match is None:
         raise UserError(f"device cannot be {name!r}. The choices are: auto, cpu, cuda, cuda:N.")
     index, count = int(match[1] or 0), torch.cuda.device_count()
+    if count and "LOCAL_RANK" in os.environ:
+        index = _own_gpu(match[1], count)
     if index >= count:
         other = "device=cuda:0" if count else "device=cpu"
         raise UserError(f"device={name}, but the number of CUDA devices here is {count}. Use {other}.")
     return torch.device("cuda", index)
+
+
+def _own_gpu(asked: str | None, gpus: int) -> int:
+    """Under torchrun, each process of a machine needs a GPU to itself."""
+    rank, here = os.environ["LOCAL_RANK"], os.environ.get("LOCAL_WORLD_SIZE", "1")
+    if not (rank.isdecimal() and here.isdecimal()):
+        raise UserError(f"LOCAL_RANK and LOCAL_WORLD_SIZE must be whole numbers, not {rank!r} and {here!r}.")
+    # The same on every process, so that all stop and none waits for the others.
+    processes = max(int(here), int(rank) + 1)
+    if processes == 1:
+        return int(asked or 0)
+    if asked is not None:
+        raise UserError(
+            f"device=cuda:{asked} would put {processes} processes on one GPU. Use device=cuda, which gives "
+            "each its own, and choose the GPUs with CUDA_VISIBLE_DEVICES."
+        )
+    if processes > gpus:
+        raise UserError(
+            f"{processes} processes run on this machine, but its number of CUDA devices is {gpus}. "
+            f"Use torchrun --nproc-per-node={gpus}, or device=cpu."
+        )
+    return int(rank)

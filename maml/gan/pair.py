@@ -1,6 +1,6 @@
 """A generator and a critic, with what it takes to call them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -59,11 +59,19 @@ class Pair:
             self.score(self.generate(torch.randn((2, *self.latent), device=device), labels), labels)
 
     def stream_samples(
-        self, labels: Tensor, random: torch.Generator, device: torch.device
+        self,
+        labels: Tensor,
+        random: torch.Generator,
+        device: torch.device,
+        choose: Callable[[int], range] = range,
     ) -> Iterator[Tensor]:
-        """One float32 CPU sample per label, in chunks."""
-        for chunk in labels.split(_CHUNK):
+        """One float32 CPU sample per label, in chunks. Given their number, `choose` names those to make."""
+        chunks = labels.split(_CHUNK)
+        chosen = choose(len(chunks))
+        for index, chunk in enumerate(chunks):
             latents = self.draw_latents(_CHUNK, random)[: len(chunk)]
+            if index not in chosen:
+                continue
             with torch.no_grad():
                 samples = self.generate(latents.to(device), chunk.to(device))
             yield samples.float().cpu().contiguous()

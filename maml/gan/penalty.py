@@ -89,9 +89,24 @@ def gradient_penalty(
     """
     _check_options(critic, kind, args, kwargs, patches, generator)
     samples = _checked_samples(kind, {"real": real, "fake": fake})
+    points = draw_points(kind, samples[0], samples[-1], generator)
+    penalty, norms = penalty_at(critic, points, kind=kind, args=args, kwargs=kwargs, patches=patches)
+    return (penalty, norms) if return_norms else penalty
+
+
+def penalty_at(
+    critic: Callable[..., Tensor],
+    points: Tensor,
+    *,
+    kind: str,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    patches: str = "sum",
+) -> tuple[Tensor, Tensor]:
+    """The penalty and each sample's norm, at points from `draw_points`."""
     differentiable = torch.is_grad_enabled()
     with recording():
-        points = _points(kind, samples, generator).requires_grad_()
+        points.requires_grad_()
         count, copy = len(points), points.clone()  # The critic's first layer may work in place.
         if args or kwargs:
             args, kwargs = recordable(map_tensors(_as_condition, (tuple(args), dict(kwargs or {}))))
@@ -100,36 +115,42 @@ def gradient_penalty(
                 scores = critic(copy, *args, **(kwargs or {}))
             _check_scores(scores, count)
             if watch.layers:
-                warnings.warn(describe_coupling(watch.layers), PolicyWarning, stacklevel=2)
+                warnings.warn(describe_coupling(watch.layers), PolicyWarning, stacklevel=3)
             flat = input_gradient(scores, points, create_graph=differentiable).reshape(count, -1)
         if patches == "mean":
             flat = flat / (scores.numel() // count)
         if kind in ("r1", "r2"):
             # Not the square of the norm, which would lose the curvature at zero.
             penalty = flat.square().sum(dim=1).mean()
-            return (penalty, _sample_norms(flat.detach())) if return_norms else penalty
+            return penalty, _sample_norms(flat.detach())
         norms = _sample_norms(flat)
         excess = (norms - 1).clamp(min=0) if kind == "one_sided" else norms - 1
         penalty = excess.square().mean()
-        return (penalty, norms.detach()) if return_norms else penalty
+        return penalty, norms.detach()
 
 
-def _points(kind: str, samples: list[Tensor], generator: torch.Generator | None) -> Tensor:
-    """Where the gradient is taken, as a new tensor outside any graph."""
-    first, last = samples[0].detach(), samples[-1].detach()
-    if kind in ("r1", "r2"):
-        return recordable(first)
-    # Under autocast the generator's samples are narrower than the real ones.
-    dtype = torch.promote_types(first.dtype, last.dtype)
+def draw_points(
+    kind: str, real: Tensor, fake: Tensor, generator: torch.Generator | None, rows: slice = slice(None)
+) -> Tensor:
+    """Where the gradient is taken, as a new tensor outside any graph.
 
-    def uniform(shape: Sequence[int]) -> Tensor:
-        device = first.device if generator is None else generator.device
-        return torch.rand(shape, dtype=dtype, device=device, generator=generator).to(first.device)
+    These are `rows` of the points for all of `real`, whatever the rows. `fake` holds those rows alone.
+    """
+    with recording():
+        real, fake = real.detach(), fake.detach()
+        if kind in ("r1", "r2"):
+            return recordable(real[rows] if kind == "r1" else fake)  # type: ignore[no-any-return]
+        # Under autocast the generator's samples are narrower than the real ones.
+        dtype = real.dtype if kind == "dragan" else torch.promote_types(real.dtype, fake.dtype)
 
-    share = uniform((len(first),) + (1,) * (first.ndim - 1))
-    if kind == "dragan":
-        return first + share * (0.5 * first.std(correction=0)) * uniform(first.shape)
-    return torch.lerp(last.to(dtype), first.to(dtype), share)
+        def uniform(shape: Sequence[int]) -> Tensor:
+            device = real.device if generator is None else generator.device
+            return torch.rand(shape, dtype=dtype, device=device, generator=generator)[rows].to(real.device)
+
+        share = uniform((len(real),) + (1,) * (real.ndim - 1))
+        if kind == "dragan":
+            return real[rows] + share * (0.5 * real.std(correction=0)) * uniform(real.shape)
+        return torch.lerp(fake.to(dtype), real[rows].to(dtype), share)
 
 
 def _as_condition(tensor: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from maml.data.samples import Sampler, SampleSet
 from maml.functional.phases import phase
 from maml.gan.losses import critic_loss, generator_loss
 from maml.gan.pair import Pair, in_eval_mode
-from maml.gan.penalty import gradient_penalty
+from maml.gan.penalty import draw_points, penalty_at
 from maml.policy.policy import Policy
 from maml.training.copies import copy_module
 from maml.training.gan_landscape import critic_landscape
@@ -21,12 +21,16 @@ from maml.training.gan_scores import score_samples
 from maml.training.job import Evaluation
 from maml.training.landscape import Landscape
 from maml.training.precision import computing_in
+from maml.training.processes import ALONE, Processes, Share
 from maml.training.randomness import stream
+from maml.training.saved_buffers import SavedBuffers
 from maml.training.updates import Updater
 
 _PICTURED_IMAGES = 64
 _PICTURED_POINTS = 1024
 _NORMS_IN_HISTOGRAM = 256
+# Batch norm has no statistics for one sample.
+_SMALLEST_SHARE = 2
 
 
 @dataclass
@@ -58,12 +62,15 @@ class GanJob:
     validation_samples: int
     test_samples: int
     precision: str = "fp32"
+    processes: Processes = ALONE
     averaged: Pair = field(init=False)
 
     unit = "samples"
     divergence_advice = "Lower optimizer.lr, or raise algorithm.penalty_weight."
 
     def __post_init__(self) -> None:
+        self.processes.copy_first(self.pair.generator)
+        self.processes.copy_first(self.pair.critic)
         frozen = copy_module(self.pair.generator).eval().requires_grad_(False)
         self.averaged = replace(self.pair, generator=frozen)
 
@@ -83,13 +90,13 @@ class GanJob:
     def step(self, step: int) -> dict[str, Tensor]:
         random, count = stream(self.seed, "train", step), self.algorithm.critic_steps
         history = [self._update_critic(step, (step - 1) * count + turn, random) for turn in range(count)]
-        loss = self._update_generator(step, random)
+        generator_metrics = self._update_generator(step, random)
         with phase("averaging"):
             self._average(step)
         with phase("logging"):
             names = dict.fromkeys(chain(*history))
             means = {name: torch.stack([m[name] for m in history if name in m]).mean() for name in names}
-        return means | {"generator_loss": loss}
+        return means | generator_metrics
 
     def validate(self) -> Evaluation:
         evaluation = self._evaluate("validation", self.data.validation, self.validation_samples)
@@ -165,52 +172,75 @@ class GanJob:
             yield
 
     def penalty(
-        self, real: Tensor, fake: Tensor, labels: Tensor, random: torch.Generator
+        self, real: Tensor, fake: Tensor, labels: Tensor, random: torch.Generator, rows: slice = slice(None)
     ) -> tuple[Tensor, Tensor]:
+        """On ``rows`` of the batch ``real``. ``fake`` and ``labels`` hold those rows alone."""
         kind, args = self.algorithm.penalty, self.pair.conditions(labels)
-        return gradient_penalty(
-            self.pair.critic,
-            real,
-            fake,
-            kind=kind,
-            args=args,
-            patches="mean",
-            generator=random,
-            return_norms=True,
-        )
+        points = draw_points(kind, real, fake, random, rows)
+        return penalty_at(self.pair.critic, points, kind=kind, args=args, patches="mean")
+
+    @property
+    def _share(self) -> Share:
+        return self.processes.share(self.batch_size, least=_SMALLEST_SHARE)
+
+    def _draw_batch(self, random: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
+        """The whole real batch, which all processes draw alike, and this one's labels and latents."""
+        real, labels, latents = self.draw(self.data.train, self.batch_size, random)
+        return real, labels[self._share.rows], latents[self._share.rows]
 
     def _update_critic(self, step: int, turn: int, random: torch.Generator) -> dict[str, Tensor]:
         pair, algorithm, every = self.pair, self.algorithm, self.algorithm.penalty_every
         # A fake sample has its real partner's class, so that the points between them have one too.
-        real, labels, latents = self.draw(self.data.train, self.batch_size, random)
-        metrics: dict[str, Tensor] = {}
+        (real, labels, latents), rows = self._draw_batch(random), self._share.rows
 
-        def weighted_penalty() -> Tensor:
+        def weighted_penalty() -> tuple[Tensor, dict[str, Tensor]]:
             with phase("penalty"), self._computing():
-                penalty, norms = self.penalty(real, fake, labels, random)
-            metrics.update(penalty=penalty.detach(), input_gradient_norm=norms.mean())
-            return algorithm.penalty_weight * every * penalty
+                penalty, norms = self.penalty(real, fake, labels, random, rows)
+            measured = {"penalty": penalty.detach(), "input_gradient_norm": norms.mean()}
+            return algorithm.penalty_weight * every * penalty, measured
 
+        buffers = self._save_buffers()
         with phase("critic"), self._computing():
             with torch.no_grad():
                 fake = pair.generate(latents, labels)
-            real_scores, fake_scores = pair.score(real, labels), pair.score(fake, labels)
+            real_scores, fake_scores = pair.score(real[rows], labels), pair.score(fake, labels)
             loss = critic_loss(algorithm.loss, real_scores, fake_scores)
-            metrics["wasserstein"] = real_scores.detach().float().mean() - fake_scores.detach().float().mean()
+            distance = real_scores.detach().float().mean() - fake_scores.detach().float().mean()
+        metrics = {"critic_loss": loss.detach(), "wasserstein": distance}
         due = algorithm.penalty_weight > 0 and turn % every == 0
-        total = loss + weighted_penalty() if due and every == 1 else loss
-        norm = _descend(self.critic_updater, total, step)
+        if due and every == 1:
+            term, measured = weighted_penalty()
+            loss, metrics = loss + term, metrics | measured
+        metrics, norm = self._descend(self.critic_updater, step, loss, metrics, buffers)
         if due and every > 1:
-            _descend(self.critic_updater, weighted_penalty(), step)
-        return metrics | {"critic_loss": loss.detach(), "critic_gradient_norm": norm}
+            buffers = self._save_buffers()
+            metrics |= self._descend(self.critic_updater, step, *weighted_penalty(), buffers)[0]
+        # The progress line shows them in this order.
+        adversarial = metrics.pop("critic_loss")
+        return metrics | {"critic_loss": adversarial, "critic_gradient_norm": norm}
 
-    def _update_generator(self, step: int, random: torch.Generator) -> Tensor:
-        _, labels, latents = self.draw(self.data.train, self.batch_size, random)
+    def _update_generator(self, step: int, random: torch.Generator) -> dict[str, Tensor]:
+        _, labels, latents = self._draw_batch(random)
+        buffers = self._save_buffers()
         with phase("generator"), self._computing():
             scores = self.pair.score(self.pair.generate(latents, labels), labels)
             loss = generator_loss(self.algorithm.loss, scores)
-        _descend(self.generator_updater, loss, step)
-        return loss.detach()
+        return self._descend(self.generator_updater, step, loss, {"generator_loss": loss.detach()}, buffers)[
+            0
+        ]
+
+    def _save_buffers(self) -> SavedBuffers:
+        """An update of either network runs both."""
+        return SavedBuffers(self.pair.generator, self.pair.critic)
+
+    def _descend(
+        self, updater: Updater, step: int, loss: Tensor, metrics: dict[str, Tensor], buffers: SavedBuffers
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        updater.clear()
+        with phase("backward"):
+            # Naming the inputs spares the other network's weight gradients.
+            torch.autograd.backward(loss, inputs=updater.parameters)
+        return updater.apply(step, metrics, buffers, self.processes, self._share.weight)
 
     def _average(self, step: int) -> None:
         # A shorter memory at first, or the initial weights would linger.
@@ -231,13 +261,15 @@ class GanJob:
         count = min(count, sampler.size or count)
         held_out, _ = sampler.sample(count, random)
         seen, labels = self.data.train.sample(count, random)
-        fake = self._samples(labels, random)
-        return score_samples(self.data, held_out, seen, fake, self.seed, with_controls=split == "test")
-
-
-def _descend(updater: Updater, loss: Tensor, step: int) -> Tensor:
-    updater.clear()
-    with phase("backward"):
-        # Naming the inputs spares the other network's weight gradients.
-        torch.autograd.backward(loss, inputs=updater.parameters)
-    return updater.apply(step)
+        with self._computing():
+            own = list(self.averaged.stream_samples(labels, random, self.device, self.processes.own))
+        fake = torch.cat(list(chain(*self.processes.gather(own))))
+        return score_samples(
+            self.data,
+            held_out,
+            seen,
+            fake,
+            self.seed,
+            with_controls=split == "test",
+            processes=self.processes,
+        )

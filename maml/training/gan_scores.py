@@ -1,31 +1,39 @@
 """The quality of a generator's samples, as the loop reports it."""
 
+from itertools import chain
+
 from torch import Tensor
 
 from maml.data.samples import SampleSet
 from maml.gan.quality import controls, distances, mode_coverage
 from maml.training.job import Evaluation
+from maml.training.processes import ALONE, Processes
 from maml.training.randomness import stream
 
 _FEWEST_TO_JUDGE = 8
 
 
 def score_samples(
-    data: SampleSet, held_out: Tensor, seen: Tensor, fake: Tensor, seed: int, *, with_controls: bool
+    data: SampleSet,
+    held_out: Tensor,
+    seen: Tensor,
+    fake: Tensor,
+    seed: int,
+    *,
+    with_controls: bool,
+    processes: Processes = ALONE,
 ) -> Evaluation:
     """``seen`` is as much training data as there is ``fake``: what a perfect generator would give."""
-
-    def from_held_out(samples: Tensor) -> dict[str, float]:
-        # The same patches and directions for every set.
-        return distances(held_out, samples, stream(seed, "projections"))
-
-    metrics = from_held_out(fake)
-    metrics["swd_floor"] = from_held_out(seen)["swd"]
+    spoilt = controls(seen, stream(seed, "controls")) if with_controls and len(data.shape) == 3 else {}
+    sets = [fake, seen, *spoilt.values()]
+    # The same patches and directions for every set.
+    own = [
+        distances(held_out, sets[index], stream(seed, "projections")) for index in processes.own(len(sets))
+    ]
+    metrics, *others = chain(*processes.gather(own))
+    metrics |= {f"swd_{name}": other["swd"] for name, other in zip(["floor", *spoilt], others, strict=True)}
     summary = f"sliced Wasserstein distance {metrics['swd']:.4f} (real data {metrics['swd_floor']:.4f}"
-    if with_controls and len(data.shape) == 3:
-        for name, control in controls(seen, stream(seed, "controls")).items():
-            metrics[f"swd_{name}"] = from_held_out(control)["swd"]
-            summary += f", {name} {metrics[f'swd_{name}']:.4f}"
+    summary += "".join(f", {name} {metrics[f'swd_{name}']:.4f}" for name in spoilt)
     if len(held_out) < _FEWEST_TO_JUDGE:
         summary += f"; unreliable with only {len(held_out)} held out"
     summary += ")"

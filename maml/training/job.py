@@ -35,7 +35,11 @@ class Evaluation:
 
 
 class Job(Protocol):
-    """Something to train. It owns its models, optimisers and data, and writes no file."""
+    """Something to train. It owns its models, optimisers and data, and writes no file.
+
+    Of several processes, all call ``step``, ``validate`` and ``test`` together and get the same results.
+    The other methods involve no other process, and every process holds the same state.
+    """
 
     @property
     def policy(self) -> Policy:
@@ -54,12 +58,13 @@ class Job(Protocol):
 
     @property
     def divergence_advice(self) -> str:
-        """What to change when a step's metrics are not finite."""
+        """What to change when steps keep raising ``NonFinite``."""
 
     def step(self, step: int) -> dict[str, Tensor]:
         """Make update number ``step``, counted from 1.
 
-        Returns detached scalars that stay on their device, so that a step never waits for it.
+        Returns detached scalars on their device. Raises ``NonFinite`` instead of making an update whose
+        loss or gradient is not finite; earlier updates of the same step stay.
         Parts wrapped in ``maml.functional.phases.phase(name)`` show by name in a profile.
         """
 

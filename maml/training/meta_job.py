@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -20,7 +21,9 @@ from maml.training.job import Evaluation
 from maml.training.landscape import Landscape
 from maml.training.meta_landscape import task_landscape
 from maml.training.precision import computing_in
+from maml.training.processes import ALONE, Processes
 from maml.training.randomness import stream
+from maml.training.saved_buffers import SavedBuffers
 from maml.training.updates import Updater
 
 # Evaluation draws its tasks this many at a time, which bounds memory. Changing it changes the tasks.
@@ -45,9 +48,13 @@ class MetaJob:
     precision: str = "fp32"
     memory_budget: float | None = None
     tasks_per_batch: int | None = None
+    processes: Processes = ALONE
 
     unit = "tasks"
     divergence_advice = "Lower algorithm.inner_lr or optimizer.lr."
+
+    def __post_init__(self) -> None:
+        self.processes.copy_first(self.learner)
 
     @property
     def model(self) -> nn.Module:
@@ -70,10 +77,13 @@ class MetaJob:
         )
 
     def step(self, step: int) -> dict[str, Tensor]:
+        share = self.processes.share(self.tasks_per_step)
         with phase("sampling"):
+            # Every process draws them all, so that the tasks do not depend on how many there are.
             episodes = self.tasks.train.sample(self.tasks_per_step, stream(self.seed, "train", step))
-            episodes = episodes.to(self.device)
+            episodes = episodes[share.rows].to(self.device)
         self.updater.clear()
+        buffers = SavedBuffers(self.learner)
         with phase("meta-gradient"), computing_in(self.precision, self.device), self.policy:
             result = self.learner.backward(
                 self.loss_fn,
@@ -83,15 +93,15 @@ class MetaJob:
                 tasks_per_batch=self.tasks_per_batch,
                 memory_budget=self.memory_budget,
             )
-        gradient_norm = self.updater.apply(step)
         with phase("logging"):
-            return self._metrics(episodes, result, gradient_norm)
+            metrics = self._metrics(episodes, result)
+        metrics, gradient_norm = self.updater.apply(step, metrics, buffers, self.processes, share.weight)
+        return metrics | {"gradient_norm": gradient_norm}
 
-    def _metrics(self, episodes: Episodes, result: MetaResult, gradient_norm: Tensor) -> dict[str, Tensor]:
+    def _metrics(self, episodes: Episodes, result: MetaResult) -> dict[str, Tensor]:
         metrics = {"loss": result.loss}
         if self.tasks.classification:
             metrics["accuracy"] = _accuracies(result.outputs, episodes.query[1]).mean()
-        metrics["gradient_norm"] = gradient_norm
         for inner_step, loss in enumerate(result.support_losses.mean(dim=1)):
             metrics[f"support_loss_after_{inner_step}"] = loss
         return metrics
@@ -156,16 +166,20 @@ class MetaJob:
 
     def _scores(self, split: str, sampler: TaskSampler, count: int) -> dict[str, Tensor]:
         """Each measure on each task's queries, before and after each inner step: (steps + 1, tasks)."""
-        losses, accuracies = [], []
+        own, parts = self.processes.own(count), []
         for draw, start in enumerate(range(0, count, _TASKS_PER_DRAW)):
-            episodes = sampler.sample(min(_TASKS_PER_DRAW, count - start), stream(self.seed, split, draw))
-            episodes = episodes.to(self.device)
-            result = self._adapt(episodes)
-            losses.append(result.step_losses)
+            size = min(_TASKS_PER_DRAW, count - start)
+            first, last = max(own.start - start, 0), min(own.stop - start, size)
+            if first >= last:
+                continue
+            episodes = sampler.sample(size, stream(self.seed, split, draw))[first:last].to(self.device)
+            result, scores = self._adapt(episodes), {}
             if self.tasks.classification:
-                accuracies.append(_accuracies(torch.stack(result.step_outputs), episodes.query[1]))
-        scores = {"accuracy": accuracies, "loss": losses}
-        return {name: torch.cat(parts, dim=1).cpu().double() for name, parts in scores.items() if parts}
+                scores["accuracy"] = _accuracies(torch.stack(result.step_outputs), episodes.query[1])
+            parts.append(scores | {"loss": result.step_losses})
+        on_cpu = [{name: values.cpu().double() for name, values in part.items()} for part in parts]
+        parts = list(chain(*self.processes.gather(on_cpu)))
+        return {name: torch.cat([part[name] for part in parts], dim=1) for name in parts[0]}
 
     def _evaluate(self, split: str, sampler: TaskSampler, count: int) -> Evaluation:
         metrics = {}

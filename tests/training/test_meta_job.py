@@ -84,11 +84,14 @@ def test_a_step_moves_the_weights_by_this_steps_meta_gradient(device, first_orde
     assert metrics["accuracy"].item() == pytest.approx((outputs.argmax(1) == labels).double().mean().item())
 
 
-def test_a_whole_step_runs_on_the_meta_device():
+def test_a_whole_step_reads_from_its_device_once(monkeypatch):
     """Meta tensors hold no values, so reading one (a synchronisation, on a GPU) would raise."""
+    reads = []
+    monkeypatch.setattr("maml.training.updates._read", lambda parts: reads.append(parts) or [0] * len(parts))
     job = make_job("meta", optimizer=torch.optim.Adam)
     metrics = job.step(1)
 
+    assert len(reads) == 1
     assert all(value.is_meta and value.shape == () for value in metrics.values())
     assert all(job.updater.optimizer.state[weight]["exp_avg"].is_meta for weight in job.model.parameters())
 

@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch import optim
 
+from maml.training.saved_buffers import SavedBuffers
 from maml.training.updates import Rates, Updater
 
 
@@ -33,5 +34,5 @@ def test_warm_up_comes_before_the_decay():
 def test_an_update_clips_and_reports_the_norm_before_that(limits, expected):
     weight = torch.zeros(2, requires_grad=True)
     weight.grad = torch.tensor([3.0, 4.0])
-    assert Updater(optim.SGD([weight], 9.0), Rates(2.0), **limits).apply(1) == 5
+    assert Updater(optim.SGD([weight], 9.0), Rates(2.0), **limits).apply(1, {}, SavedBuffers()) == ({}, 5)
     assert (-weight / 2).tolist() == pytest.approx(expected)

@@ -22,6 +22,7 @@ from maml.gan.losses import LOSSES
 from maml.gan.pair import Pair
 from maml.gan.penalty import KINDS
 from maml.training.gan_job import GanAlgorithm, GanJob
+from maml.training.processes import ALONE, Processes
 from maml.training.randomness import seeded
 
 _NAMED_IMAGES = {
@@ -215,7 +216,7 @@ class GanConfig(RunConfig):
     algorithm: GanAlgorithmConfig
     trainer: GanTrainerConfig
 
-    def build(self, device: torch.device) -> GanJob:
+    def build(self, device: torch.device, processes: Processes = ALONE) -> GanJob:
         with seeded(device, self.seed, "data"):  # A user's Dataset may draw as it is made.
             data = self.data.load()
         with seeded(device, self.seed, "model"):
@@ -234,6 +235,7 @@ class GanConfig(RunConfig):
             validation_samples=self.trainer.validation_samples,
             test_samples=self.trainer.test_samples,
             precision=self.precision,
+            processes=processes,
         )
 
     def _critic_optimizer(self) -> OptimizerConfig:

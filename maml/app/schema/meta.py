@@ -15,6 +15,7 @@ from maml.errors import UserError
 from maml.meta.meta_learner import MetaLearner
 from maml.meta.recipes import RECIPES, Recipe
 from maml.training.meta_job import MetaJob
+from maml.training.processes import ALONE, Processes
 from maml.training.randomness import seeded
 
 
@@ -59,7 +60,7 @@ class MetaConfig(RunConfig):
     algorithm: AlgorithmConfig
     trainer: MetaTrainerConfig
 
-    def build(self, device: torch.device) -> MetaJob:
+    def build(self, device: torch.device, processes: Processes = ALONE) -> MetaJob:
         tasks = self.data.load()
         # Initialised on the CPU, so that a seed gives the same weights on every device.
         with seeded(device, self.seed, "model"):
@@ -80,6 +81,7 @@ class MetaConfig(RunConfig):
             validation_tasks=self.trainer.validation_tasks,
             test_tasks=self.trainer.test_tasks,
             precision=self.precision,
+            processes=processes,
             memory_budget=self.trainer.budget_bytes(),
             tasks_per_batch=self.trainer.tasks_per_batch,
         )
