@@ -12,7 +12,7 @@ from maml.data.samples import SampleSet
 from maml.gan.pair import Pair
 from maml.training.gan_job import GanAlgorithm, GanJob
 from maml.training.randomness import stream
-from maml.training.updates import Rates, Updater
+from maml.training.updates import NonFinite, Rates, Updater
 
 WGAN_GP = GanAlgorithm("wgan_gp", "wasserstein", "two_sided", 10.0, 1, 2, 0.5)
 RATE, BATCH = 0.01, 6
@@ -155,3 +155,18 @@ def test_the_average_moves_a_shared_layer_once_and_follows_extra_state(last):
     torch.testing.assert_close(job.averaged.generator[-2].weight, 0.1 * start + 0.9 * shared.weight)
     if last is Counting:
         assert job.averaged.generator[-1].calls == 3
+
+
+@pytest.mark.parametrize(("failing", "name"), [(1, "penalty"), (2, "generator loss")])
+def test_a_late_failure_keeps_the_steps_earlier_updates_and_nothing_else(failing, name):
+    """A step of three updates: the critic's, a lazy penalty's and the generator's."""
+    job, states = make_job(replace(WGAN_GP, critic_steps=1, penalty_every=2), spectral=True), []
+    job.critic_updater.optimizer.register_step_post_hook(
+        lambda *_: states.append(copy.deepcopy(job.state_dict() | {"data": None}))
+    )
+    job.pair.critic.register_forward_hook(
+        lambda _, __, out: out * (torch.nan if len(states) == failing else 1)
+    )
+    with pytest.raises(NonFinite, match=f"the {name} is nan"):
+        job.step(1)
+    torch.testing.assert_close(job.state_dict() | {"data": None}, states[-1], rtol=0, atol=0)

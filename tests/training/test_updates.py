@@ -1,9 +1,12 @@
+import copy
+import math
+
 import pytest
 import torch
-from torch import optim
+from torch import nn, optim
 
 from maml.training.saved_buffers import SavedBuffers
-from maml.training.updates import Rates, Updater
+from maml.training.updates import NonFinite, Rates, Updater
 
 
 @pytest.mark.parametrize(
@@ -36,3 +39,36 @@ def test_an_update_clips_and_reports_the_norm_before_that(limits, expected):
     weight.grad = torch.tensor([3.0, 4.0])
     assert Updater(optim.SGD([weight], 9.0), Rates(2.0), **limits).apply(1, {}, SavedBuffers()) == ({}, 5)
     assert (-weight / 2).tolist() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("loss", "gradient", "variance", "message"),
+    [
+        (math.inf, 1.0, 1.0, "the loss is inf"),
+        (1.0, math.nan, 1.0, "the gradient's norm is nan"),
+        (1.0, math.inf, 1.0, "the gradient's norm is inf"),  # Which clipping by value would hide.
+        (1.0, 1e30, 1.0, "the gradient's norm is inf"),
+        (1.0, 1.0, math.inf, "a running statistic or other buffer is not finite"),
+    ],
+)
+def test_an_update_that_is_not_finite_leaves_no_trace(loss, gradient, variance, message):
+    norm = nn.BatchNorm1d(2)
+    norm.register_buffer("mask", torch.tensor(-math.inf))
+    norm.register_buffer("grown", torch.zeros(0))
+    norm.register_buffer("late", None)
+    updater = Updater(optim.Adam(norm.parameters()), Rates(0.1), clip_value=1.0)
+    buffers = SavedBuffers(norm)
+    norm(torch.eye(2)).sum().backward()
+    updater.apply(1, {"loss": torch.tensor(1.0)}, buffers)
+    before, mask = copy.deepcopy((norm.state_dict(), updater.optimizer.state_dict())), norm.mask
+
+    buffers = SavedBuffers(norm)
+    norm(3 * torch.eye(2))
+    norm.mask, norm.late = torch.tensor(0.0), torch.ones(1)
+    norm.grown.resize_(3).zero_()
+    norm.running_var[0] = variance
+    norm.weight.grad.fill_(gradient)
+    with pytest.raises(NonFinite, match=f"^{message}$"):
+        updater.apply(2, {"loss": torch.tensor(loss)}, buffers)
+    torch.testing.assert_close((norm.state_dict(), updater.optimizer.state_dict()), before, rtol=0, atol=0)
+    assert norm.mask is mask
