@@ -18,7 +18,7 @@ from maml.data.episodes import Episodes, TaskSampler
 from maml.errors import UserError
 from maml.meta.norm_modes import batch_norms
 from maml.training.job import Evaluation, Job
-from maml.training.loop import Result
+from maml.training.record import Result
 from maml.training.meta_job import MetaJob
 from maml.training.precision import check_precision
 from maml.training.progress import policy_warnings_as_lines
@@ -69,7 +69,7 @@ def main(arguments: Sequence[str]) -> None:
         check_output(options.output, ".json")
     run = open_run(options.run, overrides, checkpoint=options.checkpoint, trust=options.trust)
     check_precision(run.config.precision, device)
-    if note := run.replaced.get("policy.plan"):
+    for note in filter(None, map(run.replaced.get, ("policy.plan", "data.root"))):
         print(note)
     with (
         policy_warnings_as_lines(),

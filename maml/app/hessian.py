@@ -114,7 +114,7 @@ def main(arguments: Sequence[str]) -> None:
     run = open_run(options.run, overrides, checkpoint=options.checkpoint, trust=options.trust)
     _check_kind(options, run)
     report_file, plot_file = _output_files(options.output, run)
-    if note := run.replaced.get("policy.plan"):
+    for note in filter(None, map(run.replaced.get, ("policy.plan", "data.root"))):
         print(note)
     seed, exact = run.config.seed if options.seed is None else options.seed, run.config.deterministic
     with policy_warnings_as_lines(), deterministic_algorithms() if exact else nullcontext():

@@ -1,45 +1,135 @@
 """Start a run, or go on with one."""
 
 import gc
+import io
+import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
 from omegaconf import DictConfig, OmegaConf
 
 from maml.app.config import check_config
+from maml.app.continuation import check_continues, recorded_config, restore
 from maml.app.device import choose_device
-from maml.training.loop import Result, run_job
+from maml.app.schema.meta import MetaConfig
+from maml.app.schema.run import RunConfig
+from maml.app.stored import code_in
+from maml.training.job import Job
+from maml.training.loop import run_job
 from maml.training.precision import check_precision
+from maml.training.processes import Processes, joined
 from maml.training.progress import policy_warnings_as_lines
 from maml.training.randomness import deterministic_algorithms
-from maml.training.run_folder import RunFolder
+from maml.training.record import Origin, Result
+from maml.training.recovery import Recovered, recover
+from maml.training.run_folder import RunFolder, replace_text
 
 
-def train(config: DictConfig | Mapping[str, Any], folder: str | Path) -> Result:
-    """Run the job that ``config`` describes, write it to ``folder``, and return its result."""
+def train(
+    config: DictConfig | Mapping[str, Any],
+    folder: str | Path,
+    *,
+    resume: bool = False,
+    choices: Mapping[str, str] | None = None,
+) -> Result:
+    """Run the job that ``config`` describes, write it to ``folder``, and return its result.
+
+    With ``resume``, a run of this config that ``folder`` holds already goes on. ``choices`` are Hydra's.
+    """
     checked = check_config(config)
     device = choose_device(checked.device)
     check_precision(checked.precision, device)
     resolved = asdict(checked)
-    run = RunFolder(Path(folder))
-    with policy_warnings_as_lines(), deterministic_algorithms() if checked.deterministic else nullcontext():
-        # Built first, so that a mistake leaves the folder free for the next try.
-        with _collector_paused():
-            job = checked.build(device)
-        run.claim(OmegaConf.to_yaml(resolved))
+    origin = Origin(resolved, dict(choices or {}), needs_trust=code_in(resolved) is not None)
+    with ExitStack() as stack:
+        processes = stack.enter_context(joined(device, checked.trainer.process_timeout))
+        if not processes.first:
+            stack.enter_context(redirect_stdout(_Nowhere()))
+        stack.enter_context(policy_warnings_as_lines())
+        if checked.deterministic:
+            stack.enter_context(deterministic_algorithms())
+
+        run = RunFolder(processes.from_first(lambda: Path(folder).expanduser()))
+        found, result = processes.from_first(lambda: _look_into(run, resolved, resume, stack))
+        if result is not None:
+            print(f"{run.path} has finished its {result['step']} steps. A higher trainer.steps lengthens it.")
+            return result
+        saved = found and found.state
+        # Built before anything is written, so that a mistake leaves the folder as it was.
+        job = _build(checked, device, processes, run, saved)
+        processes.from_first(lambda: _take_over(run, resolved, found, stack))
         return run_job(
             job,
             checked.trainer,
             run,
-            config=resolved,
+            origin,
             seed=checked.seed,
             device=device,
+            saved=saved,
+            processes=processes,
             profile=checked.trainer.profile,
             curvature_every=checked.trainer.curvature_every,
         )
+
+
+def _look_into(
+    run: RunFolder, config: dict[str, Any], resume: bool, stack: ExitStack
+) -> tuple[Recovered | None, Result | None]:
+    """What there is to go on from, and its result if nothing is left to do."""
+    if not (resume and run.holds_run()):
+        run.check_unused()
+        return None, None
+    stack.enter_context(run.locked())
+    found = recover(run)
+    changed = check_continues(config, recorded_config(run, found), found, run)
+    if changed or found.damaged or found.file != run.last:
+        return found, None
+    try:
+        result = json.loads(run.result.read_bytes())
+        return found, result if result["step"] == config["trainer"]["steps"] else None
+    except (OSError, ValueError, LookupError, TypeError):  # Testing again writes it.
+        return found, None
+
+
+def _build(
+    config: RunConfig,
+    device: torch.device,
+    processes: Processes,
+    run: RunFolder,
+    saved: dict[str, Any] | None,
+) -> Job:
+    if saved and isinstance(config, MetaConfig):  # The checkpoint's weights replace those of the start.
+        config.model.state_dict = None
+    with _collector_paused():
+        job = config.build(device, processes)
+    if saved:
+        restore(job, config, saved, run)
+    return job
+
+
+def _take_over(run: RunFolder, config: dict[str, Any], found: Recovered | None, stack: ExitStack) -> None:
+    text = OmegaConf.to_yaml(config)
+    if found is None:
+        stack.enter_context(run.locked())
+        return run.claim(text)
+    with run.writing():
+        replace_text(run.config, text.rstrip("\n"))
+        for file in found.damaged:
+            kept = file.replace(file.with_name(f"{file.name}.damaged"))
+            print(f"{file.name} is damaged, and is now {kept}")
+    if found.file is None or found.state is None:
+        print("The run has no checkpoint yet, so it starts again.")
+    else:
+        print(f"Resuming after step {found.state['step']}, from {found.file.name}")
+
+
+class _Nowhere(io.TextIOBase):
+    def write(self, text: str) -> int:
+        return len(text)
 
 
 @contextmanager

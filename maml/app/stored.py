@@ -1,10 +1,10 @@
 """Open a run that was stored, perhaps by someone else. Nothing in it is executed unless it is trusted."""
 
 import os
-import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from maml.app.schema.run import RunConfig
 from maml.app.targets import targets_in
 from maml.choices import check_choice
 from maml.errors import UserError
-from maml.training.checkpoint import load_checkpoint
+from maml.training.checkpoint import DamagedCheckpoint, load_checkpoint
 from maml.training.job import Job
 from maml.training.run_folder import RunFolder
 
@@ -65,18 +65,31 @@ def open_run(
     check_choice("checkpoint", checkpoint, ("best", "last"))
     file = path if path.is_file() else _find_checkpoint(path, checkpoint)
     state = _read(file)
-    if not trust:
-        _check_inert(state["config"], file)
-    # Checked first, which gives an older run the keys that have been added since.
-    stored = check_config(state["config"])
-    unusable = _replace_unusable(stored)
+    stored, replaced = stored_config(state["config"], file, overrides, trust=trust)
     if isinstance(stored, MetaConfig):  # The checkpoint's weights replace those that the run started from.
         stored.model.state_dict = None
     config = _overridden(stored, overrides, state) if overrides else stored
-    given = {argument.lstrip("+").partition("=")[0] for argument in overrides}
-    replaced = {key: sentence for key, sentence in unusable.items() if key not in given}
     folder = file.parent.parent if file.parent.name == "checkpoints" else file.parent
     return StoredRun(RunFolder(folder), config, state, replaced)
+
+
+def stored_config(
+    values: dict[str, Any], file: Path, overrides: Sequence[str], *, trust: bool
+) -> tuple[RunConfig, dict[str, str]]:
+    """The config that ``file`` holds, and what was replaced in it apart from the keys of ``overrides``."""
+    if not trust and (code := code_in(values)):
+        raise UserError(f"Loading {file} would {code}. If you know where the run comes from, add trust=true.")
+    # Checking gives an older run the keys that have been added since.
+    config = check_config(values)
+    given = {argument.lstrip("+").partition("=")[0] for argument in overrides}
+    return config, {key: note for key, note in _replace_unusable(config).items() if key not in given}
+
+
+def code_in(config: Any) -> str | None:
+    """What using ``config`` would execute, if anything."""
+    for key, spec in targets_in(config):
+        return f"import and call {spec['_target_']!r}, for {key}"
+    return next((f"evaluate the interpolation {text!r}" for text in _texts(config) if "${" in text), None)
 
 
 def _overridden(stored: RunConfig, overrides: Sequence[str], state: dict[str, Any]) -> RunConfig:
@@ -97,20 +110,12 @@ def _overridden(stored: RunConfig, overrides: Sequence[str], state: dict[str, An
 
 
 def _read(file: Path) -> dict[str, Any]:
-    problem = (
-        f"{file} is not a checkpoint of a run, or it is damaged. Give the run's folder, or a whole copy."
-    )
     try:
-        state = load_checkpoint(file)
-    except UserError:
-        raise
-    except PermissionError as error:
-        raise UserError(f"Cannot read {file}: {error.strerror}.") from error
-    except (pickle.PickleError, EOFError, OSError, RuntimeError, LookupError, TypeError, ValueError) as error:
-        raise UserError(problem) from error
-    if not isinstance(state.get("config"), dict):
-        raise UserError(problem)
-    return state
+        return load_checkpoint(file)
+    except DamagedCheckpoint as error:
+        others = [str(other) for other in RunFolder(file.parent.parent).checkpoints if other != file]
+        advice = f"Try run={others[0]}" if others else "Give the run's folder, or a whole copy."
+        raise UserError(f"{error} {advice}") from error
 
 
 def _replace_unusable(config: RunConfig) -> dict[str, str]:
@@ -126,6 +131,12 @@ def _replace_unusable(config: RunConfig) -> dict[str, str]:
         if not (os.path.isfile(file) and os.access(file, os.R_OK)):
             replaced["policy.plan"] = f"The run's kernel plan, {plan}, is not here. Going on without it."
             config.policy.plan = None
+    data = getattr(config, "data", None)
+    root = getattr(data, "root", None)
+    # A download would otherwise go to a place that the run's author chose.
+    if data and root and not data.name.endswith("folder") and not os.path.exists(os.path.expanduser(root)):
+        replaced["data.root"] = f"The run's data.root, {root}, is not here. Using the default."
+        data.root = None
     return replaced
 
 
@@ -136,22 +147,21 @@ def _find_checkpoint(path: Path, checkpoint: str) -> Path:
         return wanted
     if other.is_file():
         raise UserError(f"{path} has no {wanted.name} yet. Use checkpoint={other.stem}.")
-    if not path.is_dir():
-        raise UserError(f"There is no run at {path}. Give the folder that training printed at its start.")
-    inside = sorted(found.parents[1] for found in path.glob("*/checkpoints/*.pt"))
-    advice = (
-        f"Did you mean {inside[-1]}?" if inside else "Give the folder that training printed at its start."
-    )
-    raise UserError(f"{path} holds no checkpoint. {advice}")
+    raise UserError(explain_missing_run(path))
 
 
-def _check_inert(config: Any, file: Path) -> None:
-    advice = "If you know where the run comes from, add trust=true."
-    for key, spec in targets_in(config):
-        raise UserError(f"Loading {file} would import and call {spec['_target_']!r}, for {key}. {advice}")
-    for text in _texts(config):
-        if "${" in text:
-            raise UserError(f"Loading {file} would evaluate the interpolation {text!r}. {advice}")
+def explain_missing_run(path: Path) -> str:
+    def runs_in(parent: Path) -> list[str]:
+        return sorted({str(found.parents[1]) for found in parent.glob("*/checkpoints/*.pt")})
+
+    if path.is_dir():
+        problem, nearest = f"{path} holds no checkpoint.", runs_in(path)[-1:]
+    else:
+        names = [Path(run).name for run in runs_in(path.parent)]
+        problem = f"There is no run at {path}."
+        nearest = [str(path.parent / name) for name in get_close_matches(path.name, names, n=1)]
+    advice = "Give the folder that training printed at its start."
+    return f"{problem} {f'Did you mean {nearest[0]}?' if nearest else advice}"
 
 
 def _texts(value: Any) -> Iterator[str]:

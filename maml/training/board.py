@@ -1,50 +1,92 @@
-"""What a run shows in TensorBoard."""
+"""What a run shows in TensorBoard.
 
+Not through ``SummaryWriter``: its thread writes at a time of its own, and a checkpoint has to know how long
+the event files were when it was made, so that resuming can cut off what came after.
+"""
+
+import os
+import time
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor
-from torch.utils.tensorboard import SummaryWriter
+from torch.utils.tensorboard import summary
+
+from maml.training.flat_config import flatten
+
+_PREFIX, _SUFFIX = "events.out.tfevents.", ".maml"
 
 
 class Board:
-    def __init__(self, folder: Path) -> None:
-        self._writer = SummaryWriter(str(folder), flush_secs=10)
+    def __init__(self, folder: Path, step: int = 0, lengths: Mapping[str, int] | None = None) -> None:
+        """Go on after ``step``. ``lengths`` is what ``sync`` returned then."""
+        self._folder = folder
+        earlier = self._files()
+        # TensorBoard reads files in the order of their names, and the clocks of a cluster differ.
+        numbers = [file.name.removeprefix(_PREFIX).removesuffix(_SUFFIX) for file in earlier]
+        number = max([int(time.time()), *(int(text) + 1 for text in numbers if text.isdigit())])
+        for file in earlier:
+            if length := (lengths or {}).get(file.name):
+                os.truncate(file, min(length, file.stat().st_size))
+            else:
+                file.unlink()
+        self._file = (folder / f"{_PREFIX}{number}{_SUFFIX}").open("xb")
+        self._records = RecordWriter(self._file)
+        self._write(0, file_version="brain.Event:2")
+        if earlier:  # For a TensorBoard that has already read what was cut off.
+            self._write(step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def scalars(self, section: str, values: Mapping[str, float], step: int) -> None:
         for name, value in values.items():
-            self._writer.add_scalar(f"{section}/{name}", value, step)
+            self._write(step, summary=summary.scalar(f"{section}/{name}", value))
 
     def histograms(self, section: str, histograms: Mapping[str, Tensor], step: int) -> None:
         for name, values in histograms.items():
             finite = values[values.isfinite()]
             if len(finite):
-                self._writer.add_histogram(f"{section}/{name}", finite, step, bins="sqrt")
+                self._write(step, summary=summary.histogram(f"{section}/{name}", finite, "sqrt"))
 
     def pictures(self, section: str, pictures: Mapping[str, Tensor], step: int) -> None:
         for name, picture in pictures.items():
-            self._writer.add_image(f"{section}/{name}", picture, step)
+            self._write(step, summary=summary.image(f"{section}/{name}", picture, dataformats="CHW"))
 
     def markdown(self, name: str, markdown: str, step: int) -> None:
-        self._writer.add_text(name, markdown, step)
+        self._write(step, summary=summary.text(name, markdown))
 
     def text(self, name: str, text: str, step: int) -> None:
         """Show ``text`` as it is: an indented block is never read as Markdown or HTML."""
         self.markdown(name, "\n".join(f"    {line}" for line in text.splitlines()), step)
 
     def hyperparameters(self, config: Mapping[str, Any], metrics: Mapping[str, float], step: int) -> None:
-        """Fill the HParams tab and log ``metrics``. Call it last: it starts a second event file."""
-        self._writer.flush()
-        self._writer.add_hparams(dict(_flatten(config)), dict(metrics), run_name=".", global_step=step)
+        """Fill the HParams tab, with the scalars that ``metrics`` names as its columns."""
+        for part in summary.hparams(dict(_settings(config)), dict(metrics)):
+            self._write(step, summary=part)
+
+    def flush(self) -> None:
+        self._file.flush()
+
+    def sync(self) -> dict[str, int]:
+        """Put everything on the disk, and return each event file's length."""
+        self.flush()
+        os.fsync(self._file.fileno())
+        return {file.name: file.stat().st_size for file in self._files()}
 
     def close(self) -> None:
-        self._writer.close()
+        with suppress(OSError):  # A flush has reported it.
+            self._file.close()
+
+    def _files(self) -> list[Path]:
+        return [file for file in self._folder.glob(f"{_PREFIX}*{_SUFFIX}") if not file.is_symlink()]
+
+    def _write(self, step: int, **content: Any) -> None:
+        self._records.write(Event(wall_time=time.time(), step=step, **content).SerializeToString())
 
 
-def _flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, bool | float | str]]:
-    for key, value in config.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}.")
-        elif value is not None:
-            yield f"{prefix}{key}", value if isinstance(value, bool | int | float) else str(value)
+def _settings(config: Mapping[str, Any]) -> Iterator[tuple[str, bool | float | str]]:
+    for key, value in flatten(config).items():
+        if value is not None:
+            yield key, value if isinstance(value, bool | int | float) else str(value)

@@ -1,6 +1,12 @@
 """The checkpoint format: one dict of CPU tensors and plain values."""
 
 import copy
+import io
+import os
+import shutil
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +18,82 @@ from maml.errors import UserError
 FORMAT_VERSION = 1
 
 
-def save_checkpoint(path: Path, state: dict[str, Any]) -> None:
-    """Write ``state``. If that fails or is interrupted, the earlier file at ``path`` stays whole."""
-    with atomic_write(path) as file:
-        torch.save({"format_version": FORMAT_VERSION, **_on_cpu(state)}, file)
+class DamagedCheckpoint(UserError):
+    """The file is cut short, changed, or no checkpoint at all."""
+
+
+def save_checkpoint(path: Path, state: dict[str, Any], *, keep_as: Path | None = None) -> None:
+    """Write ``state``. If that fails or is interrupted, the earlier file at ``path`` stays whole.
+
+    Once it has worked, the earlier file is at ``keep_as``.
+    """
+    # Through memory: writing to a full disk itself, PyTorch hides the cause behind a RuntimeError.
+    content, had_checksums = io.BytesIO(), torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(True)
+    try:
+        torch.save({"format_version": FORMAT_VERSION, **_on_cpu(state)}, content)
+    finally:
+        torch.serialization.set_crc32_options(had_checksums)
+    with _keeping(path, keep_as), atomic_write(path) as file:
+        file.write(content.getbuffer())
 
 
 def load_checkpoint(path: Path) -> dict[str, Any]:
     """Read a checkpoint without executing anything in it."""
-    state: dict[str, Any] = torch.load(path, weights_only=True)
+    damaged = DamagedCheckpoint(f"{path} is not a checkpoint of a run, or it is damaged.")
+    try:
+        content = io.BytesIO(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    try:
+        # torch.load looks at no checksum, and would return changed weights.
+        changed = zipfile.ZipFile(content).testzip()
+        content.seek(0)
+        state = None if changed else torch.load(content, map_location="cpu", weights_only=True)
+    except MemoryError:
+        raise
+    except Exception as error:  # Bad bytes make the unpickler raise nearly anything.
+        raise damaged from error
+    if not isinstance(state, dict) or not isinstance(state.get("format_version"), int):
+        raise damaged
     if state["format_version"] > FORMAT_VERSION:
         raise UserError(
             f"{path} has checkpoint format {state['format_version']}, and this version of maml-trainer "
             f"reads up to {FORMAT_VERSION}. Upgrade maml-trainer."
         )
+    if not isinstance(state.get("config"), dict) or not isinstance(state.get("step"), int):
+        raise damaged
     return state
+
+
+def non_finite_entries(value: Any, name: str = "") -> set[str]:
+    """The dotted names of the tensors in a state that hold a NaN or an infinity."""
+    if isinstance(value, torch.Tensor):
+        values = value.to_dense()
+        return set() if not values.is_floating_point() or values.isfinite().all() else {name}
+    if not isinstance(value, dict | list | tuple):
+        return set()
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    return {found for key, item in items for found in non_finite_entries(item, f"{name}.{key}".lstrip("."))}
+
+
+@contextmanager
+def _keeping(path: Path, keep_as: Path | None) -> Iterator[None]:
+    """A second name, not a move, so that ``path`` exists at every moment."""
+    if keep_as is None or not path.exists():
+        yield
+        return
+    spare = keep_as.with_name(f".{keep_as.name}.spare")
+    try:
+        spare.unlink(missing_ok=True)
+        try:
+            os.link(path, spare)
+        except OSError:  # Some file systems have no hard links.
+            shutil.copyfile(path, spare)
+        yield
+        spare.replace(keep_as)
+    finally:
+        spare.unlink(missing_ok=True)
 
 
 def _on_cpu(value: Any) -> Any:

@@ -6,12 +6,11 @@ from statistics import fmean
 import torch
 
 from maml.errors import UserError
-from maml.functional.random_state import ForeignRandomState
 from maml.policy.policy import scratch_copy
-from maml.training.board import Board
 from maml.training.job import Job
 from maml.training.landscape import STABILITY_LIMIT
 from maml.training.randomness import seeded
+from maml.training.record import Record
 from maml.training.spectra import Effort, Spectrum, mean_estimate, measure, stability_numbers
 
 # A curve needs less precision than a report does.
@@ -20,9 +19,9 @@ _EFFORT = Effort(eigenvalues=1, tolerance=1e-2, probes=32)
 
 class CurvatureLog:
     def __init__(
-        self, job: Job, board: Board, say: Callable[[str], None], *, seed: int, device: torch.device
+        self, job: Job, record: Record, say: Callable[[str], None], *, seed: int, device: torch.device
     ) -> None:
-        self._job, self._board, self._say, self._seed, self._device = job, board, say, seed, device
+        self._job, self._record, self._say, self._seed, self._device = job, record, say, seed, device
         # Calls under the job's own policy would bring its tuning forward, and count in its report.
         self._policy = scratch_copy(job.policy)
         self._said: set[str] = set()
@@ -52,20 +51,17 @@ class CurvatureLog:
             values["inner_lr_times_top_eigenvalue"] = fmean(numbers)
             values["inner_lr_times_top_eigenvalue_worst"] = max(numbers)
             self._check_stability(step, numbers)
-        self._board.scalars("curvature", values, step)
+        with self._record.writing():
+            self._record.board.scalars("curvature", values, step)
 
     def _measure(self) -> list[Spectrum]:
-        foreign = ForeignRandomState()
-        try:
-            with seeded(self._device, self._seed, "curvature"), self._policy:
-                landscapes = self._job.landscapes()
-                effort = _EFFORT.shared_among(len(landscapes))
-                return [
-                    measure(landscape, effort, seed=self._seed, index=index)
-                    for index, landscape in enumerate(landscapes)
-                ]
-        finally:
-            foreign.restore()
+        with seeded(self._device, self._seed, "curvature"), self._policy:
+            landscapes = self._job.landscapes()
+            effort = _EFFORT.shared_among(len(landscapes))
+            return [
+                measure(landscape, effort, seed=self._seed, index=index)
+                for index, landscape in enumerate(landscapes)
+            ]
 
     def _check_stability(self, step: int, numbers: list[float]) -> None:
         if above := sum(number > STABILITY_LIMIT for number in numbers):

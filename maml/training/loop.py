@@ -1,11 +1,10 @@
 """The one training loop: step, log, validate, keep checkpoints, then test the best weights."""
 
-import json
 import math
 import shlex
 import time
-from contextlib import closing
-from dataclasses import dataclass, field
+from contextlib import ExitStack, closing
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 import torch
@@ -13,16 +12,17 @@ from torch import Tensor
 
 from maml.errors import UserError
 from maml.functional.phases import phase
-from maml.training.board import Board
-from maml.training.checkpoint import load_checkpoint, save_checkpoint
+from maml.training.checkpoint import load_checkpoint
 from maml.training.curvature_log import CurvatureLog
 from maml.training.job import Evaluation, Job
+from maml.training.processes import ALONE, Processes
 from maml.training.progress import Progress
 from maml.training.randomness import seeded
-from maml.training.run_folder import RunFolder, replace_text
+from maml.training.record import Origin, Record, Result
+from maml.training.run_folder import RunFolder
+from maml.training.signals import Signals
 from maml.training.tracing import EARLIEST_END, Tracer, steps_ending_at
-
-Result = dict[str, float | int | str | None]
+from maml.training.updates import NonFinite
 
 
 @dataclass
@@ -33,6 +33,7 @@ class Schedule:
     log_every: int
     validate_every: int
     checkpoint_every: int
+    #: The run ends when this many steps in a row were not finite.
     skip_limit: int = field(default=10, kw_only=True)
 
     def next_chore(self, step: int) -> int:
@@ -41,104 +42,172 @@ class Schedule:
         return min(self.steps, *((step // every + 1) * every for every in periods))
 
 
+@dataclass
+class _Position:
+    """The loop's own keys of a checkpoint. A checkpoint is written after the chores of its step."""
+
+    step: int = 0
+    validated_step: int | None = None
+    best_step: int | None = None
+    best_score: float = -math.inf
+    seconds_in_steps: float = 0.0
+    skipped_steps: int = 0
+    skipped_in_a_row: int = 0
+
+
 def run_job(
     job: Job,
     schedule: Schedule,
     folder: RunFolder,
+    origin: Origin,
     *,
-    config: dict[str, Any],
     seed: int,
     device: torch.device,
+    saved: dict[str, Any] | None = None,
+    processes: Processes = ALONE,
     profile: bool = False,
     curvature_every: int = 0,
 ) -> Result:
-    """Train ``job`` in a claimed folder and return what ``result.json`` holds.
+    """Train ``job`` in a claimed and locked folder, and return what ``result.json`` holds.
 
-    ``config`` is only recorded, in the checkpoints and in TensorBoard. ``profile`` traces a few steps.
+    ``saved`` is the checkpoint that ``job`` was restored from. ``profile`` traces a few steps.
     ``curvature_every`` is the number of steps between measurements of the curvature, or 0 for none.
     """
-    print(f"{job.description}, on {device}\nWriting to {folder.path}", flush=True)
-    with closing(Board(folder.path)) as board:
-        board.text("config", folder.config.read_text(encoding="utf-8"), 0)
-        board.text("job", job.description, 0)
-        # The trace ends on a logged step, so that it shows logging without adding any.
-        traced = steps_ending_at(schedule.next_chore(EARLIEST_END - 1)) if profile else range(0)
+    at = _Position(**{key.name: saved[key.name] for key in fields(_Position) if saved and key.name in saved})
+
+    def saved_note() -> str:
+        return f"saved step {at.step}. To go on:\n  {origin.resume_command(folder)}"
+
+    with ExitStack() as stack:
+        signals = stack.enter_context(Signals(saved_note))
+        place = f"{device}" if processes.count == 1 else f"{processes.count} {device.type} processes"
+        print(f"{job.description}, on {place}\nWriting to {folder.path}", flush=True)
+        record = stack.enter_context(closing(Record(folder, job, origin, saved))) if processes.first else None
+        traced = range(0)
+        if profile and record:
+            # The trace ends on a logged step, so that it shows logging without adding any.
+            traced = steps_ending_at(schedule.next_chore(at.step + EARLIEST_END - 1), after=at.step)
+            if not traced:
+                print("There is no step to profile, so there will be no trace.", flush=True)
         tracer = Tracer(traced, folder.trace, device)
-        run = _Run(job, schedule, folder, board, config, seed, device, tracer, curvature_every)
-        if profile and not traced:
-            print("There is no step to profile, so there will be no trace.", flush=True)
-        with closing(Progress(schedule.steps, job.unit)) as progress, closing(tracer):
+        run = _Run(job, schedule, record, processes, signals, tracer, seed, device, curvature_every, at)
+        if record and saved:  # So that a longer trainer.steps outlives the next kill.
+            record.checkpoint(asdict(at), is_new=False)
+        with closing(Progress(schedule.steps, job.unit, at.step)) as progress, closing(tracer):
             run.train(progress)
-        return run.test()
+        with signals.released_at_once():
+            job.load_state_dict(processes.from_first(lambda: load_checkpoint(folder.best)))
+            test, result = run.test()
+    _announce(folder, test, at, traced)
+    return result
 
 
 @dataclass
 class _Run:
     job: Job
     schedule: Schedule
-    folder: RunFolder
-    board: Board
-    config: dict[str, Any]
+    record: Record | None
+    processes: Processes
+    signals: Signals
+    tracer: Tracer
     seed: int
     device: torch.device
-    tracer: Tracer
     curvature_every: int
-    step: int = 0
-    best_step: int | None = None
-    best_score: float = -math.inf
-    seconds_in_steps: float = 0.0
+    at: _Position
+    #: Printed after a step's checkpoint, which a closed terminal or pipe then cannot prevent.
+    lines: list[str] = field(default_factory=list)
 
     def train(self, progress: Progress) -> None:
-        schedule = self.schedule
-        curvature = CurvatureLog(self.job, self.board, progress.say, seed=self.seed, device=self.device)
-        while self.step < schedule.steps:
-            self._advance_to(schedule.next_chore(self.step), progress, curvature)
-            self.tracer.after(self.step)
-            if self.step == schedule.steps:
-                break
-            if self.step % schedule.validate_every == 0:
+        schedule, at = self.schedule, self.at
+        curvature = self.record and CurvatureLog(
+            self.job, self.record, self.lines.append, seed=self.seed, device=self.device
+        )
+        while at.step < schedule.steps or at.validated_step != at.step:
+            signal, metrics, rate = self._advance_to(schedule.next_chore(at.step), progress, curvature)
+            self.tracer.after(at.step)
+            is_last = at.step == schedule.steps
+            if is_last or at.step % schedule.validate_every == 0:
                 with phase("validation"):
-                    self._validate(progress)
-            if self.step % schedule.checkpoint_every == 0:
+                    self._validate()
+            if self.record and (is_last or signal or at.step % schedule.checkpoint_every == 0):
                 with phase("checkpoint"):
-                    save_checkpoint(self.folder.last, self._state())
-        self._validate(progress)
-        save_checkpoint(self.folder.last, self._state())
+                    self.record.checkpoint(asdict(at))
+            if signal:
+                # No process ends, and so has its launcher end the others, before the first has saved.
+                self.signals.release(self.processes.largest(signal))
+            if rate:
+                progress.show(at.step, metrics, rate)
+            while self.lines:
+                progress.say(self.lines.pop(0))
 
-    def test(self) -> Result:
-        self.job.load_state_dict(load_checkpoint(self.folder.best))
+    def test(self) -> tuple[Evaluation, Result]:
+        at = self.at
         with seeded(self.device, self.seed, "test"):
             test = self.job.test()
         result: Result = {
-            "step": self.step,
-            "best_step": self.best_step,
+            "step": at.step,
+            "best_step": at.best_step,
             **test.as_test_result(),
-            "train/seconds": self.seconds_in_steps,
+            "validation/score": at.best_score if math.isfinite(at.best_score) else None,
+            "train/seconds": at.seconds_in_steps,
+            "train/skipped_steps": at.skipped_steps,
         }
-        replace_text(self.folder.result, json.dumps(result, indent=2))
-        self._report_kernels()
-        self.board.text("result", test.summary, self.step)
-        headline = {f"test/{name}": test.metrics[name] for name in test.headline or test.metrics}
-        self.board.hyperparameters(self.config, headline, self.step)
-        self._announce(test)
-        return result
+        if self.record:
+            self.record.test(at.step, test, result)
+        return test, result
 
-    def _advance_to(self, last_step: int, progress: Progress, curvature: CurvatureLog) -> None:
-        """Take steps without waiting for the device, then read their mean metrics in one transfer."""
-        started = time.perf_counter()
-        history: list[dict[str, Tensor]] = []
-        while self.step < last_step:
-            self.step += 1
-            self.tracer.before(self.step)
-            with phase(f"step {self.step}"), seeded(self.device, self.seed, "train", self.step):
-                history.append(self.job.step(self.step))
+    def _advance_to(
+        self, last_step: int, progress: Progress, curvature: CurvatureLog | None
+    ) -> tuple[int, dict[str, float], float]:
+        """Take steps and log them. Returns the signal that cut them short or 0, the means and the rate."""
+        at, started, first_step = self.at, time.perf_counter(), self.at.step
+        history, signal = [], 0
+        while at.step < last_step and not signal:
+            at.step += 1
+            self.tracer.before(at.step)
+            history.append(self._step())
             progress.advance()
             # Not a chore, which would cut short the span that the metrics are averaged over.
             every = self.curvature_every
-            if every and (self.step % every == 0 or self.step == self.schedule.steps):
+            if curvature and every and (at.step % every == 0 or at.step == self.schedule.steps):
                 started += self._time_curvature(curvature)
+            signal = self.processes.largest(self.signals.pending)
+        if at.step == first_step:
+            return 0, {}, 0.0
         with phase("logging"):
-            self._log(history, started, progress)
+            metrics = _mean_metrics(history)
+            seconds = time.perf_counter() - started
+            at.seconds_in_steps += seconds
+            rate = len(history) * self.job.units_per_step / seconds
+            if self.record:
+                skips = {"skipped_steps": at.skipped_steps} if at.skipped_steps else {}
+                self.record.training(at.step, {**metrics, f"{self.job.unit}_per_second": rate, **skips})
+        return signal, metrics, rate
+
+    def _step(self) -> dict[str, Tensor]:
+        at, rank = self.at, self.processes.rank
+        purpose = f"train {rank}" if rank else "train"  # Or all processes would share their dropout masks.
+        try:
+            with phase(f"step {at.step}"), seeded(self.device, self.seed, purpose, at.step):
+                metrics = self.job.step(at.step)
+        except NonFinite as cause:
+            self._skip(str(cause))
+            return {}
+        at.skipped_in_a_row = 0
+        return metrics
+
+    def _skip(self, cause: str) -> None:
+        at = self.at
+        at.skipped_steps += 1
+        at.skipped_in_a_row += 1
+        # A short run that skips most of its steps has diverged too.
+        if at.skipped_in_a_row >= min(self.schedule.skip_limit, self.schedule.steps // 2 + 1):
+            raise UserError(
+                f"Training diverged by step {at.step}: {cause}, and {at.skipped_in_a_row} steps in a row "
+                f"were skipped. The weights and checkpoints hold none of them. {self.job.divergence_advice}"
+            )
+        if at.skipped_steps.bit_count() == 1:  # Ever more seldom.
+            self.lines.append(f"step {at.step}: skipped, as {cause} ({at.skipped_steps} so far)")
 
     def _time_curvature(self, curvature: CurvatureLog) -> float:
         """Record it, and return the seconds that this took."""
@@ -146,89 +215,47 @@ class _Run:
             torch.cuda.synchronize(self.device)
         started = time.perf_counter()
         with phase("curvature"):
-            curvature.record(self.step)
+            curvature.record(self.at.step)
         return time.perf_counter() - started
 
-    def _log(self, history: list[dict[str, Tensor]], started: float, progress: Progress) -> None:
-        metrics = _mean_metrics(history)
-        seconds = time.perf_counter() - started
-        self.seconds_in_steps += seconds
-
-        rate = len(history) * self.job.units_per_step / seconds
-        self.board.scalars("train", {**metrics, f"{self.job.unit}_per_second": rate}, self.step)
-        self._count_routes()
-        progress.show(self.step, metrics, rate)
-        for name, value in metrics.items():
-            if not math.isfinite(value):
-                raise UserError(
-                    f"Training diverged by step {self.step}: {name} is {value}. "
-                    f"No checkpoint holds those weights. {self.job.divergence_advice}"
-                )
-
-    def _validate(self, progress: Progress) -> None:
+    def _validate(self) -> None:
+        at = self.at
         with seeded(self.device, self.seed, "validation"):
             validation = self.job.validate()
-            pictures = self.job.pictures()
+            pictures = self.job.pictures() if self.record else {}
         score = -math.inf if math.isnan(validation.score) else validation.score
         # A tie goes to the weights that have trained longer.
-        improved = score >= self.best_score
+        improved = score >= at.best_score
+        at.validated_step = at.step
         if improved:
-            self.best_step, self.best_score = self.step, score
-            save_checkpoint(self.folder.best, self._state())
-        self.board.scalars("validation", validation.metrics, self.step)
-        self.board.histograms("validation", validation.histograms, self.step)
-        self.board.pictures("validation", pictures, self.step)
-        self._report_kernels()
-        progress.say(
-            f"step {self.step}: validation {validation.summary}{', best so far' if improved else ''}"
-        )
+            at.best_step, at.best_score = at.step, score
+        if self.record:
+            self.record.validation(at.step, validation, pictures)
+            if improved:
+                self.record.checkpoint(asdict(at), best=True)
+        self.lines.append(f"step {at.step}: validation {validation.summary}{', best so far' * improved}")
 
-    def _state(self) -> dict[str, Any]:
-        return {
-            **self.job.state_dict(),
-            "step": self.step,
-            "best_step": self.best_step,
-            "best_score": self.best_score,
-            "config": self.config,
-        }
 
-    def _count_routes(self) -> None:
-        report = self.job.policy.report()
-        calls = {f"calls_{route}": count for route, count in report.calls_by_route.items()}
-        self.board.scalars("policy", {**calls, "fallbacks": report.fallbacks}, self.step)
-
-    def _report_kernels(self) -> None:
-        report = self.job.policy.report()
-        replace_text(self.folder.kernel_report, str(report))
-        self.job.policy.save(self.folder.kernel_plan)
-        self.board.markdown("kernels", report.markdown(), self.step)
-
-    def _announce(self, test: Evaluation) -> None:
-        conditions = ", ".join(f"{name}: {value}" for name, value in test.conditions.items())
-        folder = self.folder
-        files = (
-            folder.result,
-            folder.best,
-            folder.last,
-            folder.kernel_report,
-            folder.kernel_plan,
-            folder.config,
-        )
+def _announce(folder: RunFolder, test: Evaluation, at: _Position, traced: range) -> None:
+    conditions = ", ".join(f"{name}: {value}" for name, value in test.conditions.items())
+    files = (folder.result, folder.best, folder.last, folder.kernel_report, folder.kernel_plan, folder.config)
+    if at.skipped_steps:
+        print(f"Skipped {at.skipped_steps} of {at.step} steps, whose loss or gradient was not finite.")
+    print(
+        f"\nTest {test.summary}, with the weights of step {at.best_step}\n"
+        f"  {conditions}\n"
+        f"Files are in {folder.path}\n"
+        f"  {', '.join(file.relative_to(folder.path).as_posix() for file in files)}\n"
+        f"  Curves and pictures: tensorboard --logdir {shlex.quote(str(folder.path))}",
+        flush=True,
+    )
+    if traced:
+        span = f"step {traced[0]}" if len(traced) == 1 else f"steps {traced[0]} to {traced[-1]}"
         print(
-            f"\nTest {test.summary}, with the weights of step {self.best_step}\n"
-            f"  {conditions}\n"
-            f"Files are in {folder.path}\n"
-            f"  {', '.join(file.relative_to(folder.path).as_posix() for file in files)}\n"
-            f"  Curves and pictures: tensorboard --logdir {shlex.quote(str(folder.path))}",
+            f"The profile of {span} is {folder.trace}\n"
+            "  Open it at https://ui.perfetto.dev, or in Chrome at chrome://tracing",
             flush=True,
         )
-        if steps := self.tracer.steps:
-            span = f"step {steps[0]}" if len(steps) == 1 else f"steps {steps[0]} to {steps[-1]}"
-            print(
-                f"The profile of {span} is {folder.trace}\n"
-                "  Open it at https://ui.perfetto.dev, or in Chrome at chrome://tracing",
-                flush=True,
-            )
 
 
 def _mean_metrics(history: list[dict[str, Tensor]]) -> dict[str, float]:
@@ -237,5 +264,7 @@ def _mean_metrics(history: list[dict[str, Tensor]]) -> dict[str, float]:
     for metrics in history:
         for name, value in metrics.items():
             columns.setdefault(name, []).append(value)
+    if not columns:
+        return {}
     means = torch.stack([torch.stack(column).float().mean() for column in columns.values()])
     return dict(zip(columns, means.tolist(), strict=True))

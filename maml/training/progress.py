@@ -16,13 +16,14 @@ _HEADLINE_METRICS = 2
 
 
 class Progress:
-    def __init__(self, steps: int, unit: str) -> None:
-        self._steps = steps
+    def __init__(self, steps: int, unit: str, done: int = 0) -> None:
+        self._steps, self._done_before = steps, done
         self._unit = unit
         self._started = time.monotonic()
         self._next_line = self._started
         self._bar = tqdm(
             total=steps,
+            initial=done,
             file=sys.stdout,
             disable=not sys.stdout.isatty(),
             dynamic_ncols=True,
@@ -42,7 +43,8 @@ class Progress:
             self._bar.set_postfix_str(status, refresh=False)
         elif now >= self._next_line or step == self._steps:
             self._next_line = now + _SECONDS_BETWEEN_LINES
-            left = tqdm.format_interval((now - self._started) / step * (self._steps - step))
+            seconds_per_step = (now - self._started) / (step - self._done_before)
+            left = tqdm.format_interval(seconds_per_step * (self._steps - step))
             self.say(f"step {step}/{self._steps}, {left} left, {status}")
 
     def say(self, line: str) -> None:

@@ -6,9 +6,11 @@ validated, and a checkpoint needs only the seed and the step to fix all that fol
 
 import hashlib
 import os
+import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+import numpy as np
 import torch
 
 _CUBLAS_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
@@ -22,7 +24,7 @@ def stream(seed: int, purpose: str, index: int = 0) -> torch.Generator:
 @contextmanager
 def seeded(device: torch.device, seed: int, purpose: str, index: int = 0) -> Iterator[None]:
     """Seed the global generators, which initialisers and dropout use, and restore them afterwards."""
-    generators = [torch.default_generator]
+    generators, value = [torch.default_generator], _mix(seed, f"global {purpose}", index)
     if device.type == "cuda":
         torch.cuda.init()
         position = torch.cuda.current_device() if device.index is None else device.index
@@ -30,7 +32,12 @@ def seeded(device: torch.device, seed: int, purpose: str, index: int = 0) -> Ite
     with ExitStack() as restore:
         for generator in generators:
             restore.callback(generator.set_state, generator.get_state())
-            generator.manual_seed(_mix(seed, f"global {purpose}", index))
+            generator.manual_seed(value)
+        # A user's model or data set may draw from these, and a resumed run must draw the same.
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state(legacy=False))
+        random.seed(value)
+        np.random.seed(value % 2**32)
         yield
 
 

@@ -1,10 +1,19 @@
-"""Where a run's files are, and how they are replaced."""
+"""Where a run's files are, and who may write them."""
 
+import os
+import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from maml.atomic import atomic_write
 from maml.errors import UserError
+
+_OTHER_FOLDER = "Choose another folder with hydra.run.dir=DIR (in a sweep, hydra.sweep.dir=DIR)."
 
 
 @dataclass(frozen=True)
@@ -39,20 +48,59 @@ class RunFolder:
     def best(self) -> Path:
         return self.path / "checkpoints" / "best.pt"
 
+    @property
+    def previous(self) -> Path:
+        return self.path / "checkpoints" / "previous.pt"
+
+    @property
+    def checkpoints(self) -> list[Path]:
+        """Those that exist."""
+        return [file for file in (self.last, self.best, self.previous) if os.path.exists(file)]
+
+    def holds_run(self) -> bool:
+        return os.path.exists(self.config) or bool(self.checkpoints)
+
+    def check_unused(self) -> None:
+        if self.holds_run():
+            raise UserError(
+                f"{self.path} already holds a run, and a new one would overwrite it. {_OTHER_FOLDER} "
+                f"To go on with that run: maml train resume={shlex.quote(str(self.path))}"
+            )
+
     def claim(self, config_yaml: str) -> None:
-        """Start a run here by writing its config. Refuses a folder that another run has claimed."""
-        advice = "Choose another folder with hydra.run.dir=DIR (in a sweep, hydra.sweep.dir=DIR)."
-        taken = UserError(f"{self.path} already holds a run, and a new one would overwrite it. {advice}")
-        if self.last.exists() or self.best.exists():
-            raise taken
+        """Start a run in the locked folder by writing its config. Refuses a folder that holds one."""
+        self.check_unused()
+        with self.writing():
+            replace_text(self.config, config_yaml.rstrip("\n"))
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other jobs out. The lock ends with its process, so a killed job leaves none behind."""
+        lock = FileLock(self.path / ".lock", blocking=False, thread_local=False)
+        with ExitStack() as stack:
+            with self.writing():
+                self.path.mkdir(parents=True, exist_ok=True)
+                try:
+                    stack.enter_context(lock)
+                except Timeout:
+                    raise UserError(
+                        f"Another job is writing to {self.path}. Stop it, or wait until it ends. If there is "
+                        "none, this file system has kept a killed job's lock: delete .lock in that folder."
+                    ) from None
+                except NotImplementedError:
+                    print(
+                        f"Warning: the file system of {self.path} has no locks. "
+                        "Make sure that no other job resumes this run.",
+                        file=sys.stderr,
+                    )
+            yield
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
         try:
-            self.last.parent.mkdir(parents=True, exist_ok=True)
-            with self.config.open("x", encoding="utf-8") as file:
-                file.write(config_yaml)
+            yield
         except OSError as error:
-            if self.config.exists() and isinstance(error, FileExistsError):
-                raise taken from None
-            raise UserError(f"Cannot write to {self.path}: {error.strerror}. {advice}") from error
+            raise UserError(f"Cannot write to {self.path}: {error.strerror}. {_OTHER_FOLDER}") from error
 
 
 def replace_text(path: Path, text: str) -> None:

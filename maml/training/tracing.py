@@ -13,9 +13,9 @@ _STEPS = 5
 EARLIEST_END = 15
 
 
-def steps_ending_at(last: int) -> range:
-    """The first step of a run is cold, so it is traced only if it is the only one."""
-    return range(max(last - _STEPS + 1, 2 if last > 1 else 1), last + 1)
+def steps_ending_at(last: int, *, after: int = 0) -> range:
+    """The first step, which follows ``after``, is cold, so it is traced only if it is the only one."""
+    return range(max(last - _STEPS + 1, after + (2 if last > after + 1 else 1)), last + 1)
 
 
 class Tracer:

@@ -10,63 +10,10 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from maml.errors import PolicyWarning, UserError
-from maml.policy.policy import Policy
 from maml.training.job import Evaluation
-from maml.training.loop import Schedule, run_job
-from maml.training.run_folder import RunFolder
+from maml.training.updates import NonFinite
+from tests.support.counter import Counter, checkpoint, run, scalars
 from tests.support.refusing import refusing
-
-
-class Counter:
-    """Its one weight is the number of steps taken, and it is at its best at ``peak``."""
-
-    description = "a counter"
-    unit = "beans"
-    units_per_step = 3
-    divergence_advice = "Count slower."
-
-    def __init__(self, peak=4, diverges_at=None):
-        self.policy = Policy()
-        self.weight = torch.zeros(())
-        self.peak, self.diverges_at = peak, diverges_at
-        self.draws = []
-
-    def step(self, step):
-        self.weight = self.weight + (math.nan if step == self.diverges_at else 1)
-        self.draws.append(torch.rand(()).item())
-        return {"loss": self.weight, **({"rare": 10 * self.weight} if step % 3 == 0 else {})}
-
-    def validate(self):
-        torch.rand(5)
-        weight = self.weight.item()
-        return Evaluation({"weight": weight}, -abs(weight - self.peak), f"weight {weight}", {"data": "beans"})
-
-    test = validate
-
-    def pictures(self):
-        return {"bean": torch.zeros(3, 4, 4, dtype=torch.uint8)}
-
-    def state_dict(self):
-        return {"model": {"weight": self.weight}}
-
-    def load_state_dict(self, state):
-        self.weight = state["model"]["weight"]
-
-
-def run(job, path, steps=7, log_every=3, validate_every=2, checkpoint_every=5):
-    folder = RunFolder(path)
-    folder.claim("note: <b>*as typed*</b>\n")
-    schedule = Schedule(steps, log_every, validate_every, checkpoint_every)
-    config = {"trainer": {"steps": steps}, "sizes": [1, 2], "root": None}
-    return run_job(job, schedule, folder, config=config, seed=0, device=torch.device("cpu"))
-
-
-def checkpoint(path, name):
-    return torch.load(path / "checkpoints" / f"{name}.pt", weights_only=True)
-
-
-def scalars(path, tag):
-    return {event.step: event.value for event in EventAccumulator(str(path)).Reload().Scalars(tag)}
 
 
 def test_the_best_weights_are_tested_and_the_last_are_kept(tmp_path):
@@ -149,11 +96,41 @@ def test_a_steps_random_numbers_do_not_depend_on_validation(tmp_path):
 
 
 def test_divergence_stops_the_run_before_it_reaches_a_checkpoint(tmp_path):
-    with pytest.raises(UserError, match=r"diverged by step 4: loss is nan.*Count slower"):
+    with pytest.raises(UserError, match=r"diverged by step 4: model.weight is not finite.*Count slower"):
         run(Counter(diverges_at=4), tmp_path, log_every=100, validate_every=100, checkpoint_every=2)
 
     assert checkpoint(tmp_path, "last")["model"]["weight"] == 2
     assert not (tmp_path / "result.json").exists()
+
+
+def _overflow():
+    raise NonFinite("the loss is inf")
+
+
+def test_steps_that_are_not_finite_are_skipped_and_counted(tmp_path, capsys):
+    job = Counter(peak=9, during=dict.fromkeys((2, 3, 5, 6), _overflow))
+    result = run(job, tmp_path, steps=9, log_every=1, skip_limit=3)
+
+    assert (result["step"], result["train/skipped_steps"], result["test/weight"]) == (9, 4, 5)
+    assert scalars(tmp_path, "train/loss") == {1: 1, 4: 2, 7: 3, 8: 4, 9: 5}
+    assert scalars(tmp_path, "train/skipped_steps")[9] == 4
+    shown = capsys.readouterr().out
+    assert "step 2: skipped, as the loss is inf" in shown
+    assert "Skipped 4 of 9 steps" in shown
+
+
+@pytest.mark.parametrize(("steps", "limit", "last"), [(100, 3, 5), (7, 10, 6)])
+def test_skipped_steps_in_a_row_end_the_run_with_advice(tmp_path, steps, limit, last):
+    job = Counter(during=dict.fromkeys(range(3, 101), _overflow))
+    with pytest.raises(UserError, match=rf"diverged by step {last}: the loss is inf.*Count slower"):
+        run(job, tmp_path, steps=steps, checkpoint_every=2, skip_limit=limit)
+    assert checkpoint(tmp_path, "last")["model"]["weight"] == 2
+
+
+def test_a_mask_that_was_never_finite_is_saved(tmp_path):
+    job = Counter()
+    job.state_dict = lambda: {"model": {"weight": job.weight, "mask": torch.tensor(-math.inf)}}
+    assert run(job, tmp_path)["step"] == 7
 
 
 def test_a_score_that_is_not_a_number_still_ends_in_valid_json(tmp_path):

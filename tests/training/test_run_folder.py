@@ -9,7 +9,7 @@ def test_a_folder_is_claimed_once(tmp_path):
     folder.claim("first")
     with pytest.raises(UserError, match="already holds a run"):
         folder.claim("second")
-    assert folder.config.read_text() == "first"
+    assert folder.config.read_text() == "first\n"
 
 
 def test_checkpoints_without_their_config_are_not_overwritten(tmp_path):
@@ -24,3 +24,14 @@ def test_a_folder_that_cannot_be_made_is_named(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(UserError, match=r"Cannot write to .*file"):
         RunFolder(tmp_path / "file" / "run").claim("")
+
+
+def test_a_locked_folder_refuses_a_second_job_until_the_first_ends(tmp_path):
+    with (
+        RunFolder(tmp_path).locked(),
+        pytest.raises(UserError, match="Another job is writing"),
+        RunFolder(tmp_path).locked(),
+    ):
+        pass
+    with RunFolder(tmp_path).locked():
+        pass

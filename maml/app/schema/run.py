@@ -12,6 +12,7 @@ from maml.choices import check_choice
 from maml.training.job import Job
 from maml.training.loop import Schedule
 from maml.training.precision import PRECISIONS
+from maml.training.processes import ALONE, Processes
 
 # By section, then by the value of its ``name``.
 Variants = dict[str, dict[str, type]]
@@ -45,4 +46,4 @@ class RunConfig(ABC):
         check_choice("precision", self.precision, PRECISIONS)
 
     @abstractmethod
-    def build(self, device: torch.device) -> Job: ...
+    def build(self, device: torch.device, processes: Processes = ALONE) -> Job: ...
