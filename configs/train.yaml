@@ -52,7 +52,19 @@ hydra:
         maml train task=folder data.root=DIR       your own images, a folder per class
         maml train task=gan_toy                    WGAN-GP on 8 Gaussians; needs no download
         maml train task=gan_folder data.root=DIR   WGAN-GP on your own images
+
+      Go on with a run, or make it longer:
+
+        maml train resume=RUN [trainer.steps=N]
+        maml train resume=auto hydra.run.dir=DIR   start in DIR, or go on with what it holds
+
+      Sweep, and end with a table of means over seeds:
+
         maml train -m algorithm=maml,fomaml seed=0,1,2
+        maml train -m seed=0,1,2 hydra/launcher=parallel          side by side; or =slurm
+        maml train -m seed=0,1,2 hydra.sweep.dir=DIR resume=auto  go on with a sweep
+
+      --config-dir DIR adds your own files, such as DIR/task/NAME.yaml, to the groups.
 
       Groups and their choices:
 

@@ -1,5 +1,6 @@
 """Right, fast gradients of gradients for unmodified PyTorch models."""
 
+import importlib as _importlib
 import typing as _typing
 
 from maml.curvature.hessian import ConvergenceWarning, GaussNewton, Hessian
@@ -16,6 +17,8 @@ from maml.policy.pins import Pin
 from maml.policy.policy import Policy
 
 if _typing.TYPE_CHECKING:
+    from maml.app.composing import compose_config
+    from maml.app.runs import train
     from maml.app.trained_run import load_run
 
 __all__ = [
@@ -32,18 +35,20 @@ __all__ = [
     "UserError",
     "adapt",
     "check",
+    "compose_config",
     "gradient_penalty",
     "hvp",
     "load_run",
     "meta_backward",
     "meta_evaluate",
+    "train",
 ]
+
+# They need Hydra and more, which the rest of the library does without.
+_LAZY = {"compose_config": "composing", "load_run": "trained_run", "train": "runs"}
 
 
 def __getattr__(name: str) -> object:
-    # It needs Hydra and Pillow, which the rest of the library does without.
-    if name == "load_run":
-        from maml.app.trained_run import load_run
-
-        return load_run
+    if name in _LAZY:
+        return getattr(_importlib.import_module(f"maml.app.{_LAZY[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

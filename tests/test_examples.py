@@ -30,6 +30,25 @@ def test_the_transformer_learns():
     assert after < 0.6 * before
 
 
+def test_optuna_is_told_the_validation_score(tmp_path):
+    pytest.importorskip("optuna")
+    search = runpy.run_path(str(EXAMPLES / "optuna_search.py"))["main"]
+    small = [
+        "trainer.steps=1",
+        "trainer.tasks_per_step=2",
+        "trainer.validation_tasks=2",
+        "trainer.test_tasks=2",
+    ]
+    search(1, tmp_path, small)
+    study = search(1, tmp_path, small)
+    assert len({trial.params["inner_lr"] for trial in study.trials}) == 2
+    for trial in study.trials:
+        best = torch.load(tmp_path / str(trial.number) / "checkpoints" / "best.pt", weights_only=True)
+        assert trial.value == best["best_score"]
+        assert best["config"]["algorithm"]["inner_lr"] == trial.params["inner_lr"]
+    assert study.best_value == max(trial.value for trial in study.trials)
+
+
 def test_the_resnet_example_takes_a_step(resnet_example):
     before, after = resnet_example["main"](1, held_out_tasks=1)
     assert 0 < after != before

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from maml.choices import suggest
-from maml.errors import UserError
+from maml.errors import Stopped, UserError
 
 # Each is a module of this package with a ``main(arguments)``, imported only when it is called.
 # It may return an exit status.
@@ -38,6 +38,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if not _reader_has_left():
             raise
         return 141
+    except Stopped as stop:  # The run has said how to go on.
+        return 128 + stop.signal
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130

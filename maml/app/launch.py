@@ -1,114 +1,105 @@
-"""Runs a command through Hydra's command line, and turns Hydra's complaints into ``UserError``."""
+"""One run from the command line, as a job of Hydra's, and the folder that a run or a sweep gets."""
 
-import argparse
+import glob
 import os
-import re
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
-from unittest.mock import patch
+from typing import Any, cast
 
-import hydra
-import yaml
+from hydra._internal.callbacks import Callbacks
+from hydra.core.config_loader import ConfigLoader
 from hydra.core.hydra_config import HydraConfig
-from hydra.errors import (
-    ConfigCompositionException,
-    HydraException,
-    MissingConfigException,
-    OverrideParseException,
-)
-from hydra.types import RunMode
-from omegaconf import DictConfig
-from omegaconf.errors import OmegaConfBaseException
+from hydra.core.utils import JobReturn, JobStatus, configure_log, run_job
+from hydra.types import HydraContext, RunMode
+from omegaconf import DictConfig, OmegaConf
 
-from maml.app.config import explain_unknown_key
-from maml.app.overrides import explain_unreadable, quote_path
-from maml.choices import suggest
+from maml.app.composing import explaining_mistakes
+from maml.app.runs import train
 from maml.errors import UserError
+from maml.training.record import Result
 
 
-def launch(command: str, job: Callable[[DictConfig, Path], object], arguments: Sequence[str]) -> None:
-    """Call ``job(config, folder)`` on ``configs/COMMAND.yaml``: once, or per point of a ``-m`` sweep."""
-    faults: list[Exception] = []
-    mistakes: list[UserError] = []
+def launch(loader: ConfigLoader, config: DictConfig, *, resume: bool) -> None:
+    """Run ``config``, which has its ``hydra`` section."""
+    if (launcher := config.hydra.runtime.choices["hydra/launcher"]) != "basic":
+        raise UserError(
+            f"hydra/launcher={launcher} needs -m, even for one job. Without it, it would run here."
+        )
+    with explaining_mistakes():
+        folder, resume = choose_folder(config, "run", config.hydra.overrides.task, resume=resume)
+        config.hydra.mode, config.hydra.run.dir = RunMode.RUN, as_literal(folder)
+        if not is_first_process():  # It is told the folder by the first, and must make none of its own.
+            config.hydra.run.dir, config.hydra.output_subdir = ".", None
+        configure_log(config.hydra.hydra_logging, config.hydra.verbose)
+        callbacks = Callbacks(config)
+        callbacks.on_run_start(config=config, config_name=config.hydra.job.config_name)
+        # It catches what the job raises.
+        returned = run_job(
+            lambda job: train_as_job(job, resume=resume),
+            config,
+            "hydra.run.dir",
+            None,
+            HydraContext(loader, callbacks),
+            configure_logging=is_first_process(),
+        )
+    callbacks.on_run_end(config=config, config_name=config.hydra.job.config_name, job_return=returned)
+    if returned.status == JobStatus.FAILED:
+        raise outcome_of(returned)
 
-    @hydra.main(config_path="pkg://maml.configs", config_name=command, version_base="1.3")
-    def run(config: DictConfig) -> object:
-        try:
-            return _run_one(job, config)
-        except UserError as mistake:  # Raised below, or Hydra would print a line of its own before it.
-            mistakes.append(mistake)
-            return None
-        except Exception as fault:
-            faults.append(fault)
-            raise
 
+def train_as_job(config: DictConfig, *, resume: bool) -> Result:
+    """Train in the folder of the job that Hydra is running."""
+    runtime = HydraConfig.get().runtime
+    folder = Path(runtime.output_dir)
+    choices = {group: name for group, name in runtime.choices.items() if not group.startswith("hydra/")}
     try:
-        with _hydra_command_line(command, arguments):
-            run()
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:
-        if error in faults:  # It needs its traceback.
-            raise
-        raise UserError(_explain(error)) from error
-    if mistakes:
-        raise mistakes[0]
-
-
-def _run_one(job: Callable[[DictConfig, Path], object], config: DictConfig) -> object:
-    hydra_config = HydraConfig.get()
-    folder = Path(hydra_config.runtime.output_dir)
-    in_sweep = hydra_config.mode == RunMode.MULTIRUN
-    if in_sweep:
-        print(f"\nJob {hydra_config.job.num}: {' '.join(hydra_config.overrides.task)}", flush=True)
-    try:
-        return job(config, folder)
-    except Exception as error:
-        if in_sweep:  # The other jobs run, and then only one failure is raised.
-            print(f"Job {hydra_config.job.num} failed: {error}", file=sys.stderr, flush=True)
+        return train(config, folder, resume=resume, choices=choices)
+    except BaseException:
         with suppress(OSError):
             if folder != Path.cwd():
                 folder.rmdir()  # Hydra made it before the config was checked. This removes no file.
         raise
 
 
-@contextmanager
-def _hydra_command_line(command: str, arguments: Sequence[str]) -> Iterator[None]:
-    """``hydra.main`` reads ``sys.argv``, and prints errors in its own way unless the environment says no."""
-    # argparse refuses a flag that stands between two overrides.
-    sweep = [argument for argument in arguments if argument in ("-m", "--multirun")]
-    others = [quote_path(argument, sweep=bool(sweep)) for argument in arguments if argument not in sweep]
-    argv = [f"maml {command}", *sweep, *others]
-    add_argument = argparse.ArgumentParser.add_argument
-
-    def add_with_plain_help(parser: argparse.ArgumentParser, *names: str, **options: Any) -> argparse.Action:
-        if not isinstance(options.get("help"), str | None):
-            options["help"] = repr(options["help"])
-        return add_argument(parser, *names, **options)
-
-    with ExitStack() as stack:
-        stack.enter_context(patch.object(sys, "argv", argv))
-        stack.enter_context(patch.dict(os.environ, HYDRA_FULL_ERROR="1"))
-        if sys.version_info >= (3, 14):  # Its argparse refuses the lazy help text that Hydra 1.3 passes.
-            stack.enter_context(patch.object(argparse.ArgumentParser, "add_argument", add_with_plain_help))
-        yield
+def outcome_of(returned: JobReturn) -> Any:
+    """What a job returned or raised. Hydra's own accessor prints a line and raises."""
+    return returned._return_value
 
 
-def _explain(error: Exception) -> str:
-    message = str(error).strip()
-    if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
-        group, _, name = error.missing_cfg_file.rpartition("/")
-        return f"{group} cannot be {name!r}. {suggest(name, error.options)}"
-    if isinstance(error, ConfigCompositionException) and (
-        unknown := re.match(r"Could not override '(.*?)'", message)
-    ):
-        # Hydra's advice is to add the key with a +, which would only move the typo.
-        return explain_unknown_key(unknown[1])
-    if isinstance(error, OverrideParseException):
-        return explain_unreadable(error.override)
-    if isinstance(error, yaml.YAMLError | UnicodeError):
-        return f"A config file is not valid YAML in UTF-8: {message}"
-    if isinstance(error, OSError) and error.filename:
-        return f"Cannot use {error.filename}: {error.strerror}. Choose another path."
-    return message.split("\n\nConfig search path")[0]
+def choose_folder(
+    config: DictConfig, kind: str, overrides: Sequence[str], *, resume: bool
+) -> tuple[Path, bool]:
+    """``hydra.KIND.dir``, and whether to go on with what it holds."""
+    section = config.hydra[kind]
+    folder = Path(os.path.abspath(os.path.expanduser(section.dir)))
+    requeued = os.environ.get("SLURM_RESTART_COUNT", "0") not in ("", "0")
+    if "${now:" in cast(dict[str, Any], OmegaConf.to_container(section))["dir"]:
+        if job := os.environ.get("SLURM_JOB_ID"):
+            # The time differs after a requeue, and one script may run several commands.
+            mark = f"_slurm{job}-{zlib.crc32(repr(list(overrides)).encode()):08x}"
+            earlier = sorted(folder.parent.glob(f"*{glob.escape(mark)}")) if requeued else []
+            folder = earlier[-1] if earlier else folder.with_name(folder.name + mark)
+        if resume:
+            raise UserError(
+                f"resume=auto needs a folder that is the same each time, so add hydra.{kind}.dir=DIR."
+            )
+    if requeued and folder.exists() and is_first_process():
+        print(f"Slurm has requeued this job, so it goes on in {folder}", flush=True)
+    return folder, resume or requeued
+
+
+def as_literal(path: str | Path) -> str:
+    """So that OmegaConf sees no interpolation in a path that is resolved already."""
+    return str(path).replace("${", "\\${")
+
+
+def is_first_process() -> bool:
+    return process_count() <= 1 or os.environ["RANK"] == "0"
+
+
+def process_count() -> int:
+    """How many processes torchrun has started with this command line."""
+    count = os.environ.get("WORLD_SIZE", "")
+    return int(count) if count.isdecimal() and "RANK" in os.environ else 1

@@ -1,6 +1,4 @@
 import json
-import logging
-import os
 import runpy
 import sys
 from pathlib import Path
@@ -98,28 +96,6 @@ def test_real_omniglot_trains(real_data_root):
     assert 0 < result["test/accuracy"] <= 1
 
 
-def test_sweep_jobs_share_nothing_and_leave_no_global_state():
-    def global_state():
-        flags = torch.are_deterministic_algorithms_enabled(), torch.get_rng_state().tolist()
-        return flags, list(sys.argv), dict(os.environ), list(logging.root.handlers), Path.cwd()
-
-    before = global_state()
-    assert main(["train", *SINUSOID, "deterministic=true", "-m", "seed=1,2"]) == 0
-    assert main(["train", *SINUSOID, "deterministic=true", "seed=2", "hydra.run.dir=alone"]) == 0
-    assert global_state() == before
-
-    (sweep,) = Path("outputs").iterdir()
-    first, second, alone = (last_checkpoint(run)["model"] for run in (sweep / "0", sweep / "1", "alone"))
-    torch.testing.assert_close(second, alone, rtol=0, atol=0)
-    assert not torch.equal(first["head.weight"], second["head.weight"])
-
-
-def test_a_failed_job_does_not_lose_the_rest_of_a_sweep(capsys):
-    assert main(["train", "-m", *SINUSOID, "data.shots=0,1", "hydra.sweep.dir=sweep"]) == 2
-    assert "Job 0 failed: data.shots" in capsys.readouterr().err
-    assert result_of("sweep/1")["step"] == 2
-
-
 def test_a_path_needs_no_quotes_and_a_run_is_never_overwritten(capsys):
     folder = "Zoë's runs (a=1, b)"
     assert main(["train", *SINUSOID, f"hydra.run.dir={folder}"]) == 0
@@ -149,6 +125,13 @@ def test_users_add_their_own_task():
         ("train tsk=omniglot", "Did you mean task?"),
         ("train omniglot", "Write KEY=VALUE"),
         ("train seed=1,2", "--multirun"),
+        ("train resume=auto", "add hydra.run.dir=DIR"),
+        ("train -m seed=0,1 resume=auto", "add hydra.sweep.dir=DIR"),
+        ("train -m seed=0,1 resume=run", "resume=auto hydra.sweep.dir=DIR"),
+        ("train -m algorithm=maml,fomamll", "Did you mean fomaml?"),
+        ("train -m seed=0,1 hydra.sweep.subdir=same", "its own folder"),
+        ("train -m seed=0,1 device=cuda:99", "CUDA devices"),
+        ("train -m hydra.launcher.n_jobs=2", "There is no key hydra.launcher.n_jobs"),
         ("train device=gpu", "auto, cpu, cuda"),
         ("train device=cuda:99", "CUDA devices"),
         ("train data.ways=5000", "5000"),
@@ -169,19 +152,55 @@ def test_a_mistake_gets_a_few_lines_and_leaves_no_run(capsys, arguments, message
     assert not list(Path().glob("outputs/*"))
 
 
-@pytest.mark.parametrize(
-    ("text", "encoding", "message"),
-    [
-        ("# @package _global_\ndefaults: [sinusoid, _self_]\n", "utf-8-sig", "byte-order mark"),
-        ("# @package _global_\ndefaults: [sinusoid, _self_]\n", "utf-16", "not valid YAML in UTF-8"),
-        ("defaults: [\n", "utf-8", "own.yaml"),
-    ],
-)
-def test_a_task_file_that_hydra_cannot_read_is_explained(capsys, text, encoding, message):
+def test_a_task_file_that_is_no_yaml_is_named(capsys):
     Path("task").mkdir()
-    Path("task/own.yaml").write_text(text, encoding=encoding)
+    Path("task/own.yaml").write_text("defaults: [\n")
     assert main(["train", "--config-dir", ".", "task=own"]) == 2
-    assert message in capsys.readouterr().err
+    assert "own.yaml" in capsys.readouterr().err
+
+
+def test_resume_auto_starts_a_run_and_then_goes_on_with_it(capsys):
+    command = ["train", *SINUSOID, "resume=auto", "hydra.run.dir=run"]
+    assert main(command) == 0
+    assert main([*command, "trainer.steps=3"]) == 0
+    assert "Resuming after step 2" in capsys.readouterr().out
+    assert result_of("run")["step"] == 3
+    assert last_checkpoint("run")["choices"]["model"] == "mlp"
+
+
+def test_a_job_that_slurm_requeues_finds_its_own_folder(monkeypatch, capsys):
+    monkeypatch.setenv("SLURM_JOB_ID", "71")
+    with monkeypatch.context() as patch:
+        patch.setattr(MetaJob, "test", lambda job: int("the node fails"))
+        with pytest.raises(ValueError, match="the node fails"):
+            main(["train", *SINUSOID])
+    (first,) = Path("outputs").iterdir()
+
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    assert main(["train", *SINUSOID]) == 0
+    assert "Resuming after step 2" in capsys.readouterr().out
+    assert list(Path("outputs").iterdir()) == [first]
+    assert main(["train", *SINUSOID, "seed=1"]) == 0  # The script's next command.
+    assert len(list(Path("outputs").iterdir())) == 2
+
+
+def test_under_torchrun_only_the_first_process_makes_a_folder(monkeypatch, capsys):
+    seen = []
+    monkeypatch.setattr("maml.app.launch.train", lambda *_, **options: seen.append(list(Path().iterdir())))
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for rank in "10":
+        monkeypatch.setenv("RANK", rank)
+        assert main(["train", "hydra.run.dir=run", "hydra.output_subdir=.hydra"]) == 0
+    assert seen == [[], [Path("run")]]
+    assert main(["train", "-m", "seed=0,1"]) == 2
+    assert "torchrun once for each job" in capsys.readouterr().err
+
+
+def test_a_config_is_shown_and_nothing_is_trained(capsys):
+    assert main(["train", "seed=5", "--cfg", "job", "resume=auto", "data.root=é (1)"]) == 0
+    shown = yaml.safe_load(capsys.readouterr().out)
+    assert (shown["seed"], shown["data"]["root"]) == (5, "é (1)")
+    assert not list(Path().iterdir())
 
 
 def test_a_fault_in_the_code_keeps_its_traceback(monkeypatch):
@@ -198,7 +217,9 @@ def test_every_entry_point_is_the_same_command(monkeypatch, capsys, script, argu
     with pytest.raises(SystemExit) as stop:
         runpy.run_path(str(Path(__file__).parents[2] / script), run_name="__main__")
     assert stop.value.code == 0
-    (tasks,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("task: cifar_fs"))
+    shown = capsys.readouterr().out
+    assert "maml train resume=RUN" in shown
+    (tasks,) = (line for line in shown.splitlines() if line.startswith("task: cifar_fs"))
     assert {"gan_toy", "glyphs", "omniglot", "sinusoid"} <= set(tasks.split(", "))
 
 

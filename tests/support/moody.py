@@ -1,0 +1,42 @@
+"""A user's model that misbehaves on request, in whichever process a sweep's job runs."""
+
+import os
+import signal
+from pathlib import Path
+
+from torch import nn
+
+import maml
+
+
+class Moody(nn.Sequential):
+    """``mood`` is fine, mistake, fault, death, or a signal's name. ``parent:NAME`` signals the parent.
+
+    A signal is sent in mid-training, once in all: the file ``once`` records it.
+    """
+
+    def __init__(self, mood, once):
+        if mood == "mistake":
+            raise maml.UserError("a mistake of the user's")
+        if mood == "fault":
+            raise ZeroDivisionError("a fault of the model's")
+        if mood == "death":
+            os.kill(os.getpid(), signal.SIGKILL)
+        super().__init__(nn.Linear(1, 4), nn.Dropout(0.1), nn.Tanh(), nn.Linear(4, 1))
+        self.mood, self.once, self.calls = mood, Path(once), [0]
+
+    def forward(self, inputs):
+        self.calls[0] += 1
+        target, _, name = self.mood.rpartition(":")
+        if name.startswith("SIG") and self.calls[0] == 8 and not self.once.exists():
+            self.once.touch()
+            if target:  # The parent passes it on.
+                held = signal.getsignal(signal.Signals[name])
+                received = []
+                signal.signal(signal.Signals[name], lambda *arguments: received.append(held(*arguments)))
+                os.kill(os.getppid(), signal.Signals[name])
+                while not received:
+                    os.sched_yield()
+            else:
+                os.kill(os.getpid(), signal.Signals[name])
+        return super().forward(inputs)
