@@ -1,6 +1,7 @@
 """``maml evaluate``."""
 
 import json
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -130,12 +131,14 @@ class _Inverted:
 
 def _result(run: StoredRun, test: Evaluation) -> Result:
     """As in ``result.json``, ``step`` is how far training went and ``best_step`` is the tested weights'."""
-    trained = _own_result(run)
+    trained, score = _own_result(run), run.state.get("best_score", math.nan)
     return {
         "step": trained.get("step", run.state["step"]),
         "best_step": run.state["step"],
         **test.as_test_result(),
+        "validation/score": score if math.isfinite(score) else None,
         "train/seconds": trained.get("train/seconds"),
+        "train/skipped_steps": trained.get("train/skipped_steps", run.state.get("skipped_steps")),
     }
 
 

@@ -58,7 +58,7 @@ def train(
         if result is not None:
             print(f"{run.path} has finished its {result['step']} steps. A higher trainer.steps lengthens it.")
             return result
-        saved = found and found.state
+        saved = found.state if found else None
         # Built before anything is written, so that a mistake leaves the folder as it was.
         job = _build(checked, device, processes, run, saved)
         processes.from_first(lambda: _take_over(run, resolved, found, stack))

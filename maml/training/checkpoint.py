@@ -83,7 +83,7 @@ def _keeping(path: Path, keep_as: Path | None) -> Iterator[None]:
     if keep_as is None or not path.exists():
         yield
         return
-    spare = keep_as.with_name(f".{keep_as.name}.spare")
+    spare = keep_as.with_name(f".{keep_as.name}.part")
     try:
         spare.unlink(missing_ok=True)
         try:

@@ -119,9 +119,11 @@ class _Run:
 
     def train(self, progress: Progress) -> None:
         schedule, at = self.schedule, self.at
-        curvature = self.record and CurvatureLog(
-            self.job, self.record, self.lines.append, seed=self.seed, device=self.device
-        )
+        curvature = None
+        if self.record:
+            curvature = CurvatureLog(
+                self.job, self.record, self.lines.append, seed=self.seed, device=self.device
+            )
         while at.step < schedule.steps or at.validated_step != at.step:
             signal, metrics, rate = self._advance_to(schedule.next_chore(at.step), progress, curvature)
             self.tracer.after(at.step)

@@ -15,6 +15,7 @@ from maml.app.cli import main
 from maml.errors import UserError
 from maml.training import curvature_log, loop
 from tests.support.run_hessians import highest, task_hessians, wgan_gp_hessian
+from tests.support.small_runs import learnt
 
 META = ["trainer.tasks_per_step=2", "trainer.validation_tasks=2", "trainer.test_tasks=2"]
 SINUSOID = ["task=sinusoid", *META, "model.hidden=[6]"]
@@ -46,13 +47,9 @@ def test_the_run_is_the_same_bit_for_bit(task):
         random.seed(0)
         options = ["trainer.steps=3", "trainer.log_every=3", f"trainer.curvature_every={every}"]
         scalars = train(f"run{every}", *task, "deterministic=true", *options)
-        state = torch.load(f"run{every}/checkpoints/last.pt")
-        tensors = {key: value.get("state", value) for key, value in state.items() if isinstance(value, dict)}
-        del tensors["config"]
-        tensors.pop("data", None)
-        runs.append((scalars, tensors))
+        runs.append((scalars, learnt(Path(f"run{every}"))))
     (plain, plain_tensors), (watched, watched_tensors) = runs
-    torch.testing.assert_close(watched_tensors, plain_tensors, rtol=0, atol=0)
+    assert watched_tensors == plain_tensors
     assert list(watched["curvature/top_eigenvalue"]) == [2, 3]
     assert {tag.split("/")[0] for tag in watched.keys() - plain.keys()} == {"curvature"}
     # The training means, and the policy's count of calls.

@@ -10,7 +10,7 @@ import yaml
 from maml import MetaLearner
 from maml.app.checks import read_bytes
 from maml.app.cli import main
-from maml.app.train import train
+from maml.app.runs import train
 from maml.errors import UserError
 
 QUICK = ["trainer.steps=2", "trainer.tasks_per_step=4", "trainer.validation_tasks=2", "trainer.test_tasks=4"]
