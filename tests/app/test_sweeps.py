@@ -1,6 +1,7 @@
 import csv
 import json
 import logging
+import multiprocessing
 import os
 import shutil
 import signal
@@ -21,6 +22,7 @@ from tensorboard.plugins.hparams import metadata
 import maml
 from maml.app.cli import main
 from maml.training.run_folder import RunFolder
+from tests.support import victim
 from tests.support.small_runs import GAN, learnt
 
 ROOT = Path(__file__).parents[2]
@@ -162,10 +164,13 @@ def test_a_job_keeps_its_number_when_others_are_not_launched():
     assert OmegaConf.load(FOLDER / "1" / "config.yaml").seed == 1
 
 
-def test_joblibs_workers_save_on_a_signal_and_outlast_a_fault_and_a_death(capsys):
+def test_joblibs_workers_save_on_a_signal_and_outlast_a_fault_and_a_death(monkeypatch, capsys):
     pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
     from joblib.externals.loky import get_reusable_executor
 
+    # Each death costs new workers. These are forked from a server that has done the imports.
+    multiprocessing.set_forkserver_preload(victim._PRELOADED)
+    monkeypatch.setattr("joblib.externals.loky.backend.context._DEFAULT_START_METHOD", "forkserver")
     command = [*SWEEP, *OWN, "hydra/launcher=parallel"]
     try:
         assert main([*command, "model.mood=parent:SIGTERM"]) == 128 + signal.SIGTERM

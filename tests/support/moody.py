@@ -1,5 +1,6 @@
 """A user's model that misbehaves on request, in whichever process a sweep's job runs."""
 
+import multiprocessing
 import os
 import signal
 from pathlib import Path
@@ -34,7 +35,7 @@ class Moody(nn.Sequential):
                 held = signal.getsignal(signal.Signals[name])
                 received = []
                 signal.signal(signal.Signals[name], lambda *arguments: received.append(held(*arguments)))
-                os.kill(os.getppid(), signal.Signals[name])
+                os.kill(multiprocessing.parent_process().pid, signal.Signals[name])
                 while not received:
                     os.sched_yield()
             else:
