@@ -96,7 +96,9 @@ class MetaJob:
         with phase("logging"):
             metrics = self._metrics(episodes, result)
         metrics, gradient_norm = self.updater.apply(step, metrics, buffers, self.processes, share.weight)
-        return metrics | {"gradient_norm": gradient_norm}
+        # The progress line shows the first two.
+        leading = {name: metrics[name] for name in ("loss", "accuracy") if name in metrics}
+        return leading | {"gradient_norm": gradient_norm} | metrics
 
     def _metrics(self, episodes: Episodes, result: MetaResult) -> dict[str, Tensor]:
         metrics = {"loss": result.loss}

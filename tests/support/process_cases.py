@@ -269,7 +269,7 @@ def join_with_gpus():
     with (
         mock.patch("torch.cuda.device") as current,
         mock.patch.multiple(dist, new_group=stand_in, all_reduce=note, is_nccl_available=lambda: True),
-        mock.patch.object(dist.ProcessGroup, "abort", lambda _: events.append("abort")),
+        mock.patch.object(dist.ProcessGroup, "abort", side_effect=lambda: events.append("abort")),
     ):
         with joined(device, PATIENCE) as processes:
             meta_job(processes).step(1)
@@ -277,3 +277,14 @@ def join_with_gpus():
         with pytest.raises(KeyError), joined(device, PATIENCE) as processes:
             raise KeyError(processes.gather(0))
     return events, current.call_args.args[0].index, dist.is_initialized()
+
+
+def step_until_signalled(number, timeout):
+    """The second process sends itself the signal before a step. Returns what the first then says."""
+    with joined(CPU, timeout) as processes:
+        job = meta_job(processes)
+        if not processes.first:
+            os.kill(os.getpid(), number)
+        with pytest.raises(UserError) as error:
+            job.step(1)
+    return str(error.value)

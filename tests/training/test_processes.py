@@ -1,5 +1,7 @@
 """Two real processes against one. One process is checked against stock PyTorch in the jobs' own tests."""
 
+import os
+import signal
 from dataclasses import replace
 from unittest import mock
 
@@ -129,6 +131,22 @@ def test_on_gpus_only_the_update_goes_through_nccl(peer):
     made = ("nccl", cases.PATIENCE, True)
     events = [made, "device", "host", made, "abort"]
     assert peer.both(cases.join_with_gpus) == ((events, 0, False), (events, 1, False))
+
+
+@pytest.mark.parametrize(("number", "timeout"), [(signal.SIGKILL, 3600), (signal.SIGSTOP, 4)])
+def test_a_dead_or_frozen_process_is_a_plain_error(number, timeout):
+    with agent_store() as environment:
+        peer = Peer(environment)
+        try:
+            peer.joined(cases.talk)  # Warm, so that it joins in time.
+            peer.start(cases.step_until_signalled, number, timeout)
+            message = as_rank(0, environment, cases.step_until_signalled, number, timeout)
+        finally:
+            if number == signal.SIGSTOP:
+                os.kill(peer.pid, signal.SIGKILL)
+            peer.close()
+    assert message.startswith("Process 0 of 2 lost contact")
+    assert not dist.is_initialized()
 
 
 @pytest.mark.parametrize("rank", [0, 1])
