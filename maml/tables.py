@@ -1,6 +1,10 @@
-"""Aligned text tables. Written here so that the library needs nothing but torch."""
+"""Aligned text tables, and cells of CSV files. Written here so that the library needs nothing but torch."""
 
+import re
 from collections.abc import Sequence
+
+# Apostrophes before the sign count too, so that the one we add can always be told from the user's own.
+_FORMULA = re.compile(r"'*(?:[\t\r\n]|\s*[=+\-@])")
 
 
 def text_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -11,6 +15,11 @@ def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     first, *others = _aligned(header, rows)
     rule = ["-" * len(cell) for cell in first]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (first, rule, *others))
+
+
+def csv_text(value: object) -> str:
+    text = str(value)
+    return f"'{text}" if _FORMULA.match(text) else text
 
 
 def _aligned(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[list[str]]:

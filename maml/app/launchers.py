@@ -29,7 +29,7 @@ from maml.app.launch import outcome_of, train_as_job
 from maml.app.sweep_jobs import JobFailed, SweepJob
 from maml.errors import Stopped, UserError
 from maml.training.record import Result
-from maml.training.signals import _NAMES as SIGNAL_NAMES
+from maml.training.signals import SIGNAL_NAMES
 
 _STOPPING = [getattr(signal, name) for name in SIGNAL_NAMES if hasattr(signal, name)]
 

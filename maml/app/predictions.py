@@ -3,7 +3,6 @@
 import codecs
 import csv
 import os
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,9 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from maml.atomic import atomic_write
-
-# Apostrophes before the sign count too, so that the one we add can always be told from the user's own.
-_FORMULA = re.compile(r"'*(?:[\t\r\n]|\s*[=+\-@])")
+from maml.tables import csv_text
 
 
 @dataclass(frozen=True)
@@ -46,9 +43,4 @@ class Predictions:
             # A file's name need not be valid Unicode.
             writer = csv.writer(codecs.getwriter("utf-8")(file, "backslashreplace"))
             writer.writerow(("path", "label", "probability"))
-            writer.writerows((_as_text(name), _as_text(label), f"{share:.6f}") for name, label, share in rows)
-
-
-def _as_text(value: object) -> str:
-    text = str(value)
-    return f"'{text}" if _FORMULA.match(text) else text
+            writer.writerows((csv_text(name), csv_text(label), f"{share:.6f}") for name, label, share in rows)

@@ -9,10 +9,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from maml.app.predictions import _as_text
 from maml.app.sweep_jobs import JobFailed, SweepJob, describe, varied_keys
 from maml.atomic import atomic_write
-from maml.tables import text_table
+from maml.tables import csv_text, text_table
 from maml.training.record import Result
 
 # A setting is shown by the first of these that it has, times the factor, to so many places.
@@ -122,5 +121,5 @@ def _write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object
     with atomic_write(path) as file:
         writer = csv.writer(codecs.getwriter("utf-8")(file, "backslashreplace"))
         writer.writerows(
-            [_as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in (header, *rows)
+            [csv_text(cell) if isinstance(cell, str) else cell for cell in row] for row in (header, *rows)
         )

@@ -6,7 +6,7 @@ the event files were when it was made, so that resuming can cut off what came af
 
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -61,9 +61,9 @@ class Board:
         """Show ``text`` as it is: an indented block is never read as Markdown or HTML."""
         self.markdown(name, "\n".join(f"    {line}" for line in text.splitlines()), step)
 
-    def hyperparameters(self, config: Mapping[str, Any], metrics: Mapping[str, float], step: int) -> None:
-        """Fill the HParams tab, with the scalars that ``metrics`` names as its columns."""
-        for part in summary.hparams(dict(_settings(config)), dict(metrics)):
+    def hyperparameters(self, config: Mapping[str, Any], tags: Sequence[str], step: int) -> None:
+        """Fill the HParams tab, with the scalars of ``tags`` as its metrics."""
+        for part in summary.hparams(dict(_settings(config)), dict.fromkeys(tags, 0)):
             self._write(step, summary=part)
 
     def flush(self) -> None:
@@ -88,5 +88,5 @@ class Board:
 
 def _settings(config: Mapping[str, Any]) -> Iterator[tuple[str, bool | float | str]]:
     for key, value in flatten(config).items():
-        if value is not None:
-            yield key, value if isinstance(value, bool | int | float) else str(value)
+        # A sweep's columns are those of one of its runs, so a null needs one too.
+        yield key, value if isinstance(value, bool | int | float) else "null" if value is None else str(value)

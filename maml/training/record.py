@@ -98,7 +98,10 @@ class Record:
         with self.writing():
             self._kernels(self._job.policy)
             self.board.text("result", test.summary, step)
-            self.board.hyperparameters(self._origin.config, {f"test/{name}": 0 for name in headline}, step)
+            tags = [*(f"test/{name}" for name in headline), "validation/score"]
+            self.board.hyperparameters(self._origin.config, tags, step)
+            if isinstance(score := result["validation/score"], float):
+                self.board.scalars("validation", {"score": score}, step)
             self.board.scalars("test", headline, step)
             self.board.sync()
             # Last, because it marks the run as finished.

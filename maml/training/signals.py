@@ -12,7 +12,7 @@ from typing import Any, Self
 from maml.errors import Stopped
 
 # Slurm sends SIGTERM when it pre-empts a job, and the usual choices for its --signal are USR1 and USR2.
-_NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP")
+SIGNAL_NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP")
 # A launcher may pass on the same Ctrl-C that the terminal has sent.
 _SECONDS_OF_ONE_PRESS = 1.0
 
@@ -29,7 +29,7 @@ class Signals:
     def __enter__(self) -> Self:
         # Python gives signals to its main thread alone.
         if threading.current_thread() is threading.main_thread():
-            for number in (getattr(signal, name) for name in _NAMES if hasattr(signal, name)):
+            for number in (getattr(signal, name) for name in SIGNAL_NAMES if hasattr(signal, name)):
                 # An ignored signal stays ignored (nohup). None is a handler that could not be put back.
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
                     self._handlers[number] = signal.signal(number, self._receive)

@@ -169,7 +169,7 @@ def test_joblibs_workers_save_on_a_signal_and_outlast_a_fault_and_a_death(monkey
     from joblib.externals.loky import get_reusable_executor
 
     # Each death costs new workers. These are forked from a server that has done the imports.
-    multiprocessing.set_forkserver_preload(victim._PRELOADED)
+    multiprocessing.set_forkserver_preload(victim.PRELOADED)
     monkeypatch.setattr("joblib.externals.loky.backend.context._DEFAULT_START_METHOD", "forkserver")
     command = [*SWEEP, *OWN, "hydra/launcher=parallel"]
     try:

@@ -10,14 +10,14 @@ from contextlib import contextmanager
 import torch
 
 _FORKS = multiprocessing.get_context("forkserver")
-_PRELOADED = ["maml.app.train", "maml.app.resume", "maml.training.pictures", "torch._dynamo"]
+PRELOADED = ["maml.app.train", "maml.app.resume", "maml.training.pictures", "torch._dynamo"]
 _CHANGES = {"os.rename", "os.link", "os.remove", "os.truncate", "os.mkdir"}
 
 
 @contextmanager
 def started(function, *arguments, log, killed_at=None, largest_file=None):
     """``killed_at`` is (folder, n): the process gets SIGKILL just before its nth change to that folder."""
-    _FORKS.set_forkserver_preload(_PRELOADED)
+    _FORKS.set_forkserver_preload(PRELOADED)
     setting = (dict(os.environ), torch.get_num_threads(), str(log), killed_at, largest_file)
     process = _FORKS.Process(target=_main, args=(function, arguments, *setting))
     process.start()
