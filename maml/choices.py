@@ -8,8 +8,17 @@ from maml.errors import UserError
 
 def suggest(wrong: str, choices: Collection[str]) -> str:
     """A sentence or two with the nearest choice, and all of them."""
-    nearest = "".join(f"Did you mean {name}? " for name in difflib.get_close_matches(wrong, choices, n=1))
-    return f"{nearest}The choices are: {', '.join(choices)}."
+    return f"{did_you_mean(wrong, choices)} The choices are: {', '.join(choices)}.".lstrip()
+
+
+def did_you_mean(wrong: str, choices: Collection[str]) -> str:
+    """A question with the choice that is spelt most alike, or that starts so. Empty if there is none."""
+    folded = {choice.casefold(): choice for choice in choices}
+    wrong = wrong.casefold()
+    nearest = difflib.get_close_matches(wrong, folded, n=1) or [
+        name for name in folded if wrong and name.startswith(wrong)
+    ]
+    return f"Did you mean {folded[nearest[0]]}?" if nearest else ""
 
 
 def check_choice(key: str, value: object, choices: Collection[str]) -> None:

@@ -1,6 +1,7 @@
 """Decoded data, kept in the user's cache folder."""
 
 import contextlib
+import glob
 import hashlib
 import logging
 import math
@@ -23,6 +24,8 @@ Arrays = dict[str, np.ndarray]
 
 # Past this size, reading a whole file to test its checksum would defeat mapping it.
 CHECKED_BYTES = 500_000_000
+# A job that holds a lock may be suspended, or on a machine that has died.
+LOCK_SECONDS = 900.0
 
 log = logging.getLogger(__name__)
 
@@ -44,10 +47,10 @@ def cached(name: str, fingerprint: str, decode: Callable[[], Arrays]) -> Arrays:
     path = cache_folder() / "decoded" / f"{name}.npz"
     if (arrays := _read(path, fingerprint)) is not None:
         return arrays
-    with _locked(path):
+    with filling(path):
         if (arrays := _read(path, fingerprint)) is not None:
             return arrays
-        if path.is_file():
+        if os.path.isfile(path):
             log.info("The cache %s is damaged or out of date, so it will be rebuilt.", path)
         arrays = decode()
         # A damaged zip index can hide an array without failing a checksum, hence the count.
@@ -55,8 +58,10 @@ def cached(name: str, fingerprint: str, decode: Callable[[], Arrays]) -> Arrays:
         try:
             with atomic_write(path) as file:
                 np.savez(file, **contents)  # type: ignore[arg-type]
+            remove_partial_files(path)
         except OSError as error:
-            _warn_unwritten(path, error)
+            if _read(path, fingerprint) is None:  # Or another job has overtaken this one.
+                _warn_unwritten(path, error)
         return arrays
 
 
@@ -71,7 +76,7 @@ def cached_rows(
     stamp = digest([fingerprint, str(shape)]).encode()
     if (rows := _read_rows(path, stamp, shape)) is not None:
         return rows
-    with _locked(path):
+    with filling(path):
         if (rows := _read_rows(path, stamp, shape)) is not None:
             return rows
         if os.path.isfile(path):
@@ -79,11 +84,13 @@ def cached_rows(
         try:
             with atomic_write(path) as file:
                 _write_rows(file, stamp, shape, decode())
-            # Without locks, another job may already have put something else there.
-            if (rows := _read_rows(path, stamp, shape)) is not None:
-                return rows
+            remove_partial_files(path)
         except OSError as error:
-            _warn_unwritten(path, error)
+            if _read_rows(path, stamp, shape) is None:
+                _warn_unwritten(path, error)
+        # Without locks, another job may already have put something else there.
+        if (rows := _read_rows(path, stamp, shape)) is not None:
+            return rows
     try:
         with tempfile.TemporaryFile() as temporary:
             _write_rows(temporary, stamp, shape, decode())
@@ -97,13 +104,28 @@ def cached_rows(
 
 
 @contextlib.contextmanager
-def _locked(path: Path) -> Iterator[None]:
+def filling(path: Path) -> Iterator[None]:
+    """Jobs take turns in the block, where they can. That only saves work, since writes are atomic."""
+    # Not beside the file, which may be in the user's own data folder.
+    lock_file = cache_folder() / "locks" / f"{digest([os.path.realpath(path)])[:16]}.lock"
     with contextlib.ExitStack() as stack:
-        # The lock only saves work, since writes are atomic; some network file systems have no locks.
+        # Some network file systems have no locks. A timeout is an OSError too.
         with contextlib.suppress(OSError, NotImplementedError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(filelock.FileLock(path.with_suffix(".lock")))
+            lock_file.parent.mkdir(parents=True, exist_ok=True)
+            lock = filelock.FileLock(lock_file)
+            try:
+                stack.enter_context(lock.acquire(timeout=0))
+            except filelock.Timeout:
+                log.warning("Waiting for another job, which is writing %s", path)
+                stack.enter_context(lock.acquire(timeout=LOCK_SECONDS))
         yield
+
+
+def remove_partial_files(path: Path) -> None:
+    """What killed jobs wrote of `path`. Once that is whole, no later write would tidy up after them."""
+    for partial in path.parent.glob(f".{glob.escape(path.name)}.*.part"):
+        with contextlib.suppress(OSError):
+            partial.unlink()
 
 
 def _warn_unwritten(path: Path, error: OSError) -> None:

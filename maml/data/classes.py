@@ -94,7 +94,8 @@ def check_episode_fits(ways: int, shots: int, queries: int, classes: Mapping[str
     check_count("queries", queries)
     split = min(classes, key=classes.__getitem__)
     if ways > classes[split]:
-        raise UserError(f"ways is {ways}, but {split} has only {classes[split]} classes. Lower ways.")
+        most = classes[split]
+        raise UserError(f"ways is {ways}, but {split} has only {most} classes. Lower ways to {most} at most.")
     if shots + queries > size:
         raise UserError(
             f"shots + queries is {shots} + {queries} = {shots + queries}, "

@@ -3,6 +3,7 @@
 import hashlib
 import http.client
 import logging
+import os
 import threading
 import urllib.request
 from concurrent.futures import Future
@@ -11,6 +12,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from maml.atomic import atomic_write
+from maml.data.cache import filling, remove_partial_files
 from maml.errors import UserError
 
 CONNECT_SECONDS = 8.0
@@ -20,24 +22,37 @@ log = logging.getLogger(__name__)
 
 
 def download(url: str, path: Path, *, md5: str) -> None:
-    """Save `url` as `path`, which appears only once every byte has arrived and the sum is right."""
-    log.info("Downloading %s to %s", url, path)
-    try:
-        with _connect(url) as response, atomic_write(path) as file:
-            expected, received = response.length, 0
-            checksum = hashlib.md5(usedforsecurity=False)
-            with tqdm(desc=path.name, total=expected, unit="B", unit_scale=True, disable=None) as bar:
-                while chunk := response.read1(1 << 16):
-                    file.write(chunk)
-                    checksum.update(chunk)
-                    received += len(chunk)
-                    bar.update(len(chunk))
-            if expected is not None and received < expected:
-                raise OSError(f"the connection closed after {received:,} of {expected:,} bytes")
-            if checksum.hexdigest() != md5:
-                raise OSError(f"what arrived is corrupt: its MD5 sum is {checksum.hexdigest()}, not {md5}")
-    except (OSError, http.client.HTTPException) as error:
-        raise UserError(f"Could not download {url}: {getattr(error, 'reason', error)}.") from error
+    """Save `url` as `path`, which appears only once every byte has arrived and the sum is right.
+
+    Of several jobs that ask at once, one downloads and the others wait for it.
+    """
+    with filling(path):
+        if os.path.isfile(path):
+            return
+        log.info("Downloading %s to %s", url, path)
+        try:
+            _fetch(url, path, md5)
+        except (OSError, http.client.HTTPException) as error:
+            if not os.path.isfile(path):  # Or another job has overtaken this one.
+                cause = getattr(error, "reason", error)
+                raise UserError(f"Could not download {url} to {path}: {cause}.") from error
+        remove_partial_files(path)
+
+
+def _fetch(url: str, path: Path, md5: str) -> None:
+    with _connect(url) as response, atomic_write(path) as file:
+        expected, received = response.length, 0
+        checksum = hashlib.md5(usedforsecurity=False)
+        with tqdm(desc=path.name, total=expected, unit="B", unit_scale=True, disable=None) as bar:
+            while chunk := response.read1(1 << 16):
+                file.write(chunk)
+                checksum.update(chunk)
+                received += len(chunk)
+                bar.update(len(chunk))
+        if expected is not None and received < expected:
+            raise OSError(f"the connection closed after {received:,} of {expected:,} bytes")
+        if checksum.hexdigest() != md5:
+            raise OSError(f"what arrived is corrupt: its MD5 sum is {checksum.hexdigest()}, not {md5}")
 
 
 def _connect(url: str) -> http.client.HTTPResponse:

@@ -4,8 +4,8 @@ import contextlib
 import functools
 import os
 import zipfile
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePosixPath
 from typing import Protocol
 
 from maml.data.cache import digest
@@ -55,6 +55,28 @@ def open_files(source: Path) -> Iterator[Files]:
                     raise UserError(f"{source} holds two files named {name}. Pack it again with only one.")
                 files[name] = functools.partial(_read_member, archive, member)
         yield files
+
+
+def empty_folders(source: Path, files: Iterable[str]) -> list[str]:
+    """The outermost folders in `source` that hold none of `files`, at any depth."""
+    inner = map(PurePosixPath, {name.rpartition("/")[0] for name in files})
+    filled = {folder for path in inner for folder in (path, *path.parents)}
+    if source.is_dir():
+        listed = (entry for folder in filled for entry in _subfolders(source, folder))
+    else:
+        with zipfile.ZipFile(source) as archive:
+            names = [
+                PurePosixPath(_member_name(one).replace("\\", "/"))
+                for one in archive.infolist()
+                if one.is_dir()
+            ]
+        listed = (name for name in names if name.parent in filled)
+    return sorted(str(name) for name in listed if name not in filled and not is_litter(name.name))
+
+
+def _subfolders(source: Path, folder: PurePosixPath) -> list[PurePosixPath]:
+    with os.scandir(source / folder) as listing:
+        return [folder / entry.name for entry in listing if entry.is_dir()]
 
 
 def fingerprint(source: Path) -> str:

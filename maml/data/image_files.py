@@ -2,15 +2,16 @@
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 from tqdm import tqdm
 
+from maml.choices import did_you_mean
 from maml.data.cache import cached_rows, digest
-from maml.data.files import Files, fingerprint, open_files
+from maml.data.files import Files, empty_folders, fingerprint, open_files
 from maml.data.images import DECODER_VERSION, MAX_BYTES, check_image_shape, decode_image, is_image_name
 from maml.errors import UserError
 
@@ -23,8 +24,7 @@ log = logging.getLogger(__name__)
 
 def list_images(source: Path) -> list[str]:
     """The sorted names of the images at any depth in `source`. Other files are named in a warning."""
-    if not os.path.exists(source):
-        raise UserError(f"{source} does not exist. Give a folder of images, or a zip archive of one.")
+    check_exists(source, "images")
     with open_files(source) as files:
         names = sorted(files)
     images = [name for name in names if is_image_name(name)]
@@ -38,6 +38,26 @@ def list_images(source: Path) -> list[str]:
             *(len(others), len(names), source, some_of(others)),
         )
     return images
+
+
+def check_exists(source: Path, content: str) -> None:
+    if not os.path.exists(source):
+        beside = (
+            os.listdir(source.parent) if os.access(source.parent, os.R_OK) and source.parent.is_dir() else []
+        )
+        advice = f"{did_you_mean(source.name, beside)} Give a folder of {content}, or a zip archive of one."
+        raise UserError(f"{source} does not exist. {advice.lstrip()}")
+
+
+def warn_of_empty_folders(source: Path, images: Iterable[str]) -> None:
+    """Each may be a class whose copying failed."""
+    if empty := empty_folders(source, images):
+        log.warning(
+            "Left out %d of the folders in %s, as they hold no images:\n%s",
+            len(empty),
+            source,
+            some_of(empty),
+        )
 
 
 def read_images(source: Path, names: Sequence[str], *, size: int, channels: int) -> np.ndarray:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from maml.data.image_files import list_images, read_images, some_of
+from maml.data.image_files import list_images, read_images, some_of, warn_of_empty_folders
 from maml.data.images import check_image_shape
 from maml.data.samples import SampleSet, from_images, held_out_count, split_by_name
 from maml.errors import UserError
@@ -31,6 +31,8 @@ def load_image_folder(root: str | Path | None, *, size: int, channels: int) -> S
     # macOS stores accents apart from their letters, and an archive often adds a folder around everything.
     paths = _less_shared_folders([unicodedata.normalize("NFC", name).split("/") for name in names])
     classes, labels = _label(source, paths)
+    if classes:
+        warn_of_empty_folders(source, names)
     rows = split_by_name(["/".join(path) for path in paths], labels, held_out)
     images = read_images(source, names, size=size, channels=channels)
     return from_images(source.resolve().name, images, labels, classes, rows)

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from maml.data.cache import Arrays, cached, digest
 from maml.data.class_splits import EpisodePlan, Splits
 from maml.data.episodes import TaskSet
 from maml.data.files import fingerprint, open_files
-from maml.data.image_files import read_images, some_of
+from maml.data.image_files import check_exists, read_images, some_of
 from maml.data.image_pickles import PickledImages, find_pickles
 from maml.data.images import DECODER_VERSION, ImageFormat, is_image_name
 from maml.data.layouts import label_files
@@ -119,10 +118,7 @@ def load_folder(
 
 def list_labelled(source: Path, *, partial: bool) -> LabelledImages:
     """With `partial`, tables and lists may name images and classes that are not there."""
-    if not os.path.exists(source):
-        raise UserError(
-            f"{source} does not exist. Give a folder of labelled images, or a zip archive of one."
-        )
+    check_exists(source, "labelled images")
     if source.is_file() and source.suffix.lower() in (".csv", ".tsv", ".txt", ".pkl", ".pickle"):
         raise UserError(f"{source} is one file of a data set. Set data.root to the folder that holds it all.")
     with open_files(source) as files:

@@ -9,7 +9,7 @@ from pathlib import Path
 from maml.data.class_lists import list_classes
 from maml.data.class_splits import UNSPLIT, Splits, grouped, split_in
 from maml.data.files import Files
-from maml.data.image_files import some_of
+from maml.data.image_files import some_of, warn_of_empty_folders
 from maml.data.images import is_image_name
 from maml.data.label_tables import Entry, ImageFinder, label_images, read_table
 from maml.data.text_files import path_parts, read_text
@@ -41,6 +41,7 @@ def label_files(source: Path, files: Files, *, partial: bool) -> Splits[str]:
             splits = label_images(entries, ImageFinder(images), partial=partial)
         else:
             used, splits = [], _by_folders(images)
+            warn_of_empty_folders(source, images)
     except UserError as error:
         raise UserError(f"In {source}:\n{error}") from error
     labelled = {image for classes in splits.values() for found in classes.values() for image in found}

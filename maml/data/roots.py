@@ -17,7 +17,7 @@ def writable_root(root: Path, folder: str, missing: str) -> Path:
     """`root` if `folder` can be written in it, else the cache folder."""
     inner = root / folder
     nearest = next(candidate for candidate in (inner, *inner.parents) if os.path.isdir(candidate))
-    if os.access(nearest, os.W_OK):
+    if os.access(nearest, os.W_OK) or root == cache_folder():
         return root
     log.warning("%s has no %s and is read-only, so %s is used instead.", root, missing, cache_folder())
     return cache_folder()

@@ -181,4 +181,4 @@ def test_no_network_and_no_copy_says_what_to_put_where(tmp_path, load, file):
     advice = str(caught.value).partition("Try again")[2]
     assert file in advice
     assert str(tmp_path) in advice
-    assert not list(tmp_path.iterdir())
+    assert [path.name for path in tmp_path.iterdir()] == ["cache"]  # It holds the download's lock.

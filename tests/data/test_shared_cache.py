@@ -1,0 +1,176 @@
+"""Real processes that fill one cache at once, while one is killed or the disk refuses them."""
+
+import hashlib
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+import warnings
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from maml.data import cache as module
+from maml.data.cache import cached, cached_rows
+from maml.data.download import download
+from maml.errors import UserError
+
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="forks"),
+    pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning"),
+]
+
+ROWS = np.random.default_rng(0).integers(256, size=(20, 10_000), dtype=np.uint8)
+BODY = ROWS.tobytes()
+MD5 = hashlib.md5(BODY).hexdigest()
+PATIENCE = 60
+
+
+@pytest.fixture
+def fork():
+    yield multiprocessing.get_context("fork")
+    for child in multiprocessing.active_children():
+        child.kill()
+
+
+class Job:
+    """`work` in a process of its own."""
+
+    def __init__(self, fork, work):
+        self.waits = fork.Event()
+        self._answer, sending = fork.Pipe(duplex=False)
+        self.process = fork.Process(target=self._run, args=(work, sending))
+        self.process.start()
+        sending.close()
+
+    def _run(self, work, sending):
+        log = logging.getLogger(module.__name__)
+        log.addFilter(lambda record: "Waiting for another job" in record.getMessage() and self.waits.set())
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                outcome = hashlib.md5(work()).hexdigest()
+            except UserError as error:
+                outcome = str(error)
+        sending.send((outcome, [str(warning.message) for warning in caught]))
+
+    def answer(self):
+        assert self._answer.poll(PATIENCE)
+        return self._answer.recv()
+
+
+def arrays(rows):
+    return cached("set", "a", lambda: {"rows": np.stack(list(rows()))})["rows"].tobytes()
+
+
+def mapped(rows):
+    return cached_rows("set", "a", ROWS.shape, rows).tobytes()
+
+
+def fetched(server, path):
+    download(f"{server.url}/a.zip", path, md5=MD5)
+    return path.read_bytes()
+
+
+@pytest.mark.parametrize("read", [arrays, mapped])
+def test_when_the_decoding_job_is_killed_one_other_takes_over(fork, cache, read):
+    halfway, decodings = fork.Event(), fork.Value("i")
+
+    def stuck():
+        yield from ROWS[:10]
+        halfway.set()
+        signal.pause()
+
+    def counted():
+        with decodings.get_lock():
+            decodings.value += 1
+        return ROWS
+
+    victim = Job(fork, partial(read, stuck))
+    assert halfway.wait(PATIENCE)
+    others = [Job(fork, partial(read, counted)) for _ in range(4)]
+    assert all(job.waits.wait(PATIENCE) for job in others)
+    victim.process.kill()
+    assert [job.answer() for job in others] == [(MD5, [])] * 4
+    assert decodings.value == 1
+    assert not list(cache.rglob("*.part"))
+
+
+def test_when_the_downloading_job_is_killed_one_other_takes_over(fork, cache, server, tmp_path, monkeypatch):
+    server.files["/a.zip"], server.fault, path = BODY, "stall", tmp_path / "data" / "a.zip"
+    halfway = fork.Event()
+    with monkeypatch.context() as patch:
+        patch.setattr("tqdm.tqdm.update", lambda bar, count: halfway.set() or signal.pause())
+        victim = Job(fork, partial(fetched, server, path))
+    assert halfway.wait(PATIENCE)
+    assert [file.suffix for file in path.parent.iterdir()] == [".part"]
+    server.fault = None
+    others = [Job(fork, partial(fetched, server, path)) for _ in range(4)]
+    assert all(job.waits.wait(PATIENCE) for job in others)
+    victim.process.kill()
+    assert [job.answer() for job in others] == [(MD5, [])] * 4
+    assert len(server.requests) == 2
+    assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("kind", ["arrays", "mapped", "download"])
+def test_a_job_that_hangs_is_overtaken_and_can_still_finish(fork, cache, server, tmp_path, monkeypatch, kind):
+    """This is also what happens where a lock does not reach other machines."""
+    monkeypatch.setattr(module, "LOCK_SECONDS", 0.05)
+    server.files["/a.zip"] = BODY
+    work = partial(fetched, server, tmp_path / "a.zip")
+    if kind != "download":
+        work = partial(arrays if kind == "arrays" else mapped, lambda: ROWS)
+    writing, go_on = fork.Event(), fork.Event()
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: writing.set() or go_on.wait(PATIENCE))
+        slow = Job(fork, work)
+    assert writing.wait(PATIENCE)
+    assert Job(fork, work).answer() == (MD5, [])
+    go_on.set()
+    assert slow.answer() == (MD5, [])
+
+
+def on_a_full_disk(work):
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(BODY) // 2,) * 2)
+    return work()
+
+
+def test_a_full_disk_is_named_and_leaves_nothing_half_written(fork, cache, server, tmp_path):
+    server.files["/a.zip"], path = BODY, tmp_path / "a.zip"
+    works = [partial(arrays, lambda: ROWS), partial(mapped, lambda: ROWS), partial(fetched, server, path)]
+    jobs = [[Job(fork, partial(on_a_full_disk, work)) for _ in range(2)] for work in works]
+    in_memory, on_disk, downloads = ([job.answer() for job in pair] for pair in jobs)
+    assert all(outcome == MD5 and "XDG_CACHE_HOME" in warned[0] for outcome, warned in in_memory)
+    assert all("takes 200,000 bytes" in outcome for outcome, _ in on_disk)
+    assert all(f"to {path}: [Errno 27] File too large" in outcome for outcome, _ in downloads)
+    assert {file.suffix for file in tmp_path.rglob("*") if file.is_file()} <= {".lock"}
+
+
+@pytest.mark.parametrize("read", [arrays, mapped])
+def test_a_read_only_cache_is_read_and_an_unreadable_one_is_done_without(fork, tmp_path, monkeypatch, read):
+    def unprivileged(rows):
+        if os.geteuid() == 0:  # Permissions do not bind root.
+            os.setuid(65534)
+        return read(rows)
+
+    monkeypatch.chdir(tmp_path)
+    tmp_path.chmod(0o755)
+    monkeypatch.setattr(module, "cache_folder", lambda: Path("cache"))
+    monkeypatch.setattr("tempfile.tempdir", "/tmp")
+    read(lambda: ROWS)
+    (file,) = (file for file in Path("cache/decoded").iterdir() if file.suffix != ".lock")
+    try:
+        file.parent.chmod(0o555)
+        assert Job(fork, partial(unprivileged, None)).answer() == (MD5, [])
+        file.parent.chmod(0)
+        outcome, (warning,) = Job(fork, partial(unprivileged, lambda: ROWS)).answer()
+    finally:
+        file.parent.chmod(0o755)
+    assert outcome == MD5
+    assert "Permission denied" in warning
