@@ -1,4 +1,4 @@
-"""The ``KEY=VALUE`` arguments of the commands that work on a finished run."""
+"""The ``KEY=VALUE`` arguments of every command but ``train``."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, fields
@@ -7,13 +7,11 @@ from pathlib import Path
 from types import NoneType
 from typing import Any, TypeVar, get_args
 
-from maml.app.schema.run import RunConfig
+from maml.app.checks import KIND_WORDS, as_path
 from maml.choices import suggest
 from maml.errors import UserError
 
 T = TypeVar("T")
-
-_WORDS = {int: "a whole number", float: "a number", bool: "true or false"}
 
 
 def wants_help(arguments: Sequence[str]) -> bool:
@@ -32,7 +30,7 @@ def read_arguments(options: type[T], arguments: Sequence[str]) -> T:
             raise UserError(f"There is no key {key}. {suggest(key, known)}")
         values[key] = _convert(key, text, known[key].type)
     if missing := [name for name, field in known.items() if name not in values and field.default is MISSING]:
-        raise UserError(f"Give {' and '.join(f'{name}=...' for name in missing)}. --help says more.")
+        raise UserError(f"Give {' and '.join(f'{name}=PATH' for name in missing)}. --help says more.")
     return options(**values)
 
 
@@ -47,6 +45,8 @@ def rename_keys(arguments: Sequence[str], synonyms: Mapping[str, str]) -> list[s
 
 def split_overrides(options: type, arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     """The arguments for ``options``, and the rest, which override the run's config."""
+    from maml.app.schema.run import RunConfig  # Not above: the doctor runs with PyTorch alone.
+
     names = {field.name for field in fields(options)}
     # Where a command has the option tasks, this word is likelier to be a slip.
     config_keys = {field.name for field in fields(RunConfig)} - {"task"}
@@ -71,6 +71,6 @@ def _convert(key: str, text: str, annotation: Any) -> Any:
     try:
         if kind is bool:
             return {"true": True, "false": False}[text.lower()]
-        return Path(text).expanduser() if kind is Path else kind(text)
+        return as_path(text) if kind is Path else kind(text)
     except (KeyError, ValueError):
-        raise UserError(f"{key} must be {_WORDS[kind]}, not {text!r}.") from None
+        raise UserError(f"{key} must be {KIND_WORDS[kind]}, not {text!r}.") from None

@@ -31,7 +31,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from maml.app.config import explain_unknown_key
 from maml.app.config_files import tolerant_config_files
-from maml.app.overrides import explain_unreadable, quote_path
+from maml.app.overrides import check_folder_keys, explain_refused, explain_unreadable, quote_path
 from maml.choices import suggest
 from maml.errors import UserError
 
@@ -88,7 +88,9 @@ def config_loader(config_dir: str | os.PathLike[str] | None, main: str = BUILT_I
 
 def compose(loader: ConfigLoader, overrides: Sequence[str], name: str = "train") -> DictConfig:
     """With its ``hydra`` section."""
-    return loader.load_configuration(name, list(overrides), RunMode.RUN)
+    config = loader.load_configuration(name, list(overrides), RunMode.RUN)
+    check_folder_keys(config.hydra)
+    return config
 
 
 @contextmanager
@@ -125,4 +127,4 @@ def _explain(error: BaseException) -> str:
         return f"A config file is not valid YAML in UTF-8: {message}"
     if isinstance(error, OSError) and error.filename:
         return f"Cannot use {error.filename}: {error.strerror}. Choose another path."
-    return message.split("\n\nConfig search path")[0]
+    return explain_refused(message) or message.split("\n\nConfig search path")[0]

@@ -1,18 +1,19 @@
 """From a composed or stored config to a checked one."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
-from difflib import get_close_matches
 from typing import Any, NamedTuple, cast
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from maml.app.checks import KIND_WORDS
 from maml.app.schema.gan import GAN_VARIANTS, GanConfig
 from maml.app.schema.meta import META_VARIANTS, MetaConfig
 from maml.app.schema.meta_model import OWN_MODEL_ADVICE, gather_arguments
 from maml.app.schema.run import RunConfig, Variants
-from maml.choices import check_choice
+from maml.choices import check_choice, did_you_mean
 from maml.errors import UserError
 
 
@@ -23,6 +24,7 @@ class _Family(NamedTuple):
 
 
 _FAMILIES = (_Family("meta-learning", MetaConfig, META_VARIANTS), _Family("GAN", GanConfig, GAN_VARIANTS))
+_COMMAND_LINE_KEYS = ("inner_loop", "resume")
 
 
 def check_config(config: DictConfig | Mapping[str, Any]) -> RunConfig:
@@ -49,7 +51,21 @@ def check_config(config: DictConfig | Mapping[str, Any]) -> RunConfig:
     except MissingMandatoryValue as error:
         raise UserError(f"The config has no value for {error.full_key}.") from error
     except OmegaConfBaseException as error:
-        raise UserError(f"{error.full_key or 'The config'}: {str(error).splitlines()[0]}") from error
+        raise UserError(_explain_misfit(error)) from error
+
+
+def _explain_misfit(error: OmegaConfBaseException) -> str:
+    key, message = error.full_key or "The config", str(error).splitlines()[0]
+    if misfit := re.fullmatch(
+        r"Value '(.*)' of type '(\w+)' could not be converted to (Int|Float)\w*", message
+    ):
+        text, given, wanted = misfit.groups()
+        words = KIND_WORDS[int if wanted == "Int" else float]
+        plain = f" Write {float(text):.0f}." if given == "float" and float(text).is_integer() else ""
+        return f"{key} must be {words}, not {text!r}.{plain}"
+    if misfit := re.fullmatch(r"Value '(.*)' is not a valid bool.*", message):
+        return f"{key} must be {KIND_WORDS[bool]}, not {misfit[1]!r}."
+    return f"{key}: {message}"
 
 
 def explain_unknown_key(key: str) -> str:
@@ -58,26 +74,37 @@ def explain_unknown_key(key: str) -> str:
         return f"{key} does not go with a built-in model. {OWN_MODEL_ADVICE} A GAN takes model=gan_custom."
     if key == "model.state_dict":
         return f"{key} goes with a meta-learning task. With a model file of your own, add it as +{key}."
-    owners: dict[str, list[str]] = {}
-    for family in _FAMILIES:
-        for section in fields(family.schema):
-            owners[section.name] = []
-            for name, kind in family.variants.get(section.name, {"": section.type}).items():
-                for field in fields(kind) if is_dataclass(kind) else ():
-                    owner = f"{section.name}={name}" if name else f"a {family.label} task"
-                    owners.setdefault(f"{section.name}.{field.name}", []).append(owner)
+    owners = _owners()
     argument = f" To pass it to a model._target_, write +{key}." if key.startswith("model.") else ""
     if owners.get(key):
-        places = " or ".join(dict.fromkeys(owners[key]))
+        places = " or ".join(owners[key])
         return f"{key} is not a key of this config. It goes with {places}.{argument}"
     if key.rpartition(".")[0] in ("model.generator", "model.critic", "data.dataset"):
         return (
             f"{key} is not a key of this config. With model=gan_custom or data=gan_dataset, add it as +{key}."
         )
     # Someone who types steps=500 means trainer.steps.
-    nearest = [known for known in owners if known.endswith(f".{key}")] or get_close_matches(key, owners, n=1)
-    advice = f"Did you mean {' or '.join(nearest)}?" if nearest else "--help lists the keys."
-    return f"There is no key {key}. {advice}{argument}"
+    elsewhere = [known for known in owners if known.endswith(f".{key.rpartition('.')[2]}")]
+    others = [known for known in (*owners, *_COMMAND_LINE_KEYS) if known != key]
+    advice = f"Did you mean {' or '.join(elsewhere)}?" if elsewhere else did_you_mean(key, others)
+    return f"There is no key {key}. {advice or '--help lists the keys.'}{argument}"
+
+
+def _owners() -> dict[str, list[str]]:
+    """Every key, and for those inside a section, the choices that have it."""
+    owners: dict[str, list[str]] = {}
+    for family in _FAMILIES:
+        for section in fields(family.schema):
+            owners[section.name] = []
+            variants = family.variants.get(section.name, {"": section.type})
+            having: dict[str, list[str]] = {}
+            for name, kind in variants.items():
+                for field in fields(kind) if is_dataclass(kind) else ():
+                    having.setdefault(f"{section.name}.{field.name}", []).append(f"{section.name}={name}")
+            for key, choices in having.items():
+                places = [f"a {family.label} task"] if len(choices) == len(variants) else choices
+                owners[key] = list(dict.fromkeys([*owners.get(key, ()), *places]))
+    return owners
 
 
 def _name(values: dict[Any, Any], section: str) -> Any:
@@ -108,7 +135,8 @@ def _empty_schema(values: dict[Any, Any], family: _Family) -> DictConfig:
     for field in (field for field in fields(family.schema) if is_dataclass(field.type)):
         section = values.get(field.name)
         if not isinstance(section, dict):
-            raise UserError(f"{field.name} must be a section with keys of its own, not {section!r}.")
+            keys = ", ".join(f"{field.name}.{inner.name}" for inner in fields(cast(type, field.type))[:3])
+            raise UserError(f"{field.name} must be a section, with keys such as {keys}, not {section!r}.")
         kind = field.type
         if variants := family.variants.get(field.name):
             check_choice(f"{field.name}.name", section.get("name"), variants)

@@ -1,6 +1,7 @@
 """Hydra's ``KEY=VALUE`` overrides, on a command line and on a stored config."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from typing import Any, cast
@@ -12,27 +13,67 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from maml.app.checks import as_path
 from maml.app.config import explain_unknown_key
-from maml.choices import check_choice
+from maml.choices import check_choice, suggest
 from maml.errors import UserError
 
 _PATH_KEYS = ("data.root", "model.state_dict", "policy.plan", "hydra.run.dir", "hydra.sweep.dir")
+# How a list, a dict, a quotation or a sweep such as range(3) starts.
+_GRAMMAR = re.compile(r"""[\[{'"]|[a-z_]*\(""")
 _EPISODE_KEYS = ("ways", "split_ways", "shots", "queries")
 
 
 def quote_path(argument: str, *, sweep: bool = False) -> str:
-    """Hydra's grammar refuses accents, brackets and ``=`` outside quotes, and paths have them."""
+    """Hydra's grammar refuses accents, brackets and ``=`` outside quotes, and paths have them.
+
+    Any key of a user's own class may hold a path, so other text is quoted too if Hydra cannot read it.
+    """
     key, equals, value = argument.partition("=")
-    is_path = equals and key.lstrip("+") in _PATH_KEYS
-    if not is_path or value == "null" or value.startswith(("'", '"')):
+    is_path = key.lstrip("+") in _PATH_KEYS
+    if not equals or value == "null" or (value[:1] in ("'", '"') and _is_readable(argument)):
         return argument
-    paths = value.split(",") if sweep and not key.startswith("hydra.") else [value]
+    if is_path and not value:  # Most likely an unset shell variable, and never meant as the current folder.
+        raise UserError(f"{key}= has no value. Give a path, or leave the key out.")
+    if not is_path and (_GRAMMAR.match(value) or _is_readable(argument)):
+        return argument
+    several = sweep and not key.lstrip("+").startswith("hydra.") and not os.path.exists(as_path(value))
+    paths = value.split(",") if several else [value]
     quoted = (QuotedString(os.path.expanduser(path), Quote.single).with_quotes() for path in paths)
     return f"{key}={','.join(quoted)}"
 
 
+def _is_readable(argument: str) -> bool:
+    try:
+        OverridesParser.create().parse_overrides([argument])
+    except HydraException:
+        return False
+    return True
+
+
 def explain_unreadable(argument: str) -> str:
     return f"Cannot read {argument!r}. Write KEY=VALUE, or \"KEY='VALUE'\" if it has odd characters."
+
+
+def explain_refused(message: str) -> str | None:
+    """Hydra's complaint about a ``+`` or a ``~``, in the command line's terms. None for any other."""
+    if deleted := re.match(r"Could not delete from config. '(.*?)' does not exist", message):
+        return explain_unknown_key(deleted[1])
+    if added := re.match(r"Multiple values for (\S+)\. |force-add of config groups .*'\+\+(.*?)=", message):
+        group = added[1] or added[2]
+        return (
+            f"{group} has a choice already. Write {group}=NAME without a +, "
+            f"or in a file's defaults 'override /{group}: NAME'."
+        )
+    return None
+
+
+def check_folder_keys(hydra_section: DictConfig) -> None:
+    """Hydra lets a ``+`` add any key there, and the run would go to another folder than was meant."""
+    known = ("hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir")
+    for key in (f"hydra.{kind}.{name!s}" for kind in ("run", "sweep") for name in hydra_section[kind]):
+        if key not in known:
+            raise UserError(f"There is no key {key}. {suggest(key, known)}")
 
 
 def apply_overrides(

@@ -1,6 +1,7 @@
 """The config of a GAN run."""
 
 import inspect
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any
@@ -94,7 +95,9 @@ class DatasetConfig(SamplesConfig):
     def __post_init__(self) -> None:
         check_target("data.dataset", self.dataset)
         check_range("data", 0, classes=self.classes or 0)
-        if len(self.value_range) != 2 or not self.value_range[0] < self.value_range[1]:
+        if self.size is not None:
+            check_range("data", 1, size=self.size)
+        if len(self.value_range) != 2 or not 0 < self.value_range[1] - self.value_range[0] < math.inf:
             raise UserError(f"data.value_range must be [lowest, highest], not {self.value_range}.")
 
     def load(self) -> SampleSet:

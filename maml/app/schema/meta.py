@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from maml.app.checks import check_range, read_bytes
+from maml.app.checks import check_positive, check_range, read_bytes
 from maml.app.schema.meta_data import DATA_VARIANTS, DataConfig
 from maml.app.schema.meta_model import MODEL_VARIANTS, ModelConfig
 from maml.app.schema.optimizer import OPTIMIZERS
 from maml.app.schema.run import RunConfig, TrainerConfig, Variants
+from maml.choices import check_choice
 from maml.errors import UserError
+from maml.meta.inner_optimizer import INNER_OPTIMIZERS
 from maml.meta.meta_learner import MetaLearner
 from maml.meta.recipes import RECIPES, Recipe
 from maml.training.meta_job import MetaJob
@@ -22,11 +24,19 @@ from maml.training.randomness import seeded
 @dataclass
 class AlgorithmConfig(Recipe):
     def __post_init__(self) -> None:
+        # The inner optimiser checks these too, under names that are not the config's.
+        check_choice("algorithm.inner_optimizer", self.inner_optimizer, INNER_OPTIMIZERS)
+        check_range("algorithm", 0, 1, **self._pick("inner_momentum", "inner_beta1", "inner_beta2"))
+        check_range("algorithm", 0, **self._pick("inner_lr", "inner_weight_decay", "proximal", "cg_damping"))
+        check_positive("algorithm", **self._pick("inner_eps", "inner_clip_norm", "inner_clip_value"))
         try:
             super().__post_init__()
         except UserError as error:
             starts_with_key = str(error).split()[0] in vars(self)
             raise UserError(f"algorithm{'.' if starts_with_key else ': '}{error}") from None
+
+    def _pick(self, *keys: str) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in keys}
 
     def build(self, model: nn.Module) -> MetaLearner:
         return MetaLearner(model, self)

@@ -3,13 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from maml.app.checks import check_range
+from maml.app.checks import as_path, check_range
 from maml.app.model_fit import check_fit
 from maml.app.starting_weights import load_starting_weights
 from maml.app.targets import check_target, instantiate_network
@@ -38,7 +37,7 @@ class ModelConfig(ABC):
         model = self.build(tasks.input_shape, tasks.outputs).to(device)
         check_fit(model, tasks, device)
         if self.state_dict is not None:
-            load_starting_weights(model, Path(self.state_dict).expanduser(), tasks.outputs)
+            load_starting_weights(model, as_path(self.state_dict), tasks.outputs)
         return model
 
     def _require_images(self, input_shape: Sequence[int]) -> None:

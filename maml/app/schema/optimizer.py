@@ -1,15 +1,13 @@
 """The ``optimizer`` section."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torch import nn, optim
 
-from maml.app.checks import check_range
+from maml.app.checks import check_positive, check_range
 from maml.choices import check_choice
-from maml.errors import UserError
 from maml.training.updates import SCHEDULES, Rates, Updater
 
 
@@ -28,9 +26,7 @@ class OptimizerConfig(ABC):
         check_range("optimizer", 0, lr=self.lr, weight_decay=self.weight_decay)
         check_range("optimizer", 0, warmup_steps=self.warmup_steps, final_lr=self.final_lr)
         check_choice("optimizer.schedule", self.schedule, SCHEDULES)
-        for name, limit in (("clip_norm", self.clip_norm), ("clip_value", self.clip_value)):
-            if limit is not None and not 0 < limit < math.inf:
-                raise UserError(f"optimizer.{name} must be a number above 0, or null, not {limit}.")
+        check_positive("optimizer", clip_norm=self.clip_norm, clip_value=self.clip_value)
 
     def build(self, parameters: Iterable[nn.Parameter], steps: int) -> Updater:
         rates = Rates(self.lr, self.schedule, steps, self.warmup_steps, self.final_lr)
@@ -49,7 +45,7 @@ class AdamConfig(OptimizerConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_range("optimizer", 0, 1, beta1=self.beta1, beta2=self.beta2)
-        check_range("optimizer", 0, eps=self.eps)
+        check_positive("optimizer", eps=self.eps)  # Or a gradient of 0 would give 0 / 0.
 
     def _optimizer(self, parameters: Iterable[nn.Parameter]) -> optim.Optimizer:
         adam = optim.AdamW if self.name == "adamw" else optim.Adam

@@ -2,9 +2,9 @@
 
 import warnings
 from dataclasses import dataclass, field, fields
-from pathlib import Path
 from typing import Any
 
+from maml.app.checks import as_path
 from maml.choices import check_choice, suggest
 from maml.errors import PolicyWarning, UserError
 from maml.policy.pins import Pin
@@ -30,7 +30,7 @@ class PolicyConfig:
             try:
                 if self.route != "auto":
                     raise UnusablePlan(f"policy.route={self.route} leaves nothing to choose")
-                adopt_plan(policy, read(Path(self.plan).expanduser()), self.plan)
+                adopt_plan(policy, read(as_path(self.plan)), self.plan)
             except UnusablePlan as reason:
                 warnings.warn(f"Ignoring the kernel plan {self.plan}: {reason}.", PolicyWarning, stacklevel=2)
         return policy
