@@ -27,9 +27,12 @@ def check_fit(model: nn.Module, tasks: TaskSet, device: torch.device) -> None:
         advice = "Change the model's arguments"
         if inputs.ndim == 4:
             advice += ", or the images' size or channels where the data has data.size and data.channels"
+        given = f"the inputs of {tasks.label}, a {inputs.dtype} batch of shape {tuple(inputs.shape)}"
+        if not _raised_by_a_layer(error):
+            error.add_note(f"{name} was being tried on {given}.")
+            raise
         raise UserError(
-            f"{name} cannot take the inputs of {tasks.label}, a {inputs.dtype} batch of shape "
-            f"{tuple(inputs.shape)}:\n  {type(error).__name__}: {error}\n  {_place(error)}\n{advice}."
+            f"{name} cannot take {given}:\n  {type(error).__name__}: {error}\n  {_place(error)}\n{advice}."
         ) from error
 
     wanted = (len(inputs), tasks.outputs) if tasks.classification else tuple(targets.shape)
@@ -64,6 +67,11 @@ def shape_lazy_layers(model: nn.Module, inputs: Tensor) -> None:
     finally:
         for module, mode in modes.items():
             module.training = mode
+
+
+def _raised_by_a_layer(error: Exception) -> bool:
+    """One of PyTorch's layers refused its input. An error in the user's own lines needs its traceback."""
+    return Path(traceback.extract_tb(error.__traceback__)[-1].filename).is_relative_to(_TORCH)
 
 
 def _place(error: Exception) -> str:

@@ -76,10 +76,13 @@ def run_job(
     at = _Position(**{key.name: saved[key.name] for key in fields(_Position) if saved and key.name in saved})
 
     def saved_note() -> str:
-        return f"saved step {at.step}. To go on:\n  {origin.resume_command(folder)}"
+        launcher = (
+            "" if processes.count == 1 else " (for several processes, put torchrun OPTIONS -m before it)"
+        )
+        return f"saved step {at.step}. To go on{launcher}:\n  {origin.resume_command(folder)}"
 
     with ExitStack() as stack:
-        signals = stack.enter_context(Signals(saved_note))
+        signals = stack.enter_context(Signals(saved_note if processes.first else None))
         place = f"{device}" if processes.count == 1 else f"{processes.count} {device.type} processes"
         print(f"{job.description}, on {place}\nWriting to {folder.path}", flush=True)
         record = stack.enter_context(closing(Record(folder, job, origin, saved))) if processes.first else None

@@ -20,7 +20,7 @@ _SECONDS_OF_ONE_PRESS = 1.0
 class Signals:
     """A context manager. ``saved_note()`` is printed once the run is safe."""
 
-    def __init__(self, saved_note: Callable[[], str]) -> None:
+    def __init__(self, saved_note: Callable[[], str] | None) -> None:
         self._saved_note = saved_note
         self._handlers: dict[int, Any] = {}
         self._pending: dict[int, float] = {}
@@ -47,8 +47,9 @@ class Signals:
     def release(self, number: int) -> None:
         """End the run, unless its host has a handler, as submitit has: that decides, and may return."""
         self._pending.pop(number, None)
-        with suppress(OSError):  # The same Ctrl-C ends a `| tee`.
-            print(f"\n{signal.Signals(number).name}: {self._saved_note()}", file=sys.stderr, flush=True)
+        if self._saved_note:
+            with suppress(OSError):  # The same Ctrl-C ends a `| tee`.
+                print(f"\n{signal.Signals(number).name}: {self._saved_note()}", file=sys.stderr, flush=True)
         handler = self._handlers.get(number)
         if not callable(handler) or handler is signal.default_int_handler:
             raise Stopped(number)

@@ -158,3 +158,15 @@ def test_any_other_mismatch_is_named(tmp_path, content, message):
     torch.save(content(), tmp_path / "start.pt")
     with pytest.raises(UserError, match=message):
         load_starting_weights(MLP((3,), 2), tmp_path / "start.pt", 2)
+
+
+def test_a_layer_that_refuses_the_data_is_a_mistake_and_a_fault_keeps_its_traceback():
+    class Faulty(nn.Linear):
+        def forward(self, images):
+            return [][0]
+
+    tasks = load_glyphs(ways=5, shots=1, queries=1)
+    with pytest.raises(UserError, match="Linear cannot take the inputs of glyphs"):
+        check_fit(nn.Linear(3, 5), tasks, CPU)
+    with pytest.raises(IndexError, match="Faulty was being tried on the inputs of glyphs"):
+        check_fit(Faulty(3, 5), tasks, CPU)
