@@ -1,5 +1,6 @@
 """A user's YAML files in a ``--config-dir``, however they were saved."""
 
+import glob
 import io
 import os
 from collections.abc import Iterator
@@ -62,8 +63,9 @@ class FileConfigSource(file_config_source.FileConfigSource):
 
     def _find(self, config_path: str) -> Path | None:
         stem, suffix = os.path.splitext(config_path)
-        names = [f"{stem if suffix in _SUFFIXES else config_path}{ending}" for ending in _SUFFIXES]
-        found = [Path(self.path, name) for name in names if os.path.isfile(Path(self.path, name))]
+        base = Path(self.path, stem if suffix.lower() in _SUFFIXES else config_path)
+        alike = sorted(base.parent.glob(f"{glob.escape(base.name)}.*"))
+        found = [path for path in alike if path.stem == base.name and path.suffix.lower() in _SUFFIXES]
         if len(found) > 1:
             raise UserError(f"{found[0]} and {found[1]} are the same choice. Rename or remove one.")
         return found[0] if found else None

@@ -19,11 +19,11 @@ from maml.data.episodes import Episodes, TaskSampler
 from maml.errors import UserError
 from maml.meta.norm_modes import batch_norms
 from maml.training.job import Evaluation, Job
-from maml.training.record import Result
 from maml.training.meta_job import MetaJob
 from maml.training.precision import check_precision
 from maml.training.progress import policy_warnings_as_lines
 from maml.training.randomness import deterministic_algorithms, seeded
+from maml.training.record import Result
 from maml.training.run_folder import replace_text
 
 _HELP = """Usage: maml evaluate run=RUN [output=FILE.json] [KEY=VALUE ...]

@@ -35,7 +35,7 @@ def composed(tmp_path):
     [
         ("mine.yaml", TASK.encode("utf-8-sig")),
         ("mine.yaml", TASK.replace("\n", "\r\n").encode("utf-16")),
-        ("mine.yaml", TASK.encode("cp1252")),
+        ("mine.YAML", TASK.encode("cp1252")),
         ("mine.yml", f"---\n# Twenty ways.\n\n{TASK}".encode()),
     ],
     ids=["bom", "utf-16", "windows-1252", "yml"],
