@@ -8,6 +8,7 @@ defaults:
   - inner_loop: ???
   - trainer: ???
   - task: glyphs
+  - experiment: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
@@ -52,6 +53,7 @@ hydra:
         maml train task=folder data.root=DIR       your own images, a folder per class
         maml train task=gan_toy                    WGAN-GP on 8 Gaussians; needs no download
         maml train task=gan_folder data.root=DIR   WGAN-GP on your own images
+        maml train experiment=maml_sinusoid        a paper's whole protocol
 
       Go on with a run, or make it longer:
 

@@ -7,6 +7,10 @@ test: null
 ways: 5
 shots: 1
 queries: 5
+train_ways: null
+train_queries: null
+train_shift: 0
+train_mirror: false
 size: null
 rotate: false
 split_ways: ${.ways}

@@ -3,3 +3,7 @@ root: null # Not read: the data is generated.
 ways: 5
 shots: 1
 queries: 1
+train_ways: null
+train_queries: null
+train_shift: 0
+train_mirror: false

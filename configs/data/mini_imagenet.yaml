@@ -3,4 +3,8 @@ root: null # $MAML_DATA where that is set, else the cache folder.
 ways: 5
 shots: 1
 queries: 15
+train_ways: null
+train_queries: null
+train_shift: 0
+train_mirror: false
 size: 84

@@ -3,5 +3,9 @@ root: null # $MAML_DATA where that is set, else the cache folder.
 ways: 5
 shots: 1
 queries: 1
+train_ways: null
+train_queries: null
+train_shift: 0
+train_mirror: false
 rotate: true
 split: characters # Or alphabets, or lake.

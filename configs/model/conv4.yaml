@@ -2,4 +2,6 @@ name: conv4
 filters: 64
 downsample: stride
 head: mean
+normalize: false
+head_std: null
 state_dict: null

@@ -19,7 +19,6 @@ from maml.data.episodes import Episodes, TaskSampler
 from maml.errors import UserError
 from maml.meta.norm_modes import batch_norms
 from maml.training.job import Evaluation, Job
-from maml.training.meta_job import MetaJob
 from maml.training.precision import check_precision
 from maml.training.progress import policy_warnings_as_lines
 from maml.training.randomness import deterministic_algorithms, seeded
@@ -96,16 +95,18 @@ def _restore(run: StoredRun, device: torch.device) -> Job:
     config, stored = run.config, run.state["config"]
     if not isinstance(config, MetaConfig):
         return run.restore(device)
-    if config.data.ways != (ways := stored["data"]["ways"]):
+    if config.data.ways > (outputs := run.state["data"]["outputs"]):
         raise UserError(
-            f"data.ways is {config.data.ways}, and this run's head was trained for {ways}. Train again with "
+            f"data.ways is {config.data.ways}, and this run's head was trained for {outputs}. Train again with "
             f"data.ways={config.data.ways} model.state_dict={run.folder.path}, which keeps the other "
             "weights. Or use maml predict, which takes any number of classes."
         )
     # The mode of training decides which statistics the checkpoint holds.
     as_trained = replace(config.algorithm, batch_norm=stored["algorithm"]["batch_norm"])
-    job = replace(run, config=replace(config, algorithm=as_trained)).restore(device)
-    assert isinstance(job, MetaJob)
+    job = replace(config, algorithm=as_trained).build_on(replace(config.data.load(), outputs=outputs), device)
+    job.rate_ways = stored["data"]["ways"]
+    with run.naming_misfits():
+        job.load_state_dict(run.state)
     if config.algorithm.batch_norm == "running" != as_trained.batch_norm and batch_norms(job.model):
         raise UserError(
             "algorithm.batch_norm=running needs statistics that only training with it keeps. "

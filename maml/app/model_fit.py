@@ -42,7 +42,8 @@ def check_fit(model: nn.Module, tasks: TaskSet, device: torch.device) -> None:
             "Wrap the model in a module that returns that tensor."
         )
     if output.shape != wanted:
-        reason = f"data.ways is {tasks.outputs}" if tasks.classification else "that is the targets' shape"
+        key = "data.ways" if int(targets.max()) + 1 == tasks.outputs else "data.train_ways"
+        reason = f"{key} is {tasks.outputs}" if tasks.classification else "that is the targets' shape"
         raise UserError(
             f"{name} gives an output of shape {tuple(output.shape)} for {len(inputs)} examples, and it must "
             f"be {wanted}, as {reason}. Set the argument that sizes its last layer, as in "

@@ -58,8 +58,12 @@ def score(
     groups: Sequence[Group],
     batch_size: int,
     device: torch.device,
+    rate_ways: int | None = None,
 ) -> Tensor:
-    """Logits of shape (queries, classes), on the CPU. One adapted model and one batch are held at a time."""
+    """Logits of shape (queries, classes), on the CPU. One adapted model and one batch are held at a time.
+
+    In a group of more than ``rate_ways`` classes, each pulls as hard as in a group of that many.
+    """
     inputs, labels = support
     classes = int(labels.max()) + 1
     totals = torch.zeros(len(queries), classes, dtype=torch.float64)
@@ -70,6 +74,7 @@ def score(
             rows, targets = (labels[:, None] == group.classes).nonzero(as_tuple=True)
             outputs = group.outputs.to(device)
             weights = targets.bincount().reciprocal().to(device)
+            weights /= min(len(weights), rate_ways or len(weights))
             loss_fn = partial(_balanced_loss, outputs=outputs, weights=weights)
             adapted = adapt(loss_fn, (inputs[rows].to(device), targets.to(device)))
             for batch in batches:
@@ -85,7 +90,7 @@ def score(
 def _balanced_loss(logits: Tensor, targets: Tensor, *, outputs: Tensor, weights: Tensor) -> Tensor:
     """Each class counts the same, however many examples it has."""
     losses = F.cross_entropy(logits[:, outputs], targets, reduction="none")
-    return (losses * weights[targets]).sum() / len(weights)
+    return (losses * weights[targets]).sum()
 
 
 def _even_slices(count: int, most: int) -> list[slice]:

@@ -136,7 +136,7 @@ class TrainedRun:
                     "batch_norm=transductive needs several queries at once. Use batch_norm=support."
                 )
             shape_lazy_layers(self.learner.model, inputs[:2].to(device))
-            logits = score(adapt, batch, queries, groups, batch_size, device)
+            logits = score(adapt, batch, queries, groups, batch_size, device, config.data.ways)
         if not logits.isfinite().all():
             raise UserError("Adapting to this support set diverged. Lower steps or algorithm.inner_lr.")
         return Predictions(classes, logits.softmax(dim=1).float(), paths)

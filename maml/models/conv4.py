@@ -1,5 +1,6 @@
 """The four-block convolutional network of the few-shot literature."""
 
+import math
 from collections.abc import Sequence
 from typing import Literal
 
@@ -20,6 +21,9 @@ class Conv4(Stack):
         filters: The channels of every block.
         downsample: How a block halves the image: a convolution of stride 2, or 2x2 max-pooling.
         head: Whether the linear layer sees the whole last feature map, or its spatial mean.
+        normalize: Standardise those features over the batch, then give each example's the same length. A
+            gradient step on the head then compares examples by their cosine, which is far easier to learn.
+        head_std: Draw the head's first weights from a normal distribution this wide, not as Glorot does.
     """
 
     def __init__(
@@ -30,6 +34,8 @@ class Conv4(Stack):
         filters: int = 64,
         downsample: Literal["stride", "pool"] = "stride",
         head: Literal["flatten", "mean"] = "flatten",
+        normalize: bool = False,
+        head_std: float | None = None,
     ) -> None:
         if len(input_shape) != 3:
             raise UserError(
@@ -43,6 +49,8 @@ class Conv4(Stack):
             raise UserError(f"downsample must be 'stride' or 'pool', not {downsample!r}.")
         if head not in ("flatten", "mean"):
             raise UserError(f"head must be 'flatten' or 'mean', not {head!r}.")
+        if head_std is not None and not 0 <= head_std < math.inf:
+            raise UserError(f"head_std must be a number of at least 0, or None, not {head_std!r}.")
         channels, height, width = input_shape
         pool = downsample == "pool"
         if pool and min(height, width) < 16:
@@ -64,5 +72,11 @@ class Conv4(Stack):
             layers["mean"] = nn.AdaptiveAvgPool2d(1)
             height = width = 1
         layers["flatten"] = nn.Flatten()
-        layers["head"] = nn.Linear(filters * height * width, outputs)
+        features = filters * height * width
+        if normalize:
+            layers["norm5"] = nn.BatchNorm1d(features, track_running_stats=False)
+            layers["length"] = nn.RMSNorm(features, eps=1e-5, elementwise_affine=False)
+        layers["head"] = last = nn.Linear(features, outputs)
         super().__init__(layers)
+        if head_std is not None:
+            nn.init.normal_(last.weight, std=head_std)

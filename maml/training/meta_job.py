@@ -1,8 +1,7 @@
 """Meta-learning as a job for the loop."""
 
 import math
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -24,6 +23,7 @@ from maml.training.precision import computing_in
 from maml.training.processes import ALONE, Processes
 from maml.training.randomness import stream
 from maml.training.saved_buffers import SavedBuffers
+from maml.training.task_losses import LossFn, class_losses
 from maml.training.updates import Updater
 
 # Evaluation draws its tasks this many at a time, which bounds memory. Changing it changes the tasks.
@@ -49,6 +49,10 @@ class MetaJob:
     memory_budget: float | None = None
     tasks_per_batch: int | None = None
     processes: Processes = ALONE
+    #: The classes of a validation or test task, and of the tasks that the inner rate is meant for.
+    #: By default those of a training task, which has one for each of the model's outputs.
+    ways: int | None = None
+    rate_ways: int | None = None
 
     unit = "tasks"
     divergence_advice = "Lower algorithm.inner_lr or optimizer.lr."
@@ -84,11 +88,13 @@ class MetaJob:
             episodes = episodes[share.rows].to(self.device)
         self.updater.clear()
         buffers = SavedBuffers(self.learner)
+        support_loss, query_loss = self.losses("train")
         with phase("meta-gradient"), computing_in(self.precision, self.device), self.policy:
             result = self.learner.backward(
-                self.loss_fn,
+                support_loss,
                 episodes.support,
                 episodes.query,
+                query_loss_fn=query_loss,
                 step=step,
                 tasks_per_batch=self.tasks_per_batch,
                 memory_budget=self.memory_budget,
@@ -150,21 +156,32 @@ class MetaJob:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.model.load_state_dict(state["model"])
         self.learner.learnt.load_state_dict(state["algorithm"])
-        self.updater.optimizer.load_state_dict(state["optimizer"])
+        if "optimizer" in state:  # A published run leaves it out, and resuming refuses that one.
+            self.updater.optimizer.load_state_dict(state["optimizer"])
 
-    @property
-    def loss_fn(self) -> Callable[[Tensor, Tensor], Tensor]:
-        return F.cross_entropy if self.tasks.classification else F.mse_loss
+    def losses(self, split: str) -> tuple[LossFn, LossFn]:
+        """For the support and the query set of a task of ``split``."""
+        if not self.tasks.classification:
+            return F.mse_loss, F.mse_loss
+        outputs = self.tasks.outputs
+        ways = outputs if split == "train" else self.ways or outputs
+        return class_losses(ways, outputs, self.rate_ways or outputs)
 
     def _adapt(self, episodes: Episodes) -> MetaResult:
+        """Of validation or test tasks, with only the outputs that stand for their classes."""
+        support_loss, query_loss = self.losses("test")
         with computing_in(self.precision, self.device), self.policy:
-            return self.learner.evaluate(
-                self.loss_fn,
+            result = self.learner.evaluate(
+                support_loss,
                 episodes.support,
                 episodes.query,
+                query_loss_fn=query_loss,
                 tasks_per_batch=self.tasks_per_batch,
                 memory_budget=self.memory_budget,
             )
+        if not self.tasks.classification:
+            return result
+        return replace(result, step_outputs=[logits[..., : self.ways] for logits in result.step_outputs])
 
     def _scores(self, split: str, sampler: TaskSampler, count: int) -> dict[str, Tensor]:
         """Each measure on each task's queries, before and after each inner step: (steps + 1, tasks)."""

@@ -29,16 +29,18 @@ def task_landscape(
     episodes = getattr(job.tasks, split).sample(1, stream(seed, "landscape", index)).to(job.device)
     support, query = ((inputs[0], targets[0]) for inputs, targets in (episodes.support, episodes.query))
     model, recipe = job.model, job.algorithm
+    support_loss, query_loss = job.losses(split)
+    loss_fn = support_loss if examples == "support" else query_loss
     if steps:
         with seeded(job.device, seed, "adapting", index), torch.no_grad():
-            fast = job.learner.adapt(job.loss_fn, support, steps=steps)
+            fast = job.learner.adapt(support_loss, support, steps=steps)
             model, values = copy_module(model), fast.params | fast.buffers
             for name, tensor in (*model.named_parameters(), *model.named_buffers()):
                 tensor.copy_(values[name])
     if recipe.norms_per_step:
         model = model if steps else copy_module(model)
         _add_offsets(model, job.learner.learnt, steps)
-    loss = repeating(lambda model, batch: evaluate(model, job.loss_fn, batch)[0], job.device, seed, index)
+    loss = repeating(lambda model, batch: evaluate(model, loss_fn, batch)[0], job.device, seed, index)
     # The limit of 2 is that of plain steps at one rate, on this loss alone.
     learns = recipe.learn_lr != "none" or recipe.learn_curvature
     plain = recipe.optimizer() == InnerOptimizer() and not learns and not recipe.proximal

@@ -82,7 +82,7 @@ def test_curvature_is_measured_on_the_loss_that_the_inner_loop_descends(algorith
     before = weights(job.learner)
     landscapes = [task_landscape(job, 0, seed=0, steps=steps) for steps in (0, 1)]
     tasks = [landscapes[0].batch]
-    expected = job.learner.evaluate(job.loss_fn, tasks, tasks, steps=2).support_losses[:, 0]
+    expected = job.learner.evaluate(job.losses("train")[0], tasks, tasks, steps=2).support_losses[:, 0]
     losses = torch.stack([each.loss.fn(each.model, each.batch) for each in landscapes])
     torch.testing.assert_close(losses, expected, rtol=1e-3, atol=0)
     assert (landscapes[0].inner_lr is not None) == (algorithm in ("anil", "boil"))

@@ -12,6 +12,7 @@ from maml.app.schema.meta_model import MODEL_VARIANTS, ModelConfig
 from maml.app.schema.optimizer import OPTIMIZERS
 from maml.app.schema.run import RunConfig, TrainerConfig, Variants
 from maml.choices import check_choice
+from maml.data.episodes import TaskSet
 from maml.errors import UserError
 from maml.meta.inner_optimizer import INNER_OPTIMIZERS
 from maml.meta.meta_learner import MetaLearner
@@ -71,7 +72,9 @@ class MetaConfig(RunConfig):
     trainer: MetaTrainerConfig
 
     def build(self, device: torch.device, processes: Processes = ALONE) -> MetaJob:
-        tasks = self.data.load()
+        return self.build_on(self.data.load_for_training(), device, processes)
+
+    def build_on(self, tasks: TaskSet, device: torch.device, processes: Processes = ALONE) -> MetaJob:
         # Initialised on the CPU, so that a seed gives the same weights on every device.
         with seeded(device, self.seed, "model"):
             model = self.model.prepare(tasks, device)
@@ -92,6 +95,8 @@ class MetaConfig(RunConfig):
             test_tasks=self.trainer.test_tasks,
             precision=self.precision,
             processes=processes,
+            ways=self.data.ways,
+            rate_ways=self.data.ways,
             memory_budget=self.trainer.budget_bytes(),
             tasks_per_batch=self.trainer.tasks_per_batch,
         )

@@ -14,6 +14,7 @@ from maml.data.glyphs import load_glyphs
 from maml.data.labelled_images import load_folder
 from maml.data.omniglot import load_omniglot
 from maml.data.sinusoid import load_sinusoid
+from maml.data.training_episodes import vary_training
 from maml.errors import UserError
 
 
@@ -38,15 +39,46 @@ class DataConfig(ABC):
     @abstractmethod
     def load(self) -> TaskSet: ...
 
+    def load_for_training(self) -> TaskSet:
+        return self.load()
+
+
+@dataclass(kw_only=True)
+class ClassesConfig(DataConfig):
+    train_ways: int | None = None
+    train_queries: int | None = None
+    train_shift: int = 0
+    train_mirror: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range("data", 0, train_shift=self.train_shift)
+        if self.train_queries is not None:
+            check_range("data", 1, train_queries=self.train_queries)
+        if self.train_ways is not None and self.train_ways < self.ways:
+            raise UserError(
+                f"data.ways is {self.ways}, and the head has only data.train_ways = {self.train_ways} outputs. "
+                "Lower data.ways, or train with data.train_ways higher or null."
+            )
+
+    def load_for_training(self) -> TaskSet:
+        return vary_training(
+            self.load(),
+            ways=self.train_ways or self.ways,
+            queries=self.train_queries or self.queries,
+            shift=self.train_shift,
+            mirror=self.train_mirror,
+        )
+
 
 @dataclass
-class GlyphsConfig(DataConfig):
+class GlyphsConfig(ClassesConfig):
     def load(self) -> TaskSet:
         return load_glyphs(**self._episode())
 
 
 @dataclass
-class OmniglotConfig(DataConfig):
+class OmniglotConfig(ClassesConfig):
     rotate: bool
     split: str = "characters"
 
@@ -59,7 +91,7 @@ class OmniglotConfig(DataConfig):
 
 
 @dataclass
-class FewShotSetConfig(DataConfig):
+class FewShotSetConfig(ClassesConfig):
     size: int
 
     def __post_init__(self) -> None:
@@ -72,7 +104,7 @@ class FewShotSetConfig(DataConfig):
 
 
 @dataclass
-class OwnDataConfig(DataConfig):
+class OwnDataConfig(ClassesConfig):
     rotate: bool
     # Stored as a number, so that a run which is later tested at other ways keeps its splits.
     split_ways: int

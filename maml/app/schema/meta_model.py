@@ -53,15 +53,20 @@ class Conv4Config(ModelConfig):
     filters: int
     downsample: str
     head: str
+    normalize: bool = False
+    head_std: float | None = None
 
     def __post_init__(self) -> None:
         check_range("model", 1, filters=self.filters)
         check_choice("model.downsample", self.downsample, ("stride", "pool"))
         check_choice("model.head", self.head, ("flatten", "mean"))
+        if self.head_std is not None:
+            check_range("model", 0, head_std=self.head_std)
 
     def build(self, input_shape: Sequence[int], outputs: int) -> nn.Module:
         self._require_images(input_shape)
         options: dict[str, Any] = {"downsample": self.downsample, "head": self.head}
+        options |= {"normalize": self.normalize, "head_std": self.head_std}
         return Conv4(input_shape, outputs, filters=self.filters, **options)
 
 
