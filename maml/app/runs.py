@@ -18,6 +18,7 @@ from maml.app.device import choose_device
 from maml.app.schema.meta import MetaConfig
 from maml.app.schema.run import RunConfig
 from maml.app.stored import code_in
+from maml.training.checkpoint import check_storable
 from maml.training.job import Job
 from maml.training.loop import run_job
 from maml.training.precision import check_precision
@@ -61,6 +62,7 @@ def train(
         saved = found.state if found else None
         # Built before anything is written, so that a mistake leaves the folder as it was.
         job = _build(checked, device, processes, run, saved)
+        check_storable({"config": resolved, **job.state_dict()})
         processes.from_first(lambda: _take_over(run, resolved, found, stack))
         return run_job(
             job,

@@ -3,8 +3,10 @@
 import copy
 import io
 import os
+import pickle
 import shutil
 import zipfile
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -27,6 +29,7 @@ def save_checkpoint(path: Path, state: dict[str, Any], *, keep_as: Path | None =
 
     Once it has worked, the earlier file is at ``keep_as``.
     """
+    check_storable(state)
     # Through memory: writing to a full disk itself, PyTorch hides the cause behind a RuntimeError.
     content, had_checksums = io.BytesIO(), torch.serialization.get_crc32_options()
     torch.serialization.set_crc32_options(True)
@@ -66,11 +69,30 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
     return state
 
 
+def check_storable(value: Any, name: str = "") -> None:
+    """Refuse what PyTorch would write and never read back, which would lose the run."""
+    if type(value) in (dict, OrderedDict, list, tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            for part in (key, item):
+                check_storable(part, f"{name}.{key}".lstrip("."))
+    elif type(value) not in (torch.Tensor, str, int, float, bool, type(None)):
+        content = io.BytesIO()
+        try:
+            torch.save(value, content)
+            torch.load(io.BytesIO(content.getvalue()), map_location="cpu", weights_only=True)
+        except (pickle.PickleError, TypeError, AttributeError) as error:
+            raise UserError(
+                f"A checkpoint cannot hold {name}, of type {type(value).__name__}: it is read with "
+                "weights_only=True. Make it a tensor, a number, a str, or a list or dict of those."
+            ) from error
+
+
 def non_finite_entries(value: Any, name: str = "") -> set[str]:
     """The dotted names of the tensors in a state that hold a NaN or an infinity."""
     if isinstance(value, torch.Tensor):
         values = value.to_dense()
-        return set() if not values.is_floating_point() or values.isfinite().all() else {name}
+        can_overflow = values.is_floating_point() or values.is_complex()
+        return {name} if can_overflow and not values.isfinite().all() else set()
     if not isinstance(value, dict | list | tuple):
         return set()
     items = value.items() if isinstance(value, dict) else enumerate(value)

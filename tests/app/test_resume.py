@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import maml
 from maml.app.cli import main
 from maml.app.continuation import FREE_KEYS
 from maml.meta.recipes import RECIPES
@@ -203,3 +204,21 @@ def test_the_measured_kernels_come_back(monkeypatch):
     assert main(["train", "resume=run", "trainer.steps=26"]) == 0
     assert before
     assert measured(plans[0]) == before
+
+
+def test_what_no_checkpoint_could_give_back_is_refused_before_training():
+    Path("extra.py").write_text(
+        "import numpy, torch\n"
+        "class Net(torch.nn.Linear):\n"
+        "    def __init__(self, file): super().__init__(1, 1)\n"
+        "    def get_extra_state(self): return {'dtype': torch.float32, 'mean': numpy.zeros(2)}\n"
+        "    def set_extra_state(self, state): pass\n"
+    )
+    own = ["model=custom", "model._target_=extra.Net", "+model.file=a", "trainer.steps=1"]
+    config = maml.compose_config([*SINUSOID, *own])
+    with pytest.raises(maml.UserError, match=r"cannot hold model\._extra_state\.mean, of type ndarray"):
+        maml.train(config, RUN)
+    config.model.file = Path("a")
+    with pytest.raises(maml.UserError, match=r"cannot hold config\.model\.arguments\.file"):
+        maml.train(config, RUN)
+    assert not RUN.exists()

@@ -153,3 +153,15 @@ def test_progress_is_a_bar_only_on_a_terminal(tmp_path, monkeypatch, terminal):
     assert ("\r" in shown) == terminal
     for expected in ("7/7", " left", "beans/s", "Test weight 4.0", "data: beans", str(tmp_path)):
         assert expected in shown
+
+
+@pytest.mark.parametrize(
+    ("late", "expected"),
+    [(range(3), "cannot hold model.late"), (torch.tensor(complex(0, math.nan)), "model.late is not finite")],
+)
+def test_a_state_that_turns_unusable_replaces_no_checkpoint(tmp_path, late, expected):
+    job = Counter()
+    job.state_dict = lambda: {"model": {"weight": job.weight, "late": late if job.weight > 2 else None}}
+    with pytest.raises(UserError, match=expected):
+        run(job, tmp_path, checkpoint_every=1)
+    assert checkpoint(tmp_path, "last")["step"] == 2
