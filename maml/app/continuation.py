@@ -8,6 +8,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from maml.app.config import check_config
+from maml.app.schema.meta import MetaConfig
 from maml.app.schema.run import RunConfig
 from maml.app.stored import StoredRun
 from maml.errors import UserError
@@ -84,9 +85,10 @@ def check_continues(
 def restore(job: Job, config: RunConfig, saved: dict[str, Any], run: RunFolder) -> None:
     fresh = job.state_dict()
     if missing := sorted(fresh.keys() - saved.keys()):
+        advice = f" To start a new run from its weights, use model.state_dict={run.path}."
         raise UserError(
-            f"The checkpoint in {run.path} has no {' or '.join(missing)}, so it cannot be resumed. "
-            f"To start a new run from its weights, use model.state_dict={run.path}."
+            f"The checkpoint in {run.path} has no {' or '.join(missing)}, so it cannot be resumed."
+            f"{advice if isinstance(config, MetaConfig) else ''}"
         )
     for key, value in fresh["data"].items():
         if key != "label" and saved["data"].get(key) != value:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from maml.errors import UserError
+from maml.training.checkpoint import load_checkpoint
 from maml.training.run_folder import RunFolder
 
 # What DataParallel and torch.compile put before every name.
@@ -62,6 +63,8 @@ def _read(path: Path) -> dict[str, Any]:
             f"whole pickled model does. {advice}"
         ) from error
     if isinstance(content, dict):
+        if {"format_version", "step", "config"} <= content.keys():
+            content = load_checkpoint(file)  # A run's own, so its checksums and its format are checked.
         for state in (*(content.get(key) for key in ("model", "state_dict", "model_state_dict")), content):
             if isinstance(state, dict) and any(isinstance(value, Tensor) for value in state.values()):
                 return {str(name): value for name, value in state.items()}

@@ -179,10 +179,11 @@ def test_a_checkpoint_that_cannot_go_on_says_why(run, capsys, change, expected):
     assert files_of(run) == before
 
 
-def test_a_config_file_is_data_too(run, capsys):
+@pytest.mark.parametrize("text", ["${oc.env:HOME}", "!!python/object/apply:pathlib.Path ['${oc.env:HOME}']"])
+def test_a_config_file_is_data_too(run, capsys, text):
     shutil.rmtree(run / "checkpoints")
     config = run / "config.yaml"
-    config.write_text(config.read_text().replace("task: glyphs", "task: ${oc.env:HOME}"))
+    config.write_text(config.read_text().replace("task: glyphs", f"task: {text}"))
     assert main(["train", "resume=run"]) == 2
     assert "trust=true" in capsys.readouterr().err
 
@@ -222,3 +223,15 @@ def test_what_no_checkpoint_could_give_back_is_refused_before_training():
     with pytest.raises(maml.UserError, match=r"cannot hold config\.model\.arguments\.file"):
         maml.train(config, RUN)
     assert not RUN.exists()
+
+
+def test_starting_weights_from_a_changed_or_newer_run_are_refused(run, capsys):
+    best, start = run / "checkpoints" / "best.pt", ["train", *META, "model.state_dict=run"]
+    whole, weight = best.read_bytes(), checkpoint(run, "best")["model"]["head.weight"].numpy().tobytes()
+    best.write_bytes(whole.replace(weight, bytes(len(weight))))
+    assert main(start) == 2
+    assert "damaged" in capsys.readouterr().err
+
+    edit(best, lambda state: state.update(format_version=99))
+    assert main(start) == 2
+    assert "Upgrade maml-trainer" in capsys.readouterr().err
