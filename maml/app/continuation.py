@@ -42,6 +42,7 @@ FREE_KEYS = (
     "policy.plan",
     *(f"trainer.{key}" for key in _TRAINER_KEYS),
 )
+_OF_THE_RESULT = ("trainer.steps", "trainer.test_tasks", "trainer.test_samples")
 
 
 def recorded_config(run: RunFolder, found: Recovered) -> dict[str, Any]:
@@ -62,7 +63,7 @@ def recorded_config(run: RunFolder, found: Recovered) -> dict[str, Any]:
 def check_continues(
     config: dict[str, Any], recorded: dict[str, Any], found: Recovered, run: RunFolder
 ) -> bool:
-    """Refuse a ``config`` that contradicts the run. Returns whether it differs in any other way."""
+    """Refuse a ``config`` that contradicts the run. Returns whether it asks for another result."""
     if "${" not in repr(recorded):  # Checking adds the keys of later releases, but it evaluates.
         recorded = asdict(check_config(recorded))
     new, old = flatten(config), flatten(recorded)
@@ -79,7 +80,7 @@ def check_continues(
             f"trainer.steps is {new['trainer.steps']}, and the run in {run.path} has already taken "
             f"{found.state['step']}. Give at least that."
         )
-    return bool(changed)
+    return any(key in changed for key in _OF_THE_RESULT)
 
 
 def restore(job: Job, config: RunConfig, saved: dict[str, Any], run: RunFolder) -> None:

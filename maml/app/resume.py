@@ -34,7 +34,8 @@ def resume(arguments: Sequence[str]) -> Result:
     choices = {"task": recorded.get("task"), **(found.state or {}).get("choices", {})}
     others = _without_config_dir([word for word in arguments if word not in own])
     overrides = [word for word in others if not _restates(word, run, choices, recorded)]
-    config, replaced = stored_config(recorded, found.file or run.config, overrides, trust=options.trust)
+    file, working_folder = found.file or run.config, (found.state or {}).get("working_folder")
+    config, replaced = stored_config(recorded, file, overrides, working_folder, trust=options.trust)
     for note in replaced.values():
         print(note)
     return train(apply_overrides(asdict(config), overrides, {}), run.path, resume=True, choices=choices)

@@ -3,6 +3,7 @@
 import gc
 import io
 import json
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import asdict
@@ -18,6 +19,7 @@ from maml.app.device import choose_device
 from maml.app.schema.meta import MetaConfig
 from maml.app.schema.run import RunConfig
 from maml.app.stored import code_in
+from maml.errors import UserError
 from maml.training.checkpoint import check_storable
 from maml.training.job import Job
 from maml.training.loop import run_job
@@ -84,6 +86,8 @@ def _look_into(
     """What there is to go on from, and its result if nothing is left to do."""
     if not (resume and run.holds_run()):
         run.check_unused()
+        if os.path.exists(run.path / "multirun.yaml"):  # The sweep could never go on.
+            raise UserError(f"{run.path} holds a sweep. Add -m to go on with it, or choose another folder.")
         return None, None
     stack.enter_context(run.locked())
     found = recover(run)

@@ -65,7 +65,9 @@ def open_run(
     check_choice("checkpoint", checkpoint, ("best", "last"))
     file = path if path.is_file() else _find_checkpoint(path, checkpoint)
     state = _read(file)
-    stored, replaced = stored_config(state["config"], file, overrides, trust=trust)
+    stored, replaced = stored_config(
+        state["config"], file, overrides, state.get("working_folder"), trust=trust
+    )
     if isinstance(stored, MetaConfig):  # The checkpoint's weights replace those that the run started from.
         stored.model.state_dict = None
     config = _overridden(stored, overrides, state) if overrides else stored
@@ -74,7 +76,7 @@ def open_run(
 
 
 def stored_config(
-    values: dict[str, Any], file: Path, overrides: Sequence[str], *, trust: bool
+    values: dict[str, Any], file: Path, overrides: Sequence[str], working_folder: object, *, trust: bool
 ) -> tuple[RunConfig, dict[str, str]]:
     """The config that ``file`` holds, and what was replaced in it apart from the keys of ``overrides``."""
     if not trust and (code := code_in(values)):
@@ -82,7 +84,8 @@ def stored_config(
     # Checking gives an older run the keys that have been added since.
     config = check_config(values)
     given = {argument.lstrip("+").partition("=")[0] for argument in overrides}
-    return config, {key: note for key, note in _replace_unusable(config).items() if key not in given}
+    notes = _anchor_paths(config, working_folder) | _replace_unusable(config)
+    return config, {key: note for key, note in notes.items() if key not in given}
 
 
 def code_in(config: Any) -> str | None:
@@ -116,6 +119,22 @@ def _read(file: Path) -> dict[str, Any]:
         others = [str(other) for other in RunFolder(file.parent.parent).checkpoints if other != file]
         advice = f"Try run={others[0]}" if others else "Give the run's folder, or a whole copy."
         raise UserError(f"{error} {advice}") from error
+
+
+def _anchor_paths(config: RunConfig, working_folder: object) -> dict[str, str]:
+    """A relative path means what it meant to the run, if that is still there. Here it may be other data."""
+    notes: dict[str, str] = {}
+    if not isinstance(working_folder, str) or "${" in working_folder:  # It would be evaluated.
+        return notes
+    for section, name in (("data", "root"), ("policy", "plan")):
+        holder, key = getattr(config, section, None), f"{section}.{name}"
+        if path := getattr(holder, name, None):
+            here = os.path.expanduser(path)
+            there = os.path.join(working_folder, here)
+            if os.path.exists(there) and os.path.realpath(there) != os.path.realpath(here):
+                notes[key] = f"The run's {key}, {path}, is {there} from here."
+                setattr(holder, name, there)
+    return notes
 
 
 def _replace_unusable(config: RunConfig) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Everything that a run writes. Of many processes, only the first has a ``Record``."""
 
 import json
+import os
 import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -28,6 +29,8 @@ class Origin:
     choices: dict[str, str] = field(default_factory=dict)
     #: Whether the config names code, which resuming imports only if it is told to.
     needs_trust: bool = False
+    #: Where the config's relative paths start.
+    working_folder: str = field(default_factory=os.getcwd)
 
     def resume_command(self, folder: RunFolder) -> str:
         return f"maml train resume={shlex.quote(str(folder.path))}{' trust=true' * self.needs_trust}"
@@ -85,6 +88,7 @@ class Record:
                 **position,
                 "config": self._origin.config,
                 "choices": self._origin.choices,
+                "working_folder": self._origin.working_folder,
                 "kernel_plan": plan_of(self._job.policy),
                 "events": self.board.sync(),
             }

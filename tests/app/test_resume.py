@@ -10,6 +10,7 @@ import torch
 import maml
 from maml.app.cli import main
 from maml.app.continuation import FREE_KEYS
+from maml.app.stored import open_run
 from maml.meta.recipes import RECIPES
 from maml.policy.policy import Policy, plan_of
 from maml.training import record
@@ -235,3 +236,27 @@ def test_starting_weights_from_a_changed_or_newer_run_are_refused(run, capsys):
     edit(best, lambda state: state.update(format_version=99))
     assert main(start) == 2
     assert "Upgrade maml-trainer" in capsys.readouterr().err
+
+
+def test_a_relative_root_keeps_its_meaning_in_another_folder(run, monkeypatch, capsys):
+    for folder in ("images", "elsewhere/images"):
+        Path(folder).mkdir(parents=True)
+    meant = str(Path("images").absolute())
+    assert main(["train", "resume=run", "trainer.steps=13", "data.root=images"]) == 0
+    before = files_of(run.absolute())
+
+    monkeypatch.chdir("elsewhere")
+    run = Path.cwd().parent / run
+    assert main(["train", f"resume={run}"]) == 0
+    assert files_of(run) == before
+    assert open_run(run, checkpoint="last").config.data.root == meant
+    assert main(["train", f"resume={run}", "trainer.steps=14"]) == 0
+    assert checkpoint(run, "last")["config"]["data"]["root"] == meant
+    assert f"is {meant} from here" in capsys.readouterr().out
+
+
+def test_a_run_does_not_take_a_sweeps_folder(capsys):
+    RUN.mkdir()
+    (RUN / "multirun.yaml").touch()
+    assert main(["train", *SINUSOID, "trainer.steps=1", "hydra.run.dir=run", "resume=auto"]) == 2
+    assert "holds a sweep" in capsys.readouterr().err

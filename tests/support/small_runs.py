@@ -17,7 +17,7 @@ GAN = [
     *("task=gan_toy", "model.width=8", "algorithm.critic_steps=2", "algorithm.penalty_every=3"),
     *("trainer.batch_size=8", "trainer.validation_samples=16", "trainer.test_samples=16"),
 ]
-_OF_THE_ATTEMPT = ("events", "seconds_in_steps", "kernel_plan", "config", "choices")
+_OF_THE_ATTEMPT = ("events", "seconds_in_steps", "kernel_plan", "config", "choices", "working_folder")
 
 
 def learnt(folder, name="last"):
