@@ -92,10 +92,10 @@ def restore(job: Job, config: RunConfig, saved: dict[str, Any], run: RunFolder) 
             f"{advice if isinstance(config, MetaConfig) else ''}"
         )
     for key, value in fresh["data"].items():
-        if key != "label" and saved["data"].get(key) != value:
+        if key != "label" and saved["data"].get(key, value) != value:
             raise UserError(
                 f"The data is not what the run in {run.path} was trained on: its {key} is {value}, and was "
-                f"{saved['data'].get(key)}. Check data.root."
+                f"{saved['data'][key]}. Check data.root."
             )
     with StoredRun(run, config, saved, {}).naming_misfits():
         job.load_state_dict(saved)

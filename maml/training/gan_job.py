@@ -141,7 +141,11 @@ class GanJob:
             "generator_optimizer": self.generator_updater.optimizer.state_dict(),
             "critic_optimizer": self.critic_updater.optimizer.state_dict(),
             # So that sampling needs no data.
-            "data": {"shape": list(self.data.shape), "classes": list(self.data.classes)},
+            "data": {
+                "shape": list(self.data.shape),
+                "classes": list(self.data.classes),
+                "size": self.data.train.size,
+            },
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

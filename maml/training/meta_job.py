@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from maml.data.classes import ClassSampler
 from maml.data.episodes import Episodes, TaskSampler, TaskSet
 from maml.functional.phases import phase
 from maml.meta.meta_learner import MetaLearner
@@ -149,6 +150,8 @@ class MetaJob:
                 "outputs": tasks.outputs,
                 "classification": tasks.classification,
                 "label": tasks.label,
+                # With more classes or examples, a resumed run might train on what it had held out.
+                "size": tasks.test.examples.shape[0] if isinstance(tasks.test, ClassSampler) else None,
                 "image_format": None if tasks.image_format is None else asdict(tasks.image_format),
             },
         }

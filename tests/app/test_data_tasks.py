@@ -1,6 +1,7 @@
 """`maml train` on folders of images and on a user's `Dataset`."""
 
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -85,3 +86,15 @@ def test_a_dataset_by_target():
 def test_a_mistake_is_named(overrides, cause, capsys):
     assert main(["train", *QUICK, *overrides.split()]) == 2
     assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "task", [["task=folder", *QUICK], ["task=gan_folder", "trainer.steps=0"]], ids=["meta", "gan"]
+)
+def test_a_run_does_not_resume_on_a_folder_that_has_grown(task, capsys):
+    write_images(f"images/{number}" for number in range(12))
+    assert main(["train", *task, "data.root=images", "hydra.run.dir=run"]) == 0
+    for number in range(12):
+        shutil.copy(f"images/{number}/0.JPG", f"images/{number}/new.JPG")
+    assert main(["train", "resume=run", "trainer.steps=2"]) == 2
+    assert "The data is not what the run in run was trained on: its size is" in capsys.readouterr().err

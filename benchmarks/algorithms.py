@@ -1,0 +1,96 @@
+"""The nine algorithms on Omniglot, each trained for the same number of seconds.
+
+python -m benchmarks.algorithms --seconds 60 --plot algorithms.png
+"""
+
+import argparse
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from matplotlib.figure import Figure
+
+import maml
+from maml.app.config import check_config
+from maml.meta.recipes import RECIPES
+from maml.tables import markdown_table
+from maml.training.job import Evaluation
+from maml.training.randomness import seeded
+
+_SETTINGS = ("task=omniglot", "trainer.tasks_per_step=8", "trainer.validation_tasks=96")
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    algorithm: str
+    steps: int
+    #: Seconds of training, and the validation accuracy by then.
+    curve: list[tuple[float, float]]
+    test: Evaluation
+
+
+def train_for(seconds: float, points: int, algorithm: str, overrides: Sequence[str]) -> Outcome:
+    """Only steps count towards ``seconds``. The last weights are tested."""
+    config = check_config(maml.compose_config([*_SETTINGS, f"algorithm={algorithm}", *overrides]))
+    job = config.build(_CPU)
+    step, spent, curve = 0, 0.0, [(0.0, job.validate().score)]
+    for point in range(1, points + 1):
+        while spent < seconds * point / points:
+            if step:  # So that the rate's schedule ends when the time does.
+                job.updater.rates = replace(job.updater.rates, steps=int(step * seconds / spent) + 1)
+            step, started = step + 1, time.perf_counter()
+            with seeded(_CPU, config.seed, "train", step):
+                job.step(step)
+            spent += time.perf_counter() - started
+        curve.append((spent, job.validate().score))
+    return Outcome(algorithm, step, curve, job.test())
+
+
+def table(outcomes: Sequence[Outcome]) -> str:
+    rows = [
+        (
+            f"`{outcome.algorithm}`",
+            f"{outcome.steps:,}",
+            f"{100 * outcome.test.score:.1f} ± {100 * outcome.test.metrics['accuracy_ci95']:.1f}",
+            str(outcome.test.conditions["batch_norm"]),
+        )
+        for outcome in sorted(outcomes, key=lambda outcome: -outcome.test.score)
+    ]
+    return markdown_table(("Algorithm", "Steps", "Test accuracy, %", "Batch norm"), rows)
+
+
+def plot(outcomes: Sequence[Outcome], path: Path) -> None:
+    figure = Figure(figsize=(7, 3.8), layout="constrained")
+    axes = figure.add_subplot(xlabel="Seconds of training", ylabel="Validation accuracy, %")
+    axes.set_title(f"{outcomes[0].test.conditions['data']}: the same time for each algorithm", fontsize=11)
+    by_last_point = sorted(outcomes, key=lambda outcome: -outcome.curve[-1][1])
+    for outcome, marker in zip(by_last_point, "os^vDPX<>", strict=False):
+        times, accuracies = zip(*outcome.curve, strict=True)
+        axes.plot(times, [100 * value for value in accuracies], marker=marker, label=outcome.algorithm)
+    axes.grid(alpha=0.3)
+    axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--points", type=int, default=4, help="validations after the untrained one")
+    parser.add_argument("--algorithms", nargs="+", default=list(RECIPES), choices=list(RECIPES))
+    parser.add_argument("--plot", type=Path)
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides for every run")
+    options = parser.parse_args(arguments)
+    outcomes = []
+    for algorithm in options.algorithms:
+        outcomes.append(train_for(options.seconds, options.points, algorithm, options.set))
+        print(f"{algorithm}: {outcomes[-1].test.summary}, after {outcomes[-1].curve}", flush=True)
+    print(table(outcomes))
+    if options.plot:
+        plot(outcomes, options.plot)
+
+
+if __name__ == "__main__":
+    main()
