@@ -1,5 +1,7 @@
 """The examples in the docs run, and their links lead somewhere."""
 
+import copy
+import importlib.util
 import re
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -9,6 +11,8 @@ import torch
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+# Pages show these beside our own code. A block that imports one runs only where it is installed.
+PEERS = ("higher", "learn2learn")
 MarkdownIt = pytest.importorskip("markdown_it").MarkdownIt
 
 
@@ -44,19 +48,58 @@ def name(page):
     return page.relative_to(ROOT).as_posix()
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=name)
-def test_the_examples_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def run_examples(page):
+    missing = [peer for peer in PEERS if not importlib.util.find_spec(peer)]
     namespace = {"__name__": "__main__"}
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         for example in examples(page):
-            exec(compile(example, page, "exec"), namespace)
+            if not any(f"import {peer}" in example for peer in missing):
+                exec(compile(example, page, "exec"), namespace)
+    return namespace
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=name)
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_examples(page)
+
+
+@pytest.mark.parametrize("version", ["task_by_task", *(f"with_{peer}" for peer in PEERS)])
+def test_each_version_of_the_migration_gives_the_same_meta_gradient(version):
+    if (peer := version.removeprefix("with_")) in PEERS:
+        pytest.importorskip(peer)
+    page = run_examples(ROOT / "docs" / "migrating.md")
+
+    def meta_gradient(function):
+        model = copy.deepcopy(page["model"]).double()
+        model.zero_grad()
+        page[function](model, page["xs"].double(), page["ys"], page["xq"].double(), page["yq"])
+        return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+
+    ours = meta_gradient("all_at_once")
+    assert ours.norm() > 0.1
+    torch.testing.assert_close(meta_gradient(version), ours, rtol=1e-9, atol=1e-12)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name)
 def test_the_links_resolve(page):
     assert not list(broken_links(page))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_the_source_files_that_a_page_names_exist(page):
+    paths = re.findall(
+        r"`((?:maml|tests|configs|scripts|examples|benchmarks)/[a-z_0-9/.]*)`",
+        page.read_text(encoding="utf-8"),
+    )
+    assert not [path for path in paths if not (ROOT / path).exists()]
+
+
+def test_the_readme_leads_to_every_page_and_a_page_to_every_example():
+    readme, *_ = texts = [page.read_text(encoding="utf-8") for page in PAGES]
+    assert not [name(page) for page in PAGES[1:] if f"]({name(page)})" not in readme]
+    assert not [name(file) for file in ROOT.glob("examples/*.py") if f"{name(file)})" not in "".join(texts)]
 
 
 def test_a_missing_file_or_heading_is_found(tmp_path):
