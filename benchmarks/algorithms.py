@@ -1,13 +1,13 @@
-"""The nine algorithms on Omniglot, each trained for the same number of seconds.
+"""The nine algorithms on Omniglot, each trained for the same seconds of processor time.
 
 python -m benchmarks.algorithms --seconds 60 --plot algorithms.png
 """
 
 import argparse
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from time import process_time
 
 import torch
 from matplotlib.figure import Figure
@@ -41,10 +41,10 @@ def train_for(seconds: float, points: int, algorithm: str, overrides: Sequence[s
         while spent < seconds * point / points:
             if step:  # So that the rate's schedule ends when the time does.
                 job.updater.rates = replace(job.updater.rates, steps=int(step * seconds / spent) + 1)
-            step, started = step + 1, time.perf_counter()
+            step, started = step + 1, process_time()
             with seeded(_CPU, config.seed, "train", step):
                 job.step(step)
-            spent += time.perf_counter() - started
+            spent += process_time() - started
         curve.append((spent, job.validate().score))
     return Outcome(algorithm, step, curve, job.test())
 
@@ -64,7 +64,7 @@ def table(outcomes: Sequence[Outcome]) -> str:
 
 def plot(outcomes: Sequence[Outcome], path: Path) -> None:
     figure = Figure(figsize=(7, 3.8), layout="constrained")
-    axes = figure.add_subplot(xlabel="Seconds of training", ylabel="Validation accuracy, %")
+    axes = figure.add_subplot(xlabel="Processor seconds of training", ylabel="Validation accuracy, %")
     axes.set_title(f"{outcomes[0].test.conditions['data']}: the same time for each algorithm", fontsize=11)
     by_last_point = sorted(outcomes, key=lambda outcome: -outcome.curve[-1][1])
     for outcome, marker in zip(by_last_point, "os^vDPX<>", strict=False):

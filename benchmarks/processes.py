@@ -92,7 +92,10 @@ def compare(overrides: list[str], processes: Processes, rounds: int) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="benchmarks.processes", description=__doc__)
     parser.add_argument(
-        "jobs", nargs="*", default=["task=omniglot", "task=gan_omniglot"], help="each job's overrides, quoted"
+        "jobs",
+        nargs="*",
+        default=["task=omniglot model=conv4", "task=gan_omniglot"],
+        help="each job's overrides, quoted",
     )
     parser.add_argument("--rounds", type=int, default=15, help="timed steps of each setting (default: 15)")
     args = parser.parse_args()

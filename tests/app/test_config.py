@@ -40,16 +40,19 @@ def test_every_choice_is_valid_survives_storage_and_is_documented(choice):
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_an_algorithm_is_the_same_in_a_config_and_in_python(name):
-    assert asdict(checked("task=omniglot", f"algorithm={name}").algorithm) == asdict(RECIPES[name])
+    assert asdict(checked("task=omniglot", f"algorithm={name}").algorithm) == asdict(RECIPES[name]) | {
+        "cg_steps": 2,
+        "cg_damping": 5.0,
+    }
 
 
-def test_omniglot_follows_the_paper():
+def test_omniglot_has_the_papers_episodes_and_the_tuned_network():
     config = checked("task=omniglot")
     assert (config.data.ways, config.data.shots, config.data.queries) == (5, 1, 1)
     assert (config.trainer.tasks_per_step, config.trainer.steps, config.trainer.test_tasks) == (32, 2000, 600)
     assert tuple(asdict(config.algorithm).values())[:4] == ("maml", 0.4, 1, 3)
-    assert (config.optimizer.name, config.optimizer.lr) == ("adam", 0.001)
-    assert (config.model.filters, config.model.downsample) == (64, "stride")
+    assert (config.optimizer.name, config.optimizer.lr) == ("adam", 0.003)
+    assert (config.model.filters, config.model.downsample, config.model.normalize) == (32, "pool", True)
 
 
 def test_a_group_on_the_command_line_beats_the_task_and_keeps_the_rest():

@@ -1,0 +1,82 @@
+task: omniglot
+seed: 0
+device: auto
+deterministic: false
+precision: fp32
+optimizer:
+  name: adam
+  lr: 0.006
+  weight_decay: 0.0
+  schedule: cosine
+  warmup_steps: 50
+  final_lr: 0.0
+  clip_norm: null
+  clip_value: null
+  beta1: 0.9
+  beta2: 0.999
+  eps: 1.0e-08
+trainer:
+  steps: 6000
+  log_every: 50
+  validate_every: 1500
+  checkpoint_every: 500
+  skip_limit: 10
+  profile: false
+  curvature_every: 0
+  process_timeout: 600.0
+  tasks_per_step: 1
+  validation_tasks: 1000
+  test_tasks: 5000
+  tasks_per_batch: null
+  memory_budget: null
+policy:
+  route: auto
+  pins: []
+  plan: null
+data:
+  name: omniglot
+  root: null
+  ways: 5
+  shots: 1
+  queries: 1
+  train_ways: 40
+  train_queries: null
+  train_shift: 2
+  train_mirror: true
+  rotate: true
+  split: characters
+model:
+  name: conv4
+  state_dict: null
+  filters: 64
+  downsample: pool
+  head: flatten
+  normalize: true
+  head_std: 0.0
+algorithm:
+  name: anil
+  inner_lr: 0.9
+  inner_steps: 1
+  test_inner_steps: 1
+  adapt: head
+  head: null
+  adapt_norms: true
+  inner_optimizer: sgd
+  inner_momentum: 0.0
+  inner_beta1: 0.9
+  inner_beta2: 0.999
+  inner_eps: 1.0e-08
+  inner_weight_decay: 0.0
+  inner_clip_norm: null
+  inner_clip_value: null
+  learn_lr: none
+  learn_curvature: false
+  proximal: 0.0
+  multi_step_until: 0
+  estimator: unrolled
+  first_order: false
+  first_order_until: 0
+  cg_steps: 5
+  cg_damping: 0.0
+  batch_norm: transductive
+  norms_per_step: false
