@@ -16,7 +16,7 @@ class Refusal(Enum):
 
 # The first match decides. None: a fault of the caller's, or one that leaves the CUDA context unusable.
 _TEXTS: list[tuple[str, Refusal | None]] = [
-    (r"CUDA error: (out of memory|CUBLAS_STATUS_ALLOC_FAILED)", Refusal.OUT_OF_MEMORY),
+    (r"(CUDA|HIP)( driver)? error: (out of memory|CUBLAS_STATUS_ALLOC_FAILED)", Refusal.OUT_OF_MEMORY),
     (r"CUDA error: CUBLAS_STATUS_NOT_SUPPORTED", Refusal.UNSUPPORTED),
     (r"(CUDA|HIP)( driver)? error|illegal memory access|device-side assert|CUDNN_STATUS_BAD_PARAM", None),
     (
@@ -26,6 +26,9 @@ _TEXTS: list[tuple[str, Refusal | None]] = [
     (r"std::bad_alloc", Refusal.OUT_OF_MEMORY),
     (r"CUDNN_STATUS_NOT_SUPPORTED|CUDNN_STATUS_ARCH_MISMATCH|cuDNN requires contiguous", Refusal.UNSUPPORTED),
     (r"canUse32BitIndexMath|must fit into 32-bit index math", Refusal.UNSUPPORTED),
+    # The same limit, in the words of ATen's 3-D depthwise kernel and of its calls of cuBLAS.
+    (r"(Input|Output|Weight) (tensor|size) is too large", Refusal.UNSUPPORTED),
+    (r"at::cuda::blas::.* must be non-negative and less than", Refusal.UNSUPPORTED),
     (r"could not create a primitive descriptor", Refusal.UNSUPPORTED),
     (
         r"unable to find (an engine|a valid cuDNN algorithm)|no valid convolution algorithms",
