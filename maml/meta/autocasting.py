@@ -41,10 +41,12 @@ _CPU = {
     "unchanged": "addmv addr dot mv vdot",
 }
 _CUDA = {
-    "lower": f"{_LOWER} addmv addr einsum gru_cell lstm_cell mv rnn_relu_cell rnn_tanh_cell",
-    "full": f"{_FULL} cosine_similarity dist group_norm layer_norm logsumexp pdist renorm rms_norm softplus",
-    "widest": "dot vdot",
-    "dot or product": "inner tensordot",
+    "lower": f"{_LOWER} addmv addr einsum gru_cell linalg_multi_dot lstm_cell mv rnn_relu_cell rnn_tanh_cell",
+    "full": f"""{_FULL}
+        cosine_similarity dist group_norm layer_norm logsumexp pdist renorm rms_norm softplus
+        log_softmax softmax softmin
+    """,
+    "widest": "cross dot inner tensordot vdot",
 }
 _KINDS = {
     device: {name: kind for kind, names in table.items() for name in names.split()}
@@ -58,13 +60,13 @@ def with_casts(call: Callable[..., Any], func: Any, args: Any, kwargs: Any) -> A
     name = getattr(func, "__name__", "")
     if name not in _LISTED or not any(map(torch.is_autocast_enabled, _KINDS)):
         return call(func, args, kwargs)
-    first = next((t for t in (*args, *kwargs.values()) if isinstance(t, Tensor)), None)
-    device = "" if first is None else first.device.type
+    tensors, _ = split_tensors((args, kwargs))
+    device = tensors[0].device.type if tensors else ""
     kind = _KINDS.get(device, {}).get(name)
     if kind is None or not torch.is_autocast_enabled(device):
         return call(func, args, kwargs)
     if kind in ("lower", "full", "widest"):
-        given = {t.dtype for t in split_tensors((args, kwargs))[0] if _is_cast(t, device)}
+        given = {t.dtype for t in tensors if _is_cast(t, device)}
         lower = kind == "lower" or (kind == "widest" and torch.float32 not in given)
         dtype = torch.get_autocast_dtype(device) if lower else torch.float32
         args, kwargs = map_tensors(lambda t: t.to(dtype) if _is_cast(t, device) else t, (args, kwargs))

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import maml
 from maml.meta.folding import TaskAxis
@@ -358,7 +359,10 @@ UNDER_AUTOCAST = {
     "cat": lambda x, w: torch.cat([x, w]),
     "stack": lambda x, w: torch.stack([x, w]),
     "index_copy": lambda x, w: x.index_copy(0, torch.tensor([1]), w[:1]),
+    "cross": lambda x, w: torch.cross(x[:3], w[:3].to(x), 0),
     "softmax": lambda x, w: x.softmax(1),
+    "log_softmax": lambda x, w: F.log_softmax(x, 1),
+    "softmin": lambda x, w: F.softmin(x, 1),
     "prod": lambda x, w: x.prod(),
     "trace": lambda x, w: x.trace(),
     "cdist": torch.cdist,
@@ -397,6 +401,33 @@ def test_autocast_gives_each_call_the_precision_of_a_single_task(name):
         # A cell or an attention layer gives float32 from products in bfloat16.
         rough = expected.dtype == torch.bfloat16 or "cell" in name
         assert_near([actual], [expected], 3e-2 if rough else 1e-5)
+
+
+@pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of PyTorch, though no GPU")
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_autocast_on_cuda_gives_each_call_the_dtype_of_a_single_task():
+    def one_task(call, x, w):
+        with TaskAxis(3):
+            return call(x, w)
+
+    cannot_run = {"gru cell", "lstm cell", "index_copy", "inverse", "solve", "binary_cross_entropy"}
+    # `vmap` ends these with a sum, which autocast widens. That loses nothing.
+    wider = {"addbmm", "vecdot", "trace"}
+    calls = {name: call for name, call in UNDER_AUTOCAST.items() if name not in cannot_run | wider}
+    calls["mixed multi_dot"] = lambda x, w: torch.linalg.multi_dot([x, w, x])
+    single, batched = {}, {}
+    # Fake tensors pass through CUDA's own autocast rules. The `autocast` context would want a GPU.
+    torch.set_autocast_enabled("cuda", True)
+    try:
+        with FakeTensorMode():
+            for (name, call), dtype in product(calls.items(), (torch.float32, torch.float16)):
+                x, w = (torch.empty(3, 4, 4, dtype=kind, device="cuda") for kind in (dtype, torch.float32))
+                single[name, dtype] = call(x.select(0, 0), w.select(0, 0)).dtype
+                batched[name, dtype] = torch.func.vmap(partial(one_task, call))(x, w).dtype
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+    assert batched == single
 
 
 def test_meta_backward_under_autocast():
