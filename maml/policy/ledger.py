@@ -1,5 +1,6 @@
 """A policy's counts and warnings, in bounded memory."""
 
+import os
 import sys
 import threading
 import warnings
@@ -16,7 +17,8 @@ from maml.policy.report import Note, Report, Row
 from maml.policy.site import Site, Tally
 
 _MOST_REMARKS = 512
-_LIBRARIES = (str(Path(__file__).parents[1]), str(Path(torch.__file__).parent))
+# With the separator, or a user's maml_demo.py beside the package would count as part of it.
+_LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(__file__).parents[1], Path(torch.__file__).parent))
 
 
 class Ledger:

@@ -119,6 +119,15 @@ def test_it_warns_once_per_shape_at_the_users_line():
     assert caught[0].filename == __file__
 
 
+@pytest.mark.parametrize("package", [maml, torch])
+def test_a_file_whose_name_starts_like_a_library_is_the_users(package):
+    script = f"{package.__path__[0]}_demo.py"
+    code = compile("F.conv1d(torch.ones(1, 1, 3), torch.ones(1, 1, 2))", script, "exec")
+    with refusing(PASSING[0]), maml.Policy(), pytest.warns(maml.PolicyWarning) as caught:
+        exec(code)
+    assert caught[0].filename == script
+
+
 @pytest.mark.parametrize("text", FATAL)
 def test_nothing_is_tried_after_any_other_error(text):
     with refusing(text) as refused, pytest.raises(RuntimeError) as raised:
