@@ -2,6 +2,7 @@
 
 import json
 import platform
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,7 +36,7 @@ def encode(plan: Plan) -> dict[str, Any]:
     devices = sorted({str(site.key.shape.device) for site in plan.sites})
     return {
         "format_version": FORMAT_VERSION,
-        "libraries": _libraries(),
+        "libraries": _libraries(devices),
         "devices": {device: _hardware(torch.device(device)) for device in devices},
         "route": plan.route,
         "pins": [asdict(pin) for pin in plan.pins],
@@ -49,7 +50,8 @@ def decode(data: Any) -> Plan:
             raise UnusablePlan(
                 f"its format is {data['format_version']!r}, and this version reads {FORMAT_VERSION}"
             )
-        here = _libraries() | {device: _hardware(torch.device(device)) for device in data["devices"]}
+        hardware = {device: _hardware(torch.device(device)) for device in data["devices"]}
+        here = _libraries(hardware) | hardware
         there = data["libraries"] | data["devices"]
         for name, value in here.items():
             if there[name] != value:
@@ -87,9 +89,11 @@ def read(path: Path) -> Any:
         raise UnusablePlan(f"it is damaged (not JSON: {error})") from error
 
 
-def _libraries() -> dict[str, Any]:
+def _libraries(devices: Iterable[str]) -> dict[str, Any]:
     # oneDNN is built into torch, but cuDNN is loaded from wherever it is found.
-    cudnn = torch.backends.cudnn.version() if torch.cuda.is_available() else None
+    # Asking for its version starts CUDA, and raises if it does not suit a GPU that a CPU run never uses.
+    on_cuda = any(device.startswith("cuda") for device in devices) and torch.cuda.is_available()
+    cudnn = torch.backends.cudnn.version() if on_cuda else None
     return {"torch": str(torch.__version__), "cuda": torch.version.cuda, "cudnn": cudnn}
 
 

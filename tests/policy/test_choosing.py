@@ -263,6 +263,17 @@ def test_a_stale_or_damaged_plan_is_ignored_with_a_warning(plan, change, message
     assert last_row(policy).reason.startswith("rule")
 
 
+def test_a_plan_for_the_cpu_asks_nothing_of_cudnn(plan, monkeypatch):
+    def unsuitable():
+        raise RuntimeError("cuDNN is not compatible with devices with SM < 7.5")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.backends.cudnn, "version", unsuitable)
+    before = plan.read_text()
+    maml.Policy.load(plan).save(plan)
+    assert plan.read_text() == before
+
+
 def test_a_missing_plan_is_an_error(tmp_path):
     with pytest.raises(maml.UserError, match="nowhere"):
         maml.Policy.load(tmp_path / "nowhere.json")
