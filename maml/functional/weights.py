@@ -75,7 +75,8 @@ class Rebindable:
         """Undo what a call stores on the modules: weights made by spectral norm, caches, the mode."""
         tables = [vars(module) for module in self._modules.values()]
         # `functional_call` restores only the buffers it replaced, not one that was None or is new.
-        tables += [table["_buffers"] for table in tables if isinstance(table.get("_buffers"), dict)]
+        buffers = (torch_private.tensor_tables(module)[1] for module in self._modules.values())
+        tables += [table for table in buffers if isinstance(table, dict)]
         before = [table.copy() for table in tables]
         # An RNN writes its weights into lists of its own.
         for table in (vars(m) for m in self._modules.values() if isinstance(m, nn.RNNBase)):
@@ -121,9 +122,8 @@ class _Moment:
     """The attributes, parameters and buffer values that some modules hold just now."""
 
     def __init__(self, modules: list[nn.Module], copies: _Copies) -> None:
-        attributes = [vars(module) for module in modules]
-        self._tables = [table[key] for key in ("_buffers", "_parameters") for table in attributes]
-        self._tables += attributes
+        parameters, buffer_tables = zip(*map(torch_private.tensor_tables, modules), strict=True)
+        self._tables = [*buffer_tables, *parameters, *map(vars, modules)]
         self._contents = [dict(table.items()) for table in self._tables]
         buffers = (b for table in self._contents[: len(modules)] for b in table.values() if b is not None)
         with torch.enable_grad():

@@ -203,3 +203,13 @@ def test_a_selective_checkpoint_stays_right_past_the_call_that_would_measure_ker
             loss = mse(keep(model, X, context_fn=contexts), Y)
             assert_near(torch.autograd.grad(loss, list(model.parameters())), expected, 1e-10)
     assert "in a selective checkpoint" in str(policy.report())
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_a_traced_layer_may_stand_beside_a_checkpointed_block():
+    gradients = []
+    for model in models(WIRINGS["block"]):
+        model.stem = torch.jit.trace(model.stem, X)
+        loss = mse(maml.adapt(model, mse, (X, Y), lr=0.1)(X), Y)
+        gradients.append(torch.autograd.grad(loss, list(model.parameters())))
+    torch.testing.assert_close(*gradients)
