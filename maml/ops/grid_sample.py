@@ -84,7 +84,7 @@ _STOCK_HAS_SECOND_DERIVATIVE = torch.__version__ >= "2.14"
 
 
 def _needed(input: Tensor, *args: Any, **kwargs: Any) -> bool:
-    # On a GPU the call may go to cuDNN, whose sampler is another operator.
+    # The GPU's samplers have one too, but only the CPU's is tested against finite differences.
     stock_will_do = _STOCK_HAS_SECOND_DERIVATIVE and input.device.type == "cpu"
     return not stock_will_do or torch_private.forward_mode_active()
 
