@@ -71,6 +71,11 @@ def forward_mode_active() -> bool:
     return getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0
 
 
+def transformed() -> bool:
+    """Either of those two. Then `requires_grad` does not tell what will be differentiated."""
+    return transforms_active() or forward_mode_active()
+
+
 def innermost_function_mode() -> Any:
     """The `TorchFunctionMode` that sees calls first. Way out: None, so that one more is entered."""
     try:
@@ -88,6 +93,11 @@ def unintercepted() -> AbstractContextManager[Any]:
 def version(tensor: Tensor) -> int:
     """A count of the in-place writes to `tensor`. Way out: as for `vmap_level`."""
     return int(tensor._version)
+
+
+def is_view(tensor: Tensor) -> bool:
+    """Whether autograd tracks `tensor` as a view of another. Way out: yes."""
+    return getattr(tensor, "_base", tensor) is not None
 
 
 def untracked_view(tensor: Tensor, size: tuple[int, ...]) -> Tensor:

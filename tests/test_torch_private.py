@@ -76,6 +76,13 @@ def test_transforms_active(lose_private_calls):
     assert torch_private.transforms_active()
 
 
+def test_is_view():
+    whole = torch.ones(2)
+    assert torch_private.is_view(whole[:1])
+    assert not torch_private.is_view(whole)
+    assert torch_private.is_view(object())
+
+
 def test_forward_mode_active(monkeypatch):
     assert not torch_private.forward_mode_active()
     with forward_ad.dual_level():

@@ -1,13 +1,12 @@
 """A critic's gradient in its input, kept clear of float16's underflow."""
 
 import math
-from contextlib import nullcontext
 
 import torch
 from torch import Tensor
 
 from maml.errors import UserError
-from maml.ops.autocast import autocast_enabled
+from maml.ops.autocast import autocast_enabled, without_autocast
 
 # float16 loses digits below 2^-14, and most of a gradient's entries lie well below its largest.
 _LOWEST_PEAK, _RAISED_PEAK = 2.0**-10, 2.0**-8
@@ -29,7 +28,7 @@ def input_gradient(scores: Tensor, points: Tensor, *, create_graph: bool) -> Ten
         gradient = None
         if scores.requires_grad:
             # Autocast would also narrow the backward pass of what the critic chose to keep wide.
-            with torch.autocast(device.type, enabled=False) if autocast else nullcontext():
+            with without_autocast(device):
                 (gradient,) = torch.autograd.grad(
                     scores,
                     points,

@@ -168,7 +168,9 @@ class Lookahead(TaskAxis):
                 x = pool(x)[0]
             if layers.slope is None:
                 return self.unfold(x, 1)
-            result = self.unfold(rectify(x, layers.slope, overwrite=fresh and x._base is None), 1)
+            result = self.unfold(
+                rectify(x, layers.slope, overwrite=fresh and not torch_private.is_view(x)), 1
+            )
         if x.requires_grad and torch.is_grad_enabled():
             # The rectifier reads its result on the way back, and autograd cannot see past `unfold`.
             self.forbid_writes(self.unwrap(result)[0], "the output of a rectifier, or of the pool after one")

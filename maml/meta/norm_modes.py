@@ -15,6 +15,7 @@ from maml.errors import UserError
 from maml.functional.objective import Loss, Objective, evaluate
 from maml.meta.passes import Passes
 from maml.meta.support_statistics import RefusingBatchStatistics, SupportStatistics
+from maml.torch_private import tensor_tables
 
 BATCH_NORM_MODES = ("transductive", "support", "running")
 _MOMENTUM = 0.1
@@ -114,12 +115,13 @@ class NormPasses(Passes):
                 )
                 if tables is None:
                     continue
+                parameters, buffers = tensor_tables(layer)
                 for key, offset in tables.offsets(index).items():
-                    swap(own["_parameters"], **{key: getattr(layer, key) + offset})
+                    swap(parameters, **{key: getattr(layer, key) + offset})
                 if self.mode == "running" and (from_tables or not self.evaluating):
                     swap(own, track_running_stats=True, momentum=_MOMENTUM)
                     mean, var = _row(tables.mean, index), _row(tables.var, index)
-                    swap(own["_buffers"], running_mean=mean, running_var=var, num_batches_tracked=None)
+                    swap(buffers, running_mean=mean, running_var=var, num_batches_tracked=None)
             yield
 
 

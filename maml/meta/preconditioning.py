@@ -5,7 +5,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from maml.ops.substitution import without_autocast
+from maml.ops.autocast import without_autocast
 
 # A longer axis, such as a vocabulary, gets a diagonal.
 _LONGEST_DENSE = 1024

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from maml.ops.substitution import widened, without_autocast
+from maml.ops.autocast import without_autocast
+from maml.ops.substitution import widened
 
 
 def attend(

@@ -1,5 +1,6 @@
 """Autocast for operators that PyTorch's own autocast does not see."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -8,6 +9,10 @@ from torch import Tensor
 
 def autocast_enabled(device: torch.device) -> bool:
     return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    return torch.autocast(device.type, enabled=False) if autocast_enabled(device) else nullcontext()
 
 
 def to_autocast_dtype(first: Tensor, *others: Tensor | None) -> tuple[Any, ...]:

@@ -42,17 +42,13 @@ def normalize(
     pool: MaxPool | None = None,
 ) -> Tensor:
     """Normalise each channel (axis 1) of `x` over all other axes."""
-    if _transformed():
+    if torch_private.transformed():
         y = _written_out(x, scale, shift, eps, running)
         return y if pool is None else pool(y)[0]
     dtype = next((t.dtype for t in (scale, shift, running.mean) if t is not None), wide_dtype(x))
     if scale is None:
         scale = x.new_ones(x.shape[1], dtype=dtype)
     return BatchNorm.apply(x, scale, shift, eps, running, pool)
-
-
-def _transformed() -> bool:
-    return torch_private.transforms_active() or torch_private.forward_mode_active()
 
 
 def _written_out(
@@ -104,7 +100,7 @@ class BatchNorm(torch.autograd.Function):
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         x, scale, mean, r, kept, indices = ctx.saved_tensors
         dx: Tensor | None
-        if _transformed():
+        if torch_private.transformed():
             g = g if indices is None else unselect(g, indices, x)
             ops, count = Differentiable(x, ctx.eps), x.numel() // x.shape[1]
             dscale, dshift = ops.sums(g)
@@ -158,7 +154,7 @@ class BatchNormGradient(torch.autograd.Function):
         """Differentiate  sum(v dx) + u dscale + w dshift  with respect to g, x and scale."""
         g, x, scale, mean, r, kept, indices, sums_of_g = ctx.saved_tensors
         wanted = requested(ctx, 0), requested(ctx, 1)
-        if torch.is_grad_enabled() or _transformed():
+        if torch.is_grad_enabled() or torch_private.transformed():
             g = g if indices is None else unselect(g, indices, x)
             whole = Differentiable(x, ctx.eps)
             dg, dx, dscale = _second(

@@ -26,7 +26,7 @@ def convolve(
     chooser: Chooser, shape: ConvShape, direction: Direction, a: Tensor, b: Tensor, bias: Tensor | None = None
 ) -> Tensor:
     """One direction of a convolution, differentiable to any order. Only `forward` takes a bias."""
-    if torch_private.transforms_active() or torch_private.forward_mode_active():
+    if torch_private.transformed():
         result = _transformed(_Site(chooser, shape, direction), a, b)
         return result if bias is None else result + bias.reshape(-1, *(1,) * shape.rank)
     if not torch.is_grad_enabled():

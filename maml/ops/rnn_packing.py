@@ -26,16 +26,12 @@ def descending_counts(tensor: Tensor) -> list[int]:
     return counts if all(a >= b for a, b in pairwise([*counts, 1])) else []
 
 
-def _transformed() -> bool:
-    return torch_private.transforms_active() or torch_private.forward_mode_active()
-
-
 def _positions(present: Tensor, device: torch.device) -> Tensor:
     return present.flatten().nonzero().squeeze(1).to(device)
 
 
 def _pack(chooser: Chooser, input: Tensor, lengths: Tensor, batch_first: bool) -> Any:
-    if not _transformed() or input.ndim < 2:
+    if not torch_private.transformed() or input.ndim < 2:
         return NotImplemented
     x, counts = input.transpose(0, 1) if batch_first else input, descending_counts(lengths)
     if not counts or len(counts) != x.shape[1] or counts[0] > len(x):
@@ -52,7 +48,7 @@ def _pad(
     padding_value: float,
     total_length: int,
 ) -> Any:
-    sizes = descending_counts(batch_sizes) if _transformed() else []
+    sizes = descending_counts(batch_sizes) if torch_private.transformed() else []
     if not sizes or sum(sizes) != len(data) or total_length < len(sizes):
         return NotImplemented
     present = torch.arange(sizes[0], device="cpu") < batch_sizes.unsqueeze(1)

@@ -1,14 +1,13 @@
 """Replace a fused operator by its formula in ordinary operators, which autograd takes to any order."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from maml import torch_private
-from maml.ops.autocast import autocast_enabled
+from maml.ops.autocast import autocast_enabled, without_autocast
 from maml.ops.chooser import Chooser
 
 WRITTEN_OUT = "written out"
@@ -20,7 +19,7 @@ def gradient_possible(*tensors: Tensor | None) -> bool:
         return False
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
         return True
-    return torch_private.transforms_active() or torch_private.forward_mode_active()
+    return torch_private.transformed()
 
 
 def is_dense(tensor: Any) -> bool:
@@ -35,10 +34,6 @@ def widened(value: Any) -> Any:
     """Fused kernels compute half-precision operands in float32, so the formulas do too."""
     narrow = isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
     return value.float() if narrow else value
-
-
-def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    return torch.autocast(device.type, enabled=False) if autocast_enabled(device) else nullcontext()
 
 
 def call_on(change: Callable[[Any], Any], function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

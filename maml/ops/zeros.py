@@ -18,11 +18,7 @@ def is_all_zero(gradient: Tensor) -> bool:
     """Only on a CPU, where looking stalls nothing, and only if no graph is being built."""
     if not gradient.is_cpu or gradient.numel() < _SMALLEST or torch.is_grad_enabled():
         return False
-    if (
-        type(gradient) is not Tensor
-        or torch_private.transforms_active()
-        or torch_private.forward_mode_active()
-    ):
+    if type(gradient) is not Tensor or torch_private.transformed():
         return False
     return not _glance(gradient).any() and not (gradient.amax() or gradient.amin())
 
