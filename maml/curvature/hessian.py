@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from math import inf, isfinite
-from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, overload
 
 import torch
@@ -19,6 +18,7 @@ from maml.curvature.products import Products, Progress
 from maml.curvature.solver import conjugate_gradients
 from maml.curvature.space import checked, unstacked
 from maml.errors import UserError
+from maml.functional.arguments import is_number, whole_number
 from maml.functional.grad_mode import recording
 from maml.functional.objective import Loss
 from maml.functional.weights import Tensors
@@ -55,7 +55,7 @@ class _Matrix:
         memory_budget: float | None = None,
         batch_size: BatchSize | None = None,
     ) -> None:
-        if memory_budget is not None and not (_is_number(memory_budget) and memory_budget >= 0):
+        if memory_budget is not None and not (is_number(memory_budget) and memory_budget >= 0):
             raise UserError(f"memory_budget must be a number of bytes, such as 2e9, not {memory_budget!r}.")
         if parameters is not None:
             alone = isinstance(parameters, str) or not isinstance(parameters, Iterable)
@@ -125,10 +125,10 @@ class _Matrix:
         """
         with recording():
             matrix = self._current()
-            if _whole("k", k) > matrix.space.size:
+            if whole_number("k", k) > matrix.space.size:
                 raise UserError(f"k is {k}, but the matrix has only {matrix.space.size} eigenvalues.")
             tolerance = _tolerance(tolerance, matrix, 1e-3)
-            most = 500 + 20 * k if max_products is None else _whole("max_products", max_products, k)
+            most = 500 + 20 * k if max_products is None else whole_number("max_products", max_products, k)
             pairs = lanczos.top_eigenpairs(
                 matrix, int(k), tolerance, most, _generator(seed), _callback(progress)
             )
@@ -148,7 +148,7 @@ class _Matrix:
         """Hutchinson's estimate with its standard error, in all and per layer. One product per probe."""
         with recording():
             return hutchinson.trace(
-                self._current(), _whole("probes", probes), _generator(seed), _callback(progress)
+                self._current(), whole_number("probes", probes), _generator(seed), _callback(progress)
             )
 
     def diagonal(
@@ -159,7 +159,7 @@ class _Matrix:
             if exact:
                 return hutchinson.exact_diagonal(self._current(), _callback(progress))
             return hutchinson.diagonal(
-                self._current(), _whole("probes", probes), _generator(seed), _callback(progress)
+                self._current(), whole_number("probes", probes), _generator(seed), _callback(progress)
             )
 
     def density(
@@ -176,8 +176,11 @@ class _Matrix:
 
         `width` is the standard deviation of the blur, by default a hundredth of the spectrum's range.
         """
-        width, points = None if width is None else _positive("width", width), _whole("points", points, 8)
-        steps, probes = _whole("steps", steps), _whole("probes", probes)
+        width, points = (
+            None if width is None else _positive("width", width),
+            whole_number("points", points, 8),
+        )
+        steps, probes = whole_number("steps", steps), whole_number("probes", probes)
         with recording():
             rule = density.quadrature(self._current(), steps, probes, _generator(seed), _callback(progress))
             return density.blurred(*rule, width, points)
@@ -196,9 +199,9 @@ class _Matrix:
         `tolerance` is for the relative residual, by default 1e-4 in float32 and 1e-8 in float64. A solve
         that misses it gives its last iterate and a `ConvergenceWarning`.
         """
-        if not _is_number(damping) or not isfinite(damping):
+        if not is_number(damping) or not isfinite(damping):
             raise UserError(f"damping must be a finite number, not {damping!r}.")
-        iterations, progress = _whole("max_iterations", max_iterations), _callback(progress)
+        iterations, progress = whole_number("max_iterations", max_iterations), _callback(progress)
         with recording():
             matrix = self._current()
             space, tolerance = matrix.space, _tolerance(tolerance, matrix, 1e-4)
@@ -297,18 +300,8 @@ class GaussNewton(_Matrix):
 _ROUNDING = "Rounding stands in the way: raise the tolerance, or use float64."
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool)
-
-
-def _whole(name: str, value: Any, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise UserError(f"{name} must be a whole number, {least} or more, not {value!r}.")
-    return int(value)
-
-
 def _positive(name: str, value: Any) -> float:
-    if not _is_number(value) or not 0 < value < inf:
+    if not is_number(value) or not 0 < value < inf:
         raise UserError(f"{name} must be a number above 0, not {value!r}.")
     return float(value)
 
@@ -321,7 +314,7 @@ def _tolerance(given: float | None, matrix: Products, in_float32: float) -> floa
 
 
 def _generator(seed: int) -> torch.Generator:
-    return torch.Generator().manual_seed(_whole("seed", seed, 0) % 2**64)
+    return torch.Generator().manual_seed(whole_number("seed", seed, 0) % 2**64)
 
 
 def _callback(progress: Any) -> Progress | None:

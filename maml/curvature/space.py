@@ -1,7 +1,6 @@
 """The parameters that a matrix acts on, and vectors over them as dicts or as flat tensors."""
 
 from collections.abc import Iterable, Mapping
-from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import reduce
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from maml.errors import UserError
+from maml.functional.arguments import nearest_name
 from maml.functional.grad_mode import recordable
 from maml.functional.weights import Rebindable, Tensors
 
@@ -62,7 +62,8 @@ def select(model: Rebindable, patterns: Iterable[str] | None = None) -> Tensors:
             if name == pattern or name.startswith(f"{pattern}.") or fnmatchcase(name, pattern)
         ]
         if not found:
-            raise UserError(f"No parameter matches {pattern!r}. Did you mean {_nearest(pattern, model)!r}?")
+            nearest = nearest_name(pattern, model.trainable)
+            raise UserError(f"No parameter matches {pattern!r}. Did you mean {nearest!r}?")
         if not any(p.requires_grad for p in found):
             raise UserError(f"{pattern!r} matches only frozen parameters. Call requires_grad_() on them.")
         picked.update(map(id, found))
@@ -116,8 +117,4 @@ def _why_unknown(name: str, model: Rebindable) -> str:
     for first, parameter in model.parameters.items():
         if parameter is tied:
             return f"which is tied to {first!r}. Give it once, under that name."
-    return f"which is not a parameter of the model. Did you mean {_nearest(name, model)!r}?"
-
-
-def _nearest(name: str, model: Rebindable) -> str:
-    return get_close_matches(str(name), model.trainable, n=1, cutoff=0)[0]
+    return f"which is not a parameter of the model. Did you mean {nearest_name(name, model.trainable)!r}?"

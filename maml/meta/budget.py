@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 from math import inf
-from numbers import Integral, Real
 
 import torch
 
 from maml.errors import UserError
+from maml.functional.arguments import is_number, whole_number
 from maml.meta.footprint import Footprint
 from maml.meta.inner_loop import InnerLoop
 
@@ -26,12 +26,10 @@ class Limits:
     tasks_per_batch: int | None = None
 
     def __post_init__(self) -> None:
-        tasks, budget = self.tasks_per_batch, self.memory_budget
-        if tasks is not None and (isinstance(tasks, bool) or not isinstance(tasks, Integral) or tasks < 1):
-            raise UserError(f"tasks_per_batch must be a whole number, 1 or more, not {tasks!r}.")
-        if budget is not None and (
-            isinstance(budget, bool) or not isinstance(budget, Real) or not budget > 0
-        ):
+        if self.tasks_per_batch is not None:
+            whole_number("tasks_per_batch", self.tasks_per_batch)
+        budget = self.memory_budget
+        if budget is not None and not (is_number(budget) and budget > 0):
             raise UserError(f"memory_budget must be a number of bytes above 0, such as 2e9, not {budget!r}.")
 
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from difflib import get_close_matches
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from maml.errors import UserError
+from maml.functional.arguments import nearest_name
 from maml.functional.objective import Loss, Objective, call, evaluate
 from maml.functional.random_state import RandomState
 from maml.functional.trees import map_tensors
@@ -27,7 +27,7 @@ def find_head(model: nn.Module, name: str | None) -> nn.Module:
         last = f".{owners[-1]}".partition(".parametrizations.")[0].removeprefix(".")
         return modules["head" if "head" in modules else last]
     if name not in modules:
-        nearest = get_close_matches(name, [path for path in modules if path] or [""], n=1, cutoff=0)[0]
+        nearest = nearest_name(name, filter(None, modules))
         raise UserError(f"head is {name!r}, which is no layer with weights. Did you mean {nearest!r}?")
     return modules[name]
 

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from difflib import get_close_matches
-from numbers import Integral, Real
+from numbers import Real
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from maml.errors import UserError
+from maml.functional.arguments import nearest_name, whole_number
 from maml.functional.grad_mode import recordable, recording
 from maml.functional.weights import Rebindable, Tensors
 from maml.meta.inner_optimizer import InnerOptimizer
@@ -112,17 +112,11 @@ def _descend(weight: Tensor, direction: Tensor, rate: Rate) -> Tensor:
     return torch.add(weight, direction, alpha=-rate)
 
 
-def check_steps(steps: int) -> int:
-    if isinstance(steps, bool) or not isinstance(steps, Integral) or steps < 0:
-        raise UserError(f"steps must be a whole number, 0 or more, not {steps!r}.")
-    return int(steps)
-
-
 def plan_inner_loop(
     model: Rebindable, steps: int, lr: LearningRate, order: Order, optimizer: InnerOptimizer | None
 ) -> InnerLoop:
     """Check the user's arguments against the model."""
-    steps = check_steps(steps)
+    steps = whole_number("steps", steps, 0)
     if not isinstance(optimizer, InnerOptimizer | None):
         raise UserError(
             f'optimizer must be such as maml.InnerOptimizer("adam"), not a {type(optimizer).__name__}.'
@@ -142,7 +136,7 @@ def _by_name(model: Rebindable, lr: dict[str, Rate]) -> dict[str, Rate]:
     known = [name for name, _ in model.model.named_parameters(remove_duplicate=False)]
     for name in lr:
         if name not in known:
-            nearest = get_close_matches(str(name), known, n=1, cutoff=0)[0]
+            nearest = nearest_name(name, known)
             raise UserError(
                 f"lr names {name!r}, which is not a parameter of the model. Did you mean {nearest!r}?"
             )

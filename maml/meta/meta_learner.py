@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from maml.choices import check_choice
 from maml.errors import UserError
+from maml.functional.arguments import whole_number
 from maml.functional.objective import Loss, Objective, evaluate
 from maml.functional.trees import map_tensors, split_tensors
 from maml.functional.weights import Rebindable, Tensors
@@ -19,7 +20,7 @@ from maml.meta.adapt import Adapted, take_steps
 from maml.meta.budget import Limits
 from maml.meta.engine import Request, backward_over_tasks, evaluate_tasks
 from maml.meta.head import find_head, why_not_last
-from maml.meta.inner_loop import InnerLoop, Order, check_steps
+from maml.meta.inner_loop import InnerLoop, Order
 from maml.meta.learnt import Learnt
 from maml.meta.norm_modes import BATCH_NORM_MODES, NormPasses, batch_norms, check_visible
 from maml.meta.recipes import RECIPES, Recipe
@@ -163,7 +164,7 @@ class MetaLearner(nn.Module):
         recipe, adapting = self.recipe, _adapting(self.model, self.recipe)
         self.learnt.check_covers(adapting)
         return InnerLoop(
-            check_steps(steps),
+            whole_number("steps", steps, 0),
             _of_learner({name: self.learnt.rate(name, recipe.inner_lr) for name in adapting}),
             order,
             ranks=_of_learner({name: parameter.ndim for name, parameter in adapting.items()}),

@@ -13,8 +13,6 @@ from maml.meta.inner_optimizer import InnerOptimizer
 from maml.meta.result import MetaResult
 from maml.meta.unroll import backward_through_steps
 
-__all__ = ["MetaResult", "meta_backward", "meta_evaluate"]
-
 
 def meta_backward(
     model: nn.Module,
