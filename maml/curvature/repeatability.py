@@ -5,7 +5,6 @@ from collections.abc import Callable
 from math import isclose, sqrt
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -108,11 +107,9 @@ class _DrawWatch(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        before = self._problem.random_state().states
+        before = self._problem.random_state()
         result = func(*args, **kwargs)
-        after = self._problem.random_state().states
-        moved = not all(torch.equal(state, after[stream]) for stream, state in before.items())
-        if moved or kwargs.get("generator") is not None:
+        if before.has_moved() or kwargs.get("generator") is not None:
             self.layers.append(self._running(getattr(func, "__name__", "a function")))
         return result
 

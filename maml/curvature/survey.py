@@ -35,12 +35,11 @@ def survey(problem: Problem) -> Survey:
     for place, batch in enumerate(batches.source):
         if not (size := batches.size(batch)):
             continue
-        before = problem.random_state().states
+        before = problem.random_state()
         loss = problem.loss(batch)
         if not isfinite(loss):
             raise UserError(f"The loss is {loss} on batch {place}. Look at the weights and at that batch.")
-        after = problem.random_state().states
-        found.drew |= not all(torch.equal(state, after[stream]) for stream, state in before.items())
+        found.drew |= before.has_moved()
         found.sizes.append(size)
         found.losses.append(loss)
         found.elements.append(sum(tensor.numel() for tensor in tensors_in(batch)))

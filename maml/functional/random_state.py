@@ -32,6 +32,10 @@ class RandomState:
         """Within this, a `generator=` argument joins the state, as it was before its first draw."""
         return _Watcher(self.states)
 
+    def has_moved(self) -> bool:
+        """Whether any of these streams has drawn since."""
+        return not all(torch.equal(state, _read(stream)) for stream, state in self.states.items())
+
     def restore(self) -> None:
         # The global ones last: one that was also passed by name may have drawn before it was seen.
         for stream, state in reversed(self.states.items()):
