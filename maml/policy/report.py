@@ -56,7 +56,7 @@ class Report:
         return str(self)
 
     def markdown(self) -> str:
-        """The same tables for TensorBoard or a notebook."""
+        """The same tables for a notebook."""
         rows = [[_code(row.shape), *_cells(row)] for row in self.rows]
         notes = [[_code(note.subject), _code(note.remark), f"{note.calls:,}"] for note in self.notes]
         tables = ((("shape", *_COLUMNS), rows), (("subject", "remark", "calls"), notes))
@@ -73,7 +73,7 @@ _COLUMNS = ("direction", "route", "kernel", "calls", "ms", "reason")
 
 
 def _cells(row: Row) -> list[str]:
-    return [row.direction, row.route, row.kernel, f"{row.calls:,}", f"{row.seconds * 1e3:.1f}", row.reason]
+    return [row.direction, row.route, row.kernel, f"{row.calls:,}", f"{row.seconds * 1e3:,.1f}", row.reason]
 
 
 def _code(text: str) -> str:

@@ -5,11 +5,13 @@ the event files were when it was made, so that resuming can cut off what came af
 """
 
 import os
+import string
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
@@ -19,6 +21,10 @@ from torch.utils.tensorboard import summary
 from maml.training.flat_config import flatten
 
 _PREFIX, _SUFFIX = "events.out.tfevents.", ".maml"
+# HParams filters a column of text by its values as JSON spells them, and so hides a run that JSON escapes.
+_PLAIN_IN_JSON = " " + string.punctuation.replace('"', "").replace("\\", "")
+# A number in one run may be "8GB" in the next, and in a column with text HParams hides the numbers' runs.
+_ALWAYS_TEXT = ("trainer.memory_budget",)
 
 
 class Board:
@@ -54,17 +60,18 @@ class Board:
         for name, picture in pictures.items():
             self._write(step, summary=summary.image(f"{section}/{name}", picture, dataformats="CHW"))
 
-    def markdown(self, name: str, markdown: str, step: int) -> None:
-        self._write(step, summary=summary.text(name, markdown))
-
     def text(self, name: str, text: str, step: int) -> None:
         """Show ``text`` as it is: an indented block is never read as Markdown or HTML."""
-        self.markdown(name, "\n".join(f"    {line}" for line in text.splitlines()), step)
+        block = "\n".join(f"    {line}" for line in text.splitlines())
+        self._write(step, summary=summary.text(name, block))
 
-    def hyperparameters(self, config: Mapping[str, Any], tags: Sequence[str], step: int) -> None:
-        """Fill the HParams tab, with the scalars of ``tags`` as its metrics."""
-        for part in summary.hparams(dict(_settings(config)), dict.fromkeys(tags, 0)):
-            self._write(step, summary=part)
+    def hyperparameters(self, config: Mapping[str, Any], step: int) -> None:
+        """Give the run its row in the HParams tab."""
+        # The part left out would force one run's columns on all. Without it TensorBoard takes the keys and
+        # scalars of every run, and puts the keys that differ first.
+        _, start, end = summary.hparams(dict(_settings(config)), {})
+        self._write(step, summary=start)
+        self._write(step, summary=end)
 
     def flush(self) -> None:
         self._file.flush()
@@ -86,7 +93,11 @@ class Board:
         self._records.write(Event(wall_time=time.time(), step=step, **content).SerializeToString())
 
 
-def _settings(config: Mapping[str, Any]) -> Iterator[tuple[str, bool | float | str]]:
+def _settings(config: Mapping[str, Any]) -> Iterator[tuple[str, float | str]]:
     for key, value in flatten(config).items():
-        # A sweep's columns are those of one of its runs, so a null needs one too.
-        yield key, value if isinstance(value, bool | int | float) else "null" if value is None else str(value)
+        if isinstance(value, bool):  # Or it would show as 1.0000.
+            yield key, str(value).lower()
+        elif isinstance(value, int | float) and key not in _ALWAYS_TEXT:
+            yield key, value
+        elif value is not None:  # An empty cell suits a column of any type.
+            yield key, quote(str(value), safe=_PLAIN_IN_JSON, errors="surrogateescape")

@@ -6,7 +6,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from maml.training.pictures import render
+from maml.training.pictures import FONT_SIZE, add_legend, card, render
 
 _GAP = 2
 _SMALLEST_TILE = 56
@@ -40,15 +40,17 @@ def draw_contours(real: Tensor, fake: Tensor, critic: Callable[[Tensor], Tensor]
     low, high = low - (high - low) / 4, high + (high - low) / 4
     xs, ys = (torch.linspace(low[axis], high[axis], _CONTOUR_POINTS) for axis in (0, 1))
     scores = critic(torch.cartesian_prod(xs, ys)).view(len(xs), len(ys)).T.nan_to_num()
-    figure = Figure(figsize=(5.8, 5.2), layout="constrained")
+    figure = card(3.2, title)
     axes = figure.add_subplot(aspect="equal")
     contours = axes.contourf(xs.numpy(), ys.numpy(), scores.numpy(), levels=16, cmap="Greys_r", alpha=0.6)
-    figure.colorbar(contours, label="critic's score", shrink=0.8)
-    axes.scatter(fake[:, 0], fake[:, 1], s=5, color="#0072b2", linewidths=0, label="generated")
-    axes.scatter(real[:, 0], real[:, 1], s=2, color="#e69f00", linewidths=0, label="real")
+    bar = figure.colorbar(contours, shrink=0.8)
+    bar.set_label("critic's score", size=FONT_SIZE)
+    for scale in (axes, bar.ax):
+        scale.tick_params(labelsize=FONT_SIZE)
+    axes.scatter(fake[:, 0], fake[:, 1], s=3, color="#0072b2", linewidths=0, label="generated")
+    axes.scatter(real[:, 0], real[:, 1], s=3, color="#e69f00", linewidths=0, label="real")
     axes.set(xlim=(float(low[0]), float(high[0])), ylim=(float(low[1]), float(high[1])))
-    axes.set_title(title, fontsize=10, parse_math=False)
-    figure.legend(loc="outside lower center", ncols=2, frameon=False, markerscale=4)
+    add_legend(figure, axes, marker_scale=4)
     return render(figure)
 
 

@@ -61,9 +61,11 @@ class Record:
     def training(self, step: int, metrics: Mapping[str, float]) -> None:
         report = self._job.policy.report()
         calls = {f"calls_{route}": count for route, count in report.calls_by_route.items()}
+        counts = {**calls, "fallbacks": report.fallbacks}
         with self.writing():
             self.board.scalars("train", metrics, step)
-            self.board.scalars("policy", {**calls, "fallbacks": report.fallbacks}, step)
+            # Charts of zeros would come before all others, since sections go by the alphabet.
+            self.board.scalars("policy", {name: count for name, count in counts.items() if count}, step)
             self.board.flush()
 
     def validation(self, step: int, validation: Evaluation, pictures: Mapping[str, Tensor]) -> None:
@@ -71,7 +73,8 @@ class Record:
             self.board.scalars("validation", validation.metrics, step)
             self.board.histograms("validation", validation.histograms, step)
             self.board.pictures("validation", pictures, step)
-            self.board.markdown("kernels", self._job.policy.report().markdown(), step)
+            # Not as a Markdown table, in whose cells TensorBoard breaks numbers across lines.
+            self.board.text("kernels", str(self._job.policy.report()), step)
             self.board.flush()
             self._kernels(self._job.policy)
 
@@ -101,9 +104,10 @@ class Record:
         headline = {name: test.metrics[name] for name in test.headline or test.metrics}
         with self.writing():
             self._kernels(self._job.policy)
-            self.board.text("result", test.summary, step)
-            tags = [*(f"test/{name}" for name in headline), "validation/score"]
-            self.board.hyperparameters(self._origin.config, tags, step)
+            self.board.text(
+                "result", f"Test {test.summary}, with the weights of step {result['best_step']}", step
+            )
+            self.board.hyperparameters(self._origin.config, step)
             if isinstance(score := result["validation/score"], float):
                 self.board.scalars("validation", {"score": score}, step)
             self.board.scalars("test", headline, step)

@@ -5,6 +5,7 @@ import torch
 
 from maml import Policy, PolicyWarning
 from maml.policy.policy import chooser_of
+from maml.policy.report import Report, Row
 from tests.support.conv_case import EXAMPLES, PLAIN
 from tests.support.dispatch import has_onednn
 
@@ -39,6 +40,11 @@ def test_the_text_has_each_shape_once_above_its_rows():
     assert header.split() == ["direction", "route", "kernel", "calls", "ms", "reason"]
     assert [line.split()[0] for line in lines] == ["conv2d", *DIRECTIONS, "conv1d", *DIRECTIONS]
     assert report.markdown().count(f"`{report.rows[0].shape}`") == 3
+
+
+def test_long_figures_have_their_thousands_marked():
+    row = Row("conv2d", "forward", "native", "patches", "forced", 11988, 107.47)
+    assert "11,988  107,470.0" in str(Report("native", (row,), (), {"native": 11988}, 0))
 
 
 def test_a_report_is_a_snapshot():

@@ -47,6 +47,9 @@ def test_tensorboard_gets_pictures_text_and_hyperparameters(tmp_path):
     ]
     assert b"trainer.steps" in events.PluginTagToContent("hparams")["_hparams_/session_start_info"]
     assert scalars(tmp_path, "test/weight") == {7: 4}
+    assert events.Tensors("result/text_summary")[0].tensor_proto.string_val == [
+        b"    Test weight 4.0, with the weights of step 4"
+    ]
 
 
 def test_only_the_headline_of_a_test_gets_charts(tmp_path):
@@ -76,7 +79,10 @@ def test_tensorboard_counts_routes_and_fallbacks(tmp_path):
 
     for name in ("calls_cudnn", "calls_native", "fallbacks"):
         assert scalars(tmp_path, f"policy/{name}") == {2: 2, 4: 4}
-    assert scalars(tmp_path, "policy/calls_contiguous") == {2: 0, 4: 0}
+    events = EventAccumulator(str(tmp_path)).Reload()
+    assert "policy/calls_contiguous" not in events.Tags()["scalars"]
+    shown = events.Tensors("kernels/text_summary")[-1].tensor_proto.string_val[0].decode()
+    assert [line[4:] for line in shown.splitlines()] == (tmp_path / "kernels.txt").read_text().splitlines()
 
 
 def test_no_steps_tests_the_initial_weights(tmp_path):
