@@ -5,18 +5,11 @@ import re
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from unittest.mock import patch
 
 import yaml
 from hydra import version
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.utils import create_config_search_path
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.config_search_path import SearchPathQuery
-from hydra.core.global_hydra import GlobalHydra
-from hydra.core.hydra_config import HydraConfig
-from hydra.core.plugins import Plugins
-from hydra.core.singleton import Singleton
 from hydra.core.utils import JobRuntime, setup_globals
 from hydra.errors import (
     ConfigCompositionException,
@@ -26,11 +19,11 @@ from hydra.errors import (
 )
 from hydra.types import RunMode
 from omegaconf import DictConfig, open_dict
-from omegaconf.basecontainer import BaseContainer
 from omegaconf.errors import OmegaConfBaseException
 
 from maml.app.config import explain_unknown_key
 from maml.app.config_files import tolerant_config_files
+from maml.app.hydra_private import ConfigLoaderImpl, create_config_search_path, fresh_singletons
 from maml.app.overrides import check_folder_keys, explain_refused, explain_unreadable, quote_path
 from maml.choices import suggest
 from maml.errors import UserError
@@ -61,15 +54,8 @@ def compose_config(
 
 @contextmanager
 def own_hydra() -> Iterator[None]:
-    """Hydra keeps its state in singletons. The block gets new ones, and shares only what is registered."""
-    Plugins.instance()
-    private = (GlobalHydra, HydraConfig, JobRuntime, version.VersionBase)
-    shared = {kind: instance for kind, instance in Singleton._instances.items() if kind not in private}
-    with (
-        patch.object(Singleton, "_instances", shared),
-        patch.object(BaseContainer, "_resolvers", dict(BaseContainer._resolvers)),
-        tolerant_config_files(),
-    ):
+    """Hydra as this package sets it up, apart from any that the caller uses."""
+    with fresh_singletons(), tolerant_config_files():
         version.setbase("1.3")
         setup_globals()
         JobRuntime().set("name", "maml")

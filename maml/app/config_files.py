@@ -7,16 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.resources import files
 from pathlib import Path
-from unittest.mock import patch
 
 import yaml
-from hydra._internal.core_plugins import file_config_source
-from hydra._internal.sources_registry import SourcesRegistry
-from hydra.core.plugins import Plugins
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from maml.app import hydra_private
 from maml.data.text_files import decode_text
 from maml.errors import UserError
 
@@ -29,12 +26,11 @@ def tolerant_config_files() -> Iterator[None]:
 
     A launcher's workers compose their own configs. They get Hydra's registry, and so this class too.
     """
-    Plugins.instance()  # Fills the registry.
-    with patch.dict(SourcesRegistry.instance().types, file=FileConfigSource):
+    with hydra_private.reading_files_with(FileConfigSource):
         yield
 
 
-class FileConfigSource(file_config_source.FileConfigSource):
+class FileConfigSource(hydra_private.FileConfigSource):
     """Hydra lets a source take the place of its own only under the same name."""
 
     def __init__(self, provider: str, path: str) -> None:
@@ -52,7 +48,7 @@ class FileConfigSource(file_config_source.FileConfigSource):
         stream = io.StringIO(text)
         stream.name = str(path)  # For YAML's messages.
         try:
-            header, config = self._get_header_dict(_header(text)), OmegaConf.load(stream)
+            header, config = hydra_private.read_header(_header(text)), OmegaConf.load(stream)
         except (yaml.YAMLError, OmegaConfBaseException, OSError, ValueError) as error:
             raise UserError(f"{path} is not a valid config file: {error}") from error
         if not isinstance(config, DictConfig):

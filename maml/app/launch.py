@@ -8,14 +8,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
 
-from hydra._internal.callbacks import Callbacks
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.utils import JobReturn, JobStatus, configure_log, run_job
+from hydra.core.utils import JobStatus, configure_log, run_job
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from maml.app.composing import explaining_mistakes
+from maml.app.hydra_private import Callbacks, outcome_of
 from maml.app.runs import train
 from maml.errors import UserError
 from maml.training.record import Result
@@ -61,11 +61,6 @@ def train_as_job(config: DictConfig, *, resume: bool) -> Result:
             if folder != Path.cwd():
                 folder.rmdir()  # Hydra made it before the config was checked. This removes no file.
         raise
-
-
-def outcome_of(returned: JobReturn) -> Any:
-    """What a job returned or raised. Hydra's own accessor prints a line and raises."""
-    return returned._return_value
 
 
 def choose_folder(

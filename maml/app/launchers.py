@@ -17,15 +17,15 @@ from pathlib import Path
 from typing import Any, cast
 from unittest.mock import patch
 
-from hydra._internal.callbacks import Callbacks
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
-from hydra.core.utils import JobReturn, JobStatus
+from hydra.core.utils import JobReturn
 from hydra.types import HydraContext
 from omegaconf import DictConfig, read_write
 
 from maml.app.composing import explaining_mistakes
-from maml.app.launch import outcome_of, train_as_job
+from maml.app.hydra_private import Callbacks, job_return, outcome_of
+from maml.app.launch import train_as_job
 from maml.app.sweep_jobs import JobFailed, SweepJob
 from maml.errors import Stopped, UserError
 from maml.training.record import Result
@@ -249,7 +249,7 @@ def _awaiting_every_job() -> Iterator[None]:
             return results(job)
         except UncompletedJobError as error:
             failure = JobFailed(f"Its process ended without a result. See {job.paths.stderr}", str(error))
-            return [JobReturn(status=JobStatus.FAILED, _return_value=failure)]
+            return [job_return(failure)]
 
     try:
         with patch.object(submitit.Job, "results", results_or_failure):

@@ -8,13 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
-from hydra._internal.callbacks import Callbacks
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.plugins import Plugins
-from hydra.core.utils import JobReturn, JobStatus, configure_log
+from hydra.core.utils import JobReturn, configure_log
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, read_write
 from omegaconf.errors import InterpolationResolutionError
@@ -22,6 +20,7 @@ from omegaconf.errors import InterpolationResolutionError
 from maml.app.composing import explaining_mistakes
 from maml.app.config import check_config
 from maml.app.device import choose_device
+from maml.app.hydra_private import BasicSweeper, Callbacks, job_return
 from maml.app.launch import as_literal, choose_folder, process_count
 from maml.app.launchers import check_launcher, is_slurm, report_failure, run_jobs
 from maml.app.sweep_jobs import (
@@ -135,9 +134,7 @@ class _Sweep:
             jobs = self._plan(job_overrides, range(initial_job_idx, initial_job_idx + len(job_overrides)))
         self._run(jobs)
         return [
-            JobReturn(overrides, status=JobStatus.COMPLETED, _return_value=_Scored(job.outcome))
-            if isinstance(job.outcome, dict)
-            else JobReturn(overrides, status=JobStatus.FAILED, _return_value=job.outcome)
+            job_return(_Scored(job.outcome) if isinstance(job.outcome, dict) else job.outcome, overrides)
             for overrides, job in zip(job_overrides, jobs, strict=True)
         ]
 

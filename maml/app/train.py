@@ -9,10 +9,10 @@ from typing import Any
 from unittest.mock import patch
 
 import hydra
-from hydra._internal.utils import get_args_parser
 from hydra.types import RunMode
 
 from maml.app.composing import BUILT_IN, compose, config_loader, explaining_mistakes, own_hydra
+from maml.app.hydra_private import get_args_parser
 from maml.app.launch import launch
 from maml.app.overrides import quote_path
 from maml.app.resume import resume
