@@ -2,7 +2,6 @@
 
 import os
 import re
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -23,14 +22,18 @@ from omegaconf.errors import OmegaConfBaseException
 
 from maml.app.config import explain_unknown_key
 from maml.app.config_files import tolerant_config_files
-from maml.app.hydra_private import ConfigLoaderImpl, create_config_search_path, fresh_singletons
+from maml.app.hydra_private import (
+    ONE_AT_A_TIME,
+    ConfigLoaderImpl,
+    create_config_search_path,
+    fresh_singletons,
+)
 from maml.app.overrides import check_folder_keys, explain_refused, explain_unreadable, quote_path
 from maml.choices import suggest
 from maml.errors import UserError
 
 BUILT_IN = "pkg://maml.configs"
 _EXTRAS = {"joblib": "joblib", "submitit_local": "slurm", "submitit_slurm": "slurm"}
-_ONE_AT_A_TIME = threading.Lock()
 
 
 def compose_config(
@@ -43,7 +46,7 @@ def compose_config(
     """
     if isinstance(overrides, str):
         raise UserError(f"overrides must be a list, as in {overrides.split()!r}.")
-    with _ONE_AT_A_TIME, own_hydra(), explaining_mistakes():
+    with ONE_AT_A_TIME, own_hydra(), explaining_mistakes():
         config = compose(config_loader(config_dir), [quote_path(override) for override in overrides])
     for override in config.hydra.overrides.hydra:
         raise UserError(f"{override} belongs to the command line. maml.train takes the run's folder.")

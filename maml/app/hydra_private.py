@@ -3,6 +3,7 @@
 Hydra's public entry points exit on a mistake, and run a sweep without checking its jobs first.
 """
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -24,6 +25,7 @@ from hydra.plugins.config_source import ConfigSource
 from omegaconf.basecontainer import BaseContainer
 
 __all__ = [
+    "ONE_AT_A_TIME",
     "BasicSweeper",
     "Callbacks",
     "ConfigLoaderImpl",
@@ -36,6 +38,9 @@ __all__ = [
     "read_header",
     "reading_files_with",
 ]
+
+#: Held by library calls that swap the singletons, which all threads share.
+ONE_AT_A_TIME = threading.Lock()
 
 
 @contextmanager

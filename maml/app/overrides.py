@@ -15,6 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from maml.app.checks import as_path
 from maml.app.config import explain_unknown_key
+from maml.app.hydra_private import ONE_AT_A_TIME, fresh_singletons
 from maml.choices import check_choice, suggest
 from maml.errors import UserError
 
@@ -118,7 +119,7 @@ def _swaps_data(override: Override) -> bool:
 def _data_section(group: str, name: str) -> dict[str, Any]:
     folder = files("maml.configs") / group
     check_choice(group, name, sorted(file.name.removesuffix(".yaml") for file in folder.iterdir()))
-    with initialize_config_module("maml.configs", version_base="1.3"):
+    with ONE_AT_A_TIME, fresh_singletons(), initialize_config_module("maml.configs", version_base="1.3"):
         return cast(dict[str, Any], OmegaConf.to_container(compose("train", [f"{group}={name}"]).data))
 
 

@@ -6,8 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from hydra import initialize_config_module
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.utils import JobRuntime
 
 from maml.app.cli import main
+from maml.app.hydra_private import fresh_singletons
 from maml.app.stored import open_run
 from maml.errors import UserError
 
@@ -115,3 +119,11 @@ def test_a_file_that_is_no_checkpoint_is_named(run, tmp_path):
     for file in (run / "config.yaml", run / "result.json", *tmp_path.iterdir()):
         with pytest.raises(UserError, match="is not a checkpoint of a run"):
             open_run(file)
+
+
+def test_data_can_be_swapped_in_a_program_that_uses_hydra_itself(run):
+    with fresh_singletons(), initialize_config_module("maml.configs", job_name="theirs", version_base="1.2"):
+        theirs = GlobalHydra.instance().hydra
+        assert open_run(run, ["data=glyphs", "data.ways=5"]).config.data.name == "glyphs"
+        assert GlobalHydra.instance().hydra is theirs
+        assert JobRuntime().get("name") == "theirs"
