@@ -1,11 +1,11 @@
 """The ``device`` key, which every command has."""
 
-import os
 import re
 
 import torch
 
 from maml.errors import UserError
+from maml.training.torchrun import local_place
 
 
 def choose_device(name: str) -> torch.device:
@@ -17,7 +17,7 @@ def choose_device(name: str) -> torch.device:
     if match is None:
         raise UserError(f"device cannot be {name!r}. The choices are: auto, cpu, cuda, cuda:N.")
     index, count = int(match[1] or 0), torch.cuda.device_count()
-    if count and "LOCAL_RANK" in os.environ:
+    if count:
         index = _own_gpu(match[1], count)
     if index >= count:
         other = "device=cuda:0" if count else "device=cpu"
@@ -27,11 +27,8 @@ def choose_device(name: str) -> torch.device:
 
 def _own_gpu(asked: str | None, gpus: int) -> int:
     """Under torchrun, each process of a machine needs a GPU to itself."""
-    rank, here = os.environ["LOCAL_RANK"], os.environ.get("LOCAL_WORLD_SIZE", "1")
-    if not (rank.isdecimal() and here.isdecimal()):
-        raise UserError(f"LOCAL_RANK and LOCAL_WORLD_SIZE must be whole numbers, not {rank!r} and {here!r}.")
-    # The same on every process, so that all stop and none waits for the others.
-    processes = max(int(here), int(rank) + 1)
+    # The checks are the same on every process, so that all stop and none waits for the others.
+    rank, processes = local_place()
     if processes == 1:
         return int(asked or 0)
     if asked is not None:
@@ -44,4 +41,4 @@ def _own_gpu(asked: str | None, gpus: int) -> int:
             f"{processes} processes run on this machine, but its number of CUDA devices is {gpus}. "
             f"Use torchrun --nproc-per-node={gpus}, or device=cpu."
         )
-    return int(rank)
+    return rank

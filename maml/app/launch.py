@@ -19,6 +19,7 @@ from maml.app.hydra_private import Callbacks, outcome_of
 from maml.app.runs import train
 from maml.errors import UserError
 from maml.training.record import Result
+from maml.training.torchrun import is_first_process
 
 
 def launch(loader: ConfigLoader, config: DictConfig, *, resume: bool) -> None:
@@ -88,13 +89,3 @@ def choose_folder(
 def as_literal(path: str | Path) -> str:
     """So that OmegaConf sees no interpolation in a path that is resolved already."""
     return str(path).replace("${", "\\${")
-
-
-def is_first_process() -> bool:
-    return process_count() <= 1 or os.environ["RANK"] == "0"
-
-
-def process_count() -> int:
-    """How many processes torchrun has started with this command line."""
-    count = os.environ.get("WORLD_SIZE", "")
-    return int(count) if count.isdecimal() and "RANK" in os.environ else 1

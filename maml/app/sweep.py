@@ -21,7 +21,7 @@ from maml.app.composing import explaining_mistakes
 from maml.app.config import check_config
 from maml.app.device import choose_device
 from maml.app.hydra_private import BasicSweeper, Callbacks, job_return
-from maml.app.launch import as_literal, choose_folder, process_count
+from maml.app.launch import as_literal, choose_folder
 from maml.app.launchers import check_launcher, is_slurm, report_failure, run_jobs
 from maml.app.sweep_jobs import (
     JobFailed,
@@ -33,6 +33,7 @@ from maml.app.sweep_jobs import (
 from maml.app.sweep_table import summarise
 from maml.errors import UserError
 from maml.training.run_folder import RunFolder, replace_text
+from maml.training.torchrun import process_count
 
 
 def first_point(loader: ConfigLoader, overrides: Sequence[str]) -> list[str]:

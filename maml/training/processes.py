@@ -3,7 +3,6 @@
 Every method of ``Processes`` but ``share`` and ``own`` is a collective: all must call it, in the same order.
 """
 
-import os
 import sys
 import time
 import uuid
@@ -21,6 +20,7 @@ from torch import Tensor, nn
 from maml.errors import UserError
 from maml.functional.phases import phase
 from maml.functional.trees import map_tensors
+from maml.training.torchrun import process_count
 
 T = TypeVar("T")
 
@@ -170,10 +170,12 @@ def joined(device: torch.device, timeout_seconds: float) -> Iterator[Processes]:
     No wait for another process lasts longer than ``timeout_seconds``.
     """
     ours = not (dist.is_available() and dist.is_initialized())
-    count = _count_started() if ours else dist.get_world_size()
+    count = process_count() if ours else dist.get_world_size()
     if count == 1:
         yield ALONE
         return
+    if not dist.is_available():
+        raise UserError("This build of PyTorch has no torch.distributed. Start one process only.")
     timeout = timedelta(seconds=timeout_seconds)
     with ExitStack() as leave:
         if device.type == "cuda":  # NCCL works on the current device.
@@ -194,18 +196,6 @@ def joined(device: torch.device, timeout_seconds: float) -> Iterator[Processes]:
                 f"can reach one another.\nThe cause: {_first_line(error)}"
             ) from error
         yield Processes(dist.get_rank(), count, timeout_seconds, host_group, device_group)
-
-
-def _count_started() -> int:
-    """Some clusters set WORLD_SIZE for every job, so it counts only together with RANK."""
-    if "RANK" not in os.environ:
-        return 1
-    count = os.environ.get("WORLD_SIZE", "1")
-    if not count.isdecimal() or int(count) < 1:
-        raise UserError(f"The environment's WORLD_SIZE must be a number of processes, not {count!r}.")
-    if int(count) > 1 and not dist.is_available():
-        raise UserError("This build of PyTorch has no torch.distributed. Start one process only.")
-    return int(count)
 
 
 def _meet(count: int, timeout: timedelta) -> tuple[Any, int]:
