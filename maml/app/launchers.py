@@ -1,17 +1,14 @@
 """Runs a sweep's jobs through one of Hydra's launchers, so that no job's end is the end of another."""
 
 import copy
-import multiprocessing
 import os
 import shutil
 import signal
 import sys
-import tempfile
-import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
-from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr, redirect_stdout, suppress
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -27,11 +24,9 @@ from maml.app.composing import explaining_mistakes
 from maml.app.hydra_private import Callbacks, job_return, outcome_of
 from maml.app.launch import train_as_job
 from maml.app.sweep_jobs import JobFailed, SweepJob
-from maml.errors import Stopped, UserError
+from maml.app.worker_signals import stoppable, stopping_workers
+from maml.errors import UserError
 from maml.training.record import Result
-from maml.training.signals import SIGNAL_NAMES
-
-_STOPPING = [getattr(signal, name) for name in SIGNAL_NAMES if hasattr(signal, name)]
 
 
 def is_slurm(config: DictConfig) -> bool:
@@ -72,7 +67,7 @@ def run_jobs(jobs: Sequence[SweepJob], config: DictConfig, callbacks: Callbacks)
         return
     if target.endswith(".JoblibLauncher"):
         print(f"Running {len(jobs)} jobs. Their output is in {folder / 'logs'}", flush=True)
-        with _stopping_workers() as stop:
+        with stopping_workers() as stop:
             task = _Task(numbers, os.getpid(), folder / "logs", stop)
             _outlast_deaths(jobs, lambda batch: launch(batch, task), stop)
     else:
@@ -135,7 +130,7 @@ class _Task:
             (self.logs / f"{number}.log").open("a", encoding="utf-8", errors="backslashreplace") as log,
             redirect_stdout(log),
             redirect_stderr(log),
-            nullcontext() if os.getpid() == self.home else _stoppable(),
+            nullcontext() if os.getpid() == self.home else stoppable(),
         ):
             result = self._train(config, number)
         print(f"Job {number} has finished.", flush=True)
@@ -179,61 +174,6 @@ def _outlast_deaths(
             batches = [*([job] for job in begun), *filter(None, [others]), *batches]
             if not stop.exists():
                 print("A worker has died. The jobs that were under way go on one at a time.", file=sys.stderr)
-
-
-@contextmanager
-def _stopping_workers() -> Iterator[Path]:
-    """Passes a signal on to the workers and waits while they save. Yields the file that says so."""
-    received: list[int] = []
-
-    def pass_on(number: int, frame: object) -> None:
-        workers = multiprocessing.active_children()
-        if not workers or (received and number == signal.SIGINT):  # A second Ctrl-C does not wait.
-            raise Stopped(number)
-        received.append(number)
-        stop.touch()
-        for worker in workers:
-            with suppress(ProcessLookupError):
-                os.kill(cast(int, worker.pid), number)
-
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as handlers:
-        stop = Path(folder, "stop")
-        for number in _handled_signals():
-            handlers.callback(signal.signal, number, signal.signal(number, pass_on))
-        yield stop
-    if received:
-        raise Stopped(received[0])
-
-
-def _handled_signals() -> list[int]:
-    """Not one that the user has set aside, as ``nohup`` does."""
-    is_main = threading.current_thread() is threading.main_thread()
-    return [number for number in _STOPPING if is_main and signal.getsignal(number) != signal.SIG_IGN]
-
-
-class _WorkerHandler:
-    """A worker that died of a signal, between jobs or before a job's loop, would take the others along."""
-
-    in_job = False
-
-    def __call__(self, number: int, frame: object) -> None:
-        if self.in_job:
-            self.in_job = False
-            raise Stopped(number)
-
-
-_WORKER_HANDLER = _WorkerHandler()
-
-
-@contextmanager
-def _stoppable() -> Iterator[None]:
-    for number in _handled_signals():
-        signal.signal(number, _WORKER_HANDLER)
-    _WORKER_HANDLER.in_job = True
-    try:
-        yield
-    finally:
-        _WORKER_HANDLER.in_job = False
 
 
 @contextmanager

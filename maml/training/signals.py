@@ -12,9 +12,18 @@ from typing import Any, Self
 from maml.errors import Stopped
 
 # Slurm sends SIGTERM when it pre-empts a job, and the usual choices for its --signal are USR1 and USR2.
-SIGNAL_NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP")
+_NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP")
 # A launcher may pass on the same Ctrl-C that the terminal has sent.
 _SECONDS_OF_ONE_PRESS = 1.0
+
+
+def stopping_signals() -> list[int]:
+    """Those that end a run and that this thread may handle."""
+    if threading.current_thread() is not threading.main_thread():  # Python gives signals to that one alone.
+        return []
+    numbers = (getattr(signal, name) for name in _NAMES if hasattr(signal, name))
+    # An ignored signal stays ignored (nohup). None is a handler that could not be put back.
+    return [number for number in numbers if signal.getsignal(number) not in (signal.SIG_IGN, None)]
 
 
 class Signals:
@@ -27,12 +36,8 @@ class Signals:
         self._holding = True
 
     def __enter__(self) -> Self:
-        # Python gives signals to its main thread alone.
-        if threading.current_thread() is threading.main_thread():
-            for number in (getattr(signal, name) for name in SIGNAL_NAMES if hasattr(signal, name)):
-                # An ignored signal stays ignored (nohup). None is a handler that could not be put back.
-                if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                    self._handlers[number] = signal.signal(number, self._receive)
+        for number in stopping_signals():
+            self._handlers[number] = signal.signal(number, self._receive)
         return self
 
     def __exit__(self, *exception: object) -> None:
