@@ -145,8 +145,5 @@ def _result(run: StoredRun, test: Evaluation) -> Result:
 
 def _own_result(run: StoredRun) -> dict[str, Any]:
     """Empty if the run is unfinished, or if a checkpoint was copied beside another run's result."""
-    try:
-        result: dict[str, Any] = json.loads(run.folder.result.read_bytes())
-        return result if run.state["step"] in (result["step"], result["best_step"]) else {}
-    except (OSError, ValueError, KeyError, TypeError):
-        return {}
+    result = run.folder.read_result()
+    return result if run.state["step"] in (result.get("step"), result.get("best_step")) else {}

@@ -2,7 +2,6 @@
 
 import gc
 import io
-import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stdout
@@ -94,11 +93,7 @@ def _look_into(
     changed = check_continues(config, recorded_config(run, found), found, run)
     if changed or found.damaged or found.file != run.last:
         return found, None
-    try:
-        result = json.loads(run.result.read_bytes())
-        return found, result if result["step"] == config["trainer"]["steps"] else None
-    except (OSError, ValueError, LookupError, TypeError):  # Testing again writes it.
-        return found, None
+    return found, run.finished_result(config["trainer"]["steps"])
 
 
 def _build(

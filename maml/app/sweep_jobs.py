@@ -43,9 +43,8 @@ class SweepJob:
         run = RunFolder(self.folder)
         try:
             if self.checked and yaml.safe_load(run.config.read_bytes()) == asdict(self.checked):
-                result = dict(json.loads(run.result.read_bytes()))
-                return result if result.get("step") == self.checked.trainer.steps else None
-        except (OSError, ValueError, TypeError, yaml.YAMLError):
+                return run.finished_result(self.checked.trainer.steps)
+        except (OSError, ValueError, yaml.YAMLError):
             pass  # The job runs, and says what is wrong with its folder.
         return None
 

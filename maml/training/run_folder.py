@@ -1,5 +1,6 @@
 """Where a run's files are, and who may write them."""
 
+import json
 import os
 import shlex
 import sys
@@ -7,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -59,6 +61,19 @@ class RunFolder:
 
     def holds_run(self) -> bool:
         return os.path.exists(self.config) or bool(self.checkpoints)
+
+    def read_result(self) -> dict[str, Any]:
+        """Empty if there is none, or it is damaged."""
+        try:
+            result = json.loads(self.result.read_bytes())
+        except (OSError, ValueError):
+            return {}
+        return result if isinstance(result, dict) else {}
+
+    def finished_result(self, steps: int) -> dict[str, Any] | None:
+        """The result, if it is that of ``steps`` steps."""
+        result = self.read_result()
+        return result if result.get("step") == steps else None
 
     def check_unused(self) -> None:
         if self.holds_run():

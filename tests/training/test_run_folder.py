@@ -35,3 +35,13 @@ def test_a_locked_folder_refuses_a_second_job_until_the_first_ends(tmp_path):
         pass
     with RunFolder(tmp_path).locked():
         pass
+
+
+def test_only_a_whole_result_of_the_right_length_counts_as_finished(tmp_path):
+    folder = RunFolder(tmp_path)
+    assert folder.read_result() == {}
+    for damaged in (b"", b'{"step": 3', b"[3]", b"\x80"):
+        folder.result.write_bytes(damaged)
+        assert folder.read_result() == {}
+    folder.result.write_text('{"step": 3}', encoding="utf-8-sig")
+    assert (folder.finished_result(3), folder.finished_result(4)) == ({"step": 3}, None)
