@@ -2,9 +2,8 @@
 
 import json
 import os
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any
 from maml.app.arguments import read_arguments, split_overrides, wants_help
 from maml.app.device import choose_device
 from maml.app.hessian_report import FORMAT, as_tables, summarise
+from maml.app.output_file import try_writing, writing
 from maml.app.schema.meta import MetaConfig
 from maml.app.stored import StoredRun, open_run
 from maml.atomic import atomic_write
@@ -53,6 +53,7 @@ adapting, or a GAN critic's with its penalty.
 Any other key overrides the run's config, as in data.root=DIR or algorithm.test_inner_steps=1."""
 
 _TASKS = 8
+_OTHER_OUTPUT = "Name another folder with output=DIR."
 _LEAST = {"eigenvalues": 1, "probes": 2, "density_steps": 2, "density_probes": 1, "tasks": 1, "samples": 1}
 
 
@@ -146,9 +147,9 @@ def _write(report: dict[str, Any], caption: str, report_file: Path, plot_file: P
     # Importing matplotlib takes half a second, which --help should not wait for.
     from maml.app.hessian_plot import draw_spectra
 
-    with _writing(report_file):
+    with writing(report_file, _OTHER_OUTPUT):
         replace_text(report_file, json.dumps(report, indent=2, allow_nan=False))
-    with _writing(plot_file), atomic_write(plot_file) as file:
+    with writing(plot_file, _OTHER_OUTPUT), atomic_write(plot_file) as file:
         draw_spectra(report, caption).savefig(file, format="png", dpi=150)
 
 
@@ -224,9 +225,8 @@ def _output_files(output: Path | None, run: StoredRun) -> tuple[Path, Path]:
         raise UserError(f"output must be a folder, FILE.json or FILE.png, not a {suffix} file.")
     named = place if suffix in (".json", ".png") else place / "hessian"
     report, plot = (named if suffix == kind else named.with_suffix(kind) for kind in (".json", ".png"))
-    with _writing(report):
-        # The folder itself is made later, so that a mistake leaves nothing behind.
-        tempfile.TemporaryFile(dir=next(folder for folder in report.parents if folder.exists())).close()
+    with writing(report, _OTHER_OUTPUT):
+        try_writing(report)
         if report.exists() and not _is_report(report):
             raise UserError(f"{report} is not an earlier result of maml hessian. Choose another output.")
         if plot.is_dir():
@@ -240,13 +240,3 @@ def _is_report(path: Path) -> bool:
         return not (text := path.read_bytes()) or json.loads(text)["format"] == FORMAT
     except (ValueError, TypeError, KeyError):
         return False
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UserError(
-            f"Cannot write {path}: {error.strerror}. Name another folder with output=DIR."
-        ) from error

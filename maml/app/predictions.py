@@ -1,7 +1,5 @@
 """The result of a prediction, and its CSV file."""
 
-import codecs
-import csv
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,8 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from maml.atomic import atomic_write
-from maml.tables import csv_text
+from maml.app.output_file import write_csv
 
 
 @dataclass(frozen=True)
@@ -39,8 +36,5 @@ class Predictions:
         """
         paths = range(len(self.probabilities)) if self.paths is None else self.paths
         rows = zip(paths, self.labels, self.probabilities.amax(dim=1).tolist(), strict=True)
-        with atomic_write(Path(path).expanduser()) as file:
-            # A file's name need not be valid Unicode.
-            writer = csv.writer(codecs.getwriter("utf-8")(file, "backslashreplace"))
-            writer.writerow(("path", "label", "probability"))
-            writer.writerows((csv_text(name), csv_text(label), f"{share:.6f}") for name, label, share in rows)
+        cells = ((str(name), str(label), f"{share:.6f}") for name, label, share in rows)
+        write_csv(Path(path).expanduser(), ("path", "label", "probability"), cells)

@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from maml.app.arguments import read_arguments, wants_help
 from maml.app.device import choose_device
+from maml.app.output_file import writing
 from maml.app.schema.gan import GanConfig
 from maml.app.stored import open_run
 from maml.atomic import atomic_write
@@ -69,10 +70,8 @@ def main(arguments: Sequence[str]) -> None:
         )
         labels = _labels(pair, options)
         output = options.output or run.folder.path / "samples.png"
-        try:
+        with writing(output):
             _write(output, pair, labels, pair.stream_samples(labels, stream(options.seed, "sample"), device))
-        except OSError as error:
-            raise UserError(f"Cannot write {output}: {error.strerror}. Choose another output.") from error
     written = "1 sample" if len(labels) == 1 else f"{len(labels)} samples"
     print(f"Wrote {written}, from the weights of step {run.state['step']}, to {output}")
 

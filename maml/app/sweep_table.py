@@ -1,17 +1,15 @@
 """What a sweep has found: means and intervals over seeds, on the screen and as CSV."""
 
-import codecs
-import csv
 import math
 import shlex
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from maml.app.output_file import write_csv
 from maml.app.sweep_jobs import JobFailed, SweepJob, describe, varied_keys
-from maml.atomic import atomic_write
-from maml.tables import csv_text, text_table
+from maml.tables import text_table
 from maml.training.record import Result
 
 # A setting is shown by the first of these that it has, times the factor, to so many places.
@@ -62,7 +60,7 @@ def summarise(folder: Path, jobs: Sequence[SweepJob]) -> None:
             label = f" ({describe(job.settings, varied)})" if varied else ""
             print(f"Job {job.number}{label} failed: {job.outcome.message.splitlines()[0]}")
 
-    _write_csv(
+    write_csv(
         folder / "summary.csv",
         [*keys, "seeds", "failed", *(f"{name}_{part}" for name in metrics for part in ("mean", "ci95"))],
         (
@@ -75,7 +73,7 @@ def summarise(folder: Path, jobs: Sequence[SweepJob]) -> None:
             for s in settings
         ),
     )
-    _write_csv(
+    write_csv(
         folder / "jobs.csv", ["job", *keys, "seed", "error", *metrics], (_row(j, keys, metrics) for j in jobs)
     )
     print(
@@ -115,11 +113,3 @@ def _half_interval(values: Sequence[float]) -> float | None:
     from scipy.special import stdtrit  # Slow to import, and a single run has no use for it.
 
     return float(stdtrit(len(values) - 1, 0.975)) * statistics.stdev(values) / math.sqrt(len(values))
-
-
-def _write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    with atomic_write(path) as file:
-        writer = csv.writer(codecs.getwriter("utf-8")(file, "backslashreplace"))
-        writer.writerows(
-            [csv_text(cell) if isinstance(cell, str) else cell for cell in row] for row in (header, *rows)
-        )
