@@ -18,6 +18,11 @@ def wants_help(arguments: Sequence[str]) -> bool:
     return "-h" in arguments or "--help" in arguments
 
 
+def key_of(argument: str) -> str:
+    """Without the plus signs by which Hydra adds a key."""
+    return argument.lstrip("+").partition("=")[0]
+
+
 def read_arguments(options: type[T], arguments: Sequence[str]) -> T:
     """Fill the dataclass ``options``. Paths and text are taken as the shell passes them."""
     known = {field.name: field for field in fields(options)}  # type: ignore[arg-type]

@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -71,10 +70,7 @@ def main(arguments: Sequence[str]) -> None:
     check_precision(run.config.precision, device)
     for note in filter(None, map(run.replaced.get, ("policy.plan", "data.root"))):
         print(note)
-    with (
-        policy_warnings_as_lines(),
-        deterministic_algorithms() if run.config.deterministic else nullcontext(),
-    ):
+    with policy_warnings_as_lines(), deterministic_algorithms(run.config.deterministic):
         job = _restore(run, device)
         with seeded(device, run.config.seed, "test"):
             test = job.test()

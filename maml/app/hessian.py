@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, nullcontext
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -117,8 +117,8 @@ def main(arguments: Sequence[str]) -> None:
     report_file, plot_file = _output_files(options.output, run)
     for note in filter(None, map(run.replaced.get, ("policy.plan", "data.root"))):
         print(note)
-    seed, exact = run.config.seed if options.seed is None else options.seed, run.config.deterministic
-    with policy_warnings_as_lines(), deterministic_algorithms() if exact else nullcontext():
+    seed = run.config.seed if options.seed is None else options.seed
+    with policy_warnings_as_lines(), deterministic_algorithms(run.config.deterministic):
         job = run.restore(device)
         plan = _plan(job, options, seed)
         caption = f"{plan.caption}, with the weights of step {run.state['step']}"

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from maml.app.arguments import read_arguments
+from maml.app.arguments import key_of, read_arguments
 from maml.app.continuation import recorded_config
 from maml.app.overrides import apply_overrides
 from maml.app.runs import train
@@ -26,7 +26,7 @@ class _Options:
 
 def resume(arguments: Sequence[str]) -> Result:
     """Go on with the run's own config. The command that started it, plus ``resume=RUN``, does too."""
-    own = [word for word in arguments if _key(word) in ("resume", "trust")]
+    own = [word for word in arguments if key_of(word) in ("resume", "trust")]
     options = read_arguments(_Options, own)
     run = _find_run(options.resume)
     found = recover(run)
@@ -39,10 +39,6 @@ def resume(arguments: Sequence[str]) -> Result:
     for note in replaced.values():
         print(note)
     return train(apply_overrides(asdict(config), overrides, {}), run.path, resume=True, choices=choices)
-
-
-def _key(argument: str) -> str:
-    return argument.lstrip("+").partition("=")[0]
 
 
 def _find_run(path: Path) -> RunFolder:
@@ -61,13 +57,13 @@ def _without_config_dir(arguments: list[str]) -> list[str]:
     return [
         word
         for before, word in zip(["", *arguments], arguments, strict=False)
-        if before not in _CONFIG_DIR_FLAGS and _key(word) not in _CONFIG_DIR_FLAGS
+        if before not in _CONFIG_DIR_FLAGS and key_of(word) not in _CONFIG_DIR_FLAGS
     ]
 
 
 def _restates(argument: str, run: RunFolder, choices: dict[str, Any], config: dict[str, Any]) -> bool:
     """Whether it names the folder or a group's choice that the run has. Another one is refused."""
-    key, value = _key(argument), argument.partition("=")[2].strip("'\"")
+    key, value = key_of(argument), argument.partition("=")[2].strip("'\"")
     if key == "hydra.run.dir":
         if Path(value).expanduser().resolve() != run.path.resolve():
             raise UserError(

@@ -52,8 +52,7 @@ def train(
         if not processes.first:
             stack.enter_context(redirect_stdout(_Nowhere()))
         stack.enter_context(policy_warnings_as_lines())
-        if checked.deterministic:
-            stack.enter_context(deterministic_algorithms())
+        stack.enter_context(deterministic_algorithms(checked.deterministic))
 
         run = RunFolder(processes.from_first(lambda: Path(folder).expanduser()))
         found, result = processes.from_first(lambda: _look_into(run, resolved, resume, stack))

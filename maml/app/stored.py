@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from maml.app.arguments import key_of
 from maml.app.config import check_config
 from maml.app.device import choose_device
 from maml.app.overrides import apply_overrides
@@ -83,7 +84,7 @@ def stored_config(
         raise UserError(f"Loading {file} would {code}. If you know where the run comes from, add trust=true.")
     # Checking gives an older run the keys that have been added since.
     config = check_config(values)
-    given = {argument.lstrip("+").partition("=")[0] for argument in overrides}
+    given = set(map(key_of, overrides))
     notes = _anchor_paths(config, working_folder) | _replace_unusable(config)
     return config, {key: note for key, note in notes.items() if key not in given}
 

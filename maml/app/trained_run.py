@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -127,7 +127,7 @@ class TrainedRun:
         with (
             self._open_queries(query) as (queries, paths),
             seeded(device, config.seed, "predict"),
-            deterministic_algorithms() if config.deterministic else nullcontext(),
+            deterministic_algorithms(config.deterministic),
             computing_in(config.precision, device),
             self._policy,
         ):

@@ -42,8 +42,11 @@ def seeded(device: torch.device, seed: int, purpose: str, index: int = 0) -> Ite
 
 
 @contextmanager
-def deterministic_algorithms() -> Iterator[None]:
-    """Switch PyTorch's deterministic mode on for the block."""
+def deterministic_algorithms(wanted: bool = True) -> Iterator[None]:
+    """Switch PyTorch's deterministic mode on for the block. Unless it is ``wanted``, it stays as it is."""
+    if not wanted:
+        yield
+        return
     with ExitStack() as restore:
         restore.callback(
             torch.use_deterministic_algorithms,
