@@ -24,7 +24,7 @@ UNSPLIT = ""
 # CIFAR-FS's and mini-ImageNet's.
 VALIDATION_SHARE, TEST_SHARE = 0.16, 0.2
 
-_SPLIT_OF_WORD = {
+SPLIT_OF_WORD = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation"), "validation"),
     **dict.fromkeys(("test", "testing"), "test"),
@@ -139,10 +139,10 @@ class EpisodePlan:
 def split_in(name: str) -> tuple[str, str] | None:
     """The split that a name such as "meta_val" or "CIFAR_FS_train" tells, and the rest of the name."""
     words = re.findall(r"[^\W_]+", name.casefold())
-    places = [place for place, word in enumerate(words) if word in _SPLIT_OF_WORD]
+    places = [place for place, word in enumerate(words) if word in SPLIT_OF_WORD]
     if len(places) != 1:
         return None
-    return _SPLIT_OF_WORD[words.pop(places[0])], " ".join(words)
+    return SPLIT_OF_WORD[words.pop(places[0])], " ".join(words)
 
 
 def grouped(entries: Iterable[tuple[str, str, T]]) -> Splits[T]:

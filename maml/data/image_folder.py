@@ -7,12 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
+from maml.data.class_splits import SPLIT_OF_WORD
 from maml.data.image_files import list_images, read_images, some_of, warn_of_empty_folders
 from maml.data.images import check_image_shape
 from maml.data.samples import SampleSet, from_images, held_out_count, split_by_name
 from maml.errors import UserError
-
-_SPLIT_FOLDERS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +38,7 @@ def load_image_folder(root: str | Path | None, *, size: int, channels: int) -> S
 
 
 def _label(source: Path, paths: list[list[str]]) -> tuple[list[str], np.ndarray]:
-    if all(path[0].lower() in _SPLIT_FOLDERS for path in paths):
+    if all(path[0].lower() in SPLIT_OF_WORD for path in paths):
         log.warning(
             "The split folders in %s are pooled and split anew. To use one, set data.root to it.", source
         )

@@ -15,7 +15,10 @@ from maml.app.schema.optimizer import OPTIMIZERS, AdamConfig, OptimizerConfig
 from maml.app.schema.run import RunConfig, TrainerConfig, Variants
 from maml.app.targets import check_target, instantiate, instantiate_network
 from maml.choices import check_choice
-from maml.data import image_sets
+from maml.data.cifar10 import load_cifar10
+from maml.data.fashion_mnist import load_fashion_mnist
+from maml.data.image_folder import load_image_folder
+from maml.data.omniglot import load_omniglot_images
 from maml.data.samples import SampleSet, from_dataset
 from maml.data.toy import DISTRIBUTIONS, load_toy
 from maml.errors import UserError
@@ -27,9 +30,9 @@ from maml.training.processes import ALONE, Processes
 from maml.training.randomness import seeded
 
 _NAMED_IMAGES = {
-    "gan_omniglot": image_sets.load_omniglot_images,
-    "gan_fashion_mnist": image_sets.load_fashion_mnist,
-    "gan_cifar10": image_sets.load_cifar10,
+    "gan_omniglot": load_omniglot_images,
+    "gan_fashion_mnist": load_fashion_mnist,
+    "gan_cifar10": load_cifar10,
 }
 _PAIRS = {
     "gan_mlp": (models.MLPGenerator, models.MLPCritic),
@@ -82,7 +85,7 @@ class ImageFolderConfig(NamedImagesConfig):
         root = as_path(self.root)
         if root is None:
             raise UserError("Say where your images are: data.root=FOLDER, or a zip archive.")
-        return image_sets.load_image_folder(root, size=self.size, channels=self.channels)
+        return load_image_folder(root, size=self.size, channels=self.channels)
 
 
 @dataclass
