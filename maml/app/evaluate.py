@@ -16,7 +16,6 @@ from maml.app.schema.meta import MetaConfig
 from maml.app.stored import StoredRun, open_run
 from maml.data.episodes import Episodes, TaskSampler
 from maml.errors import UserError
-from maml.meta.norm_modes import batch_norms
 from maml.training.job import Evaluation, Job
 from maml.training.precision import check_precision
 from maml.training.progress import policy_warnings_as_lines
@@ -100,15 +99,9 @@ def _restore(run: StoredRun, device: torch.device) -> Job:
     # The mode of training decides which statistics the checkpoint holds.
     as_trained = replace(config.algorithm, batch_norm=stored["algorithm"]["batch_norm"])
     job = replace(config, algorithm=as_trained).build_on(replace(config.data.load(), outputs=outputs), device)
-    job.rate_ways = stored["data"]["ways"]
+    job.rate_ways, job.batch_norm = stored["data"]["ways"], config.algorithm.batch_norm
     with run.naming_misfits():
         job.load_state_dict(run.state)
-    if config.algorithm.batch_norm == "running" != as_trained.batch_norm and batch_norms(job.model):
-        raise UserError(
-            "algorithm.batch_norm=running needs statistics that only training with it keeps. "
-            "Use algorithm.batch_norm=support, which is also independent of the other queries."
-        )
-    job.learner.recipe = config.algorithm
     own_format, new_format = run.state["data"]["image_format"], job.tasks.image_format
     if own_format and new_format and own_format["invert"] != new_format.invert:
         job.tasks = replace(job.tasks, test=_Inverted(job.tasks.test))

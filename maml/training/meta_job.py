@@ -54,6 +54,8 @@ class MetaJob:
     #: By default those of a training task, which has one for each of the model's outputs.
     ways: int | None = None
     rate_ways: int | None = None
+    #: Batch norm's mode in validation and the test, if not that of training.
+    batch_norm: str | None = None
 
     unit = "tasks"
     divergence_advice = "Lower algorithm.inner_lr or optimizer.lr."
@@ -178,6 +180,7 @@ class MetaJob:
                 support_loss,
                 episodes.support,
                 episodes.query,
+                batch_norm=self.batch_norm,
                 query_loss_fn=query_loss,
                 tasks_per_batch=self.tasks_per_batch,
                 memory_budget=self.memory_budget,
@@ -218,7 +221,9 @@ class MetaJob:
             summary = f"mean squared error {metrics['loss']:.3f} +/- {metrics['loss_ci95']:.3f}"
         conditions: dict[str, str | int] = {
             "data": self.tasks.label,
-            "batch_norm": self.algorithm.batch_norm if batch_norms(self.model) else "none",
+            "batch_norm": (self.batch_norm or self.algorithm.batch_norm)
+            if batch_norms(self.model)
+            else "none",
             "tasks": count,
             "inner_steps": self.algorithm.test_inner_steps,
         }
