@@ -78,10 +78,7 @@ def main(arguments: Sequence[str]) -> None:
             with writing(options.output):
                 replace_text(options.output, json.dumps(_result(run, test), indent=2))
     finally:  # Neither a full disk nor a closed pipe loses the other result.
-        conditions = ", ".join(f"{name}: {value}" for name, value in test.conditions.items())
-        print(
-            f"Test {test.summary}, with the weights of step {run.state['step']}\n  {conditions}", flush=True
-        )
+        print(test.as_test_report(run.state["step"]), flush=True)
     if options.output is not None:
         print(f"Wrote {options.output}")
 

@@ -11,6 +11,7 @@ from maml.training.processes import ALONE, Processes
 from maml.training.randomness import stream
 
 _FEWEST_TO_JUDGE = 8
+_NOT_FINITE = "some samples are not finite. Check the generator in eval mode, or lower optimizer.lr."
 
 
 def score_samples(
@@ -45,4 +46,6 @@ def score_samples(
             f", {metrics['modes_covered']:.0f} of {metrics['modes']:.0f} modes, "
             f"{100 * metrics['near_a_mode']:.1f} % of samples near one"
         )
-    return Evaluation(metrics, -metrics["swd"], summary, {"data": data.label, "samples": len(fake)}, headline)
+    conditions: dict[str, str | int] = {"data": data.label, "samples": len(fake)}
+    warning = "" if fake.isfinite().all() else _NOT_FINITE
+    return Evaluation(metrics, -metrics["swd"], summary, conditions, headline, warning=warning)

@@ -25,6 +25,14 @@ class Evaluation:
     headline: tuple[str, ...] | None = None
     #: Values whose distribution TensorBoard shows, of a validation.
     histograms: dict[str, Tensor] = field(default_factory=dict)
+    #: Why the metrics are not to be trusted, and what to change. It is shown with a test.
+    warning: str = ""
+
+    def as_test_report(self, step: int | None) -> str:
+        """Lines for a person, on the weights of ``step``."""
+        conditions = ", ".join(f"{name}: {value}" for name, value in self.conditions.items())
+        warning = f"\nWarning: {self.warning}" if self.warning else ""
+        return f"Test {self.summary}, with the weights of step {step}\n  {conditions}{warning}"
 
     def as_test_result(self) -> dict[str, float | int | str | None]:
         """Its keys in ``result.json``, which has no NaN."""

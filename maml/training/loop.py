@@ -242,13 +242,11 @@ class _Run:
 
 
 def _announce(folder: RunFolder, test: Evaluation, at: _Position, traced: range) -> None:
-    conditions = ", ".join(f"{name}: {value}" for name, value in test.conditions.items())
     files = (folder.result, folder.best, folder.last, folder.kernel_report, folder.kernel_plan, folder.config)
     if at.skipped_steps:
         print(f"Skipped {at.skipped_steps} of {at.step} steps, whose loss or gradient was not finite.")
     print(
-        f"\nTest {test.summary}, with the weights of step {at.best_step}\n"
-        f"  {conditions}\n"
+        f"\n{test.as_test_report(at.best_step)}\n"
         f"Files are in {folder.path}\n"
         f"  {', '.join(file.relative_to(folder.path).as_posix() for file in files)}\n"
         f"  Curves and pictures: tensorboard --logdir {shlex.quote(str(folder.path))}",

@@ -207,8 +207,8 @@ class MetaJob:
         return {name: torch.cat([part[name] for part in parts], dim=1) for name in parts[0]}
 
     def _evaluate(self, split: str, sampler: TaskSampler, count: int) -> Evaluation:
-        metrics = {}
-        for name, scores in self._scores(split, sampler, count).items():
+        metrics, measures = {}, self._scores(split, sampler, count)
+        for name, scores in measures.items():
             means = scores.mean(dim=1).tolist()
             metrics[name] = means[-1]
             metrics[f"{name}_ci95"] = _half_interval(scores[-1])
@@ -227,12 +227,26 @@ class MetaJob:
             "tasks": count,
             "inner_steps": self.algorithm.test_inner_steps,
         }
-        return Evaluation(metrics, score, f"{summary} (95 % interval)", conditions, headline)
+        warning = _explain_divergence(measures["loss"])
+        return Evaluation(metrics, score, f"{summary} (95 % interval)", conditions, headline, warning=warning)
 
 
 def _accuracies(logits: Tensor, labels: Tensor) -> Tensor:
     """(..., tasks, queries, classes) and (tasks, queries) -> (..., tasks)."""
     return (logits.argmax(dim=-1) == labels).float().mean(dim=-1)
+
+
+def _explain_divergence(losses: Tensor) -> str:
+    """Of losses (steps + 1, tasks). Empty if all end finite. An accuracy would hide it: NaN picks a class."""
+    broken = ~losses.isfinite()
+    if not broken[-1].any():
+        return ""
+    fault = f"the loss is not finite on {int(broken[-1].sum())} of {losses.shape[1]} tasks"
+    first = int(broken.any(dim=1).nonzero()[0])
+    if first == 0:
+        return f"{fault}, even before adapting. Check the data, or train again with a lower optimizer.lr."
+    fewer = f", or set algorithm.test_inner_steps below {first}" if first > 1 else ""
+    return f"{fault}, from inner step {first} on. Train with a lower algorithm.inner_lr{fewer}."
 
 
 def _half_interval(values: Tensor) -> float:

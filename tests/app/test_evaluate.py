@@ -1,6 +1,7 @@
 """``maml evaluate``."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -125,3 +126,16 @@ def test_other_data_is_read_as_the_runs_own_was(run, evaluate, tmp_path, monkeyp
 def test_a_mistake_is_named(run, capsys, arguments, message):
     assert main(["evaluate", f"run={run}", arguments.format(run=run)]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_test_that_diverges_says_where_and_what_to_change(run, evaluate, tmp_path, capsys):
+    folder = trained(tmp_path / "run", "task=sinusoid", "trainer.steps=0", "algorithm.inner_lr=10")
+    assert own_result(folder)["test/loss"] is None
+    warning = re.search(r"Warning: the loss is not finite .*steps below (\d+)\.", capsys.readouterr().out)
+    assert evaluate(folder, f"steps={warning[1]}")["test/loss"] is None
+    assert f"from inner step {warning[1]} on" in capsys.readouterr().out
+    assert evaluate(folder, f"steps={int(warning[1]) - 1}")["test/loss"] is not None
+    assert "Warning" not in capsys.readouterr().out
+
+    assert evaluate(run, "algorithm.inner_lr=1e35")["test/accuracy"] is not None
+    assert "not finite on 6 of 6 tasks" in capsys.readouterr().out
