@@ -54,6 +54,8 @@ Any other key overrides the run's config, as in data.root=DIR or algorithm.test_
 
 _TASKS = 8
 _OTHER_OUTPUT = "Name another folder with output=DIR."
+# Each needs a dense matrix of about this many rows and columns, and an eigenvalue two copies of the weights.
+_MOST = {"eigenvalues": 1000, "density_steps": 10_000}
 _LEAST = {"eigenvalues": 1, "probes": 2, "density_steps": 2, "density_probes": 1, "tasks": 1, "samples": 1}
 
 
@@ -80,6 +82,11 @@ class _Options:
         for key, least in _LEAST.items():
             if (value := getattr(self, key)) is not None and value < least:
                 raise UserError(f"{key} must be at least {least}, not {value}.")
+        for key, most in _MOST.items():
+            if (value := getattr(self, key)) > most:
+                raise UserError(
+                    f"{key} must be at most {most}, not {value}. The plot has the whole spectrum anyway."
+                )
         if not 0 < self.tolerance < 1:
             raise UserError(f"tolerance must be above 0 and below 1, not {self.tolerance}.")
         check_choice("split", self.split, ("train", "validation", "test"))

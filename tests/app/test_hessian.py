@@ -184,6 +184,8 @@ def test_a_terminal_gets_a_bar(sinusoid, monkeypatch, capsys):
         ("task=3", "Did you mean tasks?"),
         ("data.shot=3", "Did you mean data.shots?"),
         ("probes=1", "probes must be at least 2"),
+        ("eigenvalues=100000", "eigenvalues must be at most 1000"),
+        ("density_steps=100000", "density_steps must be at most 10000"),
         ("tasks=0", "tasks must be at least 1"),
         ("tolerance=nan", "tolerance must be"),
         ("samples=4", "goes with a GAN run"),
