@@ -1,5 +1,6 @@
 """Users' own classes, named by ``_target_``."""
 
+import importlib.util
 import inspect
 import os
 import pkgutil
@@ -85,6 +86,11 @@ def _locate(key: str, path: str) -> Any:
         # Either may also come from inside the user's module, and is then a fault of that module's.
         if error.name not in path.split("."):
             raise
+        if isinstance(error, AttributeError) and hasattr(error.obj, "__path__"):
+            # resolve_name drops the ImportError of a package's module, as if there were no such module.
+            module = f"{error.obj.__name__}.{error.name}"  # type: ignore[attr-defined]
+            if importlib.util.find_spec(module):
+                importlib.import_module(module)
         raise UserError(f"{key}._target_ is {path}, which was not found: {error}. {advice}") from None
 
 
