@@ -65,9 +65,9 @@ def main(arguments: Sequence[str]) -> None:
     with seeded(device, options.seed, "sample"):
         data, weights = run.state["data"], run.state["model"]
         pair = run.config.model.build(tuple(data["shape"]), tuple(data["classes"]), device)
-        torch.nn.ModuleDict({"generator": pair.generator, "critic": pair.critic}).eval().load_state_dict(
-            weights
-        )
+        networks = torch.nn.ModuleDict({"generator": pair.generator, "critic": pair.critic}).eval()
+        with run.naming_misfits():
+            networks.load_state_dict(weights)
         labels = _labels(pair, options)
         output = options.output or run.folder.path / "samples.png"
         with writing(output):

@@ -191,6 +191,15 @@ def test_a_score_from_few_images_is_called_unreliable(capsys):
     assert "unreliable with only 2 held out" in capsys.readouterr().out
 
 
+def test_sampling_names_weights_that_no_longer_fit(capsys):
+    train("task=gan_toy", "trainer.steps=0")
+    state = torch.load("run/checkpoints/best.pt")
+    state["config"]["model"]["width"] += 1
+    torch.save(state, "run/checkpoints/best.pt")
+    assert main(["sample", "run=run"]) == 2
+    assert "do not fit the model" in capsys.readouterr().err
+
+
 def test_a_stored_interpolation_is_not_evaluated(capsys):
     train("task=gan_toy")
     state = torch.load("run/checkpoints/best.pt")
