@@ -89,8 +89,8 @@ def _restore(run: StoredRun, device: torch.device) -> Job:
         return run.restore(device)
     if config.data.ways > (outputs := run.state["data"]["outputs"]):
         raise UserError(
-            f"data.ways is {config.data.ways}, and this run's head was trained for {outputs}. Train again with "
-            f"data.ways={config.data.ways} model.state_dict={run.folder.path}, which keeps the other "
+            f"data.ways is {config.data.ways}, and this run's head was trained for {outputs}. Train again "
+            f"with data.ways={config.data.ways} model.state_dict={run.folder.path}, which keeps the other "
             "weights. Or use maml predict, which takes any number of classes."
         )
     # The mode of training decides which statistics the checkpoint holds.
