@@ -113,7 +113,7 @@ def test_other_data_is_read_as_the_runs_own_was(run, evaluate, tmp_path, monkeyp
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("data.ways=3", "head was trained for 5"),
+        ("data.ways=6", "head was trained for 5"),
         ("algorithm.batch_norm=running", "only training with it keeps"),
         ("model.filters=5", "do not fit the model"),
         ("model=mlp", "only a new run"),
