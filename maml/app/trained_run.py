@@ -18,7 +18,7 @@ from maml.app.predictions import Predictions
 from maml.app.schema.meta import MetaConfig
 from maml.app.stored import StoredRun, open_run
 from maml.choices import check_choice
-from maml.data.episodes import check_count
+from maml.counts import check_count
 from maml.data.images import ImageFormat
 from maml.errors import UserError
 from maml.meta.norm_modes import BATCH_NORM_MODES

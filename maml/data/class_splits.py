@@ -9,9 +9,9 @@ from typing import TypeVar
 
 import torch
 
+from maml.counts import check_count
 from maml.data.cache import digest
 from maml.data.classes import ClassSampler, Examples
-from maml.data.episodes import check_count
 from maml.data.image_files import some_of
 from maml.data.samples import SPLITS
 from maml.errors import UserError

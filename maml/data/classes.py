@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from maml.data.episodes import Batch, Episodes, TaskSet, check_count
+from maml.counts import check_count
+from maml.data.episodes import Batch, Episodes, TaskSet
 from maml.data.images import ImageFormat
 from maml.errors import UserError
 

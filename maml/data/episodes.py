@@ -1,13 +1,10 @@
 """What every source of tasks hands to the trainer."""
 
 from dataclasses import dataclass
-from numbers import Integral
 from typing import TYPE_CHECKING, Protocol
 
 import torch
 from torch import Tensor
-
-from maml.errors import UserError
 
 if TYPE_CHECKING:
     from maml.data.images import ImageFormat
@@ -67,8 +64,3 @@ class TaskSet:
         """The name to show beside a result, so that generated or partial data is never taken for more."""
         remarks = "; ".join(filter(None, ["synthetic" if self.synthetic else "", self.remark]))
         return f"{self.name} ({remarks})" if remarks else self.name
-
-
-def check_count(name: str, value: int, least: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
-        raise UserError(f"{name} must be a whole number of at least {least}, not {value!r}.")

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from PIL import ExifTags, Image, ImageOps
 
-from maml.data.episodes import check_count
+from maml.counts import check_count
 from maml.errors import UserError
 
 MAX_PIXELS = 80_000_000

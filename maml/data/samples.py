@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from maml.counts import check_count
 from maml.data.cache import digest
-from maml.data.episodes import Batch, check_count
+from maml.data.episodes import Batch
 from maml.data.user_dataset import DatasetReader, Indexable
 from maml.errors import UserError
 

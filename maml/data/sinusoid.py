@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from maml.data.episodes import Episodes, TaskSet, check_count
+from maml.counts import check_count
+from maml.data.episodes import Episodes, TaskSet
 
 AMPLITUDES = (0.1, 5.0)
 PHASES = (0.0, math.pi)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from maml.data.episodes import Batch, check_count
+from maml.counts import check_count
+from maml.data.episodes import Batch
 from maml.data.samples import SPLITS, SampleSet, draw_seed
 from maml.errors import UserError
 

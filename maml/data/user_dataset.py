@@ -14,7 +14,8 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
-from maml.data.episodes import Batch, check_count
+from maml.counts import check_count
+from maml.data.episodes import Batch
 from maml.data.images import to_pixels
 from maml.errors import UserError
 

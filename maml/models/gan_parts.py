@@ -1,12 +1,12 @@
 """What the generators and critics share: shapes, class labels and initialisation."""
 
 from collections.abc import Sequence
-from numbers import Integral
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
+from maml.counts import is_count
 from maml.errors import UserError
 from maml.models.stack import check_sizes
 
@@ -43,7 +43,7 @@ def halvings(shape: Sequence[int]) -> list[Size]:
 
 def class_table(classes: int, features: int) -> nn.Embedding | None:
     """A learnt vector for each class, or None for a network without classes."""
-    if isinstance(classes, bool) or not isinstance(classes, Integral) or classes < 0:
+    if not is_count(classes, least=0):
         raise UserError(f"classes must be the number of classes, or 0 for none, not {classes!r}.")
     return nn.Embedding(classes, features) if classes else None
 

@@ -2,11 +2,11 @@
 
 from collections import OrderedDict
 from collections.abc import Mapping
-from numbers import Integral
 from typing import Any
 
 from torch import nn
 
+from maml.counts import is_count
 from maml.errors import UserError
 
 
@@ -30,5 +30,5 @@ class Stack(nn.Sequential):
 
 def check_sizes(name: str, *sizes: int) -> None:
     for size in sizes:
-        if isinstance(size, bool) or not isinstance(size, Integral) or size < 1:
+        if not is_count(size):
             raise UserError(f"{name} takes whole numbers of at least 1, not {size!r}.")
