@@ -9,6 +9,7 @@ from pathlib import Path
 
 from omegaconf import OmegaConf
 
+from maml.errors import UserError
 from maml.training.checkpoint import load_checkpoint, save_checkpoint
 from maml.training.run_folder import RunFolder
 
@@ -18,6 +19,8 @@ KEPT = ("model", "algorithm", "data", "config", "choices", "step", "best_step", 
 
 def publish(run: RunFolder, copy: RunFolder) -> None:
     state = {key: value for key, value in load_checkpoint(run.best).items() if key in KEPT}
+    if "algorithm" not in state or not run.result.exists():
+        raise UserError(f"{run.path} is not a finished meta-learning run.")
     config = state["config"]
     config["data"]["root"] = config["policy"]["plan"] = config["model"]["state_dict"] = None
     copy.claim(OmegaConf.to_yaml(config))
@@ -30,4 +33,7 @@ if __name__ == "__main__":
     parser.add_argument("run", type=Path, help="of meta-learning")
     parser.add_argument("folder", type=Path)
     options = parser.parse_args()
-    publish(RunFolder(options.run), RunFolder(options.folder))
+    try:
+        publish(RunFolder(options.run), RunFolder(options.folder))
+    except UserError as error:
+        parser.error(str(error))
