@@ -49,9 +49,16 @@ def _versions() -> str:
         "Python": platform.python_version(),
         "PyTorch": torch.__version__,
         "CUDA": torch.version.cuda,
-        "cuDNN": torch.backends.cudnn.version() if torch.cuda.is_available() else None,
+        "cuDNN": _cudnn_version(),
     }
     return ", ".join(f"{name} {version}" for name, version in versions.items() if version)
+
+
+def _cudnn_version() -> object:
+    try:
+        return torch.backends.cudnn.version() if torch.cuda.is_available() else None
+    except RuntimeError as error:  # It does not suit this PyTorch or GPU, which is worth reporting.
+        return f"unusable ({str(error).splitlines()[0]})"
 
 
 def _flags(device: torch.device) -> str:

@@ -80,7 +80,7 @@ class MetaJob:
         size = sum(parameter.numel() for parameter in self.model.parameters())
         return (
             f"{self.algorithm.name} on {self.tasks.label}: {type(self.model).__name__} with {size:,} "
-            f"parameters, {self.tasks_per_step} tasks a step"
+            f"parameters, {self.tasks_per_step} task{'s' * (self.tasks_per_step > 1)} a step"
         )
 
     def step(self, step: int) -> dict[str, Tensor]:

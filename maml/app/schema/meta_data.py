@@ -57,8 +57,8 @@ class ClassesConfig(DataConfig):
             check_range("data", 1, train_queries=self.train_queries)
         if self.train_ways is not None and self.train_ways < self.ways:
             raise UserError(
-                f"data.ways is {self.ways}, and the head has only data.train_ways = {self.train_ways} outputs. "
-                "Lower data.ways, or train with data.train_ways higher or null."
+                f"data.ways is {self.ways}, and the head has only data.train_ways = {self.train_ways} "
+                "outputs. Lower data.ways, or train with data.train_ways higher or null."
             )
 
     def load_for_training(self) -> TaskSet:
