@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, overload
 import torch
 from torch import Tensor, nn
 
+from maml.counts import check_count
 from maml.curvature import density, hutchinson, lanczos
 from maml.curvature.basis import norm
 from maml.curvature.batches import Batches, BatchSize
@@ -18,7 +19,7 @@ from maml.curvature.products import Products, Progress
 from maml.curvature.solver import conjugate_gradients
 from maml.curvature.space import checked, unstacked
 from maml.errors import UserError
-from maml.functional.arguments import is_number, whole_number
+from maml.functional.arguments import is_number
 from maml.functional.grad_mode import recording
 from maml.functional.objective import Loss
 from maml.functional.weights import Tensors
@@ -125,10 +126,10 @@ class _Matrix:
         """
         with recording():
             matrix = self._current()
-            if whole_number("k", k) > matrix.space.size:
+            if check_count("k", k) > matrix.space.size:
                 raise UserError(f"k is {k}, but the matrix has only {matrix.space.size} eigenvalues.")
             tolerance = _tolerance(tolerance, matrix, 1e-3)
-            most = 500 + 20 * k if max_products is None else whole_number("max_products", max_products, k)
+            most = 500 + 20 * k if max_products is None else check_count("max_products", max_products, k)
             pairs = lanczos.top_eigenpairs(
                 matrix, int(k), tolerance, most, _generator(seed), _callback(progress)
             )
@@ -148,7 +149,7 @@ class _Matrix:
         """Hutchinson's estimate with its standard error, in all and per layer. One product per probe."""
         with recording():
             return hutchinson.trace(
-                self._current(), whole_number("probes", probes), _generator(seed), _callback(progress)
+                self._current(), check_count("probes", probes), _generator(seed), _callback(progress)
             )
 
     def diagonal(
@@ -159,7 +160,7 @@ class _Matrix:
             if exact:
                 return hutchinson.exact_diagonal(self._current(), _callback(progress))
             return hutchinson.diagonal(
-                self._current(), whole_number("probes", probes), _generator(seed), _callback(progress)
+                self._current(), check_count("probes", probes), _generator(seed), _callback(progress)
             )
 
     def density(
@@ -178,9 +179,9 @@ class _Matrix:
         """
         width, points = (
             None if width is None else _positive("width", width),
-            whole_number("points", points, 8),
+            check_count("points", points, 8),
         )
-        steps, probes = whole_number("steps", steps), whole_number("probes", probes)
+        steps, probes = check_count("steps", steps), check_count("probes", probes)
         with recording():
             rule = density.quadrature(self._current(), steps, probes, _generator(seed), _callback(progress))
             return density.blurred(*rule, width, points)
@@ -201,7 +202,7 @@ class _Matrix:
         """
         if not is_number(damping) or not isfinite(damping):
             raise UserError(f"damping must be a finite number, not {damping!r}.")
-        iterations, progress = whole_number("max_iterations", max_iterations), _callback(progress)
+        iterations, progress = check_count("max_iterations", max_iterations), _callback(progress)
         with recording():
             matrix = self._current()
             space, tolerance = matrix.space, _tolerance(tolerance, matrix, 1e-4)
@@ -314,7 +315,7 @@ def _tolerance(given: float | None, matrix: Products, in_float32: float) -> floa
 
 
 def _generator(seed: int) -> torch.Generator:
-    return torch.Generator().manual_seed(whole_number("seed", seed, 0) % 2**64)
+    return torch.Generator().manual_seed(check_count("seed", seed, 0) % 2**64)
 
 
 def _callback(progress: Any) -> Progress | None:

@@ -2,20 +2,12 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
-
-from maml.errors import UserError
 
 
 def is_number(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool)
-
-
-def whole_number(name: str, value: Any, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise UserError(f"{name} must be a whole number, {least} or more, not {value!r}.")
-    return int(value)
 
 
 def nearest_name(wrong: object, names: Iterable[str]) -> str:

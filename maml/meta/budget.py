@@ -5,8 +5,9 @@ from math import inf
 
 import torch
 
+from maml.counts import check_count
 from maml.errors import UserError
-from maml.functional.arguments import is_number, whole_number
+from maml.functional.arguments import is_number
 from maml.meta.footprint import Footprint
 from maml.meta.inner_loop import InnerLoop
 
@@ -27,7 +28,7 @@ class Limits:
 
     def __post_init__(self) -> None:
         if self.tasks_per_batch is not None:
-            whole_number("tasks_per_batch", self.tasks_per_batch)
+            check_count("tasks_per_batch", self.tasks_per_batch)
         budget = self.memory_budget
         if budget is not None and not (is_number(budget) and budget > 0):
             raise UserError(f"memory_budget must be a number of bytes above 0, such as 2e9, not {budget!r}.")

@@ -9,8 +9,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from maml.counts import check_count
 from maml.errors import UserError
-from maml.functional.arguments import nearest_name, whole_number
+from maml.functional.arguments import nearest_name
 from maml.functional.grad_mode import recordable, recording
 from maml.functional.weights import Rebindable, Tensors
 from maml.meta.inner_optimizer import InnerOptimizer
@@ -116,7 +117,7 @@ def plan_inner_loop(
     model: Rebindable, steps: int, lr: LearningRate, order: Order, optimizer: InnerOptimizer | None
 ) -> InnerLoop:
     """Check the user's arguments against the model."""
-    steps = whole_number("steps", steps, 0)
+    steps = check_count("steps", steps, 0)
     if not isinstance(optimizer, InnerOptimizer | None):
         raise UserError(
             f'optimizer must be such as maml.InnerOptimizer("adam"), not a {type(optimizer).__name__}.'

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from maml.choices import check_choice
+from maml.counts import check_count
 from maml.errors import UserError
-from maml.functional.arguments import whole_number
 from maml.functional.objective import Loss, Objective, evaluate
 from maml.functional.trees import map_tensors, split_tensors
 from maml.functional.weights import Rebindable, Tensors
@@ -164,7 +164,7 @@ class MetaLearner(nn.Module):
         recipe, adapting = self.recipe, _adapting(self.model, self.recipe)
         self.learnt.check_covers(adapting)
         return InnerLoop(
-            whole_number("steps", steps, 0),
+            check_count("steps", steps, 0),
             _of_learner({name: self.learnt.rate(name, recipe.inner_lr) for name in adapting}),
             order,
             ranks=_of_learner({name: parameter.ndim for name, parameter in adapting.items()}),
