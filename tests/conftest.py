@@ -1,5 +1,6 @@
 """Shared by all tests. The library's tests also run where only PyTorch and pytest are installed."""
 
+import gc
 import importlib.util
 import os
 import socket
@@ -59,6 +60,13 @@ def pytest_pycollect_makemodule(module_path, parent):
     return _Module.from_parent(parent, path=module_path)
 
 
+def pytest_collection_finish():
+    """PyTorch and the collected tests are a million objects, which every full collection would walk."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
@@ -79,7 +87,11 @@ def real_data_root():
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        # The workers of a parallel run share it, so that Omniglot is decoded once.
+        base = tmp_path_factory.getbasetemp()
+        patch.setenv(
+            "XDG_CACHE_HOME", str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
+        )
         yield
 
 

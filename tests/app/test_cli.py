@@ -30,6 +30,7 @@ def last_checkpoint(folder):
     return torch.load(Path(folder) / "checkpoints" / "last.pt", weights_only=True)
 
 
+@pytest.mark.renders
 def test_the_default_task_learns_and_leaves_a_whole_run(capsys):
     small = ["trainer.tasks_per_step=8", "trainer.validation_tasks=8", "trainer.test_tasks=96"]
     assert main(["train", *small, "trainer.steps=0", "hydra.run.dir=untrained"]) == 0

@@ -52,7 +52,9 @@ def test_bf16_is_used_and_learns(task, monkeypatch, request):
     common = [f"task={task}", *QUICK, "precision=bf16", "trainer.test_tasks=64", "optimizer.lr=0.01"]
     common += ["trainer.tasks_per_step=8", *([] if task == "sinusoid" else ["model.filters=16"])]
     if task == "omniglot":
-        common.append(f"data.root={request.getfixturevalue('real_data_root')}")
+        # Strided, because pooled layers are slow on a CPU without bfloat16 arithmetic.
+        common += ["model=conv4", f"data.root={request.getfixturevalue('real_data_root')}"]
+        common += ["optimizer=adam"]
     before, after = run("before", *common, "trainer.steps=0"), run("after", *common, "trainer.steps=40")
 
     assert after["test/loss"] < 0.9 * before["test/loss"]

@@ -53,8 +53,8 @@ class ClassesConfig(DataConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_range("data", 0, train_shift=self.train_shift)
-        if self.train_queries is not None:
-            check_range("data", 1, train_queries=self.train_queries)
+        sizes = {"train_ways": self.train_ways, "train_queries": self.train_queries}
+        check_range("data", 1, **{key: size for key, size in sizes.items() if size is not None})
         if self.train_ways is not None and self.train_ways < self.ways:
             raise UserError(
                 f"data.ways is {self.ways}, and the head has only data.train_ways = {self.train_ways} "
