@@ -13,7 +13,8 @@ from torch import Tensor
 
 from maml.functional.trees import map_tensors, split_tensors
 
-# By function name, after ATen's own lists. A call that `vmap` passes on as it is needs no entry.
+# By function name, after ATen's own lists in 2.14. On 2.11 `rms_norm` is therefore wider than it need be.
+# A call that `vmap` passes on as it is needs no entry.
 # "dot or product" is a `dot` if its result is one number, and otherwise a product of matrices.
 _LOWER = """
     addbmm addmm baddbmm bmm conv_tbc linalg_vecdot linear matmul __matmul__ __rmatmul__ mm
