@@ -54,3 +54,8 @@ def read_bytes(key: str, value: object) -> float:
         if 1 <= size < math.inf:
             return size
     raise UserError(f"{key} must be a number of bytes, or a size such as 2GB or 512MiB, not {value!r}.")
+
+
+def check_channels(channels: int) -> None:
+    if channels not in (1, 3):
+        raise UserError(f"data.channels must be 1 (grey) or 3 (colour), not {channels}.")

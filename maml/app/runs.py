@@ -1,7 +1,6 @@
 """Start a run, or go on with one."""
 
 import gc
-import io
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stdout
@@ -50,7 +49,8 @@ def train(
     with ExitStack() as stack:
         processes = stack.enter_context(joined(device, checked.trainer.process_timeout))
         if not processes.first:
-            stack.enter_context(redirect_stdout(_Nowhere()))
+            nowhere = stack.enter_context(open(os.devnull, "w", encoding="utf-8", errors="replace"))
+            stack.enter_context(redirect_stdout(nowhere))
         stack.enter_context(policy_warnings_as_lines())
         stack.enter_context(deterministic_algorithms(checked.deterministic))
 
@@ -125,11 +125,6 @@ def _take_over(run: RunFolder, config: dict[str, Any], found: Recovered | None, 
         print("The run has no checkpoint yet, so it starts again.")
     else:
         print(f"Resuming after step {found.state['step']}, from {found.file.name}")
-
-
-class _Nowhere(io.TextIOBase):
-    def write(self, text: str) -> int:
-        return len(text)
 
 
 @contextmanager

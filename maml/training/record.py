@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from maml.errors import UserError
-from maml.policy.policy import Policy, plan_of
+from maml.policy.policy import plan_of
 from maml.training.board import Board
 from maml.training.checkpoint import non_finite_entries, save_checkpoint
 from maml.training.job import Evaluation, Job
@@ -45,9 +45,8 @@ class Record:
         step, lengths = (saved["step"], saved.get("events")) if saved else (0, None)
         with self.writing():
             folder.result.unlink(missing_ok=True)
-            for leftover in folder.last.parent.glob(
-                ".*.part"
-            ):  # Of a killed job, and as big as a checkpoint.
+            # Of a killed job, and as big as a checkpoint.
+            for leftover in folder.last.parent.glob(".*.part"):
                 leftover.unlink()
             self.board = Board(folder.path, step, lengths)
             if saved is None or saved["config"] != origin.config:
@@ -76,7 +75,7 @@ class Record:
             # Not as a Markdown table, in whose cells TensorBoard breaks numbers across lines.
             self.board.text("kernels", str(self._job.policy.report()), step)
             self.board.flush()
-            self._kernels(self._job.policy)
+            self._kernels()
 
     def checkpoint(self, position: Mapping[str, Any], *, best: bool = False, is_new: bool = True) -> None:
         """Write ``best.pt`` or ``last.pt``. Unless the step ``is_new``, ``previous.pt`` stays as it is."""
@@ -103,7 +102,7 @@ class Record:
     def test(self, step: int, test: Evaluation, result: Result) -> None:
         headline = {name: test.metrics[name] for name in test.headline or test.metrics}
         with self.writing():
-            self._kernels(self._job.policy)
+            self._kernels()
             self.board.text(
                 "result", f"Test {test.summary}, with the weights of step {result['best_step']}", step
             )
@@ -125,6 +124,7 @@ class Record:
                 f"Once that is mended, go on with\n  {self._origin.resume_command(self._folder)}"
             ) from error
 
-    def _kernels(self, policy: Policy) -> None:
+    def _kernels(self) -> None:
+        policy = self._job.policy
         replace_text(self._folder.kernel_report, str(policy.report()))
         policy.save(self._folder.kernel_plan)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from maml import models
-from maml.app.checks import as_path, check_range
+from maml.app.checks import as_path, check_channels, check_range
 from maml.app.schema.optimizer import OPTIMIZERS, AdamConfig, OptimizerConfig
 from maml.app.schema.run import RunConfig, TrainerConfig, Variants
 from maml.app.targets import check_target, instantiate, instantiate_network
@@ -78,8 +78,7 @@ class ImageFolderConfig(NamedImagesConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.channels not in (1, 3):
-            raise UserError(f"data.channels must be 1 (grey) or 3 (colour), not {self.channels}.")
+        check_channels(self.channels)
 
     def load(self) -> SampleSet:
         root = as_path(self.root)

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
-from maml.app.checks import as_path, check_range
+from maml.app.checks import as_path, check_channels, check_range
 from maml.app.targets import check_target, instantiate
 from maml.choices import check_choice
 from maml.data.dataset_tasks import tasks_from_dataset
@@ -129,8 +129,7 @@ class FolderConfig(OwnDataConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_range("data", 1, size=self.size)
-        if self.channels not in (1, 3):
-            raise UserError(f"data.channels must be 1 (grey) or 3 (colour), not {self.channels}.")
+        check_channels(self.channels)
 
     def load(self) -> TaskSet:
         return load_folder(as_path(self.root), **self._episode(), size=self.size, channels=self.channels)
