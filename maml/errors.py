@@ -13,6 +13,10 @@ class KernelError(RuntimeError):
     """No kernel that the policy was allowed to try could run a convolution."""
 
 
+class NotBatchable(Exception):
+    """The model does something that only works one task at a time. The library catches this itself."""
+
+
 class Stopped(KeyboardInterrupt):
     """A signal ended a run, which saved itself first. No ``except Exception`` swallows it."""
 

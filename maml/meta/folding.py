@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from maml import torch_private
+from maml.errors import NotBatchable
 from maml.kernels.shape import is_channels_last
 from maml.meta.autocasting import with_casts
 from maml.ops.autocast import autocast_enabled
@@ -24,10 +25,6 @@ from maml.policy.policy import Policy, chooser_of
 
 # By the id of a view that repeats one layer's filters for every task: that view, and the filters.
 SharedFilters = dict[int, tuple[Tensor, Tensor]]
-
-
-class NotBatchable(Exception):
-    """The model does something that only works one task at a time."""
 
 
 class TaskAxis(TorchFunctionMode):

@@ -6,10 +6,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from maml.errors import NotBatchable
 from maml.functional.objective import Loss, evaluate
 from maml.functional.trees import is_constant, map_tensors, split_tensors
 from maml.functional.weights import Rebindable, Tensors
-from maml.meta.folding import NotBatchable, SharedFilters, TaskAxis
+from maml.meta.folding import SharedFilters, TaskAxis
 from maml.meta.lookahead import Lookahead
 from maml.meta.task_list import Batches
 from maml.ops.autocast import autocast_enabled

@@ -20,8 +20,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maml import torch_private
+from maml.errors import NotBatchable
 from maml.functional.trees import map_tensors
-from maml.meta.folding import NotBatchable, SharedFilters, TaskAxis
+from maml.meta.folding import SharedFilters, TaskAxis
 from maml.ops.batch_norm import Running, normalize
 from maml.ops.rectifier import rectify
 from maml.policy.policy import Policy, chooser_of
