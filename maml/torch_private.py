@@ -272,15 +272,21 @@ def is_sharded(module: torch.nn.Module) -> bool:
     return "_is_fsdp_managed_module" in vars(module)
 
 
+def _dispatch_modes() -> list[type]:
+    try:
+        return [type(_C._get_dispatch_stack_at(i)) for i in range(_C._len_torch_dispatch_stack())]
+    except AttributeError:
+        return []
+
+
 def replaying_operators() -> bool:
     """Whether a selective checkpoint is storing or replaying results. Way out: no."""
-    try:
-        depth = _C._len_torch_dispatch_stack()
-        return bool(depth) and any(
-            type(_C._get_dispatch_stack_at(i)).__module__ == "torch.utils.checkpoint" for i in range(depth)
-        )
-    except AttributeError:
-        return False
+    return any(mode.__module__ == "torch.utils.checkpoint" for mode in _dispatch_modes())
+
+
+def foreign_dispatch_modes() -> tuple[type, ...]:
+    """The classes of the active dispatch modes that are not PyTorch's own. Way out: none."""
+    return tuple(mode for mode in _dispatch_modes() if not mode.__module__.startswith("torch."))
 
 
 def _closed_over(function: Any, name: str) -> Any:

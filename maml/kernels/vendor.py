@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from maml import torch_private
+from maml.kernels.layout import dense
 from maml.kernels.shape import ConvShape, Direction
 
 _convolution_backward = torch.ops.aten.convolution_backward.default
@@ -15,13 +16,11 @@ _LIBRARIES = {"Cudnn": "cuDNN", "Mkldnn": "oneDNN", "Miopen": "MIOpen"}
 
 
 def as_given(shape: ConvShape, direction: Direction, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-    """The vendor library on the tensors as they are."""
-    geometry, name, force_onednn = _dispatch(shape, _flags())
-    if name == "oneDNN" and shape.groups > 1 and direction != "weight_gradient":
-        b = _with_usual_strides(b, shape.memory_format)
+    """The vendor library on the tensors as they are, if they are dense. It would copy any others itself."""
+    geometry, _, force_onednn = _dispatch(shape, _flags())
+    a, b = dense(a, shape.channels_last), dense(b, shape.channels_last)
     if direction == "forward":
-        # On the forced path ATen hands the bias over as it is, and oneDNN ignores its stride.
-        bias = None if bias is None else bias.contiguous()
+        bias = None if bias is None else dense(bias)
         result = torch.convolution(_to_onednn(a) if force_onednn else a, b, bias, *geometry)
     else:
         # The operand that a gradient replaces is only asked for its size and layout, so it is never filled.
@@ -65,21 +64,8 @@ def _geometry(shape: ConvShape) -> tuple[Any, ...]:
     return shape.stride, shape.padding, shape.dilation, shape.transposed, shape.output_padding, shape.groups
 
 
-def _with_usual_strides(weight: Tensor, layout: torch.memory_format) -> Tensor:
-    """Grouped filters are misread if an axis of size one has an unusual stride (torch 2.14)."""
-    strides = _usual_strides(weight.shape, layout)
-    if weight.stride() == strides:
-        return weight
-    return weight.contiguous(memory_format=layout).as_strided(weight.shape, strides)
-
-
-@lru_cache(maxsize=4096)
-def _usual_strides(size: torch.Size, layout: torch.memory_format) -> tuple[int, ...]:
-    return torch.empty(size, device="meta", memory_format=layout).stride()
-
-
 def _to_onednn(tensor: Tensor) -> Tensor:
-    return tensor.contiguous().to_mkldnn()
+    return dense(tensor).to_mkldnn()
 
 
 def _flags() -> tuple[bool, bool, int]:

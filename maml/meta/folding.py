@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from maml import torch_private
 from maml.errors import NotBatchable
-from maml.kernels.shape import is_channels_last
+from maml.kernels.layout import dense
 from maml.meta.autocasting import with_casts
 from maml.ops.autocast import autocast_enabled
 from maml.ops.shared_filters import convolve_shared
@@ -127,7 +127,7 @@ def _convolution(rank: int, transposed: bool, axis: TaskAxis, func: Any, /, *arg
             x, w = axis.fold(x, 1), axis.fold(w, 0)
             if rank == 2 and x.device.type == "cpu":
                 # Once here, not in each of the kernels that will read them.
-                x, w = _channels_last(x), _channels_last(w)
+                x, w = dense(x, channels_last=True), dense(w, channels_last=True)
         return axis.unfold(func(x, w, axis.fold(bias, 0), **settings), 1)
 
 
@@ -144,7 +144,7 @@ def _with_shared_filters(axis: TaskAxis, x: Tensor, w: Tensor, settings: dict[st
         return None
     chooser = chooser_of(Policy.current())
     chooser.note("first inner step", "tasks shared their filters, as the last axis of a conv3d")
-    return convolve_shared(chooser, _channels_last(x), shared, per_task, *geometry)
+    return convolve_shared(chooser, dense(x, channels_last=True), shared, per_task, *geometry)
 
 
 def _any_convolution(axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -155,13 +155,6 @@ def _any_convolution(axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> An
     if settings["input"].ndim != rank + 2:
         return NotImplemented
     return _convolution(rank, settings["transposed"], axis, func, **settings)
-
-
-def _channels_last(tensor: Tensor) -> Tensor:
-    # `contiguous` would leave a one-channel tensor with strides that read as channels-first.
-    if is_channels_last(tensor.shape, tensor.stride()):
-        return tensor.contiguous(memory_format=torch.channels_last)
-    return tensor.clone(memory_format=torch.channels_last)
 
 
 def _norm(

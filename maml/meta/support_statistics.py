@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from maml.errors import UserError
-from maml.ops.channelwise import along_channels, other_axes, wide_dtype
+from maml.ops.batch_norm import normalize_by
+from maml.ops.channelwise import other_axes, wide_dtype
 from maml.ops.norm_calls import BATCH_NORM_ARGUMENTS
 from maml.policy import recomputation
 
@@ -55,17 +56,14 @@ class SupportStatistics(TorchFunctionMode):
         if named is None:
             return func(*args, **kwargs)
         x, scale, shift = named["input"], named.get("weight"), named.get("bias")
-        wide = x.to(wide_dtype(x))
         if self._recording:
-            var, mean = torch.var_mean(wide, other_axes(x), correction=0)
+            var, mean = torch.var_mean(x.to(wide_dtype(x)), other_axes(x), correction=0)
             self._statistics.append((var, mean))
         elif self._statistics and len(self._statistics[0][0]) == x.shape[1]:
             var, mean = self._statistics.pop(0)
         else:
             raise _other_layers()
-        gain = torch.rsqrt(var + named.get("eps", 1e-5))
-        y = (wide - along_channels(mean, x)) * along_channels(gain if scale is None else gain * scale, x)
-        return (y if shift is None else y + along_channels(shift, x)).to(x.dtype)
+        return normalize_by(x, mean, var, scale, shift, named.get("eps", 1e-5))
 
 
 class RefusingBatchStatistics(TorchFunctionMode):

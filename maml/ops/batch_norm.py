@@ -17,11 +17,18 @@ import torch
 from torch import Tensor
 
 from maml import torch_private
-from maml.ops.channelwise import Differentiable, Fused, along_channels, in_layout_of, other_axes, wide_dtype
+from maml.kernels.layout import dense, dense_like
+from maml.ops.channelwise import (
+    Differentiable,
+    Fused,
+    along_channels,
+    fused_gradient,
+    has_fused_kernels,
+    other_axes,
+    wide_dtype,
+)
 from maml.ops.pooling import MaxPool, add_selected, select, unselect
 from maml.ops.requested import requested
-
-_native_backward = torch.ops.aten.native_batch_norm_backward.default
 
 
 @dataclass(frozen=True)
@@ -42,27 +49,35 @@ def normalize(
     pool: MaxPool | None = None,
 ) -> Tensor:
     """Normalise each channel (axis 1) of `x` over all other axes."""
-    if torch_private.transformed():
+    if torch_private.transformed() or not has_fused_kernels(x.device):
         y = _written_out(x, scale, shift, eps, running)
         return y if pool is None else pool(y)[0]
     dtype = next((t.dtype for t in (scale, shift, running.mean) if t is not None), wide_dtype(x))
     if scale is None:
         scale = x.new_ones(x.shape[1], dtype=dtype)
-    return BatchNorm.apply(x, scale, shift, eps, running, pool)
+    shift = None if shift is None else dense(shift)
+    return BatchNorm.apply(dense_like(x, x), dense(scale), shift, eps, running, pool)
 
 
 def _written_out(
     x: Tensor, scale: Tensor | None, shift: Tensor | None, eps: float, running: Running
 ) -> Tensor:
-    wide = x.to(wide_dtype(x))
-    var, mean = torch.var_mean(wide, other_axes(x), correction=0)
+    var, mean = torch.var_mean(x.to(wide_dtype(x)), other_axes(x), correction=0)
     if running.mean is not None and running.var is not None:
         # `torch.func.grad` lets this kernel write to captured statistics, and no in-place operator.
         torch.native_batch_norm(
             x.detach(), None, None, running.mean, running.var, True, running.momentum, eps
         )
-    gain = torch.rsqrt(var + eps) if scale is None else scale * torch.rsqrt(var + eps)
-    y = (wide - along_channels(mean, x)) * along_channels(gain, x)
+    return normalize_by(x, mean, var, scale, shift, eps)
+
+
+def normalize_by(
+    x: Tensor, mean: Tensor, var: Tensor, scale: Tensor | None, shift: Tensor | None, eps: float
+) -> Tensor:
+    """Normalise by the given statistics, in ordinary operators."""
+    dtype = wide_dtype(x)
+    r = torch.rsqrt(var.to(dtype) + eps)
+    y = (x.to(dtype) - along_channels(mean, x)) * along_channels(r if scale is None else scale * r, x)
     return (y if shift is None else y + along_channels(shift, x)).to(x.dtype)
 
 
@@ -126,9 +141,8 @@ def _gradient(
     want_dx: bool,
 ) -> tuple[Tensor | None, Tensor, Tensor]:
     if kept is None or indices is None:
-        mask = (want_dx, True, True)
-        return _native_backward(in_layout_of(g, x), x, scale, None, None, mean, r, True, eps, mask)
-    g = in_layout_of(g, kept)
+        return fused_gradient(g, x, scale, mean, r, eps, want_dx)
+    g = dense_like(g, kept)
     dscale, dshift = Fused(kept, scale, mean, r).sums(g)
     if not want_dx:
         return None, dscale, dshift
@@ -164,7 +178,7 @@ class BatchNormGradient(torch.autograd.Function):
         else:
             fused = Fused(x, scale, mean, r)
             part = fused if kept is None else Fused(kept, scale, mean, r)
-            g, v = in_layout_of(g, part.x), None if v is None else in_layout_of(v, x)
+            g, v = dense_like(g, part.x), None if v is None else dense_like(v, x)
             dg, dx, dscale = _second(fused, part, indices, scale, g, sums_of_g, v, u, w, wanted)
         return dg, dx, dscale, *(None,) * 6
 

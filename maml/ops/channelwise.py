@@ -3,10 +3,13 @@
 Both speak of n = (x - mean) r, the normalised input, which the fused form never stores.
 """
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
-from maml.kernels.shape import is_channels_last
+from maml import torch_private
+from maml.kernels.layout import dense, dense_like
 
 _native_backward = torch.ops.aten.native_batch_norm_backward.default
 
@@ -23,28 +26,46 @@ def along_channels(values: Tensor, x: Tensor) -> Tensor:
     return values.reshape(-1, *(1,) * (x.ndim - 2))
 
 
-def in_layout_of(tensor: Tensor, x: Tensor) -> Tensor:
-    """ATen's vectorised kernels need both operands in one layout."""
-    if not is_channels_last(x.shape, x.stride()):
-        return tensor.contiguous()
-    return tensor.contiguous(memory_format=torch.channels_last if x.ndim == 4 else torch.channels_last_3d)
+def has_fused_kernels(device: torch.device) -> bool:
+    """Whether ATen's batch norm saves, and its backward expects, r = 1 / sqrt(var + eps).
+
+    That is no part of its contract: on Apple's MPS both take the variance instead.
+    """
+    if device.type not in ("cpu", "cuda", "meta"):
+        return False
+    # A dispatch mode can put kernels of its own behind any device.
+    modes = torch_private.foreign_dispatch_modes()
+    return not modes or device.type == "meta" or _saves_r(device, modes)
+
+
+@cache
+def _saves_r(device: torch.device, modes: tuple[type, ...]) -> bool:
+    x = torch.tensor([[-2.0], [2.0]], dtype=torch.float32, device=device)
+    r = torch.native_batch_norm(x, None, None, None, None, True, 0.0, 0.0)[2]
+    return type(r) is not Tensor or r.tolist() == [0.5]  # A fake tensor has no values to be wrong.
+
+
+def fused_gradient(
+    g: Tensor, x: Tensor, scale: Tensor, mean: Tensor, r: Tensor, eps: float, want_dx: bool
+) -> tuple[Tensor | None, Tensor, Tensor]:
+    """Batch norm's gradients in `x`, the scale and the shift."""
+    g, x, mask = dense_like(g, x), dense_like(x, x), (want_dx, True, True)
+    return _native_backward(g, x, dense(scale), None, None, mean, r, True, eps, mask)
 
 
 class Fused:
     """On ATen's fused kernels. They build no graph."""
 
     def __init__(self, x: Tensor, scale: Tensor, mean: Tensor, r: Tensor) -> None:
-        self.x, self.scale, self.mean, self.r = x, scale, mean, r
+        self.x, self.scale, self.mean, self.r = dense_like(x, x), scale, mean, r
 
     def sums(self, v: Tensor) -> tuple[Tensor, Tensor]:
         """Per channel, the sums of `v n` and of `v`."""
-        return self._sums(v, self.x, self.mean, self.r)
+        return fused_gradient(v, self.x, self.scale, self.mean, self.r, 0.0, False)[1:]
 
     def dot(self, v: Tensor, g: Tensor) -> Tensor:
-        return self._sums(v, g, torch.zeros_like(self.mean), torch.ones_like(self.r))[0]
-
-    def _sums(self, v: Tensor, x: Tensor, mean: Tensor, r: Tensor) -> tuple[Tensor, Tensor]:
-        return _native_backward(v, x, self.scale, None, None, mean, r, True, 0.0, (False, True, True))[1:]
+        zeros, ones = torch.zeros_like(self.mean), torch.ones_like(self.r)
+        return fused_gradient(v, g, self.scale, zeros, ones, 0.0, False)[1]
 
     def combine(self, constant: Tensor, of_n: Tensor, *terms: tuple[Tensor, Tensor]) -> Tensor:
         """`constant + of_n n + sum(factor tensor)`, with one constant and factor per channel."""

@@ -8,8 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from maml import torch_private
+from maml.kernels.layout import dense, dense_like, lies_channels_last
 from maml.ops.autocast import autocast_enabled
-from maml.ops.batch_norm import Running, normalize
+from maml.ops.batch_norm import Running, normalize, normalize_by
 from maml.ops.chooser import Chooser
 from maml.ops.norm import normalize_instances, normalize_layer, normalize_weight
 from maml.ops.substitution import (
@@ -18,6 +20,7 @@ from maml.ops.substitution import (
     detached,
     entry_points,
     gradient_possible,
+    is_dense,
     is_dense_float,
     spellings,
     widened,
@@ -42,6 +45,7 @@ _WITH_STATISTICS = (
     "_batch_norm_with_update",
     "_batch_norm_with_update_functional",
 )
+_NOT_TRAINING = ("_native_batch_norm_legit_no_training", "_batch_norm_no_update")
 
 
 def _fit(x: Tensor, size: Sequence[int], *operands: Tensor | None) -> bool:
@@ -79,22 +83,46 @@ def _aten_batch_norm(
     eps: float,
     cudnn_enabled: bool = True,
 ) -> Any:
-    # With running statistics the layer is affine, and stock PyTorch is right at any order.
-    if not training or not is_dense_float(input) or input.ndim < 2 or input.numel() <= input.shape[1]:
+    if not is_dense_float(input) or input.ndim < 2 or input.numel() == 0 or torch.jit.is_tracing():
         return NotImplemented
     if any(t is not None and t.shape != input.shape[1:2] for t in (running_mean, running_var, weight, bias)):
         return NotImplemented
-    if torch.jit.is_tracing():
+    if training and input.numel() > input.shape[1]:
+        chooser.note("batch_norm", _CLOSED_FORM)
+        return normalize(input, weight, bias, eps, Running(running_mean, running_var, momentum))
+    if training or running_mean is None or running_var is None or not gradient_possible(input, weight, bias):
         return NotImplemented
-    chooser.note("batch_norm", _CLOSED_FORM)
-    return normalize(input, weight, bias, eps, Running(running_mean, running_var, momentum))
+    if torch_private.transforms_active():  # `vmap` would fold the operands out of our sight.
+        return normalize_by(input, running_mean, running_var, weight, bias, eps)
+    operands = (input, weight, bias, running_mean, running_var)
+    return _on_dense_operands(torch.batch_norm, *operands, False, momentum, eps, cudnn_enabled)
+
+
+def _on_dense_operands(stock: Any, *args: Any, **kwargs: Any) -> Any:
+    """A batch norm by running statistics. Stock PyTorch is right at any order, given the usual strides."""
+    result = call_on(lambda v: dense_like(v, v) if is_dense(v) else v, stock, *args, **kwargs)
+    y = result if isinstance(result, Tensor) else result[0]
+    if y.grad_fn is not None:
+        y.grad_fn.register_prehook(partial(_dense_gradient, lies_channels_last(y)))
+    return result
+
+
+def _dense_gradient(channels_last: bool, gradients: tuple[Tensor | None, ...]) -> Any:
+    first, *rest = gradients
+    return None if first is None else (dense(first, channels_last), *rest)
+
+
+def _by_running_statistics(stock: Any, chooser: Chooser, *args: Any, **kwargs: Any) -> Any:
+    return NotImplemented if "out" in kwargs else _on_dense_operands(stock, *args, **kwargs)
 
 
 def _with_statistics(stock: Any, chooser: Chooser, *args: Any, **kwargs: Any) -> Any:
     """ATen's batch norms that also return statistics. All take (input, weight, bias, ..., momentum, eps)."""
     values = (*args, *(kwargs[name] for name in BATCH_NORM_ARGUMENTS if name in kwargs))
-    if "out" in kwargs or len(values) < 6 or any(value is False for value in values):  # False: not training.
+    if "out" in kwargs or len(values) < 6:
         return NotImplemented
+    if any(value is False for value in values):  # Not training.
+        return _on_dense_operands(stock, *args, **kwargs)
     input, weight, bias, *_, momentum, eps = values
     if not gradient_possible(input, weight, bias):
         return NotImplemented
@@ -113,9 +141,12 @@ def instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Any:
-    if not use_input_stats or not is_dense_float(input) or not gradient_possible(input, weight, bias):
+    if not is_dense_float(input) or not gradient_possible(input, weight, bias) or input.ndim < 3:
         return NotImplemented
-    if input.ndim < 3 or input.numel() <= input.shape[0] * input.shape[1]:
+    if not use_input_stats:
+        statistics = (running_mean, running_var)
+        return _aten_batch_norm(chooser, input.contiguous(), weight, bias, *statistics, False, momentum, eps)
+    if input.numel() <= input.shape[0] * input.shape[1]:
         return NotImplemented
     if not _fit(input, input.shape[1:2], weight, bias):
         return NotImplemented
@@ -188,6 +219,7 @@ SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     F.layer_norm: layer_norm,
     **entry_points("batch_norm", _aten_batch_norm),
     **{stock: partial(_with_statistics, stock) for name in _WITH_STATISTICS for stock in spellings(name)},
+    **{stock: partial(_by_running_statistics, stock) for name in _NOT_TRAINING for stock in spellings(name)},
     **entry_points("instance_norm", _aten_instance_norm),
     **entry_points("layer_norm", layer_norm),
     **entry_points("native_layer_norm", _native_layer_norm),

@@ -5,8 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from maml.kernels.shape import is_channels_last
-from maml.ops.channelwise import in_layout_of
+from maml.kernels.layout import dense_like, lies_channels_last
 
 # Gives the largest value in each window of a batch of images, and its index among the image's pixels.
 MaxPool = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -14,7 +13,7 @@ MaxPool = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 def select(x: Tensor, indices: Tensor) -> Tensor:
     """The elements of `x` that pooling chose."""
-    if not is_channels_last(x.shape, x.stride()):
+    if not lies_channels_last(x):
         return _by_channel(x).gather(2, _by_channel(indices)).view(indices.shape)
     chosen = _by_pixel(x).gather(1, _by_pixel(indices))
     return chosen.view(x.shape[0], *indices.shape[2:], -1).movedim(-1, 1)
@@ -23,8 +22,8 @@ def select(x: Tensor, indices: Tensor) -> Tensor:
 def add_selected(total: Tensor, indices: Tensor, values: Tensor) -> Tensor:
     """The adjoint of `select`, added to `total`, which may be overwritten."""
     # In any other layout the reshapes below would be copies.
-    total = in_layout_of(total, total)
-    if is_channels_last(total.shape, total.stride()):
+    total = dense_like(total, total)
+    if lies_channels_last(total):
         _by_pixel(total).scatter_add_(1, _by_pixel(indices), _by_pixel(values))
     else:
         _by_channel(total).scatter_add_(2, _by_channel(indices), _by_channel(values))

@@ -1,0 +1,48 @@
+"""The boundary between tensors of any strides and the kernels that assume the usual ones.
+
+PyTorch calls a tensor contiguous whatever the strides of its axes of size one, and folding tasks, `x[None]`
+and `expand` all leave odd ones there. Its convolution and batch norm kernels then read those strides, or
+guess the layout from them, and give wrong numbers. So every operand of such a kernel passes `dense`.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from maml.kernels.shape import is_channels_last
+
+
+def dense(tensor: Tensor, channels_last: bool = False) -> Tensor:
+    """`tensor` with exactly the strides of a fresh one: itself, a view or a copy. It is differentiable."""
+    size = tensor.shape
+    if tensor.stride() == _usual_strides(size, channels_last) or 0 in size:
+        return tensor
+    ordered = tensor.movedim(1, -1) if channels_last else tensor
+    if tensor.numel() == 1:  # A view would keep its stride.
+        ordered = ordered.clone(memory_format=torch.contiguous_format)
+    else:
+        ordered = ordered.contiguous().view(-1).view(ordered.shape)
+    return ordered.movedim(-1, 1) if channels_last else ordered
+
+
+def dense_like(tensor: Tensor, other: Tensor) -> Tensor:
+    """`dense`, in the layout that the elements of `other` lie in, or lie nearest to."""
+    return dense(tensor, lies_channels_last(other))
+
+
+def lies_channels_last(tensor: Tensor) -> bool:
+    """Whether channels are innermost in memory. If both layouts fit, as with one channel, they are not."""
+    if tensor.ndim not in (4, 5) or tensor.is_contiguous():
+        return False
+    return is_channels_last(tensor.shape, tensor.stride()) or tensor.movedim(1, -1).is_contiguous()
+
+
+@lru_cache(maxsize=4096)
+def _usual_strides(size: Sequence[int], channels_last: bool) -> tuple[int, ...]:
+    axes = range(len(size) - 1, -1, -1)
+    strides, extent = [0] * len(size), 1
+    for axis in (1, *axes[:-2], 0) if channels_last else axes:
+        strides[axis], extent = extent, extent * size[axis]
+    return tuple(strides)
