@@ -1,6 +1,5 @@
 """Activations whose higher derivatives are missing or NaN in stock PyTorch."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,7 +12,6 @@ from maml import torch_private
 from maml.ops.chooser import Chooser
 from maml.ops.substitution import (
     WRITTEN_OUT,
-    by_formula,
     entry_points,
     gradient_possible,
     is_dense_float,
@@ -38,18 +36,6 @@ def mish(chooser: Chooser, input: Tensor, inplace: bool = False) -> Any:
     x = widened(input.clone() if inplace else input)
     y = x * torch.tanh(F.softplus(x))
     return input.copy_(y) if inplace else y.to(input.dtype)
-
-
-def logcumsumexp(input: Tensor, dim: int, *, out: Tensor | None = None) -> Any:
-    """A scan by doubling. Stock PyTorch takes the logarithm of the gradient, which may well be zero."""
-    if out is not None or not -input.ndim <= dim < input.ndim:
-        return NotImplemented
-    lowest = torch.finfo(input.dtype).min  # With -inf, derivatives would be NaN.
-    total, reach = input.clamp(min=lowest).movedim(dim, 0), 1
-    while reach < len(total):
-        total = torch.cat((total[:reach], torch.stack((total[reach:], total[:-reach])).logsumexp(0)))
-        reach *= 2
-    return total.masked_fill(total == lowest, -math.inf).movedim(0, dim)
 
 
 def glu(chooser: Chooser, input: Tensor, dim: int = -1) -> Any:
@@ -82,10 +68,6 @@ SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     **entry_points("hardsigmoid", hardsigmoid),
     **entry_points("hardsigmoid_", partial(hardsigmoid, inplace=True)),
     F.mish: mish,
-    **dict.fromkeys(
-        (torch.logcumsumexp, Tensor.logcumsumexp),
-        by_formula(torch.logcumsumexp, logcumsumexp, autocast_widens=False),
-    ),
     F.glu: glu,
     F.rrelu: rrelu,
 }

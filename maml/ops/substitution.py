@@ -1,6 +1,7 @@
 """Replace a fused operator by its formula in ordinary operators, which autograd takes to any order."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from maml.ops.autocast import autocast_enabled, without_autocast
 from maml.ops.chooser import Chooser
 
 WRITTEN_OUT = "written out"
+# Those of ATen's overloads that take the same arguments as the function of that name.
+_OVERLOADS = ("default", "no_stats", "two", "int_Tensor")
 
 
 def gradient_possible(*tensors: Tensor | None) -> bool:
@@ -80,6 +83,54 @@ def by_formula(
     return substitute
 
 
+def by_derivatives_of(
+    formula: Callable[..., Any], name: str, *stocks: Any, needed: Callable[..., bool] | None = None
+) -> dict[Any, Callable[..., Any]]:
+    """Substitutes for `stocks`, which keep stock's results to the bit and take `formula`'s derivatives.
+
+    Each of `stocks` has `formula`'s signature. It runs first, so the formula meets no bad input. Where an
+    operator has several results, the formula gives a tuple, with None for those that have no derivative.
+    """
+
+    def substitute(stock: Any, in_place: bool, chooser: Chooser, /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.pop("out", None) is not None or (needed is not None and not needed()):
+            return NotImplemented
+        tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+        if not gradient_possible(*tensors) or not all(is_dense(t) and t.numel() for t in tensors):
+            return NotImplemented
+        if not any(t.is_floating_point() or t.is_complex() for t in tensors):
+            return NotImplemented
+        target = args[0] if in_place else None
+        if target is not None:
+            if target.is_leaf and target.requires_grad:
+                return NotImplemented  # For stock's error.
+            args = (target.clone(), *args[1:])
+        values = call_on(detached, stock, *((args[0].clone(), *args[1:]) if in_place else args), **kwargs)
+        with without_autocast(tensors[0].device):
+            results = call_on(widened, formula, *args, **kwargs)
+        if results is NotImplemented:
+            return NotImplemented
+        chooser.note(name, WRITTEN_OUT)
+        if isinstance(values, tuple):
+            return type(values)(list(map(_graft, values, results)))
+        return _graft(values, results) if target is None else target.copy_(_graft(values, results))
+
+    return {stock: partial(substitute, stock, is_in_place(stock)) for stock in stocks}
+
+
+def is_in_place(function: Any) -> bool:
+    return bool(function.__name__.partition(".")[0].endswith("_"))
+
+
+def _graft(value: Tensor, result: Tensor | None) -> Tensor:
+    """`value`, with the derivatives of `result`. Adding a difference would turn infinities into NaN."""
+    if result is None:
+        return value
+    grafted = torch.empty_like(value).copy_(result)
+    grafted.detach().copy_(value)
+    return grafted
+
+
 def in_forward_mode(*args: Any, **kwargs: Any) -> bool:
     """`needed` for an operator whose reverse-mode derivatives are right at any order."""
     return torch_private.forward_mode_active()
@@ -90,8 +141,20 @@ def spellings(name: str) -> list[Any]:
     operator = getattr(torch.ops.aten, name, None)
     if operator is None:  # A private operator that is gone, and so is called by nobody.
         return []
-    overloads = [getattr(operator, each) for each in operator.overloads() if each in ("default", "no_stats")]
+    overloads = [getattr(operator, each) for each in operator.overloads() if each in _OVERLOADS]
     return [getattr(torch, name, operator), operator, *overloads]
+
+
+def every_spelling(*names: str) -> list[Any]:
+    """Those, and the method, the in-place forms and the namesakes in `linalg` and `special`."""
+    found = [
+        *(getattr(home, name, None) for home in (torch.linalg, torch.special) for name in names),
+        *(getattr(Tensor, name + end, None) for name in names for end in ("", "_")),
+    ]
+    for name in names:
+        for spelt in (name, f"{name}_", f"linalg_{name}", f"special_{name}"):
+            found += spellings(spelt)
+    return [function for function in found if function is not None]
 
 
 def entry_points(name: str, substitute: Callable[..., Any]) -> dict[Any, Callable[..., Any]]:

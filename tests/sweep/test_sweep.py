@@ -1,0 +1,110 @@
+"""On PyTorch's own samples, every derivative is right, raises, or comes with a warning."""
+
+import json
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from maml.meta import folding
+from tests.sweep.judging import Sample, judge
+
+pytest.importorskip("expecttest")  # PyTorch's samples import it.
+PARTS = 6
+SAMPLES_EACH = 12
+
+# Operators whose verdicts do not count.
+EXCLUDED = {
+    **dict.fromkeys(
+        ("empty_like", "new_empty", "new_empty_strided"), "its result is whatever the memory held"
+    ),
+    **dict.fromkeys(
+        ("normal", "normal.number_mean"), "PyTorch defines this sample as a constant, unlike rsample"
+    ),
+}
+
+
+class Check(NamedTuple):
+    name: str
+    sample: int
+    mode: str
+    verdict: str
+    detail: str
+
+
+def sweep(*arguments):
+    command = [sys.executable, "-m", "tests.sweep.samples", *map(str, arguments)]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-500:] + done.stderr[-3000:]
+    return [Check(*json.loads(line)) for line in done.stdout.splitlines() if line.startswith('["')]
+
+
+def faults(checks):
+    return [check for check in checks if check.verdict in ("wrong", "broken") and check.name not in EXCLUDED]
+
+
+def share_right(checks):
+    return sum(check.verdict.startswith("right") for check in checks) / len(checks)
+
+
+def test_a_few_operators():
+    names = [
+        *("cumprod", "index_fill", "linalg.eigh", "linalg.slogdet", "linalg.solve", "masked.logaddexp"),
+        *("select_scatter", "sinc", "nn.functional.layer_norm", "nn.Conv2d", "nn.GRUCell"),
+    ]
+    checks = sweep("--most", 2, *names)
+    assert not faults(checks)
+    assert {check.name for check in checks if check.verdict == "right"} == set(names)
+    assert share_right(checks) > 0.8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", range(PARTS))
+def test_every_operator_and_module(part):
+    checks = sweep("--most", SAMPLES_EACH, "--part", part, PARTS)
+    assert not faults(checks)
+    by_mode = defaultdict(list)
+    for check in checks:
+        by_mode[check.mode].append(check)
+    assert len(by_mode) == 5
+    for mode, some in by_mode.items():
+        assert len({check.name for check in some}) > 100, mode
+        assert share_right(some) > 0.8, mode
+
+
+@pytest.mark.slow
+def test_the_sweep_finds_the_faults_of_stock_pytorch():
+    known = {
+        ("as_strided_scatter", "grad(grad)"),
+        ("nn.functional.layer_norm", "grad(jvp)"),
+        ("linalg.solve", "jvp(jvp)"),
+        ("triangular_solve", "jvp(grad)"),
+        ("nn.LayerNorm", "jvp(jvp)"),
+    }
+    checks = sweep("--most", SAMPLES_EACH, "--route", "stock", *(name for name, _ in known))
+    assert known <= {(check.name, check.mode) for check in faults(checks)}
+
+
+def verdicts(name, function, route="auto"):
+    x = torch.linspace(0.1, 1.3, 6, dtype=torch.float64).view(2, 3).requires_grad_()
+    return {mode: verdict for mode, verdict, _ in judge(Sample(name, function, [x]), route)}
+
+
+def test_the_judge_tells_right_from_wrong_and_from_unfit():
+    assert set(verdicts("sin", torch.sin).values()) == {"right"}
+    assert verdicts("cut", lambda x: x * x.detach())["grad(grad)"] == "wrong"
+    assert verdicts("kink", lambda x: (x - 0.1).abs())["jvp(jvp)"] == "unfit"
+    assert verdicts("slogdet", lambda x: x[:, :2].slogdet()[1], "stock")["jvp(jvp)"] == "wrong"
+
+
+def test_the_judge_finds_a_wrong_rule_of_vmap(monkeypatch):
+    def function(x):
+        return torch.select_scatter(x, x[:, 0].tanh(), 1, 2)
+
+    assert verdicts("select_scatter", function)["tasks"] == "right"
+    monkeypatch.delitem(folding._RULES, torch.select_scatter)
+    assert verdicts("select_scatter", function)["tasks"] == "wrong"
