@@ -10,6 +10,7 @@ from maml.errors import UserError
 from maml.functional.objective import Loss, Objective, evaluate
 from maml.functional.trees import split_tensors
 from maml.functional.weights import Tensors
+from maml.policy.missing import raise_explained
 
 # A name can come twice: for the model's copy, and for a parameter that the loss holds itself.
 Named = list[tuple[str, Tensor]]
@@ -73,9 +74,13 @@ def _gradients(
         return []
     outputs, directions = zip(*seeds, strict=True)
     tensors = [leaf for _, leaf in leaves]
-    gradients = torch.autograd.grad(
-        outputs, tensors, directions, retain_graph=again or create, create_graph=create, allow_unused=True
-    )
+    try:
+        gradients = torch.autograd.grad(
+            outputs, tensors, directions, retain_graph=again or create, create_graph=create, allow_unused=True
+        )
+    except RuntimeError as error:  # A kept graph is used outside the policy.
+        raise_explained(error)
+        raise
     return [(name, g) for (name, _), g in zip(leaves, gradients, strict=True) if g is not None]
 
 

@@ -1,4 +1,4 @@
-"""Pairwise distances. Where two points coincide, every derivative of their distance is taken as zero."""
+"""Pairwise distances. Where two points coincide, they are treated as `vector_norms` treats a zero vector."""
 
 import math
 from collections.abc import Callable
@@ -7,7 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from maml.ops.substitution import by_formula
+from maml.ops.autocast import without_autocast
+from maml.ops.chooser import Chooser
+from maml.ops.kinks import Kink, uneven, watched
+from maml.ops.squares import differentiating, rooted, surely_none
+from maml.ops.substitution import by_formula, widened
 
 # Above this many rows, stock PyTorch too computes Euclidean distances from a matrix product.
 _PRODUCT_ROWS = 25
@@ -28,9 +32,14 @@ def _length(differences: Tensor, p: float) -> Tensor:
     return _power(total, 1 / p, total == 0)
 
 
-def _euclidean_by_product(x1: Tensor, x2: Tensor) -> Tensor:
+def _squares_by_product(x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor]:
+    """The squared distances, and the size of the terms that cancelled in them."""
     sizes = x1.square().sum(-1).unsqueeze(-1) + x2.square().sum(-1).unsqueeze(-2)
-    squares = sizes - 2 * (x1 @ x2.mT)
+    return sizes - 2 * (x1 @ x2.mT), sizes
+
+
+def _euclidean_by_product(x1: Tensor, x2: Tensor) -> Tensor:
+    squares, sizes = _squares_by_product(x1, x2)
     # What is left of a zero after rounding would be divided by, once more at each order.
     return _power(squares, 0.5, squares <= 4 * torch.finfo(squares.dtype).eps * sizes)
 
@@ -59,7 +68,37 @@ def pdist(input: Tensor, p: float = 2.0) -> Any:
     return _length(input.index_select(0, first) - input.index_select(0, second), p)
 
 
-SUBSTITUTES: dict[Any, Callable[..., Any]] = {
-    torch.cdist: by_formula(torch.cdist, cdist),
-    torch.pdist: by_formula(torch.pdist, pdist),
-}
+def _cdist(chooser: Chooser, x1: Tensor, x2: Tensor, p: float = 2.0, *args: Any, **kwargs: Any) -> Any:
+    distances = by_formula(torch.cdist, cdist)(chooser, x1, x2, p, *args, **kwargs)
+    return _at_zero(chooser, "cdist", distances, x1, x2, p, lambda table: table)
+
+
+def _pdist(chooser: Chooser, input: Tensor, p: float = 2.0) -> Any:
+    def upper(table: Tensor) -> Tensor:
+        first, second = torch.triu_indices(len(input), len(input), 1, device=input.device)
+        return table[first, second]
+
+    distances = by_formula(torch.pdist, pdist)(chooser, input, p)
+    return _at_zero(chooser, "pdist", distances, input, input, p, upper)
+
+
+def _at_zero(
+    chooser: Chooser, name: str, distances: Any, x1: Tensor, x2: Tensor, p: float, pick: Callable[..., Tensor]
+) -> Any:
+    """`pick` takes the entries of `distances` from a table of all pairs."""
+    if distances is NotImplemented or p < 1 or not differentiating() or surely_none(zero := distances == 0):
+        return distances
+    x1, x2, kink = widened(x1), widened(x2), Kink(chooser, name)
+
+    def square() -> Tensor:
+        with without_autocast(x1.device):
+            return pick(_squares_by_product(x1, x2)[0])
+
+    # A point does not move against itself, so the diagonal of cdist(x, x) gives no warning.
+    weights = uneven(x1.new_empty(x1.shape[-1]))
+    probe = pick((x1 * weights).sum(-1).unsqueeze(-1) - (x2 * weights).sum(-1).unsqueeze(-2))
+    distances = watched(distances, zero, probe, kink)
+    return rooted(distances, lambda: zero, square if p == 2 else None, frozenset({kink}))
+
+
+SUBSTITUTES: dict[Any, Callable[..., Any]] = {torch.cdist: _cdist, torch.pdist: _pdist}

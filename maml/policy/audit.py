@@ -4,6 +4,7 @@ Those come from users' Functions, and from compiled or scripted code. A first de
 right, so nothing is refused until the gradient that they produced is differentiated in turn.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from maml import torch_private
 from maml.errors import UserError
 from maml.ops.chooser import Chooser
 from maml.policy.recomputation import reentrant_error
+from maml.torch_private_functions import any_of, in_graph, run_backward, saves_tensors
 
 # The names of each function's arguments, in order, up to the last that matters here.
 BACKWARD_PASSES: dict[Any, tuple[str, ...]] = {
@@ -42,6 +44,9 @@ _STOCK_FAULTS = {
     "NativeBatchNormBackwardBackward0": ("batch_norm", "third"),
     "CudnnBatchNormBackwardBackward0": ("batch_norm", "third"),
 }
+_CPP_FUNCTION = re.compile(r"CppNode<(.+)>")
+# The Function that `torch.library.register_autograd` makes.
+_CUSTOM_OPERATOR = re.compile(r"GeneratedBackwardFor_(.+?)(?:_default)?")
 
 
 def audited(chooser: Chooser, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -85,6 +90,8 @@ def _watch(chooser: Chooser, node: Any, outputs: list[Tensor]) -> Any:
         kind = type(node).__name__
         if kind in ("ConvolutionBackward0", "ConvolutionBackward1"):
             chooser.note("convolution", "ran outside the policy, on stock PyTorch's derivatives")
+        if kind == "CppFunction" and (found := _CPP_FUNCTION.search(node.name())):
+            return _watch_for_cut(chooser, node, f"C++ autograd Function {found[1]}", outputs)
         if kind not in _STOCK_FAULTS or not torch_private.used_batch_statistics(node):
             return None
         name, order = _STOCK_FAULTS[kind]
@@ -105,10 +112,16 @@ def _watch(chooser: Chooser, node: Any, outputs: list[Tensor]) -> Any:
     elif torch_private.is_once_differentiable(function):
         text = (
             f"The autograd Function {name} is marked once_differentiable, so it has no second derivative. "
-            "Write its backward in differentiable operators and drop the mark, or use first_order=True."
+            "Use other operators in its place, detach its input, or use first_order=True. "
         )
+        if home.startswith("torch."):
+            text += f"It is part of {home}."
+        else:
+            text += "If it is yours, write its backward in differentiable operators and drop the mark."
+    elif found := _CUSTOM_OPERATOR.fullmatch(name):
+        return _watch_for_cut(chooser, node, f"custom operator {found[1]}", outputs)
     else:
-        return node.register_hook(partial(_mark_if_cut, chooser, name, outputs))
+        return _watch_for_cut(chooser, node, f"autograd Function {name}", outputs)
     refusal = _Verdict(_refuse, text)
     return node.register_hook(lambda results, incoming: _marked(results, refusal, [*outputs, *incoming]))
 
@@ -121,18 +134,47 @@ def _refuse_reentrant(block: Any, incoming: Any) -> None:
     raise reentrant_error(block, {})
 
 
-def _mark_if_cut(chooser: Chooser, name: str, outputs: list[Tensor], results: Any, incoming: Any) -> Any:
-    """A gradient is linear in the incoming one, so unless it is zero it must stay in that one's graph."""
-    if torch_private.transforms_active() or not all(g is None or g.requires_grad for g in incoming):
-        return None
-    if not any(r is not None and not r.requires_grad and r.any() for r in results):
-        return None
+def _watch_for_cut(chooser: Chooser, node: Any, subject: str, outputs: list[Tensor]) -> Any:
     warning = _Verdict(
-        partial(chooser.note, f"autograd Function {name}", warn=True),
-        "its backward leaves autograd's graph, so the second derivative lacks its terms. Write the "
-        "backward in differentiable operators, without detach(), no_grad() or NumPy",
+        partial(chooser.note, subject, warn=True),
+        "its backward leaves autograd's graph, so the second derivative lacks its terms. Use ordinary "
+        "operators in its place, or a first-order method. If it is yours, write the backward in "
+        "differentiable operators, without detach(), no_grad(), NumPy or raw pointers",
     )
-    return _marked(results, warning, [*outputs, *incoming])
+    return node.register_hook(partial(_mark_if_cut, node, warning, outputs))
+
+
+def _mark_if_cut(node: Any, warning: "_Verdict", outputs: list[Tensor], results: Any, incoming: Any) -> Any:
+    """A gradient is linear in the incoming one, so unless it is zero it must stay in that one's graph."""
+    cut = [place for place, r in enumerate(results) if r is not None and not in_graph(r) and any_of(r)]
+    if not cut:
+        return None
+    if all(g is None or in_graph(g) for g in incoming):
+        return _marked(results, warning, [*outputs, *incoming])
+    # The last operator of a loss gets a constant gradient, and may rightly give one.
+    if _holds_nothing(node):
+        return None
+    kept = tuple(None if r is None else r.clone() for r in results)  # The backward may reuse their memory.
+    # What does it do with a gradient that is in the graph?
+    varying = _marked(incoming, _Verdict(lambda text: None, ""), outputs)
+    if not all(g is None or in_graph(g) for g in varying):
+        return None
+    try:
+        again = run_backward(node, varying)
+    except (RuntimeError, TypeError):  # As from numpy() on a tensor that requires grad.
+        again = []
+    if sum(map(in_graph, again)) >= len(cut):
+        return kept
+    return _marked(kept, warning, [*outputs, *incoming])
+
+
+def _holds_nothing(node: Any) -> bool:
+    """Whether a Python Function's backward can know nothing of its input's values, and so is constant."""
+    if torch_private.function_behind(node) is None:
+        return False
+    held, _ = torch_private.tree_flatten(vars(node))
+    plain = (int, float, str, torch.Size, torch.dtype, torch.device, type(None))
+    return not saves_tensors(node) and all(isinstance(value, plain) for value in held)
 
 
 @dataclass(frozen=True)

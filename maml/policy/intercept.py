@@ -1,5 +1,6 @@
 """Swap PyTorch's functions for our operators, in the current thread, while a policy is active."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,13 +10,17 @@ from torch.overrides import TorchFunctionMode
 
 from maml.ops.attention_calls import is_causal_bias
 from maml.ops.chooser import Chooser
+from maml.ops.nested_forward import with_outer_tangents
+from maml.ops.squares import ROOTS, follow
 from maml.ops.substitutes import SUBSTITUTES
 from maml.policy.audit import BACKWARD_PASSES, audited
+from maml.policy.missing import raise_explained
 from maml.policy.recomputation import bind_checkpoints, notice_start
 from maml.torch_private import functionalizing, maybe_checkpointing, transforms_active, tree_map
+from maml.torch_private_functions import FUNCTION_CALL
 
 _READ_DEVICE = Tensor.device.__get__  # type: ignore[attr-defined]
-_WATCHED = frozenset((*SUBSTITUTES, *BACKWARD_PASSES))
+_WATCHED = frozenset((*SUBSTITUTES, *BACKWARD_PASSES, FUNCTION_CALL))
 _PLAIN_HANDLER = Tensor.__torch_function__.__func__  # type: ignore[attr-defined]
 _NO_HANDLER = torch.nn.Parameter.__torch_function__
 
@@ -33,19 +38,32 @@ class Interceptor(TorchFunctionMode):
             return func(*args, **kwargs)
         if maybe_checkpointing():
             bind_checkpoints()
-        if func == _READ_DEVICE:
-            notice_start()
-        elif func in _WATCHED and self.chooser is not None:
-            if func in BACKWARD_PASSES:
-                return audited(self.chooser, func, args, kwargs)
-            subclasses = [kind for kind in types if not _is_transparent(kind)]
-            if obstacle := _obstacle(subclasses):
-                self.chooser.note(func.__name__, f"left to stock PyTorch, {obstacle}")
-            else:
-                result = SUBSTITUTES[func](self.chooser, *args, **kwargs)
-                if result is not NotImplemented:
-                    return _as_subclass(result, subclasses[0]) if subclasses else result
-        return func(*args, **kwargs)
+        try:
+            if func == _READ_DEVICE:
+                notice_start()
+            elif ROOTS and self.chooser is not None:  # Some norm's result is alive.
+                return follow(func, args, kwargs, partial(_dispatch, self.chooser, func, types))
+            elif func in _WATCHED and self.chooser is not None:
+                return _dispatch(self.chooser, func, types, *args, **kwargs)
+            return func(*args, **kwargs)
+        except RuntimeError as error:
+            if self.chooser is not None:
+                raise_explained(error)
+            raise
+
+
+def _dispatch(chooser: Chooser, func: Any, types: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if func in BACKWARD_PASSES:
+        return audited(chooser, func, args, kwargs)
+    if func is FUNCTION_CALL:
+        return func(with_outer_tangents(chooser, args[0]), *args[1:], **kwargs)
+    if func in SUBSTITUTES:
+        subclasses = [kind for kind in types if not _is_transparent(kind)]
+        if obstacle := _obstacle(subclasses):
+            chooser.note(func.__name__, f"left to stock PyTorch, {obstacle}")
+        elif (result := SUBSTITUTES[func](chooser, *args, **kwargs)) is not NotImplemented:
+            return _as_subclass(result, subclasses[0]) if subclasses else result
+    return func(*args, **kwargs)
 
 
 def _is_transparent(kind: type[Tensor]) -> bool:
