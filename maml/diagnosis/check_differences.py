@@ -5,15 +5,21 @@ crosses one. Neither can make it agree with a wrong product, nor with a differen
 So the product is right if any difference agrees with it, and wrong if two agree with each other instead.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from maml.diagnosis.check_float64 import Widening, run_repeatably
+from maml.diagnosis.check_tables import FixedRows
 from maml.functional.weights import Rebindable
+from maml.ops.kinks import AT_ZERO
+from maml.policy.missing import explained
+from maml.policy.policy import Policy
 
 Status = Literal["ok", "wrong", "raises", "inconclusive"]
 
@@ -28,6 +34,8 @@ _CONSENSUS = 20
 _JITTER = 1e-3
 _JITTER_OF_ZERO = 1e-2
 _ATTEMPTS = 2
+_HERE = "at these very weights"
+_NOT_FINITE = "the loss is finite, but a derivative is not"
 
 
 @dataclass(frozen=True)
@@ -76,6 +84,21 @@ class Subject:
 
         return run_repeatably(self.module, weights, differentiate)
 
+    def given(self) -> list[Tensor]:
+        return [*map(Tensor.detach, self.module.trainable.values()), *self.inputs]
+
+    def fixed_entries(self) -> list[Tensor]:
+        """For each tensor, where autograd's derivatives are by design not those of the function."""
+        leaves = [tensor.clone().requires_grad_() for tensor in self.given()]
+        weights, rows = dict(zip(self.module.trainable, leaves, strict=False)), FixedRows(leaves)
+
+        def look() -> None:
+            with Widening(), rows:
+                self.function([leaf.clone() for leaf in leaves[len(weights) :]])
+
+        run_repeatably(self.module, weights, look)
+        return rows.masks
+
 
 def compare(subject: Subject) -> Verdict:
     for seed in range(_ATTEMPTS):
@@ -89,38 +112,88 @@ def compare(subject: Subject) -> Verdict:
 
 
 def raised(error: Exception) -> Verdict:
+    error = explained(error) or error
     return Verdict("raises", message=f"{type(error).__name__}: {' '.join(str(error).split())}")
 
 
 def _compare_at_random(subject: Subject, generator: torch.Generator) -> Verdict:
     point, direction = _probe(subject, generator)
+    direction = [d.masked_fill(fixed, 0) for d, fixed in zip(direction, subject.fixed_entries(), strict=True)]
+    verdict = _compare_at(subject, point, direction)
+    return (_fault_at_given_point(subject, direction) or verdict) if verdict.ok else verdict
+
+
+def _fault_at_given_point(subject: Subject, direction: list[Tensor]) -> Verdict | None:
+    """A fault that the move off the given point hid, such as a norm's at a zero vector.
+
+    A kink like ReLU's is none. It makes the differences on its two sides disagree, or grow as the step
+    shrinks, while here all of them must agree with one another.
+    """
+    point, before = subject.given(), _norms_at_zero()
+    value, gradient, product = subject.derivatives(point, direction)
+    if names := ", ".join(sorted(_norms_at_zero() - before)):
+        return Verdict("wrong", message=f"{_HERE}, in {names}: {AT_ZERO}")
+    if not value.isfinite():
+        return None
+    if not all(tensor.isfinite().all() for tensor in gradient + product):
+        return Verdict("wrong", message=f"{_HERE}, {_NOT_FINITE}")
+    judge = _Judge(direction, gradient, product)
+    estimates = []
+    for step, estimate, _ in islice(_differences(subject, point, direction, value, gradient), 6):
+        error, worst, gap = judge.compare(step, estimate)
+        if error <= _TOLERANCE:
+            return None
+        estimates.append(estimate)
+    if all(_CONSENSUS * judge.sizes(_minus(other, estimate))[worst] < gap for other in estimates):
+        return Verdict("wrong", error, f"{_HERE}, {_off_by(error)}")
+    return None
+
+
+def _norms_at_zero() -> Counter[str]:
+    notes = Policy.current().report().notes
+    return Counter({note.subject: note.calls for note in notes if note.remark == AT_ZERO})
+
+
+class _Judge:
+    """Measures in units of each tensor's own steps, so that their errors can be compared."""
+
+    def __init__(self, direction: list[Tensor], gradient: list[Tensor], product: list[Tensor]) -> None:
+        self.units = torch.stack([_norm(d) / max(d.numel(), 1) ** 0.5 for d in direction])
+        self.product, self.rounding = product, _ROUNDING * self.sizes(gradient).norm()
+
+    def sizes(self, tensors: list[Tensor]) -> Tensor:
+        return self.units * torch.stack([_norm(tensor) for tensor in tensors])
+
+    def compare(self, step: float, estimate: list[Tensor]) -> tuple[float, int, Tensor]:
+        """The largest relative error of the product, the tensor that has it, and the gap there."""
+        scale = torch.maximum(self.sizes(self.product), self.sizes(estimate))
+        gaps = self.sizes(_minus(estimate, self.product))
+        excess = (gaps - self.rounding / step).clamp(min=0)
+        errors = torch.where(excess == 0, 0, excess / (scale + _SMALLEST_SHARE * scale.norm()))
+        worst = int(errors.argmax())
+        return float(errors[worst]), worst, gaps[worst]
+
+
+def _off_by(error: float) -> str:
+    return f"off by {100 * error:.2g} %" if error < 0.1 else f"off by {100 * error:.0f} %"
+
+
+def _compare_at(subject: Subject, point: list[Tensor], direction: list[Tensor]) -> Verdict:
     value, gradient, product = subject.derivatives(point, direction)
     if not value.isfinite():
         return Verdict("inconclusive", message="the loss is not finite")
     if not all(tensor.isfinite().all() for tensor in gradient + product):
-        return Verdict("wrong", message="the loss is finite, but a derivative is not")
-
-    # In units of each tensor's own steps, so that their errors can be compared.
-    units = torch.stack([_norm(d) / max(d.numel(), 1) ** 0.5 for d in direction])
-
-    def sizes(tensors: list[Tensor]) -> Tensor:
-        return units * torch.stack([_norm(tensor) for tensor in tensors])
-
-    rounding, product_sizes = _ROUNDING * sizes(gradient).norm(), sizes(product)
+        return Verdict("wrong", message=_NOT_FINITE)
+    judge = _Judge(direction, gradient, product)
     earlier: list[tuple[float, list[Tensor]]] = []
     for step, estimate, slope in _differences(subject, point, direction, value, gradient):
-        scale = torch.maximum(product_sizes, sizes(estimate))
-        gaps = sizes(_minus(estimate, product))
-        excess = (gaps - rounding / step).clamp(min=0)
-        errors = torch.where(excess == 0, 0, excess / (scale + _SMALLEST_SHARE * scale.norm()))
-        worst = int(errors.argmax())
-        error = float(errors[worst])
+        error, worst, gap = judge.compare(step, estimate)
         if error <= _TOLERANCE:
             return Verdict("ok", error)
         others = (other[worst] for other_step, other in earlier if other_step != step)
-        if any(_CONSENSUS * units[worst] * _norm(o - estimate[worst]) < gaps[worst] for o in others):
-            message = f"off by {100 * error:.2g} %" if error < 0.1 else f"off by {100 * error:.0f} %"
-            allowed = 1e-3 * sizes(gradient).norm() + _ROUNDING * _norm(value) / step
+        if any(_CONSENSUS * judge.units[worst] * _norm(o - estimate[worst]) < gap for o in others):
+            message = _off_by(error)
+            allowed = 1e-3 * judge.sizes(gradient).norm() + _ROUNDING * _norm(value) / step
             if abs(slope - float(_dot(gradient, direction))) > allowed:
                 message += (
                     "; the first derivative is off too, as after detach() or a straight-through estimator"

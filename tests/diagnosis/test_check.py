@@ -222,3 +222,66 @@ def test_nothing_of_the_users_is_touched():
 def test_bad_arguments_are_raised(trainable, loss_fn, batch, message):
     with pytest.raises(maml.UserError, match=message):
         maml.check(nn.Linear(4, 4).requires_grad_(trainable), loss_fn, batch)
+
+
+class Table(nn.Module):
+    def __init__(self, look_up):
+        super().__init__()
+        self.look_up, self.weight = look_up, nn.Parameter(torch.randn(5, 4))
+
+    def forward(self, indices):
+        return self.look_up(indices, self.weight)
+
+
+INDICES = torch.tensor([[0, 2], [4, 1], [2, 0]])
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        lambda: nn.Embedding(5, 4, padding_idx=0),
+        lambda: nn.Embedding(5, 4, padding_idx=-1, max_norm=2.0),
+        lambda: nn.EmbeddingBag(5, 4, padding_idx=0, max_norm=2.0),
+        lambda: Table(lambda indices, weight: F.embedding(indices, 2 * weight, -1) @ weight[1:]),
+        lambda: Table(lambda indices, weight: torch.embedding(weight, indices, 2)),
+    ],
+)
+def test_rows_that_an_embedding_holds_fixed_get_no_false_alarm(table):
+    def loss_fn(output, _):
+        return output.square().mean()
+
+    assert maml.check(nn.Sequential(table(), nn.Tanh(), nn.Linear(4, 2)), loss_fn, (INDICES, None)).ok
+    faulty = nn.Sequential(table(), Apply(FAULTY["1 % off"]), nn.Linear(4, 2))
+    assert maml.check(faulty, loss_fn, (INDICES, None)).policy.layers == ("1",)
+
+
+def with_a_cost_of_zero_biases(cost):
+    model = around(nn.ReLU())
+    nn.init.zeros_(model[2].bias)
+    return maml.check(model, maml.Objective(lambda m, b: F.mse_loss(m(b[0]), b[1]) + cost(m[2].bias)), rows())
+
+
+def test_a_squared_norm_at_zero_is_wrong_in_stock_only():
+    result = with_a_cost_of_zero_biases(lambda bias: bias.norm() ** 2)
+    assert (result.policy.status, result.stock.status) == ("ok", "wrong")
+
+
+@pytest.mark.filterwarnings("ignore::maml.PolicyWarning")
+@pytest.mark.parametrize(
+    ("cost", "reason"),
+    [
+        (lambda bias: bias.norm().cos(), "in norm"),
+        (lambda bias: bias.square().sum().sqrt() ** 2, "a derivative is not"),
+        (lambda bias: (bias * bias.sign()).square().sum(), "off by"),
+    ],
+)
+def test_a_fault_only_at_the_given_weights_is_found(cost, reason):
+    verdict = with_a_cost_of_zero_biases(cost).policy
+    assert verdict.status == "wrong"
+    assert "at these very weights" in verdict.message
+    assert reason in verdict.message
+
+
+@pytest.mark.parametrize("cost", [torch.abs, torch.relu, lambda bias: bias.relu() ** 2])
+def test_a_kink_of_single_numbers_at_the_given_weights_is_no_fault(cost):
+    assert with_a_cost_of_zero_biases(lambda bias: cost(bias).sum()).ok
