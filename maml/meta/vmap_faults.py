@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from maml.errors import NotBatchable
-from maml.ops.substitution import every_spelling, is_in_place
+from maml.ops.substitution import every_spelling, is_in_place, with_usual_names
 
 
+@with_usual_names
 def _select_scatter(axis: Any, func: Any, input: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
     """`vmap` writes `src` once for each position along `dim`, and each write gets the gradient."""
     if src.shape != input.select(dim, index).shape:
@@ -18,6 +19,22 @@ def _select_scatter(axis: Any, func: Any, input: Tensor, src: Tensor, dim: int, 
     return torch.slice_scatter(input, src.to(input.dtype).unsqueeze(dim), dim, start, start + 1)
 
 
+@with_usual_names
+def _slice_scatter(
+    axis: Any,
+    func: Any,
+    input: Tensor,
+    src: Tensor,
+    dim: int = 0,
+    start: Any = None,
+    end: Any = None,
+    step: int = 1,
+) -> Any:
+    """`vmap` takes the bounds for indices, also where they are negative or beyond the end."""
+    return func(input, src, dim, *slice(start, end, step).indices(input.shape[dim]))
+
+
+@with_usual_names
 def _index_fill(axis: Any, func: Any, input: Tensor, dim: int, index: Tensor, value: Any) -> Any:
     """`vmap` reads a tensor `value` that tasks share as a plain number, which gets no gradient."""
     if not isinstance(value, Tensor) or value.ndim or not any(map(axis.is_mapped, (input, index, value))):
@@ -37,6 +54,7 @@ def _by_strides(axis: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
     return NotImplemented
 
 
+@with_usual_names
 def _lstsq(axis: Any, func: Any, input: Tensor, b: Tensor, *args: Any, **kwargs: Any) -> Any:
     """For one matrix `b` beside a batch, the result's batch axes depend on the operands' sizes."""
     if 1 < b.ndim < input.ndim and b.shape != input.shape[:-1]:
@@ -53,6 +71,7 @@ def _embedding(axis: Any, func: Any, weight: Tensor, *args: Any, **kwargs: Any) 
 
 RULES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys(every_spelling("select_scatter"), _select_scatter),
+    **dict.fromkeys(every_spelling("slice_scatter"), _slice_scatter),
     **dict.fromkeys(every_spelling("index_fill"), _index_fill),
     **dict.fromkeys(every_spelling("as_strided", "as_strided_copy", "as_strided_scatter"), _by_strides),
     torch.linalg.lstsq: _lstsq,

@@ -22,6 +22,7 @@ from maml.ops.substitution import (
     in_forward_mode,
     is_dense,
     spellings,
+    usual_names,
 )
 
 
@@ -30,15 +31,25 @@ def det(input: Tensor | None = None, A: Any = None) -> Tensor:
     A = A if input is None else input
     if A.shape[-1] <= 3:
         return _small_det(A)
+    # Rows and columns of very different sizes would drown the small singular values in rounding.
+    rows = _largest(A, -1)
+    columns = _largest(A / rows, -2)
+    A, scales = A / rows / columns, rows.squeeze(-1) * columns.squeeze(-2)
     # Constant rotations move the three smallest singular values into a corner, which is never divided by.
     # If a fourth is zero, so are three derivatives, and the shift of the other block keeps them near that.
     U, S, Vh = torch.linalg.svd(A.detach().nan_to_num(0, 0, 0))
-    floor = S[..., :1].masked_fill(S[..., :1] == 0, 1) * torch.finfo(S.dtype).eps
+    floor = S[..., :1].clamp(min=1) * torch.finfo(S.dtype).eps
     B = U.mH @ A @ Vh.mH
     block = B[..., :-3, :-3] + torch.diag_embed(2 * floor * (S[..., :-3] <= floor))
     LU, pivots, _ = torch.linalg.lu_factor_ex(block)
     corner = B[..., -3:, -3:] - B[..., -3:, :-3] @ _lu_solve(LU, pivots, B[..., :-3, -3:])
-    return torch.linalg.det(U @ Vh) * _signed_diagonal(LU, pivots).prod(-1) * _small_det(corner)
+    rest = (_signed_diagonal(LU, pivots) * scales[..., :-3]).prod(-1)
+    return torch.linalg.det(U @ Vh) * rest * _small_det(corner * scales[..., None, -3:])
+
+
+def _largest(A: Tensor, dim: int) -> Tensor:
+    largest = A.detach().abs().amax(dim, keepdim=True)
+    return largest.masked_fill(largest == 0, 1)
 
 
 def _small_det(A: Tensor) -> Tensor:
@@ -120,15 +131,13 @@ def householder_product(input: Tensor, tau: Tensor | None = None, input2: Any = 
 def ormqr(
     input: Tensor, input2: Tensor, input3: Tensor, left: bool = True, transpose: bool = False
 ) -> Tensor:
-    if not left:
-        return ormqr(input, input2, input3.mH, True, not transpose).mH
-    vectors = input.tril(-1) + torch.eye(*input.shape[-2:], dtype=input.dtype, device=input.device)
-    scales = (input2.conj() if transpose else input2)[..., None, None].unbind(-3)
-    reflectors = list(zip(vectors.split(1, -1), scales, strict=False))
-    result = input3
-    for vector, scale in reflectors if transpose else reversed(reflectors):
-        result = result - (scale * vector) @ (vector.mH @ result)
-    return result
+    """The product of the reflectors is `I - V T V^H`, where `T` solves a triangular system."""
+    eye = torch.eye(input.shape[-2], input2.shape[-1], dtype=input.dtype, device=input.device)
+    V = input[..., : input2.shape[-1]].tril(-1) + eye
+    system = (input2.unsqueeze(-1) * (V.mH @ V)).triu(1)
+    T = torch.linalg.solve_triangular(system, torch.diag_embed(input2), upper=True, unitriangular=True)
+    T = T.mH if transpose else T
+    return input3 - (V @ (T @ (V.mH @ input3)) if left else input3 @ V @ T @ V.mH)
 
 
 def with_equal_ranks(
@@ -164,7 +173,7 @@ def lu_solve(chooser: Chooser, LU: Tensor, pivots: Tensor, B: Tensor, **settings
 
 
 def eigenvectors(stock: Callable[..., Any], chooser: Chooser, /, *args: Any, **kwargs: Any) -> Any:
-    matrix = args[0] if args else kwargs.get("input", kwargs.get("A"))
+    matrix = args[0] if args else usual_names(kwargs).get("input")
     if not in_forward_mode() or not is_dense(matrix) or kwargs.get("out") is not None:
         return NotImplemented
     result = stock(*args, **kwargs)

@@ -6,9 +6,17 @@ from typing import Any
 from torch import Tensor
 
 from maml.ops.chooser import Chooser
-from maml.ops.substitution import WRITTEN_OUT, every_spelling, gradient_possible, in_forward_mode, is_dense
+from maml.ops.substitution import (
+    WRITTEN_OUT,
+    every_spelling,
+    gradient_possible,
+    in_forward_mode,
+    is_dense,
+    with_usual_names,
+)
 
 
+@with_usual_names
 def as_strided_scatter(
     chooser: Chooser, input: Tensor, src: Tensor, size: Any, stride: Any, storage_offset: int | None = None
 ) -> Any:

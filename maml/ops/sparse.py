@@ -14,7 +14,14 @@ from torch import Tensor
 
 from maml import torch_private_ops
 from maml.ops.chooser import Chooser
-from maml.ops.substitution import WRITTEN_OUT, call_on, entry_points, gradient_possible, is_dense
+from maml.ops.substitution import (
+    WRITTEN_OUT,
+    call_on,
+    entry_points,
+    gradient_possible,
+    is_dense,
+    with_usual_names,
+)
 
 _REDONE = "the gradient of the values stays in the graph"
 _LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
@@ -133,7 +140,8 @@ def _lines(sparse: Tensor, dim: int) -> Tensor:
     return torch.searchsorted(places.sort().values, places)
 
 
-def softmax(log: bool, chooser: Chooser, input: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Any:
+@with_usual_names
+def softmax(log: bool, chooser: Chooser, input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
     """Over the entries that are present. Stock PyTorch has no second derivative."""
     if not _is_learnt(input) or not input.is_sparse or not -input.ndim <= dim < input.ndim:
         return NotImplemented
@@ -150,6 +158,7 @@ def softmax(log: bool, chooser: Chooser, input: Tensor, dim: int, *, dtype: torc
     return _put_into(input.detach(), x if log else x.exp())
 
 
+@with_usual_names
 def sum_over(chooser: Chooser, input: Tensor, dim: Any = None, dtype: torch.dtype | None = None) -> Any:
     """`torch.sparse.sum` along some axes, which has no second derivative in stock PyTorch."""
     if not _is_learnt(input) or not input.is_sparse or not isinstance(dim, (int, tuple, list)):

@@ -14,6 +14,7 @@ from maml.ops.chooser import Chooser
 WRITTEN_OUT = "written out"
 # Those of ATen's overloads that take the same arguments as the function of that name.
 _OVERLOADS = ("default", "no_stats", "two", "int_Tensor")
+_USUAL_NAMES = {"axis": "dim", "x2": "other", **dict.fromkeys(("self", "x", "x1", "a"), "input")}
 
 
 def gradient_possible(*tensors: Tensor | None) -> bool:
@@ -107,7 +108,7 @@ def by_derivatives_of(
             args = (target.clone(), *args[1:])
         values = call_on(detached, stock, *((args[0].clone(), *args[1:]) if in_place else args), **kwargs)
         with without_autocast(tensors[0].device):
-            results = call_on(widened, formula, *args, **kwargs)
+            results = call_on(widened, formula, *args, **usual_names(kwargs))
         if results is NotImplemented:
             return NotImplemented
         chooser.note(name, WRITTEN_OUT)
@@ -116,6 +117,11 @@ def by_derivatives_of(
         return _graft(values, results) if target is None else target.copy_(_graft(values, results))
 
     return {stock: partial(substitute, stock, is_in_place(stock)) for stock in stocks}
+
+
+def usual_names(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """PyTorch's built-in functions also take NumPy's keywords, and ATen's say `self`."""
+    return {_USUAL_NAMES.get(name, name): value for name, value in kwargs.items()}
 
 
 def is_in_place(function: Any) -> bool:
@@ -155,6 +161,10 @@ def every_spelling(*names: str) -> list[Any]:
         for spelt in (name, f"{name}_", f"linalg_{name}", f"special_{name}"):
             found += spellings(spelt)
     return [function for function in found if function is not None]
+
+
+def with_usual_names(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: function(*args, **usual_names(kwargs))
 
 
 def entry_points(name: str, substitute: Callable[..., Any]) -> dict[Any, Callable[..., Any]]:

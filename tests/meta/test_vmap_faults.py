@@ -11,9 +11,9 @@ from tests.sweep.judging import Curve, Sample, judge_tasks
 INDEX = torch.tensor([2, 0])
 RIGHT = {
     "select_scatter": (lambda x, s: torch.select_scatter(x, s, 1, 2), [(2, 3), (2,)]),
-    "select_scatter method": (lambda x, s: x.select_scatter(src=s, dim=-2, index=-1), [(2, 3), (3,)]),
+    "select_scatter method": (lambda x, s: x.select_scatter(src=s, axis=-2, index=-1), [(2, 3), (3,)]),
     "select_scatter aten": (lambda x, s: torch.ops.aten.select_scatter.default(x, s, 0, 1), [(3,), ()]),
-    "slice_scatter": (lambda x, s: x.slice_scatter(s, -1, 1, 4, 2), [(2, 4), (2, 2)]),
+    "slice_scatter": (lambda x, s: x.slice_scatter(s, -1, -3, 99, 2), [(2, 4), (2, 2)]),
     "index_fill": (lambda x, v, i: x.index_fill(-1, i, value=v), [(2, 4), ()], INDEX),
     "index_fill_": (lambda x, v, i: (x + 0 * (v + i[0])).index_fill_(1, i, v), [(2, 4), ()], INDEX),
     "solve": (lambda A, B: torch.linalg.solve(A + 4 * torch.eye(2), B), [(2, 2, 2), (2, 3)]),

@@ -91,6 +91,14 @@ def test_det_at_singular_matrices_and_repeated_singular_values(rank):
             assert_near(derivatives(torch.det), expected, 1e-11)
 
 
+def test_det_of_a_badly_scaled_matrix_in_single_precision():
+    scales = torch.tensor([1e8, 1, 1e-4, 1, 1, 1e-4])
+    A = (scales[:, None] * shifted(*leaves((6, 6))) * scales.flip(0)).detach().float().requires_grad_()
+    with maml.Policy():
+        (slope,) = torch.autograd.grad(A.det(), A)
+    torch.testing.assert_close(slope.double(), A.double().det() * A.double().inverse().mT, rtol=2e-3, atol=0)
+
+
 def test_lu_solve_with_a_batch_axis_of_size_one():
     A, B = leaves((2, 3, 3), (2, 1, 3, 2))
     with maml.Policy():

@@ -68,6 +68,7 @@ def test_logaddexp_at_a_tie_and_of_two_masked_entries():
 CASES = {
     "logaddexp": (lambda a, b: torch.logaddexp(a, b + GAPS.to(b)) - GAPS.relu().to(b), [(3, 1), (4,)]),
     "logaddexp2": (lambda a, b: torch.ops.aten.logaddexp2.default(a, b), [(3, 4), ()]),
+    "logcumsumexp complex": (lambda x: torch.complex(x, x.cos()).logcumsumexp(axis=1).real * 1, [(2, 3)]),
     "sinc": (lambda x: torch.special.sinc(input=x * TAPS.to(x)), [(3, 4)]),
     "sinc in place": (lambda x: (x.mT * 1).sinc_(), [(3, 4)]),
     "i0": (lambda x: (x * TAPS.to(x)).i0(), [(3, 4)]),

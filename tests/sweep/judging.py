@@ -58,7 +58,7 @@ class Curve:
         self.kept = [i for i, t in enumerate(results) if t.requires_grad] or range(len(results))
         self.centres = [results[i].detach() for i in self.kept]
         if not self.directions or not self.centres:
-            raise Unfit("empty")
+            raise Unfit("no operand or no result in double precision")
         if not all(centre.isfinite().all() for centre in self.centres):
             raise Unfit("not finite")
         self.weights = [self._noise(c) / (c.abs().clamp(min=1) * c.numel() ** 0.25) for c in self.centres]
@@ -144,6 +144,7 @@ MODES = {
 
 
 def _verdict(name, route, run, expected, tolerance=TOLERANCE):
+    """A warning excuses a wrong number only if it has the operator's `name` in it."""
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
         try:
@@ -154,7 +155,7 @@ def _verdict(name, route, run, expected, tolerance=TOLERANCE):
     said = " ".join(str(w.message) for w in seen if issubclass(w.category, maml.PolicyWarning))
     if _near(actual, expected[-len(actual) :], tolerance):
         return "right, one task at a time" if "not batched" in said else "right", said
-    named = any(word.strip("_") in said for word in name.split(".")[-2:])
+    named = name and any(word.strip("_") in said for word in name.split(".")[-2:])
     return "warned" if named else "wrong", f"{actual} for {expected}"
 
 
@@ -246,7 +247,7 @@ def judge_tasks(curve, own, route="auto"):
         return "raised", str(error)[:300]
     if not all(map(math.isfinite, expected)):
         return "unfit", "on the edge of its domain"
-    verdict, detail = _verdict(curve.sample.name, route, model.batched, expected, 1e-8)
+    verdict, detail = _verdict(None, route, model.batched, expected, 1e-8)
     return "broken" if verdict in ("raised", "refused") else verdict, f"own {own}: {detail}"
 
 

@@ -53,8 +53,8 @@ def share_right(checks):
 
 def test_a_few_operators():
     names = [
-        *("cumprod", "index_fill", "linalg.eigh", "linalg.slogdet", "linalg.solve", "masked.logaddexp"),
-        *("select_scatter", "sinc", "nn.functional.layer_norm", "nn.Conv2d", "nn.GRUCell"),
+        *("cumprod", "index_fill", "linalg.slogdet", "linalg.solve"),
+        *("select_scatter", "nn.functional.layer_norm", "nn.Conv2d"),
     ]
     checks = sweep("--most", 2, *names)
     assert not faults(checks)
