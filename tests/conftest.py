@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from maml import torch_private
+
 if importlib.util.find_spec("hypothesis"):
     from hypothesis import HealthCheck, settings
 
@@ -93,6 +95,20 @@ def _private_cache(tmp_path_factory):
             "XDG_CACHE_HOME", str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
         )
         yield
+
+
+@pytest.fixture(autouse=True)
+def _proofs_made():
+    """Or a proof would first run inside whichever test comes first, with whatever that one has patched."""
+    torch_private.failed_proofs()
+
+
+@pytest.fixture
+def fresh_proofs():
+    """For a test that changes PyTorch: each private call proves itself again, then and afterwards."""
+    torch_private.forget_proofs()
+    yield torch_private.forget_proofs
+    torch_private.forget_proofs()
 
 
 @pytest.fixture(scope="session")

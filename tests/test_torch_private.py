@@ -21,17 +21,84 @@ GEOMETRY = ((1, 1), (0, 0), (1, 1), False, (0, 0), 1)
 
 
 @pytest.fixture
-def lose_private_calls(monkeypatch):
+def lose_private_calls(monkeypatch, fresh_proofs):
     def forget_answers():
+        fresh_proofs()
         vendor._dispatch.cache_clear()
         conv_calls._shape.cache_clear()
 
     def lose():
-        monkeypatch.setattr(torch_private, "_C", SimpleNamespace())
+        for part in ("checkpoints", "convolution", "graph", "modes", "transforms"):
+            monkeypatch.setattr(getattr(torch_private, part), "_C", SimpleNamespace())
         forget_answers()
 
     yield lose
     forget_answers()
+
+
+def test_every_private_call_proves_itself_and_leaves_no_trace(fresh_proofs):
+    state = torch.get_rng_state()
+    with torch.inference_mode(), torch.device("meta"), torch.autocast("cpu"):
+        assert torch_private.failed_proofs() == []
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    ("name", "behaviour", "proof"),
+    [
+        ("_will_engine_execute_node", lambda node: False, "knows_requests"),
+        ("_are_functorch_transforms_active", lambda: False, "sees_transforms"),
+        ("_is_fwd_grad_enabled", lambda: True, "sees_forward_passes"),
+    ],
+)
+def test_a_call_that_keeps_its_name_and_changes_its_meaning_is_not_used(
+    monkeypatch, fresh_proofs, name, behaviour, proof
+):
+    def run():
+        with Policy("native"):
+            return derivative(lambda *t: PLAIN(*t).sin().sum(), PLAIN.operands(), 2)
+
+    expected, changed = run(), SimpleNamespace(**vars(torch._C) | {name: behaviour})
+    for part in (torch_private.checkpoints, torch_private.graph, torch_private.transforms):
+        monkeypatch.setattr(part, "_C", changed)
+    fresh_proofs()
+    assert torch_private.failed_proofs() == [proof]
+    assert_near(run(), expected, 1e-12)
+
+
+def adapted_through(run_block):
+    torch.manual_seed(0)
+    objective = maml.Objective(lambda model, x: run_block(model, x).sin().sum())
+    model = nn.Sequential(nn.Linear(2, 2), nn.Tanh(), nn.Linear(2, 2))
+    return maml.adapt(model, objective, torch.ones(2), steps=2).params
+
+
+def test_checkpoints_are_recognised_whatever_their_hooks_are_called(monkeypatch, fresh_proofs):
+    hook = torch.utils.checkpoint._checkpoint_hook
+
+    class Renamed(hook):
+        def __init__(self, frame):
+            super().__init__(frame)
+            self.pack_hook.__qualname__ = self.pack_hook.__name__ = "other"
+
+    monkeypatch.setattr(torch.utils.checkpoint, "_checkpoint_hook", Renamed)
+    expected = adapted_through(lambda model, x: model(x))
+    torch.testing.assert_close(adapted_through(partial(checkpoint, use_reentrant=False)), expected)
+
+
+def test_checkpoints_that_cannot_be_followed_are_refused(monkeypatch, fresh_proofs):
+    hook = torch.utils.checkpoint._checkpoint_hook
+
+    class Opaque(hook):
+        def __init__(self, frame):
+            super().__init__(frame)
+            self.pack_hook = partial(self.pack_hook)
+
+    monkeypatch.setattr(torch.utils.checkpoint, "_checkpoint_hook", Opaque)
+    with pytest.raises(maml.UserError, match="cannot give fast weights to an activation checkpoint"):
+        adapted_through(partial(checkpoint, use_reentrant=False))
+    with Policy(), pytest.warns(maml.PolicyWarning, match="recomputes its block outside the policy"):
+        checkpoint(torch.sin, torch.ones(1, requires_grad=True), use_reentrant=False)
 
 
 def test_trees():
@@ -80,14 +147,14 @@ def test_is_view():
     whole = torch.ones(2)
     assert torch_private.is_view(whole[:1])
     assert not torch_private.is_view(whole)
-    assert torch_private.is_view(object())
 
 
-def test_forward_mode_active(monkeypatch):
+def test_forward_mode_active(monkeypatch, fresh_proofs):
     assert not torch_private.forward_mode_active()
     with forward_ad.dual_level():
         assert torch_private.forward_mode_active()
     monkeypatch.delattr(forward_ad, "_current_level")
+    fresh_proofs()
     assert torch_private.forward_mode_active()
 
 
@@ -106,11 +173,12 @@ def test_version():
     assert torch_private.version(tensor) == before + 1
 
 
-def test_untracked_view(monkeypatch):
+def test_untracked_view(monkeypatch, fresh_proofs):
     tensor = torch.ones(6, requires_grad=True) * 2
     view = torch_private.untracked_view(tensor, (2, 3))
     assert (view.shape, view.data_ptr(), view._base) == ((2, 3), tensor.data_ptr(), None)
     monkeypatch.setattr(torch.ops.aten, "_unsafe_view", None)
+    fresh_proofs()
     assert torch_private.untracked_view(tensor, (2, 3))._base is tensor
 
 
@@ -199,7 +267,7 @@ def test_fast_weights_refuse_a_checkpoint_that_they_cannot_see(lose_private_call
         maml.adapt(nn.Linear(1, 1), objective, torch.ones(1))
 
 
-def test_unintercepted_calls_pass_a_mode_by(monkeypatch):
+def test_unintercepted_calls_pass_a_mode_by(lose_private_calls):
     seen = []
 
     class Watching(torch.overrides.TorchFunctionMode):
@@ -210,7 +278,7 @@ def test_unintercepted_calls_pass_a_mode_by(monkeypatch):
     with Watching():
         with torch_private.unintercepted():
             torch.ones(1)
-        monkeypatch.setattr(torch_private, "_C", object())
+        lose_private_calls()
         with torch_private.unintercepted():
             torch.zeros(1)
     assert seen == [torch.zeros]

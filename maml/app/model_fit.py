@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from maml.data.episodes import TaskSet
 from maml.errors import UserError
 from maml.functional.weights import Rebindable
+from maml.policy.custody import undoing
 
 _TORCH = Path(torch.__file__).parent
 
@@ -78,7 +79,7 @@ def _raised_by_a_layer(error: Exception) -> bool:
 def _place(error: Exception) -> str:
     """The innermost line outside PyTorch and this package's callers: the model's own, if it has any."""
     frames = traceback.extract_tb(error.__traceback__)
-    ours = (__file__, Rebindable.run.__code__.co_filename)
+    ours = (__file__, Rebindable.run.__code__.co_filename, undoing.__code__.co_filename)
     own = [f for f in frames if f.filename not in ours and not Path(f.filename).is_relative_to(_TORCH)]
     frame = (own or frames)[-1]
     return f"at {frame.filename}, line {frame.lineno}"

@@ -1,6 +1,7 @@
 """``maml.load_run``: a meta-learning run, ready for new tasks without its training data."""
 
 import os
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -28,6 +29,8 @@ from maml.training.randomness import deterministic_algorithms, seeded, stream
 ROUNDS, BATCH_SIZE = 5, 128
 
 _Place = str | os.PathLike[str]
+# A run seeds the random streams and sets flags, and all threads share those.
+_ONE_AT_A_TIME = threading.RLock()
 
 
 def load_run(
@@ -76,7 +79,7 @@ class TrainedRun:
         self.step: int = run.state["step"]
         self.input_shape: tuple[int, ...] = tuple(data["input_shape"])
         self.image_format = ImageFormat(**data["image_format"]) if data["image_format"] else None
-        with seeded(device, config.seed, "model"), run.naming_misfits():
+        with _ONE_AT_A_TIME, seeded(device, config.seed, "model"), run.naming_misfits():
             model = config.model.build(self.input_shape, data["outputs"])
             model.load_state_dict(run.state["model"])
             self.learner = config.algorithm.build(model.to(device))
@@ -125,6 +128,7 @@ class TrainedRun:
         groups = choose_groups(len(classes), self._data["outputs"], rounds, stream(config.seed, "predict"))
         adapt = partial(self.learner.adapt, steps=steps, batch_norm=batch_norm)
         with (
+            _ONE_AT_A_TIME,
             self._open_queries(query) as (queries, paths),
             seeded(device, config.seed, "predict"),
             deterministic_algorithms(config.deterministic),

@@ -23,6 +23,7 @@ from maml.functional.arguments import is_number
 from maml.functional.grad_mode import recording
 from maml.functional.objective import Loss
 from maml.functional.weights import Tensors
+from maml.policy.borrowing import borrowing
 
 if TYPE_CHECKING:
     from scipy.sparse.linalg import LinearOperator
@@ -63,7 +64,7 @@ class _Matrix:
             parameters = [parameters] if alone else list(parameters)  # type: ignore[list-item]
         self._model, self._loss_fn, self._patterns, self._budget = model, loss_fn, parameters, memory_budget
         self._products: Products | None = None
-        with recording():
+        with borrowing(self._model), recording():
             self._batches = Batches(batches, loss_fn, batch_size)
         self._current()
 
@@ -95,7 +96,7 @@ class _Matrix:
 
     def __matmul__(self, vector: Any) -> Tensors | list[Tensors]:
         """Times a dict of tensors, a list of such dicts, or a dict of tensors stacked along a first axis."""
-        with recording():
+        with borrowing(self._model), recording():
             matrix = self._current()
             space = matrix.space
             listed = isinstance(vector, (list, tuple)) and all(hasattr(entry, "keys") for entry in vector)
@@ -124,7 +125,7 @@ class _Matrix:
             max_products: Give up after this many, with a `ConvergenceWarning`. By default 500 + 20 k.
             progress: Called with no arguments after each product.
         """
-        with recording():
+        with borrowing(self._model), recording():
             matrix = self._current()
             if check_count("k", k) > matrix.space.size:
                 raise UserError(f"k is {k}, but the matrix has only {matrix.space.size} eigenvalues.")
@@ -147,7 +148,7 @@ class _Matrix:
         self, *, probes: int = 100, seed: int = 0, progress: Progress | None = None
     ) -> hutchinson.Trace:
         """Hutchinson's estimate with its standard error, in all and per layer. One product per probe."""
-        with recording():
+        with borrowing(self._model), recording():
             return hutchinson.trace(
                 self._current(), check_count("probes", probes), _generator(seed), _callback(progress)
             )
@@ -156,7 +157,7 @@ class _Matrix:
         self, *, probes: int = 100, exact: bool = False, seed: int = 0, progress: Progress | None = None
     ) -> hutchinson.Diagonal:
         """An estimate with standard errors at one product per probe, or `exact` at one per entry."""
-        with recording():
+        with borrowing(self._model), recording():
             if exact:
                 return hutchinson.exact_diagonal(self._current(), _callback(progress))
             return hutchinson.diagonal(
@@ -182,7 +183,7 @@ class _Matrix:
             check_count("points", points, 8),
         )
         steps, probes = check_count("steps", steps), check_count("probes", probes)
-        with recording():
+        with borrowing(self._model), recording():
             rule = density.quadrature(self._current(), steps, probes, _generator(seed), _callback(progress))
             return density.blurred(*rule, width, points)
 
@@ -203,7 +204,7 @@ class _Matrix:
         if not is_number(damping) or not isfinite(damping):
             raise UserError(f"damping must be a finite number, not {damping!r}.")
         iterations, progress = check_count("max_iterations", max_iterations), _callback(progress)
-        with recording():
+        with borrowing(self._model), recording():
             matrix = self._current()
             space, tolerance = matrix.space, _tolerance(tolerance, matrix, 1e-4)
             b = space.empty(1)
@@ -245,7 +246,7 @@ class _Matrix:
         def multiply(columns: Any) -> Any:
             if np.iscomplexobj(columns):
                 return multiply(columns.real) + 1j * multiply(columns.imag)
-            with recording():
+            with borrowing(self._model), recording():
                 matrix = self._current()
                 rows = torch.from_numpy(np.array(columns.reshape(len(columns), -1).T, order="C"))
                 rows = rows.to(matrix.space.device, matrix.space.dtype)
@@ -255,7 +256,7 @@ class _Matrix:
         return LinearOperator(self.shape, multiply, multiply, multiply, dtype=dtype, rmatmat=multiply)
 
     def _current(self) -> Products:
-        with recording():
+        with borrowing(self._model), recording():
             if self._products is None or not self._products.stamp.holds():
                 self._products = None  # Frees the old graphs first.
                 problem = Problem(self._model, self._loss_fn, self._batches, self._patterns, self._build)

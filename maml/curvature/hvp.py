@@ -11,6 +11,7 @@ from maml.curvature.space import checked, select
 from maml.functional.grad_mode import recordable, recording
 from maml.functional.objective import Loss
 from maml.functional.weights import Rebindable, Tensors
+from maml.policy.borrowing import borrowing
 from maml.policy.policy import Policy
 
 
@@ -32,7 +33,7 @@ def hvp(model: nn.Module, loss_fn: Loss, batch: Any, vector: Mapping[str, Tensor
         >>> hvp(model, nn.MSELoss(), (x, y), {"weight": torch.ones(1, 1)})
         {'weight': tensor([[18.]])}
     """
-    with recording(), Policy.current():
+    with borrowing(model), recording(), Policy.current():
         rebindable = Rebindable(model)
         trainable = select(rebindable)
         directions = checked(vector, rebindable, trainable)

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from maml.diagnosis.batching import compare_batching
 from maml.diagnosis.check_differences import Subject, Verdict, compare, raised
 from maml.diagnosis.check_float64 import Widening, hold_spectral_norms, run_repeatably, run_wide, wide_copy
 from maml.diagnosis.check_layers import Trace, at_fault, named_layers, tracing
@@ -14,9 +16,19 @@ from maml.functional.grad_mode import recording
 from maml.functional.objective import Loss, Objective, evaluate
 from maml.functional.trees import map_tensors
 from maml.functional.weights import Rebindable
+from maml.meta.budget import Limits
+from maml.meta.engine import Estimator, Request
+from maml.meta.inner_loop import plan_inner_loop
+from maml.meta.unroll import backward_through_steps
+from maml.policy.borrowing import borrowing
 from maml.policy.policy import Policy
+from maml.torch_private import fork_hooks
 
 _MODEL, _LOSS = "the model", "the loss"
+_NOT_COMPARED = Verdict("inconclusive", message="not compared, as a single task fails already")
+# As many tasks as it takes for every way of batching to come in, of which so many differ.
+_TASKS, _DISTINCT_TASKS = 8, 2
+_INNER_RATE = 0.01
 
 
 @dataclass(frozen=True, repr=False)
@@ -26,17 +38,19 @@ class Check:
     Attributes:
         policy: The verdict under the policy, which is what this library's functions compute.
         stock: The verdict in stock PyTorch.
+        batched: The verdict on the meta-gradient of batched tasks, against a plain loop over them.
         kinds: The name and the class of each layer that either verdict blames.
     """
 
     policy: Verdict
     stock: Verdict
     kinds: tuple[tuple[str, str], ...] = ()
+    batched: Verdict = _NOT_COMPARED
 
     @property
     def ok(self) -> bool:
-        """Whether the second derivatives are right under the policy."""
-        return self.policy.ok
+        """Whether the second derivatives are right under the policy, and batching tasks spoils nothing."""
+        return self.policy.ok and self.batched.status != "wrong"
 
     def __bool__(self) -> bool:
         return self.ok
@@ -44,15 +58,22 @@ class Check:
     def __repr__(self) -> str:
         lines, kinds = ["Second derivatives against finite differences, in float64"], dict(self.kinds)
         for side, verdict in (("with the policy", self.policy), ("stock PyTorch", self.stock)):
-            lines.append(f"  {side:<17}{verdict.status}{'' if verdict.ok else ': ' + verdict.message}")
+            lines.append(_line(side, verdict))
             blamed = [f"{name} ({kinds[name]})" if name in kinds else name for name in verdict.layers]
             lines += [f"  {'':<17}at fault: {name}" for name in blamed]
+        lines += ["The meta-gradient against a plain loop over tasks", _line("batched tasks", self.batched)]
+        if self.batched.status == "wrong":
+            lines.append(f"  {'':<17}pass tasks_per_batch=1 for the plain loop")
         return "\n".join(lines)
+
+
+def _line(side: str, verdict: Verdict) -> str:
+    return f"  {side:<17}{verdict.status}{'' if verdict.ok else ': ' + verdict.message}"
 
 
 def check(model: nn.Module, loss_fn: Loss, batch: Any) -> Check:
     """Compare second derivatives with finite differences, with the policy and without, and name the
-    layers at fault.
+    layers at fault. Also compare the meta-gradient of batched tasks with that of a plain loop.
 
     It works on float64 copies, with dropout held fixed, and leaves the model and the random state
     as they were. An error in the model or the loss is reported in the result, not raised.
@@ -69,17 +90,43 @@ def check(model: nn.Module, loss_fn: Loss, batch: Any) -> Check:
         >>> result.ok, result.stock.status, result.stock.layers
         (True, 'wrong', ('0',))
     """
-    original = Rebindable(model)
-    if not original.trainable:
-        raise UserError("The model has no parameter that requires grad, so there is nothing to check.")
     active = Policy.current()
-    verdicts = []
-    for policy in (Policy() if active.route == "stock" else active, Policy("stock")):
-        with recording(), policy:
-            verdicts.append(run_wide(original, lambda: _verdict(Rebindable(model), loss_fn, batch)))
+    policy, verdicts = Policy() if active.route == "stock" else active, []
+    with borrowing(model), recording():
+        original = Rebindable(model)
+        if not original.trainable:
+            raise UserError("The model has no parameter that requires grad, so there is nothing to check.")
+        for side in (policy, Policy("stock")):
+            with side:
+                verdicts.append(run_wide(original, lambda: _verdict(Rebindable(model), loss_fn, batch)))
+        with policy:
+            batched = _NOT_COMPARED if verdicts[0].status == "raises" else _batched(model, loss_fn, batch)
     blamed = {name for verdict in verdicts for name in verdict.layers}
     kinds = [(name, type(layer).__name__) for name, layer in _layers(model).items() if name in blamed]
-    return Check(verdicts[0], verdicts[1], tuple(kinds))
+    return Check(verdicts[0], verdicts[1], tuple(kinds), batched)
+
+
+def _batched(model: nn.Module, loss_fn: Loss, batch: Any) -> Verdict:
+    generator = torch.Generator().manual_seed(0)
+
+    def varied(tensor: Tensor) -> Tensor:
+        """Each entry shrinks a little, so that a probability stays one. Whole numbers may be indices."""
+        if (
+            not tensor.is_floating_point()
+            or tensor.layout != torch.strided
+            or torch.equal(tensor, tensor.round())
+        ):
+            return tensor
+        noise = torch.rand(tensor.shape, generator=generator, dtype=torch.float32, device="cpu")
+        return tensor.detach() * (1 - noise.to(tensor) / 10)
+
+    def plan(support: Any, query: Any) -> tuple[Request, Estimator]:
+        rebindable = Rebindable(model)
+        loop = plan_inner_loop(rebindable, 1, _INNER_RATE, 2, None)
+        return Request(rebindable, loop, loss_fn, support, None, query), backward_through_steps
+
+    tasks = [map_tensors(varied, (batch, batch)) for _ in range(_DISTINCT_TASKS)]
+    return compare_batching(model, plan, tasks, _TASKS, Limits(), always_wide=True)
 
 
 def _layers(model: nn.Module) -> dict[str, nn.Module]:
@@ -110,6 +157,8 @@ def _verdict(model: Rebindable, loss_fn: Loss, batch: Any) -> Verdict:
             return loss()
 
     trace = Trace()
+    for layer in model.model.modules():
+        fork_hooks(layer)
     try:
         with tracing(layers, trace):
             depends = run_repeatably(model, {}, forward).requires_grad

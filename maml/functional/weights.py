@@ -1,7 +1,10 @@
 """Run an unmodified module with other weights, and leave it as it was."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+import operator
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +13,8 @@ from torch import Tensor, nn
 from maml import torch_private
 from maml.errors import UserError
 from maml.policy import recomputation
+from maml.policy.custody import ABSENT, Snapshot, Turn, read, write
+from maml.policy.functions import bind_functions
 from maml.policy.policy import Policy, chooser_of
 
 Tensors = dict[str, Tensor]
@@ -35,14 +40,14 @@ class Rebindable:
         self.trainable = {name: p for name, p in self.parameters.items() if p.requires_grad}
         self._modules = dict(model.named_modules())
         names = {id(tensor): name for name, tensor in (self.parameters | self.buffers).items()}
-        # One path per attribute: `functional_call` restores a shared module wrongly if given two.
-        self._paths = [
-            (f"model.{path}", names[id(tensor)])
-            for prefix, module in self._modules.items()
-            for members in (module.named_parameters, module.named_buffers)
-            for path, tensor in members(prefix, recurse=False, remove_duplicate=False)
+        # Every entry of the modules' tables that holds one of those tensors, with the tensor's name.
+        self._places = [
+            (table, key, names[id(tensor)])
+            for module in self._modules.values()
+            for table in torch_private.tensor_tables(module)
+            for key, tensor in table.items()
+            if id(tensor) in names
         ]
-        self._caller = _Caller(model)
         # Compiled code has no second derivative, and the policy cannot see into it.
         self._uncompiled = {
             name: attributes
@@ -57,37 +62,33 @@ class Rebindable:
         return {name: buffer.clone() for name, buffer in self.buffers.items()}
 
     def run(self, parameters: Tensors, buffers: Tensors, fn: Callable[[], T]) -> T:
-        """Call `fn` while the model holds these tensors. `buffers` follows what the model does to them."""
-        given = parameters | buffers
-        bound = {path: given[name] for path, name in self._paths if name in given}
-        with self._keeping_attributes(), self._following_checkpoints():
-            for name, attributes in self._uncompiled.items():
-                vars(self._modules[name]).update(attributes)
-                chooser_of(Policy.current()).note(f"torch.compile of {name or 'the model'}", "ran uncompiled")
-            result: T = torch.func.functional_call(self._caller, bound, (fn,), tie_weights=False)
-        for path, name in self._paths:
-            if name in buffers and bound[path] is not given[name]:
-                buffers[name] = bound[path]
+        """Call `fn` while the model holds these tensors. `buffers` follows what the model does to them.
+
+        Whatever else the call stores on the modules is taken back: weights made by spectral norm, caches,
+        the mode. The caller must be `borrowing` the model.
+        """
+        own = Snapshot(self._modules.values())
+        return own.keep(partial(self._run, own, parameters | buffers, buffers, fn))
+
+    def _run(self, own: Snapshot, given: Tensors, buffers: Tensors, fn: Callable[[], T]) -> T:
+        modules = list(self._modules.values())
+        write((table, key, given[name]) for table, key, name in self._places if name in given)
+        # An RNN writes its weights into lists of its own.
+        for table in (vars(module) for module in modules if isinstance(module, nn.RNNBase)):
+            table.update({key: value.copy() for key, value in table.items() if type(value) is list})
+        for name, attributes in self._uncompiled.items():
+            vars(self._modules[name]).update(attributes)
+            chooser_of(Policy.current()).note(f"torch.compile of {name or 'the model'}", "ran uncompiled")
+        first, calls = torch_private.next_node_number(), recomputation.function_calls()
+        result = self._following_checkpoints(fn)
+        if calls != recomputation.function_calls():
+            bind_functions(result, first, modules, Snapshot(modules).changes_since(own))
+        for table, key, name in self._places:
+            if name in buffers and (now := read(table, key)) is not given[name] and now is not ABSENT:
+                buffers[name] = now
         return result
 
-    @contextmanager
-    def _keeping_attributes(self) -> Iterator[None]:
-        """Undo what a call stores on the modules: weights made by spectral norm, caches, the mode."""
-        tables = [vars(module) for module in self._modules.values()]
-        # `functional_call` restores only the buffers it replaced, not one that was None or is new.
-        buffers = (torch_private.tensor_tables(module)[1] for module in self._modules.values())
-        tables += [table for table in buffers if isinstance(table, dict)]
-        before = [table.copy() for table in tables]
-        # An RNN writes its weights into lists of its own.
-        for table in (vars(m) for m in self._modules.values() if isinstance(m, nn.RNNBase)):
-            table.update({key: value.copy() for key, value in table.items() if type(value) is list})
-        try:
-            yield
-        finally:
-            _restore(tables, before)
-
-    @contextmanager
-    def _following_checkpoints(self) -> Iterator[None]:
+    def _following_checkpoints(self, fn: Callable[[], T]) -> T:
         """Have each checkpoint recompute its block on the model as the block first found it."""
         differentiable, mapped = torch.is_grad_enabled(), torch_private.transforms_active()
         copies: _Copies = {}
@@ -96,7 +97,7 @@ class Rebindable:
             if reentrant is not None:
                 if differentiable:
                     raise recomputation.reentrant_error(reentrant, self._modules)
-                return nullcontext
+                return operator.call
             if mapped:  # The recomputation would run after the transform has ended.
                 raise UserError("the model uses activation checkpointing, which cannot be recomputed in vmap")
             return _Moment(list(self._modules.values()), copies).revisit
@@ -109,7 +110,7 @@ class Rebindable:
         recomputation.enter(capture, self._modules.values())
         try:
             with guard:
-                yield
+                return fn()
         finally:
             recomputation.leave()
 
@@ -122,24 +123,24 @@ class _Moment:
     """The attributes, parameters and buffer values that some modules hold just now."""
 
     def __init__(self, modules: list[nn.Module], copies: _Copies) -> None:
-        parameters, buffer_tables = zip(*map(torch_private.tensor_tables, modules), strict=True)
-        self._tables = [*buffer_tables, *parameters, *map(vars, modules)]
-        self._contents = [dict(table.items()) for table in self._tables]
-        buffers = (b for table in self._contents[: len(modules)] for b in table.values() if b is not None)
+        self._modules, self._then, self._thread = modules, Snapshot(modules), threading.get_ident()
+        tables = (torch_private.tensor_tables(module)[1] for module in modules)
         with torch.enable_grad():
-            self._values = {id(buffer): _copy(buffer, copies) for buffer in buffers}
+            self._buffers = [
+                (t, key, b, _copy(b, copies)) for t in tables for key, b in t.items() if b is not None
+            ]
 
-    @contextmanager
-    def revisit(self) -> Iterator[None]:
-        """Hold them again. The buffers are throwaway copies, so the real ones move only once."""
-        now = [dict(table.items()) for table in self._tables]
-        fresh = {key: value.clone() for key, value in self._values.items()}
-        then = [{key: fresh.get(id(v), v) for key, v in table.items()} for table in self._contents]
-        try:
-            _restore(self._tables, then)
-            yield
-        finally:
-            _restore(self._tables, now)
+    def revisit(self, fn: Callable[[], T]) -> T:
+        """Call `fn` as they were then. The buffers are throwaway copies, so the real ones move only once."""
+
+        def as_then() -> T:
+            fresh = {id(buffer): value.clone() for _, _, buffer, value in self._buffers}
+            self._then.restore()
+            write((table, key, fresh[id(buffer)]) for table, key, buffer, _ in self._buffers)
+            return fn()
+
+        with Turn(self._modules, self._thread):
+            return Snapshot(self._modules).keep(as_then)
 
 
 def _copy(buffer: Tensor, copies: _Copies) -> Tensor:
@@ -150,26 +151,3 @@ def _copy(buffer: Tensor, copies: _Copies) -> Tensor:
     if id(buffer) not in copies or copies[id(buffer)][1] != writes:
         copies[id(buffer)] = buffer, writes, buffer.clone()
     return copies[id(buffer)][2]
-
-
-def _restore(tables: list[Any], contents: list[dict[str, Any]]) -> None:
-    for table, saved in zip(tables, contents, strict=True):
-        if isinstance(table, dict):
-            table.update(saved)
-            if len(table) > len(saved):
-                for key in table.keys() - saved.keys():
-                    del table[key]
-        else:  # A scripted module's table has fixed keys.
-            for key, value in saved.items():
-                table[key] = value
-
-
-class _Caller(nn.Module):
-    """`functional_call` runs a module's `forward`; this one's runs any function."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, fn: Callable[[], Any]) -> Any:
-        return fn()

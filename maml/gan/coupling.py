@@ -61,8 +61,7 @@ def _running_layer() -> str:
     frame = inspect.currentframe()
     while frame is not None and frame.f_globals.get("__name__") != "maml.gan.penalty":
         owner = frame.f_locals.get("self")
-        # Fast weights are bound by a module of ours around the user's.
-        if isinstance(owner, nn.Module) and not type(owner).__module__.startswith("maml.functional."):
+        if isinstance(owner, nn.Module):
             modules.append(owner)
         frame = frame.f_back
     if not modules:

@@ -6,12 +6,15 @@ from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from maml.errors import PolicyWarning, UserError
 from maml.functional.grad_mode import recordable, recording
 from maml.functional.trees import map_tensors
 from maml.gan.coupling import CouplingWatch, describe_coupling
 from maml.gan.input_gradient import input_gradient
+from maml.policy.borrowing import borrowing
+from maml.policy.held_weights import modules_behind
 from maml.policy.policy import Policy
 
 # The samples that each kind reads.
@@ -105,7 +108,8 @@ def penalty_at(
 ) -> tuple[Tensor, Tensor]:
     """The penalty and each sample's norm, at points from `draw_points`."""
     differentiable = torch.is_grad_enabled()
-    with recording():
+    data_parallel = differentiable and _is_data_parallel(critic)
+    with borrowing(critic), recording():
         points.requires_grad_()
         count, copy = len(points), points.clone()  # The critic's first layer may work in place.
         if args or kwargs:
@@ -121,12 +125,27 @@ def penalty_at(
             flat = flat / (scores.numel() // count)
         if kind in ("r1", "r2"):
             # Not the square of the norm, which would lose the curvature at zero.
-            penalty = flat.square().sum(dim=1).mean()
-            return penalty, _sample_norms(flat.detach())
-        norms = _sample_norms(flat)
-        excess = (norms - 1).clamp(min=0) if kind == "one_sided" else norms - 1
-        penalty = excess.square().mean()
+            penalty, norms = flat.square().sum(dim=1).mean(), _sample_norms(flat.detach())
+        else:
+            norms = _sample_norms(flat)
+            excess = (norms - 1).clamp(min=0) if kind == "one_sided" else norms - 1
+            penalty = excess.square().mean()
+        if data_parallel:
+            # It averages only once every parameter has a gradient, and a penalty gives the last bias none.
+            penalty = penalty + scores.reshape(-1)[:0].sum()
         return penalty, norms.detach()
+
+
+def _is_data_parallel(critic: object) -> bool:
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return False
+    wrappers = [module for module in modules_behind([critic]) if isinstance(module, DistributedDataParallel)]
+    if any(wrapper.static_graph for wrapper in wrappers):
+        raise UserError(
+            "DistributedDataParallel with static_graph=True takes a penalty's input gradient for the step's "
+            "backward pass, and then does not average the real one. Pass static_graph=False."
+        )
+    return bool(wrappers)
 
 
 def draw_points(

@@ -12,6 +12,7 @@ from maml.functional.objective import Loss, evaluate
 from maml.functional.weights import Rebindable, Tensors
 from maml.meta.inner_loop import InnerLoop, LearningRate, Order, plan_inner_loop
 from maml.meta.inner_optimizer import InnerOptimizer
+from maml.policy.borrowing import borrowing
 from maml.policy.policy import Policy
 
 
@@ -23,13 +24,13 @@ class Adapted:
         buffers: This task's copy of the buffers.
     """
 
-    def __init__(self, params: Tensors, buffers: Tensors, call: Callable[..., Any]) -> None:
+    def __init__(self, params: Tensors, buffers: Tensors, model: nn.Module, call: Callable[..., Any]) -> None:
         self.params = params
         self.buffers = buffers
-        self._call = call
+        self._model, self._call = model, call
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with Policy.current():
+        with borrowing(self._model), Policy.current():
             return self._call(*args, **kwargs)
 
 
@@ -64,14 +65,15 @@ def adapt(
         torch.Size([1, 3])
     """
     order: Order = 0 if not torch.is_grad_enabled() else 1 if first_order else 2
-    rebindable = Rebindable(model)
-    loop = plan_inner_loop(rebindable, steps, lr, order, optimizer)
-    params, buffers = take_steps(rebindable, loop, lambda index: loss_fn, batch)
+    with borrowing(model):
+        rebindable = Rebindable(model)
+        loop = plan_inner_loop(rebindable, steps, lr, order, optimizer)
+        params, buffers = take_steps(rebindable, loop, lambda index: loss_fn, batch)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return rebindable.run(params, buffers, lambda: model(*args, **kwargs))
 
-    return Adapted(params, buffers, call)
+    return Adapted(params, buffers, model, call)
 
 
 def take_steps(

@@ -18,10 +18,13 @@ from torch.overrides import TorchFunctionMode
 from maml import torch_private
 from maml.errors import NotBatchable
 from maml.kernels.layout import dense
+from maml.meta import vmap_faults
 from maml.meta.autocasting import with_casts
 from maml.ops.autocast import autocast_enabled
 from maml.ops.shared_filters import convolve_shared
+from maml.policy.held_weights import modules_behind
 from maml.policy.policy import Policy, chooser_of
+from maml.torch_private import FUNCTION_CALL
 
 # By the id of a view that repeats one layer's filters for every task: that view, and the filters.
 SharedFilters = dict[int, tuple[Tensor, Tensor]]
@@ -43,7 +46,7 @@ class TaskAxis(TorchFunctionMode):
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
         rule = _RULES.get(func)
         if rule is not None:
-            if torch_private.vmap_level() != self.level:
+            if func is not FUNCTION_CALL and torch_private.vmap_level() != self.level:
                 # That would bring in `vmap`'s rules for backward passes after all.
                 raise NotBatchable("the model or the loss uses a torch.func transform of its own")
             result = rule(self, func, *args, **kwargs)
@@ -248,12 +251,21 @@ def _reshape(axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
+def _function(axis: TaskAxis, func: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    """A user's Function that can call a module in its backward pass would find no task's weights there."""
+    if any(next(m.parameters(False), None) is not None for m in modules_behind([function.backward, *args])):
+        raise NotBatchable(f"the autograd Function {function.__name__} has a module for its backward pass")
+    return NotImplemented
+
+
 def _requires_grad(axis: TaskAxis, func: Any, tensor: Tensor) -> bool:
     """`vmap` says False for every mapped tensor, so a loss would skip the weights that it selects."""
     return axis.unwrap(tensor)[0].requires_grad
 
 
 _RULES: dict[Any, Callable[..., Any]] = {
+    **vmap_faults.RULES,
+    FUNCTION_CALL: _function,
     torch.convolution: _any_convolution,
     F.batch_norm: _norm,
     F.instance_norm: _norm,

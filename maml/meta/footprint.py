@@ -4,7 +4,8 @@ The trial runs apart from the real work and its result depends on shapes alone, 
 batches its tasks just as the first one did.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -22,6 +23,7 @@ from maml.meta.result import Outcome
 from maml.meta.side_effects import SideEffects
 from maml.meta.task_list import Batches
 from maml.ops.autocast import autocast_enabled
+from maml.policy.borrowing import interrupt_behind
 from maml.policy.policy import Policy, scratch_copy
 from maml.torch_private import version
 
@@ -73,6 +75,17 @@ def footprint_of(problem: Problem, task: int) -> Footprint | None:
     return known[key]
 
 
+@contextmanager
+def measuring_apart(model: nn.Module) -> Iterator[None]:
+    """For passes that differ from the real ones in ways that no key tells. Each keeps its own results."""
+    real = _known.pop(model, {}) if isinstance(model, Hashable) else None
+    try:
+        yield
+    finally:
+        if real is not None:
+            _known[model] = real
+
+
 def _key(problem: Problem, task: int) -> Any:
     return (
         signature((problem.support.one(task), problem.query.one(task), problem.parameters)),
@@ -106,6 +119,8 @@ def _first_that_runs(problem: Problem, task: int) -> Footprint | None:
             with effects.random.watching(), scratch_copy(policy):
                 footprint = _measure(_copy_of_task(problem, task), learner(), look_ahead)
         except Exception as error:
+            if interrupt_behind(error):
+                raise
             # That says nothing about this learner, and a slower one would be kept for good.
             if classify(error, problem.device) is Refusal.OUT_OF_MEMORY:
                 return None

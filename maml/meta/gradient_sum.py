@@ -14,6 +14,7 @@ from torch.autograd.graph import get_gradient_edge
 from maml.functional.phases import phase
 from maml.functional.trees import map_tensors
 from maml.functional.weights import Tensors
+from maml.meta.data_parallel import DataParallel
 
 
 class GradientSum:
@@ -69,17 +70,30 @@ class GradientSum:
         """Whether `add` would add anything."""
         return bool(set(_leaves(list(outputs.values()))) - set(inputs.values()))
 
-    def deliver(self, parameters: list[Tensor]) -> None:
+    def of(self, tensor: Tensor) -> Tensor:
+        """The sum so far for one of the caller's tensors."""
+        parts = (part for leaf, part in self._sums.items() if self._originals.get(leaf, leaf) is tensor)
+        return sum((part.to_dense() for part in parts), torch.zeros_like(tensor))
+
+    def average(self, stand_ins: list[Tensor], processes: DataParallel) -> None:
+        sums = [self._sums[leaf] if leaf in self._sums else torch.zeros_like(leaf) for leaf in stand_ins]
+        self._sums.update(zip(stand_ins, processes.averaged(sums), strict=True))
+
+    def deliver(self, parameters: list[Tensor], processes: DataParallel) -> None:
         """Like `backward()`. Those of the stand-ins `parameters` that were not used get zeros."""
         sums = {leaf: torch.zeros_like(leaf) for leaf in parameters if leaf not in self._sums} | self._sums
-        ours = [leaf for leaf in sums if leaf in self._originals]
+        ours = [(self._originals[leaf], total) for leaf, total in sums.items() if leaf in self._originals]
         # The caller's own graphs first: they can fail (already freed, say), and writing to a leaf cannot.
-        for is_leaf in (False, True):
-            part = [leaf for leaf in ours if self._originals[leaf].is_leaf == is_leaf]
-            torch.autograd.backward([self._originals[leaf] for leaf in part], [sums[leaf] for leaf in part])
+        _backward([(tensor, total) for tensor, total in ours if not tensor.is_leaf])
         # `autograd.grad` has run these leaves' hooks already.
         for leaf in sums.keys() - self._originals.keys():
             leaf.grad = (torch.zeros_like(leaf) if leaf.grad is None else leaf.grad).add_(sums[leaf])
+        gateways = processes.gateways()
+        _backward([(gateways.get(tensor, tensor), total) for tensor, total in ours if tensor.is_leaf])
+
+
+def _backward(pairs: list[tuple[Tensor, Tensor]]) -> None:
+    torch.autograd.backward([tensor for tensor, _ in pairs], [gradient for _, gradient in pairs])
 
 
 def _leaves(outputs: list[Tensor]) -> list[Tensor]:

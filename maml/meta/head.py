@@ -1,7 +1,6 @@
 """A model's last layer, and running it apart from the body before it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from maml.functional.objective import Loss, Objective, call, evaluate
 from maml.functional.random_state import RandomState
 from maml.functional.trees import map_tensors
 from maml.functional.weights import Rebindable
-from maml.torch_private import version
+from maml.torch_private import fork_hooks, version
 
 
 def find_head(model: nn.Module, name: str | None) -> nn.Module:
@@ -40,8 +39,9 @@ def why_not_last(model: nn.Module, head: nn.Module, inputs: Any) -> str | None:
         for name, p in rebindable.parameters.items()
     }
     inputs = map_tensors(lambda tensor: tensor.detach().clone(), inputs)
-    with RandomState.of(own).replayed(), torch.enable_grad(), _calls_of(head) as calls:
-        output = rebindable.run(weights, rebindable.copy_buffers(), lambda: call(model, inputs))
+    with RandomState.of(own).replayed(), torch.enable_grad():
+        watched = partial(_watching, head, model, inputs)
+        output, calls = rebindable.run(weights, rebindable.copy_buffers(), watched)
     if len(calls) != 1:
         return f"the head is called {len(calls)} times"
     args, kwargs, result, writes = calls[0]
@@ -56,8 +56,7 @@ def features_of(head: nn.Module) -> Objective:
     """An objective whose outputs are the head's arguments."""
 
     def features(model: nn.Module, batch: Any) -> tuple[Tensor, Any]:
-        with _calls_of(head) as calls:
-            call(model, batch[0])
+        _, calls = _watching(head, model, batch[0])
         return torch.zeros(()), calls[0][0]
 
     return Objective(features)
@@ -67,9 +66,9 @@ def loss_of_head(head: nn.Module, loss_fn: Loss) -> Objective:
     return Objective(lambda model, batch: evaluate(head, loss_fn, batch))
 
 
-@contextmanager
-def _calls_of(head: nn.Module) -> Iterator[list[tuple[Any, Any, Any, int]]]:
-    """Each call's arguments and keywords, as given, then its result and that one's count of writes."""
+def _watching(head: nn.Module, model: nn.Module, inputs: Any) -> tuple[Any, list[tuple[Any, Any, Any, int]]]:
+    """The model's output, and each call of `head`: its arguments and keywords, its result, and the count of
+    writes to that result."""
     given: list[tuple[Any, Any]] = []
     calls: list[tuple[Any, Any, Any, int]] = []
 
@@ -80,8 +79,9 @@ def _calls_of(head: nn.Module) -> Iterator[list[tuple[Any, Any, Any, int]]]:
     def after(module: nn.Module, args: Any, result: Any) -> None:
         calls.append((*given.pop(), result, version(result) if isinstance(result, Tensor) else 0))
 
+    fork_hooks(head)
     with (
         head.register_forward_pre_hook(before, prepend=True, with_kwargs=True),
         head.register_forward_hook(after),
     ):
-        yield calls
+        return call(model, inputs), calls

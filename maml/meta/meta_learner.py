@@ -1,6 +1,5 @@
 """Any algorithm of the MAML family on any module."""
 
-from collections.abc import Callable
 from dataclasses import fields, replace
 from functools import partial
 from numbers import Integral
@@ -18,7 +17,8 @@ from maml.functional.weights import Rebindable, Tensors
 from maml.meta import estimators
 from maml.meta.adapt import Adapted, take_steps
 from maml.meta.budget import Limits
-from maml.meta.engine import Request, backward_over_tasks, evaluate_tasks
+from maml.meta.data_parallel import DataParallel
+from maml.meta.engine import Estimator, Request, backward_over_tasks, evaluate_tasks
 from maml.meta.head import find_head, why_not_last
 from maml.meta.inner_loop import InnerLoop, Order
 from maml.meta.learnt import Learnt
@@ -27,6 +27,8 @@ from maml.meta.recipes import RECIPES, Recipe
 from maml.meta.result import MetaResult
 from maml.meta.task_list import read_batches
 from maml.meta.unroll import backward_through_steps
+from maml.policy.borrowing import borrowing
+from maml.policy.custody import Turn
 from maml.policy.policy import Policy, chooser_of, scratch_copy
 
 _PREFIX = "model."
@@ -59,10 +61,11 @@ class MetaLearner(nn.Module):
         for key in settings:
             check_choice("A setting", key, tuple(field.name for field in fields(Recipe)))
         self.recipe = replace(algorithm, **settings)
-        adapting = _adapting(Rebindable(model).model, self.recipe)
-        check_visible(model, self.recipe.batch_norm)
-        self.model = model
-        self.learnt = Learnt(model, adapting, self.recipe)
+        with borrowing(model):
+            adapting = _adapting(Rebindable(model).model, self.recipe)
+            check_visible(model, self.recipe.batch_norm)
+            self.model = model
+            self.learnt = Learnt(model, adapting, self.recipe)
         self._steps_taken = 0
         # By the head, whether it is for an evaluation, and each layer's mode.
         self._why_not_last: dict[tuple[object, ...], str | None] = {}
@@ -81,7 +84,8 @@ class MetaLearner(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The model, without adapting."""
-        return self.model(*args, **kwargs)
+        with Turn(self.model.modules()):
+            return self.model(*args, **kwargs)
 
     def backward(
         self,
@@ -99,26 +103,12 @@ class MetaLearner(nn.Module):
         `step` is the number of this outer step, from 1, for the parts of MAML++ that anneal. By default
         calls are counted. The other arguments are those of `meta_backward`.
         """
-        recipe, step = self.recipe, self._steps_taken + 1 if step is None else step
-        if isinstance(step, bool) or not isinstance(step, Integral) or step < 1:
-            raise UserError(f"step must be a whole number that counts outer steps from 1, not {step!r}.")
-        order: Order = 1 if recipe.first_order or step <= recipe.first_order_until else 2
-        estimator: Callable[..., Any] = backward_through_steps
-        if recipe.estimator == "reptile":
-            order, estimator = 0, estimators.reptile
-        elif recipe.estimator == "implicit":
-            order, estimator = (
-                0,
-                partial(estimators.implicit, iterations=recipe.cg_steps, damping=recipe.cg_damping),
-            )
-        loop = replace(self._loop(recipe.inner_steps, order), earlier_weights=recipe.earlier_weights(step))
-        request = self._request(
-            loop, loss_fn, support, query_loss_fn, query, self._passes(None, evaluating=False)
-        )
-        result = backward_over_tasks(
-            request, Limits(memory_budget, tasks_per_batch), estimator, update_buffers=True
-        )
-        self._steps_taken = step
+        with borrowing(self):
+            step = self._steps_taken + 1 if step is None else step
+            request, estimator = plan_backward(self, loss_fn, support, query, step, query_loss_fn)
+            limits = Limits(memory_budget, tasks_per_batch)
+            result = backward_over_tasks(request, limits, estimator, update_buffers=True)
+            self._steps_taken = step
         return result
 
     def evaluate(
@@ -134,31 +124,34 @@ class MetaLearner(nn.Module):
         memory_budget: float | None = None,
     ) -> MetaResult:
         """As `meta_evaluate`, with dropout off. By default it takes the algorithm's `test_inner_steps`."""
-        loop = self._loop(self.recipe.test_inner_steps if steps is None else steps, 0)
-        request = self._request(
-            loop, loss_fn, support, query_loss_fn, query, self._passes(batch_norm, evaluating=True)
-        )
-        return evaluate_tasks(request, Limits(memory_budget, tasks_per_batch))
+        with borrowing(self):
+            loop = self._loop(self.recipe.test_inner_steps if steps is None else steps, 0)
+            passes = self._passes(batch_norm, evaluating=True)
+            request = self._request(loop, loss_fn, support, query_loss_fn, query, passes)
+            return evaluate_tasks(request, Limits(memory_budget, tasks_per_batch))
 
     def adapt(
         self, loss_fn: Loss, batch: Any, *, steps: int | None = None, batch_norm: str | None = None
     ) -> Adapted:
         """Adapt to one task as `evaluate` does. Call the result on queries. It keeps no graph."""
-        loop = self._loop(self.recipe.test_inner_steps if steps is None else steps, 0)
-        whole, passes = Rebindable(self), self._passes(batch_norm, evaluating=True)
-        fast, buffers = take_steps(whole, loop, partial(passes.support, loss_fn), batch)
+        with borrowing(self):
+            loop = self._loop(self.recipe.test_inner_steps if steps is None else steps, 0)
+            whole, passes = Rebindable(self), self._passes(batch_norm, evaluating=True)
+            alone = DataParallel(self).bypassed
+            fast, buffers = alone(partial(take_steps, whole, loop, partial(passes.support, loss_fn), batch))
         params, own_buffers = _of_model(fast), _of_model(buffers)
 
-        def call(*args: Any, **kwargs: Any) -> Any:
-            def run() -> Any:
-                with passes.querying(self, loop.steps, lambda: evaluate(self.model, loss_fn, _copy(batch))):
-                    return self.model(*args, **kwargs)
+        def run_support() -> None:
+            evaluate(self.model, loss_fn, _copy(batch))
 
+        def call(*args: Any, **kwargs: Any) -> Any:
+            run = partial(passes.querying, self, loop.steps, run_support, lambda: self.model(*args, **kwargs))
             given = split_tensors((args, kwargs, params))[0]
             with torch.set_grad_enabled(torch.is_grad_enabled() and any(t.requires_grad for t in given)):
-                return whole.run(fast | _of_learner(params), buffers | _of_learner(own_buffers), run)
+                tensors = fast | _of_learner(params), buffers | _of_learner(own_buffers)
+                return alone(partial(whole.run, *tensors, run))
 
-        return Adapted(params, own_buffers, call)
+        return Adapted(params, own_buffers, self, call)
 
     def _loop(self, steps: int, order: Order) -> InnerLoop:
         recipe, adapting = self.recipe, _adapting(self.model, self.recipe)
@@ -197,7 +190,10 @@ class MetaLearner(nn.Module):
         query: Any,
         passes: NormPasses,
     ) -> Request:
-        request = Request(Rebindable(self), loop, loss_fn, support, query_loss_fn, query, passes)
+        learnt = tuple(name for name, _ in self.learnt.named_parameters("learnt"))
+        request = Request(
+            Rebindable(self), loop, loss_fn, support, query_loss_fn, query, passes, learnt=learnt
+        )
         if self.recipe.adapt != "head":
             return request
         head = find_head(self.model, self.recipe.head)
@@ -219,9 +215,31 @@ class MetaLearner(nn.Module):
         key = head, passes.evaluating, *(module.training for module in self.model.modules())
         if key not in self._why_not_last:
             # In the modes of the real passes: a model may do more after its head in one of them.
-            with torch.inference_mode(False), scratch_copy(Policy.current()), passes.layers(self, 0):
-                self._why_not_last[key] = why_not_last(self.model, head, batch[0])
+            trial = partial(passes.in_layers, self, 0, lambda: why_not_last(self.model, head, batch[0]))
+            with torch.inference_mode(False), scratch_copy(Policy.current()):
+                self._why_not_last[key] = DataParallel(self).bypassed(
+                    partial(Rebindable(self).run, {}, {}, trial)
+                )
         return self._why_not_last[key]
+
+
+def plan_backward(
+    learner: MetaLearner, loss_fn: Loss, support: Any, query: Any, step: int, query_loss_fn: Loss | None
+) -> tuple[Request, Estimator]:
+    """What `learner.backward` hands to the engine in outer step `step`."""
+    recipe = learner.recipe
+    if isinstance(step, bool) or not isinstance(step, Integral) or step < 1:
+        raise UserError(f"step must be a whole number that counts outer steps from 1, not {step!r}.")
+    order: Order = 1 if recipe.first_order or step <= recipe.first_order_until else 2
+    estimator: Estimator = backward_through_steps
+    if recipe.estimator == "reptile":
+        order, estimator = 0, estimators.reptile
+    elif recipe.estimator == "implicit":
+        order = 0
+        estimator = partial(estimators.implicit, iterations=recipe.cg_steps, damping=recipe.cg_damping)
+    loop = replace(learner._loop(recipe.inner_steps, order), earlier_weights=recipe.earlier_weights(step))
+    passes = learner._passes(None, evaluating=False)
+    return learner._request(loop, loss_fn, support, query_loss_fn, query, passes), estimator
 
 
 def _adapting(model: nn.Module, recipe: Recipe) -> Tensors:

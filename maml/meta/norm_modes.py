@@ -1,13 +1,14 @@
 """Which statistics batch norm uses for the queries, and MAML++'s statistics and scales per inner step.
 
-A support set is always normalised by its own statistics. The layers' attributes are changed for the
-length of one pass, so that a subclass's own `forward` still runs.
+A support set is always normalised by its own statistics. The layers' attributes are changed, so that a
+subclass's own `forward` still runs. Each pass is a `Rebindable.run`, which takes the changes back.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
@@ -15,7 +16,10 @@ from maml.errors import UserError
 from maml.functional.objective import Loss, Objective, evaluate
 from maml.meta.passes import Passes
 from maml.meta.support_statistics import RefusingBatchStatistics, SupportStatistics
+from maml.policy.custody import Edit, with_edits
 from maml.torch_private import tensor_tables
+
+T = TypeVar("T")
 
 BATCH_NORM_MODES = ("transductive", "support", "running")
 _MOMENTUM = 0.1
@@ -70,59 +74,53 @@ class NormPasses(Passes):
 
     def support(self, loss_fn: Loss, index: int) -> Loss:
         def loss(learner: Any, batch: Any) -> tuple[Tensor, Any]:
-            with self.layers(learner, index):
-                return evaluate(learner.model, loss_fn, batch)
+            return self.in_layers(learner, index, lambda: evaluate(learner.model, loss_fn, batch))
 
         return Objective(loss)
 
     def query(self, loss_fn: Loss, support_loss_fn: Loss, index: int) -> Loss:
         def loss(learner: Any, batch: Any) -> tuple[Tensor, Any]:
             support, query = batch if self.reads_support else (None, batch)
-            with self.querying(learner, index, lambda: evaluate(learner.model, support_loss_fn, support)):
-                return evaluate(learner.model, loss_fn, query)
+            run_support = partial(evaluate, learner.model, support_loss_fn, support)
+            return self.querying(learner, index, run_support, lambda: evaluate(learner.model, loss_fn, query))
 
         return Objective(loss)
 
-    @contextmanager
-    def querying(self, learner: Any, index: int, run_support: Callable[[], object]) -> Iterator[None]:
+    def querying(self, learner: Any, index: int, run_support: Callable[[], object], fn: Callable[[], T]) -> T:
         from_tables = self.mode == "running" and self.evaluating
-        with self.layers(learner, index, from_tables=from_tables):
+
+        def run() -> T:
             if self.reads_support:
                 with SupportStatistics().after(run_support):
-                    yield
-            else:
-                with RefusingBatchStatistics() if from_tables else nullcontext():
-                    yield
+                    return fn()
+            with RefusingBatchStatistics() if from_tables else nullcontext():
+                return fn()
 
-    @contextmanager
-    def layers(self, learner: Any, index: int, *, from_tables: bool = False) -> Iterator[None]:
-        """The model's layers as a pass after `index` inner steps needs them."""
-        with ExitStack() as stack:
+        return self.in_layers(learner, index, run, from_tables=from_tables)
 
-            def swap(table: dict[str, Any], **values: Any) -> None:
-                stack.callback(table.update, {key: table[key] for key in values})
-                table.update(values)
-
-            for module in learner.model.modules() if self.evaluating else ():
-                stack.callback(setattr, module, "training", module.training)
-                module.training = False
-            for name, layer in batch_norms(learner.model).items():
-                own, tables = vars(layer), learner.learnt.norm(name)
-                swap(
-                    own,
-                    training=not from_tables,
-                    track_running_stats=layer.training and layer.track_running_stats,
-                )
-                if tables is None:
-                    continue
-                parameters, buffers = tensor_tables(layer)
-                for key, offset in tables.offsets(index).items():
-                    swap(parameters, **{key: getattr(layer, key) + offset})
-                if self.mode == "running" and (from_tables or not self.evaluating):
-                    swap(own, track_running_stats=True, momentum=_MOMENTUM)
-                    mean, var = _row(tables.mean, index), _row(tables.var, index)
-                    swap(buffers, running_mean=mean, running_var=var, num_batches_tracked=None)
-            yield
+    def in_layers(self, learner: Any, index: int, fn: Callable[[], T], *, from_tables: bool = False) -> T:
+        """Call `fn` with the model's layers as a pass after `index` inner steps needs them."""
+        for module in learner.model.modules() if self.evaluating else ():
+            module.training = False
+        # The pass would take these for buffers that the model has assigned, so they go before it ends.
+        rows: list[Edit] = []
+        for name, layer in batch_norms(learner.model).items():
+            own, tables = vars(layer), learner.learnt.norm(name)
+            own.update(
+                training=not from_tables, track_running_stats=layer.training and layer.track_running_stats
+            )
+            if tables is None:
+                continue
+            parameters, buffers = tensor_tables(layer)
+            for key, offset in tables.offsets(index).items():
+                parameters[key] = getattr(layer, key) + offset
+            if self.mode == "running" and (from_tables or not self.evaluating):
+                own.update(track_running_stats=True, momentum=_MOMENTUM)
+                rows += [
+                    (buffers, f"running_{key}", _row(getattr(tables, key), index)) for key in ("mean", "var")
+                ]
+                rows.append((buffers, "num_batches_tracked", None))
+        return with_edits(rows, fn)
 
 
 def _row(table: Tensor, index: int) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from maml.functional.random_state import ForeignRandomState
 from maml.kernels.refusals import Refusal, classify
 from maml.meta.budget import Limits, Plan, choose_plan, task_bytes
+from maml.meta.data_parallel import DataParallel
 from maml.meta.footprint import Footprint, footprint_of
 from maml.meta.learners import Learner, ManyTasks, OneTask
 from maml.meta.problem import Problem
@@ -17,6 +18,7 @@ from maml.meta.result import Outcome
 from maml.meta.side_effects import SideEffects
 from maml.meta.task_list import group_equal_shapes
 from maml.meta.unroll import NotRepeatable
+from maml.policy.borrowing import interrupt_behind
 from maml.policy.policy import Policy, chooser_of
 
 # Takes the tasks, and how many inner steps keep their graph. If it fails, it must leave no trace.
@@ -28,7 +30,9 @@ _CALLS_SQUEEZED = 100
 
 def run_tasks(problem: Problem, limits: Limits, work: Work) -> list[tuple[list[int], Outcome]]:
     groups = group_equal_shapes(problem.support, problem.query)
-    return [done for tasks in groups for done in _run_group(problem, tasks, limits, work)]
+    return DataParallel(problem.model.model).bypassed(
+        lambda: [done for tasks in groups for done in _run_group(problem, tasks, limits, work)]
+    )
 
 
 def _run_group(
@@ -38,7 +42,7 @@ def _run_group(
     footprint = footprint_of(problem, tasks[0])
     plan = choose_plan(footprint, loop, limits, device, len(tasks))
     _count_down(footprint)
-    obstacle = "the stock route batches nothing" if Policy.current().route == "stock" else None
+    obstacle = asked = _asked_for_plain_loop(limits)
     not_repeatable = None if footprint is None else footprint.not_repeatable
     look_ahead = footprint is not None and footprint.look_ahead and device.type == "cpu"
     problem = replace(problem, copy_data=footprint is None or footprint.writes_to_data)
@@ -61,6 +65,8 @@ def _run_group(
                 footprint.not_repeatable = not_repeatable
             _note(problem, "memory", f"kept every inner step's graph, over budget: {reason}", warn=True)
         except Exception as error:
+            if interrupt_behind(error):
+                raise
             if ran_out := classify(error, device) is Refusal.OUT_OF_MEMORY:
                 plan = _shrink(problem, replace(plan, tasks=len(batch)), not_repeatable, error)
                 if footprint is not None:
@@ -75,7 +81,7 @@ def _run_group(
         else:
             if footprint is not None and obstacle is None and not look_ahead:
                 footprint.look_ahead = False
-            _note_tasks(problem, footprint, len(batch), obstacle)
+            _note_tasks(problem, footprint, len(batch), obstacle, warn=asked is None)
             _note_memory(problem, footprint, limits, plan.kept)
             tasks = tasks[len(batch) :]
             yield batch, outcome
@@ -85,6 +91,12 @@ def _run_group(
         effects.undo()
         if foreign is not None:
             foreign.restore()
+
+
+def _asked_for_plain_loop(limits: Limits) -> str | None:
+    if Policy.current().route == "stock":
+        return "the stock route batches nothing"
+    return "tasks_per_batch is 1" if limits.tasks_per_batch == 1 else None
 
 
 def _shrink(problem: Problem, plan: Plan, not_repeatable: str | None, error: Exception) -> Plan:
@@ -113,11 +125,12 @@ def _note(problem: Problem, topic: str, remark: str, *, warn: bool = False) -> N
     chooser_of(Policy.current()).note(f"{topic} of {type(problem.model.model).__name__}", remark, warn=warn)
 
 
-def _note_tasks(problem: Problem, footprint: Footprint | None, count: int, obstacle: str | None) -> None:
+def _note_tasks(
+    problem: Problem, footprint: Footprint | None, count: int, obstacle: str | None, *, warn: bool
+) -> None:
     if obstacle is None:
         _note(problem, "tasks", f"{count} per kernel call")
     else:
-        warn = Policy.current().route != "stock"
         _note(problem, "tasks", f"one at a time, not batched: {obstacle}", warn=warn)
     if count > 1 and footprint is not None and footprint.draws_outside_torch:
         remark = (

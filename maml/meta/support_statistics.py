@@ -1,7 +1,8 @@
 """Normalise the queries by the statistics of the support set, which stay differentiable."""
 
+import operator
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -87,4 +88,4 @@ def _refuse_checkpoint(reentrant: Any) -> recomputation.Replay:
             "batch_norm=support cannot be trained with activation checkpointing, whose second pass would "
             "use the queries' own statistics. Turn the checkpointing off."
         )
-    return nullcontext
+    return operator.call

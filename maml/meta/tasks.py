@@ -12,6 +12,7 @@ from maml.meta.inner_loop import LearningRate, plan_inner_loop
 from maml.meta.inner_optimizer import InnerOptimizer
 from maml.meta.result import MetaResult
 from maml.meta.unroll import backward_through_steps
+from maml.policy.borrowing import borrowing
 
 
 def meta_backward(
@@ -50,7 +51,8 @@ def meta_backward(
         query_loss_fn: The outer loss, if it is not `loss_fn`.
         update_buffers: Move running statistics once, to their mean over the tasks after the first
             forward pass (the support set at the model's own weights).
-        tasks_per_batch: The most tasks per kernel call. By default it is chosen for the model.
+        tasks_per_batch: The most tasks per kernel call. By default it is chosen for the model. With 1,
+            tasks run in a plain loop, with none of the machinery of batching.
         memory_budget: Bytes for the tasks in flight. It sets how many are batched, and how many inner
             steps are recomputed on the way back. By default a third of a GPU, and on a CPU 256 MiB,
             or for a larger task a third more than the least that it needs.
@@ -62,11 +64,12 @@ def meta_backward(
         >>> meta_backward(model, nn.MSELoss(), support, query, steps=2, lr=0.1).outputs.shape
         torch.Size([4, 5, 1])
     """
-    rebindable = Rebindable(model)
-    loop = plan_inner_loop(rebindable, steps, lr, 1 if first_order else 2, optimizer)
-    request = Request(rebindable, loop, loss_fn, support, query_loss_fn, query)
-    limits = Limits(memory_budget, tasks_per_batch)
-    return backward_over_tasks(request, limits, backward_through_steps, update_buffers=update_buffers)
+    with borrowing(model):
+        rebindable = Rebindable(model)
+        loop = plan_inner_loop(rebindable, steps, lr, 1 if first_order else 2, optimizer)
+        request = Request(rebindable, loop, loss_fn, support, query_loss_fn, query)
+        limits = Limits(memory_budget, tasks_per_batch)
+        return backward_over_tasks(request, limits, backward_through_steps, update_buffers=update_buffers)
 
 
 def meta_evaluate(
@@ -86,13 +89,8 @@ def meta_evaluate(
 
     It builds no second-order graph and touches no `.grad`. The arguments are those of `meta_backward`.
     """
-    rebindable = Rebindable(model)
-    request = Request(
-        rebindable,
-        plan_inner_loop(rebindable, steps, lr, 0, optimizer),
-        loss_fn,
-        support,
-        query_loss_fn,
-        query,
-    )
-    return evaluate_tasks(request, Limits(memory_budget, tasks_per_batch))
+    with borrowing(model):
+        rebindable = Rebindable(model)
+        loop = plan_inner_loop(rebindable, steps, lr, 0, optimizer)
+        request = Request(rebindable, loop, loss_fn, support, query_loss_fn, query)
+        return evaluate_tasks(request, Limits(memory_budget, tasks_per_batch))

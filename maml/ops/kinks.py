@@ -12,7 +12,7 @@ from torch import Tensor
 
 from maml import torch_private
 from maml.ops.chooser import Chooser
-from maml.torch_private_functions import any_of
+from maml.torch_private import any_of
 
 AT_ZERO = (
     "a second derivative was taken at a zero vector, where the norm has a kink, so its curvature there is "

@@ -11,7 +11,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 from maml import torch_private
 from maml.ops.chooser import Chooser
-from maml.torch_private_functions import transform_kinds
+from maml.torch_private import transform_kinds
 
 
 def with_outer_tangents(chooser: Chooser, function: Any) -> Any:

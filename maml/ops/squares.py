@@ -16,7 +16,7 @@ from torch import Tensor
 
 from maml import torch_private
 from maml.ops.kinks import Kink
-from maml.torch_private_functions import unwrapped
+from maml.torch_private import unwrapped
 
 # A tensor's entries that come from zero vectors are `scale * sqrt(square)`. Elsewhere both are zero.
 Parts = tuple[Tensor, Tensor]

@@ -18,7 +18,7 @@ from maml import torch_private
 from maml.errors import UserError
 from maml.ops.chooser import Chooser
 from maml.policy.recomputation import reentrant_error
-from maml.torch_private_functions import any_of, in_graph, run_backward, saves_tensors
+from maml.torch_private import any_of, in_graph, run_backward, saves_tensors
 
 # The names of each function's arguments, in order, up to the last that matters here.
 BACKWARD_PASSES: dict[Any, tuple[str, ...]] = {

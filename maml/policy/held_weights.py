@@ -5,17 +5,18 @@ them show in the modules' tables. Only what has changed since is touched, and on
 """
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
 from functools import partial
 from types import FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
 from maml import torch_private
+from maml.policy.custody import ABSENT, Edit, Turn, read, with_edits
 
-_ABSENT: Any = object()
+T = TypeVar("T")
+
 # The search from a block to its modules must not wander through a data set.
 _MOST_STEPS, _MOST_ITEMS = 5, 256
 
@@ -23,21 +24,28 @@ _MOST_STEPS, _MOST_ITEMS = 5, 256
 def modules_behind(starts: Iterable[Any]) -> list[nn.Module]:
     """The modules that these functions and values refer to, with all their submodules."""
     found: set[nn.Module] = set()
-    level, seen = list(starts), set[int]()
+    for module in objects_behind(starts, nn.Module):
+        list(module.named_modules(found))  # This fills `found`.
+    return [module for module in found if not torch_private.is_sharded(module)]
+
+
+def objects_behind(starts: Iterable[Any], kind: type[T]) -> list[T]:
+    """The objects of this kind that are a few references away from `starts`, with no module on the way."""
+    found, level, seen = [], list(starts), set[int]()
     for _ in range(_MOST_STEPS):
         fresh = {id(value): value for value in level if id(value) not in seen}
         seen.update(fresh)
         level = []
         for value in fresh.values():
-            if isinstance(value, nn.Module):
-                list(value.named_modules(found))  # This fills `found`.
+            if isinstance(value, kind):
+                found.append(value)
             else:
                 level += _references(value)
-    return [module for module in found if not torch_private.is_sharded(module)]
+    return found
 
 
 def _references(value: Any) -> Iterable[Any]:
-    if isinstance(value, (Tensor, type, ModuleType)):
+    if isinstance(value, (Tensor, nn.Module, type, ModuleType)):
         return ()
     if isinstance(value, MethodType):
         return [value.__self__] if isinstance(value.__self__, nn.Module) else [value.__self__, value.__func__]
@@ -62,7 +70,7 @@ class HeldWeights:
     """What one module holds just now."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._module, self._training = module, module.training
+        self.module, self._training = module, module.training
         self._parameters, self._buffers = (dict(t.items()) for t in torch_private.tensor_tables(module))
         self._plain = {key: _loosely(v) for key, v in vars(module).items() if isinstance(v, Tensor)}
         # An RNN reads its weights from lists of its own, which it changes in place.
@@ -80,48 +88,36 @@ class HeldWeights:
         """Whether the module's parameters are other tensors by now."""
         if self._sources:  # Such a module holds nothing but fast weights.
             return True
-        now = dict(torch_private.tensor_tables(self._module)[0].items())
+        now = dict(torch_private.tensor_tables(self.module)[0].items())
         return any(now.get(key) is not value for key, value in self._parameters.items()) or any(
             key in now for key in self._plain
         )
 
-    def revisit(self, undo: ExitStack) -> None:
-        """Hold it again. The vectors are throwaway copies, so the real ones move only once."""
-        for source, contents_then in self._sources:
-            undo.callback(source.__setitem__, slice(None), source.copy())
-            source[:] = contents_then
-        attributes = dict.fromkeys((*self._parameters, *self._buffers), _ABSENT)
+    def edits(self) -> list[Edit]:
+        """What makes the module hold it again. Vectors are throwaway copies, so the real ones move once."""
+        attributes = dict.fromkeys((*self._parameters, *self._buffers), ABSENT)
         attributes |= {key: value for key, held in self._plain.items() if (value := held()) is not None}
         attributes |= {key: value.copy() for key, value in self._lists.items()}
-        if self._module.training != self._training:
+        if self.module.training != self._training:
             attributes["training"] = self._training
         buffers = self._buffers | {key: value.clone() for key, value in self._values.items()}
-        tables = vars(self._module), *torch_private.tensor_tables(self._module)
-        for table, contents in zip(tables, (attributes, self._parameters, buffers), strict=True):
-            for key, value in contents.items():
-                now = table[key] if key in table else _ABSENT  # noqa: SIM401 (a scripted table has no `get`)
-                if now is not value:
-                    undo.callback(_assign, table, key, now)
-                    _assign(table, key, value)
+        tables = vars(self.module), *torch_private.tensor_tables(self.module)
+        return [(source, slice(None), contents) for source, contents in self._sources] + [
+            (table, key, value)
+            for table, contents in zip(tables, (attributes, self._parameters, buffers), strict=True)
+            for key, value in contents.items()
+            if read(table, key) is not value
+        ]
 
 
-@contextmanager
-def revisit(held: list[HeldWeights]) -> Iterator[None]:
-    with ExitStack() as undo:
-        for weights in held:
-            weights.revisit(undo)
-        yield
+def revisit(held: list[HeldWeights], thread: int, fn: Callable[[], T]) -> T:
+    """Call `fn` while the modules hold what they held in `thread`."""
+    with Turn((weights.module for weights in held), thread):
+        return with_edits([edit for weights in held for edit in weights.edits()], fn)
 
 
 def _is_plain_vector(buffer: Tensor | None) -> bool:
     return not (buffer is None or nn.parameter.is_lazy(buffer) or buffer.requires_grad or buffer.ndim > 1)
-
-
-def _assign(table: Any, key: str, value: Any) -> None:
-    if value is _ABSENT:
-        table.pop(key, None)
-    else:
-        table[key] = value
 
 
 def _loosely(tensor: Tensor) -> Callable[[], Tensor | None]:

@@ -16,8 +16,13 @@ from maml.ops.substitutes import SUBSTITUTES
 from maml.policy.audit import BACKWARD_PASSES, audited
 from maml.policy.missing import raise_explained
 from maml.policy.recomputation import bind_checkpoints, notice_start
-from maml.torch_private import functionalizing, maybe_checkpointing, transforms_active, tree_map
-from maml.torch_private_functions import FUNCTION_CALL
+from maml.torch_private import (
+    FUNCTION_CALL,
+    functionalizing,
+    maybe_checkpointing,
+    transforms_active,
+    tree_map,
+)
 
 _READ_DEVICE = Tensor.device.__get__  # type: ignore[attr-defined]
 _WATCHED = frozenset((*SUBSTITUTES, *BACKWARD_PASSES, FUNCTION_CALL))

@@ -28,7 +28,7 @@ class Ledger:
         self._fallbacks = 0
         self._notes: Counter[tuple[str, str]] = Counter()
         self._warned: dict[object, None] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # Reentrant, so that an interrupt cannot lock its own thread out.
 
     def count(self, site: Site, kernel: Kernel, reason: str, seconds: float, *, fallback: bool) -> None:
         with self._lock:

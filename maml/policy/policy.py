@@ -3,7 +3,7 @@
 import os
 import threading
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -12,6 +12,7 @@ from maml.errors import PolicyWarning, UserError
 from maml.kernels.routes import KERNEL_ROUTES
 from maml.ops.chooser import Chooser
 from maml.policy import plan, recomputation
+from maml.policy.borrowing import UNWINDERS, borrowing
 from maml.policy.intercept import Interceptor
 from maml.policy.pins import Pin
 from maml.policy.report import Report
@@ -81,7 +82,7 @@ class Policy:
         return _unpickle, (self.route, self._router.pins, self._router.deterministic, plan_of(self))
 
     def __enter__(self) -> Self:
-        recomputation.enter(lambda reentrant: lambda: self)
+        recomputation.enter(lambda reentrant: self._run)
         entries = _active.entries
         outer = entries[-1].interceptor if entries else None
         if outer is not None:
@@ -102,6 +103,10 @@ class Policy:
         if entries:
             entries[-1].take_over()
 
+    def _run(self, fn: Callable[[], Any]) -> Any:
+        with borrowing(), self:
+            return fn()
+
     def __repr__(self) -> str:
         return f"Policy({self.route!r})"
 
@@ -109,6 +114,19 @@ class Policy:
 def chooser_of(policy: Policy) -> Chooser:
     """For the library's own functions, which add notes to the report."""
     return policy._router
+
+
+def _unwinder() -> Callable[[], None]:
+    """A function that makes this thread's present policy the active one again."""
+    entries, leave_scopes = _active.entries.copy(), recomputation.scope_unwinder()
+
+    def unwind() -> None:
+        leave_scopes()
+        _active.entries[:] = entries
+        if entries:
+            entries[-1].take_over()
+
+    return unwind
 
 
 def scratch_copy(policy: Policy) -> Policy:
@@ -158,4 +176,5 @@ class _Active(threading.local):
 
 
 _active = _Active()
+UNWINDERS.append(_unwinder)
 _AUTOMATIC = Policy()

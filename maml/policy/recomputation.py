@@ -6,8 +6,8 @@ that starts within the scope gets its own recomputing function wrapped. Nothing 
 """
 
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -15,10 +15,11 @@ import torch
 from torch import nn
 
 from maml import torch_private
-from maml.errors import UserError
+from maml.errors import PolicyWarning, UserError
 from maml.policy.held_weights import HeldWeights, modules_behind, revisit
 
-Replay = Callable[[], AbstractContextManager[Any]]
+# Calls a function in the circumstances of the first pass.
+Replay = Callable[[Callable[[], Any]], Any]
 # Called as a checkpoint starts, with the block if the checkpoint is reentrant and otherwise with None.
 Capture = Callable[[Any], Replay]
 
@@ -38,6 +39,17 @@ def leave() -> None:
     _scopes.starting = None
 
 
+def scope_unwinder() -> Callable[[], None]:
+    """A function that leaves every scope that was opened since."""
+    depth = len(_scopes.open)
+    return lambda: _scopes.open.__delitem__(slice(depth, None))
+
+
+def function_calls() -> int:
+    """A count that rises whenever a Function's forward pass calls PyTorch within a scope."""
+    return _scopes.function_calls
+
+
 def notice_start() -> None:
     """Call this when a tensor's device is read. A block may swap weights before its first operator."""
     call = torch_private.starting_checkpoint()
@@ -49,7 +61,14 @@ def notice_start() -> None:
 
 def bind_checkpoints() -> None:
     """Tie the running checkpoints to the open scopes. Call this before a block's first operator runs."""
-    for frame in torch_private.checkpoint_frames():
+    if torch_private.in_function_forward():
+        _scopes.function_calls += 1
+        if torch_private.forward_mode_active():
+            torch_private.require_function_calls()
+    frames = torch_private.checkpoint_frames()
+    if frames is None:
+        _cannot_follow()
+    for frame in frames or ():
         if not isinstance(frame.recompute_fn, _Bound):
             block, keywords = torch_private.checkpoint_call(frame)
             frame.recompute_fn = _Bound(frame.recompute_fn)
@@ -60,12 +79,23 @@ def bind_checkpoints() -> None:
                 held, _scopes.starting = starting[2], None
             else:
                 held = _held_weights(block, keywords)
-            frame.recompute_fn.capture(None, partial(revisit, held))
+            frame.recompute_fn.capture(None, partial(revisit, held, threading.get_ident()))
     for context in torch_private.reentrant_checkpoints():
         if not isinstance(context.run_function, _Bound):
             block = context.run_function
             context.run_function = _Bound(block)
             context.run_function.capture(block, partial(_refuse_if_swapped, block, _held_weights(block)))
+
+
+def _cannot_follow() -> None:
+    if any(modules for _, modules in _scopes.open):
+        torch_private.refusing("give fast weights to an activation checkpoint", "Turn checkpointing off. ")()
+    warnings.warn(
+        f"With PyTorch {torch.__version__}, an activation checkpoint recomputes its block outside the "
+        "policy, and with the weights that the block has by then.",
+        PolicyWarning,
+        stacklevel=1,
+    )
 
 
 def _held_weights(*block_and_arguments: Any) -> list[HeldWeights]:
@@ -76,10 +106,10 @@ def _held_weights(*block_and_arguments: Any) -> list[HeldWeights]:
     return [HeldWeights(module) for module in modules if module not in looked_after]
 
 
-def _refuse_if_swapped(block: Any, held: list[HeldWeights]) -> AbstractContextManager[Any]:
+def _refuse_if_swapped(block: Any, held: list[HeldWeights], fn: Callable[[], Any]) -> Any:
     if any(weights.swapped() for weights in held):
         raise reentrant_error(block, {})
-    return nullcontext()
+    return fn()
 
 
 def reentrant_error(block: Any, modules: Mapping[str, nn.Module]) -> UserError:
@@ -104,10 +134,10 @@ class _Bound:
         self._replays = [weights, *(capture(reentrant) for capture, _ in _scopes.open)]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with ExitStack() as stack:
-            for replay in self._replays:
-                stack.enter_context(replay())
-            return self.function(*args, **kwargs)
+        call: Callable[[], Any] = partial(self.function, *args, **kwargs)
+        for replay in reversed(self._replays):
+            call = partial(replay, call)
+        return call()
 
 
 class _Scopes(threading.local):
@@ -115,6 +145,7 @@ class _Scopes(threading.local):
         self.open: list[tuple[Capture, Iterable[nn.Module]]] = []
         # The keywords, block and weights of a checkpoint whose block is about to run.
         self.starting: tuple[dict[str, Any], Any, list[HeldWeights]] | None = None
+        self.function_calls = 0
 
 
 _scopes = _Scopes()

@@ -34,7 +34,7 @@ class Router:
         self._sites: dict[Key, Site] = {}
         self._ledger = Ledger()
         self._tuning_seconds = 0.0
-        self._sites_lock, self._tuning_lock = threading.Lock(), threading.Lock()
+        self._sites_lock, self._tuning_lock = threading.RLock(), threading.Lock()
 
     def convolve(
         self, shape: ConvShape, direction: Direction, a: Tensor, b: Tensor, bias: Tensor | None

@@ -87,6 +87,9 @@ class GanJob:
         classes = f", {len(self.pair.classes)} classes" if self.pair.classes else ""
         return f"{self.algorithm.name} on {self.data.label}: {sizes} parameters{classes}"
 
+    def prepare(self) -> str:
+        return ""  # A GAN batches no tasks.
+
     def step(self, step: int) -> dict[str, Tensor]:
         random, count = stream(self.seed, "train", step), self.algorithm.critic_steps
         history = [self._update_critic(step, (step - 1) * count + turn, random) for turn in range(count)]

@@ -45,8 +45,8 @@ class Evaluation:
 class Job(Protocol):
     """Something to train. It owns its models, optimisers and data, and writes no file.
 
-    Of several processes, all call ``step``, ``validate`` and ``test`` together and get the same results.
-    The other methods involve no other process, and every process holds the same state.
+    Of several processes, all call ``prepare``, ``step``, ``validate`` and ``test`` together and get the same
+    results. The other methods involve no other process, and every process holds the same state.
     """
 
     @property
@@ -67,6 +67,9 @@ class Job(Protocol):
     @property
     def divergence_advice(self) -> str:
         """What to change when steps keep raising ``NonFinite``."""
+
+    def prepare(self) -> str:
+        """Check the job's fast paths before its first step, and say how that went. It moves no weight."""
 
     def step(self, step: int) -> dict[str, Tensor]:
         """Make update number ``step``, counted from 1.

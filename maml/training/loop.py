@@ -96,6 +96,10 @@ def run_job(
         run = _Run(job, schedule, record, processes, signals, tracer, seed, device, curvature_every, at)
         if record and saved:  # So that a longer trainer.steps outlives the next kill.
             record.checkpoint(asdict(at), is_new=False)
+        if at.step < schedule.steps:
+            with seeded(device, seed, "comparison"):
+                if line := job.prepare():
+                    print(line, flush=True)
         with closing(Progress(schedule.steps, job.unit, at.step)) as progress, closing(tracer):
             run.train(progress)
         with signals.released_at_once():

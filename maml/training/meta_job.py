@@ -3,6 +3,7 @@
 import math
 from dataclasses import asdict, dataclass, replace
 from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -11,12 +12,16 @@ from torch import Tensor, nn
 
 from maml.data.classes import ClassSampler
 from maml.data.episodes import Episodes, TaskSampler, TaskSet
+from maml.diagnosis.batching import compare_batching
 from maml.functional.phases import phase
-from maml.meta.meta_learner import MetaLearner
+from maml.functional.trees import map_tensors
+from maml.meta.budget import Limits
+from maml.meta.engine import Estimator, Request
+from maml.meta.meta_learner import MetaLearner, plan_backward
 from maml.meta.norm_modes import batch_norms
 from maml.meta.recipes import Recipe
 from maml.meta.result import MetaResult
-from maml.policy.policy import Policy
+from maml.policy.policy import Policy, chooser_of
 from maml.training.job import Evaluation
 from maml.training.landscape import Landscape
 from maml.training.meta_landscape import task_landscape
@@ -31,6 +36,7 @@ from maml.training.updates import Updater
 _TASKS_PER_DRAW = 32
 _CURVES_PICTURED = 4
 _TASKS_FOR_CURVATURE = 4
+_TASKS_COMPARED = 2
 
 
 @dataclass(kw_only=True)
@@ -82,6 +88,35 @@ class MetaJob:
             f"{self.algorithm.name} on {self.tasks.label}: {type(self.model).__name__} with {size:,} "
             f"parameters, {self.tasks_per_step} task{'s' * (self.tasks_per_step > 1)} a step"
         )
+
+    def prepare(self) -> str:
+        """Compare the batched meta-gradient with the plain loop's, and on a mismatch keep to the loop."""
+        if self.tasks_per_batch == 1 or self.policy.route == "stock":
+            return ""
+        support_loss, query_loss = self.losses("train")
+        step = self.algorithm.first_order_until + 1  # The first that is of second order, if any is.
+        drawn = self.tasks.train.sample(_TASKS_COMPARED, stream(self.seed, "comparison")).to(self.device)
+        tasks = [map_tensors(itemgetter(i), (drawn.support, drawn.query)) for i in range(_TASKS_COMPARED)]
+
+        def plan(support: Any, query: Any) -> tuple[Request, Estimator]:
+            return plan_backward(self.learner, support_loss, support, query, step, query_loss)
+
+        count = len(range(self.tasks_per_step)[self.processes.share(self.tasks_per_step).rows])
+        limits = Limits(self.memory_budget, self.tasks_per_batch)
+        with computing_in(self.precision, self.device), self.policy:
+            verdict = compare_batching(self.learner, plan, tasks, count, limits)
+        verdicts = self.processes.gather((verdict.status, verdict.message))
+        if faults := [message for status, message in verdicts if status == "wrong"]:
+            self.tasks_per_batch = 1
+            remark = (
+                f"the batched meta-gradient differs from the plain loop's: {faults[0]}. "
+                "This run takes its tasks one at a time, which is right but slower"
+            )
+            chooser_of(self.policy).note("first-step check", remark, warn=True)
+            return ""
+        if not verdict.ok:
+            return f"First-step check: not made, as {verdict.message}"
+        return "First-step check passed: batched tasks give the plain loop's meta-gradient."
 
     def step(self, step: int) -> dict[str, Tensor]:
         share = self.processes.share(self.tasks_per_step)

@@ -4,6 +4,7 @@ import csv
 import io
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -216,3 +217,16 @@ def test_a_regression_run_adapts_but_gives_no_labels(tmp_path):
     assert F.mse_loss(adapted(x), x.sin()) < F.mse_loss(loaded.learner(x), x.sin())
     with pytest.raises(maml.UserError, match="regression"):
         loaded.predict((x, x.sin()), x)
+
+
+def test_threads_that_share_a_run_get_the_answers_of_one(run):
+    loaded, state = maml.load_run(run), torch.get_rng_state()
+    images = torch.rand(8, 6, 1, 28, 28, generator=torch.Generator().manual_seed(0))
+
+    def predict(images):
+        return loaded.predict((images[:3], [0, 1, 2]), images[3:], rounds=1).probabilities
+
+    expected = list(map(predict, images))
+    with ThreadPoolExecutor(2) as pool:
+        torch.testing.assert_close(list(pool.map(predict, images)), expected)
+    assert torch.equal(state, torch.get_rng_state())

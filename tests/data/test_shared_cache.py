@@ -1,5 +1,6 @@
 """Real processes that fill one cache at once, while one is killed or the disk refuses them."""
 
+import ctypes
 import hashlib
 import logging
 import multiprocessing
@@ -155,12 +156,13 @@ def test_a_full_disk_is_named_and_leaves_nothing_half_written(fork, cache, serve
 @pytest.mark.parametrize("read", [arrays, mapped])
 def test_a_read_only_cache_is_read_and_an_unreadable_one_is_done_without(fork, tmp_path, monkeypatch, read):
     def unprivileged(rows):
-        if os.geteuid() == 0:  # Permissions do not bind root.
-            os.setuid(65534)
+        # Permissions bind root once it has no capabilities. As another user, it could import nothing more
+        # from a Python in root's home.
+        version_3, no_capabilities = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
+        assert ctypes.CDLL(None).capset(version_3, no_capabilities) == 0
         return read(rows)
 
     monkeypatch.chdir(tmp_path)
-    tmp_path.chmod(0o755)
     monkeypatch.setattr(module, "cache_folder", lambda: Path("cache"))
     monkeypatch.setattr("tempfile.tempdir", "/tmp")
     read(lambda: ROWS)

@@ -31,6 +31,9 @@ class Counter:
         self.peak, self.diverges_at = peak, diverges_at
         self.draws, self.during = [], during or {}
 
+    def prepare(self):
+        return ""
+
     def step(self, step):
         self.during.get(step, lambda: None)()
         self.weight = self.weight + (math.nan if step == self.diverges_at else 1)

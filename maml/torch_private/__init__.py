@@ -1,0 +1,77 @@
+"""Every private PyTorch call that the package makes. Read `proving.py` first.
+
+A call that a result depends on proves itself by its behaviour before its first use. Each says what happens
+on a PyTorch where it fails: the library is slower or refuses, and is never wrong.
+"""
+
+# ruff: noqa: F401
+from maml.torch_private.checkpoints import (
+    checkpoint_call,
+    checkpoint_frames,
+    checkpoints_visible,
+    in_function_forward,
+    maybe_checkpointing,
+    reentrant_checkpoints,
+    replaying_operators,
+    starting_checkpoint,
+)
+from maml.torch_private.convolution import conv_backend, conv_keeps_channels_last
+from maml.torch_private.graph import (
+    function_behind,
+    gradient_requested,
+    is_once_differentiable,
+    is_view,
+    next_node_number,
+    node_number,
+    run_backward,
+    saves_tensors,
+    untracked_view,
+    used_batch_statistics,
+    version,
+    wrap_backward,
+)
+from maml.torch_private.modes import (
+    foreign_dispatch_modes,
+    innermost_function_mode,
+    stack_unwinder,
+    unintercepted,
+)
+from maml.torch_private.modules import (
+    fork_hooks,
+    functionally_called,
+    higher_weights,
+    is_sharded,
+    replacing_attributes,
+    tensor_tables,
+    uncompiled_attributes,
+)
+from maml.torch_private.proving import failed_proofs, forget_proofs, refusing
+from maml.torch_private.transforms import (
+    FUNCTION_CALL,
+    any_of,
+    forward_mode_active,
+    forward_mode_on,
+    functionalizing,
+    in_graph,
+    old_vmap_level,
+    outside_transform,
+    require_function_calls,
+    transform_kinds,
+    transformed,
+    transforms_active,
+    unwrap_batched,
+    unwrap_old_batched,
+    unwrapped,
+    vmap_level,
+    wrap_batched,
+    wrap_old_batched,
+)
+
+try:
+    from torch.utils import pytree as _trees  # type: ignore[attr-defined]
+except ImportError:  # The public name is planned, but has not shipped.
+    from torch.utils import _pytree as _trees
+
+tree_flatten = _trees.tree_flatten
+tree_unflatten = _trees.tree_unflatten
+tree_map = _trees.tree_map

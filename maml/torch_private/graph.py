@@ -1,0 +1,166 @@
+"""Autograd's nodes, and what it records about tensors."""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from maml.torch_private.proving import answering, closed_over, leaf, private, refusing
+
+_C: Any = torch._C
+
+
+class _Double(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> Tensor:
+        return 2 * g
+
+
+def _knows_requests() -> bool:
+    a, b, answers = leaf(), leaf().clone(), list[bool]()
+    product: Any = a * b
+    nodes = [node for node, _ in product.grad_fn.next_functions]
+    product.register_hook(lambda _: answers.extend(map(gradient_requested, nodes)))
+    for wanted in (a, b):
+        torch.autograd.grad(product.sum(), wanted, retain_graph=True)
+    return answers == [True, False, False, True]
+
+
+@private(_knows_requests, answering(True))
+def gradient_requested(node: Any) -> bool:
+    """Whether the running backward pass wants a gradient for `node`."""
+    try:
+        return bool(_C._will_engine_execute_node(node))
+    except (RuntimeError, TypeError):
+        # Raised for a leaf that `autograd.grad` was asked for, and outside the engine.
+        return True
+
+
+def _counts_writes() -> bool:
+    tensor = leaf().detach()
+    before = version(tensor)
+    tensor[0].add_(1)
+    return before != version(tensor) == version(tensor)
+
+
+@private(_counts_writes, refusing("notice in-place writes"))
+def version(tensor: Tensor) -> int:
+    """A count of the in-place writes to `tensor`."""
+    return int(tensor._version)
+
+
+def _knows_views() -> bool:
+    tensor = leaf().clone()
+    view = untracked_view(tensor, (6,))
+    shares = view.data_ptr() == tensor.data_ptr() and view.requires_grad
+    return shares and is_view(tensor[0]) and not is_view(view)
+
+
+@private(_knows_views, answering(True))
+def is_view(tensor: Tensor) -> bool:
+    """Whether autograd tracks `tensor` as a view of another."""
+    return tensor._base is not None
+
+
+@private(_knows_views, Tensor.view)
+def untracked_view(tensor: Tensor, size: tuple[int, ...]) -> Tensor:
+    """`tensor.view(size)` for a tensor that nothing else holds.
+
+    An in-place operator on an ordinary view makes autograd copy the whole base in the backward pass.
+    """
+    return torch.ops.aten._unsafe_view.default(tensor, size)
+
+
+def _knows_functions() -> bool:
+    return function_behind(_Double.apply(leaf()).grad_fn) is _Double
+
+
+@private(_knows_functions, refusing("look for autograd Functions that have no second derivative"))
+def function_behind(node: Any) -> Any:
+    """The `autograd.Function` class that made `node`, or None for PyTorch's own nodes."""
+    function = getattr(type(node), "_forward_cls", None)
+    # `torch.func` wraps a Function in one of its own making, once per transform.
+    while function is not None and function.setup_context.__module__.startswith("torch._functorch."):
+        inner = closed_over(function.setup_context, "autograd_function")
+        if inner is None:
+            break
+        function = inner
+    return function
+
+
+def is_once_differentiable(function: Any) -> bool:
+    """Whether the class's `backward` has that decorator. Way out: no, and its cut graph gets a warning."""
+    backward = function.backward
+    while backward is not None:
+        if getattr(backward, "__code__", None) is _ONCE_DIFFERENTIABLE:
+            return True
+        backward = getattr(backward, "__wrapped__", None)
+    return False
+
+
+_ONCE_DIFFERENTIABLE = torch.autograd.function.once_differentiable(lambda ctx: None).__code__
+
+
+def used_batch_statistics(node: Any) -> bool:
+    """Whether a node of stock batch norm's second derivative is of training mode. Way out: yes."""
+    return bool(getattr(node, "_saved_train", True))
+
+
+def _numbers_nodes() -> bool:
+    before = leaf().clone().grad_fn
+    mark = next_node_number()
+    return node_number(before) < mark <= node_number(_Double.apply(leaf()).grad_fn) < next_node_number()
+
+
+@private(_numbers_nodes, answering(0))
+def next_node_number() -> int:
+    """The number of the next node that this thread makes."""
+    return int(_C._autograd._get_sequence_nr())
+
+
+@private(_numbers_nodes, answering(0))
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def _wraps_backward() -> bool:
+    x = leaf()
+    y = _Double.apply(x)
+    wrap_backward(y.grad_fn, lambda backward: 3 * backward())
+    return _numbers_nodes() and bool(torch.autograd.grad(y.sum(), x)[0][0, 0] == 6)
+
+
+@private(_wraps_backward, refusing("give fast weights to the backward pass of a custom autograd Function"))
+def wrap_backward(node: Any, around: Callable[[Callable[[], Any]], Any]) -> None:
+    """Have this one node of a Function run its backward pass through `around`."""
+    # The node holds the wrapper, and a cycle through it would never be freed.
+    itself = weakref.ref(node)
+
+    def wrapped(name: str, earlier: Any, *gradients: Any) -> Any:
+        backward = earlier or partial(getattr(type(itself()), name), itself())
+        return around(partial(backward, *gradients))
+
+    for name in ("apply", "apply_boxed"):
+        setattr(node, name, partial(wrapped, name, vars(node).get(name)))
+
+
+def saves_tensors(node: Any) -> bool:
+    """Whether a Python Function saved any. Reading `saved_tensors` would rerun a checkpoint. Way out: yes."""
+    return bool(getattr(node, "_raw_saved_tensors", True))
+
+
+def run_backward(node: Any, gradients: tuple[Tensor | None, ...]) -> list[Tensor]:
+    """Call the backward of a Python or C++ Function's node, outside the engine. Way out: the error."""
+    results = getattr(node, "apply", node)(*gradients)
+    return [
+        result
+        for result in (results if isinstance(results, (tuple, list)) else [results])
+        if isinstance(result, Tensor)
+    ]

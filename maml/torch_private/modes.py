@@ -1,0 +1,83 @@
+"""This thread's stacks of modes, hooks and transforms."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from maml.torch_private.proving import answering, leaf, private
+
+_C: Any = torch._C
+
+
+class _Counting(TorchFunctionMode):
+    calls = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.calls += 1
+        return func(*args, **(kwargs or {}))
+
+
+def _knows_function_modes() -> bool:
+    with _Counting(), _Counting() as inner, unintercepted():
+        leaf()
+        top = innermost_function_mode()
+    return top is inner and not inner.calls and innermost_function_mode() is None
+
+
+@private(_knows_function_modes, answering(None))
+def innermost_function_mode() -> Any:
+    """The `TorchFunctionMode` that sees calls first. Given None, a policy enters one more."""
+    depth = _C._len_torch_function_stack()
+    return _C._get_function_stack_at(depth - 1) if depth else None
+
+
+@private(_knows_function_modes, nullcontext)
+def unintercepted() -> AbstractContextManager[Any]:
+    """A context whose calls no `TorchFunctionMode` sees, which only saves time."""
+    return _C.DisableTorchFunction()  # type: ignore[no-any-return]
+
+
+def dispatch_modes() -> list[type]:
+    """The class of each active dispatch mode. Way out: none."""
+    try:
+        return [type(_C._get_dispatch_stack_at(i)) for i in range(_C._len_torch_dispatch_stack())]
+    except AttributeError:
+        return []
+
+
+def foreign_dispatch_modes() -> tuple[type, ...]:
+    return tuple(mode for mode in dispatch_modes() if not mode.__module__.startswith("torch."))
+
+
+def _unwinds() -> bool:
+    unwind = stack_unwinder()
+    mode = _Counting().__enter__()
+    torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone).__enter__()
+    _C._functorch._vmap_increment_nesting(2, "error")
+    unwind()
+    hooks = _C._autograd._top_saved_tensors_default_hooks(True)
+    return leaf().requires_grad and not (mode.calls or hooks or _C._are_functorch_transforms_active())
+
+
+@private(_unwinds, answering(lambda: None))
+def stack_unwinder() -> Callable[[], None]:
+    """A function that puts the stacks back as they are. An interrupt can make a `with` skip its exit."""
+    functorch, autograd = _C._functorch, _C._autograd
+    modes = [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())]
+    transforms = functorch.get_dynamic_layer_stack_depth()
+    hooks, function_state = autograd._top_saved_tensors_default_hooks(True), _C._get_torch_function_state()
+
+    def unwind() -> None:
+        _C._set_torch_function_state(function_state)
+        while _C._len_torch_function_stack():
+            _C._pop_torch_function_stack()
+        for mode in modes:
+            _C._push_on_torch_function_stack(mode)
+        functorch.pop_dynamic_layer_stack_and_undo_to_depth(transforms)
+        while autograd._top_saved_tensors_default_hooks(True) not in (hooks, None):
+            autograd._pop_saved_tensors_default_hooks()
+
+    return unwind

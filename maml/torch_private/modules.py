@@ -1,0 +1,87 @@
+"""What a module keeps, and where."""
+
+import sys
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from maml.torch_private.proving import closed_over, leaf, private, refusing
+
+
+def _swaps_tensors() -> bool:
+    module, tensor = nn.Module(), leaf()
+    module.weight, module.mean = nn.Parameter(leaf()), nn.Buffer(leaf())
+    parameters, buffers = tensor_tables(module)
+    parameters["weight"] = buffers["mean"] = tensor
+    return module.weight is module.mean is next(module.parameters()) is next(module.buffers()) is tensor
+
+
+@private(_swaps_tensors, refusing("give a module other weights"))
+def tensor_tables(module: nn.Module) -> tuple[Any, Any]:
+    """The tables of the module's own parameters and buffers."""
+    return module._parameters, module._buffers
+
+
+def fork_hooks(module: nn.Module) -> None:
+    """Give the module copies of its tables of hooks, so that new hooks go when its attributes are put back.
+
+    Way out: a hook goes when its handle removes it, which only an interrupt can prevent.
+    """
+    attributes = vars(module)
+    attributes |= {k: v.copy() for k, v in attributes.items() if "_hooks" in k and type(v) is OrderedDict}
+
+
+def _finds_functional_calls() -> bool:
+    module = nn.Module()
+    module.forward = functionally_called
+    return torch.func.functional_call(module, {}, ()) == [module]
+
+
+@private(_finds_functional_calls, refusing("follow functional_call into a checkpoint"))
+def functionally_called() -> list[Any]:
+    """The module of each `functional_call` that is running."""
+    code, found = torch.nn.utils.stateless._functional_call.__code__, []
+    frame: Any = sys._getframe()
+    while frame is not None:
+        if frame.f_code is code:
+            found.append(frame.f_locals.get("module"))
+        frame = frame.f_back
+    return found
+
+
+def higher_weights(module: nn.Module) -> list[list[Any]]:
+    """The lists from which a module of `higher` refills its parameters at each call. Way out: none."""
+    patched: Any = module
+    box = closed_over(type(module).forward, "params_box") if hasattr(type(module), "_wrapped_name") else None
+    return [] if box is None else [box, patched.root._fast_params]
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Whether FSDP swaps the module's parameters, also for a recomputation. Way out: no."""
+    return "_is_fsdp_managed_module" in vars(module)
+
+
+def uncompiled_attributes(module: nn.Module) -> dict[str, Any]:
+    """Instance attributes with which a compiled module runs eagerly. Way out: none, and it raises later."""
+    attributes = vars(module)
+    if attributes.get("_compiled_call_impl") is not None:
+        return {"_compiled_call_impl": None}
+    if "dynamo_ctx" in attributes and "_orig_mod" in attributes["_modules"]:
+        return {"forward": attributes["_modules"]["_orig_mod"].__call__}
+    return {}
+
+
+def _replaces_calls() -> bool:
+    module = nn.Module()
+    module.register_forward_pre_hook(lambda *_: 1 / 0)
+    vars(module).update(replacing_attributes(lambda: module))
+    return module() is module
+
+
+@private(_replaces_calls, refusing("hand a meta-gradient to DistributedDataParallel", "Do without it. "))
+def replacing_attributes(function: Callable[..., Any]) -> dict[str, Any]:
+    """Instance attributes with which calling a module calls `function`, and none of its hooks."""
+    return {"_compiled_call_impl": function}

@@ -1,0 +1,194 @@
+"""`torch.func`'s transforms, forward mode, and autograd's own older `vmap`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
+
+from maml.torch_private.proving import answering, leaf, private, refusing
+
+_C: Any = torch._C
+_OLD_VMAP = getattr(_C, "_parse_dispatch_key", lambda name: None)("VmapMode")
+
+
+def _under_old_vmap(look: Callable[[Tensor], Tensor]) -> Tensor:
+    # What `is_grads_batched` calls. Asking autograd for it would import SymPy.
+    return torch._vmap_internals._vmap(look)(torch.stack([leaf().detach()] * 5))  # type: ignore[no-any-return]
+
+
+def _sees_transforms() -> bool:
+    def look(x: Tensor) -> Tensor:
+        return x * transforms_active()
+
+    return bool(torch.vmap(look)(leaf()).all() and _under_old_vmap(look).all()) and not transforms_active()
+
+
+@private(_sees_transforms, answering(True))
+def transforms_active() -> bool:
+    """Whether a transform or the older `vmap` is running. The code paths for yes are right anywhere."""
+    return bool(_C._are_functorch_transforms_active() or _C._dispatch_tls_is_dispatch_key_included(_OLD_VMAP))
+
+
+def _sees_forward_mode() -> bool:
+    if forward_mode_active():  # It is the whole process's, and cannot be entered twice.
+        return True
+    with forward_ad.dual_level():
+        return forward_mode_active()
+
+
+@private(_sees_forward_mode, answering(True))
+def forward_mode_active() -> bool:
+    """Whether tensors may carry forward-mode tangents."""
+    return forward_ad._current_level >= 0
+
+
+def transformed() -> bool:
+    """Either of those two. Then `requires_grad` does not tell what will be differentiated."""
+    return transforms_active() or forward_mode_active()
+
+
+def _reaches_through_vmap() -> bool:
+    def across_slices(column: Tensor) -> Tensor:
+        level: Any = vmap_level()
+        tensor, axis = unwrap_batched(column, level)
+        with outside_transform():
+            assert vmap_level() is None
+            assert axis is not None
+            assert unwrap_batched(whole, level)[1] is None
+            total = tensor.cumsum(axis)
+        return wrap_batched(total, axis, level)
+
+    whole = leaf()
+    return torch.equal(torch.vmap(across_slices, 1, 1)(whole), whole.cumsum(1)) and _shows_function_calls()
+
+
+# The error reaches `meta_backward`, which reports it and runs its tasks one at a time.
+_through_vmap = private(_reaches_through_vmap, refusing("batch tasks"))
+
+
+@_through_vmap
+def vmap_level() -> int | None:
+    """The level of the innermost transform, if that is a `vmap`."""
+    top = _C._functorch.peek_interpreter_stack()
+    return top.level() if top is not None and top.key() == _C._functorch.TransformType.Vmap else None
+
+
+# Whoever has a level has passed the proof of the next three.
+def unwrap_batched(tensor: Tensor, level: int) -> tuple[Tensor, int | None]:
+    """The whole tensor behind a `vmap` slice, and its mapped axis (None if it is not mapped)."""
+    return _C._functorch._unwrap_batched(tensor, level)  # type: ignore[no-any-return]
+
+
+def wrap_batched(tensor: Tensor, axis: int, level: int) -> Tensor:
+    return _C._functorch._add_batch_dim(tensor, axis, level)  # type: ignore[no-any-return]
+
+
+class outside_transform:
+    """Suspends the innermost transform. After an interrupt, a generator might resume it much later."""
+
+    def __enter__(self) -> None:
+        self._layer = _C._functorch.pop_dynamic_layer_stack()
+
+    def __exit__(self, *exception: object) -> None:
+        _C._functorch.push_dynamic_layer_stack(self._layer)
+
+
+def functionalizing() -> bool:
+    """Whether `torch.func.functionalize` is running. Way out: no, and then that raises by itself."""
+    try:
+        stack = _C._functorch.get_interpreter_stack() or ()
+        return any(layer.key() == _C._functorch.TransformType.Functionalize for layer in stack)
+    except AttributeError:
+        return False
+
+
+def forward_mode_on() -> Any:
+    """A context that turns tangents back on, inside a Function's `jvp`. Way out: the error."""
+    return forward_ad._set_fwd_grad_enabled(True)
+
+
+def _reaches_through_old_vmap() -> bool:
+    def across_slices(gradient: Tensor) -> Tensor:
+        level = old_vmap_level(gradient)
+        return wrap_old_batched(unwrap_old_batched(gradient, level).cumsum(0), 0, level)
+
+    return _under_old_vmap(across_slices)[:, 0, 0].tolist() == [1, 2, 3, 4, 5] and not old_vmap_level(leaf())
+
+
+@private(_reaches_through_old_vmap, answering(0))
+def old_vmap_level(tensor: Tensor) -> int:
+    """The innermost level at which `is_grads_batched` or `vectorize` has mapped `tensor`, or 0."""
+    level = 0
+    while _C._functorch.is_legacy_batchedtensor(tensor):
+        level += 1
+        tensor = torch._remove_batch_dim(tensor, level, 1, 0)
+    return level
+
+
+def unwrap_old_batched(tensor: Tensor, level: int) -> Tensor:
+    """The whole tensor behind a slice that is mapped at `level`, with the mapped axis first."""
+    return torch._remove_batch_dim(tensor, level, 1, 0)
+
+
+def wrap_old_batched(tensor: Tensor, axis: int, level: int) -> Tensor:
+    return torch._add_batch_dim(tensor, axis, level)
+
+
+# What `Function.apply` calls under `torch.func`, with the Function first, in sight of a function mode.
+FUNCTION_CALL: Any = getattr(
+    getattr(torch._functorch, "autograd_function", None), "custom_function_call", None
+)
+
+
+def _shows_function_calls() -> bool:
+    seen = []
+
+    class Copy(torch.autograd.Function):
+        generate_vmap_rule = True
+        forward = staticmethod(lambda x: x.clone())
+        setup_context = staticmethod(lambda ctx, inputs, output: None)
+
+    class Watching(TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            seen.append(func is FUNCTION_CALL and args[0] is Copy and transform_kinds() == ["Vmap"])
+            return func(*args, **(kwargs or {}))
+
+    with Watching():
+        torch.vmap(Copy.apply)(leaf())
+    return any(seen)
+
+
+@private(_shows_function_calls, refusing("look after a custom autograd Function in forward mode"))
+def require_function_calls() -> None:
+    """Raises unless a mode is shown `FUNCTION_CALL`."""
+
+
+def transform_kinds() -> list[str]:
+    """Grad, Jvp or Vmap for each running transform, the outermost first. Way out: the error."""
+    return [layer.key().name for layer in _C._functorch.get_interpreter_stack() or ()]
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The plain tensor behind every transform, with all mapped samples. Only to be read, not computed on."""
+    tensor = torch.func.debug_unwrap(tensor)
+    while level := old_vmap_level(tensor):
+        tensor = unwrap_old_batched(tensor, level)
+    return tensor
+
+
+def any_of(tensor: Tensor) -> bool:
+    """`tensor.any()`, over all mapped samples too. False for a tensor that has no values."""
+    plain = unwrapped(tensor != 0)
+    return not (plain.is_meta or isinstance(plain, torch._subclasses.FakeTensor)) and bool(plain.any())
+
+
+def in_graph(tensor: Tensor) -> bool:
+    """`requires_grad`, which `vmap` hides. Way out: the error."""
+    if transforms_active():
+        tensor = tensor.clone()  # Drops the wrapper of a `vjp` that has ended, as any operator does.
+    while _C._functorch.is_batchedtensor(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return (unwrapped(tensor) if old_vmap_level(tensor) else tensor).requires_grad
