@@ -47,6 +47,19 @@ def _index_fill(axis: Any, func: Any, input: Tensor, dim: int, index: Tensor, va
     return input.copy_(result) if is_in_place(func) else result
 
 
+def _indexing(axis: Any, func: Any, tensor: Tensor, key: Any, *value: Any) -> Any:
+    """PyTorch reads an index without axes as an integer, and `vmap` as a list, which reorders axes."""
+    if not isinstance(key, tuple):
+        return NotImplemented
+    places = [place for place, part in enumerate(key) if isinstance(part, (Tensor, list, tuple, range))]
+    if not places or places[-1] - places[0] < len(places):  # Lists side by side stay where they are.
+        return NotImplemented
+    scalars = [part for part in key if isinstance(part, Tensor) and part.ndim == 0]
+    if len(scalars) < len(places) and any(map(axis.is_mapped, scalars)):
+        raise NotBatchable("the model indexes with a task's own number and, apart from it, with a list")
+    return NotImplemented
+
+
 def _by_strides(axis: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
     """Strides describe one task's tensor as the model laid it out, and ours lies otherwise."""
     if any(map(axis.is_mapped, (*args, *kwargs.values()))):
@@ -75,5 +88,7 @@ RULES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys(every_spelling("index_fill"), _index_fill),
     **dict.fromkeys(every_spelling("as_strided", "as_strided_copy", "as_strided_scatter"), _by_strides),
     torch.linalg.lstsq: _lstsq,
-    torch.embedding: _embedding,
+    **dict.fromkeys(every_spelling("embedding"), _embedding),
+    Tensor.__getitem__: _indexing,
+    Tensor.__setitem__: _indexing,
 }

@@ -10,6 +10,7 @@ from tests.sweep.judging import Curve, Sample, judge_tasks
 
 INDEX = torch.tensor([2, 0])
 RIGHT = {
+    "a number beside a list": (lambda x: x[:, [1, 0], x.sum(0).argmax() % 2], [(2, 2, 2)]),
     "select_scatter": (lambda x, s: torch.select_scatter(x, s, 1, 2), [(2, 3), (2,)]),
     "select_scatter method": (lambda x, s: x.select_scatter(src=s, axis=-2, index=-1), [(2, 3), (3,)]),
     "select_scatter aten": (lambda x, s: torch.ops.aten.select_scatter.default(x, s, 0, 1), [(3,), ()]),
@@ -22,6 +23,7 @@ RIGHT = {
     "lu_solve": (lambda A, B: torch.linalg.lu_solve(*torch.linalg.lu_factor(A), B), [(2, 2), (2, 2, 2)]),
 }
 UNBATCHED = {
+    "a number apart from a list": (lambda x: x[:, [1, 0], :, x.sum(0).argmax() % 2], [(2, 2, 2, 2)]),
     "lstsq": (lambda A, B: torch.linalg.lstsq(A, B, driver="gels").solution, [(1, 3, 3), (3, 2)]),
     "as_strided": (lambda x: x.as_strided((2, 2), (3, 1)), [(3, 3)]),
     "embedding": (lambda table: torch.embedding(table, INDEX, 1), [(3, 2)]),

@@ -11,6 +11,7 @@ import argparse
 import json
 import operator
 import random
+import re
 import warnings
 from contextlib import suppress
 from dataclasses import replace
@@ -43,7 +44,9 @@ def _sample(name, call, tree, number):
 def _broadcast(sample):
     """The sample with a batch axis on one operand, if the operator takes that. Few of PyTorch's have one."""
     floats = [i for i, t in enumerate(sample.tensors) if t.requires_grad and t.layout == torch.strided]
-    if len(floats) < 2:
+    # Low-level kernels do not check shapes, and would read past an operand's end.
+    low_level = re.match(r"_[a-z]|native_|torch\.ops|grid_sampler|.*_backward", sample.name)
+    if len(floats) < 2 or low_level:
         return
     tensors, chosen = list(sample.tensors), floats[sample.number % len(floats)]
     tensors[chosen] = torch.stack((tensors[chosen], tensors[chosen] * 1.1)).detach().requires_grad_()
