@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from maml import torch_private_ops
+from maml import torch_private
 from maml.ops.chooser import Chooser
 from maml.ops.substitution import (
     WRITTEN_OUT,
@@ -30,7 +30,7 @@ _LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_b
 def _is_learnt(value: Any) -> bool:
     if not isinstance(value, Tensor) or value.layout not in _LAYOUTS or not torch.is_grad_enabled():
         return False
-    return value.requires_grad or bool(torch_private_ops.nodes_of(value))
+    return value.requires_grad or bool(torch_private.nodes_of(value))
 
 
 def _with_gradient(result: Tensor, gradient_from: Callable[[Tensor], Tensor]) -> Tensor:
@@ -41,7 +41,7 @@ def _with_gradient(result: Tensor, gradient_from: Callable[[Tensor], Tensor]) ->
             return None
         return gradient_from(incoming[0]), *gradients[1:]
 
-    for node in torch_private_ops.nodes_of(result):
+    for node in torch_private.nodes_of(result):
         node.register_hook(redo)
     return result
 
@@ -77,7 +77,7 @@ def _read_at(pattern: Tensor, source: Tensor) -> Tensor:
         owners = _put_into(pattern, numbers).to_dense().flatten()
         entries = source.to_dense().flatten()
         return entries.new_zeros(shape.numel() + 1).index_add(0, owners, entries)[1:].view(shape)
-    places = torch_private_ops.sparse_indices(pattern)
+    places = torch_private.sparse_indices(pattern)
     if source.layout == torch.strided:
         return source[tuple(places)]
     source = source.to_sparse_coo().coalesce()
