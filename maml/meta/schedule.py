@@ -42,9 +42,10 @@ def _run_group(
     footprint = footprint_of(problem, tasks[0])
     plan = choose_plan(footprint, loop, limits, device, len(tasks))
     _count_down(footprint)
-    obstacle = asked = _asked_for_plain_loop(limits)
+    obstacle = "the stock route batches nothing" if Policy.current().route == "stock" else None
+    plain_loop = limits.tasks_per_batch == 1
     not_repeatable = None if footprint is None else footprint.not_repeatable
-    look_ahead = footprint is not None and footprint.look_ahead and device.type == "cpu"
+    look_ahead = footprint is not None and footprint.look_ahead and device.type == "cpu" and not plain_loop
     problem = replace(problem, copy_data=footprint is None or footprint.writes_to_data)
     # Equal batches, so that the kernels meet as few shapes as possible.
     plan = replace(plan, tasks=ceil(len(tasks) / ceil(len(tasks) / plan.tasks)))
@@ -55,7 +56,7 @@ def _run_group(
         # Other threads may draw from those streams too, so they are rewound only for a model that does.
         foreign = ForeignRandomState() if footprint is not None and footprint.draws_outside_torch else None
         try:
-            if obstacle is None:
+            if obstacle is None and not plain_loop:
                 outcome = work(problem, ManyTasks(model, shared, batch, look_ahead=look_ahead), plan.kept)
             else:
                 outcome = work(problem, OneTask(model, shared, batch[0]), plan.kept)
@@ -73,15 +74,15 @@ def _run_group(
                     footprint.squeezed = plan.tasks * task_bytes(footprint, loop, plan.kept), _CALLS_SQUEEZED
             elif look_ahead:
                 look_ahead = False
-            elif obstacle is None:
+            elif obstacle is None and not plain_loop:
                 # If the fault is the user's, one task alone meets it again and raises it undisguised.
                 obstacle = _first_sentence(error)
             else:
                 raise
         else:
-            if footprint is not None and obstacle is None and not look_ahead:
+            if footprint is not None and obstacle is None and not (look_ahead or plain_loop):
                 footprint.look_ahead = False
-            _note_tasks(problem, footprint, len(batch), obstacle, warn=asked is None)
+            _note_tasks(problem, footprint, len(batch), obstacle)
             _note_memory(problem, footprint, limits, plan.kept)
             tasks = tasks[len(batch) :]
             yield batch, outcome
@@ -91,12 +92,6 @@ def _run_group(
         effects.undo()
         if foreign is not None:
             foreign.restore()
-
-
-def _asked_for_plain_loop(limits: Limits) -> str | None:
-    if Policy.current().route == "stock":
-        return "the stock route batches nothing"
-    return "tasks_per_batch is 1" if limits.tasks_per_batch == 1 else None
 
 
 def _shrink(problem: Problem, plan: Plan, not_repeatable: str | None, error: Exception) -> Plan:
@@ -125,12 +120,11 @@ def _note(problem: Problem, topic: str, remark: str, *, warn: bool = False) -> N
     chooser_of(Policy.current()).note(f"{topic} of {type(problem.model.model).__name__}", remark, warn=warn)
 
 
-def _note_tasks(
-    problem: Problem, footprint: Footprint | None, count: int, obstacle: str | None, *, warn: bool
-) -> None:
+def _note_tasks(problem: Problem, footprint: Footprint | None, count: int, obstacle: str | None) -> None:
     if obstacle is None:
         _note(problem, "tasks", f"{count} per kernel call")
     else:
+        warn = Policy.current().route != "stock"
         _note(problem, "tasks", f"one at a time, not batched: {obstacle}", warn=warn)
     if count > 1 and footprint is not None and footprint.draws_outside_torch:
         remark = (

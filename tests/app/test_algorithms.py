@@ -35,6 +35,7 @@ def test_a_single_inner_step_trains_every_part(algorithm):
     assert math.isfinite(job.validate().score)
 
 
+@pytest.mark.slow
 def test_each_fix_of_maml_pp_changes_the_result():
     def result(*overrides):
         job = build("glyphs", *MAML_PP, *overrides)

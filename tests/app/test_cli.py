@@ -90,6 +90,7 @@ def test_a_run_follows_an_earlier_runs_plan_unless_it_cannot(capsys):
 
 
 @pytest.mark.real_data
+@pytest.mark.slow
 def test_real_omniglot_trains(real_data_root):
     assert main(["train", "task=omniglot", f"data.root={real_data_root}", *QUICK, "hydra.run.dir=run"]) == 0
     result = result_of("run")

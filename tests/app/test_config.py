@@ -22,6 +22,7 @@ def checked(*overrides):
 
 
 @pytest.mark.parametrize("choice", CHOICES)
+@pytest.mark.slow
 def test_every_choice_is_valid_survives_storage_and_is_documented(choice):
     is_gan = "gan" in choice or choice in ("algorithm=r1", "algorithm=r2")
     task = ["task=gan_toy"] if is_gan and not choice.startswith("task=") else []

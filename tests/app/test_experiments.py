@@ -68,6 +68,7 @@ def test_a_preset_holds_its_papers_numbers(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_a_preset_takes_a_step(name, photos):
     """With narrow networks and small batches, on generated images."""
     if name.startswith("wgan"):

@@ -25,6 +25,7 @@ def append(monkeypatch, layer):
 
 
 @pytest.mark.parametrize("algorithm", RECIPES)
+@pytest.mark.slow
 def test_it_passes(tmp_path, capsys, algorithm):
     trained(tmp_path, f"algorithm={algorithm}", "trainer.steps=1", "algorithm.inner_steps=2")
     assert "First-step check passed" in capsys.readouterr().out

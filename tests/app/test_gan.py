@@ -82,6 +82,7 @@ def sample(*arguments):
 
 
 @pytest.mark.renders
+@pytest.mark.slow
 def test_the_toy_task_learns_and_leaves_a_whole_run():
     sizes = ["trainer.batch_size=128", "trainer.validation_samples=512", "trainer.test_samples=1024"]
     result = train(

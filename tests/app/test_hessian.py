@@ -76,6 +76,7 @@ def assert_matches(section, hessians, count):
     assert grid[-1] > 0.98 * max(map(highest, hessians))
 
 
+@pytest.mark.slow
 def test_each_tasks_curvature_before_and_after_adapting_in_float32(glyphs, capsys):
     report = analyse(glyphs, "tasks=2", "eigenvalues=3", "density_probes=2", "algorithm.test_inner_steps=1")
     for name, steps in (("before_adapting", 0), ("after_adapting", 1)):

@@ -52,6 +52,7 @@ def weights(folder):
         ("model=custom model._target_=my_nets.Net +model.classes=${data.ways}", "last.weight", (5, 784)),
     ],
 )
+@pytest.mark.slow
 def test_each_model_trains(train, tmp_path, choice, name, shape):
     assert train(*choice.split()) == 0
     assert weights(tmp_path / "run")[name].shape == shape

@@ -58,6 +58,7 @@ def edit(path, change):
 
 
 @pytest.mark.parametrize("algorithm", RECIPES)
+@pytest.mark.slow
 def test_a_lengthened_run_equals_one_that_was_long_from_the_start(algorithm):
     start = ["train", *SINUSOID, f"algorithm={algorithm}", "optimizer.schedule=constant"]
     assert main([*start, "trainer.steps=4", "hydra.run.dir=long"]) == 0

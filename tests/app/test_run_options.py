@@ -41,6 +41,7 @@ def phases(folder):
 @pytest.mark.parametrize(
     "task", ["glyphs", "sinusoid", pytest.param("omniglot", marks=pytest.mark.real_data)]
 )
+@pytest.mark.slow
 def test_bf16_is_used_and_learns(task, monkeypatch, request):
     results = []
 

@@ -32,6 +32,7 @@ def assert_same_run(folder, reference):
     assert not list(folder.glob("checkpoints/.*"))
 
 
+@pytest.mark.slow
 def test_the_loop_survives_a_kill_before_each_change_to_its_folder(tmp_path):
     schedule = (3, 1, 2, 1)
     counter.run(counter.Counter(peak=2), tmp_path / "unbroken", *schedule)
@@ -47,6 +48,7 @@ def test_the_loop_survives_a_kill_before_each_change_to_its_folder(tmp_path):
     assert change > 30
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_again_and_again_ends_bit_for_bit_the_same(tmp_path, unbroken):
     arguments, reference = unbroken
     folder, log, resumed = tmp_path / "run", tmp_path / "log", []
@@ -63,6 +65,7 @@ def test_a_run_that_is_killed_again_and_again_ends_bit_for_bit_the_same(tmp_path
     assert_same_run(folder, reference)
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_a_run_that_goes_on(tmp_path, unbroken):
     arguments, reference = unbroken
     folder, log = tmp_path / "run", tmp_path / "log"
@@ -84,6 +87,7 @@ def test_a_full_disk_leaves_a_run_that_goes_on(tmp_path, unbroken):
 
 
 @pytest.mark.parametrize(("arguments", "number"), [(META, signal.SIGINT), (GAN, signal.SIGTERM)])
+@pytest.mark.slow
 def test_a_live_run_keeps_others_out_and_saves_when_signalled(tmp_path, capsys, arguments, number):
     folder, log = tmp_path / "my run, é", tmp_path / "log"
     endless = [*arguments, "optimizer.schedule=constant", "trainer.validate_every=100000"]

@@ -70,6 +70,7 @@ def last(run):
     return torch.load(run / "checkpoints" / "last.pt", weights_only=True)
 
 
+@pytest.mark.slow
 def test_a_run_outlives_a_signal_a_killed_process_and_changes_in_their_number(tmp_path):
     work, unbroken = tmp_path / "work", tmp_path / "unbroken"
     work.mkdir()

@@ -58,6 +58,7 @@ def assert_right(model, sets, **options):
 
 
 @pytest.mark.parametrize(("tasks", "steps"), [(20, 2), (2, 20)])
+@pytest.mark.slow
 def test_ten_times_the_work_stays_near_the_budget(model, tasks, steps):
     sets = regression_tasks(SHAPE, tasks)
     base, _ = run(model, regression_tasks(SHAPE, 2), steps=2)
@@ -156,6 +157,7 @@ def test_the_full_batch_gets_another_try(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore::maml.PolicyWarning")
 @pytest.mark.parametrize("limits", [{"tasks_per_batch": 2}, {"memory_budget": 2700}])
+@pytest.mark.slow
 def test_running_out_anywhere_loses_no_task_and_counts_none_twice(limits):
     start = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 2))
     sets = regression_tasks((3,), 4 if "tasks_per_batch" in limits else 2)
@@ -270,6 +272,7 @@ def test_autocast_keeps_no_copy_of_each_steps_weights():
 
 @pytest.mark.filterwarnings("ignore:memory of")
 @pytest.mark.parametrize("memory_budget", [None, 1])
+@pytest.mark.slow
 def test_nothing_grows_over_many_steps(model, memory_budget):
     policy, sets = maml.Policy(deterministic=True), regression_tasks((2, 4, 4), 1)
 
