@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from maml.ops.channelwise import has_fused_kernels
+
 
 class Call(NamedTuple):
     name: str
@@ -18,6 +20,12 @@ class Recorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.calls = []
+
+    def __enter__(self):
+        super().__enter__()
+        has_fused_kernels(torch.device("cpu"))  # Under a new kind of mode it tries a norm, once.
+        self.calls.clear()
+        return self
 
     @classmethod
     def _should_skip_dynamo(cls):
