@@ -1,7 +1,9 @@
 """Check each contender's gradient, then time them all in turn."""
 
+import math
 import statistics
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from time import perf_counter
 
@@ -10,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.workload import PLAIN, Setting, Workload
+from maml.kernels.refusals import is_healthy
 
 EXACT = 1e-8
 # In float32 one flipped ReLU or pooling tie parts two right answers by a few percent.
@@ -20,17 +23,28 @@ _SECONDS_PER_ROUND = 2.0
 _BRIEF_ROUNDS = 2
 
 
+class BrokenDevice(Exception):
+    """A contender has left the CUDA context unusable, so only another process can go on."""
+
+    def __init__(self, contender: str, failure: str) -> None:
+        super().__init__(f"{contender} raised {failure}")
+        self.contender = contender
+
+
 @dataclass
 class Measurement:
     # Relative to plain PyTorch: on a small problem in float64, and on the timed one in float32.
-    exact_error: float
-    rough_error: float = 0.0
+    exact_error: float = math.nan
+    # None if plain PyTorch cannot run the timed problem.
+    rough_error: float | None = None
     seconds: list[float] = field(default_factory=list)
     peak_bytes: int | None = None
+    # What the contender raised. That is a result too.
+    failure: str | None = None
 
     @property
     def correct(self) -> bool:
-        return self.exact_error < EXACT and self.rough_error < ROUGH
+        return self.failure is None and self.exact_error < EXACT and (self.rough_error or 0.0) < ROUGH
 
     @property
     def median(self) -> float:
@@ -46,13 +60,18 @@ class Measurement:
 def check(workload: Workload, names: Iterable[str], device: torch.device) -> dict[str, Measurement]:
     """The float64 error of each contender that is installed."""
     setting = Setting(device, torch.float64, small=True)
-    reference = workload.peers[PLAIN](setting)()
+    # By stock PyTorch's own kernels, which take every shape that the vendor library may refuse.
+    with torch.backends.cudnn.flags(enabled=False):
+        reference = workload.peers[PLAIN](setting)()
     results = {}
     for name in names:
+        results[name] = Measurement()
         try:
-            results[name] = Measurement(_error(workload.contenders[name](setting)(), reference))
+            with _recording_failure(name, results[name], device):
+                results[name].exact_error = _error(workload.contenders[name](setting)(), reference)
         except ImportError as error:
             print(f"{workload.name}: skipping {name} ({error})")
+            del results[name]
     return results
 
 
@@ -60,18 +79,33 @@ def measure(
     workload: Workload, names: Iterable[str], device: torch.device, rounds: int
 ) -> tuple[dict[str, Measurement], float]:
     """The contenders' results, and the seconds of the convolution floor in the same rounds."""
-    results = check(workload, names, device)
-    steps = {name: workload.contenders[name](Setting(device)) for name in results}
-    reference = steps[PLAIN]()
-    for name, step in steps.items():
-        warm(step, device)
-        results[name].rough_error = _error(step(), reference)
+    results, steps, reference = check(workload, names, device), {}, None
+    for name in sorted(results, key=lambda name: name != PLAIN):
+        if results[name].failure is None:
+            with _recording_failure(name, results[name], device):
+                step = workload.contenders[name](Setting(device))
+                reference = step() if name == PLAIN else reference
+                warm(step, device)
+                results[name].rough_error = None if reference is None else _error(step(), reference)
+                steps[name] = step
     convolution, flops = _large_convolution(device)
     wrong = [name for name, result in results.items() if not result.correct]
     seconds = interleaved({**steps, "floor": convolution}, device, rounds, briefly=wrong)
-    for name, result in results.items():
-        result.seconds = seconds[name]
+    for name in steps:
+        results[name].seconds = seconds[name]
     return results, statistics.median(seconds["floor"]) * workload.flops() / flops
+
+
+@contextmanager
+def _recording_failure(name: str, result: Measurement, device: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except ImportError:
+        raise
+    except Exception as error:
+        result.failure = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+        if not is_healthy(device):
+            raise BrokenDevice(name, result.failure) from error
 
 
 def warm(step: Callable[[], object], device: torch.device) -> None:

@@ -7,42 +7,48 @@ from maml.tables import markdown_table
 Results = dict[str, Measurement]
 
 
-def fastest_peer(results: Results) -> str:
+def fastest_peer(results: Results) -> str | None:
     peers = [name for name, result in results.items() if name not in (OURS, *FORCED) and result.correct]
-    return min(peers, key=lambda name: results[name].median)
+    return min(peers, key=lambda name: results[name].median, default=None)
 
 
 def contenders(results: Results) -> str:
     peer = fastest_peer(results)
     rows = [
-        [
+        [name, "raised", "-", "-", "-", "-"]
+        if result.failure
+        else [
             name,
             milliseconds(result),
-            f"{results[peer].median / result.median:.2f}x",
+            f"{results[peer].median / result.median:.2f}x" if peer else "-",
             megabytes(result),
             f"{result.exact_error:.0e}" + ("" if result.correct else " (wrong)"),
-            f"{result.rough_error:.0e}",
+            "-" if result.rough_error is None else f"{result.rough_error:.0e}",
         ]
         for name, result in results.items()
     ]
-    columns = ["contender", "ms", f"speed against {peer}", "peak MB", "float64 error", "float32 error"]
-    return markdown_table(columns, rows)
+    speed = f"speed against {peer}" if peer else "speed"
+    table = markdown_table(["contender", "ms", speed, "peak MB", "float64 error", "float32 error"], rows)
+    return "\n\n".join([table, *(f"{name} raised {r.failure}" for name, r in results.items() if r.failure)])
 
 
 def summary(workloads: dict[str, tuple[Results, float]]) -> str:
     rows = []
     for name, (results, floor) in workloads.items():
         ours, peer = results[OURS], fastest_peer(results)
-        forced = [results[route].median for route in FORCED if route in results]
+        if not ours.correct:
+            rows.append([name, "raised" if ours.failure else "wrong", *["-"] * 5])
+            continue
+        forced = [result.median for route, result in results.items() if route in FORCED and result.correct]
         rows.append(
             [
                 name,
                 milliseconds(ours),
-                f"{milliseconds(results[peer])} ({peer})",
-                f"{results[peer].median / ours.median:.2f}x",
+                f"{milliseconds(results[peer])} ({peer})" if peer else "none",
+                f"{results[peer].median / ours.median:.2f}x" if peer else "-",
                 f"{floor / ours.median:.0%}",
                 f"{ours.median / min(forced):.2f}" if forced else "-",
-                f"{megabytes(ours)} / {megabytes(results[peer])}",
+                f"{megabytes(ours)} / {megabytes(results[peer]) if peer else '-'}",
             ]
         )
     columns = ["workload", "maml, ms", "fastest correct peer, ms", "speed", "floor's share"]

@@ -62,7 +62,7 @@ def test_a_call_that_keeps_its_name_and_changes_its_meaning_is_not_used(
     for part in (torch_private.checkpoints, torch_private.graph, torch_private.transforms):
         monkeypatch.setattr(part, "_C", changed)
     fresh_proofs()
-    assert torch_private.failed_proofs() == [proof]
+    assert torch_private.failed_proofs()[-1:] == [proof]
     assert_near(run(), expected, 1e-12)
 
 

@@ -1,11 +1,17 @@
 """The ``device`` key, which every command has."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 
 from maml.errors import UserError
+from maml.meta.budget import JOBS_ON_A_GPU
 from maml.training.torchrun import local_place
+
+_seat = ContextVar("seat", default=0)
 
 
 def choose_device(name: str) -> torch.device:
@@ -30,7 +36,7 @@ def _own_gpu(asked: str | None, gpus: int) -> int:
     # The checks are the same on every process, so that all stop and none waits for the others.
     rank, processes = local_place()
     if processes == 1:
-        return int(asked or 0)
+        return int(asked or _seat.get() % gpus)
     if asked is not None:
         raise UserError(
             f"device=cuda:{asked} would put {processes} processes on one GPU. Use device=cuda, which gives "
@@ -42,3 +48,15 @@ def _own_gpu(asked: str | None, gpus: int) -> int:
             f"Use torchrun --nproc-per-node={gpus}, or device=cpu."
         )
     return rank
+
+
+@contextmanager
+def side_by_side(seat: int, seats: int, device: str) -> Iterator[None]:
+    """For one of ``seats`` jobs that run at once. They get the GPUs in turn, unless ``device`` names one."""
+    gpus = 1 if ":" in device else max(1, torch.cuda.device_count())
+    tokens = _seat.set(seat), JOBS_ON_A_GPU.set(max(1, len(range(seat % gpus, seats, gpus))))
+    try:
+        yield
+    finally:
+        _seat.reset(tokens[0])
+        JOBS_ON_A_GPU.reset(tokens[1])

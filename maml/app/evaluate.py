@@ -17,7 +17,7 @@ from maml.app.stored import StoredRun, open_run
 from maml.data.episodes import Episodes, TaskSampler
 from maml.errors import UserError
 from maml.training.job import Evaluation, Job
-from maml.training.precision import check_precision
+from maml.training.precision import check_precision, rounding_as
 from maml.training.progress import policy_warnings_as_lines
 from maml.training.randomness import deterministic_algorithms, seeded
 from maml.training.record import Result
@@ -71,7 +71,7 @@ def main(arguments: Sequence[str]) -> None:
         print(note)
     with policy_warnings_as_lines(), deterministic_algorithms(run.config.deterministic):
         job = _restore(run, device)
-        with seeded(device, run.config.seed, "test"):
+        with seeded(device, run.config.seed, "test"), rounding_as(run.config.precision, device):
             test = job.test()
     try:
         if options.output is not None:

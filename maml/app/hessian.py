@@ -24,6 +24,7 @@ from maml.training.job import Job
 from maml.training.landscape import Landscape
 from maml.training.meta_job import MetaJob
 from maml.training.meta_landscape import task_landscape
+from maml.training.precision import rounding_as
 from maml.training.progress import ProductProgress, policy_warnings_as_lines
 from maml.training.randomness import deterministic_algorithms
 from maml.training.run_folder import replace_text
@@ -125,7 +126,12 @@ def main(arguments: Sequence[str]) -> None:
     for note in filter(None, map(run.replaced.get, ("policy.plan", "data.root"))):
         print(note)
     seed = run.config.seed if options.seed is None else options.seed
-    with policy_warnings_as_lines(), deterministic_algorithms(run.config.deterministic):
+    # Curvature is measured in float32, whatever the run trained in.
+    with (
+        policy_warnings_as_lines(),
+        deterministic_algorithms(run.config.deterministic),
+        rounding_as("fp32", device),
+    ):
         job = run.restore(device)
         plan = _plan(job, options, seed)
         caption = f"{plan.caption}, with the weights of step {run.state['step']}"

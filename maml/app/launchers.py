@@ -1,6 +1,7 @@
 """Runs a sweep's jobs through one of Hydra's launchers, so that no job's end is the end of another."""
 
 import copy
+import itertools
 import os
 import shutil
 import signal
@@ -8,12 +9,14 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
-from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, cast
 from unittest.mock import patch
 
+import filelock
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn
@@ -21,6 +24,7 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig, read_write
 
 from maml.app.composing import explaining_mistakes
+from maml.app.device import side_by_side
 from maml.app.hydra_private import Callbacks, job_return, outcome_of
 from maml.app.launch import train_as_job
 from maml.app.sweep_jobs import JobFailed, SweepJob
@@ -66,14 +70,17 @@ def run_jobs(jobs: Sequence[SweepJob], config: DictConfig, callbacks: Callbacks)
         launch(jobs, _Task(numbers, os.getpid()))
         return
     if target.endswith(".JoblibLauncher"):
+        import joblib
+
         print(f"Running {len(jobs)} jobs. Their output is in {folder / 'logs'}", flush=True)
         with stopping_workers() as stop:
-            task = _Task(numbers, os.getpid(), folder / "logs", stop)
+            seats = min(len(jobs), joblib.effective_n_jobs(config.hydra.launcher.n_jobs))
+            task = _Task(numbers, os.getpid(), folder / "logs", stop, seats)
             _outlast_deaths(jobs, lambda batch: launch(batch, task), stop)
     else:
         print(f"Submitting {len(jobs)} jobs. They write to {folder}, and this command waits.", flush=True)
         with _awaiting_every_job() if "submitit" in target else nullcontext():
-            launch(jobs, _Task(numbers))
+            launch(jobs, _Task(numbers, seats=len(jobs) if target.endswith(".LocalLauncher") else 1))
     for job in jobs:
         if isinstance(job.outcome, JobFailed):
             report_failure(job.number, job.outcome.trace or job.outcome.message)
@@ -113,6 +120,8 @@ class _Task:
     #: For workers that share a terminal: where their output goes, and the file that tells them to stop.
     logs: Path | None = None
     stop: Path | None = None
+    #: How many jobs run at once on one machine.
+    seats: int = 1
 
     def __call__(self, config: DictConfig) -> Result:
         hydra = cast(DictConfig, HydraConfig.get())
@@ -121,7 +130,8 @@ class _Task:
         title = f"Job {number}: {' '.join(hydra.overrides.task)}"
         if self.logs is None or self.stop is None:
             print(f"\n{title}", flush=True)
-            return self._train(config, number)
+            with side_by_side(number % self.seats, self.seats, str(config.device)):
+                return self._train(config, number)
         if self.stop.exists():
             raise JobFailed("The sweep was stopped.")
         print(title, flush=True)
@@ -131,6 +141,7 @@ class _Task:
             redirect_stdout(log),
             redirect_stderr(log),
             nullcontext() if os.getpid() == self.home else stoppable(),
+            side_by_side(_take_seat(self.stop.parent)[0], self.seats, str(config.device)),
         ):
             result = self._train(config, number)
         print(f"Job {number} has finished.", flush=True)
@@ -151,6 +162,17 @@ class _Task:
             failure = JobFailed(f"It was stopped by {name}, and resume=auto goes on with it.")
         report_failure(number, failure.trace or failure.message)
         raise failure
+
+
+@cache
+def _take_seat(folder: Path) -> tuple[int, filelock.BaseFileLock]:
+    """The lowest number that no other worker has, and its lock. A worker keeps it, and so keeps its GPU."""
+    for seat in itertools.count():
+        lock = filelock.FileLock(folder / f"seat{seat}.lock", thread_local=False)
+        with suppress(filelock.Timeout):
+            lock.acquire(timeout=0)
+            break
+    return seat, lock
 
 
 def _outlast_deaths(

@@ -21,7 +21,7 @@ from maml.errors import UserError
 from maml.training.checkpoint import check_storable
 from maml.training.job import Job
 from maml.training.loop import run_job
-from maml.training.precision import check_precision
+from maml.training.precision import check_precision, rounding_as
 from maml.training.processes import Processes, joined
 from maml.training.progress import policy_warnings_as_lines
 from maml.training.randomness import deterministic_algorithms
@@ -53,6 +53,7 @@ def train(
             stack.enter_context(redirect_stdout(nowhere))
         stack.enter_context(policy_warnings_as_lines())
         stack.enter_context(deterministic_algorithms(checked.deterministic))
+        stack.enter_context(rounding_as(checked.precision, device))
 
         run = RunFolder(processes.from_first(lambda: Path(folder).expanduser()))
         found, result = processes.from_first(lambda: _look_into(run, resolved, resume, stack))

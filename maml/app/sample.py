@@ -22,6 +22,7 @@ from maml.choices import check_choice
 from maml.errors import UserError
 from maml.gan.pair import Pair
 from maml.training.gan_pictures import draw_grid, draw_points, is_images, to_bytes
+from maml.training.precision import rounding_as
 from maml.training.randomness import seeded, stream
 
 _HELP = """Usage: maml sample run=RUN [count=N] [output=PATH] [KEY=VALUE ...]
@@ -62,7 +63,7 @@ def main(arguments: Sequence[str]) -> None:
     run = open_run(options.run, checkpoint=options.checkpoint, trust=options.trust)
     if not isinstance(run.config, GanConfig):
         raise UserError(f"{options.run} is a meta-learning run, which has no generator. Give a GAN run.")
-    with seeded(device, options.seed, "sample"):
+    with seeded(device, options.seed, "sample"), rounding_as(run.config.precision, device):
         data, weights = run.state["data"], run.state["model"]
         pair = run.config.model.build(tuple(data["shape"]), tuple(data["classes"]), device)
         networks = torch.nn.ModuleDict({"generator": pair.generator, "critic": pair.critic}).eval()

@@ -23,7 +23,7 @@ from maml.counts import check_count
 from maml.data.images import ImageFormat
 from maml.errors import UserError
 from maml.meta.norm_modes import BATCH_NORM_MODES
-from maml.training.precision import check_precision, computing_in
+from maml.training.precision import check_precision, computing_in, rounding_as
 from maml.training.randomness import deterministic_algorithms, seeded, stream
 
 ROUNDS, BATCH_SIZE = 5, 128
@@ -132,6 +132,7 @@ class TrainedRun:
             self._open_queries(query) as (queries, paths),
             seeded(device, config.seed, "predict"),
             deterministic_algorithms(config.deterministic),
+            rounding_as(config.precision, device),
             computing_in(config.precision, device),
             self._policy,
         ):

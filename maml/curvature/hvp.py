@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from maml import torch_private
 from maml.curvature.batches import own_copy
 from maml.curvature.graphs import Named, hessian_graph, summed
 from maml.curvature.space import checked, select
@@ -33,19 +34,24 @@ def hvp(model: nn.Module, loss_fn: Loss, batch: Any, vector: Mapping[str, Tensor
         >>> hvp(model, nn.MSELoss(), (x, y), {"weight": torch.ones(1, 1)})
         {'weight': tensor([[18.]])}
     """
-    with borrowing(model), recording(), Policy.current():
-        rebindable = Rebindable(model)
-        trainable = select(rebindable)
-        directions = checked(vector, rebindable, trainable)
+    with borrowing(model), recording():
+        with torch_private.unintercepted():  # Hundreds of small calls, none of which a policy needs to see.
+            rebindable = Rebindable(model)
+            trainable = select(rebindable)
+            directions = checked(vector, rebindable, trainable)
+            # Copies, so that the user's gradient hooks and a layer's in-place writes stay out of it.
+            copies = torch_private.copies({name: p.detach() for name, p in trainable.items()})
+            weights = {name: copy.requires_grad_() for name, copy in copies.items()}
+            buffers = rebindable.copy_buffers()
         batch = recordable(own_copy(batch, None))
-        # Copies, so that the user's gradient hooks and a layer's in-place writes stay out of it.
-        weights = {name: p.detach().clone().requires_grad_() for name, p in trainable.items()}
         # The loss may also hold the parameters themselves, as weight decay over a list of them does.
         leaves = [*weights.items(), *trainable.items()]
 
         def multiply() -> Named:
             return hessian_graph(model, loss_fn, batch, leaves)(directions, False)
 
-        # The backward passes run inside too, as a checkpointed block reads its weights again.
-        terms = rebindable.run(weights, rebindable.copy_buffers(), multiply)
-        return summed(terms, trainable, directions)
+        with Policy.current():
+            # The backward passes run inside too, as a checkpointed block reads its weights again.
+            terms = rebindable.run(weights, buffers, multiply)
+        with torch_private.unintercepted():
+            return summed(terms, trainable, directions)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from maml.torch_private import tree_flatten, tree_map, tree_unflatten
@@ -39,3 +40,14 @@ def _leaf_signature(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
         return leaf.shape, leaf.dtype, leaf.device
     return type(leaf), leaf if is_constant(leaf) else id(leaf)
+
+
+def upload(tree: Any, device: torch.device) -> Any:
+    """`tree` on `device`. From pinned memory a GPU copies in its own time, and the host need not wait."""
+
+    def move(tensor: Tensor) -> Tensor:
+        if device.type == "cuda" and tensor.is_cpu:
+            return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+        return tensor.to(device)
+
+    return map_tensors(move, tree)

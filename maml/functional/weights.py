@@ -59,7 +59,7 @@ class Rebindable:
         return self._modules[name.rpartition(".")[0]]
 
     def copy_buffers(self) -> Tensors:
-        return {name: buffer.clone() for name, buffer in self.buffers.items()}
+        return torch_private.copies(self.buffers)
 
     def run(self, parameters: Tensors, buffers: Tensors, fn: Callable[[], T]) -> T:
         """Call `fn` while the model holds these tensors. `buffers` follows what the model does to them.

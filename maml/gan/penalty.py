@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from maml import torch_private
 from maml.errors import PolicyWarning, UserError
 from maml.functional.grad_mode import recordable, recording
-from maml.functional.trees import map_tensors
+from maml.functional.trees import map_tensors, upload
 from maml.gan.coupling import CouplingWatch, describe_coupling
+from maml.gan.flat_slopes import without_flat_slopes
 from maml.gan.input_gradient import input_gradient
 from maml.policy.borrowing import borrowing
 from maml.policy.held_weights import modules_behind
@@ -111,6 +113,7 @@ def penalty_at(
     data_parallel = differentiable and _is_data_parallel(critic)
     with borrowing(critic), recording():
         points.requires_grad_()
+        first = torch_private.next_node_number()
         count, copy = len(points), points.clone()  # The critic's first layer may work in place.
         if args or kwargs:
             args, kwargs = recordable(map_tensors(_as_condition, (tuple(args), dict(kwargs or {}))))
@@ -120,20 +123,26 @@ def penalty_at(
             _check_scores(scores, count)
             if watch.layers:
                 warnings.warn(describe_coupling(watch.layers), PolicyWarning, stacklevel=3)
-            flat = input_gradient(scores, points, create_graph=differentiable).reshape(count, -1)
-        if patches == "mean":
-            flat = flat / (scores.numel() // count)
-        if kind in ("r1", "r2"):
-            # Not the square of the norm, which would lose the curvature at zero.
-            penalty, norms = flat.square().sum(dim=1).mean(), _sample_norms(flat.detach())
-        else:
-            norms = _sample_norms(flat)
-            excess = (norms - 1).clamp(min=0) if kind == "one_sided" else norms - 1
-            penalty = excess.square().mean()
+            gradient = input_gradient(scores, points, create_graph=differentiable)
+        if differentiable and Policy.current().route != "stock" and not torch_private.transformed():
+            gradient = without_flat_slopes(gradient, points, first)
+        # Many small calls, none of which a policy needs to see.
+        with torch_private.unintercepted():
+            flat = gradient.reshape(count, -1)
+            penalty, norms = _cost(flat / (scores.numel() // count) if patches == "mean" else flat, kind)
         if data_parallel:
             # It averages only once every parameter has a gradient, and a penalty gives the last bias none.
             penalty = penalty + scores.reshape(-1)[:0].sum()
         return penalty, norms.detach()
+
+
+def _cost(flat: Tensor, kind: str) -> tuple[Tensor, Tensor]:
+    if kind in ("r1", "r2"):
+        # Not the square of the norm, which would lose the curvature at zero.
+        return flat.square().sum(dim=1).mean(), _sample_norms(flat.detach())
+    norms = _sample_norms(flat)
+    excess = (norms - 1).clamp(min=0) if kind == "one_sided" else norms - 1
+    return excess.square().mean(), norms
 
 
 def _is_data_parallel(critic: object) -> bool:
@@ -164,7 +173,8 @@ def draw_points(
 
         def uniform(shape: Sequence[int]) -> Tensor:
             device = real.device if generator is None else generator.device
-            return torch.rand(shape, dtype=dtype, device=device, generator=generator)[rows].to(real.device)
+            drawn = torch.rand(shape, dtype=dtype, device=device, generator=generator)[rows]
+            return drawn if generator is None else upload(drawn, real.device)
 
         share = uniform((len(real),) + (1,) * (real.ndim - 1))
         if kind == "dragan":

@@ -13,11 +13,13 @@ from torch import Tensor
 
 from maml.kernels.shape import is_channels_last
 
+# Whose kernels' layouts and conventions are known here. Any other device gets no shortcut.
+KNOWN_DEVICES = ("cpu", "cuda")
+
 
 def dense(tensor: Tensor, channels_last: bool = False) -> Tensor:
     """`tensor` with exactly the strides of a fresh one: itself, a view or a copy. It is differentiable."""
-    size = tensor.shape
-    if tensor.stride() == _usual_strides(size, channels_last) or 0 in size:
+    if _is_usual(tensor.shape, tensor.stride(), channels_last):
         return tensor
     ordered = tensor.movedim(1, -1) if channels_last else tensor
     if tensor.numel() == 1:  # A view would keep its stride.
@@ -40,9 +42,10 @@ def lies_channels_last(tensor: Tensor) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _usual_strides(size: Sequence[int], channels_last: bool) -> tuple[int, ...]:
-    axes = range(len(size) - 1, -1, -1)
-    strides, extent = [0] * len(size), 1
+def _is_usual(size: Sequence[int], strides: Sequence[int], channels_last: bool) -> bool:
+    axes, extent = range(len(size) - 1, -1, -1), 1
     for axis in (1, *axes[:-2], 0) if channels_last else axes:
-        strides[axis], extent = extent, extent * size[axis]
-    return tuple(strides)
+        if strides[axis] != extent:
+            return 0 in size
+        extent *= size[axis]
+    return True

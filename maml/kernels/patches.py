@@ -9,6 +9,7 @@ from math import prod
 from types import EllipsisType
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from maml.kernels.pieces import Index, in_pieces
@@ -16,6 +17,8 @@ from maml.kernels.shape import ConvShape, Direction, untransposed
 
 # The most that a native kernel holds besides its operands and result (or one patch, if that is more).
 SCRATCH_BYTES = 32 * 2**20
+# A GPU has no cache to stay in, and each tile costs launches. So it may use this share of its memory.
+_SHARE_OF_A_GPU = 64
 
 
 def convolve(shape: ConvShape, direction: Direction, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
@@ -50,7 +53,18 @@ def positions_that_fit(shape: ConvShape) -> int:
     channels_in, channels_out = shape.weight[1] * shape.groups, shape.weight[0]
     window = prod(max(pair) for pair in zip(shape.reach, shape.stride, strict=True))
     elements = channels_in * (prod(shape.kernel) + window) + 2 * channels_out
-    return max(1, SCRATCH_BYTES // (elements * shape.dtype.itemsize))
+    return max(1, _scratch_bytes(shape.device) // (elements * shape.dtype.itemsize))
+
+
+def _scratch_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return SCRATCH_BYTES
+    return max(SCRATCH_BYTES, int(torch.cuda.get_device_properties(device).total_memory) // _SHARE_OF_A_GPU)
+
+
+def matrix_products(a: Tensor, b: Tensor) -> Tensor:
+    """`torch.bmm`. On a GPU PyTorch 2.14 hands outer products to Triton, which needs a C compiler."""
+    return (a * b).contiguous() if a.shape[2] == 1 and not a.is_cpu else torch.bmm(a, b)
 
 
 def convolve_piece(shape: ConvShape, direction: Direction, a: Tensor, b: Tensor) -> Tensor:
@@ -62,7 +76,7 @@ def convolve_piece(shape: ConvShape, direction: Direction, a: Tensor, b: Tensor)
         return result
     if direction == "input_gradient":
         return _overlap_add(shape, _times(shape, _rows(shape, a), _filters(shape, b)))
-    filters = torch.bmm(_rows(shape, b).mT, _patches(shape, a))
+    filters = matrix_products(_rows(shape, b).mT, _patches(shape, a))
     if shape.channels_last:
         return filters.view(shape.weight[0], *shape.kernel, shape.weight[1]).movedim(-1, 1)
     return filters.view(shape.weight)
@@ -70,7 +84,7 @@ def convolve_piece(shape: ConvShape, direction: Direction, a: Tensor, b: Tensor)
 
 def _times(shape: ConvShape, rows: Tensor, matrix: Tensor) -> Tensor:
     """`rows @ matrix`, with pixels innermost in memory unless the layout is channels-last."""
-    return torch.bmm(rows, matrix) if shape.channels_last else torch.bmm(matrix.mT, rows.mT).mT
+    return matrix_products(rows, matrix) if shape.channels_last else matrix_products(matrix.mT, rows.mT).mT
 
 
 def _by_group(shape: ConvShape, activation: Tensor) -> Tensor:
@@ -113,13 +127,18 @@ def _patches(shape: ConvShape, x: Tensor) -> Tensor:
 
 
 def _overlap_add(shape: ConvShape, patches: Tensor) -> Tensor:
-    """The adjoint of `_patches`. One tap at a time, because the windows overlap."""
+    """The adjoint of `_patches`."""
+    size = (shape.groups, shape.output[0], *shape.output[2:])
+    if shape.channels_last:
+        patches = patches.view(*size, *shape.kernel, shape.weight[1]).movedim(-1, 2 + shape.rank)
+    else:
+        patches = patches.view(*size, shape.weight[1], *shape.kernel)
+    if shape.rank == 2 and not patches.is_cpu:  # Two launches, whatever the number of taps.
+        columns = patches.permute(1, 0, 4, 5, 6, 2, 3).reshape(shape.input[0], -1, prod(shape.output[2:]))
+        return F.fold(columns, shape.input[2:], shape.kernel, shape.dilation, 0, shape.stride)
+    # One tap at a time, because the windows overlap.
     result = shape.empty(shape.input).zero_()
     windows = _windows(shape, result)
-    if shape.channels_last:
-        patches = patches.view(windows.movedim(2 + shape.rank, -1).shape).movedim(-1, 2 + shape.rank)
-    else:
-        patches = patches.view(windows.shape)
     for tap in product(*map(range, shape.kernel)):
         at: tuple[EllipsisType | int, ...] = (..., *tap)
         windows[at].add_(patches[at])

@@ -43,7 +43,7 @@ _TEXTS: list[tuple[str, Refusal | None]] = [
 def classify(error: BaseException, device: torch.device) -> Refusal | None:
     """The kind of refusal, or None if the error must reach the user as it is."""
     refusal = _by_text(error)
-    return refusal if refusal is not None and _healthy(device) else None
+    return refusal if refusal is not None and is_healthy(device) else None
 
 
 def _by_text(error: BaseException) -> Refusal | None:
@@ -54,7 +54,7 @@ def _by_text(error: BaseException) -> Refusal | None:
     return next((kind for pattern, kind in _TEXTS if re.search(pattern, str(error), re.IGNORECASE)), None)
 
 
-def _healthy(device: torch.device) -> bool:
+def is_healthy(device: torch.device) -> bool:
     """A kernel fault surfaces late, and often dressed as a cuDNN error."""
     try:
         if device.type == "cuda":

@@ -1,8 +1,11 @@
 """The user's process-wide flags that bear on a kernel. They are read, and never written."""
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+
+from maml import torch_private
 
 _backends: Any = torch.backends
 
@@ -18,16 +21,21 @@ class Settings(NamedTuple):
 
 def read_settings(device: torch.device) -> Settings:
     deterministic = torch.are_deterministic_algorithms_enabled()
-    if device.type == "cuda":
-        cudnn = _backends.cudnn
-        return Settings(cudnn.enabled, deterministic or cudnn.deterministic, int(cudnn.benchmark))
-    return Settings(_backends.mkldnn.enabled, deterministic, torch.get_num_threads())
+    if _is_cuda(device):
+        enabled, its_own, benchmark = torch_private.cudnn_flags()
+        return _settings(enabled, deterministic or its_own, int(benchmark))
+    return _settings(_backends.mkldnn.enabled, deterministic, torch.get_num_threads())
+
+
+# Both are asked on every call of a kernel, and a look-up is several times as quick.
+_settings = cache(Settings)
+_is_cuda = cache(lambda device: device.type == "cuda")
 
 
 def float32_precisions(device: torch.device) -> tuple[str, str]:
     """What float32 convolutions and matrix products may round to: "ieee", "tf32" or "bf16"."""
     # `allow_tf32` raises once anyone has set one of these.
-    if device.type == "cuda":
+    if _is_cuda(device):
         conv, matmul = _backends.cudnn.conv, _backends.cuda.matmul
     else:
         conv, matmul = _backends.mkldnn.conv, _backends.mkldnn.matmul

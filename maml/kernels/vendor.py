@@ -17,7 +17,8 @@ _LIBRARIES = {"Cudnn": "cuDNN", "Mkldnn": "oneDNN", "Miopen": "MIOpen"}
 
 def as_given(shape: ConvShape, direction: Direction, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     """The vendor library on the tensors as they are, if they are dense. It would copy any others itself."""
-    geometry, _, force_onednn = _dispatch(shape, _flags())
+    # Only on a CPU does the call depend on the flags.
+    geometry, _, force_onednn = _dispatch(shape, _flags()) if a.is_cpu else (_geometry(shape), "", False)
     a, b = dense(a, shape.channels_last), dense(b, shape.channels_last)
     if direction == "forward":
         bias = None if bias is None else dense(bias)
@@ -32,6 +33,14 @@ def as_given(shape: ConvShape, direction: Direction, a: Tensor, b: Tensor, bias:
             y, x = _to_onednn(y), _to_onednn(x)
         result = _convolution_backward(y, x, w, None, *geometry, (index == 0, index == 1, False))[index]
     return (result.to_dense() if force_onednn else result).contiguous(memory_format=shape.memory_format)
+
+
+def both_gradients(shape: ConvShape, y: Tensor, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
+    """The input gradient and the weight gradient in one call. Not for a CPU."""
+    last, layout = shape.channels_last, shape.memory_format
+    operands = dense(y, last), dense(x, last), dense(w, last)
+    dx, dw, _ = _convolution_backward(*operands, None, *_geometry(shape), (True, True, False))
+    return dx.contiguous(memory_format=layout), dw.contiguous(memory_format=layout)
 
 
 def on_copies(
@@ -60,6 +69,7 @@ def keeps_channels_last(shape: ConvShape) -> bool:
     return channels > 1 and min(prod(size[2:]) for size in (shape.input, shape.output)) > 1
 
 
+@lru_cache(maxsize=4096)
 def _geometry(shape: ConvShape) -> tuple[Any, ...]:
     return shape.stride, shape.padding, shape.dilation, shape.transposed, shape.output_padding, shape.groups
 

@@ -1,5 +1,6 @@
 """From a memory budget to the number of tasks per kernel call, and of inner steps that keep their graph."""
 
+from contextvars import ContextVar
 from dataclasses import dataclass
 from math import inf
 
@@ -17,6 +18,8 @@ CPU_BUDGET = 256 * 2**20
 _SLACK = 4 / 3
 # For a model that could not be measured.
 _UNMEASURED_TASKS = 8
+# The jobs of a sweep that run side by side on one card share its default budget.
+JOBS_ON_A_GPU = ContextVar("jobs_on_a_gpu", default=1)
 
 
 @dataclass(frozen=True)
@@ -77,5 +80,5 @@ def task_bytes(footprint: Footprint, loop: InnerLoop, kept: int) -> int:
 def _default_budget(device: torch.device, least: int) -> float:
     if device.type == "cuda":
         # Of the total and not of what is free, so that the same call always makes the same batches.
-        return int(torch.cuda.get_device_properties(device).total_memory) // 3
+        return int(torch.cuda.get_device_properties(device).total_memory) // (3 * JOBS_ON_A_GPU.get())
     return max(CPU_BUDGET, _SLACK * least)

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from maml import torch_private
 from maml.errors import NotBatchable
-from maml.kernels.layout import dense
+from maml.kernels.layout import KNOWN_DEVICES, dense
 from maml.meta import vmap_faults
 from maml.meta.autocasting import with_casts
 from maml.ops.autocast import autocast_enabled
@@ -46,7 +46,7 @@ class TaskAxis(TorchFunctionMode):
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
         rule = _RULES.get(func)
         if rule is not None:
-            if func is not FUNCTION_CALL and torch_private.vmap_level() != self.level:
+            if func not in _ANY_LEVEL and torch_private.vmap_level() != self.level:
                 # That would bring in `vmap`'s rules for backward passes after all.
                 raise NotBatchable("the model or the loss uses a torch.func transform of its own")
             result = rule(self, func, *args, **kwargs)
@@ -128,7 +128,7 @@ def _convolution(rank: int, transposed: bool, axis: TaskAxis, func: Any, /, *arg
         settings["groups"] = settings.get("groups", 1) * axis.tasks
         with torch_private.unintercepted():
             x, w = axis.fold(x, 1), axis.fold(w, 0)
-            if rank == 2 and x.device.type == "cpu":
+            if rank == 2 and x.device.type in KNOWN_DEVICES:
                 # Once here, not in each of the kernels that will read them.
                 x, w = dense(x, channels_last=True), dense(w, channels_last=True)
         return axis.unfold(func(x, w, axis.fold(bias, 0), **settings), 1)
@@ -222,6 +222,30 @@ def _embedding(
     return torch.where((input == padding_idx % size).unsqueeze(-1), rows.detach(), rows)
 
 
+def _linear(axis: TaskAxis, func: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    """A layer with one input, output or example makes outer products, now or on the way back."""
+    if (
+        not input.is_cuda
+        or not axis.is_mapped(weight)
+        or weight.ndim != 2
+        or input.shape[-1:] != weight.shape[1:]
+    ):
+        return NotImplemented
+    if 1 not in (*weight.shape, input.shape[:-1].numel()) or input.dtype != weight.dtype:
+        return NotImplemented
+    # No `bmm`: see `maml.kernels.patches.matrix_products`. The product is no larger than an operand.
+    y = (input.unsqueeze(-2) * weight).sum(-1, dtype=input.dtype)
+    return y if bias is None else y + bias
+
+
+def _matmul(axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """A linear layer written as `x @ weight`."""
+    if kwargs or len(args) != 2 or not isinstance(args[1], Tensor) or not args[1].is_cuda:
+        return NotImplemented
+    ranks_fit = args[1].ndim == 2 and (args[0].ndim == 2 or func not in (torch.mm, Tensor.mm))
+    return _linear(axis, func, args[0], args[1].mT) if ranks_fit else NotImplemented
+
+
 def _as_vmap_does(axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> Any:
     """For a layer whose forward rule is right, but which must not meet a nested transform."""
     return NotImplemented
@@ -263,6 +287,9 @@ def _requires_grad(axis: TaskAxis, func: Any, tensor: Tensor) -> bool:
     return axis.unwrap(tensor)[0].requires_grad
 
 
+_PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm)
+# These rules are right inside a transform of the model's own, too.
+_ANY_LEVEL = frozenset((FUNCTION_CALL, F.linear, *_PRODUCTS))
 _RULES: dict[Any, Callable[..., Any]] = {
     **vmap_faults.RULES,
     FUNCTION_CALL: _function,
@@ -272,6 +299,8 @@ _RULES: dict[Any, Callable[..., Any]] = {
     torch.batch_norm: partial(_aten_norm, F.batch_norm, "training"),
     torch.instance_norm: partial(_aten_norm, F.instance_norm, "use_input_stats"),
     F.group_norm: _group_norm,
+    F.linear: _linear,
+    **dict.fromkeys(_PRODUCTS, _matmul),
     F.layer_norm: _as_vmap_does,
     F.embedding: _embedding,
     Tensor.view: _view,

@@ -10,12 +10,13 @@ from maml.errors import NotBatchable
 from maml.functional.objective import Loss, evaluate
 from maml.functional.trees import is_constant, map_tensors, split_tensors
 from maml.functional.weights import Rebindable, Tensors
+from maml.kernels.layout import KNOWN_DEVICES
 from maml.meta.folding import SharedFilters, TaskAxis
 from maml.meta.lookahead import Lookahead
 from maml.meta.task_list import Batches
 from maml.ops.autocast import autocast_enabled
 from maml.policy.policy import Policy, chooser_of
-from maml.torch_private import tree_flatten
+from maml.torch_private import copies, tree_flatten
 
 
 class Learner(Protocol):
@@ -69,14 +70,14 @@ class OneTask:
         return model.run(self._shared | weights, self._buffers, lambda: evaluate(model.model, loss_fn, data))
 
     def task_buffers(self) -> Tensors:
-        return {name: buffer.detach().unsqueeze(0) for name, buffer in _copies(self._buffers).items()}
+        return {name: buffer.detach().unsqueeze(0) for name, buffer in copies(self._buffers).items()}
 
     def buffers_have_graph(self) -> bool:
         return any(buffer.requires_grad for buffer in self._buffers.values())
 
     def fork(self) -> "OneTask":
         fork = copy(self)
-        fork._buffers = _copies(self._buffers)
+        fork._buffers = copies(self._buffers)
         return fork
 
 
@@ -106,9 +107,9 @@ class ManyTasks:
             per_task = shared.expand(count, *shared.shape)
             self._shared_filters[id(per_task)] = per_task, shared
             return per_task
-        if is_filter and parameter.device.type == "cpu":
-            # oneDNN reorders every channels-first activation on every call. Channels-last filters
-            # make the whole network channels-last.
+        if is_filter and parameter.device.type in KNOWN_DEVICES:
+            # oneDNN, and cuDNN for its tensor cores, reorder a channels-first activation on every call.
+            # Channels-last filters make the whole network channels-last.
             last = parameter.permute(0, 2, 3, 1).reshape(-1)
             size = (count, parameter.shape[0], *parameter.shape[2:], parameter.shape[1])
             return last.expand(count, -1).clone().view(size).permute(0, 1, 4, 2, 3)
@@ -153,29 +154,25 @@ class ManyTasks:
         losses, outputs, self._own = torch.func.vmap(one_task, randomness="different")(
             weights, self._own, tensors
         )
-        if self._mode is TaskAxis and losses.device.type == "cpu":
+        if self._mode is TaskAxis and losses.device.type in KNOWN_DEVICES:
             remark = "ran layer by layer, as the trial of looking ahead failed"
             chooser_of(Policy.current()).note(f"layers of {type(model.model).__name__}", remark)
         return losses, rebuild_outputs(outputs)
 
     def task_buffers(self) -> Tensors:
-        common = {name: b.expand(len(self._tasks), *b.shape) for name, b in _copies(self._common).items()}
-        return map_tensors(Tensor.detach, common | _copies(self._own))
+        common = {name: b.expand(len(self._tasks), *b.shape) for name, b in copies(self._common).items()}
+        return map_tensors(Tensor.detach, common | copies(self._own))
 
     def buffers_have_graph(self) -> bool:
         return any(buffer.requires_grad for buffer in (self._common | self._own).values())
 
     def fork(self) -> "ManyTasks":
         fork = copy(self)
-        fork._common, fork._own = _copies(self._common), _copies(self._own)
+        fork._common, fork._own = copies(self._common), copies(self._own)
         return fork
 
 
 def _gains_from_sharing(layer: nn.Module, weight: Tensor, tasks: int) -> bool:
-    """Whether tasks and channels fill oneDNN's registers. See `maml.ops.shared_filters`."""
+    """Whether tasks and channels fill a kernel's registers. See `maml.ops.shared_filters`."""
     plain = isinstance(layer, nn.Conv2d) and layer.groups == 1 and not isinstance(layer.padding, str)
     return plain and tasks >= 8 and weight.shape[1] >= 16 and not autocast_enabled(weight.device)
-
-
-def _copies(buffers: Tensors) -> Tensors:
-    return {name: buffer.clone() for name, buffer in buffers.items()}

@@ -22,6 +22,7 @@ from torch import Tensor
 from maml import torch_private
 from maml.errors import NotBatchable
 from maml.functional.trees import map_tensors
+from maml.kernels.layout import KNOWN_DEVICES
 from maml.meta.folding import SharedFilters, TaskAxis
 from maml.ops.batch_norm import Running, normalize
 from maml.ops.rectifier import rectify
@@ -57,8 +58,8 @@ class _Layers:
 class _Modes(NamedTuple):
     grad: bool
     inference: bool
-    autocast: bool
-    dtype: torch.dtype
+    # For each known device, its autocast's dtype, or None if that is off.
+    autocast: tuple[torch.dtype | None, ...]
 
 
 class Placeholder(Tensor):
@@ -82,7 +83,7 @@ def resolve(tree: Any) -> Any:
 
 
 class Lookahead(TaskAxis):
-    """For CPU tensors: it reads the sign of a norm's scale, which would stall another device."""
+    """The rules of `TaskAxis`, on layers that wait for the next call."""
 
     def __init__(self, tasks: int, shared_filters: SharedFilters | None = None) -> None:
         super().__init__(tasks, shared_filters)
@@ -121,11 +122,13 @@ class Lookahead(TaskAxis):
                 raise NotBatchable("the model writes in place to a layer's input before using its output")
             with ExitStack() as stack:
                 if placeholder.modes != _modes():
-                    grad, inference, autocast, dtype = placeholder.modes
+                    grad, inference, autocast = placeholder.modes
                     if inference != torch.is_inference_mode_enabled():
                         raise NotBatchable("the model hands a layer's output into or out of inference mode")
                     stack.enter_context(torch.set_grad_enabled(grad))
-                    stack.enter_context(torch.autocast("cpu", dtype, autocast))
+                    for device, dtype, now in zip(KNOWN_DEVICES, autocast, _modes().autocast, strict=True):
+                        if dtype != now:
+                            stack.enter_context(torch.autocast(device, dtype, dtype is not None))
                 placeholder.value = self._run(placeholder.layers)
         return placeholder.value
 
@@ -141,7 +144,7 @@ class Lookahead(TaskAxis):
         return [self.value_of(value) if isinstance(value, Placeholder) else value for value in values]
 
     def _is_images(self, x: Any) -> bool:
-        return self.is_mapped(x) and x.ndim == 4 and x.device.type == "cpu" and x.is_floating_point()
+        return self.is_mapped(x) and x.ndim == 4 and x.device.type in KNOWN_DEVICES and x.is_floating_point()
 
     def _wait(self, layers: _Layers, *reads: Tensor | None, before: Any = None) -> Placeholder:
         with torch_private.unintercepted():
@@ -259,7 +262,8 @@ class Lookahead(TaskAxis):
         layers = x.layers
         if layers.norm is None and layers.slope is None:
             return NotImplemented
-        if layers.norm is not None and layers.source.dtype not in (torch.float32, torch.float64):
+        # Pooling before a norm reads the sign of its scale, which would stall a GPU.
+        if layers.norm is not None and not (layers.source.is_cpu and layers.source.dtype.itemsize >= 4):
             return NotImplemented
         self._waiting = None
         self._note("max_pool2d", "ran before the norm and the rectifier that lead to it")
@@ -267,8 +271,10 @@ class Lookahead(TaskAxis):
 
 
 def _modes() -> _Modes:
-    autocast = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
-    return _Modes(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), *autocast)
+    autocast = tuple(
+        torch.get_autocast_dtype(d) if torch.is_autocast_enabled(d) else None for d in KNOWN_DEVICES
+    )
+    return _Modes(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast)
 
 
 def _is_counting(counter: Tensor, step: Any = 1, *rest: Any, **settings: Any) -> bool:

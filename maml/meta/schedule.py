@@ -8,6 +8,7 @@ from math import ceil
 import torch
 
 from maml.functional.random_state import ForeignRandomState
+from maml.kernels.layout import KNOWN_DEVICES
 from maml.kernels.refusals import Refusal, classify
 from maml.meta.budget import Limits, Plan, choose_plan, task_bytes
 from maml.meta.data_parallel import DataParallel
@@ -45,7 +46,9 @@ def _run_group(
     obstacle = "the stock route batches nothing" if Policy.current().route == "stock" else None
     plain_loop = limits.tasks_per_batch == 1
     not_repeatable = None if footprint is None else footprint.not_repeatable
-    look_ahead = footprint is not None and footprint.look_ahead and device.type == "cpu" and not plain_loop
+    look_ahead = (
+        footprint is not None and footprint.look_ahead and device.type in KNOWN_DEVICES and not plain_loop
+    )
     problem = replace(problem, copy_data=footprint is None or footprint.writes_to_data)
     # Equal batches, so that the kernels meet as few shapes as possible.
     plan = replace(plan, tasks=ceil(len(tasks) / ceil(len(tasks) / plan.tasks)))

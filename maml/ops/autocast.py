@@ -1,6 +1,7 @@
 """Autocast for operators that PyTorch's own autocast does not see."""
 
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any
 
 import torch
@@ -8,7 +9,13 @@ from torch import Tensor
 
 
 def autocast_enabled(device: torch.device) -> bool:
-    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    kind = _autocast_type(device)
+    return kind is not None and torch.is_autocast_enabled(kind)
+
+
+@cache
+def _autocast_type(device: torch.device) -> str | None:
+    return device.type if torch.amp.is_autocast_available(device.type) else None
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:

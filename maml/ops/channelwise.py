@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from maml import torch_private
-from maml.kernels.layout import dense, dense_like
+from maml.kernels.layout import KNOWN_DEVICES, dense, dense_like
 
 _native_backward = torch.ops.aten.native_batch_norm_backward.default
 
@@ -31,7 +31,7 @@ def has_fused_kernels(device: torch.device) -> bool:
 
     That is no part of its contract: on Apple's MPS both take the variance instead.
     """
-    if device.type not in ("cpu", "cuda", "meta"):
+    if device.type not in (*KNOWN_DEVICES, "meta"):
         return False
     # A dispatch mode can put kernels of its own behind any device.
     modes = torch_private.foreign_dispatch_modes()

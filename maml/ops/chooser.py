@@ -15,5 +15,8 @@ class Chooser(Protocol):
     ) -> Tensor:
         """Pick a kernel and run it."""
 
+    def gradients(self, shape: ConvShape, y: Tensor, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
+        """The input gradient from `y` and `w`, and the weight gradient from `x` and `y`."""
+
     def note(self, subject: str, remark: str, *, warn: bool = False) -> None:
         """Count a line in the report. With `warn`, also warn the first time."""

@@ -18,7 +18,7 @@ from maml.kernels.shape import ConvShape, Direction
 from maml.ops.autocast import autocast_enabled
 from maml.ops.chooser import Chooser
 from maml.ops.conv_mapping import fold_mapped
-from maml.ops.requested import requested
+from maml.ops.requested import requested, requested_of
 from maml.ops.zeros import is_all_zero
 
 
@@ -50,23 +50,63 @@ class _Bilinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None, call: Call) -> Tensor:
         ctx.chooser, ctx.shape, _ = call
+        needs = ctx.needs_input_grad
         # Each operand is needed only for the other's gradient.
-        ctx.save_for_backward(a if ctx.needs_input_grad[1] else None, b if ctx.needs_input_grad[0] else None)
+        ctx.save_for_backward(a if needs[1] else None, b if needs[0] else None)
+        ctx.set_materialize_grads(False)
         return _run(a, b, bias, call)
+
+
+_NOTHING = (None,) * 4
 
 
 class Convolution(_Bilinear):
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, w = ctx.saved_tensors
+    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
+        if dy is None:
+            return _NOTHING
         if is_all_zero(dy):
             return *_zero_gradients(ctx), None
-        dx = convolve(ctx.chooser, ctx.shape, "input_gradient", dy, w) if requested(ctx, 0) else None
-        dw = convolve(ctx.chooser, ctx.shape, "weight_gradient", x, dy) if requested(ctx, 1) else None
-        dbias = dy.sum((0, *range(2, dy.ndim))) if requested(ctx, 2) else None
-        if not dy.requires_grad and torch.is_grad_enabled() and any(ctx.needs_input_grad[:2]):
+        wanted = requested_of(ctx, 3)
+        dx, dw = _gradients(ctx, dy, *ctx.saved_tensors, *wanted[:2])
+        dbias = dy.sum((0, *range(2, dy.ndim))) if wanted[2] else None
+        if torch.is_grad_enabled() and not dy.requires_grad and any(ctx.needs_input_grad[:2]):
             return _in_graph(dx), _in_graph(dw), _in_graph(dbias), None
         return dx, dw, dbias, None
+
+
+def _gradients(
+    ctx: Any, y: Tensor, x: Tensor, w: Tensor, want_dx: bool, want_dw: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    """The input gradient from `y` and `w`, and the weight gradient from `x` and `y`."""
+    chooser, shape = ctx.chooser, ctx.shape
+    if want_dx and want_dw and not torch_private.transformed() and not autocast_enabled(shape.device):
+        if torch.is_grad_enabled():
+            return ConvolutionGradients.apply(y, x, w, chooser, shape)  # type: ignore[no-any-return]
+        return chooser.gradients(shape, y, x, w)  # type: ignore[no-any-return]
+    dx = convolve(chooser, shape, "input_gradient", y, w) if want_dx else None
+    return dx, convolve(chooser, shape, "weight_gradient", x, y) if want_dw else None
+
+
+class ConvolutionGradients(torch.autograd.Function):
+    """The input gradient and the weight gradient in one node, which costs the host half as much."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, x: Tensor, w: Tensor, chooser: Chooser, shape: ConvShape) -> Any:
+        ctx.chooser, ctx.shape = chooser, shape
+        ctx.save_for_backward(y, x, w)
+        ctx.set_materialize_grads(False)
+        return chooser.gradients(shape, y, x, w)
+
+    @staticmethod
+    def backward(ctx: Any, of_x: Any, of_w: Any) -> tuple[Tensor | None, ...]:
+        (y, x, w), (want_y, want_x, want_w), dy = ctx.saved_tensors, requested_of(ctx, 3), None
+        for a, b in ((of_x, w), (x, of_w)) if want_y else ():
+            if a is not None and b is not None:
+                term = convolve(ctx.chooser, ctx.shape, "forward", a, b)
+                dy = term if dy is None else dy + term
+        wanted = want_x and of_w is not None, want_w and of_x is not None
+        return dy, *_gradients(ctx, y, of_x, of_w, *wanted), None, None
 
 
 def _zero_gradients(ctx: Any) -> list[Tensor | None]:
@@ -93,7 +133,9 @@ def _in_graph(gradient: Tensor | None) -> Tensor | None:
 
 class ConvolutionInputGradient(_Bilinear):
     @staticmethod
-    def backward(ctx: Any, dx: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dx: Tensor | None) -> tuple[Tensor | None, ...]:
+        if dx is None:
+            return _NOTHING
         y, w = ctx.saved_tensors
         dy = convolve(ctx.chooser, ctx.shape, "forward", dx, w) if requested(ctx, 0) else None
         dw = convolve(ctx.chooser, ctx.shape, "weight_gradient", dx, y) if requested(ctx, 1) else None
@@ -102,7 +144,9 @@ class ConvolutionInputGradient(_Bilinear):
 
 class ConvolutionWeightGradient(_Bilinear):
     @staticmethod
-    def backward(ctx: Any, dw: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dw: Tensor | None) -> tuple[Tensor | None, ...]:
+        if dw is None:
+            return _NOTHING
         x, y = ctx.saved_tensors
         dx = convolve(ctx.chooser, ctx.shape, "input_gradient", y, dw) if requested(ctx, 0) else None
         dy = convolve(ctx.chooser, ctx.shape, "forward", x, dw) if requested(ctx, 1) else None
@@ -161,7 +205,7 @@ class _Transformable(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> Any:
-        return (None,) * 4 if gradient is None else _FUNCTIONS[ctx.direction].backward(ctx, gradient)
+        return _FUNCTIONS[ctx.direction].backward(ctx, gradient)
 
     @staticmethod
     def jvp(ctx: Any, da: Tensor | None, db: Tensor | None, *_: None) -> Tensor:

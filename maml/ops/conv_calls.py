@@ -32,19 +32,21 @@ def conv(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Any:
+    if not isinstance(padding, str):
+        return _apply(
+            chooser, rank, input, weight, bias, _geometry(rank, stride, padding, dilation, None, groups)
+        )
     stride, dilation = _per_axis(stride, rank), _per_axis(dilation, rank)
-    if isinstance(padding, str):
-        if padding == "valid":
-            padding = 0
-        elif padding == "same" and stride == (1,) * rank and len(dilation) == rank == weight.ndim - 2:
-            totals = [d * (k - 1) for d, k in zip(dilation, weight.shape[2:], strict=True)]
-            padding = [total // 2 for total in totals]
-            if any(total % 2 for total in totals) and input.ndim > rank:
-                input = F.pad(input, [side for total in reversed(totals) for side in (0, total % 2)])
-        else:
-            return NotImplemented
-    geometry = (stride, _per_axis(padding, rank), dilation, False, (0,) * rank, groups)
-    return _apply(chooser, rank, input, weight, bias, geometry)
+    if padding == "valid":
+        padding = 0
+    elif padding == "same" and stride == (1,) * rank and len(dilation) == rank == weight.ndim - 2:
+        totals = [d * (k - 1) for d, k in zip(dilation, weight.shape[2:], strict=True)]
+        padding = [total // 2 for total in totals]
+        if any(total % 2 for total in totals) and input.ndim > rank:
+            input = F.pad(input, [side for total in reversed(totals) for side in (0, total % 2)])
+    else:
+        return NotImplemented
+    return conv(rank, chooser, input, weight, bias, stride, padding, dilation, groups)
 
 
 def conv_transpose(
@@ -59,10 +61,8 @@ def conv_transpose(
     groups: int = 1,
     dilation: Any = 1,
 ) -> Any:
-    stride, padding, dilation, extra = (
-        _per_axis(v, rank) for v in (stride, padding, dilation, output_padding)
-    )
-    return _apply(chooser, rank, input, weight, bias, (stride, padding, dilation, True, extra, groups))
+    geometry = _geometry(rank, stride, padding, dilation, output_padding, groups)
+    return _apply(chooser, rank, input, weight, bias, geometry)
 
 
 def convolution(
@@ -90,6 +90,20 @@ def convolution(
         return conv(rank, chooser, input, weight, bias, stride, padding, dilation, groups)
 
 
+def _geometry(*given: Any) -> tuple[Any, ...]:
+    try:
+        return _parse_geometry(*given)
+    except TypeError:  # A list is no key for the cache.
+        return _parse_geometry.__wrapped__(*given)
+
+
+@lru_cache(maxsize=256, typed=True)
+def _parse_geometry(rank: int, stride: Any, padding: Any, dilation: Any, extra: Any, groups: int) -> Any:
+    """ATen's arguments. Only a transposed convolution has `extra`, its output padding."""
+    per_axis = (_per_axis(value, rank) for value in (stride, padding, dilation))
+    return *per_axis, extra is not None, _per_axis(0 if extra is None else extra, rank), groups
+
+
 def _per_axis(value: Any, rank: int) -> Size:
     values = tuple(map(index, value)) if isinstance(value, (tuple, list)) else (index(value),)
     return values * rank if len(values) == 1 else values
@@ -105,8 +119,9 @@ def _apply(chooser: Chooser, rank: int, x: Tensor, w: Tensor, bias: Tensor | Non
     if x.ndim == rank + 1:
         result = _apply(chooser, rank, x.unsqueeze(0), w, bias, geometry)
         return result if result is NotImplemented else result.squeeze(0)
-    x, w, bias = to_autocast_dtype(x, w, bias)
-    dtype, device = x.dtype, x.device
+    if autocast_enabled(device := x.device):
+        x, w, bias = to_autocast_dtype(x, w, bias)
+    dtype = x.dtype
     if w.dtype != dtype or w.device != device or x.ndim != rank + 2:
         return NotImplemented
     shape = _shape(x.shape, x.stride(), w.shape, w.stride(), dtype, device, *geometry)

@@ -12,3 +12,9 @@ def requested(ctx: Any, index: int) -> bool:
     `autograd.grad` is differentiating with respect to the input alone.
     """
     return ctx.needs_input_grad[index] and torch_private.gradient_requested(ctx.next_functions[index][0])
+
+
+def requested_of(ctx: Any, count: int) -> list[bool]:
+    """`requested` for each of the first `count` arguments. Only the last may be None."""
+    edges, needs = ctx.next_functions, ctx.needs_input_grad
+    return [needs[i] and torch_private.gradient_requested(edges[i][0]) for i in range(count)]

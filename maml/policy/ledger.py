@@ -15,6 +15,7 @@ from maml.kernels.routes import KERNEL_ROUTES, Kernel
 from maml.kernels.shape import DIRECTIONS
 from maml.policy.report import Note, Report, Row
 from maml.policy.site import Site, Tally
+from maml.torch_private import tf32_allowed
 
 _MOST_REMARKS = 512
 # With the separator, or a user's maml_demo.py beside the package would count as part of it.
@@ -24,6 +25,7 @@ _LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(__file__).parents[1],
 class Ledger:
     def __init__(self) -> None:
         self.kernel_seconds = 0.0
+        self.tf32 = False
         self._calls_by_route = dict.fromkeys(KERNEL_ROUTES, 0)
         self._fallbacks = 0
         self._notes: Counter[tuple[str, str]] = Counter()
@@ -31,11 +33,14 @@ class Ledger:
         self._lock = threading.RLock()  # Reentrant, so that an interrupt cannot lock its own thread out.
 
     def count(self, site: Site, kernel: Kernel, reason: str, seconds: float, *, fallback: bool) -> None:
+        # A native kernel rounds as matrix products do.
+        tf32 = site.may_round and tf32_allowed("matmul" if kernel.route == "native" else "conv")
         with self._lock:
-            tally = site.tallies.get((kernel.name, reason))
+            tally = site.tallies.get((kernel.name, reason, tf32))
             if tally is None:
-                tally = Tally(kernel, kernel.describe(site.key.shape))
-                site.tallies[kernel.name, reason] = tally
+                tally = Tally(kernel, kernel.describe(site.key.shape) + ", TF32 on" * tf32)
+                site.tallies[kernel.name, reason, tf32] = tally
+                self.tf32 |= tf32
             tally.calls += 1
             tally.seconds += seconds
             site.calls += 1
@@ -70,12 +75,12 @@ class Ledger:
                 shape = str(site.key.shape)
                 by_shape.setdefault(shape, []).extend(
                     Row(shape, site.key.direction, t.kernel.route, t.library, reason, t.calls, t.seconds)
-                    for (_, reason), t in site.tallies.items()
+                    for (_, reason, _), t in site.tallies.items()
                 )
             notes = tuple(Note(*key, calls) for key, calls in self._notes.items())
             calls_by_route, fallbacks = dict(self._calls_by_route), self._fallbacks
         rows = [row for rows in by_shape.values() for row in sorted(rows, key=_direction_order)]
-        return Report(route, tuple(rows), notes, calls_by_route, fallbacks)
+        return Report(route, tuple(rows), notes, calls_by_route, fallbacks, self.tf32)
 
 
 def _direction_order(row: Row) -> int:

@@ -83,6 +83,7 @@ class Policy:
 
     def __enter__(self) -> Self:
         recomputation.enter(lambda reentrant: self._run)
+        self._router.notice_flags()
         entries = _active.entries
         outer = entries[-1].interceptor if entries else None
         if outer is not None:

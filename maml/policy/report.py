@@ -38,6 +38,8 @@ class Report:
     # Over the policy's whole life, also for shapes that have dropped out of `rows`.
     calls_by_route: dict[str, int]
     fallbacks: int
+    # Whether PyTorch's flags let a GPU round float32 convolutions or matrix products to 10 bits.
+    tf32: bool = False
 
     def __str__(self) -> str:
         parts, previous = [self._headline()], None
@@ -65,8 +67,11 @@ class Report:
     def _headline(self) -> str:
         calls, shapes = sum(self.calls_by_route.values()), len({row.shape for row in self.rows})
         fell_back = f", {self.fallbacks:,} fell back" if self.fallbacks else ""
+        rounded = ", TF32 was on" if self.tf32 else ""
         plural = "" if shapes == 1 else "s"
-        return f"Policy {self.route}: {calls:,} convolution calls, {shapes:,} shape{plural}{fell_back}"
+        return (
+            f"Policy {self.route}: {calls:,} convolution calls, {shapes:,} shape{plural}{fell_back}{rounded}"
+        )
 
 
 _COLUMNS = ("direction", "route", "kernel", "calls", "ms", "reason")

@@ -2,20 +2,24 @@
 
 import threading
 from collections.abc import Iterable
+from contextlib import suppress
 from time import perf_counter
 
+import torch
 from torch import Tensor
 
+from maml.kernels import vendor
 from maml.kernels.refusals import Refusal
-from maml.kernels.routes import kernels_for
+from maml.kernels.routes import VENDOR, kernels_for
 from maml.kernels.rules import first_choice
-from maml.kernels.settings import read_settings
+from maml.kernels.settings import Settings, read_settings
 from maml.kernels.shape import ConvShape, Direction
 from maml.policy import fallback, tuning
 from maml.policy.ledger import Ledger
 from maml.policy.pins import Pin
 from maml.policy.report import Report
 from maml.policy.site import Key, Operands, Site
+from maml.torch_private import tf32_allowed
 
 # One Hessian-vector product of a deep network calls a shape several times, and is still a one-off.
 CALLS_BEFORE_TUNING = 20
@@ -23,6 +27,10 @@ CALLS_BEFORE_TUNING = 20
 TUNING_ALLOWANCE = 2.0
 TUNING_SHARE = 0.25
 MOST_SITES = 2048
+
+
+def _is_due(site: Site) -> bool:
+    return site.calls >= CALLS_BEFORE_TUNING and site.calls >= site.tune_at
 
 
 class Router:
@@ -39,8 +47,7 @@ class Router:
     def convolve(
         self, shape: ConvShape, direction: Direction, a: Tensor, b: Tensor, bias: Tensor | None
     ) -> Tensor:
-        key = Key(shape, direction, read_settings(shape.device))
-        site = self._sites.get(key) or self._keep(self._new_site(key))
+        site = self._site(shape, direction, read_settings(shape.device))
         kernel, start = site.kernel, perf_counter()
         try:
             result = kernel.run(shape, direction, a, b, bias)
@@ -52,15 +59,40 @@ class Router:
                 raise fallback.forced_failure(site, refusal) from error
         else:
             self._ledger.count(site, kernel, site.reason, perf_counter() - start, fallback=site.fallback)
-            if not site.settled and site.calls >= CALLS_BEFORE_TUNING:
+            if not site.settled and _is_due(site):
                 return self._tune(site, Operands(a, b, bias), result)
             return result
         return self._fall_back(site, Operands(a, b, bias), refusal)
+
+    def gradients(self, shape: ConvShape, y: Tensor, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
+        # On a GPU the host is the limit, and the vendor library gives both in one call.
+        if not y.is_cpu:
+            settings = read_settings(shape.device)
+            sites = (
+                self._site(shape, "input_gradient", settings),
+                self._site(shape, "weight_gradient", settings),
+            )
+            if all(site.kernel is VENDOR and (site.settled or not _is_due(site)) for site in sites):
+                start = perf_counter()
+                # The calls below meet a refusal again, and know what to do.
+                with suppress(RuntimeError):
+                    results = vendor.both_gradients(shape, y, x, w)
+                    seconds = (perf_counter() - start) / 2
+                    for site in sites:
+                        self._ledger.count(site, VENDOR, site.reason, seconds, fallback=site.fallback)
+                    return results
+        dx = self.convolve(shape, "input_gradient", y, w, None)
+        return dx, self.convolve(shape, "weight_gradient", x, y, None)
 
     def note(self, subject: str, remark: str, *, warn: bool = False) -> None:
         self._ledger.note(subject, remark)
         if warn:
             self._warn_once((subject, remark), f"{subject}: {remark}")
+
+    def notice_flags(self) -> None:
+        """Matrix products pass no router, so their precision is read as a policy is entered."""
+        if torch.cuda.is_initialized() and tf32_allowed("matmul"):
+            self._ledger.tf32 = True
 
     def report(self) -> Report:
         return self._ledger.report(self.route, self.sites())
@@ -79,6 +111,11 @@ class Router:
     def _warn_once(self, topic: object, message: str) -> None:
         if not self.quiet:
             self._ledger.warn_once(topic, message)
+
+    def _site(self, shape: ConvShape, direction: Direction, settings: Settings) -> Site:
+        # A plain tuple equals the key, and is quicker to make.
+        known = self._sites.get((shape, direction, settings))  # type: ignore[call-overload]
+        return known or self._keep(self._new_site(Key(shape, direction, settings)))
 
     def _new_site(self, key: Key) -> Site:
         shape, direction, settings = key
@@ -111,17 +148,16 @@ class Router:
         start = perf_counter()
         try:
             site.settled = True
-            result, dropped = tuning.tune(site, operands, result)
+            found = tuning.tune(site, operands, result)
         finally:
             self._tuning_seconds += perf_counter() - start
             self._tuning_lock.release()
-        for name, fault in dropped.items():
-            self.note(
-                f"{site.key.direction} of {site.key.shape}",
-                f"dropped the {name} kernel, as {fault}",
-                warn=True,
-            )
-        return result
+        subject = f"{site.key.direction} of {site.key.shape}"
+        for name, fault in found.dropped.items():
+            self.note(subject, f"dropped the {name} kernel, as {fault}", warn=True)
+        for name, cause in found.failed.items():
+            self.note(subject, f"not fully measured, as {name} failed: {cause}")
+        return found.result
 
     def _fall_back(self, site: Site, operands: Operands, first: fallback.Refused) -> Tensor:
         shape, direction, _ = site.key

@@ -1,8 +1,10 @@
 """What a policy knows about one shape in one direction."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from maml.kernels.routes import Kernel
@@ -45,8 +47,14 @@ class Site:
     excluded: dict[str, str] = field(default_factory=dict)
     milliseconds: dict[str, float] = field(default_factory=dict)
     calls: int = 0
-    # By kernel name and reason.
-    tallies: dict[tuple[str, str], Tally] = field(default_factory=dict)
+    # The call from which on it may be measured, if that is later than for any other site.
+    tune_at: int = 0
+    # By kernel name, reason, and whether TF32 was on.
+    tallies: dict[tuple[str, str, bool], Tally] = field(default_factory=dict)
+
+    @cached_property
+    def may_round(self) -> bool:
+        return self.key.shape.dtype == torch.float32 and self.key.shape.device.type == "cuda"
 
     def run(self, kernel: Kernel, operands: Operands) -> Tensor:
         return kernel.run(self.key.shape, self.key.direction, *operands)

@@ -1,11 +1,13 @@
 """Measure the kernels for a shape that recurs, on the operands of a real call."""
 
+from dataclasses import dataclass, field
 from time import perf_counter
 
 import torch
 from torch import Tensor
 
 from maml.kernels import definition
+from maml.kernels.refusals import is_healthy
 from maml.kernels.routes import CHANNELS_FIRST, CHANNELS_LAST, VENDOR, Kernel, kernels_for
 from maml.kernels.settings import float32_precisions
 from maml.kernels.shape import ConvShape
@@ -23,17 +25,32 @@ def can_measure(shape: ConvShape, result: Tensor) -> bool:
     return not (shape.device.type == "cuda" and torch.cuda.is_current_stream_capturing())
 
 
-def tune(site: Site, operands: Operands, result: Tensor) -> tuple[Tensor, dict[str, str]]:
-    """Give `site` the fastest kernel that is right, given the `result` of its present one.
+@dataclass
+class Findings:
+    """What is in hand so far. A trial is optional, so whatever ends it, these still hold."""
 
-    Returns a right result, and the kernels that were dropped, each with its fault.
-    """
-    if not all(_informative(tensor) for tensor in operands[:2]):
-        site.settled, site.calls = False, 0
-        return result, {}
-    survivors, result, dropped = _agreeing(site, operands, result)
-    site.excluded |= dropped
-    seconds = _race(site, _rivals(site, survivors), operands)
+    # An answer that no kernel has proved wrong.
+    result: Tensor
+    # Kernels that gave a wrong answer, and kernels that could not be tried, by name and with the reason.
+    dropped: dict[str, str] = field(default_factory=dict)
+    failed: dict[str, str] = field(default_factory=dict)
+
+
+def tune(site: Site, operands: Operands, result: Tensor) -> Findings:
+    """Give `site` the fastest kernel that is right, given the `result` of its present one."""
+    found = Findings(result)
+    try:
+        if all(_informative(tensor) for tensor in operands[:2]):
+            _choose(site, _race(site, _rivals(site, _agreeing(site, operands, found)), operands, found))
+        else:
+            # Looking waits for the device, so each look comes twice as late as the last.
+            site.settled, site.tune_at = False, 2 * site.calls
+    except Exception as error:  # Comparing takes memory too.
+        _give_up("comparing", error, site, found)
+    return found
+
+
+def _choose(site: Site, seconds: dict[Kernel, float]) -> None:
     if seconds:
         handicap = {
             kernel: time * (_MARGIN if kernel == site.kernel else 1) for kernel, time in seconds.items()
@@ -41,7 +58,12 @@ def tune(site: Site, operands: Operands, result: Tensor) -> tuple[Tensor, dict[s
         site.kernel = min(handicap, key=handicap.__getitem__)
         site.milliseconds = {kernel.name: round(time * 1e3, 4) for kernel, time in seconds.items()}
         site.reason = f"measured: {describe_times(site.milliseconds)}"
-    return result, dropped
+
+
+def _give_up(name: str, error: Exception, site: Site, found: Findings) -> None:
+    if not is_healthy(site.key.shape.device):  # Then nothing more can run, and the cause must be seen.
+        raise error
+    found.failed[name] = " ".join(str(error).split())[:120] or type(error).__name__
 
 
 def describe_times(milliseconds: dict[str, float]) -> str:
@@ -72,43 +94,59 @@ def _candidates(site: Site) -> list[Kernel]:
     ]
 
 
-def _attempt(site: Site, kernel: Kernel, operands: Operands) -> Tensor | None:
+def _attempt(site: Site, kernel: Kernel, operands: Operands, found: Findings) -> Tensor | None:
     try:
         return site.run(kernel, operands)
     except Exception as error:
         if refused(site, kernel, error) is None:
-            raise
+            _give_up(f"the {kernel.name} kernel", error, site, found)
         return None
 
 
-def _agreeing(site: Site, operands: Operands, result: Tensor) -> tuple[list[Kernel], Tensor, dict[str, str]]:
-    """Run each candidate once, which also warms it up. `result` is the answer that `agreed` share."""
-    agreed, dropped = [site.kernel], dict[str, str]()
-    tolerance = _tolerance(site.key.shape)
+def _agreeing(site: Site, operands: Operands, found: Findings) -> list[Kernel]:
+    """Run each candidate once, which also warms it up. Gives those that share the answer in `found`."""
+    agreed, tolerance = [site.kernel], _tolerance(site.key.shape)
     for kernel in _candidates(site):
-        other = _attempt(site, kernel, operands)
+        result, other = found.result, _attempt(site, kernel, operands, found)
         if other is None:
             continue
         gap = (other - result).abs_().nan_to_num_(nan=float("inf"))
         scale = min(_largest(result), _largest(other), key=lambda value: (value != value, value))
         if float(gap.amax()) <= tolerance * scale:
             agreed.append(kernel)
-            continue
-        # A vote would not do: three of the candidates are one library.
-        index = tuple(int(i) for i in torch.unravel_index(gap.argmax(), gap.shape))
-        terms = definition.terms(site.key.shape, site.key.direction, operands.a, operands.b, index)
-        exact = float(terms.sum()) + (0.0 if operands.bias is None else float(operands.bias[index[1]]))
-        # Where terms cancel, rounding is relative to them and not to their sum.
-        allowed = tolerance * max(scale, float(terms.norm()), abs(exact)) / 2
-        ours, theirs = (abs(float(values[index]) - exact) for values in (result, other))
-        if ours <= allowed and theirs <= allowed:
-            agreed.append(kernel)
-        elif theirs < ours or ours != ours:
-            dropped |= {loser.name: _fault(result[index], exact) for loser in agreed}
-            agreed, result = [kernel], other
         else:
-            dropped[kernel.name] = _fault(other[index], exact)
-    return agreed, result, dropped
+            index = tuple(int(i) for i in torch.unravel_index(gap.argmax(), gap.shape))
+            agreed = _referee(site, operands, found, agreed, (kernel, other), index, tolerance, scale)
+        del result, other, gap  # Before the next candidate needs the memory.
+    return agreed
+
+
+def _referee(
+    site: Site,
+    operands: Operands,
+    found: Findings,
+    agreed: list[Kernel],
+    challenger: tuple[Kernel, Tensor],
+    index: tuple[int, ...],
+    tolerance: float,
+    scale: float,
+) -> list[Kernel]:
+    """The kernels that are right at `index`. A vote would not do: three of the candidates are one library."""
+    (kernel, other), result = challenger, found.result
+    terms = definition.terms(site.key.shape, site.key.direction, operands.a, operands.b, index)
+    exact = float(terms.sum()) + (0.0 if operands.bias is None else float(operands.bias[index[1]]))
+    # Where terms cancel, rounding is relative to them and not to their sum.
+    allowed = tolerance * max(scale, float(terms.norm()), abs(exact)) / 2
+    ours, theirs = (abs(float(values[index]) - exact) for values in (result, other))
+    if ours <= allowed and theirs <= allowed:
+        return [*agreed, kernel]
+    if theirs < ours or ours != ours:
+        found.dropped |= {loser.name: _fault(result[index], exact) for loser in agreed}
+        found.result, site.kernel, agreed = other, kernel, [kernel]
+    else:
+        found.dropped[kernel.name] = _fault(other[index], exact)
+    site.excluded |= found.dropped
+    return agreed
 
 
 def _fault(value: Tensor, exact: float) -> str:
@@ -130,13 +168,13 @@ def _rivals(site: Site, kernels: list[Kernel]) -> list[Kernel]:
     return [kernel for kernel in kernels if not (pointless and kernel == same)]
 
 
-def _race(site: Site, kernels: list[Kernel], operands: Operands) -> dict[Kernel, float]:
+def _race(site: Site, kernels: list[Kernel], operands: Operands, found: Findings) -> dict[Kernel, float]:
     """Each kernel's best time, over interleaved rounds."""
     device, best = site.key.shape.device, dict[Kernel, float]()
     for hopeless in _HOPELESS:
         for kernel in kernels:
             start = _now(device)
-            if _attempt(site, kernel, operands) is not None:
+            if _attempt(site, kernel, operands, found) is not None:
                 best[kernel] = min(best.get(kernel, float("inf")), _now(device) - start)
         kernels = [kernel for kernel in best if best[kernel] <= hopeless * min(best.values())]
         if len(kernels) < 2:

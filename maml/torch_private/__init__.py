@@ -15,8 +15,9 @@ from maml.torch_private.checkpoints import (
     replaying_operators,
     starting_checkpoint,
 )
-from maml.torch_private.convolution import conv_backend, conv_keeps_channels_last
+from maml.torch_private.convolution import conv_backend, conv_keeps_channels_last, cudnn_flags, tf32_allowed
 from maml.torch_private.graph import (
+    copies,
     function_behind,
     gradient_requested,
     is_once_differentiable,

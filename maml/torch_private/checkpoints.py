@@ -52,15 +52,24 @@ def in_function_forward() -> bool:
 @private(_sees_forward_passes, answering([]))
 def _saving_hooks() -> list[Any]:
     """The packing function of each active pair of saved-tensor hooks."""
-    autograd, stack = _C._autograd, []
-    try:
-        # Only the top of this thread's stack of hooks can be read.
-        while (hooks := autograd._top_saved_tensors_default_hooks(False)) is not None:
+    autograd, stack = _C._autograd, list[Any]()
+    top = partial(autograd._top_saved_tensors_default_hooks, False)
+
+    def put_back() -> None:
+        while top() in stack:
             autograd._pop_saved_tensors_default_hooks()
-            stack.append(hooks)
-    finally:
         for hooks in reversed(stack):
             autograd._push_saved_tensors_default_hooks(*hooks)
+
+    try:
+        # Only the top of this thread's stack of hooks can be read.
+        while (hooks := top()) is not None:
+            stack.append(hooks)
+            autograd._pop_saved_tensors_default_hooks()
+        put_back()
+    except BaseException:  # An interrupt, perhaps half-way through putting them back.
+        put_back()
+        raise
     return [pack for pack, _ in stack]
 
 
@@ -149,4 +158,5 @@ def reentrant_checkpoints() -> list[Any]:
 
 def replaying_operators() -> bool:
     """Whether a selective checkpoint is storing or replaying results. Way out: no, and it raises itself."""
-    return any(mode.__module__ == "torch.utils.checkpoint" for mode in dispatch_modes())
+    modes = dispatch_modes()
+    return bool(modes) and any(mode.__module__ == "torch.utils.checkpoint" for mode in modes)

@@ -1,4 +1,4 @@
-"""Which backend ATen would pick for a convolution. Wrong answers cost time or a layout, never a value."""
+"""Which backend ATen would pick for a convolution, and cuDNN's flags. No value depends on the answers."""
 
 from typing import Any
 
@@ -26,3 +26,21 @@ def conv_keeps_channels_last(x: Tensor, weight: Tensor, *geometry: Any) -> bool:
         return bool(_C._conv_determine_backend_memory_format(x, weight, backend) != torch.contiguous_format)
     except (AttributeError, RuntimeError, TypeError):
         return True
+
+
+def cudnn_flags() -> tuple[bool, bool, bool]:
+    """cuDNN's `enabled`, `deterministic` and `benchmark`. Way out: the slower public properties."""
+    try:
+        return _C._get_cudnn_enabled(), _C._get_cudnn_deterministic(), _C._get_cudnn_benchmark()
+    except AttributeError:
+        cudnn = torch.backends.cudnn
+        return cudnn.enabled, cudnn.deterministic, cudnn.benchmark  # type: ignore[return-value]
+
+
+def tf32_allowed(operation: str) -> bool:
+    """Whether CUDA's "conv" or "matmul" may round float32 to TF32. Way out: likewise."""
+    try:
+        return bool(_C._get_fp32_precision_getter("cuda", operation) == "tf32")
+    except AttributeError:
+        flags: Any = torch.backends.cudnn.conv if operation == "conv" else torch.backends.cuda.matmul
+        return bool(flags.fp32_precision == "tf32")

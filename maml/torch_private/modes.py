@@ -43,13 +43,15 @@ def unintercepted() -> AbstractContextManager[Any]:
 def dispatch_modes() -> list[type]:
     """The class of each active dispatch mode. Way out: none."""
     try:
-        return [type(_C._get_dispatch_stack_at(i)) for i in range(_C._len_torch_dispatch_stack())]
+        depth = _C._len_torch_dispatch_stack()
+        return [type(_C._get_dispatch_stack_at(i)) for i in range(depth)] if depth else []
     except AttributeError:
         return []
 
 
 def foreign_dispatch_modes() -> tuple[type, ...]:
-    return tuple(mode for mode in dispatch_modes() if not mode.__module__.startswith("torch."))
+    modes = dispatch_modes()
+    return tuple(mode for mode in modes if not mode.__module__.startswith("torch.")) if modes else ()
 
 
 def _unwinds() -> bool:

@@ -25,12 +25,10 @@ def private(proof: Proof, way_out: Callable[..., Any]) -> Callable[[Callable[P, 
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
         @wraps(function)
-        def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
-            if proof in _held or holds(proof):
-                return function(*args, **kwargs)
-            return way_out(*args, **kwargs)  # type: ignore[no-any-return]
+        def guarded(*args: Any) -> Any:
+            return function(*args) if proof in _held or holds(proof) else way_out(*args)
 
-        return guarded
+        return guarded  # type: ignore[return-value]
 
     return decorate
 

@@ -45,9 +45,19 @@ def forward_mode_active() -> bool:
     return forward_ad._current_level >= 0
 
 
+def _sees_either() -> bool:
+    return _sees_transforms() and _sees_forward_mode()
+
+
+@private(_sees_either, answering(True))
 def transformed() -> bool:
     """Either of those two. Then `requires_grad` does not tell what will be differentiated."""
-    return transforms_active() or forward_mode_active()
+    # Spelt out, as every operator asks.
+    return bool(
+        _C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or _C._dispatch_tls_is_dispatch_key_included(_OLD_VMAP)
+    )
 
 
 def _reaches_through_vmap() -> bool:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from maml.functional.trees import upload
 from maml.training.processes import Processes
 
 
@@ -29,7 +30,7 @@ def combine(
         processes.add_up(
             [*gradients, *(now - before for now, before in moving), *scalars],
             weight,
-            [*sent, torch.tensor(reached, dtype=torch.float32, device=gradients[0].device)],
+            [*sent, upload(torch.tensor(reached, dtype=torch.float32, device="cpu"), gradients[0].device)],
         )
     )
     for gradient in gradients:

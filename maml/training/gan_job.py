@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from maml.data.samples import Sampler, SampleSet
 from maml.functional.phases import phase
+from maml.functional.trees import upload
 from maml.gan.losses import critic_loss, generator_loss
 from maml.gan.pair import Pair, in_eval_mode
 from maml.gan.penalty import draw_points, penalty_at
@@ -24,7 +25,7 @@ from maml.training.precision import computing_in
 from maml.training.processes import ALONE, Processes, Share
 from maml.training.randomness import stream
 from maml.training.saved_buffers import SavedBuffers
-from maml.training.updates import Updater
+from maml.training.updates import Checks, Updater
 
 _PICTURED_IMAGES = 64
 _PICTURED_POINTS = 1024
@@ -64,6 +65,7 @@ class GanJob:
     precision: str = "fp32"
     processes: Processes = ALONE
     averaged: Pair = field(init=False)
+    _checks: Checks = field(init=False, default_factory=Checks)
 
     unit = "samples"
     divergence_advice = "Lower optimizer.lr, or raise algorithm.penalty_weight."
@@ -92,8 +94,11 @@ class GanJob:
 
     def step(self, step: int) -> dict[str, Tensor]:
         random, count = stream(self.seed, "train", step), self.algorithm.critic_steps
+        self._checks = Checks()
         history = [self._update_critic(step, (step - 1) * count + turn, random) for turn in range(count)]
         generator_metrics = self._update_generator(step, random)
+        with phase("optimiser"):
+            self._checks.settle()
         with phase("averaging"):
             self._average(step)
         with phase("logging"):
@@ -154,8 +159,8 @@ class GanJob:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._stored_networks().load_state_dict(state["model"])
         self.pair.generator.load_state_dict(state["unaveraged_generator"])
-        self.generator_updater.optimizer.load_state_dict(state["generator_optimizer"])
-        self.critic_updater.optimizer.load_state_dict(state["critic_optimizer"])
+        self.generator_updater.load_state_dict(state["generator_optimizer"])
+        self.critic_updater.load_state_dict(state["critic_optimizer"])
 
     def _stored_networks(self) -> nn.Module:
         return nn.ModuleDict({"generator": self.averaged.generator, "critic": self.pair.critic})
@@ -165,7 +170,7 @@ class GanJob:
         with phase("sampling"):
             real, labels = sampler.sample(count, random)
             latents = self.pair.draw_latents(count, random)
-            return real.to(self.device), labels.to(self.device), latents.to(self.device)
+            return upload((real, labels, latents), self.device)  # type: ignore[no-any-return]
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
@@ -247,7 +252,7 @@ class GanJob:
         with phase("backward"):
             # Naming the inputs spares the other network's weight gradients.
             torch.autograd.backward(loss, inputs=updater.parameters)
-        return updater.apply(step, metrics, buffers, self.processes, self._share.weight)
+        return updater.apply(step, metrics, buffers, self.processes, self._share.weight, self._checks)
 
     def _average(self, step: int) -> None:
         # A shorter memory at first, or the initial weights would linger.

@@ -14,7 +14,7 @@ from maml.data.classes import ClassSampler
 from maml.data.episodes import Episodes, TaskSampler, TaskSet
 from maml.diagnosis.batching import compare_batching
 from maml.functional.phases import phase
-from maml.functional.trees import map_tensors
+from maml.functional.trees import map_tensors, upload
 from maml.meta.budget import Limits
 from maml.meta.engine import Estimator, Request
 from maml.meta.meta_learner import MetaLearner, plan_backward
@@ -123,7 +123,8 @@ class MetaJob:
         with phase("sampling"):
             # Every process draws them all, so that the tasks do not depend on how many there are.
             episodes = self.tasks.train.sample(self.tasks_per_step, stream(self.seed, "train", step))
-            episodes = episodes[share.rows].to(self.device)
+            own = episodes[share.rows]
+            episodes = Episodes(*upload((own.support, own.query), self.device))
         self.updater.clear()
         buffers = SavedBuffers(self.learner)
         support_loss, query_loss = self.losses("train")
@@ -197,7 +198,7 @@ class MetaJob:
         self.model.load_state_dict(state["model"])
         self.learner.learnt.load_state_dict(state["algorithm"])
         if "optimizer" in state:  # A published run leaves it out, and resuming refuses that one.
-            self.updater.optimizer.load_state_dict(state["optimizer"])
+            self.updater.load_state_dict(state["optimizer"])
 
     def losses(self, split: str) -> tuple[LossFn, LossFn]:
         """For the support and the query set of a task of ``split``."""

@@ -5,12 +5,16 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
+from maml.torch_private import copies
+
 
 class SavedBuffers:
     def __init__(self, *networks: nn.Module) -> None:
         self._networks = networks
         self._modules = list(dict.fromkeys(module for network in networks for module in network.modules()))
-        self._saved = {place: (buffer, buffer.detach().clone()) for place, buffer in self._current()}
+        held = dict(self._current())
+        values = copies({place: buffer.detach() for place, buffer in held.items()})
+        self._saved = {place: (buffer, values[place]) for place, buffer in held.items()}
 
     def restore(self) -> None:
         for (module, name), _ in list(self._current()):

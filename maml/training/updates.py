@@ -2,16 +2,19 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
 
 from maml.functional.phases import phase
+from maml.functional.trees import upload
 from maml.training.combining import combine
 from maml.training.processes import ALONE, Processes
 from maml.training.saved_buffers import SavedBuffers
 
 SCHEDULES = ("constant", "cosine", "linear")
+_BUFFER = "a running statistic or other buffer"
 
 
 class NonFinite(Exception):
@@ -40,6 +43,42 @@ class Rates:
 
 
 @dataclass
+class _Check:
+    """The numbers of one update that must be finite, by name, and what to take back if one is not."""
+
+    names: list[str]
+    values: Tensor
+    buffers: SavedBuffers
+
+
+class Checks:
+    """The checks of a step's updates, for reading them all in one wait for the device."""
+
+    def __init__(self) -> None:
+        self._checks: list[_Check] = []
+
+    def add(self, check: _Check) -> None:
+        self._checks.append(check)
+
+    def any_failed(self) -> Tensor:
+        """1 or 0, on the device."""
+        return self._values().isfinite().all().logical_not().float()
+
+    def settle(self) -> None:
+        """Raises ``NonFinite`` for the first update that failed, with the buffers as they were before it."""
+        values = iter(self._values().tolist() if self._checks else ())
+        checks, self._checks = self._checks, []
+        for check in checks:
+            for name, value in zip(check.names, values, strict=False):
+                if not math.isfinite(value):
+                    check.buffers.restore()
+                    raise NonFinite(f"{name} is {'not finite' if name == _BUFFER else value}")
+
+    def _values(self) -> Tensor:
+        return torch.cat([check.values for check in self._checks])
+
+
+@dataclass
 class Updater:
     optimizer: optim.Optimizer
     rates: Rates
@@ -49,6 +88,13 @@ class Updater:
     @property
     def parameters(self) -> list[Tensor]:
         return [p for group in self.optimizer.param_groups for p in group["params"] if p.requires_grad]
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        # How the optimiser computes follows the device that it is on now, not the one that it was saved on.
+        own = {key: self.optimizer.defaults.get(key) for key in ("fused", "foreach")}
+        self.optimizer.load_state_dict(
+            state | {"param_groups": [group | own for group in state["param_groups"]]}
+        )
 
     def clear(self) -> None:
         with phase("optimiser"):
@@ -61,37 +107,60 @@ class Updater:
         buffers: SavedBuffers,
         processes: Processes = ALONE,
         weight: float = 1.0,
+        later: Checks | None = None,
     ) -> tuple[dict[str, Tensor], Tensor]:
         """Update the weights. Returns the whole batch's metrics, and its gradient's norm before clipping.
 
         The gradients and ``metrics`` are means over this process's share, which has ``weight``.
-        ``buffers`` were saved before its passes, and come back if ``NonFinite`` is raised.
+        ``buffers`` were saved before its passes, and come back if ``NonFinite`` is raised. Given ``later``, a
+        fused optimiser leaves out a bad update by itself, and the caller settles the checks afterwards.
         """
-        parameters = self.parameters
+        parameters, checks = self.parameters, later or Checks()
         with phase("optimiser"):
             spoilt = buffers.spoilt()
         scalars = [*metrics.values(), *([] if spoilt is None else [spoilt])]
         reached = None
         if processes.count > 1:
+            complete = weight > 0 and all(parameter.grad is not None for parameter in parameters)
             with phase("combining"):
-                scalars, reached = combine(processes, weight, parameters, scalars, buffers.stored())
+                scalars, counts = combine(processes, weight, parameters, scalars, buffers.stored())
+            reached = None if complete else counts.tolist()
         with phase("optimiser"):
+            # It also overflows for finite gradients whose squares would spoil Adam's moments.
             norm = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
-            values = iter(_read([*scalars, norm, *([] if reached is None else [reached])]))
-            faults = [_fault(name.replace("_", " "), next(values)) for name in metrics]
-            bad_buffer = spoilt is not None and next(values) > 0
-            # The norm also overflows for finite gradients whose squares would spoil Adam's moments.
-            faults.append(_fault("gradient's norm", next(values)))
-            faults.append("a running statistic or other buffer is not finite" if bad_buffer else None)
-            if fault := next(filter(None, faults), None):
-                buffers.restore()
-                self.optimizer.zero_grad()
-                raise NonFinite(fault)
-            for parameter, processes_reached in zip(parameters, values, strict=False):
+            named = {
+                f"the {name.replace('_', ' ')}": value for name, value in zip(metrics, scalars, strict=False)
+            }
+            named["the gradient's norm"] = norm
+            if spoilt is not None:
+                named[_BUFFER] = torch.where(scalars[-1] > 0, math.nan, 0.0)
+            # The norm of no gradients is on the CPU.
+            values = torch.stack(
+                upload([v.detach().reshape(()) for v in named.values()], parameters[0].device)
+            )
+            checks.add(_Check(list(named), values, buffers))
+            for parameter, processes_reached in zip(parameters, reached or (), strict=False):
                 if not processes_reached:  # As in one process: neither momentum nor decay moves it.
                     parameter.grad = None
+            if self.optimizer.defaults.get("fused"):
+                self._skip_if(checks.any_failed(), parameters)
+            if later is None or not self.optimizer.defaults.get("fused"):
+                checks.settle()
             self._descend(step, parameters, norm)
         return dict(zip(metrics, scalars, strict=False)), norm
+
+    def _skip_if(self, failed: Tensor, parameters: list[Tensor]) -> None:
+        """Tell the optimiser as a ``GradScaler`` would."""
+        self.optimizer.found_inf = failed  # type: ignore[attr-defined]
+        for parameter in parameters:
+            if parameter.grad is not None and parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.to_dense()
+            # SGD would leave this uninitialised if it skipped its first update.
+            if (
+                self.optimizer.defaults.get("momentum")
+                and "momentum_buffer" not in self.optimizer.state[parameter]
+            ):
+                self.optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
     def _descend(self, step: int, parameters: list[Tensor], norm: Tensor) -> None:
         if self.clip_norm is not None:
@@ -101,13 +170,3 @@ class Updater:
         for group in self.optimizer.param_groups:
             group["lr"] = self.rates.at(step)
         self.optimizer.step()
-
-
-def _read(tensors: list[Tensor]) -> list[float]:
-    """An update's one wait for its device."""
-    device = tensors[0].device  # The norm of no gradients is on the CPU.
-    return torch.cat([tensor.detach().reshape(-1).to(device) for tensor in tensors]).tolist()
-
-
-def _fault(name: str, value: float) -> str | None:
-    return None if math.isfinite(value) else f"the {name} is {value}"

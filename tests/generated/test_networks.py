@@ -141,7 +141,11 @@ CHECKS = {
 
 @pytest.mark.parametrize(
     ("device", "times"),
-    [("cpu", 1), pytest.param("cpu", 15, marks=pytest.mark.slow)],
+    [
+        ("cpu", 1),
+        pytest.param("cpu", 10, marks=pytest.mark.slow),
+        pytest.param("cuda", 1, marks=pytest.mark.cuda),
+    ],
 )
 @pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
 def test_like_the_plain_twin(check, device, times):

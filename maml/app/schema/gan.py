@@ -229,8 +229,8 @@ class GanConfig(RunConfig):
         steps = self.trainer.steps
         return GanJob(
             pair=pair,
-            generator_updater=self.optimizer.build(pair.generator.parameters(), steps),
-            critic_updater=self._critic_optimizer().build(pair.critic.parameters(), steps),
+            generator_updater=self.optimizer.build(pair.generator.parameters(), steps, fused=True),
+            critic_updater=self._critic_optimizer().build(pair.critic.parameters(), steps, fused=True),
             data=data,
             algorithm=self.algorithm,
             policy=self.policy.build(deterministic=self.deterministic),
