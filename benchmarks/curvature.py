@@ -72,7 +72,7 @@ def _agreement(setting: Setting) -> str:
         product = ours(model, _LOSS, batches) @ vector
         error = _error(product.values(), _curvlinops(model, batches, theirs) @ list(vector.values()))
         if not error < EXACT:
-            raise SystemExit(f"maml.{ours.__name__} differs from curvlinops by {error:.0e}.")
+            raise RuntimeError(f"maml.{ours.__name__} differs from curvlinops by {error:.0e}.")
         rows.append([ours.__name__, f"{error:.0e}"])
     return markdown_table(["matrix", "float64 difference from curvlinops"], rows)
 
@@ -97,7 +97,9 @@ def _products(setting: Setting, rounds: int) -> str:
         warm(step, setting.device)
         errors[name] = _error(step(), reference)
         if not errors[name] < ROUGH:
-            raise SystemExit(f"The product of {name} differs from that of curvlinops by {errors[name]:.0e}.")
+            raise RuntimeError(
+                f"The product of {name} differs from that of curvlinops by {errors[name]:.0e}."
+            )
     results = {
         name: Measurement(0.0, errors[name], seconds)
         for name, seconds in interleaved(steps, setting.device, rounds).items()

@@ -10,16 +10,18 @@ from time import perf_counter
 import torch
 
 from benchmarks.catalogue import WORKLOADS
-from benchmarks.workload import OURS, PLAIN, Setting
+from benchmarks.workload import PLAIN, Setting, under
+from maml import Policy
 from maml.tables import markdown_table
 
-# Enough for the policy to have measured its kernels.
-_WARM_STEPS = 45
+_WARM_STEPS = 20
 
 
 def host_seconds(name: str, device: torch.device, rounds: int) -> list[list[float]]:
     """Ours and stock's, in turns."""
-    steps = [WORKLOADS[name].contenders[contender](Setting(device)) for contender in (OURS, PLAIN)]
+    workload, setting = WORKLOADS[name], Setting(device)
+    # Both sides keep to cuDNN, so that the difference is the policy's own cost.
+    steps = [under(Policy(deterministic=True), workload.ours(setting)), workload.peers[PLAIN](setting)]
     seconds: list[list[float]] = [[], []]
     for _ in range(_WARM_STEPS + rounds):
         for step, times in zip(steps, seconds, strict=True):

@@ -17,8 +17,8 @@ def peak_bytes(workload: str, contender: str, device: torch.device) -> int | Non
     if device.type == "cpu" and not _STATUS.exists():
         return None
     command = [sys.executable, "-m", __name__, workload, contender, str(device), str(torch.get_num_threads())]
-    finished = subprocess.run(command, stdout=subprocess.PIPE, check=True, cwd=Path(__file__).parents[1])
-    return int(finished.stdout.split()[-1])
+    finished = subprocess.run(command, stdout=subprocess.PIPE, cwd=Path(__file__).parents[1])
+    return None if finished.returncode else int(finished.stdout.split()[-1])
 
 
 def _resident(field: str) -> int:

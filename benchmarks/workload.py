@@ -40,12 +40,14 @@ class Workload:
     @property
     def contenders(self) -> dict[str, Contender]:
         routes = {OURS: "auto", **FORCED}
-        return {name: partial(_under, route, self.ours) for name, route in routes.items()} | self.peers
+        return {name: partial(_on_route, route, self.ours) for name, route in routes.items()} | self.peers
 
 
-def _under(route: str, contender: Contender, setting: Setting) -> Step:
-    policy, step = maml.Policy(route), contender(setting)
+def _on_route(route: str, contender: Contender, setting: Setting) -> Step:
+    return under(maml.Policy(route), contender(setting))
 
+
+def under(policy: maml.Policy, step: Step) -> Step:
     def routed() -> list[Tensor]:
         with policy:
             return step()

@@ -5,6 +5,7 @@ import importlib.util
 import os
 import socket
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -69,9 +70,21 @@ def pytest_collection_finish():
     gc.set_threshold(20_000)
 
 
+@cache
+def _is_simulated():
+    """A simulated device has no cuDNN behind it."""
+    try:
+        torch.nn.GRU(1, 1, device="cuda")(torch.zeros(1, 1, device="cuda"))
+    except RuntimeError as error:
+        return "CUDNN_STATUS_NOT_INITIALIZED" in str(error)
+    return False
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("gpu") and _is_simulated():
+        pytest.skip("needs a real GPU")
     if item.get_closest_marker("real_data") and _REAL_DATA is None:
         pytest.skip(_NO_REAL_DATA)
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from maml.functional.trees import map_tensors
 
@@ -18,4 +19,6 @@ def recording() -> Iterator[None]:
 
 def recordable(tree: Any) -> Any:
     """Tensors made under `inference_mode` cannot be saved for a backward pass, but their copies can."""
+    if type(tree) is dict and all(type(t) is Tensor and not t.is_inference() for t in tree.values()):
+        return tree  # A model's hundreds of weights, for which the general walk is slow.
     return map_tensors(lambda tensor: tensor.clone() if tensor.is_inference() else tensor, tree)

@@ -1,5 +1,6 @@
 """Penalties on the norm of a critic's input gradient."""
 
+import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, overload
@@ -189,12 +190,11 @@ def _as_condition(tensor: Tensor) -> Tensor:
 
 def _sample_norms(flat: Tensor) -> Tensor:
     """Each row's Euclidean norm, whose derivatives of every order are zero at zero."""
-    largest = flat.detach().abs().amax(dim=1)
+    largest = torch.linalg.vector_norm(flat.detach(), math.inf, dim=1, keepdim=True)
     vanishes = largest < torch.finfo(flat.dtype).tiny
     # Scaled, so that squares neither overflow nor vanish. An epsilon under the root would bias the norm.
-    scale = largest.masked_fill(vanishes, 1)
-    squares = (flat / scale[:, None]).square().sum(dim=1)
-    return (scale * squares.masked_fill(vanishes, 1).sqrt()).masked_fill(vanishes, 0)
+    scaled = torch.addcdiv(vanishes.to(flat.dtype), flat, largest + vanishes)
+    return (torch.linalg.vector_norm(scaled, dim=1, keepdim=True) * largest.masked_fill(vanishes, 0)).view(-1)
 
 
 def _check_options(

@@ -246,6 +246,16 @@ def _matmul(axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> Any:
     return _linear(axis, func, args[0], args[1].mT) if ranks_fit else NotImplemented
 
 
+def _in_place_activation(axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """`vmap` would write through a view, and on CUDA autograd cannot differentiate that twice."""
+    in_place = func.__name__.endswith("_") or kwargs.get("inplace")
+    if not (in_place and args and torch_private.vmap_level() == axis.level and axis.is_mapped(args[0])):
+        return NotImplemented
+    with torch_private.outside_transform():
+        func(axis.unwrap(args[0])[0], *args[1:], **kwargs)
+    return args[0]
+
+
 def _as_vmap_does(axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> Any:
     """For a layer whose forward rule is right, but which must not meet a nested transform."""
     return NotImplemented
@@ -288,8 +298,15 @@ def _requires_grad(axis: TaskAxis, func: Any, tensor: Tensor) -> bool:
 
 
 _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm)
+# Their derivatives read their own result.
+_ACTIVATIONS = [
+    getattr(home, name + suffix)
+    for name in ("relu", "leaky_relu", "elu", "celu", "selu", "tanh", "sigmoid", "exp")
+    for home, suffix in ((F, ""), (F, "_"), (torch, "_"), (Tensor, "_"))
+    if hasattr(home, name + suffix)
+]
 # These rules are right inside a transform of the model's own, too.
-_ANY_LEVEL = frozenset((FUNCTION_CALL, F.linear, *_PRODUCTS))
+_ANY_LEVEL = frozenset((FUNCTION_CALL, F.linear, *_PRODUCTS, *_ACTIVATIONS))
 _RULES: dict[Any, Callable[..., Any]] = {
     **vmap_faults.RULES,
     FUNCTION_CALL: _function,
@@ -300,6 +317,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     torch.instance_norm: partial(_aten_norm, F.instance_norm, "use_input_stats"),
     F.group_norm: _group_norm,
     F.linear: _linear,
+    **dict.fromkeys(_ACTIVATIONS, _in_place_activation),
     **dict.fromkeys(_PRODUCTS, _matmul),
     F.layer_norm: _as_vmap_does,
     F.embedding: _embedding,

@@ -52,8 +52,8 @@ def normalize(
     if torch_private.transformed() or not has_fused_kernels(x.device):
         y = _written_out(x, scale, shift, eps, running)
         return y if pool is None else pool(y)[0]
-    dtype = next((t.dtype for t in (scale, shift, running.mean) if t is not None), wide_dtype(x))
     if scale is None:
+        dtype = next((t.dtype for t in (shift, running.mean) if t is not None), wide_dtype(x))
         scale = x.new_ones(x.shape[1], dtype=dtype)
     shift = None if shift is None else dense(shift)
     return BatchNorm.apply(dense_like(x, x), dense(scale), shift, eps, running, pool)
@@ -197,7 +197,7 @@ def _second(
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """`part` works on the elements at `indices`, where `g` lives, and `whole` on all, where `v` does."""
     r, count = whole.r, whole.x.numel() // whole.x.shape[1]
-    gn_mean, g_mean = sums_of_g / count
+    gn_mean, g_mean = (sums_of_g / count).unbind()
     u = torch.zeros_like(r) if u is None else u
     w = torch.zeros_like(r) if w is None else w
 
@@ -211,16 +211,22 @@ def _second(
         dx = with_g(-of_g * g_mean, -of_g * gn_mean, of_g) if wanted[1] else None
         return part.combine(w, u) if wanted[0] else None, dx, None
 
-    vn_mean, v_mean = torch.stack(whole.sums(v)) / count
+    vn_mean, v_mean = (total / count for total in whole.sums(v))
     v_part = v if indices is None else select(v, indices)
     gain = scale * r
-    of_n = u - gain * vn_mean
-    dg = part.combine(w - gain * v_mean, of_n, (gain, v_part)) if wanted[0] else None
+    of_n = _less(u, gain, vn_mean)
+    dg = part.combine(_less(w, gain, v_mean), of_n, (gain, v_part)) if wanted[0] else None
     # The covariance of v and g that is left once the mean and n are projected out, times r.
-    residual = r * (part.dot(v_part, g) / count - v_mean * g_mean - vn_mean * gn_mean)
+    residual = r * _less(_less(part.dot(v_part, g) / count, v_mean, g_mean), vn_mean, gn_mean)
     dx = None
     if wanted[1]:
-        of_v, of_g = -gain * r * gn_mean, r * of_n
-        constant = -(of_v * v_mean + of_g * g_mean)
-        dx = with_g(constant, -(of_v * vn_mean + of_g * gn_mean + gain * residual), of_g, (of_v, v))
+        minus_of_v, of_g = gain * r * gn_mean, r * of_n
+        constant = _less(minus_of_v * v_mean, of_g, g_mean)
+        slope = _less(_less(minus_of_v * vn_mean, of_g, gn_mean), gain, residual)
+        dx = with_g(constant, slope, of_g, (-minus_of_v, v))
     return dg, dx, residual * count
+
+
+def _less(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """`total - a b` in one launch."""
+    return torch.addcmul(total, a, b, value=-1)

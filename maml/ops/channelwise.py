@@ -23,7 +23,7 @@ def other_axes(x: Tensor) -> tuple[int, ...]:
 
 
 def along_channels(values: Tensor, x: Tensor) -> Tensor:
-    return values.reshape(-1, *(1,) * (x.ndim - 2))
+    return values.reshape((-1,) + (1,) * (x.ndim - 2))
 
 
 def has_fused_kernels(device: torch.device) -> bool:
@@ -70,7 +70,7 @@ class Fused:
     def combine(self, constant: Tensor, of_n: Tensor, *terms: tuple[Tensor, Tensor]) -> Tensor:
         """`constant + of_n n + sum(factor tensor)`, with one constant and factor per channel."""
         x, of_x = self.x, of_n * self.r
-        if x.device.type == "cpu" and x.dtype == of_x.dtype == wide_dtype(x):
+        if x.is_cpu and x.dtype == of_x.dtype == wide_dtype(x):
             # A norm in eval mode is the one kernel that scales and shifts in a single vectorised pass.
             ones = torch.ones_like(of_x)
             total = torch.native_batch_norm(x, of_x, constant, self.mean, ones, False, 0.0, 0.0)[0]

@@ -85,9 +85,11 @@ def _aten_batch_norm(
 ) -> Any:
     if not is_dense_float(input) or input.ndim < 2 or input.numel() == 0 or torch.jit.is_tracing():
         return NotImplemented
-    if any(t is not None and t.shape != input.shape[1:2] for t in (running_mean, running_var, weight, bias)):
-        return NotImplemented
-    if training and input.numel() > input.shape[1]:
+    channels = input.shape[1]
+    for operand in (running_mean, running_var, weight, bias):
+        if operand is not None and operand.shape != (channels,):
+            return NotImplemented
+    if training and input.numel() > channels:
         chooser.note("batch_norm", _CLOSED_FORM)
         return normalize(input, weight, bias, eps, Running(running_mean, running_var, momentum))
     if training or running_mean is None or running_var is None or not gradient_possible(input, weight, bias):

@@ -25,6 +25,15 @@ from maml.torch_private import (
 )
 
 _READ_DEVICE = Tensor.device.__get__  # type: ignore[attr-defined]
+# Half of all calls are these, which compute nothing.
+_PLAIN_ACCESSORS = frozenset(
+    (
+        Tensor.grad.__set__,  # type: ignore[union-attr]
+        *(getattr(Tensor, name).__get__ for name in ("grad", "shape", "dtype", "ndim", "requires_grad")),
+        Tensor.dim,
+        Tensor.size,
+    )
+)
 _WATCHED = frozenset((*SUBSTITUTES, *BACKWARD_PASSES, FUNCTION_CALL))
 _PLAIN_HANDLER = Tensor.__torch_function__.__func__  # type: ignore[attr-defined]
 _NO_HANDLER = torch.nn.Parameter.__torch_function__
@@ -40,6 +49,8 @@ class Interceptor(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if is_dynamo_compiling():  # The compiler traces this method, and must find stock PyTorch.
+            return func(*args, **kwargs)
+        if func in _PLAIN_ACCESSORS:
             return func(*args, **kwargs)
         if maybe_checkpointing():
             bind_checkpoints()
@@ -63,7 +74,7 @@ def _dispatch(chooser: Chooser, func: Any, types: Any, /, *args: Any, **kwargs: 
     if func is FUNCTION_CALL:
         return func(with_outer_tangents(chooser, args[0]), *args[1:], **kwargs)
     if func in SUBSTITUTES:
-        subclasses = [kind for kind in types if not _is_transparent(kind)]
+        subclasses = [kind for kind in types if not _is_transparent(kind)] if types else []
         if obstacle := _obstacle(subclasses):
             chooser.note(func.__name__, f"left to stock PyTorch, {obstacle}")
         elif (result := SUBSTITUTES[func](chooser, *args, **kwargs)) is not NotImplemented:

@@ -42,5 +42,6 @@ def tf32_allowed(operation: str) -> bool:
     try:
         return bool(_C._get_fp32_precision_getter("cuda", operation) == "tf32")
     except AttributeError:
-        flags: Any = torch.backends.cudnn.conv if operation == "conv" else torch.backends.cuda.matmul
+        backends: Any = torch.backends
+        flags = backends.cudnn.conv if operation == "conv" else backends.cuda.matmul
         return bool(flags.fp32_precision == "tf32")

@@ -24,9 +24,11 @@ def private(proof: Proof, way_out: Callable[..., Any]) -> Callable[[Callable[P, 
     _proofs.add(proof)
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        call: Callable[..., T] = function
+
         @wraps(function)
         def guarded(*args: Any) -> Any:
-            return function(*args) if proof in _held or holds(proof) else way_out(*args)
+            return call(*args) if proof in _held or holds(proof) else way_out(*args)
 
         return guarded  # type: ignore[return-value]
 

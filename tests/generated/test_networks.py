@@ -1,160 +1,27 @@
-"""Every fast path against its plain twin, on whole random networks.
+"""The checks of `tests.support.twins`, on a CPU."""
 
-The twin is stock PyTorch on a CPU in float64, one task at a time, on tensors with the usual strides.
-"""
-
-import warnings
+import random
 
 import pytest
-import torch
-import torch.nn.functional as F
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-import maml
-from maml.gan.penalty import KINDS
 from maml.meta.norm_modes import BATCH_NORM_MODES
 from maml.meta.recipes import RECIPES
-from tests.support.meta_oracle import assert_batched, reference
-from tests.support.networks import networks, plain_copy
+from tests.support.networks import random_network
+from tests.support.twins import CHECKS, algorithm, run_check
 
-ROUTES = st.sampled_from(["auto", "auto", "cudnn", "contiguous", "native"])
-RATE = 0.02
-# An Objective keeps the body of an ANIL model in every inner step.
-PLAIN_LOSS = maml.Objective(lambda model, batch: (F.mse_loss(out := model(batch[0]), batch[1]), out))
+# Field by field, Hypothesis would mostly vary earlier examples, and favour the plainest values.
+SEEDS = st.integers(0, 2**32)
 
 
-def flat(tensors):
-    return torch.cat([tensor.detach().reshape(-1).cpu().double() for tensor in tensors])
-
-
-def gradients(module):
-    return [p.grad for p in module.parameters()]
-
-
-def assert_like_twin(network, device, route, fast, twin=None):
-    """Both take the model, the support and the query sets, and give lists of tensors. Returns the policy."""
-    twin, built = twin or fast, network.build(device)
-    with maml.Policy("stock"):
-        expected = [flat(part) for part in twin(*plain_copy(built))]
-    with maml.Policy(route) as policy, warnings.catch_warnings():
-        warnings.filterwarnings("error", category=maml.PolicyWarning)
-        warnings.filterwarnings("ignore", ".*one task alone needs more")
-        results = [flat(part) for part in fast(*built)]
-    tolerance = 1e-8 if network.dtype == torch.float64 else 2e-3
-    for result, right in zip(results, expected, strict=True):
-        assert (result - right).norm() <= tolerance * (right.norm() + 1e-2)
-    assert policy.report().rows
-    return policy
-
-
-def meta_gradient(device, network, route, steps, first_order, recompute):
-    def fast(model, support, query):
-        # A budget too small for anything: every inner step is run again on the way back.
-        options = {
-            "steps": steps,
-            "lr": RATE,
-            "first_order": first_order,
-            "memory_budget": 1 if recompute else None,
-        }
-        result = maml.meta_backward(model, F.mse_loss, support, query, **options)
-        return [result.losses], [result.outputs], gradients(model)
-
-    def twin(model, support, query):
-        losses, outputs = reference(
-            model, F.mse_loss, support, query, steps=steps, lr=RATE, first_order=first_order
-        )
-        return [losses], outputs, torch.autograd.grad(losses.mean(), list(model.parameters()))
-
-    policy = assert_like_twin(network, device, route, fast, twin)
-    assert_batched(policy)
-    recomputed = any(note.remark.startswith("recomputed") for note in policy.report().notes)
-    assert recomputed == (recompute and not first_order)
-
-
-def algorithm(device, network, route, name, batch_norm, budget):
-    def run(loss_fn, **limits):
-        def both_passes(model, support, query):
-            changes = {"inner_lr": RATE, "inner_steps": 2, "test_inner_steps": 2, "first_order_until": 0}
-            learner = maml.MetaLearner(model, name, batch_norm=batch_norm, cg_steps=2, **changes)
-            trained = learner.backward(loss_fn, support, query, **limits)
-            tested = learner.evaluate(loss_fn, support, query, **limits)
-            return (
-                [trained.losses],
-                gradients(learner),
-                [torch.ones(1), *learner.buffers()],
-                tested.step_outputs,
-            )
-
-        return both_passes
-
-    assert_batched(
-        assert_like_twin(network, device, route, run(F.mse_loss, memory_budget=budget), run(PLAIN_LOSS))
-    )
-
-
-def one_task(device, network, route):
-    def adapted(model, support, query):
-        fast = maml.adapt(model, F.mse_loss, (support[0][0], support[1][0]), steps=2, lr=RATE)
-        output = fast(query[0][0])
-        return [output], torch.autograd.grad(F.mse_loss(output, query[1][0]), list(model.parameters()))
-
-    assert_like_twin(network, device, route, adapted)
-
-
-def hessian_product(device, network, route):
-    def product(model, support, query):
-        vector = {name: p.detach().flip(0).cos() for name, p in model.named_parameters()}
-        return [maml.hvp(model, F.mse_loss, (support[0][0], support[1][0]), vector).values()]
-
-    assert_like_twin(network, device, route, product)
-
-
-def penalty(device, network, route, kind):
-    def gradient(model, support, query):
-        real = support[0][0]
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The critic couples")
-            # The points between equal samples are the same whatever is drawn.
-            value = maml.gradient_penalty(model, real, real, kind=kind)
-        return [value], torch.autograd.grad(value, list(model.parameters()), materialize_grads=True)
-
-    assert_like_twin(network, device, route, gradient)
-
-
-# Each check, with what it draws besides the network and the route, and its examples in the quick run.
-CHECKS = {
-    meta_gradient: ((st.integers(1, 2), st.booleans(), st.booleans()), 40),
-    algorithm: (
-        (
-            st.sampled_from(list(RECIPES)),
-            st.sampled_from(BATCH_NORM_MODES),
-            st.sampled_from([None, None, 1, 2e5]),
-        ),
-        20,
-    ),
-    one_task: ((), 15),
-    hessian_product: ((), 30),
-    penalty: ((st.sampled_from([kind for kind in KINDS if kind != "dragan"]),), 30),
-}
-
-
-@pytest.mark.parametrize(
-    ("device", "times"),
-    [
-        ("cpu", 1),
-        pytest.param("cpu", 10, marks=pytest.mark.slow),
-        pytest.param("cuda", 1, marks=pytest.mark.cuda),
-    ],
-)
+@pytest.mark.parametrize("times", [1, pytest.param(10, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
-def test_like_the_plain_twin(check, device, times):
-    others, examples = CHECKS[check]
-
-    @settings(max_examples=examples * times, phases=[Phase.generate])
-    @given(networks(check.__name__), ROUTES, st.tuples(*others))
-    def run(network, route, arguments):
-        check(device, network, route, *arguments)
+def test_like_the_plain_twin(check, times):
+    @settings(max_examples=CHECKS[check][1] * times, phases=[Phase.generate])
+    @given(SEEDS)
+    def run(seed):
+        run_check(check, "cpu", seed)
 
     run()
 
@@ -163,8 +30,10 @@ def test_like_the_plain_twin(check, device, times):
 @pytest.mark.parametrize("name", RECIPES)
 @pytest.mark.parametrize("examples", [1, pytest.param(12, marks=pytest.mark.slow)])
 def test_every_algorithm_in_every_mode(name, batch_norm, examples):
+    networks = SEEDS.map(lambda seed: random_network(random.Random(f"{name}{batch_norm} {seed}")))
+
     @settings(max_examples=examples, phases=[Phase.generate])
-    @given(networks(name + batch_norm).filter(lambda n: any(block.norm == "batch" for block in n.blocks)))
+    @given(networks.filter(lambda n: any(block.norm == "batch" for block in n.blocks)))
     def run(network):
         algorithm("cpu", network, "auto", name, batch_norm, None)
 

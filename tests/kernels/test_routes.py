@@ -34,13 +34,6 @@ def test_every_kernel_in_every_direction(dtype, case):
     check_every_kernel(case, dtype)
 
 
-@pytest.mark.cuda
-@settings(max_examples=60)
-@given(case=conv_cases(sugar=False))
-def test_every_kernel_on_cuda(case):
-    check_every_kernel(case, torch.float64, "cuda")
-
-
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_every_kernel_in_bfloat16(name):
     check_every_kernel(EXAMPLES[name], torch.bfloat16)

@@ -101,6 +101,7 @@ def gpu_kernels(route, direction):
 
 
 @pytest.mark.cuda
+@pytest.mark.gpu
 @each_route
 @each_direction
 def test_turning_cudnn_off_changes_the_gpus_kernels_on_its_routes_only(direction, route, monkeypatch):

@@ -57,6 +57,7 @@ def test_a_vendor_kernel_that_refuses_the_backward_pass_is_never_asked():
 
 
 @pytest.mark.cuda
+@pytest.mark.gpu
 def test_attributions_on_cuda():
     check_attributions("cuda")
     assert torch.backends.cudnn.enabled

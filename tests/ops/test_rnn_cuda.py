@@ -47,6 +47,7 @@ def test_forward_mode(kind, form):
     assert_near([slope], [sum(g.square().sum() for g in gradients)], 1e-10)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(("kind", "form"), list(product(KINDS, ("batch_first", "packed"))))
 def test_cudnn_is_kept_without_gradients(kind, form):
     _, case = pair(kind, form, torch.float64)
@@ -60,6 +61,7 @@ def test_cudnn_is_kept_without_gradients(kind, form):
     assert looped[0].stride() == kept[0].stride()
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(("kind", "form"), CASES)
 def test_autocast_gives_the_dtypes_that_stock_does(kind, form):
     exact, case = pair(kind, form)

@@ -80,3 +80,35 @@ EXAMPLES = {
     "depthwise": ConvCase((1, 3, 4, 5, 6), (6, 1, 2, 1, 3), (1, 2, 2), (0, 1, 1), (2, 1, 1), groups=3),
     "transposed": ConvCase((2, 4, 5, 4), (4, 3, 3, 2), (2, 3), (1, 0), (1, 2), 2, output_padding=(1, 2)),
 }
+
+
+def random_case(random, *, sugar=True):
+    """Valid calls of every kind. `sugar` adds what never reaches a kernel: string padding, no batch axis."""
+    pick = random.randint
+    rank, transposed, groups = pick(1, 3), random.random() < 0.4, random.choice((1, 1, 2, 3))
+    word = random.choice((None, None, None, "same", "valid")) if sugar and not transposed else None
+    axes = []
+    for _ in range(rank):
+        kernel, dilation = pick(1, 4 if rank < 3 else 3), random.choice((1, 1, 1, 2, 3))
+        stride = 1 if word == "same" else random.choice((1, 1, 2, 3))
+        padding = 0 if word else random.choice((0, 0, 1, 2, kernel + 1))
+        extra, reach = pick(0, max(stride, dilation) - 1), dilation * (kernel - 1) + 1
+        if transposed:
+            least = 1 - (reach + extra - 2 * padding - 1) // stride
+        else:
+            least = 1 if word == "same" else reach - 2 * padding
+        axes.append((max(1, least) + pick(0, 6 - rank), kernel, stride, padding, dilation, extra))
+    size, kernel, stride, padding, dilation, extra = zip(*axes, strict=True)
+    into, out = pick(1, 3), pick(1, 3)
+    batch = () if sugar and random.random() < 0.15 else (pick(1, 3),)
+    return ConvCase(
+        (*batch, groups * into, *size),
+        (groups * into, out, *kernel) if transposed else (groups * out, into, *kernel),
+        stride,
+        word or padding,
+        dilation,
+        groups,
+        extra if transposed else None,
+        random.random() < 0.7,
+        tuple(random.choice(("dense", "channels_last", *LAYOUTS)) for _ in range(3)),
+    )

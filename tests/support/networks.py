@@ -5,7 +5,6 @@ from copy import deepcopy
 from dataclasses import dataclass
 
 import torch
-from hypothesis import strategies as st
 from torch import nn
 
 LAYOUTS = ("dense", "channels_last", "permuted", "odd_ones", "odd_channels_last", "gaps", "expanded")
@@ -157,10 +156,7 @@ def plain_copy(value, dtype=torch.float64):
     return copy
 
 
-@st.composite
-def networks(draw, salt=""):
-    # Field by field, Hypothesis would mostly vary earlier examples, and favour the plainest values.
-    rng = random.Random(f"{salt} {draw(st.integers(0, 2**32))}")
+def random_network(rng):
     pick = rng.choice
     rank = pick([1, 2, 2, 2, 3])
     blocks = tuple(

@@ -1,0 +1,120 @@
+"""A few steps of every algorithm and GAN task, from their configs."""
+
+import json
+import math
+
+import pytest
+import torch
+
+from maml.app.cli import main
+from maml.app.device import choose_device, side_by_side
+from maml.errors import UserError
+from maml.meta.budget import _default_budget
+from maml.meta.recipes import RECIPES
+from maml.training.precision import check_precision
+from maml.training.updates import NonFinite
+from tests.app.test_config import checked
+from tests.support.waits import counting_waits
+
+pytestmark = pytest.mark.cuda
+
+CUDA = torch.device("cuda")
+META = ["trainer.tasks_per_step=2", "trainer.validation_tasks=2", "trainer.test_tasks=2", "trainer.steps=3"]
+GLYPHS = ["task=glyphs", *META, "model.filters=4", "data.ways=3"]
+GAN = ["trainer.batch_size=4", "trainer.validation_samples=8", "trainer.test_samples=8", "trainer.steps=3"]
+TOY = ["task=gan_toy", *GAN, "model.width=8"]
+JOBS = {
+    **{name: [*GLYPHS, f"algorithm={name}", "algorithm.inner_steps=2"] for name in RECIPES},
+    "sinusoid": ["task=sinusoid", *META],
+    **{name: [*TOY, f"algorithm={name}"] for name in ("wgan_gp", "wgan_lp", "r1", "r2", "dragan")},
+}
+
+
+def build(*overrides):
+    return checked(*overrides, "deterministic=true").build(CUDA)
+
+
+def assert_trains_with_one_wait(job):
+    job.step(1)
+    before = [p.detach().clone() for p in job.state_dict()["model"].values()]
+    with counting_waits() as waits:
+        metrics = job.step(2)
+    assert len(waits) == 1, waits
+    assert all(value.isfinite() for value in metrics.values())
+    assert not all(map(torch.equal, before, job.state_dict()["model"].values()))
+    assert math.isfinite(job.validate().score)
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_a_step_waits_for_the_device_once(name):
+    assert_trains_with_one_wait(build(*JOBS[name]))
+
+
+@pytest.mark.parametrize(
+    ("task", "shape", "model"),
+    [
+        ("gan_omniglot", (1, 28, 28), []),
+        ("gan_fashion_mnist", (1, 28, 28), []),
+        ("gan_cifar10", (3, 32, 32), []),
+        ("gan_cifar10", (3, 32, 32), ["model=gan_resnet"]),
+        ("gan_folder", (3, 16, 16), []),
+    ],
+)
+def test_the_gan_of_every_image_task(task, shape, model):
+    noise = ["data=gan_dataset", f"data.dataset._target_={__name__}.noise", f"+data.dataset.shape={[*shape]}"]
+    small = ["model.width=4", "algorithm.critic_steps=2"]
+    assert_trains_with_one_wait(build(f"task={task}", *model, *noise, *GAN, *small))
+
+
+def spoil_gradient(parameter):
+    parameter.grad.mul_(math.nan)
+
+
+def noise(shape):
+    return torch.utils.data.TensorDataset(torch.rand(200, *shape))
+
+
+@pytest.mark.parametrize("optimizer", [[], ["optimizer=sgd", "optimizer.momentum=0.9"]], ids=["adam", "sgd"])
+@pytest.mark.parametrize("name", ["maml", "wgan_gp"])
+def test_a_non_finite_update_never_reaches_the_weights(name, optimizer):
+    job = build(*JOBS[name], *optimizer, "optimizer.schedule=constant")
+    networks = [job.learner] if name == "maml" else [job.pair.critic, job.pair.generator]
+    weights = [p for network in networks for p in network.parameters()]
+    for step in (1, 3):  # Before the optimiser has any state, and after.
+        before = [p.detach().clone() for p in weights]
+        spoil = weights[0].register_post_accumulate_grad_hook(spoil_gradient)
+        with pytest.raises(NonFinite):
+            job.step(step)
+        spoil.remove()
+        assert all(map(torch.equal, before, weights))
+        job.step(step + 1)
+        assert all(p.isfinite().all() for p in weights)
+        assert not torch.equal(before[0], weights[0])
+
+
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "bf16"])
+def test_a_whole_run_in_each_precision_leaves_the_flags_alone(precision, tmp_path):
+    if precision == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        pytest.skip("this card has no bfloat16")
+    torch.backends.cudnn.conv.fp32_precision = "tf32"  # PyTorch's default.
+    main(["train", *GLYPHS, "device=cuda", f"precision={precision}", f"hydra.run.dir={tmp_path}"])
+    assert json.loads((tmp_path / "result.json").read_text())["step"] == 3
+    assert ("TF32 was on" in (tmp_path / "kernels.txt").read_text()) == (precision == "tf32")
+    assert torch.backends.cudnn.conv.fp32_precision == "tf32"
+    assert torch.backends.cuda.matmul.fp32_precision == "ieee"
+
+
+def test_bf16_is_refused_where_it_would_be_emulated(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation)
+    with pytest.raises(UserError, match="Use precision=fp32"):
+        check_precision("bf16", CUDA)
+
+
+def test_jobs_side_by_side_get_the_cards_in_turn_and_share_their_budgets(monkeypatch):
+    alone = _default_budget(CUDA, 0)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    seats = []
+    for seat in range(3):
+        with side_by_side(seat, 3, "auto"):
+            seats.append((choose_device("auto").index, round(alone / _default_budget(CUDA, 0))))
+    assert seats == [(0, 2), (1, 1), (0, 2)]

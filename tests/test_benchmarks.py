@@ -1,0 +1,58 @@
+"""The benchmarks go on whatever a contender does."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from benchmarks import __main__ as command
+from benchmarks import measure
+from benchmarks.workload import OURS, PLAIN, Workload
+
+
+def giving(value):
+    return lambda setting: lambda: [torch.full([2], value)]
+
+
+def refusing_large(setting):
+    if not setting.small:
+        raise RuntimeError("CUDNN_STATUS_NOT_SUPPORTED")
+    return giving(1.0)(setting)
+
+
+SOUND = Workload("sound", giving(1.0), {PLAIN: giving(1.0)}, lambda: 1.0)
+
+
+@pytest.fixture
+def run(monkeypatch):
+    monkeypatch.setattr(measure, "_SECONDS_PER_ROUND", 0)
+    monkeypatch.setattr(measure, "_large_convolution", lambda device: (lambda: None, 1.0))
+
+    def run(first):
+        monkeypatch.setattr(command, "WORKLOADS", {"first": first, "sound": SOUND})
+        command.main(["--device=cpu", "--no-memory", "--rounds=2", "--only", "first", "sound"])
+
+    return run
+
+
+def test_a_peer_that_raises_is_a_result(run, capsys):
+    run(replace(SOUND, peers={PLAIN: refusing_large}))
+    printed = capsys.readouterr().out
+    assert f"{PLAIN} raised RuntimeError: CUDNN_STATUS_NOT_SUPPORTED" in printed
+    assert "| none" in printed.partition("summary")[2]
+
+
+@pytest.mark.parametrize(("ours", "verdict"), [(giving(2.0), "is wrong"), (refusing_large, "raised")])
+def test_our_own_fault_fails_the_run_once_the_other_workloads_are_done(run, capsys, ours, verdict):
+    with pytest.raises(SystemExit, match=f"On first, .*{OURS} {verdict}"):
+        run(replace(SOUND, ours=ours))
+    assert "| sound" in capsys.readouterr().out
+
+
+def test_a_new_process_goes_on_when_a_peer_breaks_the_device(run, monkeypatch):
+    started = []
+    for module in (measure, command):
+        monkeypatch.setattr(module, "is_healthy", lambda device: False)
+    monkeypatch.setattr(command, "in_new_process", lambda args, *rest: started.append(rest) or [])
+    run(replace(SOUND, peers={PLAIN: refusing_large}))
+    assert started == [(["first"], [PLAIN]), (["sound"], [])]
