@@ -13,11 +13,11 @@ import torch
 from matplotlib.figure import Figure
 
 import maml
-from maml.app.config import check_config
-from maml.meta.recipes import RECIPES
+from maml.app.config.validate import check_config
+from maml.meta.algorithm.recipes import RECIPES
+from maml.randomness import seeded
 from maml.tables import markdown_table
 from maml.training.job import Evaluation
-from maml.training.randomness import seeded
 
 _SETTINGS = ("task=omniglot", "trainer.tasks_per_step=8", "trainer.validation_tasks=96")
 _CPU = torch.device("cpu")

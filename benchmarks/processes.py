@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 from hydra import compose, initialize_config_module
 
-from maml.app.config import check_config
-from maml.functional.phases import naming_phases
+from maml.app.config.validate import check_config
+from maml.functional.profiling import naming_phases
+from maml.training.distributed.processes import ALONE, Processes, joined
 from maml.training.job import Job
-from maml.training.processes import ALONE, Processes, joined
 
 CPU = torch.device("cpu")
 WARM_UP_STEPS = 3
@@ -32,7 +32,11 @@ def timed_step(job: Job, step: int) -> dict[str, float]:
         yield
         seconds[name] += time.perf_counter() - started
 
-    with mock.patch("maml.functional.phases.record_function", stopwatch), naming_phases(), stopwatch("whole"):
+    with (
+        mock.patch("maml.functional.profiling.record_function", stopwatch),
+        naming_phases(),
+        stopwatch("whole"),
+    ):
         job.step(step)
     return seconds
 

@@ -5,21 +5,21 @@ import typing as _typing
 
 from maml.curvature.hessian import ConvergenceWarning, GaussNewton, Hessian
 from maml.curvature.hvp import hvp
-from maml.diagnosis.check import check
+from maml.diagnosis.checking.check import check
 from maml.errors import KernelError, PolicyWarning, UserError
 from maml.functional.objective import Objective
 from maml.gan.penalty import gradient_penalty
 from maml.meta.adapt import adapt
-from maml.meta.inner_optimizer import InnerOptimizer
+from maml.meta.algorithm.update_rules import InnerOptimizer
+from maml.meta.backward import meta_backward, meta_evaluate
 from maml.meta.meta_learner import MetaLearner
-from maml.meta.tasks import meta_backward, meta_evaluate
 from maml.policy.pins import Pin
 from maml.policy.policy import Policy
 
 if _typing.TYPE_CHECKING:
-    from maml.app.composing import compose_config
-    from maml.app.runs import train
-    from maml.app.trained_run import load_run
+    from maml.app.config.composing import compose_config
+    from maml.app.prediction.trained_run import load_run
+    from maml.app.runs.start import train
 
 __all__ = [
     "ConvergenceWarning",
@@ -45,7 +45,7 @@ __all__ = [
 ]
 
 # They need Hydra and more, which the rest of the library does without.
-_LAZY = {"compose_config": "composing", "load_run": "trained_run", "train": "runs"}
+_LAZY = {"compose_config": "config.composing", "load_run": "prediction.trained_run", "train": "runs.start"}
 
 
 def __getattr__(name: str) -> object:

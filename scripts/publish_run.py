@@ -10,8 +10,8 @@ from pathlib import Path
 from omegaconf import OmegaConf
 
 from maml.errors import UserError
-from maml.training.checkpoint import load_checkpoint, save_checkpoint
-from maml.training.run_folder import RunFolder
+from maml.training.storage.checkpoint import load_checkpoint, save_checkpoint
+from maml.training.storage.run_folder import RunFolder
 
 # The others are for resuming, or describe the machine that trained it.
 KEPT = ("model", "algorithm", "data", "config", "choices", "step", "best_step", "best_score", "skipped_steps")

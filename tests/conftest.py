@@ -128,7 +128,7 @@ def fresh_proofs():
 def _downloaders():
     try:
         return [
-            importlib.import_module(f"maml.data.{n}") for n in ("omniglot_copy", "cifar10", "fashion_mnist")
+            importlib.import_module(f"maml.data.sets.{n}") for n in ("omniglot", "cifar10", "fashion_mnist")
         ]
     except ModuleNotFoundError as error:
         if not _missing_package(error):

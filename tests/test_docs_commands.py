@@ -11,8 +11,8 @@ import torch
 from omegaconf import OmegaConf
 
 from maml.app.cli import main
-from maml.app.config import check_config
-from maml.app.stored import open_run
+from maml.app.config.validate import check_config
+from maml.app.runs.stored import open_run
 from tests.test_docs import PAGES, ROOT, name, tokens
 
 COMMANDS = ("train", "evaluate", "predict", "sample", "hessian", "doctor")
@@ -85,15 +85,18 @@ def accepts(tmp_path, monkeypatch):
         raise Accepted
 
     stand_ins = {
-        "launch.train": train,
-        "resume.train": train,
-        "train.sweep": sweep,
-        "doctor.examine": examine,
-        **{f"{command}.open_run": open_and_stop for command in ("evaluate", "predict", "sample", "hessian")},
-        "doctor.choose_device": lambda device: torch.device("cpu"),
+        "runs.launch.train": train,
+        "runs.resume.train": train,
+        "commands.train.sweep": sweep,
+        "commands.doctor.examine": examine,
+        **{
+            f"commands.{command}.open_run": open_and_stop
+            for command in ("evaluate", "predict", "sample", "hessian")
+        },
+        "commands.doctor.choose_device": lambda device: torch.device("cpu"),
     }
     for place, stand_in in stand_ins.items():
-        module, function = place.split(".")
+        module, function = place.rsplit(".", 1)
         monkeypatch.setattr(importlib.import_module(f"maml.app.{module}"), function, stand_in)
     monkeypatch.chdir(tmp_path)
 

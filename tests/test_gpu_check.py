@@ -76,6 +76,6 @@ def test_the_steps_import_nothing_but_pytorch():
         "torchopt",
     )
     code = f"import sys; sys.modules.update(dict.fromkeys({absent})); "
-    code += "import benchmarks.__main__, maml.app.cli, maml.app.doctor"
+    code += "import benchmarks.__main__, maml.app.cli, maml.app.commands.doctor"
     run = subprocess.run([sys.executable, "-c", code], cwd=gpu_check.ROOT, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr

@@ -13,10 +13,10 @@ from PIL import Image
 
 import maml
 from maml.app.cli import main
-from maml.app.config import check_config
+from maml.app.config.validate import check_config
 from maml.data import load_glyphs, load_omniglot
-from maml.training.randomness import stream
-from maml.training.run_folder import RunFolder
+from maml.randomness import stream
+from maml.training.storage.run_folder import RunFolder
 
 ROOT = Path(__file__).parents[1]
 RUN = RunFolder(ROOT / "pretrained" / "omniglot-5w1s")

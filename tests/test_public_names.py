@@ -13,8 +13,8 @@ from typing import get_args
 from torch import nn
 
 from maml.app import cli
-from maml.app.schema.gan import GAN_VARIANTS, GanConfig
-from maml.app.schema.meta import META_VARIANTS, MetaConfig
+from maml.app.config.schema.gan import GAN_VARIANTS, GanConfig
+from maml.app.config.schema.meta import META_VARIANTS, MetaConfig
 
 SNAPSHOT = Path(__file__).with_name("public_names.txt")
 PACKAGES = ("maml", "maml.data", "maml.models")
@@ -95,7 +95,9 @@ def command_lines():
     for command in cli._COMMANDS:
         yield f"maml {command}"
         # Those of train are the config's keys, but for resume's.
-        module = importlib.import_module(f"maml.app.{'resume' if command == 'train' else command}")
+        module = importlib.import_module(
+            "maml.app.runs.resume" if command == "train" else f"maml.app.commands.{command}"
+        )
         for field in fields(module._Options):
             yield f"  {field.name}{'' if field.default is MISSING else f'={field.default}'}"
 

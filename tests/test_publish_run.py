@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from maml.errors import UserError
-from maml.training.run_folder import RunFolder
+from maml.training.storage.run_folder import RunFolder
 
 ROOT = Path(__file__).parents[1]
 

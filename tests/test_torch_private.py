@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import maml
 from maml import Policy, torch_private
 from maml.kernels import vendor
-from maml.ops import conv_calls
+from maml.ops.conv import calls as conv_calls
 from tests.support.conv_case import PLAIN, random_tensor
 from tests.support.derivatives import assert_near, derivative
 

@@ -5,10 +5,10 @@ import os
 import sys
 from collections.abc import Sequence
 
-from maml.choices import suggest
 from maml.errors import Stopped, UserError
+from maml.validation import suggest
 
-# Each is a module of this package with a ``main(arguments)``, imported only when it is called.
+# Each is a module of `maml.app.commands` with a ``main(arguments)``, imported only when it is called.
 # It may return an exit status.
 _COMMANDS = {
     "train": "meta-train a model or train a GAN, then test it",
@@ -30,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if command not in _COMMANDS:
             raise UserError(f"There is no command {command!r}. {suggest(command, _COMMANDS)}")
-        return importlib.import_module(f"maml.app.{command}").main(rest) or 0
+        return importlib.import_module(f"maml.app.commands.{command}").main(rest) or 0
     except UserError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2

@@ -10,7 +10,7 @@ from maml.errors import UserError
 from maml.functional.objective import Loss, Objective, evaluate
 from maml.functional.trees import split_tensors
 from maml.functional.weights import Tensors
-from maml.policy.missing import raise_explained
+from maml.policy.audit import raise_explained
 
 # A name can come twice: for the model's copy, and for a parameter that the loss holds itself.
 Named = list[tuple[str, Tensor]]

@@ -3,27 +3,26 @@
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from math import inf, isfinite
+from math import inf
 from typing import TYPE_CHECKING, Any, overload
 
 import torch
 from torch import Tensor, nn
 
-from maml.counts import check_count
 from maml.curvature import density, hutchinson, lanczos
 from maml.curvature.basis import norm
+from maml.curvature.batched_loss import BatchedLoss
 from maml.curvature.batches import Batches, BatchSize
 from maml.curvature.graphs import Build, gauss_newton_graph, hessian_graph
-from maml.curvature.problem import Problem
 from maml.curvature.products import Products, Progress
 from maml.curvature.solver import conjugate_gradients
 from maml.curvature.space import checked, unstacked
 from maml.errors import UserError
-from maml.functional.arguments import is_number
-from maml.functional.grad_mode import recording
 from maml.functional.objective import Loss
+from maml.functional.trees import recording
 from maml.functional.weights import Tensors
 from maml.policy.borrowing import borrowing
+from maml.validation import Range, check_count, check_number
 
 if TYPE_CHECKING:
     from scipy.sparse.linalg import LinearOperator
@@ -57,7 +56,7 @@ class _Matrix:
         memory_budget: float | None = None,
         batch_size: BatchSize | None = None,
     ) -> None:
-        if memory_budget is not None and not (is_number(memory_budget) and memory_budget >= 0):
+        if memory_budget not in (None, inf) and not Range(0).holds(memory_budget):
             raise UserError(f"memory_budget must be a number of bytes, such as 2e9, not {memory_budget!r}.")
         if parameters is not None:
             alone = isinstance(parameters, str) or not isinstance(parameters, Iterable)
@@ -102,7 +101,7 @@ class _Matrix:
             listed = isinstance(vector, (list, tuple)) and all(hasattr(entry, "keys") for entry in vector)
             stacked = unstacked(vector, space.parameters)
             vectors = stacked or (vector if listed else [vector])
-            vectors = [checked(entry, matrix.problem.model, space.parameters) for entry in vectors]
+            vectors = [checked(entry, matrix.batched.model, space.parameters) for entry in vectors]
             products = [space.like_parameters(product) for product in matrix.multiply(vectors)]
             if stacked:
                 return {name: torch.stack([product[name] for product in products]) for name in products[0]}
@@ -179,7 +178,7 @@ class _Matrix:
         `width` is the standard deviation of the blur, by default a hundredth of the spectrum's range.
         """
         width, points = (
-            None if width is None else _positive("width", width),
+            None if width is None else check_number("width", width, Range(above=0)),
             check_count("points", points, 8),
         )
         steps, probes = check_count("steps", steps), check_count("probes", probes)
@@ -201,14 +200,13 @@ class _Matrix:
         `tolerance` is for the relative residual, by default 1e-4 in float32 and 1e-8 in float64. A solve
         that misses it gives its last iterate and a `ConvergenceWarning`.
         """
-        if not is_number(damping) or not isfinite(damping):
-            raise UserError(f"damping must be a finite number, not {damping!r}.")
+        damping = check_number("damping", damping, Range())
         iterations, progress = check_count("max_iterations", max_iterations), _callback(progress)
         with borrowing(self._model), recording():
             matrix = self._current()
             space, tolerance = matrix.space, _tolerance(tolerance, matrix, 1e-4)
             b = space.empty(1)
-            space.write(checked(vector, matrix.problem.model, space.parameters), b[0])
+            space.write(checked(vector, matrix.batched.model, space.parameters), b[0])
             if not b.isfinite().all():
                 raise UserError("The vector has entries that are not finite.")
 
@@ -259,8 +257,8 @@ class _Matrix:
         with borrowing(self._model), recording():
             if self._products is None or not self._products.stamp.holds():
                 self._products = None  # Frees the old graphs first.
-                problem = Problem(self._model, self._loss_fn, self._batches, self._patterns, self._build)
-                self._products = Products(problem, self._budget)
+                batched = BatchedLoss(self._model, self._loss_fn, self._batches, self._patterns, self._build)
+                self._products = Products(batched, self._budget)
             return self._products
 
 
@@ -302,16 +300,10 @@ class GaussNewton(_Matrix):
 _ROUNDING = "Rounding stands in the way: raise the tolerance, or use float64."
 
 
-def _positive(name: str, value: Any) -> float:
-    if not is_number(value) or not 0 < value < inf:
-        raise UserError(f"{name} must be a number above 0, not {value!r}.")
-    return float(value)
-
-
 def _tolerance(given: float | None, matrix: Products, in_float32: float) -> float:
     if given is not None:
-        return _positive("tolerance", given)
-    rounding = matrix.problem.rounding
+        return check_number("tolerance", given, Range(above=0))
+    rounding = matrix.batched.rounding
     return 1e-8 if rounding < 1e-10 else max(in_float32, 4 * rounding)
 
 

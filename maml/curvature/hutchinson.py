@@ -20,7 +20,7 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Trace(Estimate):
-    """Also the trace of each diagonal block: by the name of a module that owns parameters, and by theirs."""
+    """The whole trace, and that of each diagonal block: by module name and by parameter name."""
 
     per_layer: dict[str, Estimate]
     per_parameter: dict[str, Estimate]

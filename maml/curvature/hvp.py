@@ -9,8 +9,8 @@ from maml import torch_private
 from maml.curvature.batches import own_copy
 from maml.curvature.graphs import Named, hessian_graph, summed
 from maml.curvature.space import checked, select
-from maml.functional.grad_mode import recordable, recording
 from maml.functional.objective import Loss
+from maml.functional.trees import recordable, recording
 from maml.functional.weights import Rebindable, Tensors
 from maml.policy.borrowing import borrowing
 from maml.policy.policy import Policy

@@ -51,7 +51,7 @@ def top_eigenpairs(
     progress: Progress | None,
 ) -> Eigenpairs:
     """A block of b vectors sees b copies of an eigenvalue at most, so it widens on seeing that many."""
-    space, rounding = matrix.space, matrix.problem.rounding
+    space, rounding = matrix.space, matrix.batched.rounding
     width, products = min(k, 2), 0
     while True:
         krylov, steps = _Krylov(matrix, k, width, generator), 0
@@ -139,7 +139,7 @@ class _Krylov:
         values, vectors = values[order], vectors.T[order]
         errors = vectors @ t
         errors[:, : self.done] -= values[:, None] * vectors
-        floor = self._matrix.problem.rounding * values[0].abs()
+        floor = self._matrix.batched.rounding * values[0].abs()
         return _Ritz(values, vectors, errors.norm(dim=1).clamp(min=floor), errors[:, self.done :].norm(dim=1))
 
     def make_room(self, ritz: _Ritz) -> None:

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from maml.curvature.basis import signs
+from maml.curvature.batched_loss import BatchedLoss
 from maml.curvature.graphs import Graph, summed
-from maml.curvature.problem import Problem
 from maml.curvature.repeatability import repeatable_survey, require_same_count
 from maml.curvature.stamp import Stamp
 from maml.errors import UserError
-from maml.functional.saved_bytes import saved_bytes
+from maml.functional.profiling import saved_bytes
 from maml.functional.weights import Tensors
 from maml.policy.policy import Policy, scratch_copy
 
@@ -27,18 +27,18 @@ _LARGEST_GROUP = 16
 
 
 class Products:
-    def __init__(self, problem: Problem, memory_budget: float | None) -> None:
-        self.problem, self.space = problem, problem.space
-        self.survey = repeatable_survey(problem, self._probe)
+    def __init__(self, batched: BatchedLoss, memory_budget: float | None) -> None:
+        self.batched, self.space = batched, batched.space
+        self.survey = repeatable_survey(batched, self._probe)
         self.keeps_graphs = self._graphs_fit(memory_budget)
         self.group = max(1, min(_LARGEST_GROUP, _GROUP_BYTES // max(1, self.space.bytes)))
-        self.stamp = Stamp(problem)
+        self.stamp = Stamp(batched)
         self._kept: list[tuple[float, Graph]] = []
 
     def multiply(self, vectors: list[Tensors]) -> list[Tensors]:
         """The vectors have the parameters' dtypes. A sum over batches may come back in a wider one."""
         samples = self.survey.samples
-        with nullcontext() if self._kept else self.problem.borrowed_streams():
+        with nullcontext() if self._kept else self.batched.borrowed_streams():
             if self.keeps_graphs and not self._kept:
                 self._kept = list(self._graphs(samples))
             return self._mean(
@@ -46,7 +46,7 @@ class Products:
             )
 
     def multiply_rows(self, rows: Tensor, out: Tensor, progress: Progress | None = None) -> Tensor:
-        """The same for flat vectors. Returns `out`."""
+        """The matrix times each of `rows`, which are flat vectors. Returns `out`."""
         for start in range(0, len(rows), self.group):
             part = slice(start, start + self.group)
             products = self.multiply([self.space.unflatten(row) for row in rows[part]])
@@ -64,11 +64,11 @@ class Products:
 
     def _graphs(self, samples: float) -> Iterator[tuple[float, Graph]]:
         """Each batch's share of the samples, and its graph."""
-        batches, seen = self.problem.batches, 0.0
+        batches, seen = self.batched.batches, 0.0
         for batch in batches.source:
             if size := batches.size(batch):
                 seen += size
-                yield size / samples, self.problem.graph(batch)
+                yield size / samples, self.batched.graph(batch)
         require_same_count(samples, seen)
 
     def _mean(
@@ -96,7 +96,7 @@ class Products:
         return row
 
     def _graphs_fit(self, budget: float | None) -> bool:
-        problem, elements, device = self.problem, self.survey.elements, self.space.device
+        batched, elements, device = self.batched, self.survey.elements, self.space.device
         if budget is None:
             if len(elements) == 1:  # Every product would need this much anyway.
                 return True
@@ -106,11 +106,11 @@ class Products:
         if budget == float("inf") or budget < len(elements) * self.space.bytes:
             return budget == float("inf")
         # A trial of its own: a graph that is being counted no longer notices in-place writes.
-        with problem.borrowed_streams(), scratch_copy(Policy.current()):
-            batch = next(batch for batch in problem.batches.source if problem.batches.size(batch))
+        with batched.borrowed_streams(), scratch_copy(Policy.current()):
+            batch = next(batch for batch in batched.batches.source if batched.batches.size(batch))
             try:
-                with saved_bytes([*problem.weights.values(), *problem.model.parameters.values()]) as saved:
-                    problem.graph(batch)
+                with saved_bytes([*batched.weights.values(), *batched.model.parameters.values()]) as saved:
+                    batched.graph(batch)
             except RuntimeError:  # torch.func refuses the counting. Any other fault recurs in the product.
                 return False
         batches = max(len(elements), sum(elements) / max(1, elements[0]))

@@ -1,51 +1,50 @@
 """Refuse a loss whose matrix changes from one product to the next, and name the cause."""
 
-import inspect
 from collections.abc import Callable
 from math import isclose, sqrt
 from typing import Any
 
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from maml.curvature.basis import norm
-from maml.curvature.problem import Problem
+from maml.curvature.batched_loss import BatchedLoss
 from maml.curvature.survey import Survey, survey
 from maml.errors import UserError
-from maml.functional.random_state import ForeignRandomState
+from maml.observing import describe_layer, observing, running_modules
 from maml.policy.policy import Policy, scratch_copy
+from maml.randomness import RandomState, foreign_streams
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _ROUNDINGS_IN_A_LOSS = 16
 _NO_NOISE = "Call model.eval() to turn dropout off. Put other noise in the batch, or seed it inside the loss."
 
 
-def repeatable_survey(problem: Problem, probe: Callable[[float], Tensor]) -> Survey:
+def repeatable_survey(batched: BatchedLoss, probe: Callable[[float], Tensor]) -> Survey:
     """`probe(samples)` reads the batches anew, and gives the product with one fixed vector.
 
     Two forward passes raise the suspicion, and two products decide: a loss can move by rounding alone, and
     one near its starting value hardly moves under dropout.
     """
-    with problem.borrowed_streams():
-        foreign = ForeignRandomState()
-        first = survey(problem)
+    with batched.borrowed_streams():
+        foreign = RandomState(foreign_streams())
+        first = survey(batched)
         if not first.sizes:
             raise UserError("There are no batches, or none with a sample in it.")
-        second = survey(problem)
+        second = survey(batched)
         require_same_count(first.samples, second.samples)
-        drew = foreign.restore() or first.drew or second.drew
+        drew = foreign.has_moved() or first.drew or second.drew
         scale = first.mean([abs(loss) for loss in first.losses])
         gap = abs(first.mean(first.losses) - second.mean(second.losses))
-        coupled = sorted(first.checksums) != sorted(second.checksums) and _batch_norms(problem.model.model)
-        if drew or coupled or gap > _ROUNDINGS_IN_A_LOSS * problem.rounding * scale:
+        coupled = sorted(first.checksums) != sorted(second.checksums) and _batch_norms(batched.model.model)
+        if drew or coupled or gap > _ROUNDINGS_IN_A_LOSS * batched.rounding * scale:
             # A policy that is still choosing kernels would round the two differently.
             with scratch_copy(Policy.current()):
                 one, other = probe(first.samples), probe(first.samples)
                 size, difference = max(norm(one), norm(other)), norm(one - other)
-                if difference > sqrt(problem.rounding) * size:
+                if difference > sqrt(batched.rounding) * size:
                     raise UserError(
                         f"The loss does not repeat: two products with one vector differ by "
-                        f"{100 * difference / size:.2g}%. {_cause(problem, first, second)}"
+                        f"{100 * difference / size:.2g}%. {_cause(batched, first, second)}"
                     )
     return first
 
@@ -58,16 +57,13 @@ def require_same_count(expected: float, found: float) -> None:
         )
 
 
-def _cause(problem: Problem, first: Survey, second: Survey) -> str:
-    watch = _DrawWatch(problem)
-    for batch in problem.batches.source:
-        if problem.batches.size(batch):
-            foreign = ForeignRandomState()
-            with watch:
-                problem.loss(batch)
-            if watch.layers:
-                return f"Random numbers are drawn in {_some(watch.layers)}. {_NO_NOISE}"
-            if foreign.restore():
+def _cause(batched: BatchedLoss, first: Survey, second: Survey) -> str:
+    for batch in batched.batches.source:
+        if batched.batches.size(batch):
+            foreign = RandomState(foreign_streams())
+            if layers := _drawing_layers(batched, batch):
+                return f"Random numbers are drawn in {_some(layers)}. {_NO_NOISE}"
+            if foreign.has_moved():
                 return (
                     "The model or the loss draws random numbers from Python or NumPy. "
                     "Draw them once, and put them in the batch."
@@ -81,7 +77,7 @@ def _cause(problem: Problem, first: Survey, second: Survey) -> str:
             f"drop_last. {fix}."
         )
     if sorted(first.checksums) != sorted(second.checksums):
-        if layers := _batch_norms(problem.model.model):
+        if layers := _batch_norms(batched.model.model):
             return (
                 f"The loader shuffles, and batch norm in {_some(layers)} uses batch statistics. "
                 f"{fix}, or set shuffle=False."
@@ -96,44 +92,36 @@ def _cause(problem: Problem, first: Survey, second: Survey) -> str:
     )
 
 
-class _DrawWatch(TorchFunctionMode):
-    """Collects in `layers` whatever is running when one of PyTorch's generators moves."""
+def _drawing_layers(batched: BatchedLoss, batch: Any) -> list[str]:
+    """Whatever is running each time that one of PyTorch's generators moves."""
+    layers, state = list[str](), RandomState(batched.streams)
 
-    def __init__(self, problem: Problem) -> None:
-        super().__init__()
-        self.layers: list[str] = []
-        self._problem = problem
-        self._names = {id(module): name for name, module in problem.model.model.named_modules()}
+    def notice(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        nonlocal state
+        if state.has_moved() or kwargs.get("generator") is not None:
+            layers.append(_running(batched.model.model, getattr(func, "__name__", "a function")))
+            state = RandomState(batched.streams)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        before = self._problem.random_state()
-        result = func(*args, **kwargs)
-        if before.has_moved() or kwargs.get("generator") is not None:
-            self.layers.append(self._running(getattr(func, "__name__", "a function")))
-        return result
+    with observing(after=notice):
+        batched.loss(batch)
+    return layers
 
-    def _running(self, function: str) -> str:
-        frame = inspect.currentframe()
-        while frame is not None and id(frame.f_locals.get("self")) not in self._names:
-            frame = frame.f_back
-        if frame is None:
-            return f"a call of {function}() in the loss"
-        layer = frame.f_locals["self"]
-        described = _describe(self._names[id(layer)], layer)
-        return described if "Dropout" in type(layer).__name__ else f"a call of {function}() in {described}"
+
+def _running(model: nn.Module, function: str) -> str:
+    names = {id(module): name for name, module in model.named_modules()}
+    layer = next((module for module in running_modules() if id(module) in names), None)
+    if layer is None:
+        return f"a call of {function}() in the loss"
+    described = describe_layer(names[id(layer)], layer)
+    return described if "Dropout" in type(layer).__name__ else f"a call of {function}() in {described}"
 
 
 def _batch_norms(model: nn.Module) -> list[str]:
     return [
-        _describe(name, layer)
+        describe_layer(name, layer)
         for name, layer in model.named_modules()
         if isinstance(layer, _BATCH_NORMS) and (layer.training or layer.running_mean is None)
     ]
-
-
-def _describe(name: str, layer: nn.Module) -> str:
-    return f"{name!r} ({type(layer).__name__})" if name else type(layer).__name__
 
 
 def _some(layers: list[str]) -> str:

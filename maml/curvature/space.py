@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from maml.errors import UserError
-from maml.functional.arguments import nearest_name
-from maml.functional.grad_mode import recordable
+from maml.functional.trees import recordable
 from maml.functional.weights import Rebindable, Tensors
+from maml.validation import nearest_name
 
 
 class Space:

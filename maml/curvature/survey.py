@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+from maml.curvature.batched_loss import BatchedLoss
 from maml.curvature.batches import Shapes, tensors_in
-from maml.curvature.problem import Problem
 from maml.errors import UserError
+from maml.randomness import RandomState
 
 
 @dataclass
@@ -29,14 +30,14 @@ class Survey:
         return sum(size * value for size, value in zip(self.sizes, values, strict=True)) / self.samples
 
 
-def survey(problem: Problem) -> Survey:
-    found, batches = Survey(), problem.batches
+def survey(batched: BatchedLoss) -> Survey:
+    found, batches = Survey(), batched.batches
     shapes: list[Shapes] = []
     for place, batch in enumerate(batches.source):
         if not (size := batches.size(batch)):
             continue
-        before = problem.random_state()
-        loss = problem.loss(batch)
+        before = RandomState(batched.streams)
+        loss = batched.loss(batch)
         if not isfinite(loss):
             raise UserError(f"The loss is {loss} on batch {place}. Look at the weights and at that batch.")
         found.drew |= before.has_moved()
@@ -45,7 +46,7 @@ def survey(problem: Problem) -> Survey:
         found.elements.append(sum(tensor.numel() for tensor in tensors_in(batch)))
         found.checksums.append(0 if batches.listed else _checksum(batch))
         shapes.append(batches.shapes(batch))
-    batches.require_clear_sizes(shapes, problem.model.model)
+    batches.require_clear_sizes(shapes, batched.model.model)
     return found
 
 

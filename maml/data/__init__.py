@@ -1,18 +1,21 @@
-"""Sources of few-shot tasks and the episodes that they give, and sources of samples for a GAN."""
+"""Sources of few-shot tasks and the episodes that they give, and sources of samples for a GAN.
 
-from maml.data.cifar10 import load_cifar10
-from maml.data.dataset_tasks import tasks_from_dataset
-from maml.data.episodes import Episodes, TaskSampler, TaskSet
-from maml.data.fashion_mnist import load_fashion_mnist
-from maml.data.few_shot_sets import load_cifar_fs, load_mini_imagenet
-from maml.data.glyphs import load_glyphs
-from maml.data.image_folder import load_image_folder
-from maml.data.images import ImageFormat
-from maml.data.labelled_images import load_folder
-from maml.data.omniglot import load_omniglot, load_omniglot_images
-from maml.data.samples import Sampler, SampleSet, from_dataset
-from maml.data.sinusoid import load_sinusoid
-from maml.data.toy import load_toy
+Read `sampling.episodes` first. `sets` has the built-in data and `own` reads a user's, both through `io`.
+"""
+
+from maml.data.io.images import ImageFormat
+from maml.data.own.dataset_tasks import tasks_from_dataset
+from maml.data.own.image_folder import load_image_folder
+from maml.data.own.labelled_images import load_folder
+from maml.data.sampling.episodes import Episodes, TaskSampler, TaskSet
+from maml.data.sampling.samples import Sampler, SampleSet, from_dataset
+from maml.data.sets.cifar10 import load_cifar10
+from maml.data.sets.fashion_mnist import load_fashion_mnist
+from maml.data.sets.few_shot_sets import load_cifar_fs, load_mini_imagenet
+from maml.data.sets.glyphs import load_glyphs
+from maml.data.sets.omniglot import load_omniglot, load_omniglot_images
+from maml.data.sets.sinusoid import load_sinusoid
+from maml.data.sets.toy import load_toy
 
 __all__ = [
     "Episodes",

@@ -1,0 +1,4 @@
+"""Calling an unmodified module with other weights, on batches of any structure.
+
+Read `weights` first, then `objective`.
+"""

@@ -1,6 +1,7 @@
-"""Batches and outputs of any structure: tensors nested in tuples, lists and dicts."""
+"""Batches and outputs of any structure, and recording a graph of them whatever the caller's mode."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -51,3 +52,17 @@ def upload(tree: Any, device: torch.device) -> Any:
         return tensor.to(device)
 
     return map_tensors(move, tree)
+
+
+@contextmanager
+def recording() -> Iterator[None]:
+    """Record a graph, also under the caller's `no_grad` or `inference_mode`."""
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+def recordable(tree: Any) -> Any:
+    """Tensors made under `inference_mode` cannot be saved for a backward pass, but their copies can."""
+    if type(tree) is dict and all(type(t) is Tensor and not t.is_inference() for t in tree.values()):
+        return tree  # A model's hundreds of weights, for which the general walk is slow.
+    return map_tensors(lambda tensor: tensor.clone() if tensor.is_inference() else tensor, tree)

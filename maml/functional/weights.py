@@ -1,9 +1,10 @@
 """Run an unmodified module with other weights, and leave it as it was."""
 
+import copy
 import operator
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -12,10 +13,11 @@ from torch import Tensor, nn
 
 from maml import torch_private
 from maml.errors import UserError
+from maml.functional.functions import bind_functions
 from maml.policy import recomputation
-from maml.policy.custody import ABSENT, Snapshot, Turn, read, write
-from maml.policy.functions import bind_functions
-from maml.policy.policy import Policy, chooser_of
+from maml.policy.custody import ABSENT, Edit, Snapshot, read, undoing, write
+from maml.policy.held_state import BufferCopies, HeldState, revisit
+from maml.policy.policy import note
 
 Tensors = dict[str, Tensor]
 T = TypeVar("T")
@@ -28,10 +30,11 @@ class Rebindable:
     from the model's own plain attributes: state that must last from call to call belongs in a buffer.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, edits: Sequence[Edit] = ()) -> None:
+        """`edits` of the modules' attributes also hold in every call."""
         if not isinstance(model, nn.Module):
             raise UserError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
-        self.model = model
+        self.model, self._edits = model, edits
         self.parameters: Tensors = dict(model.named_parameters())
         self.buffers: Tensors = dict(model.named_buffers())
         for name, tensor in self.parameters.items():
@@ -68,19 +71,20 @@ class Rebindable:
         the mode. The caller must be `borrowing` the model.
         """
         own = Snapshot(self._modules.values())
-        return own.keep(partial(self._run, own, parameters | buffers, buffers, fn))
+        return undoing(own.restore, partial(self._run, own, parameters | buffers, buffers, fn))
 
     def _run(self, own: Snapshot, given: Tensors, buffers: Tensors, fn: Callable[[], T]) -> T:
         modules = list(self._modules.values())
         write((table, key, given[name]) for table, key, name in self._places if name in given)
-        # An RNN writes its weights into lists of its own.
-        for table in (vars(module) for module in modules if isinstance(module, nn.RNNBase)):
-            table.update({key: value.copy() for key, value in table.items() if type(value) is list})
+        write(self._edits)
+        for module in modules:
+            vars(module).update(torch_private.rnn_lists(module))
         for name, attributes in self._uncompiled.items():
             vars(self._modules[name]).update(attributes)
-            chooser_of(Policy.current()).note(f"torch.compile of {name or 'the model'}", "ran uncompiled")
+            note(f"torch.compile of {name or 'the model'}", "ran uncompiled")
         first, calls = torch_private.next_node_number(), recomputation.function_calls()
-        result = self._following_checkpoints(fn)
+        with self._following_checkpoints():
+            result = fn()
         if calls != recomputation.function_calls():
             bind_functions(result, first, modules, Snapshot(modules).changes_since(own))
         for table, key, name in self._places:
@@ -88,10 +92,11 @@ class Rebindable:
                 buffers[name] = now
         return result
 
-    def _following_checkpoints(self, fn: Callable[[], T]) -> T:
+    @contextmanager
+    def _following_checkpoints(self) -> Iterator[None]:
         """Have each checkpoint recompute its block on the model as the block first found it."""
         differentiable, mapped = torch.is_grad_enabled(), torch_private.transforms_active()
-        copies: _Copies = {}
+        copies: BufferCopies = {}
 
         def capture(reentrant: Any) -> recomputation.Replay:
             if reentrant is not None:
@@ -100,7 +105,8 @@ class Rebindable:
                 return operator.call
             if mapped:  # The recomputation would run after the transform has ended.
                 raise UserError("the model uses activation checkpointing, which cannot be recomputed in vmap")
-            return _Moment(list(self._modules.values()), copies).revisit
+            held = [HeldState(module, copies) for module in self._modules.values()]
+            return partial(revisit, held, threading.get_ident(), traceless=True)
 
         guard: AbstractContextManager[Any] = nullcontext()
         if not torch_private.checkpoints_visible():
@@ -110,44 +116,13 @@ class Rebindable:
         recomputation.enter(capture, self._modules.values())
         try:
             with guard:
-                return fn()
+                yield
         finally:
             recomputation.leave()
 
 
-# By a buffer's id: the buffer, its count of writes, and its copy.
-_Copies = dict[int, tuple[Tensor, int, Tensor]]
-
-
-class _Moment:
-    """The attributes, parameters and buffer values that some modules hold just now."""
-
-    def __init__(self, modules: list[nn.Module], copies: _Copies) -> None:
-        self._modules, self._then, self._thread = modules, Snapshot(modules), threading.get_ident()
-        tables = (torch_private.tensor_tables(module)[1] for module in modules)
-        with torch.enable_grad():
-            self._buffers = [
-                (t, key, b, _copy(b, copies)) for t in tables for key, b in t.items() if b is not None
-            ]
-
-    def revisit(self, fn: Callable[[], T]) -> T:
-        """Call `fn` as they were then. The buffers are throwaway copies, so the real ones move only once."""
-
-        def as_then() -> T:
-            fresh = {id(buffer): value.clone() for _, _, buffer, value in self._buffers}
-            self._then.restore()
-            write((table, key, fresh[id(buffer)]) for table, key, buffer, _ in self._buffers)
-            return fn()
-
-        with Turn(self._modules, self._thread):
-            return Snapshot(self._modules).keep(as_then)
-
-
-def _copy(buffer: Tensor, copies: _Copies) -> Tensor:
-    """Blocks share one copy of a constant mask. Batch norm writes its vectors without counting."""
-    if buffer.ndim < 2 or buffer.is_inference():
-        return buffer.clone()
-    writes = torch_private.version(buffer)
-    if id(buffer) not in copies or copies[id(buffer)][1] != writes:
-        copies[id(buffer)] = buffer, writes, buffer.clone()
-    return copies[id(buffer)][2]
+def copy_module(model: nn.Module) -> nn.Module:
+    # The old weight_norm keeps a tensor with a graph as an attribute, which deepcopy refuses.
+    held = (value for module in model.modules() for value in vars(module).values())
+    memo = {id(value): value.detach().clone() for value in held if isinstance(value, Tensor)}
+    return copy.deepcopy(model, memo)

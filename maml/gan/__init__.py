@@ -1,0 +1,1 @@
+"""Gradient penalties, adversarial losses and sample quality. Read `penalty` first, then `pair`."""

@@ -3,36 +3,30 @@
 Watching the call finds them behind any wrapper, and passes over those that are unused or in eval mode.
 """
 
-import inspect
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
-from torch.overrides import TorchFunctionMode
+from torch import Tensor
 
-# In each of these, `training` is the sixth argument. The last is SyncBatchNorm's, which has none.
-_BATCH_NORMS = frozenset((F.batch_norm, torch.batch_norm, torch.native_batch_norm, torch.batch_norm_stats))
+from maml.observing import describe_layer, observing, running_modules
+from maml.ops.norm.calls import BATCH_NORMS, BatchNormCall
 
 
-class CouplingWatch(TorchFunctionMode):
-    """Collects in `layers` the name of each batch norm that takes statistics of a function of `points`."""
+def watching_coupling(points: Tensor, layers: list[str]) -> observing:
+    """Within this, `layers` gains the name of each batch norm that takes statistics of what `points` gave."""
 
-    def __init__(self, points: Tensor) -> None:
-        super().__init__()
-        self.layers: list[str] = []
-        self._points = points
+    def notice(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        if func is torch.batch_norm_stats:  # SyncBatchNorm's.
+            call = BatchNormCall(args[0] if args else kwargs["input"], training=True)
+        elif func in BATCH_NORMS or func is torch.native_batch_norm:
+            call = BatchNormCall.parse(func, args, kwargs)
+        else:
+            return
+        # Instance norm is often written as a batch norm of one long sample.
+        if call.training and min(len(call.input), len(points)) > 1 and _depends_on(call.input, points):
+            layers.append(_running_layer())
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if not is_dynamo_compiling() and func in _BATCH_NORMS:
-            x = args[0] if args else kwargs["input"]
-            training = args[5] if len(args) > 5 else kwargs.get("training", func is torch.batch_norm_stats)
-            # Instance norm is often written as a batch norm of one long sample.
-            if training and min(len(x), len(self._points)) > 1 and _depends_on(x, self._points):
-                self.layers.append(_running_layer())
-        return func(*args, **kwargs)
+    return observing(notice)
 
 
 def describe_coupling(layers: list[str]) -> str:
@@ -57,16 +51,9 @@ def _depends_on(x: Tensor, leaf: Tensor) -> bool:
 
 def _running_layer() -> str:
     """The innermost running module, by its name in the outermost one that the critic's call has reached."""
-    modules: list[nn.Module] = []
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__") != "maml.gan.penalty":
-        owner = frame.f_locals.get("self")
-        if isinstance(owner, nn.Module):
-            modules.append(owner)
-        frame = frame.f_back
+    modules = running_modules(until="maml.gan.penalty")
     if not modules:
         return "a call of batch_norm"
     layer = modules[0]
     names = (name for root in reversed(modules) for name, module in root.named_modules() if module is layer)
-    name, kind = next(names), type(layer).__name__
-    return f"{name!r} ({kind})" if name else kind
+    return describe_layer(next(names), layer)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from maml import torch_private
-from maml.policy.policy import Policy, chooser_of
+from maml.policy.policy import note
 
 _LAYERS = ("Threshold", "LeakyRelu", "Hardtanh", "MaxPool2DWithIndices", "AvgPool2D", "AdaptiveAvgPool2D")
 # The nodes of those piecewise linear layers' gradients. Their second result, for the layer's input, is zeros.
@@ -31,13 +31,13 @@ def without_flat_slopes(gradient: Tensor, points: Tensor, first: int) -> Tensor:
         return gradient
     for node in flat:
         node.register_hook(_drop_zeros)
-    chooser_of(Policy.current()).note("gradient_penalty", "left out the zeros of piecewise linear layers")
+    note("gradient_penalty", "left out the zeros of piecewise linear layers")
     leaves = [node.variable for node in spared if getattr(node, "variable", points) is not points]
     return _WithZeros.apply(gradient, *leaves) if leaves else gradient
 
 
 def _new_nodes(waiting: list[Any], seen: set[Any]) -> list[Any]:
-    """Those behind `waiting` that are not in `seen`, without following any flat slope."""
+    """The nodes behind `waiting` that are not in `seen`, without following any flat slope."""
     found = []
     while waiting:
         if (node := waiting.pop()) not in seen:
@@ -53,7 +53,7 @@ def _drop_zeros(results: tuple[Tensor | None, ...], incoming: Any) -> tuple[Tens
 
 
 class _WithZeros(torch.autograd.Function):
-    """Its first argument. The others get gradients of zeros, where None would make them count as unused."""
+    """Returns its first argument. The others get gradients of zeros, as None would mark them as unused."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, *leaves: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from maml.errors import UserError
-from maml.ops.autocast import autocast_enabled, without_autocast
+from maml.ops.context import autocast_enabled, without_autocast
 
 # float16 loses digits below 2^-14, and most of a gradient's entries lie well below its largest.
 _LOWEST_PEAK, _RAISED_PEAK = 2.0**-10, 2.0**-8

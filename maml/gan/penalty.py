@@ -11,13 +11,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from maml import torch_private
 from maml.errors import PolicyWarning, UserError
-from maml.functional.grad_mode import recordable, recording
-from maml.functional.trees import map_tensors, upload
-from maml.gan.coupling import CouplingWatch, describe_coupling
+from maml.functional.trees import map_tensors, recordable, recording, upload
+from maml.gan.coupling import describe_coupling, watching_coupling
 from maml.gan.flat_slopes import without_flat_slopes
 from maml.gan.input_gradient import input_gradient
 from maml.policy.borrowing import borrowing
-from maml.policy.held_weights import modules_behind
+from maml.policy.held_state import modules_behind
 from maml.policy.policy import Policy
 
 # The samples that each kind reads.
@@ -119,11 +118,12 @@ def penalty_at(
         if args or kwargs:
             args, kwargs = recordable(map_tensors(_as_condition, (tuple(args), dict(kwargs or {}))))
         with Policy.current():
-            with CouplingWatch(points) as watch:
+            coupled: list[str] = []
+            with watching_coupling(points, coupled):
                 scores = critic(copy, *args, **(kwargs or {}))
             _check_scores(scores, count)
-            if watch.layers:
-                warnings.warn(describe_coupling(watch.layers), PolicyWarning, stacklevel=3)
+            if coupled:
+                warnings.warn(describe_coupling(coupled), PolicyWarning, stacklevel=3)
             gradient = input_gradient(scores, points, create_graph=differentiable)
         if differentiable and Policy.current().route != "stock" and not torch_private.transformed():
             gradient = without_flat_slopes(gradient, points, first)
@@ -218,7 +218,7 @@ def _check_options(
 
 
 def _checked_samples(kind: str, given: dict[str, Tensor | None]) -> list[Tensor]:
-    """Those that `kind` reads."""
+    """The samples that a penalty of this `kind` reads."""
     needed = []
     for name in _NEEDS[kind]:
         samples = given[name]

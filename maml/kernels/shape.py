@@ -103,7 +103,7 @@ def is_channels_last(size: Sequence[int], strides: Sequence[int]) -> bool:
 
 
 def mirrored(shape: ConvShape, direction: Direction) -> tuple[ConvShape, Direction]:
-    """The same work as an ordinary convolution: a transposed one has input and output exchanged."""
+    """A call's work as an ordinary convolution: a transposed one has input and output exchanged."""
     if not shape.transposed:
         return shape, direction
     mirror = shape._replace(input=shape.output, output=shape.input, transposed=False)

@@ -5,13 +5,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from maml.functional.grad_mode import recordable, recording
 from maml.functional.objective import Loss, evaluate
+from maml.functional.trees import recordable, recording
 from maml.functional.weights import Rebindable, Tensors
-from maml.meta.inner_loop import InnerLoop, LearningRate, Order, plan_inner_loop
-from maml.meta.inner_optimizer import InnerOptimizer
+from maml.meta.algorithm.inner_loop import InnerLoop, LearningRate, Order, plan_inner_loop
+from maml.meta.algorithm.update_rules import InnerOptimizer
 from maml.policy.borrowing import borrowing
 from maml.policy.policy import Policy
 
@@ -82,15 +82,12 @@ def take_steps(
     """Every parameter after the loop, and the task's copy of the buffers."""
     with recording(), Policy.current():
         batch, buffers = recordable(batch), model.copy_buffers()
-
-        def loss_at(loss_fn: Loss, weights: Tensors) -> Tensor:
-            return model.run(weights, buffers, lambda: evaluate(model.model, loss_fn, batch))[0]
-
         # Copies, so that the inner gradient is of these weights alone, not also of the parameters
         # behind the batch or in a closure of the loss.
         start = {name: model.parameters[name].clone() for name in loop.rates}
         state = loop.begin(start)
         for index in range(loop.steps):
-            state, _ = loop.step(partial(loss_at, loss_of_step(index)), state, index)
-    params = model.parameters | {name: state[name] for name in start if state[name] is not start[name]}
+            support_pass = partial(evaluate, model.model, loss_of_step(index), batch)
+            state = loop.step(state, model.run(state.weights, buffers, support_pass)[0])
+    params = model.parameters | {name: w for name, w in state.weights.items() if w is not start[name]}
     return params if loop.order else {name: p.detach() for name, p in params.items()}, buffers

@@ -2,34 +2,32 @@
 
 from dataclasses import fields, replace
 from functools import partial
-from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from maml.choices import check_choice
-from maml.counts import check_count
 from maml.errors import UserError
 from maml.functional.objective import Loss, Objective, evaluate
 from maml.functional.trees import map_tensors, split_tensors
 from maml.functional.weights import Rebindable, Tensors
-from maml.meta import estimators
 from maml.meta.adapt import Adapted, take_steps
-from maml.meta.budget import Limits
-from maml.meta.data_parallel import DataParallel
-from maml.meta.engine import Estimator, Request, backward_over_tasks, evaluate_tasks
-from maml.meta.head import find_head, why_not_last
-from maml.meta.inner_loop import InnerLoop, Order
-from maml.meta.learnt import Learnt
-from maml.meta.norm_modes import BATCH_NORM_MODES, NormPasses, batch_norms, check_visible
-from maml.meta.recipes import RECIPES, Recipe
-from maml.meta.result import MetaResult
-from maml.meta.task_list import read_batches
-from maml.meta.unroll import backward_through_steps
+from maml.meta.algorithm.batch_norm import BATCH_NORM_MODES, NormPasses, batch_norms, check_visible
+from maml.meta.algorithm.head import find_head, why_not_last
+from maml.meta.algorithm.inner_loop import InnerLoop, Order
+from maml.meta.algorithm.learnt import MetaParameters
+from maml.meta.algorithm.recipes import RECIPES, Recipe
+from maml.meta.engine import estimators
+from maml.meta.engine.data_parallel import within_process
+from maml.meta.engine.driver import Estimator, backward_over_tasks, evaluate_tasks
+from maml.meta.engine.memory import Limits
+from maml.meta.engine.problem import Problem
+from maml.meta.engine.result import MetaResult
+from maml.meta.engine.unroll import backward_through_steps
 from maml.policy.borrowing import borrowing
 from maml.policy.custody import Turn
-from maml.policy.policy import Policy, chooser_of, scratch_copy
+from maml.policy.policy import Policy, note, scratch_copy
+from maml.validation import Range, check_choice, check_count
 
 _PREFIX = "model."
 
@@ -65,7 +63,7 @@ class MetaLearner(nn.Module):
             adapting = _adapting(Rebindable(model).model, self.recipe)
             check_visible(model, self.recipe.batch_norm)
             self.model = model
-            self.learnt = Learnt(model, adapting, self.recipe)
+            self.learnt = MetaParameters(model, adapting, self.recipe)
         self._steps_taken = 0
         # By the head, whether it is for an evaluation, and each layer's mode.
         self._why_not_last: dict[tuple[object, ...], str | None] = {}
@@ -105,9 +103,9 @@ class MetaLearner(nn.Module):
         """
         with borrowing(self):
             step = self._steps_taken + 1 if step is None else step
-            request, estimator = plan_backward(self, loss_fn, support, query, step, query_loss_fn)
+            problem, estimator = plan_backward(self, loss_fn, support, query, step, query_loss_fn)
             limits = Limits(memory_budget, tasks_per_batch)
-            result = backward_over_tasks(request, limits, estimator, update_buffers=True)
+            result = backward_over_tasks(replace(problem, update_buffers=True), limits, estimator)
             self._steps_taken = step
         return result
 
@@ -127,8 +125,8 @@ class MetaLearner(nn.Module):
         with borrowing(self):
             loop = self._loop(self.recipe.test_inner_steps if steps is None else steps, 0)
             passes = self._passes(batch_norm, evaluating=True)
-            request = self._request(loop, loss_fn, support, query_loss_fn, query, passes)
-            return evaluate_tasks(request, Limits(memory_budget, tasks_per_batch))
+            problem = self._problem(loop, loss_fn, support, query_loss_fn, query, passes)
+            return evaluate_tasks(problem, Limits(memory_budget, tasks_per_batch))
 
     def adapt(
         self, loss_fn: Loss, batch: Any, *, steps: int | None = None, batch_norm: str | None = None
@@ -136,9 +134,8 @@ class MetaLearner(nn.Module):
         """Adapt to one task as `evaluate` does. Call the result on queries. It keeps no graph."""
         with borrowing(self):
             loop = self._loop(self.recipe.test_inner_steps if steps is None else steps, 0)
-            whole, passes = Rebindable(self), self._passes(batch_norm, evaluating=True)
-            alone = DataParallel(self).bypassed
-            fast, buffers = alone(partial(take_steps, whole, loop, partial(passes.support, loss_fn), batch))
+            whole, passes = within_process(self), self._passes(batch_norm, evaluating=True)
+            fast, buffers = take_steps(whole, loop, partial(passes.support, loss_fn), batch)
         params, own_buffers = _of_model(fast), _of_model(buffers)
 
         def run_support() -> None:
@@ -149,7 +146,7 @@ class MetaLearner(nn.Module):
             given = split_tensors((args, kwargs, params))[0]
             with torch.set_grad_enabled(torch.is_grad_enabled() and any(t.requires_grad for t in given)):
                 tensors = fast | _of_learner(params), buffers | _of_learner(own_buffers)
-                return alone(partial(whole.run, *tensors, run))
+                return whole.run(*tensors, run)
 
         return Adapted(params, own_buffers, self, call)
 
@@ -160,7 +157,6 @@ class MetaLearner(nn.Module):
             check_count("steps", steps, 0),
             _of_learner({name: self.learnt.rate(name, recipe.inner_lr) for name in adapting}),
             order,
-            ranks=_of_learner({name: parameter.ndim for name, parameter in adapting.items()}),
             optimizer=recipe.optimizer(),
             rates_per_step=recipe.learn_lr == "layer_step",
             curvature=_of_learner(
@@ -181,7 +177,7 @@ class MetaLearner(nn.Module):
         lasting = tuple(name for name, _ in self.learnt.named_buffers("learnt"))
         return NormPasses(mode == "support", lasting, mode, evaluating)
 
-    def _request(
+    def _problem(
         self,
         loop: InnerLoop,
         loss_fn: Loss,
@@ -189,13 +185,12 @@ class MetaLearner(nn.Module):
         query_loss_fn: Loss | None,
         query: Any,
         passes: NormPasses,
-    ) -> Request:
+    ) -> Problem:
+        problem = Problem.of(within_process(self), loop, loss_fn, support, query_loss_fn, query)
         learnt = tuple(name for name, _ in self.learnt.named_parameters("learnt"))
-        request = Request(
-            Rebindable(self), loop, loss_fn, support, query_loss_fn, query, passes, learnt=learnt
-        )
+        problem = replace(problem, passes=passes, learnt=learnt)
         if self.recipe.adapt != "head":
-            return request
+            return problem
         head = find_head(self.model, self.recipe.head)
         if any(isinstance(loss, Objective) for loss in (loss_fn, query_loss_fn)):
             obstacle: str | None = "the loss is an Objective"
@@ -204,10 +199,10 @@ class MetaLearner(nn.Module):
         elif self.learnt.norms:
             obstacle = "its norms differ from step to step"
         else:
-            obstacle = self._check_head(head, read_batches(support, loss_fn, "support").one(0), passes)
+            obstacle = self._check_head(head, problem.support.one(0), passes)
         remark = f"ran in every inner step: {obstacle}" if obstacle else "ran once for all inner steps"
-        chooser_of(Policy.current()).note(f"body of {type(self.model).__name__}", remark)
-        return request if obstacle else replace(request, head=head)
+        note(f"body of {type(self.model).__name__}", remark)
+        return problem if obstacle else replace(problem, head=head)
 
     def _check_head(self, head: nn.Module, batch: Any, passes: NormPasses) -> str | None:
         if not isinstance(batch, tuple | list) or len(batch) != 2:
@@ -217,18 +212,16 @@ class MetaLearner(nn.Module):
             # In the modes of the real passes: a model may do more after its head in one of them.
             trial = partial(passes.in_layers, self, 0, lambda: why_not_last(self.model, head, batch[0]))
             with torch.inference_mode(False), scratch_copy(Policy.current()):
-                self._why_not_last[key] = DataParallel(self).bypassed(
-                    partial(Rebindable(self).run, {}, {}, trial)
-                )
+                self._why_not_last[key] = within_process(self).run({}, {}, trial)
         return self._why_not_last[key]
 
 
 def plan_backward(
     learner: MetaLearner, loss_fn: Loss, support: Any, query: Any, step: int, query_loss_fn: Loss | None
-) -> tuple[Request, Estimator]:
+) -> tuple[Problem, Estimator]:
     """What `learner.backward` hands to the engine in outer step `step`."""
     recipe = learner.recipe
-    if isinstance(step, bool) or not isinstance(step, Integral) or step < 1:
+    if not Range(1).holds(step, whole=True):
         raise UserError(f"step must be a whole number that counts outer steps from 1, not {step!r}.")
     order: Order = 1 if recipe.first_order or step <= recipe.first_order_until else 2
     estimator: Estimator = backward_through_steps
@@ -239,7 +232,7 @@ def plan_backward(
         estimator = partial(estimators.implicit, iterations=recipe.cg_steps, damping=recipe.cg_damping)
     loop = replace(learner._loop(recipe.inner_steps, order), earlier_weights=recipe.earlier_weights(step))
     passes = learner._passes(None, evaluating=False)
-    return learner._request(loop, loss_fn, support, query_loss_fn, query, passes), estimator
+    return learner._problem(loop, loss_fn, support, query_loss_fn, query, passes), estimator
 
 
 def _adapting(model: nn.Module, recipe: Recipe) -> Tensors:

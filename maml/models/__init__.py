@@ -1,4 +1,7 @@
-"""The networks of the MAML and WGAN-GP papers, as ordinary modules made of stock layers."""
+"""The networks of the MAML and WGAN-GP papers, as ordinary modules made of stock layers.
+
+Each module stands alone. Read `conv4` for meta-learning, and `gan_parts` before the GANs.
+"""
 
 from maml.models.conv4 import Conv4
 from maml.models.gan_dcgan import DCGANCritic, DCGANGenerator

@@ -6,9 +6,9 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from maml.counts import is_count
 from maml.errors import UserError
 from maml.models.stack import check_sizes
+from maml.validation import Range
 
 Size = tuple[int, int]
 _SMALLEST_IMAGE = 7
@@ -43,7 +43,7 @@ def halvings(shape: Sequence[int]) -> list[Size]:
 
 def class_table(classes: int, features: int) -> nn.Embedding | None:
     """A learnt vector for each class, or None for a network without classes."""
-    if not is_count(classes, least=0):
+    if not Range(0).holds(classes, whole=True):
         raise UserError(f"classes must be the number of classes, or 0 for none, not {classes!r}.")
     return nn.Embedding(classes, features) if classes else None
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from maml.counts import is_count
 from maml.errors import UserError
+from maml.validation import Range
 
 
 class Stack(nn.Sequential):
@@ -30,5 +30,5 @@ class Stack(nn.Sequential):
 
 def check_sizes(name: str, *sizes: int) -> None:
     for size in sizes:
-        if not is_count(size):
+        if not Range(1).holds(size, whole=True):
             raise UserError(f"{name} takes whole numbers of at least 1, not {size!r}.")

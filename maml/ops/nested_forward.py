@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from maml import torch_private
-from maml.ops.chooser import Chooser
+from maml.ops.context import Chooser
 from maml.torch_private import transform_kinds
 
 

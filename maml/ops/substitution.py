@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from maml import torch_private
-from maml.ops.autocast import autocast_enabled, without_autocast
-from maml.ops.chooser import Chooser
+from maml.ops.context import Chooser, autocast_enabled, without_autocast
 
 WRITTEN_OUT = "written out"
 # Those of ATen's overloads that take the same arguments as the function of that name.
@@ -152,7 +151,7 @@ def spellings(name: str) -> list[Any]:
 
 
 def every_spelling(*names: str) -> list[Any]:
-    """Those, and the method, the in-place forms and the namesakes in `linalg` and `special`."""
+    """Each operator's `spellings`, its method, in-place forms and namesakes in `linalg` and `special`."""
     found = [
         *(getattr(home, name, None) for home in (torch.linalg, torch.special) for name in names),
         *(getattr(Tensor, name + end, None) for name in names for end in ("", "_")),

@@ -1,7 +1,8 @@
 """Guard a backward pass that builds a graph against the nodes that no substitute could reach.
 
 Those come from users' Functions, and from compiled or scripted code. A first derivative through them is
-right, so nothing is refused until the gradient that they produced is differentiated in turn.
+right, so nothing is refused until the gradient that they produced is differentiated in turn. PyTorch's own
+errors for a missing derivative get a way out that is open to a user.
 """
 
 import re
@@ -16,7 +17,7 @@ from torch import Tensor
 
 from maml import torch_private
 from maml.errors import UserError
-from maml.ops.chooser import Chooser
+from maml.ops.context import Chooser
 from maml.policy.recomputation import reentrant_error
 from maml.torch_private import any_of, in_graph, run_backward, saves_tensors
 
@@ -212,3 +213,36 @@ class _Mark(torch.autograd.Function):
     def jvp(ctx: Any, tangent: Tensor, *others: Any) -> Tensor:
         ctx.verdict.deliver(ctx.verdict.text)
         return tangent
+
+
+_IN_REVERSE = (
+    "Write that step in other operators, detach its input or freeze the layers up to it, or use a "
+    "first-order method such as first_order=True."
+)
+_IN_FORWARD = "Use reverse mode, as maml.hvp and torch.func.grad do, or write that step in other operators."
+# Each pattern finds the operator's name.
+_ADVICE = {
+    r"derivative for '?([\w:.]+)'? is not implemented": _IN_REVERSE,
+    r"backward through (\S+) but no autograd formula was registered": _IN_REVERSE,
+    r"double backwards on (\S+) not supported": _IN_REVERSE,
+    r"Trying to use forward AD with (\S+) that does not support it": _IN_FORWARD,
+}
+
+
+class MissingDerivative(UserError, NotImplementedError):
+    """Code that catches PyTorch's own error still catches this one."""
+
+
+def explained(error: BaseException) -> MissingDerivative | None:
+    """A missing derivative's error, without PyTorch's advice to its developers. None for other errors."""
+    if isinstance(error, RuntimeError) and not isinstance(error, MissingDerivative):
+        for pattern, advice in _ADVICE.items():
+            if found := re.search(pattern, str(error)):
+                text = f"PyTorch lacks a derivative of {found[1]} that is needed here ({found[0]}). {advice}"
+                return MissingDerivative(text).with_traceback(error.__traceback__)
+    return None
+
+
+def raise_explained(error: BaseException) -> None:
+    if (better := explained(error)) is not None:
+        raise better from None

@@ -8,13 +8,12 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from maml.ops.attention_calls import is_causal_bias
-from maml.ops.chooser import Chooser
+from maml.ops.context import Chooser
+from maml.ops.formulas.attention import is_causal_bias
+from maml.ops.lengths.squares import ROOTS, follow
 from maml.ops.nested_forward import with_outer_tangents
-from maml.ops.squares import ROOTS, follow
-from maml.ops.substitutes import SUBSTITUTES
-from maml.policy.audit import BACKWARD_PASSES, audited
-from maml.policy.missing import raise_explained
+from maml.ops.table import SUBSTITUTES
+from maml.policy.audit import BACKWARD_PASSES, audited, raise_explained
 from maml.policy.recomputation import bind_checkpoints, notice_start
 from maml.torch_private import (
     FUNCTION_CALL,

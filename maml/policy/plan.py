@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 _SIZES = ("input", "weight", "output", "stride", "padding", "dilation")
 
 
-class Plan(NamedTuple):
+class KernelPlan(NamedTuple):
     route: str
     pins: list[Pin]
     sites: list[Site]
@@ -32,7 +32,7 @@ class UnusablePlan(Exception):
     """The plan is stale or damaged."""
 
 
-def encode(plan: Plan) -> dict[str, Any]:
+def encode(plan: KernelPlan) -> dict[str, Any]:
     devices = sorted({str(site.key.shape.device) for site in plan.sites})
     return {
         "format_version": FORMAT_VERSION,
@@ -44,7 +44,7 @@ def encode(plan: Plan) -> dict[str, Any]:
     }
 
 
-def decode(data: Any) -> Plan:
+def decode(data: Any) -> KernelPlan:
     try:
         if data["format_version"] != FORMAT_VERSION:
             raise UnusablePlan(
@@ -64,7 +64,7 @@ def decode(data: Any) -> Plan:
             data["route"] == "stock" and data["pins"]
         ):
             raise ValueError(f"the route cannot be {data['route']!r}")
-        return Plan(data["route"], [Pin(**pin) for pin in data["pins"]], sites)
+        return KernelPlan(data["route"], [Pin(**pin) for pin in data["pins"]], sites)
     except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise UnusablePlan(f"it is damaged ({type(error).__name__}: {error})") from error
 

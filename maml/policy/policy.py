@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 from maml import torch_private
 from maml.errors import PolicyWarning, UserError
 from maml.kernels.routes import KERNEL_ROUTES
-from maml.ops.chooser import Chooser
+from maml.ops.context import Chooser
 from maml.policy import plan, recomputation
 from maml.policy.borrowing import UNWINDERS, borrowing
 from maml.policy.intercept import Interceptor
@@ -113,8 +113,13 @@ class Policy:
 
 
 def chooser_of(policy: Policy) -> Chooser:
-    """For the library's own functions, which add notes to the report."""
+    """For the library's own functions, which call operators directly."""
     return policy._router
+
+
+def note(subject: str, remark: str, *, warn: bool = False) -> None:
+    """Count a line in the active policy's report. With `warn`, also warn the first time."""
+    Policy.current()._router.note(subject, remark, warn=warn)
 
 
 def _unwinder() -> Callable[[], None]:
@@ -131,7 +136,7 @@ def _unwinder() -> Callable[[], None]:
 
 
 def scratch_copy(policy: Policy) -> Policy:
-    """The same route and pins, for a trial that should neither show in the report nor warn twice."""
+    """A policy with `policy`'s route and pins, for a trial that must not show in the report or warn."""
     copy = Policy(policy.route, pins=policy._router.pins, deterministic=True)
     copy._router.quiet = True
     return copy
@@ -139,7 +144,7 @@ def scratch_copy(policy: Policy) -> Policy:
 
 def plan_of(policy: Policy) -> dict[str, Any]:
     """What `policy` has learnt, in plain values."""
-    return plan.encode(plan.Plan(policy.route, list(policy._router.pins), policy._router.sites()))
+    return plan.encode(plan.KernelPlan(policy.route, list(policy._router.pins), policy._router.sites()))
 
 
 def adopt_plan(policy: Policy, data: Any, source: str) -> None:
@@ -150,7 +155,7 @@ def adopt_plan(policy: Policy, data: Any, source: str) -> None:
         warnings.warn(f"Ignoring the kernel plan {source}: {reason}.", PolicyWarning, stacklevel=2)
 
 
-def _from_plan(saved: plan.Plan, deterministic: bool) -> Policy:
+def _from_plan(saved: plan.KernelPlan, deterministic: bool) -> Policy:
     policy = Policy(saved.route, pins=saved.pins, deterministic=deterministic)
     policy._router.adopt(saved.sites)
     return policy

@@ -16,7 +16,7 @@ from torch import nn
 
 from maml import torch_private
 from maml.errors import PolicyWarning, UserError
-from maml.policy.held_weights import HeldWeights, modules_behind, revisit
+from maml.policy.held_state import HeldState, modules_behind, revisit
 
 # Calls a function in the circumstances of the first pass.
 Replay = Callable[[Callable[[], Any]], Any]
@@ -98,15 +98,15 @@ def _cannot_follow() -> None:
     )
 
 
-def _held_weights(*block_and_arguments: Any) -> list[HeldWeights]:
+def _held_weights(*block_and_arguments: Any) -> list[HeldState]:
     if not _scopes.open:
         return []
     looked_after = {module for _, modules in _scopes.open for module in modules}
     modules = modules_behind([*block_and_arguments, *torch_private.functionally_called()])
-    return [HeldWeights(module) for module in modules if module not in looked_after]
+    return [HeldState(module) for module in modules if module not in looked_after]
 
 
-def _refuse_if_swapped(block: Any, held: list[HeldWeights], fn: Callable[[], Any]) -> Any:
+def _refuse_if_swapped(block: Any, held: list[HeldState], fn: Callable[[], Any]) -> Any:
     if any(weights.swapped() for weights in held):
         raise reentrant_error(block, {})
     return fn()
@@ -144,7 +144,7 @@ class _Scopes(threading.local):
     def __init__(self) -> None:
         self.open: list[tuple[Capture, Iterable[nn.Module]]] = []
         # The keywords, block and weights of a checkpoint whose block is about to run.
-        self.starting: tuple[dict[str, Any], Any, list[HeldWeights]] | None = None
+        self.starting: tuple[dict[str, Any], Any, list[HeldState]] | None = None
         self.function_calls = 0
 
 

@@ -58,7 +58,7 @@ class Report:
         return str(self)
 
     def markdown(self) -> str:
-        """The same tables for a notebook."""
+        """The report's tables in Markdown, for a notebook."""
         rows = [[_code(row.shape), *_cells(row)] for row in self.rows]
         notes = [[_code(note.subject), _code(note.remark), f"{note.calls:,}"] for note in self.notes]
         tables = ((("shape", *_COLUMNS), rows), (("subject", "remark", "calls"), notes))

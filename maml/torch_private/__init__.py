@@ -45,6 +45,8 @@ from maml.torch_private.modules import (
     higher_weights,
     is_sharded,
     replacing_attributes,
+    rnn_being_flattened,
+    rnn_lists,
     tensor_tables,
     uncompiled_attributes,
 )

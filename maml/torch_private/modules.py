@@ -3,12 +3,13 @@
 import sys
 from collections import OrderedDict
 from collections.abc import Callable
+from traceback import walk_stack
 from typing import Any
 
 import torch
 from torch import nn
 
-from maml.torch_private.proving import closed_over, leaf, private, refusing
+from maml.torch_private.proving import answering, closed_over, leaf, private, refusing
 
 
 def _swaps_tensors() -> bool:
@@ -43,13 +44,40 @@ def _finds_functional_calls() -> bool:
 @private(_finds_functional_calls, refusing("follow functional_call into a checkpoint"))
 def functionally_called() -> list[Any]:
     """The module of each `functional_call` that is running."""
-    code, found = torch.nn.utils.stateless._functional_call.__code__, []
-    frame: Any = sys._getframe()
-    while frame is not None:
-        if frame.f_code is code:
-            found.append(frame.f_locals.get("module"))
-        frame = frame.f_back
-    return found
+    return _running(torch.nn.utils.stateless._functional_call, "module")
+
+
+def _finds_flattening() -> bool:
+    class Spy(list[Any]):
+        def __len__(self) -> int:
+            found.append(rnn_being_flattened())
+            return 0
+
+    found: list[Any] = []
+    with torch.device("meta"):  # So that no random number is drawn.
+        module = nn.GRU(1, 1)
+    (key,) = (key for key, value in rnn_lists(module).items() if value[0] is module.weight_ih_l0)
+    vars(module)[key] = Spy()
+    module.flatten_parameters()
+    return found == [module]
+
+
+@private(_finds_flattening, answering(None))
+def rnn_being_flattened() -> Any:
+    """The module whose `flatten_parameters` is running. Given None, it runs as in stock PyTorch."""
+    return next(iter(_running(nn.RNNBase.flatten_parameters, "self")), None)
+
+
+def rnn_lists(module: nn.Module) -> dict[str, list[Any]]:
+    """Copies of the lists in which an RNN keeps its weights, and which it changes in place."""
+    attributes = vars(module).items() if isinstance(module, nn.RNNBase) else ()
+    return {key: value.copy() for key, value in attributes if type(value) is list}
+
+
+def _running(function: Any, argument: str) -> list[Any]:
+    """The value of `argument` in each call of `function` that is running, innermost first."""
+    frames = (frame for frame, _ in walk_stack(sys._getframe()))
+    return [frame.f_locals.get(argument) for frame in frames if frame.f_code is function.__code__]
 
 
 def higher_weights(module: nn.Module) -> list[list[Any]]:

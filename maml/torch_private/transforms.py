@@ -86,7 +86,7 @@ def vmap_level() -> int | None:
     return top.level() if top is not None and top.key() == _C._functorch.TransformType.Vmap else None
 
 
-# Whoever has a level has passed the proof of the next three.
+# A level comes from `vmap_level`, which proves `unwrap_batched`, `wrap_batched` and `outside_transform`.
 def unwrap_batched(tensor: Tensor, level: int) -> tuple[Tensor, int | None]:
     """The whole tensor behind a `vmap` slice, and its mapped axis (None if it is not mapped)."""
     return _C._functorch._unwrap_batched(tensor, level)  # type: ignore[no-any-return]

@@ -1,1 +1,5 @@
-"""The training loop, the jobs that it drives, and what a run writes."""
+"""The one training loop, which knows nothing of configs or of what it trains.
+
+Read `job`, the protocol, and then `loop`. `jobs` implements the protocol, `storage` writes the run's
+folder, and `distributed` shares a step among processes.
+"""

@@ -7,11 +7,17 @@ import torch
 
 from maml.errors import UserError
 from maml.policy.policy import scratch_copy
+from maml.randomness import seeded
 from maml.training.job import Job
-from maml.training.landscape import STABILITY_LIMIT
-from maml.training.randomness import seeded
-from maml.training.record import Record
-from maml.training.spectra import Effort, Spectrum, mean_estimate, measure, stability_numbers
+from maml.training.landscape import (
+    STABILITY_LIMIT,
+    Effort,
+    Spectrum,
+    mean_estimate,
+    measure,
+    stability_numbers,
+)
+from maml.training.storage.record import Record
 
 # A curve needs less precision than a report does.
 _EFFORT = Effort(eigenvalues=1, tolerance=1e-2, probes=32)

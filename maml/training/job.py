@@ -35,7 +35,7 @@ class Evaluation:
         return f"Test {self.summary}, with the weights of step {step}\n  {conditions}{warning}"
 
     def as_test_result(self) -> dict[str, float | int | str | None]:
-        """Its keys in ``result.json``, which has no NaN."""
+        """This evaluation's entries of ``result.json``, which has no NaN."""
         metrics = {
             f"test/{name}": value if math.isfinite(value) else None for name, value in self.metrics.items()
         }
@@ -76,7 +76,7 @@ class Job(Protocol):
 
         Returns detached scalars on their device. Raises ``NonFinite`` instead of making an update whose
         loss or gradient is not finite; earlier updates of the same step stay.
-        Parts wrapped in ``maml.functional.phases.phase(name)`` show by name in a profile.
+        Parts wrapped in ``maml.functional.profiling.phase(name)`` show by name in a profile.
         """
 
     def validate(self) -> Evaluation:

@@ -11,30 +11,30 @@ import torch
 from torch import Tensor
 
 from maml.errors import UserError
-from maml.functional.phases import phase
-from maml.training.checkpoint import load_checkpoint
+from maml.functional.profiling import EARLIEST_END, Tracer, phase, steps_ending_at
+from maml.randomness import seeded
 from maml.training.curvature_log import CurvatureLog
+from maml.training.distributed.processes import ALONE, Processes
 from maml.training.job import Evaluation, Job
-from maml.training.processes import ALONE, Processes
 from maml.training.progress import Progress
-from maml.training.randomness import seeded
-from maml.training.record import Origin, Record, Result
-from maml.training.run_folder import RunFolder
 from maml.training.signals import Signals
-from maml.training.tracing import EARLIEST_END, Tracer, steps_ending_at
+from maml.training.storage.checkpoint import load_checkpoint
+from maml.training.storage.record import Origin, Record, Result
+from maml.training.storage.run_folder import RunFolder
 from maml.training.updates import NonFinite
+from maml.validation import Count, CountOrZero
 
 
 @dataclass
 class Schedule:
     """How long to train, and how many steps lie between chores. Each chore also follows the last step."""
 
-    steps: int
-    log_every: int
-    validate_every: int
-    checkpoint_every: int
+    steps: CountOrZero
+    log_every: Count
+    validate_every: Count
+    checkpoint_every: Count
     #: The run ends when this many steps in a row were not finite.
-    skip_limit: int = field(default=10, kw_only=True)
+    skip_limit: Count = field(default=10, kw_only=True)
 
     def next_chore(self, step: int) -> int:
         """The first step after ``step`` that a chore follows. Every such step is logged."""
@@ -215,7 +215,7 @@ class _Run:
                 f"Training diverged by step {at.step}: {cause}, and {at.skipped_in_a_row} steps in a row "
                 f"were skipped. The weights and checkpoints hold none of them. {self.job.divergence_advice}"
             )
-        if at.skipped_steps.bit_count() == 1:  # Ever more seldom.
+        if at.skipped_steps.bit_count() == 1:  # Report the 1st, 2nd, 4th, 8th, ... skipped step.
             self.lines.append(f"step {at.step}: skipped, as {cause} ({at.skipped_steps} so far)")
 
     def _time_curvature(self, curvature: CurvatureLog) -> float:

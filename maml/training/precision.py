@@ -1,5 +1,6 @@
-"""The number format of a job's passes. Weights, their gradients and the optimiser stay as they are."""
+"""The arithmetic of a job's passes: its number format, and whether it repeats bit for bit."""
 
+import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from maml.errors import UserError
 
 PRECISIONS = ("fp32", "tf32", "bf16")
+_CUBLAS_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
 
 
 def check_precision(precision: str, device: torch.device) -> None:
@@ -58,3 +60,23 @@ def computing_in(precision: str, device: torch.device) -> AbstractContextManager
         return nullcontext()
     # A cached cast would outlive an update of its weight within the block.
     return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
+
+
+@contextmanager
+def deterministic_algorithms(wanted: bool = True) -> Iterator[None]:
+    """Switch PyTorch's deterministic mode on for the block. Unless it is ``wanted``, it stays as it is."""
+    if not wanted:
+        yield
+        return
+    with ExitStack() as restore:
+        restore.callback(
+            torch.use_deterministic_algorithms,
+            torch.are_deterministic_algorithms_enabled(),
+            warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+        )
+        # Some PyTorch versions refuse cuBLAS calls in deterministic mode without a fixed workspace.
+        if _CUBLAS_WORKSPACE not in os.environ:
+            os.environ[_CUBLAS_WORKSPACE] = ":4096:8"
+            restore.callback(os.environ.pop, _CUBLAS_WORKSPACE, None)
+        torch.use_deterministic_algorithms(True)
+        yield

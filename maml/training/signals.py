@@ -18,7 +18,7 @@ _SECONDS_OF_ONE_PRESS = 1.0
 
 
 def stopping_signals() -> list[int]:
-    """Those that end a run and that this thread may handle."""
+    """The signals that end a run and that this thread may handle."""
     if threading.current_thread() is not threading.main_thread():  # Python gives signals to that one alone.
         return []
     numbers = (getattr(signal, name) for name in _NAMES if hasattr(signal, name))

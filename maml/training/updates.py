@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
-from maml.functional.phases import phase
+from maml.functional.buffers import SavedBuffers
+from maml.functional.profiling import phase
 from maml.functional.trees import upload
-from maml.training.combining import combine
-from maml.training.processes import ALONE, Processes
-from maml.training.saved_buffers import SavedBuffers
+from maml.training.distributed.combining import combine
+from maml.training.distributed.processes import ALONE, Processes
 
 SCHEDULES = ("constant", "cosine", "linear")
 _BUFFER = "a running statistic or other buffer"

@@ -10,5 +10,4 @@ def _pictures_are_not_rendered(monkeypatch, request):
     if request.node.get_closest_marker("renders"):
         return
     with suppress(ImportError):
-        for module in ("gan_pictures", "pictures"):  # The first imports it from the second.
-            monkeypatch.setattr(f"maml.training.{module}.render", lambda _: torch.zeros(3, 2, 2).byte())
+        monkeypatch.setattr("maml.training.jobs.pictures.render", lambda _: torch.zeros(3, 2, 2).byte())

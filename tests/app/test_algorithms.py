@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.nn.utils import parameters_to_vector
 
-from maml.meta.recipes import RECIPES
-from maml.training.meta_landscape import task_landscape
+from maml.meta.algorithm.recipes import RECIPES
+from maml.training.jobs.meta import task_landscape
 from tests.app.test_config import checked
 
 SMALL = ["trainer.steps=4", "trainer.tasks_per_step=2", "trainer.validation_tasks=2"]

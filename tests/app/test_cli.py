@@ -9,7 +9,7 @@ import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from maml.app.cli import main
-from maml.training.meta_job import MetaJob
+from maml.training.jobs.meta import MetaJob
 from tests.support.refusing import refusing
 
 QUICK = ["trainer.steps=2", "trainer.tasks_per_step=2", "trainer.validation_tasks=2", "trainer.test_tasks=4"]
@@ -188,7 +188,9 @@ def test_a_job_that_slurm_requeues_finds_its_own_folder(monkeypatch, capsys):
 
 def test_under_torchrun_only_the_first_process_makes_a_folder(monkeypatch, capsys):
     seen = []
-    monkeypatch.setattr("maml.app.launch.train", lambda *_, **options: seen.append(list(Path().iterdir())))
+    monkeypatch.setattr(
+        "maml.app.runs.launch.train", lambda *_, **options: seen.append(list(Path().iterdir()))
+    )
     monkeypatch.setenv("WORLD_SIZE", "2")
     for rank in "10":
         monkeypatch.setenv("RANK", rank)

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 from hydra import compose, initialize_config_module
 
-from maml.app.config import check_config
+from maml.app.config.validate import check_config
 from maml.errors import UserError
-from maml.meta.recipes import RECIPES
+from maml.meta.algorithm.recipes import RECIPES
 
 ROOT = Path(__file__).parents[2]
 CHOICES = sorted(f"{path.parent.name}={path.stem}" for path in (ROOT / "configs").glob("*/*.yaml"))

@@ -6,8 +6,8 @@ from hydra import compose, initialize_config_module
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.singleton import Singleton
 
-from maml.app.config import check_config
-from maml.app.config_files import tolerant_config_files
+from maml.app.config.files import tolerant_config_files
+from maml.app.config.validate import check_config
 from maml.errors import UserError
 
 TASK = """# @package _global_
@@ -64,5 +64,5 @@ def test_a_mistake_names_the_file(composed, contents, message):
 def test_workers_are_sent_the_reader_and_hydra_gets_its_own_back():
     with tolerant_config_files():
         sent = pickle.loads(pickle.dumps(Singleton.get_state()["instances"][SourcesRegistry]))
-    assert sent.resolve("file").__module__ == "maml.app.config_files"
+    assert sent.resolve("file").__module__ == "maml.app.config.files"
     assert SourcesRegistry.instance().resolve("file").__module__.startswith("hydra.")

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from maml.app.device import choose_device
+from maml.app.config.device import choose_device
 from maml.errors import UserError
 
 

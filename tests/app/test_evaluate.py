@@ -10,7 +10,7 @@ from PIL import Image
 
 import maml
 from maml.app.cli import main
-from maml.training.meta_job import MetaJob
+from maml.training.jobs.meta import MetaJob
 
 SMALL = ["trainer.steps=2", "trainer.tasks_per_step=2", "trainer.validation_tasks=2", "trainer.test_tasks=6"]
 

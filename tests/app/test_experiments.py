@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 
 import maml
-from maml.app.config import check_config
-from maml.training.flat_config import flatten
+from maml.app.config.validate import check_config
+from maml.training.storage.checkpoint import flatten
 
 META_KEYS = ("data.ways", "data.shots", "algorithm.inner_lr", "algorithm.inner_steps")
 META_KEYS += ("algorithm.test_inner_steps", "trainer.tasks_per_step", "trainer.steps", "optimizer.lr")

@@ -4,9 +4,9 @@ import pytest
 from torch import nn
 
 import maml
-from maml.meta.recipes import RECIPES
+from maml.meta.algorithm.recipes import RECIPES
 from maml.models import Conv4
-from maml.training.meta_job import MetaJob
+from maml.training.jobs.meta import MetaJob
 from tests.support.misbatched import Misbatched
 from tests.support.small_runs import learnt
 

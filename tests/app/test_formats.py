@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from maml.app.cli import main
-from maml.training.checkpoint import FORMAT_VERSION
+from maml.training.storage.checkpoint import FORMAT_VERSION
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 

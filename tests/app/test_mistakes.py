@@ -12,10 +12,10 @@ from PIL import Image
 
 import maml
 from maml.app.cli import main
-from maml.app.config import check_config
-from maml.app.overrides import quote_path
-from maml.app.schema.gan import GAN_VARIANTS
-from maml.app.schema.meta import META_VARIANTS
+from maml.app.config.overrides import quote_path
+from maml.app.config.schema.gan import GAN_VARIANTS
+from maml.app.config.schema.meta import META_VARIANTS
+from maml.app.config.validate import check_config
 from maml.errors import UserError
 
 ODD = 'Zoë\'s "set", [a=1] (b)'

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from maml.app.cli import main
-from maml.app.model_fit import check_fit
-from maml.app.starting_weights import load_starting_weights
-from maml.app.stored import open_run
-from maml.data.glyphs import load_glyphs
+from maml.app.config.model_fit import check_fit
+from maml.app.config.starting_weights import load_starting_weights
+from maml.app.runs.stored import open_run
+from maml.data.sets.glyphs import load_glyphs
 from maml.errors import UserError
 from maml.models import MLP, Conv4
 

@@ -13,9 +13,9 @@ from PIL import Image
 
 import maml
 from maml.app.cli import main
-from maml.app.predictions import Predictions
-from maml.app.stored import open_run
-from maml.meta.recipes import RECIPES
+from maml.app.prediction.trained_run import Predictions
+from maml.app.runs.stored import open_run
+from maml.meta.algorithm.recipes import RECIPES
 
 SMALL = ["trainer.tasks_per_step=2", "trainer.validation_tasks=2", "trainer.test_tasks=2"]
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from maml.app.predict_scores import choose_groups, score
+from maml.app.prediction.scores import choose_groups, score
 
 CPU = torch.device("cpu")
 

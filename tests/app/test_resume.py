@@ -9,13 +9,13 @@ import torch
 
 import maml
 from maml.app.cli import main
-from maml.app.continuation import FREE_KEYS
-from maml.app.stored import open_run
-from maml.meta.recipes import RECIPES
+from maml.app.runs.continuation import FREE_KEYS
+from maml.app.runs.stored import open_run
+from maml.meta.algorithm.recipes import RECIPES
 from maml.policy.policy import Policy, plan_of
-from maml.training import record
-from maml.training.flat_config import flatten
-from maml.training.meta_job import MetaJob
+from maml.training.jobs.meta import MetaJob
+from maml.training.storage import record
+from maml.training.storage.checkpoint import flatten
 from tests.support.counter import checkpoint, logged_steps
 from tests.support.small_runs import GAN, META, learnt
 

@@ -8,9 +8,9 @@ import torch
 import yaml
 
 from maml import MetaLearner
-from maml.app.checks import read_bytes
 from maml.app.cli import main
-from maml.app.runs import train
+from maml.app.config.schema.run import read_bytes
+from maml.app.runs.start import train
 from maml.errors import UserError
 
 QUICK = ["trainer.steps=2", "trainer.tasks_per_step=4", "trainer.validation_tasks=2", "trainer.test_tasks=4"]
@@ -21,7 +21,9 @@ SINUSOID = ["task=sinusoid", *QUICK]
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # Drawing takes longer than these runs.
-    monkeypatch.setattr("maml.training.pictures.render", lambda _: torch.zeros(3, 1, 1, dtype=torch.uint8))
+    monkeypatch.setattr(
+        "maml.training.jobs.pictures.render", lambda _: torch.zeros(3, 1, 1, dtype=torch.uint8)
+    )
 
 
 def run(folder, *overrides):

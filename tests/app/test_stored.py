@@ -11,8 +11,8 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.utils import JobRuntime
 
 from maml.app.cli import main
-from maml.app.hydra_private import fresh_singletons
-from maml.app.stored import open_run
+from maml.app.config.hydra_private import fresh_singletons
+from maml.app.runs.stored import open_run
 from maml.errors import UserError
 
 

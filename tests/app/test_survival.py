@@ -10,7 +10,7 @@ import time
 import pytest
 
 from maml.app.cli import main
-from maml.training.run_folder import RunFolder
+from maml.training.storage.run_folder import RunFolder
 from tests.support import counter
 from tests.support.small_runs import GAN, META, learnt
 from tests.support.victim import exit_status, started

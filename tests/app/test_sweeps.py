@@ -21,7 +21,7 @@ from tensorboard.plugins.hparams import metadata
 
 import maml
 from maml.app.cli import main
-from maml.training.run_folder import RunFolder
+from maml.training.storage.run_folder import RunFolder
 from tests.support import victim
 from tests.support.small_runs import GAN, learnt
 
@@ -37,7 +37,7 @@ OWN = ["--config-dir", "mine", *SMALL, "model=moody"]
 def _a_users_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
-    monkeypatch.setattr("maml.training.meta_job.MetaJob.pictures", lambda job: {})  # They are slow.
+    monkeypatch.setattr("maml.training.jobs.meta.MetaJob.pictures", lambda job: {})  # They are slow.
     Path("mine/model").mkdir(parents=True)
     model = "name: custom\n_target_: tests.support.moody.Moody\nstate_dict: null\nmood: fine\n"
     Path("mine/model/moody.yml").write_text(f"{model}once: {tmp_path / 'once'}\n", encoding="utf-16")

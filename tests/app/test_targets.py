@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from maml.app.targets import instantiate
+from maml.app.config.targets import instantiate
 from maml.errors import UserError
 
 

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 
 import maml
 from maml.app.cli import main
-from maml.app.config import check_config
-from maml.training.randomness import stream
+from maml.app.config.validate import check_config
+from maml.randomness import stream
 
 WIDE = ["data.ways=3", "data.train_ways=6", "model.filters=4", "model.normalize=true", "trainer.steps=1"]
 WIDE += ["algorithm.test_inner_steps=1", "trainer.tasks_per_step=1", "trainer.validation_tasks=1"]

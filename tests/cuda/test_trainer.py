@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from maml.app.cli import main
-from maml.app.device import choose_device, side_by_side
+from maml.app.config.device import choose_device, side_by_side
 from maml.errors import UserError
-from maml.meta.budget import _default_budget
-from maml.meta.recipes import RECIPES
+from maml.meta.algorithm.recipes import RECIPES
+from maml.meta.engine.memory import _default_budget
 from maml.training.precision import check_precision
 from maml.training.updates import NonFinite
 from tests.app.test_config import checked

@@ -48,4 +48,4 @@ def server():
 
 @pytest.fixture(autouse=True)
 def _no_outside_copies(monkeypatch, tmp_path):
-    monkeypatch.setattr("maml.data.fashion_mnist.DEBIAN_FOLDER", tmp_path / "debian")
+    monkeypatch.setattr("maml.data.sets.fashion_mnist.DEBIAN_FOLDER", tmp_path / "debian")

@@ -8,7 +8,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
-from maml.data.cache import cache_folder, cached, cached_rows
+from maml.data.io.cache import cache_folder, cached, cached_rows
 from maml.errors import UserError
 
 ARRAYS = {"images": np.arange(40, dtype=np.uint8).reshape(2, 20), "names": np.array(["007", "é"])}

@@ -4,7 +4,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from maml.data.classes import ClassSampler
+from maml.data.sampling.classes import ClassSampler
 from maml.errors import UserError
 
 # Example i of class c is the number 100 c + i. The classes have unequal sizes.
@@ -16,7 +16,7 @@ MEMBERS = torch.arange(sum(SIZES)).split(SIZES)
 @pytest.fixture(autouse=True, params=["scored", "picked"])
 def _either_way_to_draw(request, monkeypatch):
     if request.param == "picked":
-        monkeypatch.setattr("maml.data.classes.MOST_SCORED", 0)
+        monkeypatch.setattr("maml.data.sampling.classes.MOST_SCORED", 0)
 
 
 def draw(tasks, seed=0):

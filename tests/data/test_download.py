@@ -4,8 +4,8 @@ import threading
 
 import pytest
 
-from maml.data import download as module
-from maml.data.download import download
+from maml.data.io import download as module
+from maml.data.io.download import download
 from maml.errors import UserError
 
 BODY = random.Random(0).randbytes(200_000)

@@ -4,7 +4,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from maml.data import load_glyphs
-from maml.data.glyphs import draw_glyphs
+from maml.data.sets.glyphs import draw_glyphs
 from maml.errors import UserError
 from maml.models import Conv4
 

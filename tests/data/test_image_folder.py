@@ -8,7 +8,8 @@ import pytest
 import torch
 from PIL import Image
 
-from maml.data import image_files, load_image_folder
+from maml.data import load_image_folder
+from maml.data.io import image_files
 from maml.errors import UserError
 
 pytestmark = pytest.mark.usefixtures("cache")
@@ -122,7 +123,7 @@ def test_a_file_past_the_limit_is_refused(tmp_path, pack, monkeypatch):
 
 
 def test_an_archive_past_the_limit_is_refused(tmp_path, monkeypatch, clean):
-    monkeypatch.setattr("maml.data.files.MAX_UNPACKED_BYTES", 100)
+    monkeypatch.setattr("maml.data.io.files.MAX_UNPACKED_BYTES", 100)
     assert contents(archive(tmp_path / "large", FILES)) == clean
     with pytest.raises(UserError, match="unpacks to 1,000,000 bytes"):
         contents(archive(tmp_path / "hollow", {"a.png": bytes(1_000_000)}))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from maml.data.images import decode_image
+from maml.data.io.images import decode_image
 from maml.errors import UserError
 
 COLOUR = np.random.RandomState(0).randint(256, size=(8, 8, 3), dtype=np.uint8)

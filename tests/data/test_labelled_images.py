@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from maml.data import load_cifar_fs, load_folder, load_mini_imagenet
-from maml.data.few_shot_sets import CIFAR_FS, MINI_IMAGENET
+from maml.data.sets.few_shot_sets import CIFAR_FS, MINI_IMAGENET
 from maml.errors import UserError
 
 pytestmark = pytest.mark.usefixtures("cache")
@@ -303,8 +303,8 @@ def test_images_are_mapped_from_a_cache_that_notices_changes(tmp_path, monkeypat
     before = sorted(root.rglob("*"))
     load(root)
     with monkeypatch.context() as patch:
-        patch.setattr("maml.data.image_files.decode_image", None)
-        patch.setattr("maml.data.image_pickles.load_plain_pickle", None)
+        patch.setattr("maml.data.io.image_files.decode_image", None)
+        patch.setattr("maml.data.own.image_pickles.load_plain_pickle", None)
         assert isinstance(load(root).test.examples.base, np.memmap)
     assert sorted(root.rglob("*")) == before
     if "set-cache-test.pkl" in files:
@@ -346,7 +346,7 @@ def test_a_named_set_has_its_published_split_and_owns_up_to_gaps(tmp_path, known
 
 
 def test_only_a_full_copy_goes_by_the_bare_name(tmp_path, monkeypatch):
-    monkeypatch.setattr("maml.data.few_shot_sets.IMAGES", 200)
+    monkeypatch.setattr("maml.data.sets.few_shot_sets.IMAGES", 200)
     files = published(CIFAR_FS, "{split}/{name}/{i}.png")
     assert load_cifar_fs(write(tmp_path / "a.zip", files), ways=5, shots=1, queries=1).label == "cifar_fs"
     moved = write(tmp_path / "b.zip", {name.replace("test/fox", "train/fox"): files[name] for name in files})

@@ -11,9 +11,10 @@ import pytest
 import torch
 from PIL import Image
 
-from maml.data import load_omniglot, omniglot, omniglot_copy
-from maml.data.files import open_files
-from maml.data.omniglot_copy import PARTS, URL, Part
+from maml.data import load_omniglot
+from maml.data.io.files import open_files
+from maml.data.sets import omniglot
+from maml.data.sets.omniglot import PARTS, URL, Part
 from maml.errors import UserError
 
 BACKGROUND, EVALUATION = "images_background", "images_evaluation"
@@ -71,7 +72,7 @@ def parts(monkeypatch, cache):
     published = [
         Part(name, len(files) // 3, hashlib.md5(zipped(files)).hexdigest()) for name, files in parts.items()
     ]
-    monkeypatch.setattr(omniglot_copy, "PARTS", published)
+    monkeypatch.setattr(omniglot, "PARTS", published)
     monkeypatch.setattr(omniglot, "SPLITS", {"train": 4, "validation": 2, "test": 2})
     monkeypatch.setattr(omniglot, "DRAWINGS", 3)
     monkeypatch.delenv("MAML_DATA", raising=False)
@@ -91,7 +92,7 @@ def root(tmp_path):
 @pytest.fixture
 def mirror(parts, server, monkeypatch):
     server.files = {f"/{name}.zip": zipped(files) for name, files in parts.items()}
-    monkeypatch.setattr(omniglot_copy, "URL", server.url)
+    monkeypatch.setattr(omniglot, "URL", server.url)
     return server
 
 
@@ -351,7 +352,7 @@ class TestRealData:
         assert found[2][0] == ("Gurmukhi/character42" if shared else "Angelic/character01")
 
     def test_a_published_file_is_read_as_the_sampler_gives_it(self, tasks, real_data_root):
-        with open_files(next(iter(omniglot_copy.obtain(real_data_root).values()))) as files:
+        with open_files(next(iter(omniglot.obtain(real_data_root).values()))) as files:
             first = files[min(files)]()
         assert torch.equal(tasks.image_format.read(first), tasks.train.examples[0].float() / 255)
 

@@ -6,7 +6,7 @@ import pickle
 import numpy as np
 import pytest
 
-from maml.data.pickles import load_plain_pickle
+from maml.data.io.pickles import load_plain_pickle
 from maml.errors import UserError
 
 CUBE = np.arange(24).reshape(2, 3, 4)

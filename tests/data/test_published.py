@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 import torch
 
-from maml.data import cifar10, fashion_mnist, load_cifar10, load_fashion_mnist
+from maml.data import load_cifar10, load_fashion_mnist
+from maml.data.sets import cifar10, fashion_mnist
 from maml.errors import UserError
 
 pytestmark = pytest.mark.usefixtures("cache")

@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from maml.data import cache as module
-from maml.data.cache import cached, cached_rows
-from maml.data.download import download
+from maml.data.io import cache as module
+from maml.data.io.cache import cached, cached_rows
+from maml.data.io.download import download
 from maml.errors import UserError
 
 pytestmark = [

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from maml.data.dataset_tasks import tasks_from_dataset
-from maml.data.glyphs import load_glyphs
-from maml.data.training_episodes import vary_training
+from maml.data.own.dataset_tasks import tasks_from_dataset
+from maml.data.sampling.training_episodes import vary_training
+from maml.data.sets.glyphs import load_glyphs
 from maml.errors import UserError
 
 PLAIN = {"ways": 5, "queries": 1, "shift": 0, "mirror": False}

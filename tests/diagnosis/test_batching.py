@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import maml
-from maml.diagnosis import batching
+from maml.diagnosis.checking import batching
 from tests.support.meta_oracle import Wired, snapshot
 from tests.support.misbatched import Misbatched
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from maml.app.cli import main
-from maml.diagnosis import doctor, memory
-from maml.diagnosis.founding import CASES
-from maml.diagnosis.trial import Trial, relative_errors
-from maml.diagnosis.worker import Worker
+from maml.diagnosis.doctor import examination, machine
+from maml.diagnosis.doctor.reported_failures import CASES
+from maml.diagnosis.doctor.trial import Trial, relative_errors
+from maml.diagnosis.doctor.worker import Worker
 from tests.support.refusing import refusing, wrapping
 
 GIB = 2**30
@@ -19,7 +19,7 @@ GIB = 2**30
 
 @pytest.fixture(autouse=True)
 def _small_cases(monkeypatch):
-    monkeypatch.setattr(doctor, "CASES", [replace(case, quick_size=6, full_size=8) for case in CASES])
+    monkeypatch.setattr(examination, "CASES", [replace(case, quick_size=6, full_size=8) for case in CASES])
 
 
 def examine(capsys, *arguments):
@@ -68,7 +68,7 @@ def test_nan_and_a_wrong_shape_are_never_near(value):
 
 @pytest.mark.parametrize(("free", "reason"), [(3 * GIB, "needs 8 GiB"), (None, "cannot be watched")])
 def test_full_size_is_declined_where_it_could_fill_the_memory(monkeypatch, capsys, free, reason):
-    monkeypatch.setattr(memory, "available", lambda: free)
+    monkeypatch.setattr(machine, "available", lambda: free)
     _, _, text = examine(capsys, "full=true")
     assert reason in text
     assert "size 8" not in text
@@ -82,19 +82,19 @@ def test_full_size_runs_in_a_worker_with_half_the_free_memory(monkeypatch, capsy
             calls.append(self._memory)
             return function()
 
-    monkeypatch.setattr(memory, "available", lambda: 10 * GIB)
-    monkeypatch.setattr(doctor, "Worker", Inline)
+    monkeypatch.setattr(machine, "available", lambda: 10 * GIB)
+    monkeypatch.setattr(examination, "Worker", Inline)
     status, _, text = examine(capsys, "full=true")
     assert (status, calls) == (0, [5 * GIB] * 25)
     assert "reduced" not in text
 
 
 def test_a_failed_trial_ends_its_process_and_a_lost_one_is_a_failure(monkeypatch):
-    monkeypatch.setattr("maml.diagnosis.worker._START_METHOD", "fork")
-    monkeypatch.setattr(doctor, "SECONDS_PER_TRIAL", 0.5)
+    monkeypatch.setattr("maml.diagnosis.doctor.worker._START_METHOD", "fork")
+    monkeypatch.setattr(examination, "SECONDS_PER_TRIAL", 0.5)
     worker = Worker()
-    assert doctor.isolated(worker, partial(Trial, None)).failure is None
+    assert examination.isolated(worker, partial(Trial, None)).failure is None
     assert worker._running is not None
-    assert doctor.isolated(worker, partial(Trial, "illegal address")).failure == "illegal address"
+    assert examination.isolated(worker, partial(Trial, "illegal address")).failure == "illegal address"
     assert worker._running is None
-    assert doctor.isolated(worker, partial(time.sleep, 60)).failure == "Stopped after 0.5 s."
+    assert examination.isolated(worker, partial(time.sleep, 60)).failure == "Stopped after 0.5 s."

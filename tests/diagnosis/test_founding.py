@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from maml import KernelError, Policy, PolicyWarning
-from maml.diagnosis.founding import CASES
-from maml.diagnosis.trial import TOLERANCE, reference, relative_errors
+from maml.diagnosis.doctor.reported_failures import CASES
+from maml.diagnosis.doctor.trial import TOLERANCE, reference, relative_errors
 from maml.kernels import patches
 from maml.kernels.rules import first_choice
 from tests.support.conv_case import ROUTES, ConvCase

@@ -1,6 +1,6 @@
 import torch
 
-from maml.diagnosis import machine
+from maml.diagnosis.doctor import machine
 
 
 def test_a_cudnn_that_does_not_suit_the_gpu_is_reported(monkeypatch):

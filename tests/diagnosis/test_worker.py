@@ -5,8 +5,8 @@ from functools import partial
 
 import pytest
 
-from maml.diagnosis import memory
-from maml.diagnosis.worker import Worker, WorkerLost
+from maml.diagnosis.doctor import machine
+from maml.diagnosis.doctor.worker import Worker, WorkerLost
 
 MIB = 2**20
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
@@ -19,15 +19,17 @@ def test_a_spawned_process_is_kept_between_calls():
 
 @on_linux
 def test_a_process_that_dies_or_grows_too_large_is_replaced(monkeypatch):
-    monkeypatch.setattr("maml.diagnosis.worker._START_METHOD", "fork")  # Spares importing PyTorch again.
+    monkeypatch.setattr(
+        "maml.diagnosis.doctor.worker._START_METHOD", "fork"
+    )  # Spares importing PyTorch again.
     hoard = "import time; kept = b'x' * (200 << 20); time.sleep(60)"
-    with closing(Worker(memory.held_by(os.getpid()) + 100 * MIB)) as worker:
+    with closing(Worker(machine.held_by(os.getpid()) + 100 * MIB)) as worker:
         with pytest.raises(WorkerLost, match="exit code 7"):
             worker.call(partial(os._exit, 7), 60)
         pid = worker.call(os.getpid, 60)
         with pytest.raises(WorkerLost, match="GiB of memory"):
             worker.call(partial(exec, hoard), 30)
-        assert memory.held_by(pid) == 0
+        assert machine.held_by(pid) == 0
         assert worker.call(os.getpid, 60) != pid
 
 
@@ -50,5 +52,5 @@ def test_a_containers_limit_counts(tmp_path, monkeypatch, files, free):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(memory, "_ROOT", tmp_path)
-    assert memory.available() == free
+    monkeypatch.setattr(machine, "_ROOT", tmp_path)
+    assert machine.available() == free

@@ -1,6 +1,6 @@
 import torch
 
-from maml.functional.phases import naming_phases, phase
+from maml.functional.profiling import naming_phases, phase
 
 
 def test_a_phase_calls_the_profiler_only_when_asked_to():

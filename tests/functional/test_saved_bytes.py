@@ -1,6 +1,6 @@
 import torch
 
-from maml.functional.saved_bytes import saved_bytes
+from maml.functional.profiling import saved_bytes
 
 
 def test_each_new_storage_counts_once():

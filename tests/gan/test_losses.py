@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from maml import UserError
-from maml.gan.losses import LOSSES, critic_loss, generator_loss
+from maml.gan.pair import LOSSES, critic_loss, generator_loss
 
 
 def test_wasserstein_by_hand():

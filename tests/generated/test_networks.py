@@ -6,8 +6,8 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from maml.meta.norm_modes import BATCH_NORM_MODES
-from maml.meta.recipes import RECIPES
+from maml.meta.algorithm.batch_norm import BATCH_NORM_MODES
+from maml.meta.algorithm.recipes import RECIPES
 from tests.support.networks import random_network
 from tests.support.twins import CHECKS, algorithm, run_check
 

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import maml
 from maml.kernels.layout import dense
-from maml.ops.channelwise import has_fused_kernels
+from maml.ops.norm.channelwise import has_fused_kernels
 from tests.support.dispatch import Recorder
 from tests.support.networks import LAYOUTS, plain_copy, restrided
 

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import maml
-from maml.meta.recipes import RECIPES
+from maml.meta.algorithm.recipes import RECIPES
 from tests.meta.test_meta_learner import EXACT, gradients, network, tasks, trained
 from tests.support.meta_oracle import Wired, assert_batched, check_finite_differences, mse, regression_tasks
 

@@ -4,7 +4,7 @@ import pytest
 from torch.testing import assert_close
 
 import maml
-from maml.training.processes import ALONE
+from maml.training.distributed.processes import ALONE
 from tests.support import ddp_cases
 from tests.support.process_pair import Peer, agent_store
 

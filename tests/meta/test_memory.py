@@ -13,8 +13,8 @@ from torch import nn
 
 import maml
 from maml.errors import UserError
-from maml.meta import budget, footprint
-from maml.meta.inner_loop import InnerLoop
+from maml.meta.algorithm.inner_loop import InnerLoop
+from maml.meta.engine import memory
 from tests.support.live_bytes import LiveBytes
 from tests.support.meta_oracle import (
     TOLERANCE,
@@ -79,23 +79,23 @@ def test_below_second_order_steps_cost_no_memory(model, options):
 
 
 def test_the_default_budget_starts_recomputation(model, monkeypatch):
-    monkeypatch.setattr(budget, "CPU_BUDGET", 1e6)
+    monkeypatch.setattr(memory, "CPU_BUDGET", 1e6)
     sets = regression_tasks(SHAPE, 2)
     assert not remarks(run(model, sets, steps=1)[1])
     assert remarks(run(model, sets, steps=12)[1])[0].startswith("recomputed")
 
 
 def test_on_a_cpu_the_default_follows_a_large_task_and_yields_to_tasks_per_batch():
-    large = footprint.Footprint(1, 10**8, 10**9, 0, look_ahead=True, writes_to_data=False)
+    large = memory.Footprint(1, 10**8, 10**9, 0, look_ahead=True, writes_to_data=False)
 
     def plan(steps, **limits):
         loop = InnerLoop(steps, {}, 2)
-        return budget.choose_plan(large, loop, budget.Limits(**limits), torch.device("cpu"), 8)
+        return memory.choose_plan(large, loop, memory.Limits(**limits), torch.device("cpu"), 8)
 
-    assert plan(2) == budget.Plan(1, 2)
-    assert plan(50) == budget.Plan(1, 3)
-    assert plan(2, tasks_per_batch=4) == budget.Plan(4, 2)
-    assert plan(2, tasks_per_batch=4, memory_budget=3e9) == budget.Plan(2, 2)
+    assert plan(2) == memory.BatchPlan(1, 2)
+    assert plan(50) == memory.BatchPlan(1, 3)
+    assert plan(2, tasks_per_batch=4) == memory.BatchPlan(4, 2)
+    assert plan(2, tasks_per_batch=4, memory_budget=3e9) == memory.BatchPlan(2, 2)
 
 
 def test_a_budget_that_cannot_be_kept_is_a_warning(model):
@@ -148,7 +148,7 @@ def test_too_little_memory_shrinks_the_work_and_later_calls_remember(model, task
 
 @pytest.mark.filterwarnings("ignore::maml.PolicyWarning")
 def test_the_full_batch_gets_another_try(monkeypatch):
-    monkeypatch.setattr("maml.meta.schedule._CALLS_SQUEEZED", 2)
+    monkeypatch.setattr("maml.meta.engine.schedule._CALLS_SQUEEZED", 2)
     model, sets = small(), regression_tasks((3,), 4)
     run(model, sets)
     lives = [LiveBytes(fail_at=5), None, None, None]
@@ -282,7 +282,7 @@ def test_nothing_grows_over_many_steps(model, memory_budget):
                 maml.meta_backward(model, lambda *pair: mse(*pair), *sets, memory_budget=memory_budget)
         gc.collect()
         report = policy.report()
-        return len(gc.get_objects()), (len(report.notes), len(report.rows), len(footprint._known[model]))
+        return len(gc.get_objects()), (len(report.notes), len(report.rows), len(memory._known[model]))
 
     size_after(10)
     (objects, tables), (objects_later, tables_later) = size_after(10), size_after(60)
@@ -291,11 +291,11 @@ def test_nothing_grows_over_many_steps(model, memory_budget):
 
 
 def test_what_is_remembered_is_bounded_and_goes_with_the_model(monkeypatch):
-    monkeypatch.setattr(footprint, "_SHAPES_PER_MODEL", 3)
+    monkeypatch.setattr(memory, "_SHAPES_PER_MODEL", 3)
     model = small()
     for length in range(1, 6):
         maml.meta_backward(model, mse, *[(torch.randn(2, length, 3), torch.randn(2, length, 2))] * 2)
-    assert len(footprint._known[model]) == 3
+    assert len(memory._known[model]) == 3
     alive = weakref.ref(model)
     del model
     gc.collect()

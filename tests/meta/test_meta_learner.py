@@ -9,7 +9,7 @@ from torch import nn
 
 import maml
 from maml import MetaLearner
-from maml.meta.recipes import RECIPES
+from maml.meta.algorithm.recipes import RECIPES
 from tests.support.meta_oracle import Wired, assert_batched, check_finite_differences, mse, regression_tasks
 
 EXACT = {"rtol": 1e-9, "atol": 1e-11}

@@ -12,8 +12,8 @@ from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
 import maml
-from maml.meta import schedule
-from maml.meta.budget import Plan
+from maml.meta.engine import schedule
+from maml.meta.engine.memory import BatchPlan
 from tests.support.meta_oracle import (
     TOLERANCE,
     Wired,
@@ -47,7 +47,7 @@ def sets(_seeded_float64):
 @pytest.fixture
 def keep(monkeypatch):
     """Batch two tasks, and keep the graphs of this many steps."""
-    return lambda kept: monkeypatch.setattr(schedule, "choose_plan", lambda *_: Plan(2, kept))
+    return lambda kept: monkeypatch.setattr(schedule, "choose_plan", lambda *_: BatchPlan(2, kept))
 
 
 @pytest.fixture(params=[0, 2])

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch.autograd import gradcheck, gradgradcheck
 
-from maml.ops.batch_norm import Running, normalize
-from maml.ops.pooling import add_selected, select, unselect
+from maml.ops.norm.batch_norm import Running, normalize
+from maml.ops.norm.selections import add_selected, select, unselect
 from tests.support.conv_case import LAYOUTS, random_tensor
 from tests.support.derivatives import assert_matches_finite_differences, assert_near, derivative
 from tests.support.dispatch import Recorder

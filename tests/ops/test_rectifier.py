@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from maml.ops.rectifier import rectify
+from maml.ops.norm.selections import rectify
 from tests.support.conv_case import LAYOUTS, random_tensor
 from tests.support.derivatives import assert_matches_finite_differences, assert_near, derivative
 from tests.support.dispatch import Recorder

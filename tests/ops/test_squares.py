@@ -9,7 +9,7 @@ from torch.func import grad, hessian, jacfwd, jacrev, jvp
 from torch.utils.checkpoint import checkpoint
 
 import maml
-from maml.ops import distances, squares, vector_norms
+from maml.ops.lengths import distances, squares, vector_norms
 from tests.support.derivatives import assert_near
 from tests.support.meta_oracle import Wired, assert_batched
 from tests.support.substituted import leaves

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from maml import Policy
-from maml.ops.zeros import is_all_zero
+from maml.ops.conv.functions import is_all_zero
 from tests.support.conv_case import LAYOUTS, random_tensor
 from tests.support.derivatives import assert_near
 

@@ -9,9 +9,9 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from maml.policy.policy import Policy
 from maml.training.job import Evaluation
 from maml.training.loop import Schedule, run_job
-from maml.training.record import Origin
-from maml.training.recovery import recover
-from maml.training.run_folder import RunFolder
+from maml.training.storage.checkpoint import recover
+from maml.training.storage.record import Origin
+from maml.training.storage.run_folder import RunFolder
 
 
 class Counter:

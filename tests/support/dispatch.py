@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from maml.ops.channelwise import has_fused_kernels
+from maml.ops.norm.channelwise import has_fused_kernels
 
 
 class Call(NamedTuple):

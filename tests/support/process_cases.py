@@ -12,16 +12,16 @@ import torch.distributed as dist
 from torch import nn, optim
 
 from maml import MetaLearner, Policy
-from maml.data.episodes import Episodes, TaskSet
-from maml.data.samples import SampleSet
+from maml.data.sampling.episodes import Episodes, TaskSet
+from maml.data.sampling.samples import SampleSet
 from maml.errors import UserError
-from maml.functional.phases import naming_phases
+from maml.functional.buffers import SavedBuffers
+from maml.functional.profiling import naming_phases
 from maml.gan.pair import Pair
-from maml.training.gan_job import GanAlgorithm, GanJob
-from maml.training.meta_job import MetaJob
-from maml.training.processes import joined
-from maml.training.randomness import seeded
-from maml.training.saved_buffers import SavedBuffers
+from maml.randomness import seeded
+from maml.training.distributed.processes import joined
+from maml.training.jobs.gan import GanAlgorithm, GanJob
+from maml.training.jobs.meta import MetaJob
 from maml.training.updates import NonFinite, Rates, Updater
 from tests.support.process_pair import PATIENCE
 
@@ -177,7 +177,7 @@ def count_messages(processes, make):
     """A step's all-reduces, as calls and as phases of a profile."""
     job = make(processes)
     spy = mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce)
-    with spy as calls, naming_phases(), mock.patch("maml.functional.phases.record_function") as phases:
+    with spy as calls, naming_phases(), mock.patch("maml.functional.profiling.record_function") as phases:
         job.step(1)
     return calls.call_count, phases.call_args_list.count(mock.call("all-reduce"))
 

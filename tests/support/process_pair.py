@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from maml.training.processes import joined
+from maml.training.distributed.processes import joined
 
 PATIENCE = 120
 LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
@@ -52,7 +52,7 @@ class Peer:
     def __init__(self, environment):
         # Forked from a server that has done the imports, so that a peer to kill costs little.
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["maml.app.runs", "torch._dynamo", "pytest"])
+        context.set_forkserver_preload(["maml.app.runs.start", "torch._dynamo", "pytest"])
         self.environment, self._pool = environment, context.Pool(1)
         self.pid = self._pool.apply(os.getpid)
 

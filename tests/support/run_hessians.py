@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch.func import functional_call
 from torch.nn.utils import parameters_to_vector
 
-from maml.app.config import check_config
-from maml.training.randomness import stream
+from maml.app.config.validate import check_config
+from maml.randomness import stream
 
 
 def _job(run):

@@ -2,7 +2,7 @@
 
 import torch
 
-from maml.training.flat_config import flatten
+from maml.training.storage.checkpoint import flatten
 
 _BOTH = ["deterministic=true", "trainer.steps=12", "trainer.log_every=2", "trainer.checkpoint_every=2"]
 _BOTH += ["trainer.validate_every=5", "optimizer.schedule=cosine"]

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 
 import maml
 from maml.gan.penalty import KINDS
-from maml.meta.norm_modes import BATCH_NORM_MODES
-from maml.meta.recipes import RECIPES
+from maml.meta.algorithm.batch_norm import BATCH_NORM_MODES
+from maml.meta.algorithm.recipes import RECIPES
 from tests.support.meta_oracle import assert_batched, reference
 from tests.support.networks import plain_copy, random_network
 

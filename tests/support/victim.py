@@ -10,7 +10,12 @@ from contextlib import contextmanager
 import torch
 
 _FORKS = multiprocessing.get_context("forkserver")
-PRELOADED = ["maml.app.train", "maml.app.resume", "maml.training.pictures", "torch._dynamo"]
+PRELOADED = [
+    "maml.app.commands.train",
+    "maml.app.runs.resume",
+    "maml.training.jobs.pictures",
+    "torch._dynamo",
+]
 _CHANGES = {"os.rename", "os.link", "os.remove", "os.truncate", "os.mkdir"}
 
 

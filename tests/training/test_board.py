@@ -9,7 +9,7 @@ from tensorboard.context import RequestContext
 from tensorboard.plugins.base_plugin import TBContext
 from tensorboard.plugins.hparams import api_pb2, backend_context, get_experiment, list_session_groups
 
-from maml.training.board import Board
+from maml.training.storage.board import Board
 
 
 def table(path, configs):

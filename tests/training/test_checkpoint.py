@@ -4,7 +4,12 @@ import pytest
 import torch
 
 from maml.errors import UserError
-from maml.training.checkpoint import FORMAT_VERSION, DamagedCheckpoint, load_checkpoint, save_checkpoint
+from maml.training.storage.checkpoint import (
+    FORMAT_VERSION,
+    DamagedCheckpoint,
+    load_checkpoint,
+    save_checkpoint,
+)
 
 
 def test_a_failed_write_leaves_the_earlier_checkpoint(tmp_path):

@@ -8,10 +8,10 @@ import torch
 from torch import nn, optim
 
 from maml import Policy
-from maml.data.samples import SampleSet
+from maml.data.sampling.samples import SampleSet
 from maml.gan.pair import Pair
-from maml.training.gan_job import GanAlgorithm, GanJob
-from maml.training.randomness import stream
+from maml.randomness import stream
+from maml.training.jobs.gan import GanAlgorithm, GanJob
 from maml.training.updates import NonFinite, Rates, Updater
 
 WGAN_GP = GanAlgorithm("wgan_gp", "wasserstein", "two_sided", 10.0, 1, 2, 0.5)

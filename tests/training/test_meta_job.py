@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from torch import nn
 
 from maml import MetaLearner
-from maml.data.episodes import Episodes, TaskSet
-from maml.data.sinusoid import load_sinusoid
+from maml.data.sampling.episodes import Episodes, TaskSet
+from maml.data.sets.sinusoid import load_sinusoid
 from maml.models import MLP, Conv4
 from maml.policy.policy import Policy
-from maml.training.meta_job import MetaJob
-from maml.training.randomness import seeded
+from maml.randomness import seeded
+from maml.training.jobs.meta import MetaJob
 from maml.training.updates import Rates, Updater
 
 WAYS, SHAPE = 3, (1, 12, 12)
@@ -87,7 +87,7 @@ def test_a_step_moves_the_weights_by_this_steps_meta_gradient(device, first_orde
 def test_a_whole_step_reads_from_its_device_once(monkeypatch):
     """Meta tensors hold no values, so reading one (a synchronisation, on a GPU) would raise."""
     reads = []
-    monkeypatch.setattr("maml.training.updates._read", lambda parts: reads.append(parts) or [0] * len(parts))
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda values: reads.append(values) or [0] * len(values))
     job = make_job("meta", optimizer=torch.optim.Adam)
     metrics = job.step(1)
 

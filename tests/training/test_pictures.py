@@ -1,9 +1,8 @@
 import pytest
 import torch
 
-from maml.data.episodes import Episodes
-from maml.training.gan_pictures import draw_contours
-from maml.training.pictures import draw_episode, draw_fits
+from maml.data.sampling.episodes import Episodes
+from maml.training.jobs.pictures import draw_contours, draw_episode, draw_fits
 
 TITLE = "the images of " + "/a/long/path" * 6
 

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 from maml.errors import UserError
-from maml.meta.recipes import RECIPES
-from maml.training.processes import ALONE, Processes, joined
+from maml.meta.algorithm.recipes import RECIPES
+from maml.training.distributed.processes import ALONE, Processes, joined
 from tests.support import process_cases as cases
 from tests.support.process_cases import CPU, WGAN_GP, gan_job, meta_job
 from tests.support.process_pair import Peer, agent_store, as_rank

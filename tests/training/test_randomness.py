@@ -4,7 +4,8 @@ import os
 import pytest
 import torch
 
-from maml.training.randomness import deterministic_algorithms, seeded, stream
+from maml.randomness import seeded, stream
+from maml.training.precision import deterministic_algorithms
 
 
 def test_a_stream_depends_on_each_of_its_three_values_and_nothing_else():

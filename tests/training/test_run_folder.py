@@ -1,7 +1,7 @@
 import pytest
 
 from maml.errors import UserError
-from maml.training.run_folder import RunFolder
+from maml.training.storage.run_folder import RunFolder
 
 
 def test_a_folder_is_claimed_once(tmp_path):

@@ -4,9 +4,8 @@ import torch
 from torch import nn
 
 from maml import Objective
-from maml.training.landscape import Landscape
-from maml.training.meta_landscape import task_landscape
-from maml.training.spectra import Effort, mean_density, measure, stability_numbers
+from maml.training.jobs.meta import task_landscape
+from maml.training.landscape import Effort, Landscape, mean_density, measure, stability_numbers
 from tests.training.test_meta_job import SHAPE, WAYS, make_job
 
 

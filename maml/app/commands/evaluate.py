@@ -1,0 +1,136 @@
+"""``maml evaluate``."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from maml.app.config.arguments import read_arguments, rename_keys, wants_help
+from maml.app.config.device import choose_device
+from maml.app.config.overrides import split_overrides
+from maml.app.config.schema.meta import MetaConfig
+from maml.app.output import check_output, writing
+from maml.app.runs.stored import StoredRun, open_run
+from maml.data.sampling.episodes import Episodes, TaskSampler
+from maml.errors import UserError
+from maml.randomness import seeded
+from maml.training.job import Evaluation, Job
+from maml.training.precision import check_precision, deterministic_algorithms, rounding_as
+from maml.training.progress import policy_warnings_as_lines
+from maml.training.storage.record import Result
+from maml.training.storage.run_folder import replace_text
+
+_HELP = """Usage: maml evaluate run=RUN [output=FILE.json] [KEY=VALUE ...]
+
+Test a run again. Without overrides, this repeats the test at the end of its training.
+
+  output       gets the keys of result.json. By default nothing is written
+  checkpoint   best or last
+  device       auto, cpu, cuda or cuda:N
+  trust        true lets the run import the classes that its config names
+
+Any other key overrides the run's config:
+
+  data.shots=5 data.queries=15        other episodes
+  seed=1 trainer.test_tasks=2000      other test tasks, or more
+  algorithm.test_inner_steps=10       other inner steps
+  algorithm.batch_norm=support        transductive, support or running
+  data=folder data.root=DIR           the test classes of other data"""
+
+# Training's count shapes what the run has learnt, and changing it would not change the test.
+_SYNONYMS = {
+    "algorithm.inner_steps": "algorithm.test_inner_steps",
+    "steps": "algorithm.test_inner_steps",
+    "batch_norm": "algorithm.batch_norm",
+}
+
+
+@dataclass(frozen=True)
+class _Options:
+    run: Path
+    output: Path | None = None
+    checkpoint: str = "best"
+    device: str = "auto"
+    trust: bool = False
+
+
+def main(arguments: Sequence[str]) -> None:
+    if wants_help(arguments):
+        return print(_HELP)
+    own, overrides = split_overrides(_Options, rename_keys(arguments, _SYNONYMS))
+    options = read_arguments(_Options, own)
+    device = choose_device(options.device)
+    if options.output is not None:
+        check_output(options.output, ".json")
+    run = open_run(options.run, overrides, checkpoint=options.checkpoint, trust=options.trust)
+    check_precision(run.config.precision, device)
+    for note in filter(None, map(run.replaced.get, ("policy.plan", "data.root"))):
+        print(note)
+    with policy_warnings_as_lines(), deterministic_algorithms(run.config.deterministic):
+        job = _restore(run, device)
+        with seeded(device, run.config.seed, "test"), rounding_as(run.config.precision, device):
+            test = job.test()
+    try:
+        if options.output is not None:
+            with writing(options.output):
+                replace_text(options.output, json.dumps(_result(run, test), indent=2))
+    finally:  # Neither a full disk nor a closed pipe loses the other result.
+        print(test.as_test_report(run.state["step"]), flush=True)
+    if options.output is not None:
+        print(f"Wrote {options.output}")
+
+
+def _restore(run: StoredRun, device: torch.device) -> Job:
+    config, stored = run.config, run.state["config"]
+    if not isinstance(config, MetaConfig):
+        return run.restore(device)
+    if config.data.ways > (outputs := run.state["data"]["outputs"]):
+        raise UserError(
+            f"data.ways is {config.data.ways}, and this run's head was trained for {outputs}. Train again "
+            f"with data.ways={config.data.ways} model.state_dict={run.folder.path}, which keeps the other "
+            "weights. Or use maml predict, which takes any number of classes."
+        )
+    # The mode of training decides which statistics the checkpoint holds.
+    as_trained = replace(config.algorithm, batch_norm=stored["algorithm"]["batch_norm"])
+    job = replace(config, algorithm=as_trained).build_on(replace(config.data.load(), outputs=outputs), device)
+    job.rate_ways, job.batch_norm = stored["data"]["ways"], config.algorithm.batch_norm
+    with run.naming_misfits():
+        job.load_state_dict(run.state)
+    own_format, new_format = run.state["data"]["image_format"], job.tasks.image_format
+    if own_format and new_format and own_format["invert"] != new_format.invert:
+        job.tasks = replace(job.tasks, test=_Inverted(job.tasks.test))
+    return job
+
+
+@dataclass(frozen=True)
+class _Inverted:
+    """Ink is 1 in some data sets and 0 in others. A run must see new images as it saw its own."""
+
+    sampler: TaskSampler
+
+    def sample(self, tasks: int, generator: torch.Generator) -> Episodes:
+        episodes = self.sampler.sample(tasks, generator)
+        return Episodes(*((1 - images, labels) for images, labels in (episodes.support, episodes.query)))
+
+
+def _result(run: StoredRun, test: Evaluation) -> Result:
+    """As in ``result.json``, ``step`` is how far training went and ``best_step`` is the tested weights'."""
+    trained, score = _own_result(run), run.state.get("best_score", math.nan)
+    return {
+        "step": trained.get("step", run.state["step"]),
+        "best_step": run.state["step"],
+        **test.as_test_result(),
+        "validation/score": score if math.isfinite(score) else None,
+        "train/seconds": trained.get("train/seconds"),
+        "train/skipped_steps": trained.get("train/skipped_steps", run.state.get("skipped_steps")),
+    }
+
+
+def _own_result(run: StoredRun) -> dict[str, Any]:
+    """Empty if the run is unfinished, or if a checkpoint was copied beside another run's result."""
+    result = run.folder.read_result()
+    return result if run.state["step"] in (result.get("step"), result.get("best_step")) else {}

@@ -1,0 +1,238 @@
+"""``maml hessian``."""
+
+import json
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+from maml.app.commands.hessian_report import FORMAT, as_tables, summarise
+from maml.app.config.arguments import read_arguments, wants_help
+from maml.app.config.device import choose_device
+from maml.app.config.overrides import split_overrides
+from maml.app.config.schema.meta import MetaConfig
+from maml.app.output import try_writing, writing
+from maml.app.runs.stored import StoredRun, open_run
+from maml.atomic import atomic_write
+from maml.errors import UserError
+from maml.training.job import Job
+from maml.training.jobs.gan import GanJob, critic_landscape
+from maml.training.jobs.meta import MetaJob, task_landscape
+from maml.training.landscape import Effort, Landscape, Spectrum, measure
+from maml.training.precision import deterministic_algorithms, rounding_as
+from maml.training.progress import ProductProgress, policy_warnings_as_lines
+from maml.training.storage.run_folder import replace_text
+from maml.validation import Count, Range
+
+_HELP = """Usage: maml hessian run=RUN [KEY=VALUE ...]
+
+Measure the top eigenvalues, the trace and the spectrum of a run's loss: each task's before and after
+adapting, or a GAN critic's with its penalty.
+
+  output        a folder, or FILE.json with the plot beside it. By default the run's folder
+  eigenvalues   how many, by magnitude (default: 5)
+  tolerance     of the eigenvalues, relative (default: 0.001)
+  probes        random vectors for the trace, in all (default: 128)
+  density_steps, density_probes
+                Lanczos steps per random vector, and such vectors in all (default: 40 and 4)
+  parameters    names or patterns, as in 'parameters=conv*,head.*'. By default all
+  tasks         meta-learning: how many tasks (default: 8)
+  examples      meta-learning: the loss on the support (default) or the query set
+  samples       GAN: how many real samples, and as many generated. By default the run's batch size
+  split         train (default), validation or test
+  seed          fixes the data and the random vectors. By default the run's
+  checkpoint    best or last
+  device        auto, cpu, cuda or cuda:N
+  trust         true lets the run import the classes that its config names
+
+Any other key overrides the run's config, as in data.root=DIR or algorithm.test_inner_steps=1."""
+
+_TASKS = 8
+_OTHER_OUTPUT = "Name another folder with output=DIR."
+
+
+@dataclass(frozen=True)
+class _Options:
+    run: Path
+    output: Path | None = None
+    # This and density_steps each need a dense matrix of about so many rows and columns.
+    eigenvalues: Annotated[int, Range(1, 1000)] = 5
+    tolerance: Annotated[float, Range(above=0, below=1)] = 1e-3
+    probes: Annotated[int, Range(2)] = 128
+    density_steps: Annotated[int, Range(2, 10_000)] = 40
+    density_probes: Count = 4
+    parameters: str | None = None
+    tasks: Count | None = None
+    examples: Annotated[str, ("support", "query")] | None = None
+    samples: Count | None = None
+    split: Annotated[str, ("train", "validation", "test")] = "train"
+    seed: int | None = None
+    checkpoint: str = "best"
+    device: str = "auto"
+    trust: bool = False
+
+    def __post_init__(self) -> None:
+        if self.patterns == []:
+            raise UserError("parameters names nothing. Leave it out to take them all.")
+
+    @property
+    def patterns(self) -> list[str] | None:
+        """Commas part them, with or without the brackets of Hydra's lists."""
+        if (text := self.parameters) is None:
+            return None
+        if text.startswith("[") and text.endswith("]"):
+            text = text[1:-1]
+        return [pattern for part in text.split(",") if (pattern := part.strip(" '\""))]
+
+
+@dataclass(frozen=True)
+class _Plan:
+    caption: str
+    #: What a reader needs in order to compare the result with another.
+    conditions: dict[str, Any]
+    #: By name, what makes each of a section's landscapes. They are made in turn, as each may hold a model.
+    sections: dict[str, list[Callable[[], Landscape]]]
+
+
+def main(arguments: Sequence[str]) -> None:
+    if wants_help(arguments):
+        return print(_HELP)
+    own, overrides = split_overrides(_Options, arguments)
+    options = read_arguments(_Options, own)
+    device = choose_device(options.device)
+    run = open_run(options.run, overrides, checkpoint=options.checkpoint, trust=options.trust)
+    _check_kind(options, run)
+    report_file, plot_file = _output_files(options.output, run)
+    for note in filter(None, map(run.replaced.get, ("policy.plan", "data.root"))):
+        print(note)
+    seed = run.config.seed if options.seed is None else options.seed
+    # Curvature is measured in float32, whatever the run trained in.
+    with (
+        policy_warnings_as_lines(),
+        deterministic_algorithms(run.config.deterministic),
+        rounding_as("fp32", device),
+    ):
+        job = run.restore(device)
+        plan = _plan(job, options, seed)
+        caption = f"{plan.caption}, with the weights of step {run.state['step']}"
+        print(f"{caption}, on {device}", flush=True)
+        with job.policy:
+            findings = _analyse(plan, options, seed)
+    report = {
+        "format": FORMAT,
+        "step": run.state["step"],
+        **plan.conditions,
+        "split": options.split,
+        "seed": seed,
+        "parameters": options.patterns,
+        "tolerance": options.tolerance,
+        "overrides": overrides,
+        **findings,
+    }
+    try:
+        _write(report, caption, report_file, plot_file)
+    finally:  # Neither a full disk nor a closed pipe loses the other result.
+        print(f"\n{as_tables(report)}\n", flush=True)
+    print(f"Wrote {report_file} and {plot_file}")
+
+
+def _write(report: dict[str, Any], caption: str, report_file: Path, plot_file: Path) -> None:
+    # Importing matplotlib takes half a second, which --help should not wait for.
+    from maml.app.commands.hessian_plot import draw_spectra
+
+    with writing(report_file, _OTHER_OUTPUT):
+        replace_text(report_file, json.dumps(report, indent=2, allow_nan=False))
+    with writing(plot_file, _OTHER_OUTPUT), atomic_write(plot_file) as file:
+        draw_spectra(report, caption).savefig(file, format="png", dpi=150)
+
+
+def _check_kind(options: _Options, run: StoredRun) -> None:
+    if isinstance(run.config, MetaConfig):
+        if options.samples is not None:
+            raise UserError("samples goes with a GAN run. For this one, set tasks or data.shots.")
+    elif options.tasks is not None or options.examples is not None:
+        raise UserError("tasks and examples go with a meta-learning run. For a GAN run, set samples.")
+
+
+def _plan(job: Job, options: _Options, seed: int) -> _Plan:
+    if isinstance(job, GanJob):
+        count, algorithm = options.samples or job.batch_size, job.algorithm
+        return _Plan(
+            f"The critic's loss ({algorithm.name}) on {count} samples of {job.data.label}",
+            {"data": job.data.label, "samples": count, "penalty_weight": algorithm.penalty_weight},
+            {"critic": [partial(critic_landscape, job, count, seed=seed, split=options.split)]},
+        )
+    assert isinstance(job, MetaJob)
+    count, examples = options.tasks or _TASKS, options.examples or "support"
+    make = partial(task_landscape, job, seed=seed, split=options.split, examples=examples)
+    steps = job.algorithm.test_inner_steps
+    return _Plan(
+        f"The {examples} loss of {count} {'task' if count == 1 else 'tasks'} of {job.tasks.label}",
+        {
+            "data": job.tasks.label,
+            "tasks": count,
+            "examples": examples,
+            "inner_lr": job.algorithm.inner_lr,
+            "inner_steps": steps,
+        },
+        {
+            name: [partial(make, index, steps=taken) for index in range(count)]
+            for name, taken in (("before_adapting", 0), ("after_adapting", steps))
+        },
+    )
+
+
+def _analyse(plan: _Plan, options: _Options, seed: int) -> dict[str, Any]:
+    count = len(next(iter(plan.sections.values())))
+    effort = Effort(
+        options.eigenvalues, options.tolerance, options.probes, options.density_steps, options.density_probes
+    ).shared_among(count)
+    sections: dict[str, Any] = {}
+    failures = {}
+
+    def spectra(name: str) -> Iterator[Spectrum]:
+        for index, make in enumerate(plan.sections[name]):
+            label = name.replace("_", " ") + (f", task {index + 1}/{count}" if count > 1 else "")
+            progress.begin(label, effort.expected_products)
+            yield measure(
+                make(), effort, seed=seed, index=index, parameters=options.patterns, progress=progress.advance
+            )
+
+    with closing(ProductProgress(len(plan.sections) * count * effort.expected_products)) as progress:
+        for name in plan.sections:
+            try:
+                sections[name] = summarise(list(spectra(name)))
+            except UserError as error:
+                if not sections:
+                    raise
+                # Where adapting diverges, the curvature before it is just what the user needs.
+                failures[name] = str(error)
+    return {"sections": sections, "failures": failures}
+
+
+def _output_files(output: Path | None, run: StoredRun) -> tuple[Path, Path]:
+    """The report and the plot. A place that cannot take them is refused now, before the work."""
+    place = output or run.folder.path
+    suffix = "" if os.path.isdir(place) else place.suffix.lower()
+    if suffix in (".jpg", ".jpeg", ".svg", ".pdf", ".csv", ".txt", ".pt", ".npy", ".yaml"):
+        raise UserError(f"output must be a folder, FILE.json or FILE.png, not a {suffix} file.")
+    named = place if suffix in (".json", ".png") else place / "hessian"
+    report, plot = (named if suffix == kind else named.with_suffix(kind) for kind in (".json", ".png"))
+    with writing(report, _OTHER_OUTPUT):
+        try_writing(report)
+        if report.exists() and not _is_report(report):
+            raise UserError(f"{report} is not an earlier result of maml hessian. Choose another output.")
+        if plot.is_dir():
+            raise UserError(f"{plot} is a folder. Choose another output.")
+    return report, plot
+
+
+def _is_report(path: Path) -> bool:
+    """An empty file counts, as one that mktemp has made."""
+    try:
+        return not (text := path.read_bytes()) or json.loads(text)["format"] == FORMAT
+    except (ValueError, TypeError, KeyError):
+        return False

@@ -1,0 +1,119 @@
+"""Composes a config from the built-in files, the user's files and overrides."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import yaml
+from hydra import version
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.utils import JobRuntime, setup_globals
+from hydra.errors import (
+    ConfigCompositionException,
+    HydraException,
+    MissingConfigException,
+    OverrideParseException,
+)
+from hydra.types import RunMode
+from omegaconf import DictConfig, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from maml.app.config.files import tolerant_config_files
+from maml.app.config.hydra_private import (
+    ONE_AT_A_TIME,
+    ConfigLoaderImpl,
+    create_config_search_path,
+    fresh_singletons,
+)
+from maml.app.config.overrides import check_folder_keys, explain_refused, explain_unreadable, quote_path
+from maml.app.config.validate import explain_unknown_key
+from maml.errors import UserError
+from maml.validation import suggest
+
+BUILT_IN = "pkg://maml.configs"
+_EXTRAS = {"joblib": "joblib", "submitit_local": "slurm", "submitit_slurm": "slurm"}
+
+
+def compose_config(
+    overrides: Sequence[str] = (), config_dir: str | os.PathLike[str] | None = None
+) -> DictConfig:
+    """The config that ``maml train OVERRIDES`` would run, to change further and pass to ``maml.train``.
+
+    ``config_dir`` adds your own files, like ``--config-dir``. Your program may use Hydra itself: its
+    state is left as it is.
+    """
+    if isinstance(overrides, str):
+        raise UserError(f"overrides must be a list, as in {overrides.split()!r}.")
+    with ONE_AT_A_TIME, own_hydra(), explaining_mistakes():
+        config = compose(config_loader(config_dir), [quote_path(override) for override in overrides])
+    for override in config.hydra.overrides.hydra:
+        raise UserError(f"{override} belongs to the command line. maml.train takes the run's folder.")
+    with open_dict(config):
+        del config["hydra"]
+    return config
+
+
+@contextmanager
+def own_hydra() -> Iterator[None]:
+    """Hydra as this package sets it up, apart from any that the caller uses."""
+    with fresh_singletons(), tolerant_config_files():
+        version.setbase("1.3")
+        setup_globals()
+        JobRuntime().set("name", "maml")
+        yield
+
+
+def config_loader(config_dir: str | os.PathLike[str] | None, main: str = BUILT_IN) -> ConfigLoader:
+    search_path = create_config_search_path(main)
+    if config_dir is not None:
+        folder = os.path.abspath(os.path.expanduser(config_dir))
+        if not os.path.isdir(folder):
+            raise UserError(f"The folder of configs {folder} does not exist.")
+        search_path.prepend("command-line", f"file://{folder}", anchor=SearchPathQuery(provider="schema"))
+    return ConfigLoaderImpl(search_path)
+
+
+def compose(loader: ConfigLoader, overrides: Sequence[str], name: str = "train") -> DictConfig:
+    """With its ``hydra`` section."""
+    config = loader.load_configuration(name, list(overrides), RunMode.RUN)
+    check_folder_keys(config.hydra)
+    return config
+
+
+@contextmanager
+def explaining_mistakes() -> Iterator[None]:
+    """Turns Hydra's complaints into ``UserError``. Train nothing in here: a fault needs its traceback."""
+    try:
+        yield
+    except UserError:
+        raise
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:
+        raise UserError(_explain(error)) from error
+
+
+def _explain(error: BaseException) -> str:
+    message = str(error).strip()
+    if not message and error.__cause__:
+        return _explain(error.__cause__)
+    if isinstance(error, MissingConfigException) and error.missing_cfg_file:
+        group, _, name = error.missing_cfg_file.rpartition("/")
+        if group == "hydra/launcher" and name in _EXTRAS:
+            return f"This launcher is not installed. Run: pip install 'maml-trainer[{_EXTRAS[name]}]'"
+        if error.options:
+            return f"{group} cannot be {name!r}. {suggest(name, error.options)}"
+    if isinstance(error, ConfigCompositionException) and (
+        unknown := re.match(r"Could not override '(.*?)'", message)
+    ):
+        if unknown[1].startswith("hydra"):
+            return f"There is no key {unknown[1]}. --cfg hydra lists the keys of Hydra and the launcher."
+        # Hydra's advice is to add the key with a +, which would only move the typo.
+        return explain_unknown_key(unknown[1])
+    if isinstance(error, OverrideParseException):
+        return explain_unreadable(error.override)
+    if isinstance(error, yaml.YAMLError | UnicodeError):
+        return f"A config file is not valid YAML in UTF-8: {message}"
+    if isinstance(error, OSError) and error.filename:
+        return f"Cannot use {error.filename}: {error.strerror}. Choose another path."
+    return explain_refused(message) or message.split("\n\nConfig search path")[0]

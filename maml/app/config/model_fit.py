@@ -1,0 +1,85 @@
+"""Try a model on a few real examples, so that one that does not fit the data stops before training."""
+
+import traceback
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from maml.data.sampling.episodes import TaskSet
+from maml.errors import UserError
+from maml.functional.weights import Rebindable
+from maml.policy.custody import undoing
+
+_TORCH = Path(torch.__file__).parent
+
+
+def check_fit(model: nn.Module, tasks: TaskSet, device: torch.device) -> None:
+    """This also gives lazy layers their shapes. Nothing else in the model changes."""
+    inputs, targets = (part[0].to(device) for part in tasks.test.sample(1, torch.Generator()).support)
+    if len(inputs) == 1:  # Batch norm refuses one example, and training will say so better.
+        inputs, targets = torch.cat([inputs, inputs]), torch.cat([targets, targets])
+    name = type(model).__name__
+    try:
+        output = _try(model, inputs)
+    except (UserError, torch.OutOfMemoryError):
+        raise
+    except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
+        advice = "Change the model's arguments"
+        if inputs.ndim == 4:
+            advice += ", or the images' size or channels where the data has data.size and data.channels"
+        given = f"the inputs of {tasks.label}, a {inputs.dtype} batch of shape {tuple(inputs.shape)}"
+        if not _raised_by_a_layer(error):
+            error.add_note(f"{name} was being tried on {given}.")
+            raise
+        raise UserError(
+            f"{name} cannot take {given}:\n  {type(error).__name__}: {error}\n  {_place(error)}\n{advice}."
+        ) from error
+
+    wanted = (len(inputs), tasks.outputs) if tasks.classification else tuple(targets.shape)
+    if not isinstance(output, Tensor):
+        raise UserError(
+            f"{name} returns a {type(output).__name__}, and the loss needs one tensor of shape {wanted}. "
+            "Wrap the model in a module that returns that tensor."
+        )
+    if output.shape != wanted:
+        key = "data.ways" if int(targets.max()) + 1 == tasks.outputs else "data.train_ways"
+        reason = f"{key} is {tasks.outputs}" if tasks.classification else "that is the targets' shape"
+        raise UserError(
+            f"{name} gives an output of shape {tuple(output.shape)} for {len(inputs)} examples, and it must "
+            f"be {wanted}, as {reason}. Set the argument that sizes its last layer, as in "
+            f"+model.num_classes={tasks.outputs}."
+        )
+
+
+@torch.no_grad()
+def _try(model: nn.Module, inputs: Tensor) -> object:
+    shape_lazy_layers(model, inputs)
+    rebindable = Rebindable(model)
+    return rebindable.run({}, rebindable.copy_buffers(), lambda: model(inputs))
+
+
+@torch.no_grad()
+def shape_lazy_layers(model: nn.Module, inputs: Tensor) -> None:
+    if not any(isinstance(module, nn.modules.lazy.LazyModuleMixin) for module in model.modules()):
+        return
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.eval()(inputs)
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
+def _raised_by_a_layer(error: Exception) -> bool:
+    """One of PyTorch's layers refused its input. An error in the user's own lines needs its traceback."""
+    return Path(traceback.extract_tb(error.__traceback__)[-1].filename).is_relative_to(_TORCH)
+
+
+def _place(error: Exception) -> str:
+    """The innermost line outside PyTorch and this package's callers: the model's own, if it has any."""
+    frames = traceback.extract_tb(error.__traceback__)
+    ours = (__file__, Rebindable.run.__code__.co_filename, undoing.__code__.co_filename)
+    own = [f for f in frames if f.filename not in ours and not Path(f.filename).is_relative_to(_TORCH)]
+    frame = (own or frames)[-1]
+    return f"at {frame.filename}, line {frame.lineno}"

@@ -1,0 +1,240 @@
+"""The config of a GAN run."""
+
+import inspect
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
+
+import torch
+from torch import nn
+
+from maml import models
+from maml.app.config.arguments import as_path
+from maml.app.config.schema.optimizer import OPTIMIZERS, AdamConfig, OptimizerConfig
+from maml.app.config.schema.run import RunConfig, TrainerConfig, Variants, check_channels
+from maml.app.config.targets import check_target, instantiate, instantiate_network
+from maml.data.own.image_folder import load_image_folder
+from maml.data.sampling.samples import SampleSet, from_dataset
+from maml.data.sets.cifar10 import load_cifar10
+from maml.data.sets.fashion_mnist import load_fashion_mnist
+from maml.data.sets.omniglot import load_omniglot_images
+from maml.data.sets.toy import DISTRIBUTIONS, load_toy
+from maml.errors import UserError
+from maml.gan.pair import Pair
+from maml.randomness import seeded
+from maml.training.distributed.processes import ALONE, Processes
+from maml.training.jobs.gan import GanAlgorithm, GanJob
+from maml.validation import (
+    Count,
+    CountOrZero,
+    Range,
+)
+
+_NAMED_IMAGES = {
+    "gan_omniglot": load_omniglot_images,
+    "gan_fashion_mnist": load_fashion_mnist,
+    "gan_cifar10": load_cifar10,
+}
+_PAIRS = {
+    "gan_mlp": (models.MLPGenerator, models.MLPCritic),
+    "gan_dcgan": (models.DCGANGenerator, models.DCGANCritic),
+    "gan_resnet": (models.ResNetGenerator, models.ResNetCritic),
+}
+
+
+@dataclass
+class SamplesConfig(ABC):
+    name: str
+    root: str | None
+
+    @abstractmethod
+    def load(self) -> SampleSet: ...
+
+
+@dataclass
+class ToyConfig(SamplesConfig):
+    distribution: Annotated[str, DISTRIBUTIONS]
+
+    def load(self) -> SampleSet:
+        return load_toy(self.distribution)
+
+
+@dataclass
+class NamedImagesConfig(SamplesConfig):
+    size: Annotated[int, Range(8, 1024)]
+
+    def load(self) -> SampleSet:
+        return _NAMED_IMAGES[self.name](as_path(self.root), size=self.size)
+
+
+@dataclass
+class ImageFolderConfig(NamedImagesConfig):
+    channels: int
+
+    def __post_init__(self) -> None:
+        check_channels(self.channels)
+
+    def load(self) -> SampleSet:
+        root = as_path(self.root)
+        if root is None:
+            raise UserError("Say where your images are: data.root=FOLDER, or a zip archive.")
+        return load_image_folder(root, size=self.size, channels=self.channels)
+
+
+@dataclass
+class SampleDatasetConfig(SamplesConfig):
+    dataset: Any
+    classes: CountOrZero | None
+    value_range: list[float]
+    size: Count | None
+
+    def __post_init__(self) -> None:
+        check_target("data.dataset", self.dataset)
+        if len(self.value_range) != 2 or not 0 < self.value_range[1] - self.value_range[0] < math.inf:
+            raise UserError(f"data.value_range must be [lowest, highest], not {self.value_range}.")
+
+    def load(self) -> SampleSet:
+        lowest, highest = self.value_range
+        dataset = instantiate("data.dataset", self.dataset)
+        return from_dataset(dataset, classes=self.classes, value_range=(lowest, highest), size=self.size)
+
+
+@dataclass
+class PairConfig(ABC):
+    name: str
+    conditional: bool
+
+    def build(self, shape: tuple[int, ...], classes: tuple[str, ...], device: torch.device) -> Pair:
+        if self.conditional and len(classes) < 2:
+            raise UserError(
+                "model.conditional=true, but the data has no classes. Set it to false, put the images in "
+                "one folder per class, or for your own Dataset set data.classes."
+            )
+        pair = self._build(shape, classes if self.conditional else ())
+        pair.generator.to(device)
+        pair.critic.to(device)
+        pair.size_lazy_layers(device)
+        return pair
+
+    @abstractmethod
+    def _build(self, shape: tuple[int, ...], classes: tuple[str, ...]) -> Pair: ...
+
+
+@dataclass
+class BuiltInPairConfig(PairConfig):
+    latent: Count
+    width: Count
+    layer_norm: bool
+
+    def _build(self, shape: tuple[int, ...], classes: tuple[str, ...]) -> Pair:
+        generator, critic = _PAIRS[self.name]
+        networks: list[Any] = [
+            generator(shape, latent=self.latent, width=self.width, classes=len(classes)),
+            critic(shape, width=self.width, classes=len(classes), layer_norm=self.layer_norm),
+        ]
+        for network in networks:
+            network.to(memory_format=torch.channels_last)  # Or every kernel reorders its operands.
+        return Pair(networks[0], networks[1], (self.latent,), shape, classes)
+
+
+@dataclass
+class CustomPairConfig(PairConfig):
+    # A size or a shape.
+    latent: Any
+    generator: Any
+    critic: Any
+
+    def __post_init__(self) -> None:
+        check_target("model.generator", self.generator)
+        check_target("model.critic", self.critic)
+        if not self._latent() or not all(type(size) is int and size > 0 for size in self._latent()):
+            raise UserError(f"model.latent must be a size, or a shape such as [100,1,1], not {self.latent}.")
+
+    def _latent(self) -> tuple[int, ...]:
+        return tuple(self.latent) if isinstance(self.latent, list) else (self.latent,)
+
+    def _build(self, shape: tuple[int, ...], classes: tuple[str, ...]) -> Pair:
+        generator, critic = (
+            _network(f"model.{role}", getattr(self, role), self.conditional)
+            for role in ("generator", "critic")
+        )
+        return Pair(generator, critic, self._latent(), shape, classes)
+
+
+def _network(key: str, spec: dict[str, Any], conditional: bool) -> nn.Module:
+    network = instantiate_network(key, spec)
+    if _accepts(network, 1 if conditional else 2) and not _accepts(network, 2 if conditional else 1):
+        raise UserError(
+            f"model.conditional=true, but {key} takes no labels. Give its forward a second argument."
+            if conditional
+            else f"{key} needs a second argument. If that is the labels, set model.conditional=true."
+        )
+    return network
+
+
+def _accepts(network: nn.Module, arguments: int) -> bool:
+    try:
+        inspect.signature(network.forward).bind(*range(arguments))
+    except (TypeError, ValueError):  # TorchScript has no signature.
+        return False
+    return True
+
+
+@dataclass
+class GanTrainerConfig(TrainerConfig):
+    batch_size: Annotated[int, Range(2)]
+    validation_samples: Annotated[int, Range(2)]
+    test_samples: Annotated[int, Range(2)]
+
+
+@dataclass
+class GanConfig(RunConfig):
+    data: SamplesConfig
+    model: PairConfig
+    algorithm: GanAlgorithm
+    trainer: GanTrainerConfig
+
+    def build(self, device: torch.device, processes: Processes = ALONE) -> GanJob:
+        with seeded(device, self.seed, "data"):  # A user's Dataset may draw as it is made.
+            data = self.data.load()
+        with seeded(device, self.seed, "model"):
+            pair = self.model.build(data.shape, data.classes, device)
+        steps = self.trainer.steps
+        return GanJob(
+            pair=pair,
+            generator_updater=self.optimizer.build(pair.generator.parameters(), steps, fused=True),
+            critic_updater=self._critic_optimizer().build(pair.critic.parameters(), steps, fused=True),
+            data=data,
+            algorithm=self.algorithm,
+            policy=self.policy.build(deterministic=self.deterministic),
+            device=device,
+            seed=self.seed,
+            batch_size=self.trainer.batch_size,
+            validation_samples=self.trainer.validation_samples,
+            test_samples=self.trainer.test_samples,
+            precision=self.precision,
+            processes=processes,
+        )
+
+    def _critic_optimizer(self) -> OptimizerConfig:
+        """A lazy penalty adds updates, so Adam's rate and memory are scaled to match (Karras et al. 2020)."""
+        adam, every = self.optimizer, self.algorithm.penalty_every
+        if every == 1 or not self.algorithm.penalty_weight or not isinstance(adam, AdamConfig):
+            return adam
+        share = every / (every + 1)
+        rates = {"lr": adam.lr * share, "final_lr": adam.final_lr * share}
+        return replace(adam, **rates, beta1=adam.beta1**share, beta2=adam.beta2**share)  # type: ignore[arg-type]
+
+
+GAN_VARIANTS: Variants = {
+    "data": {
+        "gan_toy": ToyConfig,
+        **dict.fromkeys(_NAMED_IMAGES, NamedImagesConfig),
+        "gan_folder": ImageFolderConfig,
+        "gan_dataset": SampleDatasetConfig,
+    },
+    "model": {**dict.fromkeys(_PAIRS, BuiltInPairConfig), "gan_custom": CustomPairConfig},
+    "algorithm": dict.fromkeys(("wgan_gp", "wgan_lp", "r1", "r2", "dragan"), GanAlgorithm),
+    "optimizer": OPTIMIZERS,
+}

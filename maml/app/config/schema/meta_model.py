@@ -1,0 +1,129 @@
+"""The ``model`` section of a meta-learning run."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from typing import Annotated, Any
+
+import torch
+from torch import nn
+
+from maml.app.config.arguments import as_path
+from maml.app.config.model_fit import check_fit
+from maml.app.config.starting_weights import load_starting_weights
+from maml.app.config.targets import check_target, instantiate_network
+from maml.data.sampling.episodes import TaskSet
+from maml.errors import UserError
+from maml.models import LSTM, MLP, Conv4, ResNet12
+from maml.validation import (
+    Count,
+    NonNegative,
+)
+
+OWN_MODEL_ADVICE = (
+    "For a class of your own, write model=custom model._target_=my_module.MyClass, "
+    "and each argument as +model.NAME=VALUE."
+)
+
+
+@dataclass
+class ModelConfig(ABC):
+    name: str
+    state_dict: str | None = field(default=None, kw_only=True)
+
+    @abstractmethod
+    def build(self, input_shape: Sequence[int], outputs: int) -> nn.Module:
+        """With fresh weights, on the CPU. It needs no data and no file."""
+
+    def prepare(self, tasks: TaskSet, device: torch.device) -> nn.Module:
+        """As training starts: on ``device``, tried on the data, and with the starting weights."""
+        model = self.build(tasks.input_shape, tasks.outputs).to(device)
+        check_fit(model, tasks, device)
+        if self.state_dict is not None:
+            load_starting_weights(model, as_path(self.state_dict), tasks.outputs)
+        return model
+
+    def _require_images(self, input_shape: Sequence[int]) -> None:
+        if len(input_shape) != 3:
+            raise UserError(
+                f"model={self.name} takes images, and these inputs have shape {tuple(input_shape)}. "
+                "Use model=mlp, or model=lstm for sequences."
+            )
+
+
+@dataclass
+class Conv4Config(ModelConfig):
+    filters: Count
+    downsample: Annotated[str, ("stride", "pool")]
+    head: Annotated[str, ("flatten", "mean")]
+    normalize: bool = False
+    head_std: NonNegative | None = None
+
+    def build(self, input_shape: Sequence[int], outputs: int) -> nn.Module:
+        self._require_images(input_shape)
+        options: dict[str, Any] = {"downsample": self.downsample, "head": self.head}
+        options |= {"normalize": self.normalize, "head_std": self.head_std}
+        return Conv4(input_shape, outputs, filters=self.filters, **options)
+
+
+@dataclass
+class MLPConfig(ModelConfig):
+    hidden: list[Count]
+
+    def build(self, input_shape: Sequence[int], outputs: int) -> nn.Module:
+        return MLP(input_shape, outputs, hidden=tuple(self.hidden))
+
+
+@dataclass
+class ResNet12Config(ModelConfig):
+    widths: list[Count]
+
+    def __post_init__(self) -> None:
+        if len(self.widths) != 4:
+            raise UserError(f"model.widths takes one width for each of the four blocks, not {self.widths}.")
+
+    def build(self, input_shape: Sequence[int], outputs: int) -> nn.Module:
+        self._require_images(input_shape)
+        return ResNet12(input_shape, outputs, widths=tuple(self.widths))
+
+
+@dataclass
+class LSTMConfig(ModelConfig):
+    units: Count
+    layers: Count
+
+    def build(self, input_shape: Sequence[int], outputs: int) -> nn.Module:
+        return LSTM(input_shape, outputs, units=self.units, layers=self.layers)
+
+
+@dataclass
+class CustomModelConfig(ModelConfig):
+    _target_: Any
+    arguments: Any
+
+    def __post_init__(self) -> None:
+        check_target("model", {"_target_": self._target_})
+
+    def build(self, input_shape: Sequence[int], outputs: int) -> nn.Module:
+        return instantiate_network("model", {**self.arguments, "_target_": self._target_})
+
+
+MODEL_VARIANTS: dict[str, type] = {
+    "conv4": Conv4Config,
+    "mlp": MLPConfig,
+    "resnet12": ResNet12Config,
+    "lstm": LSTMConfig,
+    "custom": CustomModelConfig,
+}
+
+
+def gather_arguments(section: dict[str, Any]) -> dict[str, Any]:
+    """Hydra's way puts a class's arguments beside its ``_target_``. The schema holds them in one key."""
+    name, given = section.get("name", "custom"), section.get("arguments", {})
+    if name != "custom" and name in list(MODEL_VARIANTS):
+        raise UserError(f"model._target_ does not go with the built-in model {name}. {OWN_MODEL_ADVICE}")
+    if not isinstance(given, dict):
+        raise UserError(f"model.arguments must be a section of the class's arguments, not {given!r}.")
+    ours = {known.name for known in fields(CustomModelConfig)} - (set() if name == "custom" else {"name"})
+    arguments = given | {key: value for key, value in section.items() if key not in ours}
+    return {key: section[key] for key in ours & section.keys()} | {"name": "custom", "arguments": arguments}

@@ -1,0 +1,122 @@
+"""What the config of every run has, with its ``policy`` section."""
+
+import math
+import re
+import warnings
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Annotated, Any
+
+import torch
+
+from maml.app.config.arguments import as_path
+from maml.app.config.schema.optimizer import OptimizerConfig
+from maml.errors import PolicyWarning, UserError
+from maml.policy.pins import Pin
+from maml.policy.plan import UnusablePlan, read
+from maml.policy.policy import ROUTES, Policy, adopt_plan
+from maml.training.distributed.processes import ALONE, Processes
+from maml.training.job import Job
+from maml.training.loop import Schedule
+from maml.training.precision import PRECISIONS
+from maml.validation import (
+    CountOrZero,
+    Range,
+    check_fields,
+    suggest,
+)
+
+
+@dataclass
+class PolicyConfig:
+    route: Annotated[str, ROUTES]
+    # Checked by hand: OmegaConf's complaints about a list's items do not say which item.
+    pins: Any = field(default_factory=list)
+    plan: str | None = None
+
+    def __post_init__(self) -> None:
+        if self._pins() and self.route == "stock":
+            raise UserError("policy.route=stock intercepts nothing, so policy.pins must be empty.")
+
+    def build(self, *, deterministic: bool) -> Policy:
+        policy = Policy(self.route, pins=self._pins(), deterministic=deterministic)
+        if self.plan is not None:
+            try:
+                if self.route != "auto":
+                    raise UnusablePlan(f"policy.route={self.route} leaves nothing to choose")
+                adopt_plan(policy, read(as_path(self.plan)), self.plan)
+            except UnusablePlan as reason:
+                warnings.warn(f"Ignoring the kernel plan {self.plan}: {reason}.", PolicyWarning, stacklevel=2)
+        return policy
+
+    def _pins(self) -> list[Pin]:
+        if not isinstance(self.pins, list) or not all(isinstance(pin, dict) for pin in self.pins):
+            raise UserError(
+                "policy.pins must be a list such as [{route: native, direction: weight_gradient}], "
+                f"not {self.pins!r}."
+            )
+        return [_pin(f"policy.pins[{index}]", values) for index, values in enumerate(self.pins)]
+
+
+def _pin(key: str, values: dict[Any, Any]) -> Pin:
+    names = [known.name for known in fields(Pin)]
+    for name in values:
+        if name not in names:
+            raise UserError(f"{key} has no field {name}. {suggest(str(name), names)}")
+    if "route" not in values:
+        raise UserError(f"{key} needs a route, as in {{route: native}}.")
+    try:
+        return Pin(**values)
+    except UserError as error:
+        spelling = " A config writes sizes as [null, 3, 256, 256]." if "None" in str(error) else ""
+        raise UserError(f"{key}: {error}{spelling}") from error
+
+
+# By section, then by the value of its ``name``.
+Variants = dict[str, dict[str, type]]
+
+
+@dataclass
+class TrainerConfig(Schedule):
+    profile: bool
+    curvature_every: CountOrZero = field(default=0, kw_only=True)
+    process_timeout: Annotated[float, Range(1)] = field(default=600.0, kw_only=True)
+
+
+@dataclass
+class RunConfig(ABC):
+    task: str
+    seed: int
+    device: str
+    deterministic: bool
+    precision: Annotated[str, PRECISIONS]
+    optimizer: OptimizerConfig
+    trainer: TrainerConfig
+    policy: PolicyConfig
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        for name, section in vars(self).items():
+            if is_dataclass(section):
+                check_fields(section, f"{name}.")
+
+    @abstractmethod
+    def build(self, device: torch.device, processes: Processes = ALONE) -> Job: ...
+
+
+_SIZE = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*(?:([kmgt])(i?))?b?")
+
+
+def read_bytes(key: str, value: object) -> float:
+    """A number of bytes, or text such as ``2GB`` (powers of 1000) or ``512MiB`` (powers of 1024)."""
+    if match := _SIZE.fullmatch(str(value).strip().lower()):
+        number, prefix, binary = match.groups()
+        size = float(number) * (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1 if prefix else 0)
+        if 1 <= size < math.inf:
+            return size
+    raise UserError(f"{key} must be a number of bytes, or a size such as 2GB or 512MiB, not {value!r}.")
+
+
+def check_channels(channels: int) -> None:
+    if channels not in (1, 3):
+        raise UserError(f"data.channels must be 1 (grey) or 3 (colour), not {channels}.")

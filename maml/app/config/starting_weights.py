@@ -1,0 +1,89 @@
+"""``model.state_dict``: the weights that meta-training starts from."""
+
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from maml.errors import UserError
+from maml.training.storage.checkpoint import load_checkpoint
+from maml.training.storage.run_folder import RunFolder
+
+# What DataParallel and torch.compile put before every name.
+_WRAPPERS = ("module.", "_orig_mod.")
+_NAMED = 4
+
+
+def load_starting_weights(model: nn.Module, path: Path, outputs: int) -> None:
+    """Load every tensor, or say which do not fit. Only the head may be absent or of another size."""
+    own = model.state_dict()
+    saved = _unwrapped(_read(path), own)
+    misfits = {
+        name: f"{name} is {tuple(saved[name].shape)} there and {tuple(value.shape)} here"
+        for name, value in own.items()
+        if isinstance(value, Tensor)
+        and isinstance(saved.get(name), Tensor)
+        and saved[name].shape != value.shape
+    }
+    head = _head_names(model, outputs)
+    resized = [misfits[name] for name in head if name in misfits]
+    skipped = head if resized or not saved.keys() & set(head) else []
+    # Older files lack batch norm's counter, which PyTorch fills in.
+    missing = [name for name in own if name not in saved and not name.endswith("num_batches_tracked")]
+    faults = {
+        "Of another shape": [text for name, text in misfits.items() if name not in skipped],
+        "Not in the file": [name for name in missing if name not in skipped],
+        "Not in the model": [name for name in saved if name not in own],
+    }
+    if lines := [f"  {kind} ({len(names)}): {_some(names)}\n" for kind, names in faults.items() if names]:
+        raise UserError(
+            f"model.state_dict={path} does not fit {type(model).__name__}.\n{''.join(lines)}"
+            "Choose the model and the arguments that the file was saved with."
+        )
+    try:
+        model.load_state_dict(own | {name: value for name, value in saved.items() if name not in skipped})
+    except RuntimeError as error:
+        raise UserError(f"model.state_dict={path} cannot be loaded. {error}") from error
+    note = f", but for the head, which starts afresh: {resized[0] if resized else 'the file has none'}"
+    print(f"Starting from the weights in {path}{note if skipped else ''}.", flush=True)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    file = RunFolder(path).best if path.is_dir() else path
+    advice = "Give a run, or a file written by torch.save(model.state_dict(), FILE)."
+    try:
+        content = torch.load(file, map_location="cpu", weights_only=True)
+    except (FileNotFoundError, PermissionError, NotADirectoryError) as error:
+        raise UserError(f"model.state_dict: cannot read {file}: {error.strerror}. {advice}") from error
+    except (pickle.PickleError, EOFError, OSError, RuntimeError, LookupError, TypeError, ValueError) as error:
+        raise UserError(
+            f"model.state_dict: {file} is damaged, or holds more than tensors and plain values, as a "
+            f"whole pickled model does. {advice}"
+        ) from error
+    if isinstance(content, dict):
+        if {"format_version", "step", "config"} <= content.keys():
+            content = load_checkpoint(file)  # A run's own, so its checksums and its format are checked.
+        for state in (*(content.get(key) for key in ("model", "state_dict", "model_state_dict")), content):
+            if isinstance(state, dict) and any(isinstance(value, Tensor) for value in state.values()):
+                return {str(name): value for name, value in state.items()}
+    raise UserError(f"model.state_dict: {file} holds no state dict. {advice}")
+
+
+def _unwrapped(saved: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    for prefix in _WRAPPERS:
+        if not saved.keys() & own.keys() and all(name.startswith(prefix) for name in saved):
+            return _unwrapped({name.removeprefix(prefix): value for name, value in saved.items()}, own)
+    return saved
+
+
+def _head_names(model: nn.Module, outputs: int) -> list[str]:
+    """The parameters of the last layer whose weight has a row for each output."""
+    names = dict(model.named_parameters())
+    sized = [name for name, weight in names.items() if weight.ndim > 1 and len(weight) == outputs]
+    return [name for name in names if sized and name.rpartition(".")[0] == sized[-1].rpartition(".")[0]]
+
+
+def _some(names: list[str]) -> str:
+    return "; ".join(names[:_NAMED]) + ("; ..." if len(names) > _NAMED else "")

@@ -1,0 +1,114 @@
+"""The support and query images of a prediction, from folders or zip archives."""
+
+import math
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import torch
+from torch import Tensor
+
+from maml.data.io.files import Files, is_litter, open_files
+from maml.data.io.image_files import decode_images, list_images, some_of
+from maml.data.io.images import ImageFormat, is_image_name
+from maml.errors import UserError
+
+_LAYOUT = "Give each label a folder of its own, as in support/cat/1.png and support/dog/1.png."
+
+
+@dataclass(frozen=True)
+class DecodedImages:
+    """A model's inputs, kept on disk: they are read once for each group of classes, and may be many."""
+
+    names: Sequence[str]
+    image_format: ImageFormat
+    file: IO[bytes]
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __getitem__(self, rows: slice) -> Tensor:
+        start, stop, _ = rows.indices(len(self))
+        shape = (self.image_format.channels, self.image_format.size, self.image_format.size)
+        self.file.seek(start * math.prod(shape))
+        data = bytearray(self.file.read((stop - start) * math.prod(shape)))
+        pixels = torch.frombuffer(data, dtype=torch.uint8).view(-1, *shape)
+        return (255 - pixels if self.image_format.invert else pixels).float().div_(255)
+
+
+def read_support(source: Path, image_format: ImageFormat) -> tuple[Tensor, list[str]]:
+    """The images in ``source/LABEL/``, at any depth, and their labels."""
+    names = list_images(source)
+    parts = [name.split("/") for name in names]
+    # Zipping a folder puts its name before every path.
+    while not source.is_dir() and all(len(part) > 2 and part[0] == parts[0][0] for part in parts):
+        parts = [part[1:] for part in parts]
+    if loose := [name for name, part in zip(names, parts, strict=True) if len(part) == 1]:
+        raise UserError(
+            f"{len(loose):,} of the {len(names):,} images in {source} have no label:\n"
+            f"{some_of(loose)}\n{_LAYOUT}"
+        )
+    labels = [part[0] for part in parts]
+    if empty := _folders_without_images(source, set(labels)):
+        raise UserError(
+            f"{len(empty):,} of the labels in {source} have no image:\n{some_of(empty)}\n"
+            "Add an example to each folder, or remove it."
+        )
+    if len(set(labels)) == 1:
+        raise UserError(f"{source} has only the label {labels[0]!r}, and a choice needs two. {_LAYOUT}")
+    with _decoded(source, names, image_format) as images:
+        return images[:], labels
+
+
+@contextmanager
+def open_queries(source: Path, image_format: ImageFormat) -> Iterator[DecodedImages]:
+    """The images at any depth in ``source``, or the one image that it is."""
+    names = [source.name] if _is_one_image(source) else list_images(source)
+    with _decoded(source, names, image_format) as images:
+        yield images
+
+
+@contextmanager
+def _decoded(source: Path, names: Sequence[str], image_format: ImageFormat) -> Iterator[DecodedImages]:
+    with tempfile.TemporaryFile() as spool:
+        with _files_of(source) as files:
+            size, channels = image_format.size, image_format.channels
+            try:
+                for pixels in decode_images(source, files, names, size=size, channels=channels):
+                    spool.write(pixels.tobytes())
+                spool.flush()
+            except OSError as error:
+                raise UserError(
+                    f"Cannot keep the decoded images in {tempfile.gettempdir()}: {error.strerror}. "
+                    "Set TMPDIR to another folder."
+                ) from error
+        yield DecodedImages(names, image_format, spool)
+
+
+@contextmanager
+def _files_of(source: Path) -> Iterator[Files]:
+    def read(limit: int | None = None) -> bytes:
+        try:
+            if limit is not None and source.stat().st_size > limit:
+                raise UserError(f"it is over the limit of {limit:,} bytes.")
+            return source.read_bytes()
+        except OSError as error:
+            raise UserError(f"it cannot be read ({error.strerror}).") from error
+
+    if _is_one_image(source):
+        yield {source.name: read}
+    else:
+        with open_files(source) as files:
+            yield files
+
+
+def _is_one_image(source: Path) -> bool:
+    return source.is_file() and is_image_name(source.name)
+
+
+def _folders_without_images(source: Path, labels: set[str]) -> list[str]:
+    folders = [entry.name for entry in source.iterdir() if entry.is_dir()] if source.is_dir() else []
+    return sorted(name for name in folders if name not in labels and not is_litter(name))

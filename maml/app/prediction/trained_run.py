@@ -1,0 +1,251 @@
+"""``maml.load_run``: a meta-learning run, ready for new tasks without its training data."""
+
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from maml.app.config.device import choose_device
+from maml.app.config.model_fit import shape_lazy_layers
+from maml.app.config.schema.meta import MetaConfig
+from maml.app.output import write_csv
+from maml.app.prediction.files import open_queries, read_support
+from maml.app.prediction.scores import Inputs, choose_groups, score
+from maml.app.runs.stored import StoredRun, open_run
+from maml.data.io.images import ImageFormat
+from maml.errors import UserError
+from maml.meta.algorithm.batch_norm import BATCH_NORM_MODES
+from maml.randomness import seeded, stream
+from maml.training.precision import check_precision, computing_in, deterministic_algorithms, rounding_as
+from maml.validation import check_choice, check_count
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """A label for each query.
+
+    Attributes:
+        classes: The support set's labels, sorted.
+        probabilities: (queries, classes), on the CPU. Each row sums to 1.
+        paths: Each query's path within its folder, or None if the queries were a tensor.
+    """
+
+    classes: list[Any]
+    probabilities: Tensor
+    paths: list[str] | None
+
+    @property
+    def labels(self) -> list[Any]:
+        """The likeliest class of each query."""
+        return [self.classes[index] for index in self.probabilities.argmax(dim=1).tolist()]
+
+    def write_csv(self, path: str | os.PathLike[str]) -> None:
+        """Write `path,label,probability` in UTF-8. The path of a tensor's row is its index.
+
+        Text that a spreadsheet would take for a formula gets an apostrophe before it.
+        """
+        paths = range(len(self.probabilities)) if self.paths is None else self.paths
+        rows = zip(paths, self.labels, self.probabilities.amax(dim=1).tolist(), strict=True)
+        cells = ((str(name), str(label), f"{share:.6f}") for name, label, share in rows)
+        write_csv(Path(path).expanduser(), ("path", "label", "probability"), cells)
+
+
+ROUNDS, BATCH_SIZE = 5, 128
+
+_Place = str | os.PathLike[str]
+# A run seeds the random streams and sets flags, and all threads share those.
+_ONE_AT_A_TIME = threading.RLock()
+
+
+def load_run(
+    run: _Place,
+    *,
+    checkpoint: str = "best",
+    device: str | torch.device = "auto",
+    trust: bool = False,
+    overrides: Sequence[str] = (),
+) -> "TrainedRun":
+    """Open a meta-learning run, to adapt it to new tasks. Its training data is not needed.
+
+    Args:
+        run: The run's folder, or one of its checkpoints.
+        checkpoint: "best" or "last".
+        device: "auto", "cpu", "cuda" or "cuda:N".
+        trust: Let the run import the classes that its config names.
+        overrides: Changes to its config, such as `["algorithm.inner_lr=0.1"]`.
+
+    Example:
+        >>> predictions = load_run("outputs/run").predict("support", "query")  # doctest: +SKIP
+        >>> predictions.write_csv("labels.csv")  # doctest: +SKIP
+    """
+    overrides = [overrides] if isinstance(overrides, str) else overrides
+    stored = open_run(Path(run).expanduser(), overrides, checkpoint=checkpoint, trust=trust)
+    return TrainedRun(stored, choose_device(str(device)))
+
+
+class TrainedRun:
+    """What `load_run` gives.
+
+    Attributes:
+        learner: The `MetaLearner`, with the run's weights. `learner.model` is the plain model.
+        step: The training step that the weights are from.
+        input_shape: The shape of one input.
+        image_format: Its `read(file_bytes)` makes an input as training did. None for other data.
+    """
+
+    def __init__(self, run: StoredRun, device: torch.device) -> None:
+        if not isinstance(run.config, MetaConfig):
+            raise UserError(f"{run.folder.path} is a GAN run, which labels nothing. See maml sample.")
+        if "data" not in run.state:
+            raise UserError(f"{run.folder.path} does not record the shape of its inputs. Train it again.")
+        config, data = run.config, run.state["data"]
+        check_precision(config.precision, device)
+        self.step: int = run.state["step"]
+        self.input_shape: tuple[int, ...] = tuple(data["input_shape"])
+        self.image_format = ImageFormat(**data["image_format"]) if data["image_format"] else None
+        with _ONE_AT_A_TIME, seeded(device, config.seed, "model"), run.naming_misfits():
+            model = config.model.build(self.input_shape, data["outputs"])
+            model.load_state_dict(run.state["model"])
+            self.learner = config.algorithm.build(model.to(device))
+            self.learner.learnt.load_state_dict(run.state["algorithm"])
+        self._config, self._data, self._device = config, data, device
+        self._policy = config.policy.build(deterministic=config.deterministic)
+
+    def predict(
+        self,
+        support: _Place | tuple[Any, Any],
+        query: Any,
+        *,
+        steps: int | None = None,
+        batch_norm: str | None = None,
+        rounds: int = ROUNDS,
+        batch_size: int = BATCH_SIZE,
+    ) -> Predictions:
+        """Adapt to the labelled examples and label the queries. The run's weights stay as they are.
+
+        Args:
+            support: A folder or zip with a folder of images for each label, or `(inputs, labels)`. There
+                may be any number of labels from two up, and any number of examples of each.
+            query: A folder or zip of images, one image file, or a tensor of inputs.
+            steps: Inner steps. By default as many as in the run's test.
+            batch_norm: "support", "running" or "transductive". The default is the run's own, but
+                "support" for a transductive run, so that no query's label depends on the other queries.
+            rounds: How often to adapt to each class, with other rivals or another output of the head.
+            batch_size: The most queries that the model sees at once.
+        """
+        if not self._data["classification"]:
+            raise UserError(
+                f"This run was trained for regression on {self._data['label']}, so it gives no labels. "
+                "In Python, use maml.load_run(RUN).learner.adapt(loss_fn, (x, y))."
+            )
+        config, device = self._config, self._device
+        steps = config.algorithm.test_inner_steps if steps is None else steps
+        batch_norm = self.default_batch_norm if batch_norm is None else batch_norm
+        check_choice("batch_norm", batch_norm, BATCH_NORM_MODES)
+        for name, value in (("steps", steps), ("rounds", rounds), ("batch_size", batch_size)):
+            check_count(name, value)
+
+        inputs, labels = self._read_support(support)
+        classes = _sorted_classes(labels)
+        index = {label: position for position, label in enumerate(classes)}
+        batch = inputs, torch.tensor([index[label] for label in labels])
+        groups = choose_groups(len(classes), self._data["outputs"], rounds, stream(config.seed, "predict"))
+        adapt = partial(self.learner.adapt, steps=steps, batch_norm=batch_norm)
+        with (
+            _ONE_AT_A_TIME,
+            self._open_queries(query) as (queries, paths),
+            seeded(device, config.seed, "predict"),
+            deterministic_algorithms(config.deterministic),
+            rounding_as(config.precision, device),
+            computing_in(config.precision, device),
+            self._policy,
+        ):
+            if batch_norm == "transductive" and min(len(queries), batch_size) == 1:
+                raise UserError(
+                    "batch_norm=transductive needs several queries at once. Use batch_norm=support."
+                )
+            shape_lazy_layers(self.learner.model, inputs[:2].to(device))
+            logits = score(adapt, batch, queries, groups, batch_size, device, config.data.ways)
+        if not logits.isfinite().all():
+            raise UserError("Adapting to this support set diverged. Lower steps or algorithm.inner_lr.")
+        return Predictions(classes, logits.softmax(dim=1).float(), paths)
+
+    @property
+    def default_batch_norm(self) -> str:
+        """The mode that `predict` uses unless it is given one."""
+        trained = self.learner.recipe.batch_norm
+        return "support" if trained == "transductive" else trained
+
+    def _read_support(self, support: Any) -> tuple[Tensor, list[Any]]:
+        if isinstance(support, str | os.PathLike):
+            return read_support(Path(support).expanduser(), self._require_image_format())
+        if not isinstance(support, tuple | list) or len(support) != 2:
+            raise UserError("support must be a folder, or a pair (inputs, labels).")
+        inputs = self._as_inputs("support", support[0])
+        labels = _as_labels(support[1])
+        if len(labels) != len(inputs):
+            raise UserError(f"support has {len(inputs)} inputs and {len(labels)} labels.")
+        return inputs, labels
+
+    @contextmanager
+    def _open_queries(self, query: Any) -> Iterator[tuple[Inputs, list[str] | None]]:
+        if isinstance(query, str | os.PathLike):
+            with open_queries(Path(query).expanduser(), self._require_image_format()) as images:
+                yield images, list(images.names)
+        else:
+            yield self._as_inputs("query", query), None
+
+    def _require_image_format(self) -> ImageFormat:
+        if self.image_format is None:
+            raise UserError(
+                f"This run was trained on {self._data['label']}, which does not say how a file becomes "
+                "an input. In Python, give tensors to maml.load_run(RUN).predict((inputs, labels), queries)."
+            )
+        return self.image_format
+
+    def _as_inputs(self, role: str, value: Any) -> Tensor:
+        try:
+            inputs = torch.as_tensor(value).detach()
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise UserError(f"The {role} inputs must be one tensor or array: {error}") from error
+        if inputs.shape == self.input_shape:
+            inputs = inputs[None]
+        if inputs.shape[1:] != self.input_shape or not inputs.numel():
+            raise UserError(
+                f"The {role} inputs have shape {tuple(inputs.shape)}, and the run takes one or more "
+                f"examples of shape {self.input_shape}."
+            )
+        if not inputs.is_floating_point():
+            if self.image_format is not None:
+                raise UserError(
+                    f"The {role} inputs are {inputs.dtype}, and the run takes floats from 0 to 1. "
+                    "Its image_format.read(file_bytes) makes them."
+                )
+            return inputs
+        if not all(bound.isfinite() for bound in inputs.aminmax()):
+            raise UserError(f"The {role} inputs hold NaN or infinity.")
+        return inputs.to(next(self.learner.model.parameters()).dtype)
+
+
+def _as_labels(labels: Any) -> list[Any]:
+    """Plain values: equal tensors would count as different classes."""
+    if isinstance(labels, str) or not hasattr(labels, "__iter__"):
+        raise UserError(f"The support labels must be a list or a tensor, not {labels!r}.")
+    return [label.tolist() if hasattr(label, "tolist") else label for label in labels]
+
+
+def _sorted_classes(labels: list[Any]) -> list[Any]:
+    try:
+        classes = sorted(set(labels))
+    except TypeError:
+        raise UserError("The support labels must be one number each, or one text each.") from None
+    if len(classes) < 2:
+        raise UserError(f"support has only the label {classes[0]!r}, and a choice needs two.")
+    return classes

@@ -1,0 +1,107 @@
+"""Whether a config continues a stored run, and putting a job back where that run was."""
+
+from dataclasses import asdict
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from maml.app.config.schema.meta import MetaConfig
+from maml.app.config.schema.run import RunConfig
+from maml.app.config.validate import check_config
+from maml.app.runs.stored import StoredRun
+from maml.errors import UserError
+from maml.policy.policy import adopt_plan
+from maml.training.job import Job
+from maml.training.storage.checkpoint import Recovered, flatten
+from maml.training.storage.run_folder import RunFolder
+
+# They say where, how long and how closely watched a run is. All others say what it learns.
+_TRAINER_KEYS = (
+    "steps",
+    "log_every",
+    "validate_every",
+    "checkpoint_every",
+    "curvature_every",
+    "profile",
+    "skip_limit",
+    "process_timeout",
+    "test_tasks",
+    "test_samples",
+    "tasks_per_batch",
+    "memory_budget",
+)
+FREE_KEYS = (
+    "device",
+    "deterministic",
+    "data.root",
+    "policy.route",
+    "policy.pins",
+    "policy.plan",
+    *(f"trainer.{key}" for key in _TRAINER_KEYS),
+)
+_OF_THE_RESULT = ("trainer.steps", "trainer.test_tasks", "trainer.test_samples")
+
+
+def recorded_config(run: RunFolder, found: Recovered) -> dict[str, Any]:
+    """The checkpoint's config, or before the first checkpoint the folder's. Nothing is evaluated."""
+    if found.state is not None:
+        return dict(found.state["config"])
+    try:
+        values = OmegaConf.to_container(OmegaConf.create(run.config.read_text(encoding="utf-8-sig")))
+    except (OSError, ValueError, AssertionError, yaml.YAMLError, OmegaConfBaseException) as error:
+        raise UserError(
+            f"{run.path} has no checkpoint, and its config.yaml cannot be read: {error}"
+        ) from error
+    if not isinstance(values, dict) or "trainer" not in values:
+        raise UserError(f"{run.path} has no checkpoint, and its config.yaml is not that of a run.")
+    return {str(key): value for key, value in values.items()}
+
+
+def check_continues(
+    config: dict[str, Any], recorded: dict[str, Any], found: Recovered, run: RunFolder
+) -> bool:
+    """Refuse a ``config`` that contradicts the run. Returns whether it asks for another result."""
+    if "${" not in repr(recorded):  # Checking adds the keys of later releases, but it evaluates.
+        recorded = asdict(check_config(recorded))
+    new, old = flatten(config), flatten(recorded)
+    changed = [key for key in new | old if new.get(key) != old.get(key) and "${" not in str(old.get(key))]
+    if fixed := [key for key in changed if key not in FREE_KEYS]:
+        clashes = "".join(f"\n  {key} is {old.get(key)!r} there, not {new.get(key)!r}" for key in fixed[:6])
+        raise UserError(
+            f"This contradicts the run in {run.path}:{clashes}\n"
+            "Leave that out, or start a new run in another folder. A resumed run may change trainer.steps, "
+            "its intervals, device, data.root and policy."
+        )
+    if found.state is not None and new["trainer.steps"] < found.state["step"]:
+        raise UserError(
+            f"trainer.steps is {new['trainer.steps']}, and the run in {run.path} has already taken "
+            f"{found.state['step']}. Give at least that."
+        )
+    return any(key in changed for key in _OF_THE_RESULT)
+
+
+def restore(job: Job, config: RunConfig, saved: dict[str, Any], run: RunFolder) -> None:
+    fresh = job.state_dict()
+    if missing := sorted(fresh.keys() - saved.keys()):
+        advice = f" To start a new run from its weights, use model.state_dict={run.path}."
+        raise UserError(
+            f"The checkpoint in {run.path} has no {' or '.join(missing)}, so it cannot be resumed."
+            f"{advice if isinstance(config, MetaConfig) else ''}"
+        )
+    for key, value in fresh["data"].items():
+        if key != "label" and saved["data"].get(key, value) != value:
+            raise UserError(
+                f"The data is not what the run in {run.path} was trained on: its {key} is {value}, and was "
+                f"{saved['data'][key]}. Check data.root."
+            )
+    with StoredRun(run, config, saved, {}).naming_misfits():
+        job.load_state_dict(saved)
+    if "kernel_plan" in saved and job.policy.route == "auto":
+        adopt_plan(job.policy, saved["kernel_plan"], "of the checkpoint")
+    old, new = saved["config"]["trainer"]["steps"], config.trainer.steps
+    if old != new and config.optimizer.schedule != "constant":
+        print(
+            f"The {config.optimizer.schedule} schedule now spans {new} steps, not {old}, so the rate jumps."
+        )

@@ -1,0 +1,192 @@
+"""Open a run that was stored, perhaps by someone else. Nothing in it is executed unless it is trusted."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from difflib import get_close_matches
+from pathlib import Path, PurePath
+from typing import Any
+
+import torch
+
+from maml.app.config.arguments import key_of
+from maml.app.config.device import choose_device
+from maml.app.config.overrides import apply_overrides
+from maml.app.config.schema.meta import MetaConfig
+from maml.app.config.schema.run import RunConfig
+from maml.app.config.targets import targets_in
+from maml.app.config.validate import check_config
+from maml.errors import UserError
+from maml.training.job import Job
+from maml.training.storage.checkpoint import DamagedCheckpoint, load_checkpoint
+from maml.training.storage.run_folder import RunFolder
+from maml.validation import check_choice
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    folder: RunFolder
+    #: With the overrides. The run's own is in ``state``.
+    config: RunConfig
+    #: The checkpoint.
+    state: dict[str, Any]
+    #: By key, a sentence on each stored value that this machine cannot use, and that was replaced.
+    replaced: dict[str, str]
+
+    def restore(self, device: torch.device) -> Job:
+        """The job as the checkpoint left it. This loads the data."""
+        job = self.config.build(device)
+        with self.naming_misfits():
+            job.load_state_dict(self.state)
+        return job
+
+    @contextmanager
+    def naming_misfits(self) -> Iterator[None]:
+        """Goes around loading the weights."""
+        try:
+            yield
+        except RuntimeError as error:
+            heading, *faults = str(error).splitlines()
+            if "state_dict" not in heading or not faults:
+                raise
+            data = self.state.get("data", {})
+            shape = f", {tuple(data['input_shape'])}" if "input_shape" in data else ""
+            raise UserError(
+                f"The weights in {self.folder.path} do not fit the model: {faults[0].strip()} "
+                "Leave out overrides that change the model's shape, and use data of the run's own shape"
+                f"{shape}."
+            ) from error
+
+
+def open_run(
+    path: Path, overrides: Sequence[str] = (), *, checkpoint: str = "best", trust: bool = False
+) -> StoredRun:
+    """``path`` is a run's folder, or one of its checkpoints. ``overrides`` are ``KEY=VALUE`` arguments."""
+    check_choice("checkpoint", checkpoint, ("best", "last"))
+    file = path if path.is_file() else _find_checkpoint(path, checkpoint)
+    state = _read(file)
+    stored, replaced = stored_config(
+        state["config"], file, overrides, state.get("working_folder"), trust=trust
+    )
+    if isinstance(stored, MetaConfig):  # The checkpoint's weights replace those that the run started from.
+        stored.model.state_dict = None
+    config = _overridden(stored, overrides, state) if overrides else stored
+    folder = file.parent.parent if file.parent.name == "checkpoints" else file.parent
+    return StoredRun(RunFolder(folder), config, state, replaced)
+
+
+def stored_config(
+    values: dict[str, Any], file: Path, overrides: Sequence[str], working_folder: object, *, trust: bool
+) -> tuple[RunConfig, dict[str, str]]:
+    """The config that ``file`` holds, and what was replaced in it apart from the keys of ``overrides``."""
+    if not trust and (code := code_in(values)):
+        raise UserError(f"Loading {file} would {code}. If you know where the run comes from, add trust=true.")
+    # Checking gives an older run the keys that have been added since.
+    config = check_config(values)
+    given = set(map(key_of, overrides))
+    notes = _anchor_paths(config, working_folder) | _replace_unusable(config)
+    return config, {key: note for key, note in notes.items() if key not in given}
+
+
+def code_in(config: Any) -> str | None:
+    """What using ``config`` would execute, if anything."""
+    for key, spec in targets_in(config):
+        return f"import and call {spec['_target_']!r}, for {key}"
+    return next((f"evaluate the interpolation {text!r}" for text in _texts(config) if "${" in text), None)
+
+
+def _overridden(stored: RunConfig, overrides: Sequence[str], state: dict[str, Any]) -> RunConfig:
+    """Refuses an override that the checkpoint's values would undo."""
+    image_format = state.get("data", {}).get("image_format") or {}
+    config = check_config(apply_overrides(asdict(stored), overrides, image_format))
+    if isinstance(config, MetaConfig) and isinstance(stored, MetaConfig):
+        if config.model.state_dict is not None:
+            raise UserError(
+                "model.state_dict starts a new run. For other weights, give their checkpoint as run=."
+            )
+        has_rates = any(name.startswith("rates.") for name in state.get("algorithm", ()))
+        if has_rates and config.algorithm.inner_lr != stored.algorithm.inner_lr:
+            raise UserError(
+                "This run learnt its inner rates, so algorithm.inner_lr would change nothing. Leave it out."
+            )
+    return config
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        return load_checkpoint(file)
+    except DamagedCheckpoint as error:
+        others = [str(other) for other in RunFolder(file.parent.parent).checkpoints if other != file]
+        advice = f"Try run={others[0]}" if others else "Give the run's folder, or a whole copy."
+        raise UserError(f"{error} {advice}") from error
+
+
+def _anchor_paths(config: RunConfig, working_folder: object) -> dict[str, str]:
+    """A relative path means what it meant to the run, if that is still there. Here it may be other data."""
+    notes: dict[str, str] = {}
+    if not isinstance(working_folder, str) or "${" in working_folder:  # It would be evaluated.
+        return notes
+    for section, name in (("data", "root"), ("policy", "plan")):
+        holder, key = getattr(config, section, None), f"{section}.{name}"
+        if path := getattr(holder, name, None):
+            here = os.path.expanduser(path)
+            there = os.path.join(working_folder, here)
+            if os.path.exists(there) and os.path.realpath(there) != os.path.realpath(here):
+                notes[key] = f"The run's {key}, {path}, is {there} from here."
+                setattr(holder, name, there)
+    return notes
+
+
+def _replace_unusable(config: RunConfig) -> dict[str, str]:
+    """Give their defaults to the keys that name what only the run's own machine had."""
+    replaced = {}
+    try:
+        choose_device(config.device)
+    except UserError:
+        replaced["device"] = f"The run's device, {config.device}, is not here. Using device=auto."
+        config.device = "auto"
+    if (plan := config.policy.plan) is not None:
+        file = os.path.expanduser(plan)
+        if not (os.path.isfile(file) and os.access(file, os.R_OK)):
+            replaced["policy.plan"] = f"The run's kernel plan, {plan}, is not here. Going on without it."
+            config.policy.plan = None
+    data = getattr(config, "data", None)
+    root = getattr(data, "root", None)
+    # A download would otherwise go to a place that the run's author chose.
+    if data and root and not data.name.endswith("folder") and not os.path.exists(os.path.expanduser(root)):
+        replaced["data.root"] = f"The run's data.root, {root}, is not here. Using the default."
+        data.root = None
+    return replaced
+
+
+def _find_checkpoint(path: Path, checkpoint: str) -> Path:
+    folder = RunFolder(path)
+    wanted, other = (folder.best, folder.last) if checkpoint == "best" else (folder.last, folder.best)
+    if wanted.is_file():
+        return wanted
+    if other.is_file():
+        raise UserError(f"{path} has no {wanted.name} yet. Use checkpoint={other.stem}.")
+    raise UserError(explain_missing_run(path))
+
+
+def explain_missing_run(path: Path) -> str:
+    def runs_in(parent: Path) -> list[str]:
+        return sorted({str(found.parents[1]) for found in parent.glob("*/checkpoints/*.pt")})
+
+    if path.is_dir():
+        problem, nearest = f"{path} holds no checkpoint.", runs_in(path)[-1:]
+    else:
+        names = [Path(run).name for run in runs_in(path.parent)]
+        problem = f"There is no run at {path}."
+        nearest = [str(path.parent / name) for name in get_close_matches(path.name, names, n=1)]
+    advice = "Give the folder that training printed at its start."
+    return f"{problem} {f'Did you mean {nearest[0]}?' if nearest else advice}"
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)
+    elif isinstance(value, str | PurePath):  # YAML can hold a path, which a key of text turns into text.
+        yield str(value)

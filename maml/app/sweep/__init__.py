@@ -1,0 +1,4 @@
+"""`maml train -m`: many runs through Hydra's launchers.
+
+Read `planning` first. It makes the `jobs`, has `launchers` run them, and prints the `table`.
+"""

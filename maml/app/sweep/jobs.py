@@ -1,0 +1,114 @@
+"""The jobs of a sweep, and the list of them that its folder keeps."""
+
+import itertools
+import json
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import yaml
+from omegaconf import DictConfig
+
+from maml.app.config.schema.run import RunConfig
+from maml.app.runs.continuation import check_continues, recorded_config
+from maml.errors import UserError
+from maml.training.storage.checkpoint import Recovered
+from maml.training.storage.record import Result
+from maml.training.storage.run_folder import RunFolder, replace_text
+
+Settings = dict[str, str]
+
+
+class JobFailed(Exception):
+    """Only text, because it crosses between processes. A user's mistake has no ``trace``."""
+
+    def __init__(self, message: str, trace: str = "") -> None:
+        super().__init__(message, trace)
+        self.message, self.trace = message, trace
+
+
+@dataclass
+class SweepJob:
+    number: int
+    #: Its overrides, by key.
+    settings: Settings
+    #: With its ``hydra`` section.
+    config: DictConfig
+    folder: Path
+    checked: RunConfig | None = None
+    outcome: Result | JobFailed | None = None
+
+    def stored_result(self) -> Result | None:
+        """If its folder holds a finished run of exactly its config."""
+        run = RunFolder(self.folder)
+        try:
+            if self.checked and yaml.safe_load(run.config.read_bytes()) == asdict(self.checked):
+                return run.finished_result(self.checked.trainer.steps)
+        except (OSError, ValueError, yaml.YAMLError):
+            pass  # The job runs, and says what is wrong with its folder.
+        return None
+
+    def check_continues(self) -> None:
+        """Refuse a config that contradicts the run in its folder, without reading a checkpoint."""
+        run, nothing = RunFolder(self.folder), Recovered()
+        try:
+            recorded = recorded_config(run, nothing)
+        except UserError:
+            return  # There is no run yet, or the job checks against its checkpoint.
+        if self.checked:
+            check_continues(asdict(self.checked), recorded, nothing, run)
+
+
+def settings_of(overrides: Sequence[str]) -> Settings:
+    pairs = (override.partition("=") for override in overrides)
+    return {key.lstrip("+"): value for key, _, value in pairs if not key.lstrip("+").startswith("hydra")}
+
+
+def varied_keys(jobs: Collection[Settings]) -> list[str]:
+    keys = dict.fromkeys(key for settings in jobs for key in settings)
+    return [key for key in keys if len({settings.get(key) for settings in jobs}) > 1]
+
+
+def describe(settings: Settings, keys: Sequence[str]) -> str:
+    return " ".join(f"{key}={settings[key]}" for key in keys if key in settings)
+
+
+def write_job_list(sweep: Path, jobs: Sequence[SweepJob]) -> None:
+    entries = [
+        {"job": job.number, "folder": str(job.config.hydra.sweep.subdir), "settings": job.settings}
+        for job in jobs
+    ]
+    replace_text(sweep / "jobs.json", json.dumps(entries, indent=2))
+
+
+def number_jobs(sweep: Path, points: Sequence[Settings]) -> list[int]:
+    """A point keeps the number that it had in ``sweep``, so values can be added or put in another order."""
+    try:
+        entries = json.loads((sweep / "jobs.json").read_bytes())
+        earlier = {int(entry["job"]): dict(entry["settings"]) for entry in entries}
+        started = {entry["job"] for entry in entries if RunFolder(sweep / entry["folder"]).holds_run()}
+    except FileNotFoundError:
+        return list(range(len(points)))
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(
+            f"{sweep / 'jobs.json'} is damaged. Remove it to number the jobs in the command's order."
+        ) from error
+    keys = [*varied_keys(points), *varied_keys(earlier.values())]
+    fresh = itertools.count(max(earlier, default=-1) + 1)
+    numbers = []
+    for point in points:
+        same = (
+            number
+            for number, settings in earlier.items()
+            if describe(settings, keys) == describe(point, keys)
+        )
+        number = next(same, None)
+        numbers.append(next(fresh) if number is None else number)
+        earlier.pop(numbers[-1], None)
+    for number in sorted(started & earlier.keys()):
+        raise UserError(
+            f"{sweep} holds another sweep: this one lacks its job {number}, "
+            f"{describe(earlier[number], list(earlier[number]))}. "
+            "resume=auto can add values but drop none. Choose another hydra.sweep.dir for a new sweep."
+        )
+    return numbers

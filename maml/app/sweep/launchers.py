@@ -1,0 +1,219 @@
+"""Runs a sweep's jobs through one of Hydra's launchers, so that no job's end is the end of another."""
+
+import copy
+import itertools
+import os
+import shutil
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout, suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, cast
+
+import filelock
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobReturn
+from hydra.types import HydraContext
+from omegaconf import DictConfig, read_write
+
+from maml.app.config.composing import explaining_mistakes
+from maml.app.config.device import side_by_side
+from maml.app.config.hydra_private import Callbacks, job_return, outcome_of, replacing
+from maml.app.runs.launch import train_as_job
+from maml.app.sweep.jobs import JobFailed, SweepJob
+from maml.app.sweep.worker_signals import stoppable, stopping_workers
+from maml.errors import UserError
+from maml.training.storage.record import Result
+
+
+def is_slurm(config: DictConfig) -> bool:
+    return bool(config.hydra.launcher._target_.endswith(".SlurmLauncher"))
+
+
+def check_launcher(config: DictConfig) -> None:
+    if is_slurm(config) and shutil.which("srun") is None:
+        raise UserError("There is no Slurm here: srun was not found. hydra/launcher=local needs none.")
+    for key in ("nodes", "tasks_per_node"):
+        if config.hydra.launcher.get(key, 1) != 1:
+            raise UserError(
+                f"hydra.launcher.{key} must be 1: a job of a sweep is one process. "
+                "Start a run of several processes with torchrun."
+            )
+
+
+def report_failure(number: int, message: str) -> None:
+    print(f"Job {number} failed: {message}", file=sys.stderr, flush=True)
+
+
+def run_jobs(jobs: Sequence[SweepJob], config: DictConfig, callbacks: Callbacks) -> None:
+    """Give each job its ``outcome``. A job goes on with what its folder holds, so a requeued one resumes."""
+    target, folder = config.hydra.launcher._target_, Path(config.hydra.sweep.dir)
+    numbers = {os.path.abspath(job.folder): job.number for job in jobs}
+
+    def launch(batch: Sequence[SweepJob], task: _Task) -> None:
+        with explaining_mistakes():
+            launcher = Plugins.instance().instantiate_launcher(
+                HydraContext(cast(Any, _Unpacker()), callbacks), task, config
+            )
+        for job, returned in zip(batch, launcher.launch([[_Packed(job)] for job in batch], 0), strict=True):
+            outcome = outcome_of(returned)
+            job.outcome = outcome if isinstance(outcome, dict | JobFailed) else JobFailed(repr(outcome))
+
+    if target.endswith(".BasicLauncher"):
+        launch(jobs, _Task(numbers, os.getpid()))
+        return
+    if target.endswith(".JoblibLauncher"):
+        import joblib
+
+        print(f"Running {len(jobs)} jobs. Their output is in {folder / 'logs'}", flush=True)
+        with stopping_workers() as stop:
+            seats = min(len(jobs), joblib.effective_n_jobs(config.hydra.launcher.n_jobs))
+            task = _Task(numbers, os.getpid(), folder / "logs", stop, seats)
+            _outlast_deaths(jobs, lambda batch: launch(batch, task), stop)
+    else:
+        print(f"Submitting {len(jobs)} jobs. They write to {folder}, and this command waits.", flush=True)
+        with _awaiting_every_job() if "submitit" in target else nullcontext():
+            launch(jobs, _Task(numbers, seats=len(jobs) if target.endswith(".LocalLauncher") else 1))
+    for job in jobs:
+        if isinstance(job.outcome, JobFailed):
+            report_failure(job.number, job.outcome.trace or job.outcome.message)
+
+
+class _Packed(str):
+    """Stands for a job's overrides, and carries the config that was checked.
+
+    A launcher would compose it anew where the job runs, perhaps days later and from edited files.
+    """
+
+    config: DictConfig
+
+    def __new__(cls, job: SweepJob | str) -> "_Packed":
+        if isinstance(job, str):  # Unpickling.
+            return super().__new__(cls, job)
+        packed = super().__new__(cls, " ".join(job.config.hydra.overrides.task))
+        packed.config = job.config
+        return packed
+
+
+class _Unpacker:
+    """All that a launcher asks of its config loader."""
+
+    def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[_Packed]) -> DictConfig:
+        return copy.deepcopy(sweep_overrides[0].config)
+
+
+@dataclass
+class _Task:
+    """What a launcher calls, in this process or another."""
+
+    #: By folder. A launcher counts only the jobs that it is given.
+    numbers: dict[str, int]
+    #: The sweep's own process, if jobs run on its machine.
+    home: int | None = None
+    #: For workers that share a terminal: where their output goes, and the file that tells them to stop.
+    logs: Path | None = None
+    stop: Path | None = None
+    #: How many jobs run at once on one machine.
+    seats: int = 1
+
+    def __call__(self, config: DictConfig) -> Result:
+        hydra = cast(DictConfig, HydraConfig.get())
+        with read_write(hydra):
+            number = hydra.job.num = self.numbers[hydra.runtime.output_dir]
+        title = f"Job {number}: {' '.join(hydra.overrides.task)}"
+        if self.logs is None or self.stop is None:
+            print(f"\n{title}", flush=True)
+            with side_by_side(number % self.seats, self.seats, str(config.device)):
+                return self._train(config, number)
+        if self.stop.exists():
+            raise JobFailed("The sweep was stopped.")
+        print(title, flush=True)
+        self.logs.mkdir(exist_ok=True)
+        with (
+            (self.logs / f"{number}.log").open("a", encoding="utf-8", errors="backslashreplace") as log,
+            redirect_stdout(log),
+            redirect_stderr(log),
+            nullcontext() if os.getpid() == self.home else stoppable(),
+            side_by_side(_take_seat(self.stop.parent)[0], self.seats, str(config.device)),
+        ):
+            result = self._train(config, number)
+        print(f"Job {number} has finished.", flush=True)
+        return result
+
+    def _train(self, config: DictConfig, number: int) -> Result:
+        try:
+            return train_as_job(config, resume=True)
+        except UserError as mistake:
+            failure = JobFailed(str(mistake))
+        except Exception as fault:
+            failure = JobFailed(f"{type(fault).__name__}: {fault}", traceback.format_exc().rstrip())
+        except KeyboardInterrupt as stop:
+            if os.getpid() == self.home:
+                raise
+            # If it left a worker, the launcher would kill the others while they save.
+            name = signal.Signals(getattr(stop, "signal", signal.SIGINT)).name
+            failure = JobFailed(f"It was stopped by {name}, and resume=auto goes on with it.")
+        report_failure(number, failure.trace or failure.message)
+        raise failure
+
+
+@cache
+def _take_seat(folder: Path) -> tuple[int, filelock.BaseFileLock]:
+    """The lowest number that no other worker has, and its lock. A worker keeps it, and so keeps its GPU."""
+    for seat in itertools.count():
+        lock = filelock.FileLock(folder / f"seat{seat}.lock", thread_local=False)
+        with suppress(filelock.Timeout):
+            lock.acquire(timeout=0)
+            break
+    return seat, lock
+
+
+def _outlast_deaths(
+    jobs: Sequence[SweepJob], launch: Callable[[Sequence[SweepJob]], None], stop: Path
+) -> None:
+    """When a worker dies, joblib kills the others. Those that were under way resume, one at a time."""
+    batches = [list(jobs)]
+    while batches and not stop.exists():
+        batch = batches.pop(0)
+        try:
+            launch(batch)
+        except BrokenExecutor as death:
+            if len(batch) == 1:
+                batch[0].outcome = JobFailed("Its process died. It may have run out of memory.", str(death))
+                continue
+            for job in batch:
+                job.outcome = job.stored_result()
+            left = [job for job in batch if job.outcome is None]
+            begun = [job for job in left if job.folder.exists()] or left[:1]
+            others = [job for job in left if all(job is not other for other in begun)]
+            batches = [*([job] for job in begun), *filter(None, [others]), *batches]
+            if not stop.exists():
+                print("A worker has died. The jobs that were under way go on one at a time.", file=sys.stderr)
+
+
+@contextmanager
+def _awaiting_every_job() -> Iterator[None]:
+    """The launcher would raise at the first job that was killed, and not wait for the rest."""
+    import submitit
+    from submitit.core.utils import FailedJobError, UncompletedJobError
+
+    results = submitit.Job.results
+
+    def results_or_failure(job: Any) -> list[JobReturn]:
+        try:
+            return results(job)
+        except UncompletedJobError as error:
+            failure = JobFailed(f"Its process ended without a result. See {job.paths.stderr}", str(error))
+            return [job_return(failure)]
+
+    try:
+        with replacing(submitit.Job, "results", results_or_failure):
+            yield
+    except FailedJobError as error:
+        raise UserError(f"The jobs could not be submitted: {error}") from error

@@ -1,0 +1,1 @@
+"""From files to arrays. Read `files`, `images` and `cache`, which `image_files` puts together."""

@@ -1,0 +1,84 @@
+"""Where public data sets are kept, and fetching their files."""
+
+import logging
+import os
+import sys
+import threading
+from concurrent.futures import Future
+from pathlib import Path
+from typing import BinaryIO
+
+import pooch
+
+from maml.atomic import atomic_write
+from maml.data.io.cache import cache_folder, filling, remove_partial_files
+from maml.errors import UserError
+
+CONNECT_SECONDS = 8.0
+STALL_SECONDS = 15.0
+
+log = logging.getLogger(__name__)
+
+
+def data_root(root: str | Path | None) -> Path:
+    return Path(root or os.environ.get("MAML_DATA") or cache_folder()).expanduser().absolute()
+
+
+def writable_root(root: Path, folder: str, missing: str) -> Path:
+    """`root` if `folder` can be written in it, else the cache folder."""
+    inner = root / folder
+    nearest = next(candidate for candidate in (inner, *inner.parents) if os.path.isdir(candidate))
+    if os.access(nearest, os.W_OK) or root == cache_folder():
+        return root
+    log.warning("%s has no %s and is read-only, so %s is used instead.", root, missing, cache_folder())
+    return cache_folder()
+
+
+def download(url: str, path: Path, *, md5: str) -> None:
+    """Save `url` as `path`, which appears only once every byte has arrived and the sum is right.
+
+    Of several jobs that ask at once, one downloads and the others wait for it.
+    """
+    with filling(path):
+        if os.path.isfile(path):
+            return
+        log.info("Downloading %s to %s", url, path)
+        try:
+            _fetch(url, path, md5)
+        except OSError as error:
+            if not os.path.isfile(path):  # Or another job has overtaken this one.
+                raise UserError(f"Could not download {url} to {path}: {_root_cause(error)}.") from error
+        remove_partial_files(path)
+
+
+def _fetch(url: str, path: Path, md5: str) -> None:
+    answered, done = threading.Event(), Future[None]()
+    downloader = pooch.HTTPDownloader(
+        progressbar=sys.stderr.isatty(),
+        chunk_size=1 << 16,
+        timeout=STALL_SECONDS,
+        headers={"Accept-Encoding": "identity"},
+        hooks={"response": lambda *args, **kwargs: answered.set()},
+    )
+
+    def fetch(file: BinaryIO) -> None:
+        try:
+            done.set_result(downloader(url, file, None))
+        except Exception as error:
+            done.set_exception(error)
+        answered.set()
+
+    # Not `pooch.retrieve`: its files are private to one user, and a data folder is often shared.
+    with atomic_write(path) as file:
+        # No timeout covers the name look-up, which takes minutes behind a firewall that drops packets.
+        threading.Thread(target=fetch, args=[file], daemon=True).start()
+        if not answered.wait(CONNECT_SECONDS):
+            raise TimeoutError(f"no answer within {CONNECT_SECONDS:g} seconds")
+        done.result()
+        if (found := pooch.file_hash(file.name, "md5")) != md5:
+            raise OSError(f"what arrived is corrupt: its MD5 sum is {found}, not {md5}")
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    """The HTTP libraries wrap "Connection refused" in several layers of their own."""
+    return _root_cause(inner) if (inner := error.__cause__ or error.__context__) else error

@@ -1,0 +1,143 @@
+"""One view of the files in a folder or a zip archive, which is never unpacked."""
+
+import contextlib
+import functools
+import os
+import zipfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePosixPath
+from typing import Protocol
+
+from maml.data.io.cache import digest
+from maml.errors import UserError
+
+# An archive is refused if it unpacks to more than both of these. Real images never shrink that much.
+MAX_UNPACKED_BYTES = 2_000_000_000
+MAX_EXPANSION = 200
+
+_LITTER = {"__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "icon\r"}
+_UTF8_FLAG = 0x800
+
+
+class Reader(Protocol):
+    def __call__(self, limit: int | None = None) -> bytes:
+        """The file's bytes, unless there are over `limit`. An error gives the cause without the name."""
+
+
+# The name of each file, relative and with forward slashes, and a function that reads it.
+Files = dict[str, Reader]
+
+
+@contextlib.contextmanager
+def open_files(source: Path) -> Iterator[Files]:
+    """The files in `source`, less hidden ones and what operating systems leave behind."""
+    if source.is_dir():
+        yield {name: functools.partial(_read_file, entry) for name, entry in _walk(source)}
+        return
+    try:
+        archive = zipfile.ZipFile(source)
+    except (OSError, ValueError, NotImplementedError, zipfile.BadZipFile) as error:
+        raise UserError(f"{source} cannot be read as a zip archive: {error}.") from error
+    with archive:
+        unpacked = sum(member.file_size for member in archive.infolist())
+        if unpacked > max(MAX_UNPACKED_BYTES, MAX_EXPANSION * source.stat().st_size):
+            raise UserError(
+                f"{source} unpacks to {unpacked:,} bytes, over the limit of {MAX_UNPACKED_BYTES:,} bytes "
+                f"and of {MAX_EXPANSION} times its size. If you trust it, unpack it and give the folder."
+            )
+        files: Files = {}
+        for member in archive.infolist():
+            # Some Windows tools write backslashes, and some Unix ones a leading "./" or "../".
+            *folders, last = _member_name(member).replace("\\", "/").split("/")
+            parts = [*(folder for folder in folders if folder not in ("", ".", "..")), last]
+            if last and not any(map(is_litter, parts)):
+                if (name := "/".join(parts)) in files:
+                    raise UserError(f"{source} holds two files named {name}. Pack it again with only one.")
+                files[name] = functools.partial(_read_member, archive, member)
+        yield files
+
+
+def empty_folders(source: Path, files: Iterable[str]) -> list[str]:
+    """The outermost folders in `source` that hold none of `files`, at any depth."""
+    inner = map(PurePosixPath, {name.rpartition("/")[0] for name in files})
+    filled = {folder for path in inner for folder in (path, *path.parents)}
+    if source.is_dir():
+        listed = (entry for folder in filled for entry in _subfolders(source, folder))
+    else:
+        with zipfile.ZipFile(source) as archive:
+            names = [
+                PurePosixPath(_member_name(one).replace("\\", "/"))
+                for one in archive.infolist()
+                if one.is_dir()
+            ]
+        listed = (name for name in names if name.parent in filled)
+    return sorted(str(name) for name in listed if name not in filled and not is_litter(name.name))
+
+
+def _subfolders(source: Path, folder: PurePosixPath) -> list[PurePosixPath]:
+    with os.scandir(source / folder) as listing:
+        return [folder / entry.name for entry in listing if entry.is_dir()]
+
+
+def fingerprint(source: Path) -> str:
+    """A digest of names, sizes and modification times: it notices a change without reading any file."""
+    entries = _walk(source) if source.is_dir() else [("", source)]
+    try:
+        stats = ((name, entry.stat()) for name, entry in entries)
+        return digest(sorted(f"{name} {stat.st_size} {stat.st_mtime_ns}" for name, stat in stats))
+    except OSError as error:
+        raise UserError(f"{error.filename} cannot be read: {error.strerror}.") from error
+
+
+def _member_name(member: zipfile.ZipInfo) -> str:
+    # macOS and Info-ZIP write UTF-8 without saying so, and zipfile then reads the names as code page 437.
+    if not member.flag_bits & _UTF8_FLAG:
+        with contextlib.suppress(UnicodeError):
+            return member.filename.encode("cp437").decode()
+    return member.filename
+
+
+def _read_file(entry: os.DirEntry[str], limit: int | None = None) -> bytes:
+    try:
+        _check_size(entry.stat().st_size, limit)
+        if not entry.is_file():
+            raise UserError("it is not a regular file.")
+        return Path(entry).read_bytes()
+    except OSError as error:
+        raise UserError(f"it cannot be read ({error.strerror}).") from error
+
+
+def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, limit: int | None = None) -> bytes:
+    _check_size(member.file_size, limit)
+    if member.flag_bits & 1:
+        raise UserError("it needs a password. Unpack the archive and give the folder.")
+    try:
+        with archive.open(member) as file:
+            # With a count, no more is inflated than the archive declares.
+            return file.read(member.file_size + 1)
+    except Exception as error:  # zipfile and each decompressor report damage in ways of their own.
+        raise UserError(f"it cannot be unpacked ({error}).") from error
+
+
+def _check_size(size: int, limit: int | None) -> None:
+    if limit is not None and size > limit:
+        raise UserError(f"it has {size:,} bytes, over the limit of {limit:,}.")
+
+
+def _walk(folder: Path, prefix: str = "") -> Iterator[tuple[str, os.DirEntry[str]]]:
+    try:
+        with os.scandir(folder) as listing:
+            entries = [(entry, entry.is_dir()) for entry in listing if not is_litter(entry.name)]
+    except OSError as error:
+        raise UserError(f"{error.filename} cannot be read: {error.strerror}.") from error
+    for entry, is_folder in entries:
+        if not is_folder:
+            yield prefix + entry.name, entry
+        elif entry.is_symlink() and folder.resolve().is_relative_to(Path(entry).resolve()):
+            raise UserError(f"{entry.path} is a link to a folder that contains it.")
+        else:
+            yield from _walk(Path(entry), f"{prefix}{entry.name}/")
+
+
+def is_litter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _LITTER

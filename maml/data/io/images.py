@@ -1,0 +1,125 @@
+"""Decode one image, however it was saved, to bytes of shape (channels, size, size)."""
+
+import functools
+import io
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from PIL import ExifTags, Image, ImageOps
+
+from maml.errors import UserError
+from maml.validation import check_count
+
+MAX_PIXELS = 80_000_000
+MAX_BYTES = 500_000_000
+MAX_SIZE = 4096
+# Raise this whenever decoding changes, so that older caches are rebuilt.
+DECODER_VERSION = 1
+
+# Pillow knows more, but it hands some, such as EPS, to other programs. HEIF needs a plug-in.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "HEIF", "JPEG2000", "TGA")
+_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
+    *(".pbm", ".pgm", ".ppm", ".pnm", ".avif", ".heic", ".heif", ".jp2", ".tga"),
+)
+
+
+@dataclass(frozen=True)
+class ImageFormat:
+    """How an image file becomes a model's input. With `invert`, black is 1 and white is 0."""
+
+    size: int
+    channels: int
+    invert: bool = False
+
+    def __post_init__(self) -> None:
+        check_image_shape(self.size, self.channels)
+
+    def read(self, data: bytes) -> torch.Tensor:
+        """Float32 (channels, size, size) in [0, 1]. An error gives the cause without the file's name."""
+        pixels = decode_image(data, self.size, self.channels)
+        return torch.from_numpy(255 - pixels if self.invert else pixels).float().div_(255)
+
+
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(_SUFFIXES)
+
+
+def check_image_shape(size: int, channels: int) -> None:
+    check_count("size", size)
+    check_count("channels", channels)
+    if size > MAX_SIZE:
+        raise UserError(f"size is {size}, over the limit of {MAX_SIZE} pixels.")
+    if channels not in (1, 3):
+        raise UserError(f"channels must be 1 (grey) or 3 (colour), not {channels}.")
+
+
+def decode_image(data: bytes, size: int, channels: int) -> np.ndarray:
+    """The image in a file's bytes, whatever its extension says. An error gives the cause without a name."""
+    if not data:
+        raise UserError("the file is empty.")
+    try:
+        with Image.open(io.BytesIO(data), formats=_available_formats()) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise UserError(
+                    f"it is {image.width}x{image.height}, over the limit of {MAX_PIXELS:,} pixels."
+                )
+            # A large JPEG decodes several times faster at a fraction of its size.
+            image.draft(None, (8 * size, 8 * size))
+            return to_pixels(image, size, channels)
+    except (UserError, MemoryError):
+        raise
+    except Image.DecompressionBombError as error:
+        raise UserError(f"it is over the limit of {MAX_PIXELS:,} pixels.") from error
+    except Image.UnidentifiedImageError as error:
+        raise UserError("it is damaged, or not in a format that can be read.") from error
+    except Exception as error:  # Each of Pillow's decoders reports damage in ways of its own.
+        raise UserError(f"it is damaged ({error}).") from error
+
+
+def to_pixels(image: Image.Image, size: int | None, channels: int) -> np.ndarray:
+    """Turn upright, lay over white and, unless `size` is None, resize the central square."""
+    # Loading a TIFF already turns it upright, and removes the tag.
+    image.load()
+    orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    image = _eight_bits(image)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    # Before resizing, because Pillow resizes 1-bit and palette images by nearest neighbour whatever is asked.
+    if image.mode not in ("L", "RGB"):
+        image = image.convert("RGB")
+    image = image.convert("L" if channels == 1 else "RGB")
+    # Pillow would write the other tags again, and fail on those that cameras get wrong.
+    image.info.clear()
+    image.getexif()[ExifTags.Base.Orientation] = orientation
+    ImageOps.exif_transpose(image, in_place=True)
+    if size is not None:
+        image = ImageOps.fit(image, (size, size), Image.Resampling.LANCZOS)
+    return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1).copy()
+
+
+def _eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips deep grey images at 255, which turns nearly every pixel white."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    values = np.asarray(image)
+    least, most = values.min(), values.max()
+    white = 1 if image.mode == "F" else 65535
+    # Pillow opens some 16-bit files as 32-bit. In a true 32-bit file, small values may well mean 8 bits.
+    unclear = image.mode == "I" and image.format not in ("PNG", "PPM") and 0 < most < 256
+    if unclear or not 0 <= least <= most <= white:
+        raise UserError(
+            f"its 32-bit values run from {least:g} to {most:g}, so white is unknown. "
+            "Save it with 8 or 16 bits."
+        )
+    grey = np.rint(values * np.float32(255 / white)).astype(np.uint8)
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = 255
+    return Image.fromarray(grey)
+
+
+@functools.cache
+def _available_formats() -> tuple[str, ...]:
+    Image.init()
+    return tuple(name for name in _FORMATS if name in Image.OPEN)

@@ -1,0 +1,65 @@
+"""Read text that people typed, or saved from a spreadsheet."""
+
+import csv
+import io
+import logging
+import re
+import unicodedata
+
+from charset_normalizer import from_bytes
+
+from maml.data.io.files import Files
+from maml.errors import UserError
+
+MAX_TEXT_BYTES = 500_000_000
+DELIMITERS = (",", ";", "\t", "|")
+
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+
+log = logging.getLogger(__name__)
+
+
+def read_text(files: Files, name: str) -> str:
+    """The file's text, with Unix line ends and composed accents."""
+    try:
+        data = files[name](MAX_TEXT_BYTES)
+        if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+            raise UserError("it is a workbook or an archive under another name. Save it as CSV.")
+    except UserError as error:
+        raise UserError(f"{name} cannot be used: {error}") from error
+    return composed(decode_text(data, name))
+
+
+def decode_text(data: bytes, name: str) -> str:
+    """The text of the file `name`, however it was saved, with Unix line ends."""
+    # A list of names need not look like any language, hence the threshold.
+    match = from_bytes(data, cp_isolation=_ENCODINGS, threshold=1.0, preemptive_behaviour=False).best()
+    if match is None or "\0" in (text := str(match)):
+        raise UserError(f"{name} cannot be used: it is not text, or is damaged. Save it again as UTF-8.")
+    if match.encoding == "cp1252":
+        log.warning("%s is not UTF-8, so it is read as Windows-1252 (Western European).", name)
+    # Files that were joined have a byte-order mark at each seam, and DOS ends a file with Ctrl-Z.
+    return re.sub(r"\r\n?", "\n", text).replace("\ufeff", "").removesuffix("\x1a")
+
+
+def split_rows(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
+    """The line number and trimmed cells of each row that is not empty."""
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    rows, line = [], 1
+    try:
+        for row in reader:
+            if any(cells := [cell.strip() for cell in row]):
+                rows.append((line, cells))
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(f"line {line} cannot be read ({error}). Is a quotation mark left open?") from error
+    return rows
+
+
+def composed(text: str) -> str:
+    """macOS stores accents apart from their letters, and a keyboard does not."""
+    return unicodedata.normalize("NFC", text)
+
+
+def path_parts(text: str) -> list[str]:
+    return [part for part in re.split(r"[\\/]", composed(text)) if part not in ("", ".", "..")]

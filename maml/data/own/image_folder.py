@@ -1,0 +1,60 @@
+"""A user's own images, as samples for a GAN."""
+
+import itertools
+import logging
+import unicodedata
+from pathlib import Path
+
+import numpy as np
+
+from maml.data.io.image_files import list_images, read_images, some_of, warn_of_empty_folders
+from maml.data.io.images import check_image_shape
+from maml.data.sampling.class_splits import SPLIT_OF_WORD
+from maml.data.sampling.samples import SampleSet, from_images, held_out_count, split_by_name
+from maml.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def load_image_folder(root: str | Path | None, *, size: int, channels: int) -> SampleSet:
+    """Every image in a folder or zip archive, at any depth, cropped to its central square and resized.
+
+    The classes are the outermost folders that tell images apart, if every image is in one.
+    """
+    check_image_shape(size, channels)
+    if not root:
+        raise UserError("Set data.root to your folder of images, or to a zip archive of one.")
+    source = Path(root).expanduser().absolute()
+    names = list_images(source)
+    held_out = held_out_count(len(names), str(source))
+    # macOS stores accents apart from their letters, and an archive often adds a folder around everything.
+    paths = _less_shared_folders([unicodedata.normalize("NFC", name).split("/") for name in names])
+    classes, labels = _label(source, paths)
+    if classes:
+        warn_of_empty_folders(source, names)
+    rows = split_by_name(["/".join(path) for path in paths], labels, held_out)
+    images = read_images(source, names, size=size, channels=channels)
+    return from_images(source.resolve().name, images, labels, classes, rows)
+
+
+def _label(source: Path, paths: list[list[str]]) -> tuple[list[str], np.ndarray]:
+    if all(path[0].lower() in SPLIT_OF_WORD for path in paths):
+        log.warning(
+            "The split folders in %s are pooled and split anew. To use one, set data.root to it.", source
+        )
+        paths = _less_shared_folders([path[1:] for path in paths])
+    if loose := [path[0] for path in paths if len(path) == 1]:
+        if len(loose) < len(paths):
+            log.warning(
+                "%s is read without classes, because its class folders leave out %d of its images:\n%s",
+                *(source, len(loose), some_of(loose)),
+            )
+        return [], np.zeros(len(paths), np.int64)
+    classes, labels = np.unique([path[0] for path in paths], return_inverse=True)
+    return classes.tolist(), labels
+
+
+def _less_shared_folders(paths: list[list[str]]) -> list[list[str]]:
+    levels = zip(*(path[:-1] for path in paths), strict=False)
+    shared = len(list(itertools.takewhile(lambda level: len(set(level)) == 1, levels)))
+    return [path[shared:] for path in paths]

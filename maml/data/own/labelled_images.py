@@ -1,0 +1,171 @@
+"""Few-shot tasks from a folder or zip archive of labelled images, in any layout that is recognised."""
+
+import hashlib
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from maml.data.io.cache import Arrays, cached, digest
+from maml.data.io.files import fingerprint, open_files
+from maml.data.io.image_files import check_exists, read_images, some_of
+from maml.data.io.images import DECODER_VERSION, ImageFormat, is_image_name
+from maml.data.io.text_files import path_parts
+from maml.data.own.image_pickles import PickledImages, find_pickles
+from maml.data.own.layouts import label_files
+from maml.data.sampling.class_splits import EpisodePlan, Splits
+from maml.data.sampling.episodes import TaskSet
+from maml.data.sampling.samples import SPLITS
+from maml.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class LabelledImages:
+    """Images that are listed but not yet decoded, so that a mistake is found before that wait.
+
+    `splits` holds rows of `names`, and of what `read` gives. `stamp` changes whenever the images may have.
+    """
+
+    source: Path
+    splits: Splits[int]
+    names: list[str]
+    stamp: str
+    read: Callable[[ImageFormat], np.ndarray]
+
+    def tasks(
+        self, name: str, splits: Splits[int], plan: EpisodePlan, image_format: ImageFormat, remark: str = ""
+    ) -> TaskSet:
+        images = self.read(image_format)
+        self._warn_of_copies(images, splits)
+        train, validation, test = (plan.sampler(images, splits[split]) for split in SPLITS)
+        return TaskSet(
+            *(name, train, validation, test, images.shape[1:], plan.ways),
+            classification=True,
+            synthetic=False,
+            image_format=image_format,
+            remark=remark,
+        )
+
+    def _warn_of_copies(self, images: np.ndarray, splits: Splits[int]) -> None:
+        def decode() -> Arrays:
+            sums = b"".join(hashlib.sha256(image.data).digest()[:8] for image in images)
+            return {"sums": np.frombuffer(sums, np.uint64)}
+
+        name = f"sums-{digest([str(self.source.resolve()), str(images.shape)])[:16]}"
+        sums = cached(name, self.stamp, decode)["sums"].tolist()
+        copies: dict[int, dict[str, int]] = defaultdict(dict)
+        for split in SPLITS:
+            if split != "validation" or splits[split] is not splits["train"]:
+                for row in (row for rows in splits[split].values() for row in rows):
+                    copies[sums[row]].setdefault(split, row)
+        if shared := sorted(
+            " = ".join(f"{self.names[row]} ({split})" for split, row in rows.items())
+            for rows in copies.values()
+            if len(rows) > 1
+        ):
+            log.warning(
+                "Images in %s that are the same in more than one split, %d in all, are used as they are:\n%s",
+                *(self.source, len(shared), some_of(shared)),
+            )
+
+
+def load_folder(
+    root: str | Path | None,
+    *,
+    ways: int,
+    shots: int,
+    queries: int,
+    size: int = 32,
+    channels: int = 3,
+    rotate: bool = False,
+    split_ways: int | None = None,
+    min_examples: int = 0,
+    resplit: bool = False,
+) -> TaskSet:
+    """Tasks from your own images: in class folders, labelled by CSV files, or pickled.
+
+    Args:
+        root: A folder or a zip archive. The layout is recognised, and splits that it lacks are made.
+        size: Images are cropped to their central square and resized to this many pixels a side.
+        channels: 1 for grey, 3 for colour.
+        rotate: Turn each class of each task by a random multiple of 90 degrees.
+        split_ways: A split that is made gets at least this many classes; by default `ways`. To test a model
+            at other ways, give the value that it was trained with, and the splits stay as they were.
+        min_examples: Leave out classes with fewer examples, with a warning.
+        resplit: Pool the splits that come with the data, and divide the classes anew.
+    """
+    plan = EpisodePlan(
+        ways=ways,
+        shots=shots,
+        queries=queries,
+        rotate=rotate,
+        split_ways=split_ways,
+        min_examples=min_examples,
+        resplit=resplit,
+    )
+    image_format = ImageFormat(size, channels)
+    if not root:
+        raise UserError("Set data.root to your folder of labelled images, or to a zip archive of one.")
+    images = list_labelled(Path(root).expanduser().absolute(), partial=False)
+    splits = plan.divide(images.splits, str(images.source))
+    return images.tasks(images.source.resolve().name, splits, plan, image_format)
+
+
+def list_labelled(source: Path, *, partial: bool) -> LabelledImages:
+    """With `partial`, tables and lists may name images and classes that are not there."""
+    check_exists(source, "labelled images")
+    if source.is_file() and source.suffix.lower() in (".csv", ".tsv", ".txt", ".pkl", ".pickle"):
+        raise UserError(f"{source} is one file of a data set. Set data.root to the folder that holds it all.")
+    with open_files(source) as files:
+        if any(map(is_image_name, files)):
+            # A picture that lies beside a full set of pickles does not make them a folder of images.
+            few = sum(map(is_image_name, files)) < 8
+            if not (few and find_pickles(source, files)):
+                return _list_files(source, label_files(source, files, partial=partial))
+        names = sorted(files)
+    if pickles := find_pickles(source, names):
+        if others := [name for name in names if name not in pickles.values()]:
+            log.warning(
+                "Left out %d files beside the pickles in %s:\n%s", len(others), source, some_of(others)
+            )
+        return list_pickles(source, pickles)
+    archives = [name for name in names if name.lower().endswith(".zip")]
+    if source.is_dir() and len(archives) == 1:
+        if others := [name for name in names if name not in archives]:
+            log.warning("Left out %d files beside %s:\n%s", len(others), archives[0], some_of(others))
+        return list_labelled(source / archives[0], partial=partial)
+    holds = f" Its files are:\n{some_of(names)}" if names else ""
+    raise UserError(
+        f"{source} holds no images (.png, .jpg and the like), and no pickles named for their splits.{holds}\n"
+        "Set data.root to the folder or the zip archive of one data set. Unpack other kinds of archive first."
+    )
+
+
+def list_pickles(source: Path, pickles: Mapping[str, str]) -> LabelledImages:
+    images = PickledImages(source, pickles)
+    splits, names = images.index()
+    return LabelledImages(
+        source, splits, names, images.stamp(), lambda form: images.read(len(names), form.size, form.channels)
+    )
+
+
+def _list_files(source: Path, splits: Splits[str]) -> LabelledImages:
+    names = sorted({name for classes in splits.values() for found in classes.values() for name in found})
+    row_of = {name: row for row, name in enumerate(names)}
+
+    def rows(found: list[str]) -> list[int]:
+        # By the file's own name first, so that every layout of the same images gives the same episodes.
+        return [row_of[name] for name in sorted(found, key=lambda name: path_parts(name)[::-1])]
+
+    return LabelledImages(
+        source,
+        {split: {name: rows(found) for name, found in classes.items()} for split, classes in splits.items()},
+        names,
+        f"{DECODER_VERSION} {fingerprint(source)} {digest(names)}",
+        lambda form: read_images(source, names, size=form.size, channels=form.channels),
+    )

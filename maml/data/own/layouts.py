@@ -1,0 +1,165 @@
+"""Tell from a set of files how its images are labelled and split."""
+
+import logging
+import posixpath
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from maml.data.io.files import Files
+from maml.data.io.image_files import some_of, warn_of_empty_folders
+from maml.data.io.images import is_image_name
+from maml.data.io.text_files import path_parts, read_text
+from maml.data.own.class_lists import list_classes
+from maml.data.own.label_tables import Entry, ImageFinder, label_images, read_table
+from maml.data.sampling.class_splits import UNSPLIT, Splits, grouped, split_in
+from maml.errors import UserError
+
+# In order of preference, where one folder has several kinds.
+_TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
+_PUBLISHED_LISTS = ("bertinetto", "ravi-larochelle")
+
+# Each image, and what is left of its path.
+Paths = dict[str, list[str]]
+
+log = logging.getLogger(__name__)
+
+
+def label_files(source: Path, files: Files, *, partial: bool) -> Splits[str]:
+    """The names of the images by split and class. Whatever is not used is named in a warning.
+
+    With `partial`, tables and lists may name images and classes that are not there.
+    """
+    images = sorted(filter(is_image_name, files))
+    texts = sorted(name for name in files if name.lower().endswith(_TEXT_SUFFIXES))
+    try:
+        if split_files := _split_files(texts):
+            used = list(split_files.values())
+            splits = _by_split_files(files, split_files, _nearest(images, used[0]), partial)
+        elif entries := _single_table(files, texts, images):
+            used = [entries[0].table]
+            splits = label_images(entries, ImageFinder(images), partial=partial)
+        else:
+            used, splits = [], _by_folders(images)
+            warn_of_empty_folders(source, images)
+    except UserError as error:
+        raise UserError(f"In {source}:\n{error}") from error
+    labelled = {image for classes in splits.values() for found in classes.values() for image in found}
+    if unlabelled := [image for image in images if image not in labelled]:
+        reason = f"which {', '.join(used)} do not name" if used else "which are in no class folder"
+        log.warning(
+            "Left out %d of the %d images in %s, %s:\n%s",
+            *(len(unlabelled), len(images), source, reason, some_of(unlabelled)),
+        )
+    if others := sorted(files.keys() - {*images, *used}):
+        log.warning(
+            "Left out %d of the %d files in %s, as neither images nor their labels:\n%s",
+            *(len(others), len(files), source, some_of(others)),
+        )
+    return splits
+
+
+def _split_files(texts: Iterable[str]) -> dict[str, str]:
+    """Files such as train.csv and test.csv, by split: two or three in one folder, named alike."""
+    sets: dict[tuple[str, str, str], dict[str, str]] = defaultdict(dict)
+    for name in texts:
+        stem, suffix = posixpath.splitext(posixpath.basename(name))
+        if told := split_in(stem):
+            found = sets[posixpath.dirname(name), told[1], suffix.lower()]
+            if found.setdefault(told[0], name) != name:
+                raise UserError(f"{found[told[0]]} and {name} both give the {told[0]} split. Remove one.")
+
+    def rank(key: tuple[str, str, str]) -> tuple[int, ...]:
+        folder, rest, suffix = key
+        return posixpath.basename(folder) not in _PUBLISHED_LISTS, bool(rest), _TEXT_SUFFIXES.index(suffix)
+
+    keys = sorted((key for key, found in sets.items() if len(found) > 1), key=rank)
+    if len(keys) > 1 and rank(keys[0]) == rank(keys[1]):
+        rivals = [", ".join(sets[key].values()) for key in keys]
+        raise UserError(
+            f"There are {len(keys)} sets of split files:\n{some_of(rivals)}\n"
+            "Set data.root to the folder of one data set, or move the other files away."
+        )
+    return sets[keys[0]] if keys else {}
+
+
+def _nearest(images: list[str], name: str) -> list[str]:
+    """The images in the closest folder around a file that has any, so that a second copy stays out."""
+    while name := posixpath.dirname(name):
+        if inside := [image for image in images if image.startswith(f"{name}/")]:
+            return inside
+    return images
+
+
+def _by_split_files(files: Files, names: dict[str, str], images: list[str], partial: bool) -> Splits[str]:
+    texts = {split: (name, read_text(files, name)) for split, name in names.items()}
+    tables = {name: read_table(name, text, split) for split, (name, text) in texts.items()}
+    if not any(tables.values()):
+        return list_classes(texts, images, partial=partial)
+    if others := [name for name, entries in tables.items() if not entries]:
+        raise UserError(f"{others[0]} names no images. It needs the columns filename and label.")
+    entries = [entry for table in tables.values() for entry in table or ()]
+    return label_images(entries, ImageFinder(images), partial=partial)
+
+
+def _single_table(files: Files, texts: Sequence[str], images: list[str]) -> list[Entry] | None:
+    """The one table that labels the images. Beside class folders, it must label most of them to count."""
+    in_folders = len({posixpath.dirname(image) for image in images}) > 2
+    names = [name for name in texts if not (in_folders and name.lower().endswith(".txt"))]
+    finder = ImageFinder(images if names else [])
+    tables, faults = [], []
+    for name in names:
+        try:
+            entries = read_table(name, read_text(files, name)) or []
+        except UserError as error:
+            faults.append(error)
+            continue
+        found = sum(bool(finder.find(entry)) for entry in entries if entry.label)
+        if found > (len(images) / 2 if in_folders else 0):
+            tables.append(entries)
+    if len(tables) > 1:
+        raise UserError(
+            f"{len(tables)} tables label the images:\n{some_of([entries[0].table for entries in tables])}\n"
+            "Keep one, or name them train.csv, val.csv and test.csv."
+        )
+    if faults and not tables:
+        if not in_folders:
+            raise faults[0]
+        log.warning("The folders give the classes, since %s", faults[0])
+    return tables[0] if tables else None
+
+
+def _by_folders(images: Sequence[str]) -> Splits[str]:
+    folders = _outermost({image: path_parts(image) for image in images})
+    told = {name: split for name in folders if (split := _split_of_folder(name))}
+    # CIFAR-100 has a class called train. A split's folder differs from it by holding class folders.
+    nested = [name for name in told if any(len(path) > 1 for path in folders[name].values())]
+    if len(nested) > 1 or (nested and len(told) == len(folders)):
+        parts = [(told[name], _outermost(folders[name])) for name in nested]
+    else:
+        parts = [(UNSPLIT, folders)]
+    splits = grouped(
+        (split, name, image) for split, classes in parts for name in classes for image in classes[name]
+    )
+    if sum(map(len, splits.values())) < 2:
+        raise UserError(
+            f"Nothing divides its {len(images):,} images into classes. Put them in one folder per class, or "
+            "add a CSV file with the columns filename and label."
+        )
+    return splits
+
+
+def _split_of_folder(name: str) -> str | None:
+    split, rest = split_in(name) or (None, "")
+    return split if rest in ("", "meta", "set", "data", "images", "split", "classes") else None
+
+
+def _outermost(paths: Paths) -> dict[str, Paths]:
+    """The outermost folders that tell images apart, and the paths within each."""
+    folders: dict[str, Paths] = defaultdict(dict)
+    for image, path in paths.items():
+        if len(path) > 1:
+            folders[path[0]][image] = path[1:]
+    if len(folders) == 1:
+        return _outermost(*folders.values()) or folders
+    return folders

@@ -1,0 +1,1 @@
+"""From examples to what a trainer draws. Read `episodes` and `classes` for tasks, and `samples` for GANs."""

@@ -1,0 +1,156 @@
+"""N-way, K-shot episodes from labelled examples.
+
+Axes: T tasks, W ways, K examples of one class.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from maml.data.io.images import ImageFormat
+from maml.data.sampling.episodes import Batch, Episodes, TaskSet
+from maml.errors import UserError
+from maml.validation import check_count
+
+# Up to this many candidates, giving each a random score is as quick as picking them one by one.
+MOST_SCORED = 2048
+
+
+class ExampleReader(Protocol):
+    """Examples that are made on demand, perhaps with random transforms."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The number of examples, then the shape of one."""
+
+    def read(self, rows: Tensor, generator: torch.Generator) -> Tensor: ...
+
+
+Examples = Tensor | np.ndarray | ExampleReader
+
+
+@dataclass(frozen=True, eq=False)
+class ClassSampler:
+    """Draws `ways` classes for each task, then disjoint support and query examples of each.
+
+    `members[c]` holds the indices in `examples` of class c. Splits can therefore share one array, which
+    may be memory-mapped: only the rows drawn are read. Bytes are scaled to [0, 1].
+
+    A task's examples are ordered by label; which class gets which label is drawn anew for every task.
+    With `rotate`, each class of each task is turned by one multiple of 90 degrees.
+    """
+
+    examples: Examples
+    members: Sequence[Tensor] | Tensor
+    ways: int
+    shots: int
+    queries: int
+    rotate: bool = False
+
+    def __post_init__(self) -> None:
+        smallest = min(map(len, self.members), default=0)
+        check_episode_fits(self.ways, self.shots, self.queries, {"the split": len(self.members)}, smallest)
+        shape = tuple(self.examples.shape[1:])
+        if self.rotate and (len(shape) < 2 or shape[-1] != shape[-2]):
+            raise UserError(f"Only square images can be rotated, and these have shape {shape}.")
+
+    def sample(self, tasks: int, generator: torch.Generator) -> Episodes:
+        check_count("tasks", tasks)
+        rows, starts, sizes = self._index
+        classes_TW = _distinct(torch.full((tasks,), len(sizes), device="cpu"), self.ways, generator)
+        places_TWK = _distinct(sizes[classes_TW], self.shots + self.queries, generator)
+        rows_TWK = rows[starts[classes_TW, None] + places_TWK]
+        inputs_TWK = self._read(rows_TWK.flatten(), generator).unflatten(0, rows_TWK.shape)
+        if self.rotate:
+            turns_TW = torch.randint(4, classes_TW.shape, generator=generator, device="cpu")
+            for turns in (1, 2, 3):
+                chosen = turns_TW == turns
+                inputs_TWK[chosen] = inputs_TWK[chosen].rot90(turns, (-2, -1))
+        support, query = inputs_TWK.split([self.shots, self.queries], dim=2)
+        return Episodes(_labelled(support), _labelled(query))
+
+    @functools.cached_property
+    def _index(self) -> tuple[Tensor, Tensor, Tensor]:
+        """All members in one row, and where each class starts in it, and its size."""
+        sizes = torch.tensor([len(members) for members in self.members], device="cpu")
+        return torch.cat(list(self.members)), sizes.cumsum(0) - sizes, sizes
+
+    def _read(self, rows: Tensor, generator: torch.Generator) -> Tensor:
+        if isinstance(self.examples, Tensor):
+            return self.examples.index_select(0, rows)
+        if isinstance(self.examples, np.ndarray):
+            return torch.from_numpy(self.examples[rows.numpy()])
+        return self.examples.read(rows, generator)
+
+
+def check_episode_fits(ways: int, shots: int, queries: int, classes: Mapping[str, int], size: int) -> None:
+    """Refuse an episode too large for a split in `classes`, or for a class of `size` examples."""
+    check_count("ways", ways, least=2)
+    check_count("shots", shots)
+    check_count("queries", queries)
+    split = min(classes, key=classes.__getitem__)
+    if ways > classes[split]:
+        most = classes[split]
+        raise UserError(f"ways is {ways}, but {split} has only {most} classes. Lower ways to {most} at most.")
+    if shots + queries > size:
+        raise UserError(
+            f"shots + queries is {shots} + {queries} = {shots + queries}, "
+            f"but the smallest class has only {size} examples. Lower shots or queries."
+        )
+
+
+def split_classes(
+    name: str,
+    images: Tensor,
+    splits: Mapping[str, Tensor],
+    *,
+    ways: int,
+    shots: int,
+    queries: int,
+    rotate: bool,
+    synthetic: bool,
+) -> TaskSet:
+    """Make tasks of drawings (classes, examples, 1, size, size) with ink high, given each split's classes."""
+    members = torch.arange(images.shape[0] * images.shape[1], device="cpu").view(images.shape[:2])
+    train, validation, test = (
+        ClassSampler(images.flatten(0, 1), members[splits[split]], ways, shots, queries, rotate)
+        for split in ("train", "validation", "test")
+    )
+    shape = tuple(images.shape[2:])
+    ink = ImageFormat(shape[-1], 1, invert=True)
+    return TaskSet(
+        name, train, validation, test, shape, ways, classification=True, synthetic=synthetic, image_format=ink
+    )
+
+
+def _distinct(sizes: Tensor, count: int, generator: torch.Generator) -> Tensor:
+    """For each of `sizes`, `count` different numbers below it, in random order, along a new last axis."""
+    largest = int(sizes.max())
+    if largest <= MOST_SCORED:
+        # The highest of independent uniform scores are a draw without replacement, in random order.
+        absent = torch.arange(largest, device="cpu") >= sizes[..., None]
+        return _scores(absent.shape, generator).masked_fill_(absent, -1).topk(count).indices
+    # Floyd's algorithm, whose cost does not grow with the sizes. It draws a fair set in an unfair order.
+    tops = sizes[..., None] - count + torch.arange(count, device="cpu")
+    drawn = torch.randint(2**62, tops.shape, generator=generator, device="cpu") % (tops + 1)
+    for step in range(1, count):
+        taken = (drawn[..., :step] == drawn[..., step, None]).any(-1)
+        drawn[..., step] = torch.where(taken, tops[..., step], drawn[..., step])
+    return drawn.gather(-1, _scores(drawn.shape, generator).argsort(-1))
+
+
+def _scores(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+    return torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu")
+
+
+def _labelled(inputs_TWK: Tensor) -> Batch:
+    tasks, ways, count = inputs_TWK.shape[:3]
+    if inputs_TWK.dtype == torch.uint8:
+        inputs_TWK = inputs_TWK.float().div_(255)
+    labels = torch.arange(ways, device="cpu").repeat_interleave(count).repeat(tasks, 1)
+    return inputs_TWK.flatten(1, 2).contiguous(), labels

@@ -1,0 +1,194 @@
+"""What every source of samples hands to a GAN's trainer."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from maml.data.io.cache import cached_rows, digest
+from maml.data.io.files import fingerprint
+from maml.data.io.images import DECODER_VERSION, to_pixels
+from maml.data.sampling.episodes import Batch
+from maml.data.sampling.user_dataset import DatasetReader, Indexable
+from maml.errors import UserError
+from maml.validation import check_count
+
+SPLITS = ("train", "validation", "test")
+MOST_HELD_OUT = 5000
+
+
+class Sampler(Protocol):
+    """Draws samples on the CPU. It keeps no state, so the generator alone decides what is drawn."""
+
+    @property
+    def size(self) -> int | None:
+        """How many samples there are, or None if there is no end to them."""
+
+    def sample(self, count: int, generator: torch.Generator) -> Batch:
+        """Float32 inputs, images in [-1, 1], and int64 labels, which are zeros if there are no classes.
+
+        No sample is drawn twice while `count` is at most `size`.
+        """
+
+
+@dataclass(frozen=True, eq=False)
+class SampleSet:
+    """Three disjoint splits of one distribution, and what a model must know to fit it.
+
+    `classes` names each label, and is empty for unlabelled data. `centres` holds a mixture's modes.
+    """
+
+    name: str
+    train: Sampler
+    validation: Sampler
+    test: Sampler
+    shape: tuple[int, ...]
+    classes: tuple[str, ...]
+    synthetic: bool
+    centres: Tensor | None = None
+
+    @property
+    def label(self) -> str:
+        """The name to show beside a result, so that generated data is never taken for real data."""
+        return f"{self.name} (synthetic)" if self.synthetic else self.name
+
+
+@dataclass(frozen=True, eq=False)
+class ImageSampler:
+    """Draws from some `rows` of an array of bytes, which may be memory-mapped and shared among splits."""
+
+    images: np.ndarray
+    labels: np.ndarray
+    rows: np.ndarray
+
+    @property
+    def size(self) -> int:
+        return len(self.rows)
+
+    def sample(self, count: int, generator: torch.Generator) -> Batch:
+        rows = _draw(self.rows, count, generator)
+        images = torch.from_numpy(self.images[rows].astype(np.float32, order="C"))
+        return images.div_(127.5).sub_(1), torch.from_numpy(self.labels[rows].astype(np.int64))
+
+
+@dataclass(frozen=True, eq=False)
+class DatasetSampler:
+    """Draws from some `rows` of a user's data set, and reads only those drawn."""
+
+    reader: DatasetReader
+    rows: np.ndarray
+
+    @property
+    def size(self) -> int:
+        return len(self.rows)
+
+    def sample(self, count: int, generator: torch.Generator) -> Batch:
+        return self.reader.read(_draw(self.rows, count, generator).tolist(), draw_seed(generator))
+
+
+def from_dataset(
+    dataset: Indexable,
+    *,
+    classes: int | Sequence[str] | None = None,
+    value_range: Sequence[float] = (0, 1),
+    size: int | None = None,
+    name: str | None = None,
+) -> SampleSet:
+    """Samples from anything with a length and an index, such as a `torch.utils.data.Dataset`.
+
+    An item is an input, an `(input, label)` pair, or a dict with "image" and perhaps "label". An input is
+    a tensor, an array or a PIL image. One with two or three axes is an image; any other is left as it is.
+
+    Args:
+        classes: The number of classes, or their names; 0 ignores labels. By default `dataset.classes`,
+            and without that attribute 0.
+        value_range: The values of black and white in images that are not bytes.
+        size: Crop images to their central square and resize them to this many pixels a side.
+    """
+    reader = DatasetReader(dataset, classes=classes, value_range=value_range, size=size)
+    held_out = held_out_count(len(dataset), "The data set")
+    # NumPy promises that RandomState's stream never changes.
+    rows = _cut(np.random.RandomState(0).permutation(len(dataset)), held_out)
+    train, validation, test = (DatasetSampler(reader, rows[split]) for split in SPLITS)
+    name = name or type(dataset).__name__
+    return SampleSet(name, train, validation, test, reader.shape, reader.classes, synthetic=False)
+
+
+def from_images(
+    name: str, images: np.ndarray, labels: np.ndarray, classes: Sequence[str], rows: Mapping[str, np.ndarray]
+) -> SampleSet:
+    """Samples from bytes of shape (images, channels, height, width), given the rows of each split."""
+    train, validation, test = (ImageSampler(images, labels, rows[split]) for split in SPLITS)
+    return SampleSet(name, train, validation, test, images.shape[1:], tuple(classes), synthetic=False)
+
+
+def held_out_count(total: int, what: str) -> int:
+    """The size of the validation split, and of the test split."""
+    if total < len(SPLITS):
+        raise UserError(f"{what} has {total} of the 3 samples needed at least: to train, validate and test.")
+    return min(max(total // 10, 1), MOST_HELD_OUT)
+
+
+def split_by_name(names: Sequence[str], groups: np.ndarray, held_out: int) -> dict[str, np.ndarray]:
+    """The rows of each split. Each group, numbered from 0, gives up its share and keeps one to train on.
+
+    Ordering by a hash of the name is a shuffle that no seed, library version or directory order changes.
+    """
+    hashes = np.array([int(digest([name])[:13], 16) for name in names])
+    order = np.lexsort((hashes, groups))
+    hashes, groups, sizes = hashes[order], groups[order], np.bincount(groups)
+    rank = np.arange(len(order)) - (sizes.cumsum() - sizes)[groups]
+    # Each group is spread evenly over [0, 1). The hash's low digits break ties between groups fairly.
+    place = (rank + hashes % 2**24 / 2**24) / sizes[groups]
+    return _cut(order[np.lexsort((hashes, place, rank == sizes[groups] - 1))], held_out)
+
+
+def draw_seed(generator: torch.Generator) -> int:
+    return int(torch.randint(2**62, (), generator=generator, device="cpu"))
+
+
+def _cut(order: np.ndarray, held_out: int) -> dict[str, np.ndarray]:
+    validation, test, train = np.split(order, [held_out, 2 * held_out])
+    return {"train": train, "validation": validation, "test": test}
+
+
+def _draw(rows: np.ndarray, count: int, generator: torch.Generator) -> np.ndarray:
+    check_count("count", count)
+    # Unlike torch.randperm, NumPy's choice does not take longer for a larger set.
+    random = np.random.default_rng(draw_seed(generator))
+    rounds, rest = divmod(count, len(rows))
+    return random.permutation(np.concatenate([*[rows] * rounds, random.choice(rows, rest, replace=False)]))
+
+
+# Bytes of shape (images, channels, side, side), and their labels.
+Part = tuple[np.ndarray, np.ndarray]
+
+
+def from_parts(
+    name: str, train: Part, test: Part, classes: Sequence[str], *, size: int, sources: Sequence[Path]
+) -> SampleSet:
+    """Validation takes the end of the training part. `sources` are the files that the parts came from."""
+    published, labels = (np.concatenate(pair) for pair in zip(train, test, strict=True))
+    count, channels, side = published.shape[:3]
+
+    def resize() -> Iterator[np.ndarray]:
+        for image in published.transpose(0, 2, 3, 1):
+            yield to_pixels(Image.fromarray(image[..., 0] if channels == 1 else image), size, channels)
+
+    images = published
+    if size != side:
+        images = cached_rows(
+            f"{name}-{digest(str(source.resolve()) for source in sources)[:16]}-{size}",
+            f"{DECODER_VERSION} {digest(map(fingerprint, sources))}",
+            (count, channels, size, size),
+            resize,
+        )
+    end = len(train[0])
+    start = end - held_out_count(end, f"The training part of {name}")
+    rows = {"train": np.arange(start), "validation": np.arange(start, end), "test": np.arange(end, count)}
+    return from_images(name, images, labels, classes, rows)

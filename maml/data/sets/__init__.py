@@ -1,0 +1,1 @@
+"""The data sets that are built in, one module each. `sinusoid` is the simplest."""

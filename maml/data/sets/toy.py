@@ -1,0 +1,54 @@
+"""The two-dimensional distributions of the WGAN-GP paper (Gulrajani et al., 2017)."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from maml.data.sampling.episodes import Batch
+from maml.data.sampling.samples import SPLITS, SampleSet, draw_seed
+from maml.errors import UserError
+from maml.validation import check_count
+
+DISTRIBUTIONS = ("8gaussians", "25gaussians", "swiss_roll")
+
+_ANGLES = np.arange(8) * np.pi / 4
+_GRID = range(-4, 5, 2)
+# Centres and standard deviation, divided as published.
+_MIXTURES = {
+    "8gaussians": (2 * np.stack([np.cos(_ANGLES), np.sin(_ANGLES)], 1) / 1.414, 0.02 / 1.414),
+    "25gaussians": (np.array([(x, y) for x in _GRID for y in _GRID]) / 2.828, 0.05 / 2.828),
+}
+
+
+@dataclass(frozen=True)
+class ToySampler:
+    """Endless fresh points. Splits differ even when they are given generators in the same state."""
+
+    distribution: str
+    split: int
+    size: None = None
+
+    def sample(self, count: int, generator: torch.Generator) -> Batch:
+        check_count("count", count)
+        random = np.random.default_rng([self.split, draw_seed(generator)])
+        noise = random.standard_normal((count, 2))
+        if self.distribution in _MIXTURES:
+            centres, deviation = _MIXTURES[self.distribution]
+            labels = random.integers(len(centres), size=count)
+            points = centres[labels] + deviation * noise
+        else:
+            labels = np.zeros(count, np.int64)
+            angle = random.uniform(1.5 * np.pi, 4.5 * np.pi, (count, 1))
+            points = (angle * np.hstack([np.cos(angle), np.sin(angle)]) + 0.25 * noise) / 7.5
+        return torch.from_numpy(points).float(), torch.from_numpy(labels)
+
+
+def load_toy(distribution: str = "8gaussians") -> SampleSet:
+    """Points in the plane. A mixture's labels are its components; the Swiss roll has no classes."""
+    if distribution not in DISTRIBUTIONS:
+        raise UserError(f"distribution must be one of {', '.join(DISTRIBUTIONS)}, not {distribution!r}.")
+    train, validation, test = (ToySampler(distribution, split) for split in range(len(SPLITS)))
+    centres = torch.from_numpy(_MIXTURES[distribution][0]).float() if distribution in _MIXTURES else None
+    classes = () if centres is None else tuple(map(str, range(len(centres))))
+    return SampleSet(distribution, train, validation, test, (2,), classes, synthetic=True, centres=centres)

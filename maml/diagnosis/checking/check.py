@@ -1,0 +1,183 @@
+"""Check a model's second derivatives, with the policy and without it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from maml.diagnosis.checking.batching import compare_batching
+from maml.diagnosis.checking.differences import Subject, Verdict, compare, raised
+from maml.diagnosis.checking.float64 import Widening, hold_spectral_norms, run_repeatably, run_wide, wide_copy
+from maml.diagnosis.checking.layers import LayerCalls, at_fault, named_layers, tracing
+from maml.errors import UserError
+from maml.functional.objective import Loss, Objective, evaluate
+from maml.functional.trees import map_tensors, recording
+from maml.functional.weights import Rebindable
+from maml.meta.algorithm.inner_loop import plan_inner_loop
+from maml.meta.engine.data_parallel import within_process
+from maml.meta.engine.driver import Estimator
+from maml.meta.engine.memory import Limits
+from maml.meta.engine.problem import Problem
+from maml.meta.engine.unroll import backward_through_steps
+from maml.policy.borrowing import borrowing
+from maml.policy.policy import Policy
+from maml.torch_private import fork_hooks
+
+_MODEL, _LOSS = "the model", "the loss"
+_NOT_COMPARED = Verdict("inconclusive", message="not compared, as a single task fails already")
+# As many tasks as it takes for every way of batching to come in, of which so many differ.
+_TASKS, _DISTINCT_TASKS = 8, 2
+_INNER_RATE = 0.01
+
+
+@dataclass(frozen=True, repr=False)
+class Check:
+    """What `check` found. Print it.
+
+    Attributes:
+        policy: The verdict under the policy, which is what this library's functions compute.
+        stock: The verdict in stock PyTorch.
+        batched: The verdict on the meta-gradient of batched tasks, against a plain loop over them.
+        kinds: The name and the class of each layer that either verdict blames.
+    """
+
+    policy: Verdict
+    stock: Verdict
+    kinds: tuple[tuple[str, str], ...] = ()
+    batched: Verdict = _NOT_COMPARED
+
+    @property
+    def ok(self) -> bool:
+        """Whether the second derivatives are right under the policy, and batching tasks spoils nothing."""
+        return self.policy.ok and self.batched.status != "wrong"
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        lines, kinds = ["Second derivatives against finite differences, in float64"], dict(self.kinds)
+        for side, verdict in (("with the policy", self.policy), ("stock PyTorch", self.stock)):
+            lines.append(_line(side, verdict))
+            blamed = [f"{name} ({kinds[name]})" if name in kinds else name for name in verdict.layers]
+            lines += [f"  {'':<17}at fault: {name}" for name in blamed]
+        lines += ["The meta-gradient against a plain loop over tasks", _line("batched tasks", self.batched)]
+        if self.batched.status == "wrong":
+            lines.append(f"  {'':<17}pass tasks_per_batch=1 for the plain loop")
+        return "\n".join(lines)
+
+
+def _line(side: str, verdict: Verdict) -> str:
+    return f"  {side:<17}{verdict.status}{'' if verdict.ok else ': ' + verdict.message}"
+
+
+def check(model: nn.Module, loss_fn: Loss, batch: Any) -> Check:
+    """Compare second derivatives with finite differences, with the policy and without, and name the
+    layers at fault. Also compare the meta-gradient of batched tasks with that of a plain loop.
+
+    It works on float64 copies, with dropout held fixed, and leaves the model and the random state
+    as they were. An error in the model or the loss is reported in the result, not raised.
+
+    Args:
+        model: Any module, in the mode (train or eval) that you will use.
+        loss_fn: `loss_fn(output, targets)` giving the batch's mean, or an `Objective`.
+        batch: `(inputs, targets)`. A few samples are enough.
+
+    Example:
+        >>> import torch
+        >>> model = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(3, 2)))
+        >>> result = check(model, nn.MSELoss(), (torch.randn(4, 3), torch.randn(4, 2)))
+        >>> result.ok, result.stock.status, result.stock.layers
+        (True, 'wrong', ('0',))
+    """
+    active = Policy.current()
+    policy, verdicts = Policy() if active.route == "stock" else active, []
+    with borrowing(model), recording():
+        original = Rebindable(model)
+        if not original.trainable:
+            raise UserError("The model has no parameter that requires grad, so there is nothing to check.")
+        for side in (policy, Policy("stock")):
+            with side:
+                verdicts.append(run_wide(original, lambda: _verdict(Rebindable(model), loss_fn, batch)))
+        with policy:
+            batched = _NOT_COMPARED if verdicts[0].status == "raises" else _batched(model, loss_fn, batch)
+    blamed = {name for verdict in verdicts for name in verdict.layers}
+    kinds = [(name, type(layer).__name__) for name, layer in _layers(model).items() if name in blamed]
+    return Check(verdicts[0], verdicts[1], tuple(kinds), batched)
+
+
+def _batched(model: nn.Module, loss_fn: Loss, batch: Any) -> Verdict:
+    generator = torch.Generator().manual_seed(0)
+
+    def varied(tensor: Tensor) -> Tensor:
+        """Each entry shrinks a little, so that a probability stays one. Whole numbers may be indices."""
+        if (
+            not tensor.is_floating_point()
+            or tensor.layout != torch.strided
+            or torch.equal(tensor, tensor.round())
+        ):
+            return tensor
+        noise = torch.rand(tensor.shape, generator=generator, dtype=torch.float32, device="cpu")
+        return tensor.detach() * (1 - noise.to(tensor) / 10)
+
+    def plan(support: Any, query: Any) -> tuple[Problem, Estimator]:
+        rebindable = within_process(model)
+        loop = plan_inner_loop(rebindable, 1, _INNER_RATE, 2, None)
+        return Problem.of(rebindable, loop, loss_fn, support, None, query), backward_through_steps
+
+    tasks = [map_tensors(varied, (batch, batch)) for _ in range(_DISTINCT_TASKS)]
+    return compare_batching(model, plan, tasks, _TASKS, Limits(), always_wide=True)
+
+
+def _layers(model: nn.Module) -> dict[str, nn.Module]:
+    return {name or _MODEL: layer for name, layer in named_layers(model).items()}
+
+
+class _LossLayer(nn.Module):
+    """Lets the loss be traced and checked like a layer."""
+
+    def __init__(self, loss_fn: Callable[[Any, Any], Tensor]) -> None:
+        super().__init__()
+        self.loss_fn = loss_fn
+
+    def forward(self, output: Any, targets: Any) -> Tensor:
+        return self.loss_fn(output, targets)
+
+
+def _verdict(model: Rebindable, loss_fn: Loss, batch: Any) -> Verdict:
+    layers = _layers(model.model)
+    if callable(loss_fn) and not isinstance(loss_fn, type):
+        layers[_LOSS] = loss_fn = _LossLayer(loss_fn)
+
+    def loss() -> Tensor:
+        return evaluate(model.model, loss_fn, map_tensors(wide_copy, batch))[0]
+
+    def forward() -> Tensor:
+        with Widening():
+            return loss()
+
+    trace = LayerCalls()
+    for layer in model.model.modules():
+        fork_hooks(layer)
+    try:
+        with tracing(layers, trace):
+            depends = run_repeatably(model, {}, forward).requires_grad
+    except Exception as error:
+        if isinstance(error, UserError) and error not in trace.raisers:
+            raise
+        return replace(raised(error), layers=(trace.raisers.get(error, _LOSS),))
+    if not depends:
+        raise UserError(
+            "The loss does not depend on any trainable parameter. "
+            "Look for detach(), no_grad() or argmax in the model and the loss."
+        )
+    hold_spectral_norms(model, forward)
+    verdict = compare(Subject(model, [], lambda _: loss()))
+    if verdict.ok:
+        return verdict
+    blamed = at_fault(trace.calls, verdict)
+    # An objective cannot be checked apart from the model, so it is blamed when nothing else is.
+    if not blamed and verdict.status != "inconclusive":
+        blamed = [_LOSS if isinstance(loss_fn, Objective) else _MODEL]
+    return replace(verdict, layers=tuple(blamed))

@@ -1,0 +1,58 @@
+"""Modules' buffers as they were before some passes: to take the passes back, or to share their changes."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from maml.torch_private import copies
+
+
+class SavedBuffers:
+    def __init__(self, *networks: nn.Module) -> None:
+        self._networks = networks
+        self._modules = list(dict.fromkeys(module for network in networks for module in network.modules()))
+        held = dict(self._current())
+        values = copies({place: buffer.detach() for place, buffer in held.items()})
+        self._saved = {place: (buffer, values[place]) for place, buffer in held.items()}
+
+    def restore(self) -> None:
+        for (module, name), _ in list(self._current()):
+            if (module, name) not in self._saved:
+                setattr(module, name, None)
+        for (module, name), (buffer, value) in self._saved.items():
+            if getattr(module, name) is not buffer:
+                setattr(module, name, buffer)
+            if buffer.shape != value.shape:  # An observer sizes its own in place.
+                buffer.data = value
+            # A needless write would spoil any graph of the caller's that has saved this buffer.
+            elif not torch.equal(buffer, value):
+                buffer.detach().copy_(value)
+
+    def spoilt(self) -> Tensor | None:
+        """Whether a number that was finite no longer is. A mask may hold infinities from the start."""
+        pairs = [(now, self._before(place, now)) for place, now in self._current() if now.is_floating_point()]
+        if not pairs:
+            return None
+        after, before = (
+            torch.cat([t.detach().reshape(-1) for t in side]) for side in zip(*pairs, strict=True)
+        )
+        return (before.isfinite() & ~after.isfinite()).any()
+
+    def stored(self) -> list[tuple[Tensor, Tensor]]:
+        """Each buffer that a checkpoint would hold, with its earlier value. Others are a process's own."""
+        kept = {
+            id(value) for network in self._networks for value in network.state_dict(keep_vars=True).values()
+        }
+        unique = {id(now): (place, now) for place, now in self._current() if id(now) in kept}
+        return [(now.detach(), self._before(place, now)) for place, now in unique.values()]
+
+    def _before(self, place: tuple[nn.Module, str], now: Tensor) -> Tensor:
+        _, value = self._saved.get(place, (None, None))
+        return value if value is not None and value.shape == now.shape else torch.zeros_like(now)
+
+    def _current(self) -> Iterator[tuple[tuple[nn.Module, str], Tensor]]:
+        for module in self._modules:
+            for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+                if buffer.layout == torch.strided and not buffer.is_meta:
+                    yield (module, name), buffer

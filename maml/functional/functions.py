@@ -1,0 +1,59 @@
+"""Give the backward pass of a user's autograd Function the weights that its forward pass had.
+
+An adjoint ODE solver or a reversible block calls its module again in `backward`. By then the module has its
+own weights back, and the fast weights would get no gradient.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from maml import torch_private
+from maml.policy.borrowing import borrowing
+from maml.policy.custody import Edit, Snapshot, Turn, with_edits
+from maml.policy.held_state import modules_behind, objects_behind
+from maml.policy.policy import Policy
+
+
+def bind_functions(result: Any, first: int, modules: list[nn.Module], edits: list[Edit]) -> None:
+    """Have each Function behind `result`, from node number `first` on, run its backward with `edits`."""
+    policy, thread = Policy.current(), threading.get_ident()
+    made = [(table, key, v) for table, key, v in edits if isinstance(v, Tensor) and v.grad_fn is not None]
+
+    def around(own: list[Edit], reached: list[nn.Module], backward: Callable[[], Any]) -> Any:
+        def as_in_forward() -> Any:
+            start = torch_private.next_node_number()
+            with borrowing(), policy:
+                gradients = with_edits(own, backward)
+                if torch.is_grad_enabled():  # It may have applied Functions itself.
+                    bind_functions(gradients, start, modules, own)
+            return gradients
+
+        with Turn(modules, thread):
+            return Snapshot(reached).keep(as_in_forward)
+
+    for node, function in _functions(result, first):
+        # What the model has stored since may come from this very node, which would then never be freed.
+        number = torch_private.node_number(node)
+        later = [(t, key, v.detach()) for t, key, v in made if torch_private.node_number(v.grad_fn) >= number]
+        cut = {(id(table), key) for table, key, _ in later}
+        own = [edit for edit in edits if (id(edit[0]), edit[1]) not in cut] + later if later else edits
+        reached = modules_behind([*vars(node).values(), function.backward])
+        torch_private.wrap_backward(node, partial(around, own, reached))
+
+
+def _functions(result: Any, first: int) -> Iterator[tuple[Any, Any]]:
+    waiting = [tensor.grad_fn for tensor in objects_behind([result], Tensor)]
+    seen: set[Any] = {None}
+    while waiting:
+        node: Any = waiting.pop()
+        if node not in seen and torch_private.node_number(node) >= first:
+            seen.add(node)
+            waiting += [source for source, _ in node.next_functions]
+            function = torch_private.function_behind(node)
+            if function is not None and not function.__module__.startswith(("maml.", "torch.")):
+                yield node, function

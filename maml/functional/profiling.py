@@ -1,0 +1,102 @@
+"""Measure a step: names for its parts, a profiler's trace of them, and the memory that a graph holds."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.profiler import ProfilerActivity, profile, record_function
+
+# `record_function` is two operator calls even when no profiler listens.
+_wanted = ContextVar("phases_wanted", default=False)
+_UNNAMED = nullcontext()
+
+
+def phase(name: str) -> AbstractContextManager[Any]:
+    return record_function(name) if _wanted.get() else _UNNAMED
+
+
+@contextmanager
+def naming_phases() -> Iterator[None]:
+    token = _wanted.set(True)
+    try:
+        yield
+    finally:
+        _wanted.reset(token)
+
+
+_STEPS = 5
+# By then the policy has measured its kernels, and the allocator has its blocks.
+EARLIEST_END = 15
+
+
+def steps_ending_at(last: int, *, after: int = 0) -> range:
+    """The first step, which follows ``after``, is cold, so it is traced only if it is the only one."""
+    return range(max(last - _STEPS + 1, after + (2 if last > after + 1 else 1)), last + 1)
+
+
+class Tracer:
+    """Records from the start of the first of ``steps`` until it is closed."""
+
+    def __init__(self, steps: range, path: Path, device: torch.device) -> None:
+        self.steps, self._path, self._device = steps, path, device
+        self._open = ExitStack()
+
+    def before(self, step: int) -> None:
+        if not self.steps or step != self.steps[0]:
+            return
+        cuda = [ProfilerActivity.CUDA] if self._device.type == "cuda" else []
+        profiler = profile(activities=[ProfilerActivity.CPU, *cuda])
+        self._open.callback(self._write, profiler)
+        self._open.enter_context(profiler)
+        self._open.enter_context(naming_phases())
+
+    def after(self, step: int) -> None:
+        if self.steps and step == self.steps[-1]:
+            self.close()
+
+    def close(self) -> None:
+        """Write the trace, also that of a run which ends early."""
+        self._open.close()
+
+    def _write(self, profiler: profile) -> None:
+        profiler.export_chrome_trace(str(self._path))
+
+
+@dataclass
+class SavedBytes:
+    total: int = 0
+    largest: int = 0
+    # Held, so that no address is used twice while counting.
+    _seen: dict[int, UntypedStorage] = field(default_factory=dict)
+
+    def _count(self, tensor: Tensor) -> Tensor:
+        storage = _storage(tensor)
+        if storage is not None and id(storage) not in self._seen:
+            self._seen[id(storage)] = storage
+            self.total += storage.nbytes()
+            self.largest = max(self.largest, storage.nbytes())
+        # An output that held itself would never be freed.
+        return tensor.detach()
+
+
+@contextmanager
+def saved_bytes(existing: Iterable[Tensor]) -> Iterator[SavedBytes]:
+    """Count what autograd saves in the block, apart from the `existing` tensors and their views."""
+    saved = SavedBytes(_seen={id(s): s for s in map(_storage, existing) if s is not None})
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(saved._count, lambda tensor: tensor):
+            yield saved
+    finally:
+        saved._seen.clear()
+
+
+def _storage(tensor: Tensor) -> UntypedStorage | None:
+    try:
+        return tensor.untyped_storage()
+    except (NotImplementedError, RuntimeError):  # Sparse tensors have none.
+        return None

@@ -1,0 +1,218 @@
+"""Which statistics batch norm uses for the queries, and MAML++'s statistics and scales per inner step.
+
+A support set is always normalised by its own statistics. The layers' attributes are changed, so that a
+subclass's own `forward` still runs. Each pass is a `Rebindable.run`, which takes the changes back.
+"""
+
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from maml.errors import UserError
+from maml.functional.objective import Loss, Objective, evaluate
+from maml.observing import observing
+from maml.ops.norm.batch_norm import normalize_by
+from maml.ops.norm.calls import BATCH_NORMS, BatchNormCall
+from maml.ops.norm.channelwise import other_axes, wide_dtype
+from maml.policy import recomputation
+from maml.policy.custody import Edit, with_edits
+from maml.torch_private import tensor_tables
+
+
+@dataclass(frozen=True)
+class Passes:
+    """What an algorithm may change about each pass through the model. These defaults change nothing."""
+
+    #: Whether the batch of a query pass is the pair of the support set and the query set.
+    reads_support: bool = False
+    #: Buffers that keep the writes of every pass. The others keep only those of the first.
+    lasting_buffers: tuple[str, ...] = ()
+
+    def support(self, loss_fn: Loss, index: int) -> Loss:
+        """For the support set, after `index` inner steps."""
+        return loss_fn
+
+    def query(self, loss_fn: Loss, support_loss_fn: Loss, index: int) -> Loss:
+        return loss_fn
+
+
+T = TypeVar("T")
+
+BATCH_NORM_MODES = ("transductive", "support", "running")
+_MOMENTUM = 0.1
+
+
+def batch_norms(model: nn.Module) -> dict[str, Any]:
+    # A library's own kinds often derive from the base of PyTorch's.
+    base = next(kind for kind in nn.BatchNorm2d.__mro__[1:] if issubclass(nn.SyncBatchNorm, kind))
+    return {name: module for name, module in model.named_modules() if isinstance(module, base)}
+
+
+def check_visible(model: nn.Module, mode: str) -> None:
+    for name, module in model.named_modules():
+        if mode != "transductive" and "BatchNorm" in getattr(module, "original_name", ""):
+            raise UserError(
+                f"batch_norm={mode} cannot reach the scripted layer {name}. Use the plain module."
+            )
+
+
+class StepNorm(nn.Module):
+    """One layer's tables, with a row for the initial weights and one after each inner step."""
+
+    def __init__(self, layer: Any, like: Tensor, steps: int, *, statistics: bool, affine: bool) -> None:
+        super().__init__()
+        size = (steps + 1, layer.num_features)
+        self.register_buffer("mean", like.new_zeros(size) if statistics else None)
+        self.register_buffer("var", like.new_ones(size) if statistics else None)
+        # Added to the layer's own, which therefore keep their meaning. A frozen one gets none.
+        for name in ("weight", "bias"):
+            own = getattr(layer, name)
+            learnt = affine and own is not None and own.requires_grad
+            self.register_parameter(name, nn.Parameter(like.new_zeros(size)) if learnt else None)
+
+    def offsets(self, index: int) -> dict[str, Tensor]:
+        """What is added to the layer's weight and bias after `index` inner steps."""
+        return {
+            key: _row(table, index) for key in ("weight", "bias") if (table := getattr(self, key)) is not None
+        }
+
+    def train(self, mode: bool = True) -> "StepNorm":
+        """Stays in training mode, in which every task gets a copy of the statistics to write to."""
+        return self
+
+
+@dataclass(frozen=True)
+class NormPasses(Passes):
+    """For a `MetaLearner`, whose `model` is the one that the losses get."""
+
+    mode: str = "transductive"
+    #: Then dropout is off, and no statistic moves.
+    evaluating: bool = False
+
+    def support(self, loss_fn: Loss, index: int) -> Loss:
+        def loss(learner: Any, batch: Any) -> tuple[Tensor, Any]:
+            return self.in_layers(learner, index, lambda: evaluate(learner.model, loss_fn, batch))
+
+        return Objective(loss)
+
+    def query(self, loss_fn: Loss, support_loss_fn: Loss, index: int) -> Loss:
+        def loss(learner: Any, batch: Any) -> tuple[Tensor, Any]:
+            support, query = batch if self.reads_support else (None, batch)
+            run_support = partial(evaluate, learner.model, support_loss_fn, support)
+            return self.querying(learner, index, run_support, lambda: evaluate(learner.model, loss_fn, query))
+
+        return Objective(loss)
+
+    def querying(self, learner: Any, index: int, run_support: Callable[[], object], fn: Callable[[], T]) -> T:
+        from_tables = self.mode == "running" and self.evaluating
+
+        def run() -> T:
+            if self.reads_support:
+                with SupportStatistics().after(run_support):
+                    return fn()
+            with observing(_refuse_batch_statistics) if from_tables else nullcontext():
+                return fn()
+
+        return self.in_layers(learner, index, run, from_tables=from_tables)
+
+    def in_layers(self, learner: Any, index: int, fn: Callable[[], T], *, from_tables: bool = False) -> T:
+        """Call `fn` with the model's layers as a pass after `index` inner steps needs them."""
+        for module in learner.model.modules() if self.evaluating else ():
+            module.training = False
+        # The pass would take these for buffers that the model has assigned, so they go before it ends.
+        rows: list[Edit] = []
+        for name, layer in batch_norms(learner.model).items():
+            own, tables = vars(layer), learner.learnt.norm(name)
+            own.update(
+                training=not from_tables, track_running_stats=layer.training and layer.track_running_stats
+            )
+            if tables is None:
+                continue
+            parameters, buffers = tensor_tables(layer)
+            for key, offset in tables.offsets(index).items():
+                parameters[key] = getattr(layer, key) + offset
+            if self.mode == "running" and (from_tables or not self.evaluating):
+                own.update(track_running_stats=True, momentum=_MOMENTUM)
+                rows += [
+                    (buffers, f"running_{key}", _row(getattr(tables, key), index)) for key in ("mean", "var")
+                ]
+                rows.append((buffers, "num_batches_tracked", None))
+        return with_edits(rows, fn)
+
+
+def _row(table: Tensor, index: int) -> Tensor:
+    """A test may take more steps than training did."""
+    return table[min(index, len(table) - 1)]
+
+
+class SupportStatistics(TorchFunctionMode):
+    """Normalises the queries by the statistics of the support set, which stay differentiable.
+
+    Calls are matched by their order, so functional ones and layers that are used twice work too.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._statistics: list[tuple[Tensor, Tensor]] = []
+        self._recording = True
+
+    @contextmanager
+    def after(self, run_support: Callable[[], object]) -> Iterator[None]:
+        recomputation.enter(_refuse_checkpoint)
+        try:
+            with self:
+                run_support()
+                self._recording = False
+                yield
+        finally:
+            recomputation.leave()
+        if self._statistics:
+            raise _other_layers()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        call = _by_batch_statistics(func, args, kwargs)
+        if call is None:
+            return func(*args, **kwargs)
+        x = call.input
+        if self._recording:
+            var, mean = torch.var_mean(x.to(wide_dtype(x)), other_axes(x), correction=0)
+            self._statistics.append((var, mean))
+        elif self._statistics and len(self._statistics[0][0]) == x.shape[1]:
+            var, mean = self._statistics.pop(0)
+        else:
+            raise _other_layers()
+        return normalize_by(x, mean, var, call.weight, call.bias, call.eps)
+
+
+def _by_batch_statistics(func: Any, args: Any, kwargs: Any) -> BatchNormCall | None:
+    call = BatchNormCall.parse(func, args, kwargs) if func in BATCH_NORMS else None
+    return call if call is not None and call.training else None
+
+
+def _refuse_batch_statistics(func: Any, args: Any, kwargs: Any) -> None:
+    if _by_batch_statistics(func, args, kwargs) is not None:
+        raise UserError(
+            "batch_norm=running keeps statistics for BatchNorm layers, but the model also calls "
+            "batch_norm itself, which would mix the queries. Use batch_norm=support."
+        )
+
+
+def _other_layers() -> UserError:
+    return UserError("batch_norm=support needs the queries to pass the same norms as the support set.")
+
+
+def _refuse_checkpoint(reentrant: Any) -> recomputation.Replay:
+    if torch.is_grad_enabled():
+        raise UserError(
+            "batch_norm=support cannot be trained with activation checkpointing, whose second pass would "
+            "use the queries' own statistics. Turn the checkpointing off."
+        )
+    return operator.call

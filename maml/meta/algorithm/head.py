@@ -1,0 +1,87 @@
+"""A model's last layer, and running it apart from the body before it."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from maml.errors import UserError
+from maml.functional.objective import Loss, Objective, call, evaluate
+from maml.functional.trees import map_tensors
+from maml.functional.weights import Rebindable
+from maml.randomness import RandomState, torch_streams
+from maml.torch_private import fork_hooks, version
+from maml.validation import nearest_name
+
+
+def find_head(model: nn.Module, name: str | None) -> nn.Module:
+    """The module `name`; by default the one called `head`, or else the last that has weights of its own."""
+    modules = {
+        path: module for path, module in model.named_modules() if any(True for _ in module.parameters())
+    }
+    if name is None:
+        owners = [path for path, module in modules.items() if any(True for _ in module.parameters(False))]
+        # A parametrised layer keeps its weights in modules below it.
+        last = f".{owners[-1]}".partition(".parametrizations.")[0].removeprefix(".")
+        return modules["head" if "head" in modules else last]
+    if name not in modules:
+        nearest = nearest_name(name, filter(None, modules))
+        raise UserError(f"head is {name!r}, which is no layer with weights. Did you mean {nearest!r}?")
+    return modules[name]
+
+
+def why_not_last(model: nn.Module, head: nn.Module, inputs: Any) -> str | None:
+    """None if the model's output is one call of `head`, on values that do not depend on its weights."""
+    rebindable, own = Rebindable(model), list(head.parameters())
+    weights = {
+        name: p.detach().clone().requires_grad_(any(p is weight for weight in own))
+        for name, p in rebindable.parameters.items()
+    }
+    inputs = map_tensors(lambda tensor: tensor.detach().clone(), inputs)
+    with RandomState(torch_streams(own)).replayed(), torch.enable_grad():
+        watched = partial(_watching, head, model, inputs)
+        output, calls = rebindable.run(weights, rebindable.copy_buffers(), watched)
+    if len(calls) != 1:
+        return f"the head is called {len(calls)} times"
+    args, kwargs, result, writes = calls[0]
+    if not isinstance(output, Tensor) or output is not result or version(output) != writes:
+        return "the model's output is not the head's"
+    if kwargs or not all(isinstance(arg, Tensor) for arg in args):
+        return "the head takes other arguments than tensors"
+    return "the body uses the head's weights" if any(arg.requires_grad for arg in args) else None
+
+
+def features_of(head: nn.Module) -> Objective:
+    """An objective whose outputs are the head's arguments."""
+
+    def features(model: nn.Module, batch: Any) -> tuple[Tensor, Any]:
+        _, calls = _watching(head, model, batch[0])
+        return torch.zeros(()), calls[0][0]
+
+    return Objective(features)
+
+
+def loss_of_head(head: nn.Module, loss_fn: Loss) -> Objective:
+    return Objective(lambda model, batch: evaluate(head, loss_fn, batch))
+
+
+def _watching(head: nn.Module, model: nn.Module, inputs: Any) -> tuple[Any, list[tuple[Any, Any, Any, int]]]:
+    """The model's output, and each call of `head`: its arguments and keywords, its result, and the count of
+    writes to that result."""
+    given: list[tuple[Any, Any]] = []
+    calls: list[tuple[Any, Any, Any, int]] = []
+
+    def before(module: nn.Module, args: Any, kwargs: Any) -> None:
+        # Copies, as the head's first layer may work in place.
+        given.append((map_tensors(Tensor.clone, args), kwargs))
+
+    def after(module: nn.Module, args: Any, result: Any) -> None:
+        calls.append((*given.pop(), result, version(result) if isinstance(result, Tensor) else 0))
+
+    fork_hooks(head)
+    with (
+        head.register_forward_pre_hook(before, prepend=True, with_kwargs=True),
+        head.register_forward_hook(after),
+    ):
+        return call(model, inputs), calls

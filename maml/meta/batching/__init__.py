@@ -1,0 +1,5 @@
+"""Running a model on many tasks in each kernel call.
+
+Read `runners`, then `folding`. `lookahead` builds on folding, and `vmap_faults` and `autocasting` mend what
+`vmap` gets wrong.
+"""

@@ -1,0 +1,344 @@
+"""Run a model on many tasks at once by folding the task axis into the channels.
+
+`vmap` maps the forward pass only; autograd then differentiates the ordinary operators that it issued,
+so none of `vmap`'s rules for backward passes (that for batch norm is wrong) is involved. For the layers
+below we replace its forward rules too. Tasks become convolution groups and extra channels, the result
+is an ordinary call that the policy sees, and activations stay in one layout from layer to layer.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from maml import torch_private
+from maml.errors import NotBatchable
+from maml.kernels.layout import KNOWN_DEVICES, dense
+from maml.meta.batching import vmap_faults
+from maml.meta.batching.autocasting import may_cast, with_casts
+from maml.ops.context import autocast_enabled
+from maml.ops.conv.shared_filters import convolve_shared
+from maml.ops.norm.calls import BATCH_NORMS, BatchNormCall
+from maml.ops.substitution import every_spelling, with_usual_names
+from maml.policy.held_state import modules_behind
+from maml.policy.policy import Policy, chooser_of
+from maml.torch_private import FUNCTION_CALL
+
+# By the id of a view that repeats one layer's filters for every task: that view, and the filters.
+SharedFilters = dict[int, tuple[Tensor, Tensor]]
+
+
+class TaskAxis(TorchFunctionMode):
+    """Enter this inside the `vmap` over tasks."""
+
+    def __init__(self, tasks: int, shared_filters: SharedFilters | None = None) -> None:
+        super().__init__()
+        level = torch_private.vmap_level()
+        assert level is not None
+        self.tasks, self.level, self.shared_filters = tasks, level, shared_filters or {}
+        self._read_only: list[tuple[Tensor, int, str]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        return (
+            with_casts(self._call, func, args, kwargs) if may_cast(func) else self._call(func, args, kwargs)
+        )
+
+    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        rule = _RULES.get(func)
+        if rule is not None:
+            if func not in _ANY_LEVEL and torch_private.vmap_level() != self.level:
+                # That would bring in `vmap`'s rules for backward passes after all.
+                raise NotBatchable("the model or the loss uses a torch.func transform of its own")
+            result = rule(self, func, *args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        return func(*args, **kwargs)
+
+    def finish(self, tree: Any) -> Any:
+        """Pass what the model returned through this, after leaving the mode and inside `vmap`."""
+        return tree
+
+    def forbid_writes(self, tensor: Tensor, description: str) -> None:
+        self._read_only.append((tensor, torch_private.version(tensor), description))
+
+    def check_writes(self) -> None:
+        for tensor, version, description in self._read_only:
+            if torch_private.version(tensor) != version:
+                raise NotBatchable(f"the model writes in place to {description}")
+
+    def watch_if_copied(self, source: Tensor, result: Tensor) -> None:
+        if source.untyped_storage() is not result.untyped_storage():
+            for tensor in (source, result):
+                self.forbid_writes(tensor, "a tensor that it also holds a view or a reshape of")
+
+    def unwrap(self, tensor: Tensor) -> tuple[Tensor, int | None]:
+        return torch_private.unwrap_batched(tensor, self.level)
+
+    def is_mapped(self, tensor: Any) -> bool:
+        return isinstance(tensor, Tensor) and self.unwrap(tensor)[1] is not None
+
+    def fold(self, tensor: Any, axis: int) -> Any:
+        """All tasks' tensors, joined along `axis`. Call this outside the transform."""
+        if tensor is None:
+            return None
+        whole, mapped = self.unwrap(tensor)
+        if mapped is None:
+            whole, mapped = whole.expand(self.tasks, *whole.shape), 0
+        return (whole if mapped == axis else whole.movedim(mapped, axis)).flatten(axis, axis + 1)
+
+    def store(self, statistic: Tensor | None, folded: Tensor | None) -> None:
+        """Finish an update of `fold(statistic, 0)`, which is a copy if `statistic` is part of a buffer."""
+        if statistic is None or folded is None:
+            return
+        whole, mapped = self.unwrap(statistic)
+        if mapped is not None and whole.untyped_storage() is not folded.untyped_storage():
+            # As the norm itself writes: unseen by autograd, which may have saved another part.
+            whole.data.movedim(mapped, 0).copy_(folded.view(self.tasks, -1))
+
+    def unfold(self, result: Tensor, axis: int) -> Tensor:
+        """Split a fresh result along `axis`, and hand it back to `vmap`."""
+        size = result.shape
+        if size[0] == 1 and result.ndim == 4:
+            result = result.contiguous()  # See `maml.meta.batching.runners._for_one_image`.
+        split = (*size[:axis], self.tasks, size[axis] // self.tasks, *size[axis + 1 :])
+        return torch_private.wrap_batched(torch_private.untracked_view(result, split), axis, self.level)
+
+    def copy_for_view(self, tensor: Tensor) -> Tensor:
+        whole, mapped = self.unwrap(tensor)
+        with torch_private.outside_transform():
+            copy = (whole if mapped is None else whole.movedim(mapped, 0)).contiguous()
+        self.watch_if_copied(whole, copy)
+        return copy if mapped is None else torch_private.wrap_batched(copy, 0, self.level)
+
+
+def _convolution(rank: int, transposed: bool, axis: TaskAxis, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    names = ("output_padding", "groups", "dilation") if transposed else ("dilation", "groups")
+    settings = (
+        dict(zip(("input", "weight", "bias", "stride", "padding", *names), args, strict=False)) | kwargs
+    )
+    x, w, bias = settings.pop("input"), settings.pop("weight"), settings.pop("bias", None)
+    if x.ndim == rank + 1:
+        result = _convolution(rank, transposed, axis, func, x.unsqueeze(0), w, bias, **settings)
+        return result if result is NotImplemented else result.squeeze(0)
+    with torch_private.outside_transform():
+        if not (axis.is_mapped(w) or axis.is_mapped(bias)):
+            if not axis.is_mapped(x):
+                return func(x, w, bias, **settings)
+            return axis.unfold(func(axis.fold(x, 0), w, bias, **settings), 0)
+        if rank == 2 and not transposed and (y := _with_shared_filters(axis, x, w, settings)) is not None:
+            return axis.unfold(y if bias is None else y + axis.fold(bias, 0)[:, None, None], 1)
+        settings["groups"] = settings.get("groups", 1) * axis.tasks
+        with torch_private.unintercepted():
+            x, w = axis.fold(x, 1), axis.fold(w, 0)
+            if rank == 2 and x.device.type in KNOWN_DEVICES:
+                # Once here, not in each of the kernels that will read them.
+                x, w = dense(x, channels_last=True), dense(w, channels_last=True)
+        return axis.unfold(func(x, w, axis.fold(bias, 0), **settings), 1)
+
+
+def _with_shared_filters(axis: TaskAxis, x: Tensor, w: Tensor, settings: dict[str, Any]) -> Tensor | None:
+    """The folded result, if `w` is still the same for all tasks and the call is as a plain layer makes it."""
+    per_task, shared = axis.shared_filters.get(id(axis.unwrap(w)[0]), (None, None))
+    if per_task is None or shared is None or axis.unwrap(w)[1] != 0 or settings.get("groups") != 1:
+        return None
+    geometry: list[Any] = [settings.get(name) for name in ("stride", "padding", "dilation")]
+    if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in geometry):
+        return None
+    x = axis.fold(x, 1)
+    if x.shape[1] != axis.tasks * shared.shape[1] or x.dtype != shared.dtype or autocast_enabled(x.device):
+        return None
+    chooser = chooser_of(Policy.current())
+    chooser.note("first inner step", "tasks shared their filters, as the last axis of a conv3d")
+    return convolve_shared(chooser, dense(x, channels_last=True), shared, per_task, *geometry)
+
+
+def _any_convolution(axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """`torch.convolution`, whose rank and kind are among its arguments."""
+    names = ("input", "weight", "bias", "stride", "padding", "dilation", "transposed", "output_padding")
+    settings = dict(zip((*names, "groups"), args, strict=False)) | kwargs
+    rank = settings["weight"].ndim - 2
+    if settings["input"].ndim != rank + 2:
+        return NotImplemented
+    return _convolution(rank, settings["transposed"], axis, func, **settings)
+
+
+def _batch_norm(axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> Any:
+    return _norm(axis, F.batch_norm, BatchNormCall.parse(func, args, kwargs))
+
+
+def _instance_norm(axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Instance norm's arguments are batch norm's, with `use_input_stats` in the place of `training`."""
+    like = F.batch_norm if func is F.instance_norm else torch.batch_norm
+    kwargs = {"training" if name == "use_input_stats" else name: value for name, value in kwargs.items()}
+    return _norm(axis, F.instance_norm, BatchNormCall.parse(like, args, kwargs))
+
+
+def _norm(axis: TaskAxis, func: Any, call: BatchNormCall) -> Any:
+    updates = call.running_mean is not None and call.training
+    if updates and not (axis.is_mapped(call.running_mean) and axis.is_mapped(call.running_var)):
+        raise NotBatchable("the model updates running statistics that are not a training module's buffers")
+    with torch_private.outside_transform():
+        mean, var, weight, bias = (axis.fold(tensor, 0) for tensor in call[1:5])
+        result = func(axis.fold(call.input, 1), mean, var, weight, bias, *call[5:])
+        if updates:
+            axis.store(call.running_mean, mean)
+            axis.store(call.running_var, var)
+        return axis.unfold(result, 1)
+
+
+def _group_norm(
+    axis: TaskAxis,
+    func: Any,
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Any:
+    with torch_private.outside_transform():
+        x = axis.fold(input, 1).contiguous()
+        return axis.unfold(func(x, num_groups * axis.tasks, axis.fold(weight, 0), axis.fold(bias, 0), eps), 1)
+
+
+def _embedding(
+    axis: TaskAxis, func: Any, input: Tensor, weight: Tensor, padding_idx: int | None = None, **settings: Any
+) -> Any:
+    """`vmap` joins the tasks' tables, and then applies `padding_idx` and the bounds to the joined one."""
+    for name in ("max_norm", "scale_grad_by_freq", "sparse"):
+        if settings.get(name):
+            raise NotBatchable(f"the model has an embedding with {name}")
+    if not axis.is_mapped(weight):
+        return NotImplemented
+    size = weight.shape[0]
+    # Still negative after each task's offset is added, so that it raises.
+    rows = func(input.masked_fill((input < 0) | (input >= size), -size * axis.tasks), weight)
+    if padding_idx is None:
+        return rows
+    return torch.where((input == padding_idx % size).unsqueeze(-1), rows.detach(), rows)
+
+
+def _linear(axis: TaskAxis, func: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    """A layer with one input, output or example makes outer products, now or on the way back."""
+    if (
+        not input.is_cuda
+        or not axis.is_mapped(weight)
+        or weight.ndim != 2
+        or input.shape[-1:] != weight.shape[1:]
+    ):
+        return NotImplemented
+    if 1 not in (*weight.shape, input.shape[:-1].numel()) or input.dtype != weight.dtype:
+        return NotImplemented
+    # No `bmm`: see `maml.kernels.patches.matrix_products`. The product is no larger than an operand.
+    y = (input.unsqueeze(-2) * weight).sum(-1, dtype=input.dtype)
+    return y if bias is None else y + bias
+
+
+def _matmul(axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """A linear layer written as `x @ weight`."""
+    if kwargs or len(args) != 2 or not isinstance(args[1], Tensor) or not args[1].is_cuda:
+        return NotImplemented
+    ranks_fit = args[1].ndim == 2 and (args[0].ndim == 2 or func not in (torch.mm, Tensor.mm))
+    return _linear(axis, func, args[0], args[1].mT) if ranks_fit else NotImplemented
+
+
+def _in_place_activation(axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """`vmap` would write through a view, and on CUDA autograd cannot differentiate that twice."""
+    in_place = func.__name__.endswith("_") or kwargs.get("inplace")
+    if not (in_place and args and torch_private.vmap_level() == axis.level and axis.is_mapped(args[0])):
+        return NotImplemented
+    with torch_private.outside_transform():
+        func(axis.unwrap(args[0])[0], *args[1:], **kwargs)
+    return args[0]
+
+
+def _as_vmap_does(axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """For a layer whose forward rule is right, but which must not meet a nested transform."""
+    return NotImplemented
+
+
+def _per_channel(rank: int, axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Pooling treats every channel alike."""
+    if not args or not axis.is_mapped(args[0]) or args[0].ndim != rank + 2:
+        return NotImplemented
+    with torch_private.outside_transform():
+        return axis.unfold(func(axis.fold(args[0], 1), *args[1:], **kwargs), 1)
+
+
+@with_usual_names
+def _grid_sample(axis: TaskAxis, func: Any, input: Tensor, grid: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Tasks become samples. `vmap`'s rule is wrong if the image and the grid have them on different axes."""
+    if not (axis.is_mapped(input) or axis.is_mapped(grid)):
+        return NotImplemented
+    with torch_private.outside_transform():
+        input, grid = (axis.fold(tensor, 0).contiguous() for tensor in (input, grid))
+        return axis.unfold(func(input, grid, *args, **kwargs), 0)
+
+
+def _view(axis: TaskAxis, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Our layout may rule out a view that the model's own allows. A copy does, if nobody writes."""
+    try:
+        return func(tensor, *args, **kwargs)
+    except RuntimeError:
+        return func(axis.copy_for_view(tensor), *args, **kwargs)
+
+
+def _reshape(axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Our layout may force a copy where the model's own gives a view, which a write would reveal."""
+    result = func(*args, **kwargs)
+    if args and axis.is_mapped(args[0]):
+        axis.watch_if_copied(axis.unwrap(args[0])[0], axis.unwrap(result)[0])
+    return result
+
+
+def _function(axis: TaskAxis, func: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    """A user's Function that can call a module in its backward pass would find no task's weights there."""
+    if any(next(m.parameters(False), None) is not None for m in modules_behind([function.backward, *args])):
+        raise NotBatchable(f"the autograd Function {function.__name__} has a module for its backward pass")
+    return NotImplemented
+
+
+def _requires_grad(axis: TaskAxis, func: Any, tensor: Tensor) -> bool:
+    """`vmap` says False for every mapped tensor, so a loss would skip the weights that it selects."""
+    return axis.unwrap(tensor)[0].requires_grad
+
+
+_PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm)
+# Their derivatives read their own result.
+_ACTIVATIONS = [
+    getattr(home, name + suffix)
+    for name in ("relu", "leaky_relu", "elu", "celu", "selu", "tanh", "sigmoid", "exp")
+    for home, suffix in ((F, ""), (F, "_"), (torch, "_"), (Tensor, "_"))
+    if hasattr(home, name + suffix)
+]
+# These rules are right inside a transform of the model's own, too.
+_ANY_LEVEL = frozenset((FUNCTION_CALL, F.linear, *_PRODUCTS, *_ACTIVATIONS))
+_RULES: dict[Any, Callable[..., Any]] = {
+    **vmap_faults.RULES,
+    FUNCTION_CALL: _function,
+    torch.convolution: _any_convolution,
+    **dict.fromkeys(BATCH_NORMS, _batch_norm),
+    **dict.fromkeys((F.instance_norm, torch.instance_norm), _instance_norm),
+    F.group_norm: _group_norm,
+    F.linear: _linear,
+    **dict.fromkeys(_ACTIVATIONS, _in_place_activation),
+    **dict.fromkeys(_PRODUCTS, _matmul),
+    F.layer_norm: _as_vmap_does,
+    F.embedding: _embedding,
+    F.grid_sample: _grid_sample,
+    **dict.fromkeys(every_spelling("grid_sampler", "grid_sampler_2d", "grid_sampler_3d"), _grid_sample),
+    Tensor.view: _view,
+    Tensor.view_as: _view,
+    **dict.fromkeys((torch.flatten, torch.ravel, torch.reshape, Tensor.contiguous), _reshape),
+    **dict.fromkeys((Tensor.flatten, Tensor.ravel, Tensor.reshape, Tensor.reshape_as), _reshape),
+    Tensor.requires_grad.__get__: _requires_grad,  # type: ignore[attr-defined]
+}
+for _rank in (1, 2, 3):
+    _RULES[getattr(F, f"conv{_rank}d")] = partial(_convolution, _rank, False)
+    _RULES[getattr(F, f"conv_transpose{_rank}d")] = partial(_convolution, _rank, True)
+    for _pool in ("max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool"):
+        _RULES[getattr(F, f"{_pool}{_rank}d")] = partial(_per_channel, _rank)

@@ -1,0 +1,287 @@
+"""See a few layers at once, in an unmodified model, and leave out work that has no effect.
+
+A convolution, a batch norm or a rectifier returns a placeholder, and runs when the next call shows
+what its result is for:
+
+- A norm by batch statistics subtracts the bias of the convolution before it again.
+- Max-pooling commutes with a rectifier and with the norm, which cost a quarter as much after it.
+
+Any other call that could tell first runs what is waiting, so all effects keep their order.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from maml import torch_private
+from maml.errors import NotBatchable
+from maml.functional.trees import map_tensors
+from maml.kernels.layout import KNOWN_DEVICES
+from maml.meta.batching.folding import SharedFilters, TaskAxis
+from maml.ops.norm.batch_norm import Running, normalize
+from maml.ops.norm.calls import BatchNormCall
+from maml.ops.norm.selections import rectify
+from maml.policy.policy import note
+
+
+@dataclass(frozen=True)
+class _Convolution:
+    # Takes the bias.
+    run: Callable[[Tensor | None], Tensor]
+    bias: Tensor
+
+
+@dataclass(frozen=True)
+class _Norm:
+    scale: Tensor | None
+    shift: Tensor | None
+    eps: float
+    running: Running
+    # Left out of the input, but part of its mean.
+    bias: Tensor | None
+
+
+@dataclass(frozen=True)
+class _Layers:
+    """Work that has not run yet, in this order."""
+
+    source: Tensor | _Convolution
+    norm: _Norm | None = None
+    slope: float | None = None
+
+
+class _Modes(NamedTuple):
+    grad: bool
+    inference: bool
+    # For each known device, its autocast's dtype, or None if that is off.
+    autocast: tuple[torch.dtype | None, ...]
+
+
+class Placeholder(Tensor):
+    """Stands for the result of `layers`. It holds no data, so code that bypasses the mode fails loudly."""
+
+    lookahead: "Lookahead"
+    layers: _Layers
+    # The tensors that `layers` reads, with their versions, and the modes that it was called in.
+    reads: list[tuple[Tensor, int]]
+    modes: _Modes
+    value: Tensor | None
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*resolve(args), **resolve(kwargs or {}))
+
+
+def resolve(tree: Any) -> Any:
+    """`tree` with real tensors for its placeholders."""
+    return map_tensors(lambda t: t.lookahead.value_of(t) if isinstance(t, Placeholder) else t, tree)
+
+
+class Lookahead(TaskAxis):
+    """The rules of `TaskAxis`, on layers that wait for the next call."""
+
+    def __init__(self, tasks: int, shared_filters: SharedFilters | None = None) -> None:
+        super().__init__(tasks, shared_filters)
+        self._waiting: Placeholder | None = None
+        # Norms that ran once already, and so have moved their running statistics.
+        self._moved: dict[int, _Norm] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is Tensor.dim and isinstance(args[0], Placeholder) and args[0].value is None:
+            return 4
+        if func in _COUNTING and _is_counting(*args, **kwargs):
+            return func(*args, **kwargs)
+        rule = _RULES.get(func) if args else None
+        if rule is not None and torch_private.vmap_level() == self.level:
+            result = rule(self, *args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        self._catch_up()
+        if Placeholder in types:
+            args, kwargs = resolve((args, kwargs))
+        return super().__torch_function__(func, types, args, kwargs)
+
+    def finish(self, tree: Any) -> Any:
+        self._catch_up()
+        return resolve(tree)
+
+    def value_of(self, placeholder: Placeholder) -> Tensor:
+        if placeholder is self._waiting:
+            self._waiting = None
+        if placeholder.value is None:
+            if torch_private.vmap_level() != self.level:
+                raise NotBatchable("the model uses a layer's output inside a transform, or after its call")
+            if any(torch_private.version(tensor) != version for tensor, version in placeholder.reads):
+                raise NotBatchable("the model writes in place to a layer's input before using its output")
+            with ExitStack() as stack:
+                if placeholder.modes != _modes():
+                    grad, inference, autocast = placeholder.modes
+                    if inference != torch.is_inference_mode_enabled():
+                        raise NotBatchable("the model hands a layer's output into or out of inference mode")
+                    stack.enter_context(torch.set_grad_enabled(grad))
+                    for device, dtype, now in zip(KNOWN_DEVICES, autocast, _modes().autocast, strict=True):
+                        if dtype != now:
+                            stack.enter_context(torch.autocast(device, dtype, dtype is not None))
+                placeholder.value = self._run(placeholder.layers)
+        return placeholder.value
+
+    def _catch_up(self) -> None:
+        if self._waiting is not None:
+            self.value_of(self._waiting)
+
+    def _continues(self, x: Any) -> bool:
+        return x is self._waiting and x is not None and x.modes == _modes()
+
+    def _real(self, *values: Any) -> list[Any]:
+        self._catch_up()
+        return [self.value_of(value) if isinstance(value, Placeholder) else value for value in values]
+
+    def _is_images(self, x: Any) -> bool:
+        return self.is_mapped(x) and x.ndim == 4 and x.device.type in KNOWN_DEVICES and x.is_floating_point()
+
+    def _wait(self, layers: _Layers, *reads: Tensor | None, before: Any = None) -> Placeholder:
+        with torch_private.unintercepted():
+            placeholder = torch.empty(0, device="meta").as_subclass(Placeholder)
+            wholes = (self.unwrap(tensor)[0] for tensor in reads if tensor is not None)
+            placeholder.reads = [(whole, torch_private.version(whole)) for whole in wholes]
+        placeholder.lookahead, placeholder.layers, placeholder.modes = self, layers, _modes()
+        placeholder.reads += before.reads if isinstance(before, Placeholder) else []
+        placeholder.value = None
+        self._waiting = placeholder
+        return placeholder
+
+    def _run(self, layers: _Layers, pool: Callable[..., Any] | None = None) -> Tensor:
+        source = layers.source
+        x = source.run(source.bias) if isinstance(source, _Convolution) else source
+        if layers.norm is None and layers.slope is None:
+            return x
+        fresh = x is not source or layers.norm is not None or pool is not None
+        # Hundreds of small calls, none of which the policy would replace.
+        with torch_private.outside_transform(), torch_private.unintercepted():
+            x = self.fold(x, 1)
+            if layers.norm is not None:
+                x = self._normalize(x, layers.norm, pool)
+            elif pool is not None:
+                x = pool(x)[0]
+            if layers.slope is None:
+                return self.unfold(x, 1)
+            result = self.unfold(
+                rectify(x, layers.slope, overwrite=fresh and not torch_private.is_view(x)), 1
+            )
+        if x.requires_grad and torch.is_grad_enabled():
+            # The rectifier reads its result on the way back, and autograd cannot see past `unfold`.
+            self.forbid_writes(self.unwrap(result)[0], "the output of a rectifier, or of the pool after one")
+        return result
+
+    def _normalize(self, x: Tensor, norm: _Norm, pool: Callable[..., Any] | None) -> Tensor:
+        given = Running() if id(norm) in self._moved else norm.running
+        self._moved[id(norm)] = norm
+        running = Running(self.fold(given.mean, 0), self.fold(given.var, 0), given.momentum)
+        scale, shift, bias = (self.fold(t, 0) for t in (norm.scale, norm.shift, norm.bias))
+        if bias is not None:
+            # Times zero: whatever the bias comes from, a learnt rate say, gets zeros and not None.
+            bias = bias.to(next(t for t in (shift, scale, running.mean, bias) if t is not None).dtype)
+            shift = bias * 0 if shift is None else torch.add(shift, bias, alpha=0)
+        y = normalize(x, scale, shift, norm.eps, running, pool)
+        if running.mean is not None and bias is not None:
+            # As the norm itself writes: unseen by autograd.
+            running.mean.data.add_(bias.detach(), alpha=running.momentum)
+        self.store(given.mean, running.mean)
+        self.store(given.var, running.var)
+        note("batch_norm", "closed-form derivatives")
+        return y
+
+    def _convolution(self, x: Any, weight: Any = None, bias: Any = None, *rest: Any, **settings: Any) -> Any:
+        x, weight, bias = self._real(x, weight, bias)
+        if not (self._is_images(x) and isinstance(weight, Tensor) and isinstance(bias, Tensor)):
+            return NotImplemented
+
+        def run(bias: Tensor | None) -> Tensor:
+            return TaskAxis.__torch_function__(self, torch.conv2d, (), (x, weight, bias, *rest), settings)
+
+        valid = bias.shape == weight.shape[:1] and bias.dtype == weight.dtype
+        return self._wait(_Layers(_Convolution(run, bias)), x, weight, bias) if valid else NotImplemented
+
+    def _batch_norm(self, *args: Any, **kwargs: Any) -> Any:
+        x: Any
+        x, mean, var, weight, bias, training, momentum, eps = BatchNormCall.parse(F.batch_norm, args, kwargs)
+        if not training or eps <= 0 or any(isinstance(t, Placeholder) for t in (mean, var, weight, bias)):
+            return NotImplemented
+        if (mean is not None or var is not None) and not (self.is_mapped(mean) and self.is_mapped(var)):
+            return NotImplemented
+        source, cancelled = x.layers.source if self._continues(x) else None, None
+        if isinstance(source, _Convolution) and x.layers.slope is None:
+            self._waiting, cancelled = None, source.bias
+            x = source.run(None)
+        else:
+            (x,) = self._real(x)
+        if not self._is_images(x) or x.numel() <= x.shape[1]:
+            return NotImplemented
+        if any(t is not None and t.shape != x.shape[1:2] for t in (mean, var, weight, bias)):
+            return NotImplemented
+        if cancelled is not None:
+            note("convolution before batch_norm", "left out the bias, which the norm subtracts")
+        norm = _Norm(weight, bias, eps, Running(mean, var, momentum), cancelled)
+        return self._wait(_Layers(x, norm), x, weight, bias)
+
+    def _rectifier(self, x: Any, negative_slope: Any = 0.01, inplace: bool = False) -> Any:
+        if not isinstance(negative_slope, int | float) or negative_slope < 0:
+            return NotImplemented
+        if self._continues(x) and x.layers.slope is None:
+            layers = replace(x.layers, slope=negative_slope)
+            if not inplace:
+                return self._wait(layers, before=x)
+            x.layers = layers
+            return x
+        (x,) = self._real(x)
+        if inplace or not self._is_images(x):
+            return NotImplemented
+        return self._wait(_Layers(x, slope=negative_slope), x)
+
+    def _relu(self, x: Any, inplace: bool = False) -> Any:
+        return self._rectifier(x, 0, inplace)
+
+    def _max_pool(self, x: Any, *args: Any, return_indices: bool = False, **settings: Any) -> Any:
+        if return_indices or len(args) > 5 or not self._continues(x):
+            return NotImplemented
+        layers = x.layers
+        if layers.norm is None and layers.slope is None:
+            return NotImplemented
+        # Pooling before a norm reads the sign of its scale, which would stall a GPU.
+        if layers.norm is not None and not (layers.source.is_cpu and layers.source.dtype.itemsize >= 4):
+            return NotImplemented
+        self._waiting = None
+        note("max_pool2d", "ran before the norm and the rectifier that lead to it")
+        return self._run(layers, lambda x: F.max_pool2d(x, *args, return_indices=True, **settings))
+
+
+def _modes() -> _Modes:
+    autocast = tuple(
+        torch.get_autocast_dtype(d) if torch.is_autocast_enabled(d) else None for d in KNOWN_DEVICES
+    )
+    return _Modes(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast)
+
+
+def _is_counting(counter: Tensor, step: Any = 1, *rest: Any, **settings: Any) -> bool:
+    """A norm counts its batches between the convolution and its own call. No layer reads an integer."""
+    plain = type(counter) is Tensor and type(step) is int and not (rest or settings)
+    return plain and counter.dtype == torch.int64
+
+
+_COUNTING = (Tensor.add_, Tensor.__float__)
+
+_RULES: dict[Any, Callable[..., Any]] = {
+    torch.conv2d: Lookahead._convolution,
+    F.batch_norm: Lookahead._batch_norm,
+    **dict.fromkeys((F.relu, torch.relu, Tensor.relu), Lookahead._relu),
+    **dict.fromkeys((torch.relu_, Tensor.relu_), partial(Lookahead._relu, inplace=True)),
+    F.leaky_relu: Lookahead._rectifier,
+    F.max_pool2d: Lookahead._max_pool,
+}

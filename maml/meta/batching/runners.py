@@ -1,0 +1,192 @@
+"""Evaluate a model with per-task weights: for one task, or for many in each kernel call."""
+
+from copy import copy
+from enum import Enum, auto
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from maml.errors import NotBatchable
+from maml.functional.objective import Loss, evaluate
+from maml.functional.trees import is_constant, map_tensors, split_tensors
+from maml.functional.weights import Rebindable, Tensors
+from maml.kernels.layout import KNOWN_DEVICES
+from maml.meta.batching.folding import SharedFilters, TaskAxis
+from maml.meta.batching.lookahead import Lookahead
+from maml.meta.batching.task_data import TaskData
+from maml.ops.context import autocast_enabled
+from maml.policy.policy import note
+from maml.torch_private import copies, tree_flatten
+
+
+class Strategy(Enum):
+    """The ways to run a batch of tasks, from the fastest to the one that every model can take."""
+
+    LOOK_AHEAD = auto()
+    FOLDED = auto()
+    SINGLE = auto()
+
+    def runner(self, model: Rebindable, shared: Tensors, tasks: list[int]) -> "TaskRunner":
+        if self is Strategy.SINGLE:
+            return SingleTask(model, shared, *tasks)
+        return BatchedTasks(model, shared, tasks, look_ahead=self is Strategy.LOOK_AHEAD)
+
+
+class TaskRunner(Protocol):
+    """Runs the model for some tasks, each with its own copy of the buffers."""
+
+    #: 1 if weights, data and outputs have tasks along their first axis, and 0 for a single task.
+    task_axes: int
+
+    def select(self, batches: TaskData) -> Any:
+        """The data of this runner's tasks."""
+
+    def spread(self, name: str, parameter: Tensor) -> Tensor:
+        """The tasks' starting value for a parameter that adapts."""
+
+    def run(self, weights: Tensors, loss_fn: Loss, data: Any) -> tuple[Tensor, Any]:
+        """A vector of losses, and the outputs. `weights` holds what `spread` gave, or updates of it."""
+
+    def task_buffers(self) -> Tensors:
+        """A copy of each buffer as it stands."""
+
+    def buffers_have_graph(self) -> bool:
+        """Whether the model has stored a differentiable value for its next call."""
+
+    def fork(self) -> "TaskRunner":
+        """A copy of this runner with buffers of its own, for a pass that must not move them."""
+
+
+class SingleTask:
+    """The model just as the user would call it."""
+
+    task_axes = 0
+
+    def __init__(self, model: Rebindable, shared: Tensors, task: int) -> None:
+        self._model, self._shared, self._task = model, shared, task
+        self._buffers = model.copy_buffers()
+
+    def select(self, batches: TaskData) -> Any:
+        return batches.one(self._task)
+
+    def spread(self, name: str, parameter: Tensor) -> Tensor:
+        # A copy, since a layer may write to its weight, as an embedding with `max_norm` does.
+        return parameter.clone()
+
+    def run(self, weights: Tensors, loss_fn: Loss, data: Any) -> tuple[Tensor, Any]:
+        forward = partial(evaluate, self._model.model, loss_fn, data)
+        loss, outputs = self._model.run(self._shared | weights, self._buffers, forward)
+        return loss.unsqueeze(0), outputs
+
+    def task_buffers(self) -> Tensors:
+        return {name: buffer.detach().unsqueeze(0) for name, buffer in copies(self._buffers).items()}
+
+    def buffers_have_graph(self) -> bool:
+        return any(buffer.requires_grad for buffer in self._buffers.values())
+
+    def fork(self) -> "SingleTask":
+        fork = copy(self)
+        fork._buffers = copies(self._buffers)
+        return fork
+
+
+class BatchedTasks:
+    """Weights and data with a leading task axis, through `maml.meta.batching.folding`."""
+
+    task_axes = 1
+
+    def __init__(self, model: Rebindable, shared: Tensors, tasks: list[int], *, look_ahead: bool) -> None:
+        self._model, self._shared, self._tasks = model, shared, tasks
+        self._mode = Lookahead if look_ahead else TaskAxis
+        self._shared_filters: SharedFilters = {}
+        # Layers in training mode may write each task's statistics; counters and constants stay common.
+        self._common = model.copy_buffers()
+        own = [
+            name for name, b in model.buffers.items() if b.is_floating_point() and model.owner(name).training
+        ]
+        self._own = {name: torch.stack([self._common.pop(name)] * len(tasks)) for name in own}
+
+    def select(self, batches: TaskData) -> Any:
+        return batches.several(self._tasks)
+
+    def spread(self, name: str, parameter: Tensor) -> Tensor:
+        count = len(self._tasks)
+        owner = self._model.owner(name)
+        is_filter = parameter.ndim == 4 and isinstance(owner, (nn.Conv2d, nn.ConvTranspose2d))
+        if is_filter and self._mode is Lookahead and _gains_from_sharing(owner, parameter, count):
+            shared = parameter.clone(memory_format=torch.channels_last)
+            per_task = shared.expand(count, *shared.shape)
+            self._shared_filters[id(per_task)] = per_task, shared
+            return per_task
+        if is_filter and parameter.device.type in KNOWN_DEVICES:
+            # oneDNN, and cuDNN for its tensor cores, reorder a channels-first activation on every call.
+            # Channels-last filters make the whole network channels-last.
+            last = parameter.permute(0, 2, 3, 1).reshape(-1)
+            size = (count, parameter.shape[0], *parameter.shape[2:], parameter.shape[1])
+            return last.expand(count, -1).clone().view(size).permute(0, 1, 4, 2, 3)
+        return parameter.expand(count, *parameter.shape).clone(memory_format=torch.contiguous_format)
+
+    def run(self, weights: Tensors, loss_fn: Loss, data: Any) -> tuple[Tensor, Any]:
+        model = self._model
+        tensors, rebuild_data = split_tensors(data)
+        if any(tensor.ndim > 2 and tensor.shape[1] == 1 for tensor in tensors):
+            weights = _for_one_image(weights)
+        rebuild_outputs: Any = None
+
+        def one_task(
+            weights: Tensors, own: Tensors, tensors: list[Tensor]
+        ) -> tuple[Tensor, list[Tensor], Tensors]:
+            nonlocal rebuild_outputs
+            buffers = self._common | own
+            with self._mode(len(self._tasks), self._shared_filters) as axis:
+                forward = partial(evaluate, model.model, loss_fn, rebuild_data(tensors))
+                loss, outputs = model.run(self._shared | weights, buffers, forward)
+            loss, outputs, buffers = axis.finish((loss, outputs, buffers))
+            axis.check_writes()
+            self._common = {name: buffers[name] for name in self._common}
+            if any(map(axis.is_mapped, self._common.values())):
+                raise NotBatchable("the model stores a task's values in a buffer that tasks share")
+            for leaf in tree_flatten(outputs)[0]:
+                if not (isinstance(leaf, Tensor) or is_constant(leaf)):
+                    raise NotBatchable(
+                        f"the model returns a {type(leaf).__name__}, not tensors in tuples or dicts"
+                    )
+            output_tensors, rebuild_outputs = split_tensors(outputs)
+            return loss, output_tensors, {name: buffers[name] for name in own}
+
+        losses, outputs, self._own = torch.func.vmap(one_task, randomness="different")(
+            weights, self._own, tensors
+        )
+        if self._mode is TaskAxis and losses.device.type in KNOWN_DEVICES:
+            remark = "ran layer by layer, as the trial of looking ahead failed"
+            note(f"layers of {type(model.model).__name__}", remark)
+        return losses, rebuild_outputs(outputs)
+
+    def task_buffers(self) -> Tensors:
+        common = {name: b.expand(len(self._tasks), *b.shape) for name, b in copies(self._common).items()}
+        return map_tensors(Tensor.detach, common | copies(self._own))
+
+    def buffers_have_graph(self) -> bool:
+        return any(buffer.requires_grad for buffer in (self._common | self._own).values())
+
+    def fork(self) -> "BatchedTasks":
+        fork = copy(self)
+        fork._common, fork._own = copies(self._common), copies(self._own)
+        return fork
+
+
+def _for_one_image(weights: Tensors) -> Tensors:
+    """Channels-first filters, for tasks of one example.
+
+    Scripted code and ATen's spellings go past folding, to `vmap`'s own rules. Those give a channels-last
+    batch of one image strides that stock kernels misread, so the model must never hold such a batch.
+    """
+    return {name: w.contiguous() if w.ndim == 5 else w for name, w in weights.items()}
+
+
+def _gains_from_sharing(layer: nn.Module, weight: Tensor, tasks: int) -> bool:
+    """Whether tasks and channels fill a kernel's registers. See `maml.ops.conv.shared_filters`."""
+    plain = isinstance(layer, nn.Conv2d) and layer.groups == 1 and not isinstance(layer.padding, str)
+    return plain and tasks >= 8 and weight.shape[1] >= 16 and not autocast_enabled(weight.device)

@@ -1,0 +1,94 @@
+"""Read the user's many tasks, and hand them out in batches of equal shapes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from maml.errors import UserError
+from maml.functional.objective import Loss, Objective
+from maml.functional.trees import is_constant, map_tensors, signature
+from maml.torch_private import tree_flatten, tree_map
+
+
+@dataclass(frozen=True)
+class TaskData:
+    """One batch per task: `stacked` with a leading axis on every tensor, or else `listed`."""
+
+    count: int
+    stacked: Any = None
+    listed: list[Any] | None = None
+
+    def one(self, task: int) -> Any:
+        return map_tensors(lambda t: t[task], self.stacked) if self.listed is None else self.listed[task]
+
+    def mapped(self, fn: Callable[[Tensor], Tensor]) -> "TaskData":
+        return TaskData(self.count, *map_tensors(fn, (self.stacked, self.listed)))
+
+    def several(self, tasks: list[int]) -> Any:
+        """The batches of `tasks`, which have equal shapes, with a leading axis."""
+        if self.listed is not None:
+            return map_tensors(lambda *parts: torch.stack(parts), *(self.listed[task] for task in tasks))
+        if tasks[-1] - tasks[0] + 1 == len(tasks):
+            return map_tensors(lambda t: t[tasks[0] : tasks[-1] + 1], self.stacked)
+        return map_tensors(lambda t: t[tasks], self.stacked)
+
+
+@dataclass(frozen=True)
+class Selected(TaskData):
+    """One runner's own data, in `stacked`, as it would select it."""
+
+    def one(self, task: int) -> Any:
+        return self.stacked
+
+    def several(self, tasks: list[int]) -> Any:
+        return self.stacked
+
+
+def read_tasks(given: Any, loss_fn: Loss, role: str) -> TaskData:
+    """Accepts `(xs, ys)` with a leading task axis, `[(x, y), ...]`, and `([x, ...], [y, ...])`."""
+    # A DataLoader turns the pair (xs, ys) into a list.
+    if (
+        isinstance(given, list)
+        and not isinstance(loss_fn, Objective)
+        and any(isinstance(v, Tensor) for v in given)
+    ):
+        given = tuple(tuple(part) if isinstance(part, list) else part for part in given)
+    parts, _ = tree_flatten(given, is_leaf=lambda node: isinstance(node, list))
+    for part in parts:
+        if not (isinstance(part, list) or (isinstance(part, Tensor) and part.ndim > 0) or is_constant(part)):
+            kind = "tensor without axes" if isinstance(part, Tensor) else type(part).__name__
+            raise UserError(
+                f"The {role} set holds a {kind}, which has no task axis. "
+                "Give tensors with one row per task, or a list with one batch per task."
+            )
+    counts = sorted({len(part) for part in parts if not is_constant(part)})
+    if len(counts) > 1:
+        raise UserError(
+            f"The {role} set needs one leading task axis on every tensor, but the leading sizes are {counts}."
+        )
+    if not counts or counts[0] == 0:
+        raise UserError(f"The {role} set holds no task.")
+    if not any(isinstance(part, list) for part in parts):
+        return TaskData(counts[0], stacked=given)
+    return TaskData(counts[0], listed=[_entry(given, task) for task in range(counts[0])])
+
+
+def _entry(given: Any, task: int) -> Any:
+    return tree_map(
+        lambda part: part if is_constant(part) else part[task],
+        given,
+        is_leaf=lambda node: isinstance(node, list),
+    )
+
+
+def group_equal_shapes(support: TaskData, query: TaskData) -> list[list[int]]:
+    if support.count != query.count:
+        raise UserError(f"There are {support.count} support sets but {query.count} query sets.")
+    groups: dict[Any, list[int]] = {}
+    for task in range(support.count):
+        key = tuple(signature(side.listed[task]) for side in (support, query) if side.listed is not None)
+        groups.setdefault(key, []).append(task)
+    return list(groups.values())

@@ -1,0 +1,5 @@
+"""From many tasks to one meta-gradient, within a memory budget.
+
+Read `driver`, `unroll` and `problem`, in that order. `schedule` and `memory` size the batches,
+`gradient_sum` adds them up, and `estimators` has the alternatives to `unroll`.
+"""

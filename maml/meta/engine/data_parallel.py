@@ -1,0 +1,68 @@
+"""Meta-gradients of a model in `DistributedDataParallel`.
+
+That wrapper expects one call for each backward pass, and averages only the parameters inside it. So the
+passes over the tasks go around it, the finished gradient goes through it once, and whatever else is learnt
+is averaged here.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from maml import torch_private
+from maml.functional.trees import map_tensors
+from maml.functional.weights import Rebindable
+from maml.policy.custody import Edit, with_edits
+
+
+class DataParallel:
+    """The wrappers in a model, of which there is usually none."""
+
+    def __init__(self, model: nn.Module) -> None:
+        modules = model.modules() if dist.is_available() and dist.is_initialized() else ()
+        self._wrappers = [module for module in modules if isinstance(module, DistributedDataParallel)]
+
+    def __bool__(self) -> bool:
+        return bool(self._wrappers)
+
+    def bypass(self) -> list[Edit]:
+        """Edits under which the wrappers do not communicate, as processes may differ in their passes."""
+        return [(vars(wrapper), "forward", partial(_call_inside, wrapper)) for wrapper in self._wrappers]
+
+    def gateways(self) -> dict[Tensor, Tensor]:
+        """For each wrapped parameter, a tensor whose gradient reaches it through the wrapper's averaging."""
+        found: dict[Tensor, Tensor] = {}
+        for wrapper in self._wrappers:
+            parameters = [p for p in wrapper.module.parameters() if p.requires_grad]
+            attributes = torch_private.replacing_attributes(
+                lambda _, own=parameters: [p.clone() for p in own]
+            )
+            edits = [(vars(wrapper.module), key, value) for key, value in attributes.items()]
+            found.update(zip(parameters, with_edits(edits, partial(wrapper, None)), strict=True))
+        return found
+
+    def averaged(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Each tensor's mean over the processes, in one all-reduce."""
+        if not (tensors and self._wrappers):
+            return tensors
+        group, device = self._wrappers[0].process_group, self._wrappers[0].device
+        joined = torch.cat([tensor.to_dense().reshape(-1).to(device) for tensor in tensors])
+        joined /= dist.get_world_size(group)
+        dist.all_reduce(joined, group=group)
+        parts = joined.split([tensor.numel() for tensor in tensors])
+        return [part.view(t.shape).to(t.device, t.dtype) for part, t in zip(parts, tensors, strict=True)]
+
+
+def within_process(model: nn.Module) -> Rebindable:
+    """`model` for passes over this process's own tasks."""
+    return Rebindable(model, DataParallel(model).bypass() if isinstance(model, nn.Module) else ())
+
+
+def _call_inside(wrapper: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
+    if wrapper.device_ids:
+        args, kwargs = map_tensors(lambda tensor: tensor.to(wrapper.device), (args, kwargs))
+    return wrapper.module(*args, **kwargs)

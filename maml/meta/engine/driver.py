@@ -1,0 +1,118 @@
+"""What every algorithm shares: work through the tasks in batches, and hand over the result."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from maml.functional.trees import recording, split_tensors
+from maml.functional.weights import Tensors
+from maml.meta.batching.runners import TaskRunner
+from maml.meta.batching.task_data import group_equal_shapes
+from maml.meta.engine.data_parallel import DataParallel
+from maml.meta.engine.gradient_sum import GradientSum
+from maml.meta.engine.memory import Limits
+from maml.meta.engine.problem import Problem
+from maml.meta.engine.result import MetaResult, Outcome, gather
+from maml.meta.engine.schedule import BatchSchedule
+from maml.policy.policy import Policy
+
+# Adds a runner's tasks' share to the sum, given how many inner steps may keep their graph.
+Estimator = Callable[[Problem, TaskRunner, int, GradientSum], Outcome]
+
+
+def backward_over_tasks(problem: Problem, limits: Limits, estimator: Estimator) -> MetaResult:
+    """Add the meta-gradient to `.grad`. Nothing of the caller's changes until every task is done."""
+    model, total = problem.model, GradientSum()
+    processes = DataParallel(model.model)
+    with _differentiating():
+        problem = problem.detached(total.stand_in)
+        outcomes = _run_batches(problem, limits, estimator, total)
+        # These allocate, so they come before the first change to anything of the caller's.
+        result = gather(outcomes, listed=problem.query.listed is not None)
+        buffers = _mean_buffers([outcome.buffers for _, outcome in outcomes])
+        if processes:
+            own = [problem.parameters[name] for name in problem.learnt if name in problem.parameters]
+            learnt, _ = split_tensors((own, problem.loop.rates, problem.loop.curvature))
+            total.average([tensor for tensor in learnt if tensor.requires_grad], processes)
+            buffers = _averaged_buffers(buffers, model.buffers, processes)
+        total.deliver(list(problem.parameters.values()), processes)
+    with torch.no_grad():
+        for name, value in buffers.items():
+            model.buffers[name].copy_(value)
+    return result
+
+
+def _run_batches(
+    problem: Problem, limits: Limits, estimator: Estimator, total: GradientSum
+) -> list[tuple[list[int], Outcome]]:
+    """Each batch's tasks with their outcome. A batch that fails leaves no trace, and is tried another way."""
+    outcomes = []
+    for tasks in group_equal_shapes(problem.support, problem.query):
+        schedule = BatchSchedule(problem, tasks, limits)
+        while schedule.waiting:
+            with schedule.attempt() as batch, total.all_or_nothing():
+                outcome = estimator(schedule.problem, schedule.runner(batch), schedule.plan.kept, total)
+                outcomes.append((batch, outcome))
+    return outcomes
+
+
+def gradient_over_tasks(problem: Problem, limits: Limits, estimator: Estimator) -> tuple[Tensor, Tensors]:
+    """Each task's query loss, and this process's meta-gradient by name. Nothing of the caller's changes."""
+    total = GradientSum()
+    with _differentiating():
+        outcomes = _run_batches(problem.detached(total.stand_in), limits, estimator, total)
+    losses = gather(outcomes, listed=True).losses
+    return losses, {name: total.of(parameter) for name, parameter in problem.parameters.items()}
+
+
+def evaluate_tasks(problem: Problem, limits: Limits) -> MetaResult:
+    """Score each task's query set before adapting and after every step."""
+    with _differentiating():
+        problem = problem.detached(Tensor.detach)
+        for parameter in problem.parameters.values():
+            parameter.requires_grad_()
+        outcomes = _run_batches(problem, limits, _score_every_step, GradientSum())
+    return gather(outcomes, listed=problem.query.listed is not None)
+
+
+def _score_every_step(problem: Problem, runner: TaskRunner, kept: int, total: GradientSum) -> Outcome:
+    outcome, state = Outcome(), problem.start(runner)
+    problem = problem.past_body(runner, state, outcome)
+    for _ in range(problem.loop.steps):
+        problem.score(runner.fork(), state, outcome)
+        state = problem.step(runner, state, outcome)
+    problem.score(runner, state, outcome)
+    return outcome
+
+
+@contextmanager
+def _differentiating() -> Iterator[None]:
+    """Record graphs under the policy, whatever the caller's mode."""
+    # Autocast's cache would keep its copy of every step's weights until the caller's block ends.
+    before = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        with recording(), Policy.current():
+            yield
+    finally:
+        torch.set_autocast_cache_enabled(before)
+
+
+def _mean_buffers(parts: list[Tensors]) -> Tensors:
+    means = {}
+    for name in parts[0]:
+        values = torch.cat([part[name] for part in parts])
+        means[name] = values[0]
+        if values.is_floating_point():
+            # A mean of equal values may round, and a constant must stay as it is.
+            means[name] = torch.where((values == values[0]).all(0), values[0], values.mean(0))
+    return means
+
+
+def _averaged_buffers(buffers: Tensors, before: Tensors, processes: DataParallel) -> Tensors:
+    # Changes are averaged, not values, so that a constant stays as it is, even an infinite one.
+    names = [name for name, value in buffers.items() if value.is_floating_point()]
+    changes = processes.averaged([(buffers[name] - before[name]).nan_to_num(0) for name in names])
+    return buffers | {name: before[name] + change for name, change in zip(names, changes, strict=True)}

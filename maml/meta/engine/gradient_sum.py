@@ -1,0 +1,108 @@
+"""Add up a gradient over batches of tasks, and hand it to `.grad` once, at the end.
+
+Until then nothing of the caller's has changed, so a batch can fail and be run again.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from maml.functional.profiling import phase
+from maml.functional.weights import Tensors
+from maml.meta.engine.data_parallel import DataParallel
+
+
+class GradientSum:
+    def __init__(self) -> None:
+        self._originals: dict[Tensor, Tensor] = {}
+        self._sums: dict[Tensor, Tensor] = {}
+
+    def stand_in(self, tensor: Tensor) -> Tensor:
+        """A leaf in the place of one of the caller's tensors, whose own graph `deliver` walks only once."""
+        if not tensor.requires_grad:
+            return tensor
+        leaf = tensor.detach().requires_grad_()
+        self._originals[leaf] = tensor
+        return leaf
+
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        before = self._sums.copy()
+        try:
+            yield
+        except BaseException:
+            self._sums = before
+            raise
+
+    def add(self, outputs: Tensors, gradients: Tensors, inputs: Tensors) -> Tensors:
+        """Send `gradients` back from `outputs`. What reaches the leaves `inputs` is returned, not added."""
+        names = [name for name in gradients if outputs[name].requires_grad]
+        leaves = _leaves([outputs[name] for name in names])
+        if not leaves:
+            return {}
+        ours = set(inputs.values())
+        # Other leaves come in through a closure, perhaps with a graph that the next batch needs too.
+        closed_over = any(leaf not in self._originals and leaf not in ours for leaf in leaves)
+        with phase("outer backward"):
+            results = torch.autograd.grad(
+                [outputs[name] for name in names],
+                leaves,
+                [gradients[name] for name in names],
+                retain_graph=closed_over,
+                allow_unused=True,
+            )
+        reached = {leaf: result for leaf, result in zip(leaves, results, strict=True) if result is not None}
+        for leaf, result in reached.items():
+            if leaf not in ours:
+                self._sums[leaf] = self._sums[leaf] + result if leaf in self._sums else result
+        return {name: reached[leaf] for name, leaf in inputs.items() if leaf in reached}
+
+    @staticmethod
+    def reaches_beyond(outputs: Tensors, inputs: Tensors) -> bool:
+        """Whether `add` would add anything."""
+        return bool(set(_leaves(list(outputs.values()))) - set(inputs.values()))
+
+    def of(self, tensor: Tensor) -> Tensor:
+        """The sum so far for one of the caller's tensors."""
+        parts = (part for leaf, part in self._sums.items() if self._originals.get(leaf, leaf) is tensor)
+        return sum((part.to_dense() for part in parts), torch.zeros_like(tensor))
+
+    def average(self, stand_ins: list[Tensor], processes: DataParallel) -> None:
+        sums = [self._sums[leaf] if leaf in self._sums else torch.zeros_like(leaf) for leaf in stand_ins]
+        self._sums.update(zip(stand_ins, processes.averaged(sums), strict=True))
+
+    def deliver(self, parameters: list[Tensor], processes: DataParallel) -> None:
+        """Like `backward()`. Those of the stand-ins `parameters` that were not used get zeros."""
+        sums = {leaf: torch.zeros_like(leaf) for leaf in parameters if leaf not in self._sums} | self._sums
+        ours = [(self._originals[leaf], total) for leaf, total in sums.items() if leaf in self._originals]
+        # The caller's own graphs first: they can fail (already freed, say), and writing to a leaf cannot.
+        _backward([(tensor, total) for tensor, total in ours if not tensor.is_leaf])
+        # `autograd.grad` has run these leaves' hooks already.
+        for leaf in sums.keys() - self._originals.keys():
+            leaf.grad = (torch.zeros_like(leaf) if leaf.grad is None else leaf.grad).add_(sums[leaf])
+        gateways = processes.gateways()
+        _backward([(gateways.get(tensor, tensor), total) for tensor, total in ours if tensor.is_leaf])
+
+
+def _backward(pairs: list[tuple[Tensor, Tensor]]) -> None:
+    torch.autograd.backward([tensor for tensor, _ in pairs], [gradient for _, gradient in pairs])
+
+
+def _leaves(outputs: list[Tensor]) -> list[Tensor]:
+    """Every tensor whose `.grad` a backward pass from `outputs` would reach."""
+    stack: list[Any] = list(dict.fromkeys(get_gradient_edge(output).node for output in outputs))
+    leaves, seen = [], {None, *stack}
+    while stack:
+        node = stack.pop()
+        edges = node.next_functions
+        if not edges and hasattr(node, "variable"):
+            leaves.append(node.variable)
+        for child, _ in edges:
+            if child not in seen:
+                seen.add(child)
+                stack.append(child)
+    return leaves

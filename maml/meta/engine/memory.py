@@ -1,0 +1,237 @@
+"""Measure what one task needs, once per model and shape, and plan how many tasks and graphs fit the budget.
+
+The trial runs apart from the real work and its result depends on shapes alone, so a resumed run
+batches its tasks just as the first one did.
+"""
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from math import inf
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+
+from maml.errors import UserError
+from maml.functional.profiling import saved_bytes
+from maml.functional.trees import map_tensors, signature, split_tensors
+from maml.kernels.refusals import Refusal, classify
+from maml.meta.algorithm.inner_loop import InnerLoop
+from maml.meta.batching.runners import Strategy
+from maml.meta.batching.task_data import TaskData
+from maml.meta.engine.problem import Problem
+from maml.meta.engine.result import Outcome
+from maml.ops.context import autocast_enabled
+from maml.policy.borrowing import interrupt_behind
+from maml.policy.policy import Policy, scratch_copy
+from maml.randomness import RandomState, foreign_streams, torch_streams
+from maml.torch_private import version
+from maml.validation import Range, check_count
+
+_SHAPES_PER_MODEL = 64
+
+
+@dataclass
+class Footprint:
+    """Bytes for one task, and what else is known of the model."""
+
+    weights: int
+    step: int
+    query: int
+    # Gradients on their way through a backward pass.
+    passing: int
+    # Whether the model runs on the placeholders of `maml.meta.batching.lookahead`.
+    look_ahead: bool
+    writes_to_data: bool
+    # Whether it draws from Python's or NumPy's global stream.
+    draws_outside_torch: bool = False
+    # Why its inner steps cannot be recomputed, once that has been tried.
+    not_repeatable: str | None = None
+    # After an out-of-memory error: the budget that did fit, and for how many more calls it holds.
+    squeezed: tuple[int, int] | None = None
+
+    def bytes(self, steps: int, kept: int) -> int:
+        """With the graphs of `kept` steps. One that is recomputed takes the query's place."""
+        graphs = max(kept * self.step + self.query, self.step)
+        return (steps + 3) * self.weights + graphs + self.passing
+
+
+_known: WeakKeyDictionary[nn.Module, dict[Any, Footprint]] = WeakKeyDictionary()
+
+
+def footprint_of(problem: Problem, task: int) -> Footprint | None:
+    """None if the trial fails. The real work then meets the same fault, or runs without a budget."""
+    try:
+        known = _known.setdefault(problem.model.model, {})
+    except TypeError:  # A module that defines equality has no hash.
+        known = {}
+    key = _key(problem, task)
+    if key not in known:
+        footprint = _first_that_runs(problem, task)
+        if footprint is None:
+            return None
+        if len(known) >= _SHAPES_PER_MODEL:
+            del known[next(iter(known))]
+        known[key] = footprint
+    return known[key]
+
+
+@contextmanager
+def measuring_apart(model: nn.Module) -> Iterator[None]:
+    """For passes that differ from the real ones in ways that no key tells. Each keeps its own results."""
+    real = _known.pop(model, {}) if isinstance(model, Hashable) else None
+    try:
+        yield
+    finally:
+        if real is not None:
+            _known[model] = real
+
+
+def _key(problem: Problem, task: int) -> Any:
+    return (
+        signature((problem.support.one(task), problem.query.one(task), problem.parameters)),
+        tuple(problem.loop.rates),
+        problem.loop.order,
+        problem.loop.steps > 0,
+        (problem.loop.optimizer, bool(problem.loop.earlier_weights), problem.passes, problem.head is None),
+        *(_kind(loss) for loss in (problem.loss_fn, problem.query_loss_fn)),
+        problem.model.model.training,
+        Policy.current().route == "stock",
+        autocast_enabled(problem.device),
+    )
+
+
+def _kind(loss: Any) -> Any:
+    """Equal for the lambdas that a training loop makes anew in each step."""
+    function = getattr(loss, "fn", loss)
+    return getattr(function, "__code__", type(function))
+
+
+def _first_that_runs(problem: Problem, task: int) -> Footprint | None:
+    policy = Policy.current()
+    for strategy in [Strategy.SINGLE] if policy.route == "stock" else Strategy:
+        random = RandomState(torch_streams(problem.parameters.values()))
+        foreign, buffers = RandomState(foreign_streams()), problem.loss_buffers()
+        try:
+            with random, random.watching(), scratch_copy(policy):
+                footprint = _measure(_copy_of_task(problem, task), strategy)
+        except Exception as error:
+            if interrupt_behind(error):
+                raise
+            # That says nothing about this strategy, and a slower one would be kept for good.
+            if classify(error, problem.device) is Refusal.OUT_OF_MEMORY:
+                return None
+            continue
+        finally:
+            buffers.restore()
+            if drew := foreign.has_moved():
+                foreign.restore()
+        return replace(footprint, draws_outside_torch=drew)
+    return None
+
+
+def _copy_of_task(problem: Problem, task: int) -> Problem:
+    support, query = (
+        TaskData(1, stacked=map_tensors(lambda tensor: tensor.unsqueeze(0).clone(), batches.one(task)))
+        for batches in (problem.support, problem.query)
+    )
+    return replace(problem, support=support, query=query)
+
+
+def _measure(problem: Problem, strategy: Strategy) -> Footprint:
+    runner, loop, head = strategy.runner(problem.model, problem.parameters, [0]), problem.loop, problem.head
+    start = problem.start(runner)
+    data, _ = split_tensors((problem.support.stacked, problem.query.stacked))
+    versions = list(map(version, data))
+    existing, _ = split_tensors((start.weights, problem.model.parameters, problem.model.buffers, data))
+    with saved_bytes(existing) as body:
+        # Without a graph a pass needs less, but this is what can be counted.
+        with_graph = problem.of_order(loop.order or 1).past_body(runner, start, Outcome())
+    with saved_bytes(existing) as step:
+        state = with_graph.of_order(loop.order).step(runner, start, Outcome()) if loop.steps else start
+    with saved_bytes(existing) as query:
+        with_graph.score(runner, start, Outcome())
+    return Footprint(
+        weights=sum(tensor.nbytes for tensor in state.tensors().values() if not tensor.is_sparse),
+        step=step.total + query.total * bool(loop.earlier_weights),
+        query=query.total + body.total,
+        passing=2 * max(step.largest, query.largest, body.largest),
+        look_ahead=strategy is Strategy.LOOK_AHEAD,
+        writes_to_data=versions != list(map(version, data)),
+        not_repeatable=None if head is None else "only the head adapts, on features that are kept",
+    )
+
+
+# A CPU gains nothing from more tasks than its caches and its allocator's free lists hold.
+CPU_BUDGET = 256 * 2**20
+# Recomputing is not worth its time for less than this factor over the least that a task can do with.
+_SLACK = 4 / 3
+# For a model that could not be measured.
+_UNMEASURED_TASKS = 8
+# The jobs of a sweep that run side by side on one card share its default budget.
+JOBS_ON_A_GPU = ContextVar("jobs_on_a_gpu", default=1)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The limits on a batch of tasks that the user asked for."""
+
+    memory_budget: float | None = None
+    tasks_per_batch: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.tasks_per_batch is not None:
+            check_count("tasks_per_batch", self.tasks_per_batch)
+        budget = self.memory_budget
+        if budget not in (None, inf) and not Range(above=0).holds(budget):
+            raise UserError(f"memory_budget must be a number of bytes above 0, such as 2e9, not {budget!r}.")
+
+
+@dataclass(frozen=True)
+class BatchPlan:
+    tasks: int
+    # How many of the last inner steps keep their graph. The others are recomputed.
+    kept: int
+
+    def smaller(self) -> "BatchPlan | None":
+        if self.tasks > 1:
+            return BatchPlan((self.tasks + 1) // 2, self.kept)
+        return BatchPlan(1, self.kept // 2) if self.kept else None
+
+
+def choose_plan(
+    footprint: Footprint | None, loop: InnerLoop, limits: Limits, device: torch.device, tasks: int
+) -> BatchPlan:
+    if footprint is None:
+        return BatchPlan(min(tasks, limits.tasks_per_batch or _UNMEASURED_TASKS), loop.steps)
+    ceiling = inf if footprint.squeezed is None else footprint.squeezed[0]
+    budget = min(limits.memory_budget or _default_budget(device, task_bytes(footprint, loop, 0)), ceiling)
+    kept = loop.steps
+    # Recomputing costs time, and a smaller batch costs less, so one task comes first.
+    may_recompute = loop.order == 2 and footprint.not_repeatable is None
+    while may_recompute and kept and footprint.bytes(loop.steps, kept) > budget:
+        kept -= 1
+    if limits.tasks_per_batch and limits.memory_budget is None:  # What was asked for beats a default.
+        budget = ceiling
+    fit = min(tasks, budget / task_bytes(footprint, loop, kept))
+    return BatchPlan(max(1, min(int(fit), int(limits.tasks_per_batch or tasks))), kept)
+
+
+def task_bytes(footprint: Footprint, loop: InnerLoop, kept: int) -> int:
+    # Below second order, a step's graph is gone before the next one is made.
+    return max(
+        1,
+        footprint.bytes(loop.steps, kept)
+        if loop.order == 2 or loop.earlier_weights
+        else footprint.bytes(1, 0),
+    )
+
+
+def _default_budget(device: torch.device, least: int) -> float:
+    if device.type == "cuda":
+        # Of the total and not of what is free, so that the same call always makes the same batches.
+        return int(torch.cuda.get_device_properties(device).total_memory) // (3 * JOBS_ON_A_GPU.get())
+    return max(CPU_BUDGET, _SLACK * least)

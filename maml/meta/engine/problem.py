@@ -1,0 +1,155 @@
+"""Many tasks with their inner loop, and the passes that a runner makes over them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from maml.functional.buffers import SavedBuffers
+from maml.functional.objective import Loss, Objective
+from maml.functional.profiling import phase
+from maml.functional.trees import map_tensors, recordable, recording
+from maml.functional.weights import Rebindable, Tensors
+from maml.meta.algorithm.batch_norm import Passes
+from maml.meta.algorithm.head import features_of, loss_of_head
+from maml.meta.algorithm.inner_loop import InnerLoop, InnerState, Order
+from maml.meta.batching.runners import TaskRunner
+from maml.meta.batching.task_data import Selected, TaskData, read_tasks
+from maml.meta.engine.result import Outcome
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A model, its inner loop, and each task's support and query set with their losses."""
+
+    model: Rebindable
+    loop: InnerLoop
+    #: The trainable parameters, from which every task starts.
+    parameters: Tensors
+    loss_fn: Loss
+    support: TaskData
+    query_loss_fn: Loss
+    query: TaskData
+    passes: Passes = field(default_factory=Passes)
+    #: The last layer, if nothing else adapts, so that the rest of the model need run only once.
+    head: nn.Module | None = None
+    #: The names of the parameters that belong to the algorithm, and not to the user's model.
+    learnt: tuple[str, ...] = ()
+    #: Whether the model's buffers move to their mean over the tasks.
+    update_buffers: bool = False
+    #: For a model that writes to its inputs: a pass that is run again must find them as they were.
+    copy_data: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        model: Rebindable,
+        loop: InnerLoop,
+        loss_fn: Loss,
+        support: Any,
+        query_loss_fn: Loss | None,
+        query: Any,
+    ) -> "Problem":
+        """From support and query sets in any form that `meta_backward` takes."""
+        query_loss_fn = loss_fn if query_loss_fn is None else query_loss_fn
+        with recording():
+            support = read_tasks(recordable(support), loss_fn, "support")
+            query = read_tasks(recordable(query), query_loss_fn, "query")
+        return cls(model, loop, model.trainable, loss_fn, support, query_loss_fn, query)
+
+    def detached(self, detach: Callable[[Tensor], Tensor]) -> "Problem":
+        """With `detach` applied to every tensor of the caller's, so that no pass reaches into its graph."""
+        rates, curvature = map_tensors(detach, (self.loop.rates, self.loop.curvature))
+        return replace(
+            self,
+            loop=replace(self.loop, rates=rates, curvature=curvature),
+            parameters={name: detach(parameter) for name, parameter in self.parameters.items()},
+            support=self.support.mapped(detach),
+            query=self.query.mapped(detach),
+        )
+
+    def of_order(self, order: Order) -> "Problem":
+        return replace(self, loop=replace(self.loop, order=order))
+
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self.parameters.values())).device
+
+    def start(self, runner: TaskRunner) -> InnerState:
+        weights = {name: runner.spread(name, self.parameters[name]) for name in self.loop.rates}
+        return self.loop.begin(weights, runner.task_axes)
+
+    def step(self, runner: TaskRunner, state: InnerState, outcome: Outcome) -> InnerState:
+        """One inner step on the support sets."""
+        with phase("inner step"):
+            losses = self.support_losses(runner, state, outcome)
+            outcome.support_losses.append(losses.detach())
+            return self.loop.step(state, losses)
+
+    def support_losses(self, runner: TaskRunner, state: InnerState, outcome: Outcome) -> Tensor:
+        losses, _ = runner.run(state.weights, *self._support_pass(runner, self.loss_fn, state.taken))
+        self._after_pass(runner, outcome)
+        return losses
+
+    def score(self, runner: TaskRunner, state: InnerState, outcome: Outcome) -> Tensor:
+        """Each task's query loss."""
+        # An Objective may differentiate the model itself, as a gradient penalty does.
+        own_gradients = any(isinstance(loss, Objective) for loss in (self.loss_fn, self.query_loss_fn))
+        with phase("query"), torch.set_grad_enabled(self.loop.order > 0 or own_gradients):
+            query_pass = self._query_pass(runner, self.query_loss_fn, self.loss_fn, state.taken)
+            losses, outputs = runner.run(state.weights, *query_pass)
+        self._after_pass(runner, outcome)
+        outcome.query_losses.append(losses.detach())
+        outcome.query_outputs.append(
+            map_tensors(lambda t: t.detach() if runner.task_axes else t.detach().unsqueeze(0), outputs)
+        )
+        return losses
+
+    def past_body(self, runner: TaskRunner, state: InnerState, outcome: Outcome) -> "Problem":
+        """If only the head adapts, run the body once: the result has the head's inputs for its data."""
+        if self.head is None:
+            return self
+        capture = features_of(self.head)
+        with phase("body"), torch.set_grad_enabled(self.loop.order > 0):
+            _, support = runner.run(state.weights, *self._support_pass(runner, capture, 0))
+            self._after_pass(runner, outcome)
+            _, query = runner.run(state.weights, *self._query_pass(runner, capture, capture, 0))
+        return replace(
+            self,
+            loss_fn=loss_of_head(self.head, self.loss_fn),
+            support=Selected(self.support.count, (support, runner.select(self.support)[1])),
+            query_loss_fn=loss_of_head(self.head, self.query_loss_fn),
+            query=Selected(self.query.count, (query, runner.select(self.query)[1])),
+            head=None,
+        )
+
+    def loss_buffers(self) -> SavedBuffers:
+        """The buffers of losses that are modules, which a pass moves for good."""
+        functions = (
+            loss.fn if isinstance(loss, Objective) else loss for loss in (self.loss_fn, self.query_loss_fn)
+        )
+        owners = (getattr(function, "__self__", function) for function in functions)
+        return SavedBuffers(*(owner for owner in owners if isinstance(owner, nn.Module)))
+
+    def _support_pass(self, runner: TaskRunner, loss_fn: Loss, index: int) -> tuple[Loss, Any]:
+        return self.passes.support(loss_fn, index), self._data(runner, self.support)
+
+    def _query_pass(
+        self, runner: TaskRunner, loss_fn: Loss, support_loss_fn: Loss, index: int
+    ) -> tuple[Loss, Any]:
+        data = self._data(runner, self.query)
+        data = (self._data(runner, self.support), data) if self.passes.reads_support else data
+        return self.passes.query(loss_fn, support_loss_fn, index), data
+
+    def _data(self, runner: TaskRunner, batches: TaskData) -> Any:
+        data = runner.select(batches)
+        return map_tensors(Tensor.clone, data) if self.copy_data else data
+
+    def _after_pass(self, runner: TaskRunner, outcome: Outcome) -> None:
+        if self.update_buffers and not outcome.buffers:
+            outcome.buffers = runner.task_buffers()
+        elif self.update_buffers and self.passes.lasting_buffers:
+            latest = runner.task_buffers()
+            outcome.buffers |= {name: latest[name] for name in self.passes.lasting_buffers}

@@ -1,0 +1,78 @@
+"""What `meta_backward` and `meta_evaluate` return."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from maml.functional.trees import map_tensors, signature
+from maml.functional.weights import Tensors
+
+
+@dataclass(frozen=True)
+class MetaResult:
+    """Detached values, with tasks in the order given.
+
+    Attributes:
+        loss: The mean query loss after adapting.
+        outputs: Each task's query outputs: with a leading task axis, or a list if the query sets came
+            as one or the outputs differ in shape.
+        losses: (tasks,) query losses.
+        support_losses: (steps, tasks) support losses, before each update.
+        step_outputs: From `meta_evaluate`, `outputs` before adapting and after each step. From
+            `meta_backward`, only after the last.
+        step_losses: (len(step_outputs), tasks) query losses to go with them.
+    """
+
+    loss: Tensor
+    outputs: Any
+    losses: Tensor
+    support_losses: Tensor
+    step_outputs: list[Any]
+    step_losses: Tensor
+
+
+@dataclass
+class Outcome:
+    """Losses and outputs of one batch of tasks, per inner step. `gather` makes a `MetaResult` of them."""
+
+    support_losses: list[Tensor] = field(default_factory=list)
+    query_losses: list[Tensor] = field(default_factory=list)
+    query_outputs: list[Any] = field(default_factory=list)
+    buffers: Tensors = field(default_factory=dict)
+
+
+def gather(outcomes: list[tuple[list[int], Outcome]], *, listed: bool) -> MetaResult:
+    """Join batches of tasks, each given with its tasks' numbers."""
+    done = [task for tasks, _ in outcomes for task in tasks]
+    order = sorted(range(len(done)), key=done.__getitem__)
+
+    def join(*parts: Tensor) -> Tensor:
+        joined = torch.cat(parts)
+        return joined if done == sorted(done) else torch.stack([joined[place] for place in order])
+
+    def join_outputs(parts: tuple[Any, ...]) -> Any:
+        if not listed and len({signature(_task(part, 0)) for part in parts}) == 1:
+            return map_tensors(join, *parts)
+        each = [
+            _task(part, i)
+            for (tasks, _), part in zip(outcomes, parts, strict=True)
+            for i in range(len(tasks))
+        ]
+        return [each[place] for place in order]
+
+    def by_step(name: str) -> list[tuple[Any, ...]]:
+        return list(zip(*(getattr(outcome, name) for _, outcome in outcomes), strict=True))
+
+    step_losses = torch.stack([join(*parts) for parts in by_step("query_losses")])
+    support = [join(*parts) for parts in by_step("support_losses")]
+    outputs = [join_outputs(parts) for parts in by_step("query_outputs")]
+    support_losses = torch.stack(support) if support else step_losses[:0]
+    return MetaResult(
+        step_losses[-1].mean(), outputs[-1], step_losses[-1], support_losses, outputs, step_losses
+    )
+
+
+def _task(outputs: Any, index: int) -> Any:
+    return map_tensors(lambda tensor: tensor[index], outputs)

@@ -1,0 +1,170 @@
+"""Decide how the next batch of tasks runs, and what to try when it fails.
+
+A batch that raises is run again with the next `Strategy`. One that runs out of memory is run again with fewer
+tasks, and then with fewer inner steps' graphs.
+"""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from math import ceil
+
+import torch
+
+from maml.functional.buffers import SavedBuffers
+from maml.kernels.layout import KNOWN_DEVICES
+from maml.kernels.refusals import Refusal, classify
+from maml.meta.batching.runners import Strategy, TaskRunner
+from maml.meta.engine.memory import BatchPlan, Limits, choose_plan, footprint_of, task_bytes
+from maml.meta.engine.problem import Problem
+from maml.meta.engine.unroll import NotRepeatable
+from maml.policy.borrowing import interrupt_behind
+from maml.policy.policy import Policy, note
+from maml.randomness import RandomState, foreign_streams, torch_streams
+
+# Memory may have been short only for a while, so the full batch gets another try after this many calls.
+_CALLS_SQUEEZED = 100
+
+
+class BatchSchedule:
+    """For tasks of equal shapes. What it learns about the model lasts in the model's `Footprint`."""
+
+    def __init__(self, problem: Problem, tasks: list[int], limits: Limits) -> None:
+        self.waiting, self._limits = tasks, limits
+        self._footprint = footprint = footprint_of(problem, tasks[0])
+        self.problem = replace(problem, copy_data=footprint is None or footprint.writes_to_data)
+        plan = choose_plan(footprint, problem.loop, limits, problem.device, len(tasks))
+        # Equal batches, so that the kernels meet as few shapes as possible.
+        self.plan = replace(plan, tasks=ceil(len(tasks) / ceil(len(tasks) / plan.tasks)))
+        if footprint is not None and footprint.squeezed is not None:
+            budget, calls = footprint.squeezed
+            footprint.squeezed = (budget, calls - 1) if calls > 1 else None
+        self._not_repeatable = None if footprint is None else footprint.not_repeatable
+        # Why tasks run one at a time, unless the user asked for that.
+        self._obstacle = "the stock route batches nothing" if Policy.current().route == "stock" else None
+        self._after_failure: tuple[RandomState, SavedBuffers, bool] | None = None
+        self._strategies = list(Strategy)
+        if self._obstacle or limits.tasks_per_batch == 1:
+            self._strategies = [Strategy.SINGLE]
+        elif footprint is None or not footprint.look_ahead or problem.device.type not in KNOWN_DEVICES:
+            self._strategies.remove(Strategy.LOOK_AHEAD)
+
+    def runner(self, batch: list[int]) -> TaskRunner:
+        return self._strategies[0].runner(self.problem.model, self.problem.parameters, batch)
+
+    @contextmanager
+    def attempt(self) -> Iterator[list[int]]:
+        """Gives the next batch. If the block raises and there is another way, the batch stays `waiting`."""
+        if self._after_failure is not None:
+            self._take_back(*self._after_failure)
+        batch = self.waiting[: 1 if self._strategies[0] is Strategy.SINGLE else self.plan.tasks]
+        streams = torch_streams(self.problem.parameters.values())
+        # Other threads may draw from Python's and NumPy's, so those are rewound only for a model that does.
+        if self._footprint is not None and self._footprint.draws_outside_torch:
+            streams += foreign_streams()
+        random, buffers = RandomState(streams), self.problem.loss_buffers()
+        try:
+            yield batch
+        except Exception as error:
+            ran_out = classify(error, self.problem.device) is Refusal.OUT_OF_MEMORY
+            if interrupt_behind(error) or not self._find_another_way(error, len(batch), ran_out=ran_out):
+                raise
+            self._after_failure = random, buffers, ran_out
+        else:
+            self.waiting = self.waiting[len(batch) :]
+            if self._footprint is not None and self._strategies[0] is Strategy.FOLDED:
+                self._footprint.look_ahead = False
+            self._note_tasks(len(batch))
+            self._note_memory()
+
+    def _take_back(self, random: RandomState, buffers: SavedBuffers, ran_out: bool) -> None:
+        """Undo a failed attempt. This waits until its error, which holds the failed graph, is gone."""
+        self._after_failure = None
+        if ran_out:
+            _free_failed_graph()
+        random.restore()
+        buffers.restore()
+
+    def _find_another_way(self, error: Exception, tasks: int, *, ran_out: bool) -> bool:
+        if isinstance(error, NotRepeatable):
+            self.plan, self._not_repeatable = BatchPlan(1, self.problem.loop.steps), str(error)
+            if self._footprint is not None:
+                self._footprint.not_repeatable = str(error)
+            self._note("memory", f"kept every inner step's graph, over budget: {error}", warn=True)
+            return True
+        if ran_out:
+            return self._shrink(error, tasks)
+        if self._strategies.pop(0) is Strategy.FOLDED:
+            # If the fault is the user's, one task alone meets it again and raises it undisguised.
+            self._obstacle = _first_sentence(error)
+        return bool(self._strategies)
+
+    def _shrink(self, error: Exception, tasks: int) -> bool:
+        """Plan for less memory. If there is no such plan, explain that on `error`."""
+        smaller, loop = replace(self.plan, tasks=tasks).smaller(), self.problem.loop
+        if smaller is None or (smaller.kept < self.plan.kept and (loop.order < 2 or self._not_repeatable)):
+            why = self._not_repeatable
+            detail = f" Its inner steps cannot be recomputed: {why}." if why else ""
+            error.add_note(
+                f"Even one task at a time does not fit in memory.{detail} No .grad has changed. "
+                "Use fewer or smaller examples per task, or a smaller model."
+            )
+            return False
+        self.plan = smaller
+        if self._footprint is not None:
+            budget = smaller.tasks * task_bytes(self._footprint, loop, smaller.kept)
+            self._footprint.squeezed = budget, _CALLS_SQUEEZED
+        self._note("memory", f"ran out, so went on with {_describe(smaller, loop.steps)}", warn=True)
+        return True
+
+    def _note(self, topic: str, remark: str, *, warn: bool = False) -> None:
+        note(f"{topic} of {type(self.problem.model.model).__name__}", remark, warn=warn)
+
+    def _note_tasks(self, count: int) -> None:
+        if self._obstacle is None:
+            self._note("tasks", f"{count} per kernel call")
+        else:
+            warn = Policy.current().route != "stock"
+            self._note("tasks", f"one at a time, not batched: {self._obstacle}", warn=warn)
+        if count > 1 and self._footprint is not None and self._footprint.draws_outside_torch:
+            remark = (
+                "the tasks of a batch share each number that a pass draws from Python or NumPy. "
+                "Draw with torch, or pass tasks_per_batch=1"
+            )
+            self._note("randomness", remark, warn=True)
+
+    def _note_memory(self) -> None:
+        loop, kept, footprint, budget = (
+            self.problem.loop,
+            self.plan.kept,
+            self._footprint,
+            self._limits.memory_budget,
+        )
+        if kept < loop.steps:
+            self._note("memory", f"recomputed {loop.steps - kept} of {loop.steps} inner steps")
+        if footprint is None:
+            self._note("memory", "could not be measured, so no budget applies", warn=budget is not None)
+        elif footprint.not_repeatable is not None:
+            self._note("memory", f"cannot be saved by recomputing: {footprint.not_repeatable}")
+        elif budget is not None and task_bytes(footprint, loop, kept) > budget:
+            # Without the figure, which would make a new warning of every new shape.
+            self._note("memory", "one task alone needs more than memory_budget", warn=True)
+
+
+def _free_failed_graph() -> None:
+    # A backward pass that fails leaves nodes in autograd's queue, until the next one clears them out.
+    leaf = torch.zeros((), device="cpu", requires_grad=True)
+    torch.autograd.grad(leaf.clone(), leaf)
+    # A traceback can hold the graph in a cycle.
+    gc.collect()
+
+
+def _describe(plan: BatchPlan, steps: int) -> str:
+    tasks = f"{plan.tasks} {'task' if plan.tasks == 1 else 'tasks'} per kernel call"
+    return tasks if plan.kept == steps else f"{tasks} and the graphs of {plan.kept} inner steps"
+
+
+def _first_sentence(error: Exception) -> str:
+    text = " ".join(str(error).split())
+    return (text.split(". ")[0] or type(error).__name__)[:300]

@@ -1,0 +1,133 @@
+"""Differentiate through the inner loop, keeping the graphs of only its last steps.
+
+An earlier step leaves behind its weights, buffers and random state. On the way back it runs again
+from those, with a graph, so memory holds one such graph at a time.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from maml.errors import UserError
+from maml.functional.profiling import phase
+from maml.functional.weights import Tensors
+from maml.meta.algorithm.inner_loop import InnerState
+from maml.meta.batching.runners import TaskRunner
+from maml.meta.engine.gradient_sum import GradientSum
+from maml.meta.engine.problem import Problem
+from maml.meta.engine.result import Outcome
+from maml.ops.context import autocast_enabled
+from maml.policy.policy import Policy, scratch_copy
+from maml.randomness import RandomState, torch_streams
+
+
+class NotRepeatable(Exception):
+    """A step cannot be run again with the same result."""
+
+
+@dataclass(frozen=True)
+class _SavedStep:
+    """All that it takes to run an inner step again."""
+
+    state: InnerState
+    runner: TaskRunner
+    random: RandomState
+
+
+def backward_through_steps(problem: Problem, runner: TaskRunner, kept: int, total: GradientSum) -> Outcome:
+    """Add the runner's tasks' share of the meta-gradient to `total`."""
+    outcome, saved, loop = Outcome(), [], problem.loop
+    state, kept = problem.start(runner), kept if problem.head is None else loop.steps
+    problem = problem.past_body(runner, state, outcome)
+
+    # The early steps, without a graph.
+    for _ in range(loop.steps - kept):
+        random = RandomState(torch_streams(state.weights.values()))
+        saved.append(_SavedStep(state.as_leaves(), runner.fork(), random))
+        with random.watching():
+            state = problem.of_order(0).step(runner, state.as_leaves(), outcome).as_leaves()
+        if runner.buffers_have_graph():
+            raise NotRepeatable("the model carries a graph from one call to the next in a buffer")
+
+    # The last steps and the query set, with a graph.
+    inputs, earlier = state.tensors() if saved else {}, []
+    for _ in range(kept):
+        state = problem.step(runner, state, outcome)
+        earlier += _earlier_losses(problem, runner, state)
+    losses = problem.score(runner, state, outcome)
+    if loop.earlier_weights:
+        losses = sum(earlier, losses * (1 - sum(loop.earlier_weights)))
+    gradients = send_back_losses(problem, losses, total, inputs)
+
+    if saved:
+        del state, inputs, earlier, losses  # They hold the last steps' weights and graph.
+        gradients = _back_through_saved(problem, saved, gradients, outcome, total)
+        total.add(problem.start(runner).tensors(), gradients, {})
+    return outcome
+
+
+def _back_through_saved(
+    problem: Problem, saved: list[_SavedStep], gradients: Tensors, outcome: Outcome, total: GradientSum
+) -> Tensors:
+    """From the gradient of the state after the `saved` steps to that of the state before them."""
+    again, first = Outcome(), saved[0]
+    while saved:
+        step = saved.pop()
+        runner, state = _repeat(problem, step, again)
+        outputs = state.tensors()
+        for losses in _earlier_losses(problem, runner, state):
+            outputs, gradients = outputs | {" loss": losses}, gradients | {" loss": _share(problem, losses)}
+        gradients = total.add(outputs, gradients, step.state.tensors())
+    if not _repeated(problem, first, outcome.support_losses, again.support_losses[::-1]):
+        raise NotRepeatable("an inner step gave another loss when it was run again")
+    return gradients
+
+
+def _earlier_losses(problem: Problem, runner: TaskRunner, state: InnerState) -> list[Tensor]:
+    """The weighted query losses at `state`, if the outer loss has such a term before the last step's."""
+    weights = problem.loop.earlier_weights[state.taken - 1 : state.taken]
+    return [weight * problem.score(runner.fork(), state, Outcome()) for weight in weights]
+
+
+def send_back_losses(problem: Problem, losses: Tensor, total: GradientSum, inputs: Tensors) -> Tensors:
+    if not losses.requires_grad:
+        raise UserError(
+            "The query loss does not depend on anything that requires grad. "
+            "Look for detach(), no_grad() or argmax in the model and the loss."
+        )
+    return total.add({"loss": losses}, {"loss": _share(problem, losses)}, inputs)
+
+
+def _share(problem: Problem, losses: Tensor) -> Tensor:
+    return torch.full_like(losses, 1 / problem.support.count)
+
+
+def _repeat(problem: Problem, step: _SavedStep, outcome: Outcome) -> tuple[TaskRunner, InnerState]:
+    # Only the step is replayed: a backward pass that draws numbers must get fresh ones.
+    with phase("recomputation"), step.random.replayed():
+        runner = step.runner.fork()
+        return runner, problem.step(runner, step.state, outcome)
+
+
+def _repeated(problem: Problem, step: _SavedStep, first: list[Tensor], second: list[Tensor]) -> bool:
+    """Whether the losses show that the steps which were differentiated are those which were taken."""
+    before, after = torch.stack(first[: len(second)]), torch.stack(second)
+    if before.is_meta or _close(before, after, 0):
+        return True
+    # The policy may have moved to another kernel in between, which rounds differently.
+    coarse = before.dtype.itemsize < 4 or autocast_enabled(before.device)
+    if not _close(before, after, 1e-9 if before.dtype == torch.float64 else 5e-2 if coarse else 1e-3):
+        return False
+    # Faint noise looks the same, but it stays when the kernels are held fixed.
+    probe = Outcome()
+    with scratch_copy(Policy.current()):
+        for _ in range(2):
+            _repeat(problem.of_order(0), step, probe)
+    # On a GPU, even one kernel may add up in another order each time.
+    rounding = 0 if before.is_cpu else 4 * torch.finfo(before.dtype).eps
+    return _close(probe.support_losses[0], probe.support_losses[1], rounding)
+
+
+def _close(before: Tensor, after: Tensor, tolerance: float) -> bool:
+    return torch.allclose(after, before, rtol=tolerance, atol=tolerance * 1e-3, equal_nan=True)

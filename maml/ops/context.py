@@ -1,0 +1,67 @@
+"""What an operator asks of its surroundings: the policy's choice, the wanted gradients, and autocast."""
+
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from maml import torch_private
+from maml.kernels.shape import ConvShape, Direction
+
+
+class Chooser(Protocol):
+    """Operators keep this on their autograd context: a backward pass may run later, on any thread."""
+
+    def convolve(
+        self, shape: ConvShape, direction: Direction, a: Tensor, b: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        """Pick a kernel and run it."""
+
+    def gradients(self, shape: ConvShape, y: Tensor, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
+        """The input gradient from `y` and `w`, and the weight gradient from `x` and `y`."""
+
+    def note(self, subject: str, remark: str, *, warn: bool = False) -> None:
+        """Count a line in the report. With `warn`, also warn the first time."""
+
+
+def requested(ctx: Any, index: int) -> bool:
+    """Whether the gradient of argument `index` is wanted. No argument before it may be a non-tensor.
+
+    `needs_input_grad` only mirrors `requires_grad`, so it stays true for the weights while
+    `autograd.grad` is differentiating with respect to the input alone.
+    """
+    return ctx.needs_input_grad[index] and torch_private.gradient_requested(ctx.next_functions[index][0])
+
+
+def requested_of(ctx: Any, count: int) -> list[bool]:
+    """`requested` for each of the first `count` arguments. Only the last may be None."""
+    edges, needs = ctx.next_functions, ctx.needs_input_grad
+    return [needs[i] and torch_private.gradient_requested(edges[i][0]) for i in range(count)]
+
+
+def autocast_enabled(device: torch.device) -> bool:
+    kind = _autocast_type(device)
+    return kind is not None and torch.is_autocast_enabled(kind)
+
+
+@cache
+def _autocast_type(device: torch.device) -> str | None:
+    return device.type if torch.amp.is_autocast_available(device.type) else None
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    return torch.autocast(device.type, enabled=False) if autocast_enabled(device) else nullcontext()
+
+
+def to_autocast_dtype(first: Tensor, *others: Tensor | None) -> tuple[Any, ...]:
+    """The tensors as autocast would hand them to a lower-precision operator."""
+    tensors = (first, *others)
+    if not autocast_enabled(first.device):
+        return tensors
+    dtype = torch.get_autocast_dtype(first.device.type)
+    return tuple(
+        t.to(dtype) if t is not None and t.is_floating_point() and t.dtype != torch.float64 else t
+        for t in tensors
+    )

@@ -1,0 +1,1 @@
+"""Fused operators, written out in ordinary ones. Each module stands alone; `activations` is the simplest."""

@@ -1,0 +1,178 @@
+"""PyTorch's attention functions from ordinary operators. No fused kernel has a second derivative."""
+
+import math
+import sys
+from collections.abc import Callable
+from functools import partial
+from itertools import zip_longest
+from types import FunctionType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from maml import torch_private
+from maml.ops.context import Chooser, to_autocast_dtype, without_autocast
+from maml.ops.substitution import WRITTEN_OUT, entry_points, gradient_possible, is_dense_float, widened
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    causal: bool,
+    scale: float | None,
+) -> Tensor:
+    """softmax(scale query key^T + mask) value. A query that may see no key gets zeros."""
+    q, k, v = widened(query), widened(key), widened(value)
+    with without_autocast(query.device):
+        scores = (q * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)) @ k.mT
+        bias, blind = _bias(mask, causal, scores), None
+        if bias is not None and mask is not None:
+            # Unmask such rows and clear them afterwards: a softmax of nothing has NaN derivatives.
+            blind = bias.isneginf().all(-1, keepdim=True)
+            bias = bias.masked_fill(blind, 0)
+        weights = (scores if bias is None else scores + bias).softmax(-1)
+        output = (F.dropout(weights, dropout) if dropout else weights) @ v
+        return (output if blind is None else output.masked_fill(blind, 0)).to(query.dtype)
+
+
+def _bias(mask: Tensor | None, causal: bool, scores: Tensor) -> Tensor | None:
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.where(mask, 0.0, -math.inf)
+    bias = None if mask is None else mask.to(scores.dtype)
+    if not causal:
+        return bias
+    future = torch.full(scores.shape[-2:], -math.inf, dtype=scores.dtype, device=scores.device).triu(1)
+    return future if bias is None else bias + future
+
+
+_stock_attention = F.scaled_dot_product_attention
+_stock_multi_head: Any = F.multi_head_attention_forward
+
+
+def scaled_dot_product_attention(
+    chooser: Chooser,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    if torch.jit.is_tracing():
+        return NotImplemented
+    # Fused kernels draw other dropout masks, and a checkpoint's two passes must draw the same.
+    if not dropout_p and not gradient_possible(query, key, value, attn_mask):
+        chooser.note("scaled_dot_product_attention", "stock kernel: no gradient is needed")
+        return NotImplemented
+    if not all(is_dense_float(t) and t.ndim >= 2 + enable_gqa and t.numel() for t in (query, key, value)):
+        return NotImplemented
+    if is_causal_bias(type(attn_mask)):
+        if is_causal:
+            return NotImplemented
+        attn_mask = _causal_mask(attn_mask, query.device)
+    q, k, v, mask = to_autocast_dtype(query, key, value, attn_mask)
+    if enable_gqa:
+        heads = q.shape[-3]
+        if heads % k.shape[-3] or heads % v.shape[-3]:
+            return NotImplemented
+        k, v = (t.repeat_interleave(heads // t.shape[-3], -3) for t in (k, v))
+    fusable = _fusable(q, k, v, mask, dropout_p)
+    # Only the fused kernels take a mask together with `is_causal`.
+    if not _valid(q, k, v, mask, dropout_p) or (is_causal and mask is not None and not fusable):
+        return NotImplemented
+    chooser.note("scaled_dot_product_attention", WRITTEN_OUT)
+    output = attend(q, k, v, mask, dropout_p, is_causal, scale)
+    return _in_axis_order_of(q, output) if fusable else output
+
+
+def is_causal_bias(kind: type) -> bool:
+    # Importing that module loads the compiler, and whoever holds such a mask has done so already.
+    module = sys.modules.get("torch.nn.attention.bias")
+    return module is not None and issubclass(kind, module.CausalBias)
+
+
+def _causal_mask(bias: Any, device: torch.device) -> Tensor:
+    shift = bias.seq_len_kv - bias.seq_len_q if bias.variant.name == "LOWER_RIGHT" else 0
+    return torch.ones(bias.seq_len_q, bias.seq_len_kv, dtype=torch.bool, device=device).tril(shift)
+
+
+def _valid(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> bool:
+    if not (q.dtype == k.dtype == v.dtype and q.device == k.device == v.device and 0 <= dropout <= 1):
+        return False
+    if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
+        return False
+    if mask is None:
+        return True
+    batch = (a if a != 1 else b for a, b in zip_longest(q.shape[-3::-1], k.shape[-3::-1], fillvalue=1))
+    scores = (k.shape[-2], q.shape[-2], *batch)  # Last axis first, as broadcasting counts.
+    return (
+        mask.dtype in (torch.bool, torch.float32, q.dtype)
+        and mask.ndim <= len(scores)
+        and all(size in (1, full) for size, full in zip(mask.shape[::-1], scores, strict=False))
+    )
+
+
+def _fusable(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> bool:
+    """Whether stock PyTorch would pick a fused kernel, whose result is laid out like the query."""
+    if not all(t.ndim == 4 and t.shape[:2] == q.shape[:2] and t.stride(-1) == 1 for t in (q, k, v)):
+        return False
+    if q.device.type != "cpu":
+        return q.dtype != torch.float64
+    plain_mask = mask is None or (mask.ndim in (2, 4) and not mask.requires_grad)
+    return plain_mask and not dropout and q.shape[-1] == v.shape[-1]
+
+
+def _in_axis_order_of(query: Tensor, output: Tensor) -> Tensor:
+    """So that `output.transpose(1, 2).view(...)` works wherever it did."""
+    if 0 in query.stride():
+        return output
+    order = [*sorted(range(3), key=lambda axis: -query.stride()[axis]), 3]
+    return output.permute(order).contiguous().permute([order.index(axis) for axis in range(4)])
+
+
+def _attention_or_stock(chooser: Chooser, *args: Any, **kwargs: Any) -> Tensor:
+    output = scaled_dot_product_attention(chooser, *args, **kwargs)
+    return _stock_attention(*args, **kwargs) if output is NotImplemented else output
+
+
+def multi_head_attention_forward(chooser: Chooser, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch's own code, with other globals: a mode sees none of the calls inside a function it handles."""
+    stock = _stock_multi_head
+    names = stock.__globals__ | {
+        "scaled_dot_product_attention": partial(_attention_or_stock, chooser),
+        # Otherwise a mode further out would be handed the original function.
+        "has_torch_function": lambda tensors: False,
+    }
+    copy = FunctionType(stock.__code__, names, stock.__name__, stock.__defaults__, stock.__closure__)
+    copy.__kwdefaults__ = stock.__kwdefaults__
+    return copy(*args, **kwargs)
+
+
+def _encoder_padding_check(chooser: Chooser, src: Tensor, kept: Tensor) -> Any:
+    """`TransformerEncoder` asks this on the way to its fast path, which it never takes under a mode."""
+    if torch_private.transforms_active():
+        return False  # `vmap` has no rule for the question.
+    if not gradient_possible(src) and not kept.all():
+        chooser.note(
+            "TransformerEncoder",
+            "padded positions hold the values that they have in training, not the zeros of PyTorch's "
+            "inference fast path. Mask them, or run inference outside the policy",
+            warn=True,
+        )
+    return NotImplemented
+
+
+SUBSTITUTES: dict[Any, Callable[..., Any]] = {
+    F.scaled_dot_product_attention: scaled_dot_product_attention,
+    **entry_points("scaled_dot_product_attention", scaled_dot_product_attention),
+    F.multi_head_attention_forward: multi_head_attention_forward,
+    **entry_points("_nested_tensor_from_mask_left_aligned", _encoder_padding_check),
+}

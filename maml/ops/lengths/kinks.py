@@ -1,0 +1,177 @@
+"""Warn when a second derivative is taken through the kink that a norm has at a zero vector.
+
+Zeros are added to the norm. They change no derivative, and only notice what passes by.
+"""
+
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from maml import torch_private
+from maml.ops.context import Chooser
+from maml.torch_private import any_of
+
+AT_ZERO = (
+    "a second derivative was taken at a zero vector, where the norm has a kink, so its curvature there is "
+    "left out. A plain square such as norm ** 2 is right. Write any other function of it in terms of "
+    "x.square().sum(), or add a small number under the root"
+)
+
+_looking = threading.local()
+
+
+@dataclass(eq=False)
+class Kink:
+    """One call of a norm, and what became of its result."""
+
+    chooser: Chooser
+    name: str
+    squared: bool = False
+    used_otherwise: bool = False
+    # Forward mode takes both derivatives at the norm itself, before its use is known.
+    taken_in_advance: bool = False
+
+    def note_other_use(self) -> None:
+        self.used_otherwise = True
+        if self.taken_in_advance:
+            self.warn()
+
+    def warn(self) -> None:
+        self.chooser.note(self.name, AT_ZERO, warn=True)
+
+
+def watched(norm: Tensor, zero: Tensor, probe: Tensor, kink: Kink) -> Tensor:
+    """`norm`, watched where `zero`. `probe` is an uneven sum over each vector, so it moves if that does."""
+    # Its value marks the zero vectors, and it is constant elsewhere.
+    probe = torch.where(zero, probe - probe.detach() + 1, 0).to(norm.dtype)
+    return norm + _KinkWatch.apply(probe, kink)  # type: ignore[no-any-return]
+
+
+class _KinkWatch(torch.autograd.Function):
+    """Puts an `_Alarm` into its first derivative."""
+
+    @staticmethod
+    def forward(probe: Tensor, kink: Kink) -> Tensor:
+        return torch.zeros_like(probe)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        probe, ctx.kink = inputs
+        ctx.save_for_backward(probe, output)
+        ctx.save_for_forward(probe)
+
+    @staticmethod
+    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, None]:
+        if not torch.is_grad_enabled() and not torch_private.forward_mode_active():
+            return None, None
+        probe, _ = ctx.saved_tensors
+        return _Alarm.apply(probe, slope, _Passage(ctx.kink, forward=False)), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        (probe,) = ctx.saved_tensors
+        return _Alarm.apply(probe, tangent, _Passage(ctx.kink, forward=True))
+
+    @staticmethod
+    def vmap(info: Any, axes: Any, probe: Tensor, kink: Kink) -> tuple[Tensor, int]:
+        return _KinkWatch.apply(probe, kink), axes[0]
+
+
+@dataclass(frozen=True)
+class _Passage:
+    """A first derivative that went through a kink, in forward or in reverse mode."""
+
+    kink: Kink
+    forward: bool
+
+
+class _Alarm(torch.autograd.Function):
+    """Zeros in a first derivative. `first` is the gradient or the tangent that met the norm."""
+
+    @staticmethod
+    def forward(probe: Tensor, first: Tensor, passage: _Passage) -> Tensor:
+        return torch.zeros_like(probe)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _, first, ctx.passage = inputs
+        ctx.save_for_backward(first)
+        ctx.save_for_forward(first)
+
+    @staticmethod
+    def backward(ctx: Any, direction: Tensor) -> tuple[None, ...]:
+        kink, (first,) = ctx.passage.kink, ctx.saved_tensors
+        if ctx.needs_input_grad[0] and torch_private.gradient_requested(ctx.next_functions[0][0]):
+            if ctx.passage.forward:
+                lost = kink.used_otherwise and any_of(first)
+            else:
+                lost = _curvature_lost(kink, first, direction != 0)
+            if lost:
+                kink.warn()
+        return (None,) * 3
+
+    @staticmethod
+    def jvp(ctx: Any, direction: Tensor, *_: Any) -> Tensor:
+        kink, (first,) = ctx.passage.kink, ctx.saved_tensors
+        if ctx.passage.forward:
+            kink.taken_in_advance |= any_of((first != 0) & (direction != 0))
+        elif _curvature_lost(kink, first, direction != 0):
+            kink.warn()
+        return torch.zeros_like(direction)
+
+    @staticmethod
+    def vmap(info: Any, axes: Any, *inputs: Any) -> tuple[Tensor, int]:
+        tensors = [
+            tensor.expand(info.batch_size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
+            for tensor, axis in zip(inputs[:2], axes, strict=False)
+        ]
+        return _Alarm.apply(*tensors, inputs[2]), 0
+
+
+def _curvature_lost(kink: Kink, slope: Tensor, moving: Tensor) -> bool:
+    """Whether the loss has a slope or a curvature in the norm of a zero vector that moves."""
+    if getattr(_looking, "ahead", False) or not any_of(moving):
+        return False
+    if any_of(moving & (slope != 0)):
+        return True
+    if kink.squared and not kink.used_otherwise:
+        return False
+    if torch_private.transformed():  # Autograd cannot be asked from in here.
+        return True
+    if not slope.requires_grad:
+        return False
+    # A slope of zero is what both cos(norm) and a masked-out norm have. Its derivative tells them apart.
+    _looking.ahead = True  # Or each kink on the way would look ahead in its turn.
+    try:
+        watches = [node.saved_tensors for node in _watches_behind(slope)]
+        if not watches:
+            return False
+        zeros, norms = zip(*watches, strict=True)
+        weights = moving * (2 + uneven(slope))
+        bends = torch.autograd.grad(slope, norms, weights, retain_graph=True, materialize_grads=True)
+    except RuntimeError:  # Part of that graph is freed, or has no derivative.
+        return True
+    finally:
+        _looking.ahead = False
+    return any(any_of((zero != 0) & (bend != 0)) for zero, bend in zip(zeros, bends, strict=True))
+
+
+def _watches_behind(tensor: Tensor) -> list[Any]:
+    """Of all norms, since a product of two has its curvature between them."""
+    waiting: list[Any] = [tensor.grad_fn]
+    seen: set[Any] = {None}
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            waiting += [source for source, _ in node.next_functions]
+    return [node for node in seen if isinstance(getattr(node, "kink", None), Kink)]
+
+
+def uneven(like: Tensor) -> Tensor:
+    """Weights with no pattern, so that no likely sum cancels. They draw on no random stream."""
+    # Not `arange`, whose plain tensor a subclass such as DTensor would refuse to meet.
+    places = like.new_ones(like.numel(), dtype=torch.int64).cumsum(0)
+    return places.float().cos().to(like.dtype).view(like.shape)

@@ -1,0 +1,1 @@
+"""Batch norm and the other normalisations. Read `calls`, then `batch_norm`."""

@@ -1,0 +1,232 @@
+"""Batch normalisation by batch statistics, right at any order, and with max-pooling after it if asked.
+
+Stock PyTorch takes dozens of passes over memory for the second derivative and has no third. Here the
+second is a closed form of two reductions and four passes, which autograd can differentiate further.
+
+Per channel, with means over the other axes written <.>:  r = 1 / sqrt(var(x) + eps),  n = (x - <x>) r,
+y = scale n + shift,  and for g = dL/dy,  dL/dx = scale r (g - <g> - n <g n>).
+
+Pooling keeps a few elements of y, so g is zero at the rest. Then only `x` and its gradient exist at
+full size.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from maml import torch_private
+from maml.kernels.layout import dense, dense_like
+from maml.ops.context import requested
+from maml.ops.norm.channelwise import (
+    Differentiable,
+    Fused,
+    along_channels,
+    fused_gradient,
+    has_fused_kernels,
+    other_axes,
+    wide_dtype,
+)
+from maml.ops.norm.selections import MaxPool, add_selected, select, unselect
+
+
+@dataclass(frozen=True)
+class Running:
+    """Running statistics to move towards this batch's."""
+
+    mean: Tensor | None = None
+    var: Tensor | None = None
+    momentum: float = 0.0
+
+
+def normalize(
+    x: Tensor,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    eps: float,
+    running: Running,
+    pool: MaxPool | None = None,
+) -> Tensor:
+    """Normalise each channel (axis 1) of `x` over all other axes."""
+    if torch_private.transformed() or not has_fused_kernels(x.device):
+        y = _written_out(x, scale, shift, eps, running)
+        return y if pool is None else pool(y)[0]
+    if scale is None:
+        dtype = next((t.dtype for t in (shift, running.mean) if t is not None), wide_dtype(x))
+        scale = x.new_ones(x.shape[1], dtype=dtype)
+    shift = None if shift is None else dense(shift)
+    return BatchNorm.apply(dense_like(x, x), dense(scale), shift, eps, running, pool)
+
+
+def _written_out(
+    x: Tensor, scale: Tensor | None, shift: Tensor | None, eps: float, running: Running
+) -> Tensor:
+    var, mean = torch.var_mean(x.to(wide_dtype(x)), other_axes(x), correction=0)
+    if running.mean is not None and running.var is not None:
+        # `torch.func.grad` lets this kernel write to captured statistics, and no in-place operator.
+        torch.native_batch_norm(
+            x.detach(), None, None, running.mean, running.var, True, running.momentum, eps
+        )
+    return normalize_by(x, mean, var, scale, shift, eps)
+
+
+def normalize_by(
+    x: Tensor, mean: Tensor, var: Tensor, scale: Tensor | None, shift: Tensor | None, eps: float
+) -> Tensor:
+    """Normalise by the given statistics, in ordinary operators."""
+    dtype = wide_dtype(x)
+    r = torch.rsqrt(var.to(dtype) + eps)
+    y = (x.to(dtype) - along_channels(mean, x)) * along_channels(r if scale is None else scale * r, x)
+    return (y if shift is None else y + along_channels(shift, x)).to(x.dtype)
+
+
+class BatchNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        scale: Tensor,
+        shift: Tensor | None,
+        eps: float,
+        running: Running,
+        pool: MaxPool | None,
+    ) -> Tensor:
+        kept = indices = None
+        if pool is None:
+            y, mean, r = torch.native_batch_norm(
+                x, scale, shift, running.mean, running.var, True, running.momentum, eps
+            )
+        else:
+            mean, var = torch.batch_norm_update_stats(x, running.mean, running.var, running.momentum)
+            r = torch.rsqrt(var + eps)
+            # The largest y is at the largest x, or under a negative scale at the smallest.
+            if scale.amin() > 0:
+                kept, indices = pool(x)
+            else:
+                indices = pool(x * along_channels(scale.sign(), x))[1]
+                kept = select(x, indices)
+            y = torch.native_batch_norm(kept, scale, shift, mean, var, False, 0.0, eps)[0]
+        ctx.save_for_backward(x, scale, mean, r, kept, indices)
+        ctx.eps = eps
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
+        x, scale, mean, r, kept, indices = ctx.saved_tensors
+        dx: Tensor | None
+        if torch_private.transformed():
+            g = g if indices is None else unselect(g, indices, x)
+            ops, count = Differentiable(x, ctx.eps), x.numel() // x.shape[1]
+            dscale, dshift = ops.sums(g)
+            gain = scale * ops.r
+            dx = ops.combine(-gain * dshift / count, -gain * dscale / count, (gain, g))
+        elif torch.is_grad_enabled():
+            operands = (g, x, scale, mean, r, kept, indices)
+            dx, dscale, dshift = BatchNormGradient.apply(*operands, ctx.eps, requested(ctx, 0))
+        else:
+            dx, dscale, dshift = _gradient(g, x, scale, mean, r, kept, indices, ctx.eps, requested(ctx, 0))
+        return dx, dscale, dshift if ctx.needs_input_grad[2] else None, None, None, None
+
+
+def _gradient(
+    g: Tensor,
+    x: Tensor,
+    scale: Tensor,
+    mean: Tensor,
+    r: Tensor,
+    kept: Tensor | None,
+    indices: Tensor | None,
+    eps: float,
+    want_dx: bool,
+) -> tuple[Tensor | None, Tensor, Tensor]:
+    if kept is None or indices is None:
+        return fused_gradient(g, x, scale, mean, r, eps, want_dx)
+    g = dense_like(g, kept)
+    dscale, dshift = Fused(kept, scale, mean, r).sums(g)
+    if not want_dx:
+        return None, dscale, dshift
+    gain = scale * r
+    share = gain / -(x.numel() // x.shape[1])
+    dx = Fused(x, scale, mean, r).combine(share * dshift, share * dscale)
+    return add_selected(dx, indices, g * along_channels(gain, g)), dscale, dshift
+
+
+class BatchNormGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor | None, Tensor, Tensor]:
+        """The arguments are those of `_gradient`."""
+        dx, dscale, dshift = _gradient(*arguments)
+        *tensors, ctx.eps, _ = arguments
+        # Copies: the caller may well change a gradient in place.
+        ctx.save_for_backward(*tensors, torch.stack((dscale, dshift)))
+        ctx.set_materialize_grads(False)
+        return dx, dscale, dshift
+
+    @staticmethod
+    def backward(ctx: Any, v: Tensor | None, u: Tensor | None, w: Tensor | None) -> tuple[Tensor | None, ...]:
+        """Differentiate  sum(v dx) + u dscale + w dshift  with respect to g, x and scale."""
+        g, x, scale, mean, r, kept, indices, sums_of_g = ctx.saved_tensors
+        wanted = requested(ctx, 0), requested(ctx, 1)
+        if torch.is_grad_enabled() or torch_private.transformed():
+            g = g if indices is None else unselect(g, indices, x)
+            whole = Differentiable(x, ctx.eps)
+            dg, dx, dscale = _second(
+                whole, whole, None, scale, g, torch.stack(whole.sums(g)), v, u, w, wanted
+            )
+            dg = dg if dg is None or indices is None else select(dg, indices)
+        else:
+            fused = Fused(x, scale, mean, r)
+            part = fused if kept is None else Fused(kept, scale, mean, r)
+            g, v = dense_like(g, part.x), None if v is None else dense_like(v, x)
+            dg, dx, dscale = _second(fused, part, indices, scale, g, sums_of_g, v, u, w, wanted)
+        return dg, dx, dscale, *(None,) * 6
+
+
+def _second(
+    whole: Fused | Differentiable,
+    part: Fused | Differentiable,
+    indices: Tensor | None,
+    scale: Tensor,
+    g: Tensor,
+    sums_of_g: Tensor,
+    v: Tensor | None,
+    u: Tensor | None,
+    w: Tensor | None,
+    wanted: tuple[bool, bool],
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """`part` works on the elements at `indices`, where `g` lives, and `whole` on all, where `v` does."""
+    r, count = whole.r, whole.x.numel() // whole.x.shape[1]
+    gn_mean, g_mean = (sums_of_g / count).unbind()
+    u = torch.zeros_like(r) if u is None else u
+    w = torch.zeros_like(r) if w is None else w
+
+    def with_g(constant: Tensor, of_n: Tensor, of_g: Tensor, *terms: tuple[Tensor, Tensor]) -> Tensor:
+        if indices is None:
+            return whole.combine(constant, of_n, *terms, (of_g, g))
+        return add_selected(whole.combine(constant, of_n, *terms), indices, g * along_channels(of_g, g))
+
+    if v is None:
+        of_g = r * u
+        dx = with_g(-of_g * g_mean, -of_g * gn_mean, of_g) if wanted[1] else None
+        return part.combine(w, u) if wanted[0] else None, dx, None
+
+    vn_mean, v_mean = (total / count for total in whole.sums(v))
+    v_part = v if indices is None else select(v, indices)
+    gain = scale * r
+    of_n = _less(u, gain, vn_mean)
+    dg = part.combine(_less(w, gain, v_mean), of_n, (gain, v_part)) if wanted[0] else None
+    # The covariance of v and g that is left once the mean and n are projected out, times r.
+    residual = r * _less(_less(part.dot(v_part, g) / count, v_mean, g_mean), vn_mean, gn_mean)
+    dx = None
+    if wanted[1]:
+        minus_of_v, of_g = gain * r * gn_mean, r * of_n
+        constant = _less(minus_of_v * v_mean, of_g, g_mean)
+        slope = _less(_less(minus_of_v * vn_mean, of_g, gn_mean), gain, residual)
+        dx = with_g(constant, slope, of_g, (-minus_of_v, v))
+    return dg, dx, residual * count
+
+
+def _less(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """`total - a b` in one launch."""
+    return torch.addcmul(total, a, b, value=-1)

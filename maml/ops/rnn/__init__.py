@@ -1,0 +1,1 @@
+"""Recurrent layers. Read `calls`, then `time_loop`."""

@@ -1,0 +1,1 @@
+"""Several processes on one run. Read `processes`, then `combining`."""

@@ -1,0 +1,354 @@
+"""Meta-learning as a job for the loop, with its losses and the landscapes of its tasks."""
+
+import math
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from itertools import chain
+from operator import itemgetter
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from maml.data.sampling.classes import ClassSampler
+from maml.data.sampling.episodes import Episodes, TaskSampler, TaskSet
+from maml.diagnosis.checking.batching import compare_batching
+from maml.functional.buffers import SavedBuffers
+from maml.functional.objective import evaluate
+from maml.functional.profiling import phase
+from maml.functional.trees import map_tensors, upload
+from maml.functional.weights import copy_module
+from maml.meta.algorithm.batch_norm import batch_norms
+from maml.meta.algorithm.learnt import MetaParameters
+from maml.meta.algorithm.recipes import Recipe
+from maml.meta.algorithm.update_rules import InnerOptimizer
+from maml.meta.engine.driver import Estimator
+from maml.meta.engine.memory import Limits
+from maml.meta.engine.problem import Problem
+from maml.meta.engine.result import MetaResult
+from maml.meta.meta_learner import MetaLearner, plan_backward
+from maml.policy.policy import Policy, chooser_of
+from maml.randomness import seeded, stream
+from maml.training.distributed.processes import ALONE, Processes
+from maml.training.job import Evaluation
+from maml.training.landscape import Landscape, repeating
+from maml.training.precision import computing_in
+from maml.training.updates import Updater
+
+LossFn = Callable[[Tensor, Tensor], Tensor]
+
+
+def class_losses(ways: int, outputs: int, rate_ways: int) -> tuple[LossFn, LossFn]:
+    """For the support and the query set. The classes are the first ``ways`` of the ``outputs``.
+
+    The inner rate is meant for a mean over ``rate_ways`` classes. The support loss is scaled so that each
+    example moves the weights as far as it does there.
+    """
+    if ways == outputs == rate_ways:
+        return F.cross_entropy, F.cross_entropy
+    return partial(_loss, ways=ways, scale=ways / rate_ways), partial(_loss, ways=ways, scale=1.0)
+
+
+def _loss(logits: Tensor, labels: Tensor, *, ways: int, scale: float) -> Tensor:
+    return scale * F.cross_entropy(logits[:, :ways], labels)
+
+
+# Evaluation draws its tasks this many at a time, which bounds memory. Changing it changes the tasks.
+_TASKS_PER_DRAW = 32
+_CURVES_PICTURED = 4
+_TASKS_FOR_CURVATURE = 4
+_TASKS_COMPARED = 2
+
+
+@dataclass(kw_only=True)
+class MetaJob:
+    """Trains ``learner``, which is on ``device`` already."""
+
+    learner: MetaLearner
+    updater: Updater
+    tasks: TaskSet
+    policy: Policy
+    device: torch.device
+    seed: int
+    tasks_per_step: int
+    validation_tasks: int
+    test_tasks: int
+    precision: str = "fp32"
+    memory_budget: float | None = None
+    tasks_per_batch: int | None = None
+    processes: Processes = ALONE
+    #: The classes of a validation or test task, and of the tasks that the inner rate is meant for.
+    #: By default those of a training task, which has one for each of the model's outputs.
+    ways: int | None = None
+    rate_ways: int | None = None
+    #: Batch norm's mode in validation and the test, if not that of training.
+    batch_norm: str | None = None
+
+    unit = "tasks"
+    divergence_advice = "Lower algorithm.inner_lr or optimizer.lr."
+
+    def __post_init__(self) -> None:
+        self.processes.copy_first(self.learner)
+
+    @property
+    def model(self) -> nn.Module:
+        return self.learner.model
+
+    @property
+    def algorithm(self) -> Recipe:
+        return self.learner.recipe
+
+    @property
+    def units_per_step(self) -> int:
+        return self.tasks_per_step
+
+    @property
+    def description(self) -> str:
+        size = sum(parameter.numel() for parameter in self.model.parameters())
+        return (
+            f"{self.algorithm.name} on {self.tasks.label}: {type(self.model).__name__} with {size:,} "
+            f"parameters, {self.tasks_per_step} task{'s' * (self.tasks_per_step > 1)} a step"
+        )
+
+    def prepare(self) -> str:
+        """Compare the batched meta-gradient with the plain loop's, and on a mismatch keep to the loop."""
+        if self.tasks_per_batch == 1 or self.policy.route == "stock":
+            return ""
+        support_loss, query_loss = self.losses("train")
+        step = self.algorithm.first_order_until + 1  # The first that is of second order, if any is.
+        drawn = self.tasks.train.sample(_TASKS_COMPARED, stream(self.seed, "comparison")).to(self.device)
+        tasks = [map_tensors(itemgetter(i), (drawn.support, drawn.query)) for i in range(_TASKS_COMPARED)]
+
+        def plan(support: Any, query: Any) -> tuple[Problem, Estimator]:
+            return plan_backward(self.learner, support_loss, support, query, step, query_loss)
+
+        count = len(range(self.tasks_per_step)[self.processes.share(self.tasks_per_step).rows])
+        limits = Limits(self.memory_budget, self.tasks_per_batch)
+        with computing_in(self.precision, self.device), self.policy:
+            verdict = compare_batching(self.learner, plan, tasks, count, limits)
+        verdicts = self.processes.gather((verdict.status, verdict.message))
+        if faults := [message for status, message in verdicts if status == "wrong"]:
+            self.tasks_per_batch = 1
+            remark = (
+                f"the batched meta-gradient differs from the plain loop's: {faults[0]}. "
+                "This run takes its tasks one at a time, which is right but slower"
+            )
+            chooser_of(self.policy).note("first-step check", remark, warn=True)
+            return ""
+        if not verdict.ok:
+            return f"First-step check: not made, as {verdict.message}"
+        return "First-step check passed: batched tasks give the plain loop's meta-gradient."
+
+    def step(self, step: int) -> dict[str, Tensor]:
+        share = self.processes.share(self.tasks_per_step)
+        with phase("sampling"):
+            # Every process draws them all, so that the tasks do not depend on how many there are.
+            episodes = self.tasks.train.sample(self.tasks_per_step, stream(self.seed, "train", step))
+            own = episodes[share.rows]
+            episodes = Episodes(*upload((own.support, own.query), self.device))
+        self.updater.clear()
+        buffers = SavedBuffers(self.learner)
+        support_loss, query_loss = self.losses("train")
+        with phase("meta-gradient"), computing_in(self.precision, self.device), self.policy:
+            result = self.learner.backward(
+                support_loss,
+                episodes.support,
+                episodes.query,
+                query_loss_fn=query_loss,
+                step=step,
+                tasks_per_batch=self.tasks_per_batch,
+                memory_budget=self.memory_budget,
+            )
+        with phase("logging"):
+            metrics = self._metrics(episodes, result)
+        metrics, gradient_norm = self.updater.apply(step, metrics, buffers, self.processes, share.weight)
+        # The progress line shows the first two.
+        leading = {name: metrics[name] for name in ("loss", "accuracy") if name in metrics}
+        return leading | {"gradient_norm": gradient_norm} | metrics
+
+    def _metrics(self, episodes: Episodes, result: MetaResult) -> dict[str, Tensor]:
+        metrics = {"loss": result.loss}
+        if self.tasks.classification:
+            metrics["accuracy"] = _accuracies(result.outputs, episodes.query[1]).mean()
+        for inner_step, loss in enumerate(result.support_losses.mean(dim=1)):
+            metrics[f"support_loss_after_{inner_step}"] = loss
+        return metrics
+
+    def validate(self) -> Evaluation:
+        return self._evaluate("validation", self.tasks.validation, self.validation_tasks)
+
+    def test(self) -> Evaluation:
+        return self._evaluate("test", self.tasks.test, self.test_tasks)
+
+    def pictures(self) -> dict[str, Tensor]:
+        # Importing matplotlib takes half a second, which the first step should not wait for.
+        from maml.training.jobs.pictures import draw_episode, draw_fits
+
+        sampler, generator = self.tasks.validation, stream(self.seed, "pictures")
+        if self.tasks.classification and len(self.tasks.input_shape) == 3:
+            name, draw, episodes = "episode", draw_episode, sampler.sample(1, generator)
+        elif hasattr(sampler, "sample_curves"):
+            name, draw, episodes = "fit", draw_fits, sampler.sample_curves(_CURVES_PICTURED, generator)
+        else:
+            return {}
+        outputs = self._adapt(episodes.to(self.device)).step_outputs
+        return {name: draw(episodes, [output.cpu().float() for output in outputs], self.tasks.label)}
+
+    def landscapes(self) -> list[Landscape]:
+        return [task_landscape(self, index, seed=self.seed) for index in range(_TASKS_FOR_CURVATURE)]
+
+    def state_dict(self) -> dict[str, Any]:
+        tasks = self.tasks
+        return {
+            "model": self.model.state_dict(),
+            "algorithm": self.learner.learnt.state_dict(),
+            "optimizer": self.updater.optimizer.state_dict(),
+            # So that predicting needs no data.
+            "data": {
+                "input_shape": list(tasks.input_shape),
+                "outputs": tasks.outputs,
+                "classification": tasks.classification,
+                "label": tasks.label,
+                # With more classes or examples, a resumed run might train on what it had held out.
+                "size": tasks.test.examples.shape[0] if isinstance(tasks.test, ClassSampler) else None,
+                "image_format": None if tasks.image_format is None else asdict(tasks.image_format),
+            },
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.model.load_state_dict(state["model"])
+        self.learner.learnt.load_state_dict(state["algorithm"])
+        if "optimizer" in state:  # A published run leaves it out, and resuming refuses that one.
+            self.updater.load_state_dict(state["optimizer"])
+
+    def losses(self, split: str) -> tuple[LossFn, LossFn]:
+        """For the support and the query set of a task of ``split``."""
+        if not self.tasks.classification:
+            return F.mse_loss, F.mse_loss
+        outputs = self.tasks.outputs
+        ways = outputs if split == "train" else self.ways or outputs
+        return class_losses(ways, outputs, self.rate_ways or outputs)
+
+    def _adapt(self, episodes: Episodes) -> MetaResult:
+        """Of validation or test tasks, with only the outputs that stand for their classes."""
+        support_loss, query_loss = self.losses("test")
+        with computing_in(self.precision, self.device), self.policy:
+            result = self.learner.evaluate(
+                support_loss,
+                episodes.support,
+                episodes.query,
+                batch_norm=self.batch_norm,
+                query_loss_fn=query_loss,
+                tasks_per_batch=self.tasks_per_batch,
+                memory_budget=self.memory_budget,
+            )
+        if not self.tasks.classification:
+            return result
+        return replace(result, step_outputs=[logits[..., : self.ways] for logits in result.step_outputs])
+
+    def _scores(self, split: str, sampler: TaskSampler, count: int) -> dict[str, Tensor]:
+        """Each measure on each task's queries, before and after each inner step: (steps + 1, tasks)."""
+        own, parts = self.processes.own(count), []
+        for draw, start in enumerate(range(0, count, _TASKS_PER_DRAW)):
+            size = min(_TASKS_PER_DRAW, count - start)
+            first, last = max(own.start - start, 0), min(own.stop - start, size)
+            if first >= last:
+                continue
+            episodes = sampler.sample(size, stream(self.seed, split, draw))[first:last].to(self.device)
+            result, scores = self._adapt(episodes), {}
+            if self.tasks.classification:
+                scores["accuracy"] = _accuracies(torch.stack(result.step_outputs), episodes.query[1])
+            parts.append(scores | {"loss": result.step_losses})
+        on_cpu = [{name: values.cpu().double() for name, values in part.items()} for part in parts]
+        parts = list(chain(*self.processes.gather(on_cpu)))
+        return {name: torch.cat([part[name] for part in parts], dim=1) for name in parts[0]}
+
+    def _evaluate(self, split: str, sampler: TaskSampler, count: int) -> Evaluation:
+        metrics, measures = {}, self._scores(split, sampler, count)
+        for name, scores in measures.items():
+            means = scores.mean(dim=1).tolist()
+            metrics[name] = means[-1]
+            metrics[f"{name}_ci95"] = _half_interval(scores[-1])
+            metrics.update((f"{name}_after_{inner_step}", mean) for inner_step, mean in enumerate(means))
+        if self.tasks.classification:
+            score, headline = metrics["accuracy"], ("accuracy", "accuracy_ci95")
+            summary = f"accuracy {100 * score:.2f} +/- {100 * metrics['accuracy_ci95']:.2f} %"
+        else:
+            score, headline = -metrics["loss"], ("loss", "loss_ci95")
+            summary = f"mean squared error {metrics['loss']:.3f} +/- {metrics['loss_ci95']:.3f}"
+        conditions: dict[str, str | int] = {
+            "data": self.tasks.label,
+            "batch_norm": (self.batch_norm or self.algorithm.batch_norm)
+            if batch_norms(self.model)
+            else "none",
+            "tasks": count,
+            "inner_steps": self.algorithm.test_inner_steps,
+        }
+        warning = _explain_divergence(measures["loss"])
+        return Evaluation(metrics, score, f"{summary} (95 % interval)", conditions, headline, warning=warning)
+
+
+def _accuracies(logits: Tensor, labels: Tensor) -> Tensor:
+    """(..., tasks, queries, classes) and (tasks, queries) -> (..., tasks)."""
+    return (logits.argmax(dim=-1) == labels).float().mean(dim=-1)
+
+
+def _explain_divergence(losses: Tensor) -> str:
+    """Of losses (steps + 1, tasks). Empty if all end finite. An accuracy would hide it: NaN picks a class."""
+    broken = ~losses.isfinite()
+    if not broken[-1].any():
+        return ""
+    fault = f"the loss is not finite on {int(broken[-1].sum())} of {losses.shape[1]} tasks"
+    first = int(broken.any(dim=1).nonzero()[0])
+    if first == 0:
+        return f"{fault}, even before adapting. Check the data, or train again with a lower optimizer.lr."
+    fewer = f", or set algorithm.test_inner_steps below {first}" if first > 1 else ""
+    return f"{fault}, from inner step {first} on. Train with a lower algorithm.inner_lr{fewer}."
+
+
+def _half_interval(values: Tensor) -> float:
+    """Half the width of the 95 % interval of the mean over tasks. One task gives none."""
+    return 1.96 * values.std().item() / math.sqrt(len(values)) if len(values) > 1 else math.nan
+
+
+def task_landscape(
+    job: MetaJob, index: int, *, seed: int, split: str = "train", examples: str = "support", steps: int = 0
+) -> Landscape:
+    """The loss on the ``examples`` (support or query) of task ``index``, after ``steps`` inner steps.
+
+    Each task is a landscape of its own. The inner loop descends one task's loss with that task's batch
+    statistics, and the top eigenvalue of a mean over tasks can be far below that of every one of them.
+    """
+    episodes = getattr(job.tasks, split).sample(1, stream(seed, "landscape", index)).to(job.device)
+    support, query = ((inputs[0], targets[0]) for inputs, targets in (episodes.support, episodes.query))
+    model, recipe = job.model, job.algorithm
+    support_loss, query_loss = job.losses(split)
+    loss_fn = support_loss if examples == "support" else query_loss
+    if steps:
+        with seeded(job.device, seed, "adapting", index), torch.no_grad():
+            fast = job.learner.adapt(support_loss, support, steps=steps)
+            model, values = copy_module(model), fast.params | fast.buffers
+            for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+                tensor.copy_(values[name])
+    if recipe.norms_per_step:
+        model = model if steps else copy_module(model)
+        _add_offsets(model, job.learner.learnt, steps)
+    loss = repeating(lambda model, batch: evaluate(model, loss_fn, batch)[0], job.device, seed, index)
+    # The limit of 2 is that of plain steps at one rate, on this loss alone.
+    learns = recipe.learn_lr != "none" or recipe.learn_curvature
+    plain = recipe.optimizer() == InnerOptimizer() and not learns and not recipe.proximal
+    moving = None if recipe.adapt == "all" and recipe.adapt_norms else job.learner.adapting
+    landscape = Landscape(model, loss, support, recipe.inner_lr if plain else None, moving)
+    # No inner step descends the query loss.
+    return landscape if examples == "support" else replace(landscape, batch=query, inner_lr=None)
+
+
+def _add_offsets(model: nn.Module, learnt: MetaParameters, steps: int) -> None:
+    """Give batch norm the scale and shift that it has after ``steps`` inner steps."""
+    with torch.no_grad():
+        for name, layer in batch_norms(model).items():
+            if (tables := learnt.norm(name)) is not None:
+                for key, offset in tables.offsets(steps).items():
+                    getattr(layer, key).add_(offset)

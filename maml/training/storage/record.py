@@ -1,0 +1,131 @@
+"""Everything that a run writes. Of many processes, only the first has a ``Record``."""
+
+import json
+import os
+import shlex
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from maml.errors import UserError
+from maml.policy.policy import plan_of
+from maml.training.job import Evaluation, Job
+from maml.training.storage.board import Board
+from maml.training.storage.checkpoint import non_finite_entries, save_checkpoint
+from maml.training.storage.run_folder import RunFolder, replace_text
+
+Result = dict[str, float | int | str | None]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a run was started with. The loop only records it."""
+
+    config: dict[str, Any]
+    #: The choice in each of Hydra's groups, if a command line made the config.
+    choices: dict[str, str] = field(default_factory=dict)
+    #: Whether the config names code, which resuming imports only if it is told to.
+    needs_trust: bool = False
+    #: Where the config's relative paths start.
+    working_folder: str = field(default_factory=os.getcwd)
+
+    def resume_command(self, folder: RunFolder) -> str:
+        return f"maml train resume={shlex.quote(str(folder.path))}{' trust=true' * self.needs_trust}"
+
+
+class Record:
+    def __init__(self, folder: RunFolder, job: Job, origin: Origin, saved: Mapping[str, Any] | None) -> None:
+        """``saved`` is the checkpoint that ``job`` was restored from. The folder is locked."""
+        self._folder, self._job, self._origin = folder, job, origin
+        # Entries that start non-finite, such as attention masks, are exempt from the divergence check.
+        self._never_finite = non_finite_entries(job.state_dict())
+        step = saved["step"] if saved else 0
+        with self.writing():
+            folder.result.unlink(missing_ok=True)
+            # Of a killed job, and as big as a checkpoint.
+            for leftover in folder.last.parent.glob(".*.part"):
+                leftover.unlink()
+            self.board = Board(folder.path, purge_step=step + 1 if saved else 0)
+            if saved is None or saved["config"] != origin.config:
+                self.board.text("config", folder.config.read_text(encoding="utf-8"), step)
+            if saved is None:
+                self.board.text("job", job.description, 0)
+
+    def close(self) -> None:
+        self.board.close()
+
+    def training(self, step: int, metrics: Mapping[str, float]) -> None:
+        report = self._job.policy.report()
+        calls = {f"calls_{route}": count for route, count in report.calls_by_route.items()}
+        counts = {**calls, "fallbacks": report.fallbacks}
+        with self.writing():
+            self.board.scalars("train", metrics, step)
+            # Charts of zeros would come before all others, since sections go by the alphabet.
+            self.board.scalars("policy", {name: count for name, count in counts.items() if count}, step)
+            self.board.flush()
+
+    def validation(self, step: int, validation: Evaluation, pictures: Mapping[str, Tensor]) -> None:
+        with self.writing():
+            self.board.scalars("validation", validation.metrics, step)
+            self.board.histograms("validation", validation.histograms, step)
+            self.board.pictures("validation", pictures, step)
+            # Not as a Markdown table, in whose cells TensorBoard breaks numbers across lines.
+            self.board.text("kernels", str(self._job.policy.report()), step)
+            self.board.flush()
+            self._kernels()
+
+    def checkpoint(self, position: Mapping[str, Any], *, best: bool = False, is_new: bool = True) -> None:
+        """Write ``best.pt`` or ``last.pt``. Unless the step ``is_new``, ``previous.pt`` stays as it is."""
+        folder, state = self._folder, self._job.state_dict()
+        if broken := sorted(non_finite_entries(state) - self._never_finite):
+            raise UserError(
+                f"Training diverged by step {position['step']}: {broken[0]} is not finite. "
+                f"No checkpoint holds it. {self._job.divergence_advice}"
+            )
+        with self.writing():
+            state |= {
+                **position,
+                "config": self._origin.config,
+                "choices": self._origin.choices,
+                "working_folder": self._origin.working_folder,
+                "kernel_plan": plan_of(self._job.policy),
+            }
+            self.board.sync()
+            if best:
+                save_checkpoint(folder.best, state)
+            else:
+                save_checkpoint(folder.last, state, keep_as=folder.previous if is_new else None)
+
+    def test(self, step: int, test: Evaluation, result: Result) -> None:
+        headline = {name: test.metrics[name] for name in test.headline or test.metrics}
+        with self.writing():
+            self._kernels()
+            with closing(Board(self._folder.path, of_test=True)) as board:
+                board.text(
+                    "result", f"Test {test.summary}, with the weights of step {result['best_step']}", step
+                )
+                board.hyperparameters(self._origin.config, step)
+                if isinstance(score := result["validation/score"], float):
+                    board.scalars("validation", {"score": score}, step)
+                board.scalars("test", headline, step)
+                board.sync()
+            # Last, because it marks the run as finished.
+            replace_text(self._folder.result, json.dumps(result, indent=2))
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UserError(
+                f"Cannot write to {self._folder.path}: {error.strerror}. Its checkpoints are whole. "
+                f"Once that is mended, go on with\n  {self._origin.resume_command(self._folder)}"
+            ) from error
+
+    def _kernels(self) -> None:
+        policy = self._job.policy
+        replace_text(self._folder.kernel_report, str(policy.report()))
+        policy.save(self._folder.kernel_plan)
