@@ -96,13 +96,15 @@ def _drawing_layers(batched: BatchedLoss, batch: Any) -> list[str]:
     """Whatever is running each time that one of PyTorch's generators moves."""
     layers, state = list[str](), RandomState(batched.streams)
 
-    def notice(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    def mark(*call: Any) -> None:
         nonlocal state
+        state = RandomState(batched.streams)
+
+    def notice(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         if state.has_moved() or kwargs.get("generator") is not None:
             layers.append(_running(batched.model.model, getattr(func, "__name__", "a function")))
-            state = RandomState(batched.streams)
 
-    with observing(after=notice):
+    with observing(mark, after=notice):
         batched.loss(batch)
     return layers
 

@@ -231,4 +231,4 @@ def test_every_entry_point_is_the_same_command(monkeypatch, capsys, script, argu
 def test_a_mistake_shows_no_line_of_hydras(arguments, capsys):
     assert main(["train", *arguments]) == 2
     lines = [line for line in capsys.readouterr().err.splitlines() if not line.startswith("Job ")]
-    assert lines == ["Error: trainer.steps must be a number of at least 0, not -1."]
+    assert lines == ["Error: trainer.steps must be a whole number of at least 0, not -1."]

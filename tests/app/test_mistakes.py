@@ -2,9 +2,9 @@
 
 import math
 import re
-from dataclasses import asdict, fields, is_dataclass
+from dataclasses import asdict, fields, is_dataclass, replace
 from pathlib import Path
-from typing import get_args
+from typing import get_args, get_type_hints
 
 import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -45,7 +45,10 @@ def numeric_keys(section, prefix=""):
         value = getattr(section, field.name)
         if is_dataclass(value):
             yield from numeric_keys(value, f"{field.name}.")
-        elif {int, float} & {field.type, *get_args(field.type)} or field.name in ("latent", "memory_budget"):
+        elif {int, float} & {
+            (hint := get_type_hints(type(section))[field.name]),
+            *get_args(hint),
+        } or field.name in ("latent", "memory_budget"):
             yield type(section), f"{prefix}{field.name}"
 
 
@@ -56,7 +59,7 @@ def refusal(config, key, value):
     values = {field.name: getattr(owner, field.name) for field in fields(owner)}
     values[name] = [*values[name][:-1], value] if isinstance(values[name], list) else value
     with pytest.raises(UserError) as caught:
-        type(owner)(**values)
+        replace(config, **{section: type(owner)(**values)})
     return str(caught.value)
 
 

@@ -97,13 +97,14 @@ def test_rows_are_never_all_in_memory(cache):
 
 def test_damaged_rows_are_rebuilt(cache, decode):
     rows(decode)
-    (path,) = cache.rglob("*.rows")
+    (path,) = cache.rglob("*.npy")
     whole = path.read_bytes()
     flipped = [whole[:at] + bytes([whole[at] ^ 0xFF]) + whole[at + 1 :] for at in range(0, len(whole), 7)]
     for damaged in [*flipped, b"", whole[:30], whole[:-1]]:
         path.write_bytes(damaged)
         np.testing.assert_equal(rows(decode), ARRAYS["images"])
         assert path.read_bytes() == whole
+    np.testing.assert_equal(np.load(path), ARRAYS["images"])
 
 
 @pytest.mark.parametrize("locks", [True, False])

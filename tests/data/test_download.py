@@ -28,7 +28,7 @@ def test_saves_the_file_and_nothing_else(server, url, tmp_path, fault):
 @pytest.mark.parametrize(
     ("fault", "limit", "cause"),
     [
-        ("cut", None, "closed after 100,000 of 200,000 bytes"),
+        ("cut", None, "100000 bytes read, 100000 more expected"),
         ("corrupt", None, f"MD5 sum is .*, not {MD5}"),
         ("stall", "STALL_SECONDS", "timed out"),
         ("silent", "CONNECT_SECONDS", "no answer within 0.2 seconds"),

@@ -139,7 +139,7 @@ def test_tuning_waits_for_operands_that_tell_kernels_apart(fastest):
             for value in [0.0, float("nan")] * RECURS:
                 F.conv2d(torch.full((2, 3, 8, 8), value), torch.ones(4, 3, 3, 3), padding=1)
         assert set(runs) == {"cudnn"}
-        convolve(policy, RECURS)
+        convolve(policy, 3 * RECURS)  # Each look at the operands comes twice as late as the last.
     assert last_row(policy).route == "native"
 
 

@@ -79,10 +79,12 @@ def scalars(path, tag):
 
 
 def logged_steps(path):
-    """By tag, the step of each event as the files hold them. TensorBoard's own reader hides repeats."""
+    """By tag, the step of each event that no later start has purged. TensorBoard would also hide repeats."""
     steps = {}
     for file in sorted(path.glob("*tfevents*")):
         for event in LegacyEventFileLoader(str(file)).Load():
+            if event.session_log.status == event.session_log.START:
+                steps = {tag: [step for step in old if step < event.step] for tag, old in steps.items()}
             for value in event.summary.value:
                 steps.setdefault(value.tag, []).append(event.step)
-    return steps
+    return {tag: found for tag, found in steps.items() if found}

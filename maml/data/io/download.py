@@ -2,13 +2,14 @@
 
 import logging
 import os
-import sys
 import threading
 from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
 import pooch
+from tqdm import tqdm
 
 from maml.atomic import atomic_write
 from maml.data.io.cache import cache_folder, filling, remove_partial_files
@@ -42,36 +43,44 @@ def download(url: str, path: Path, *, md5: str) -> None:
     with filling(path):
         if os.path.isfile(path):
             return
+        new_folders = [folder for folder in path.parents if not os.path.exists(folder)]
         log.info("Downloading %s to %s", url, path)
         try:
             _fetch(url, path, md5)
         except OSError as error:
             if not os.path.isfile(path):  # Or another job has overtaken this one.
+                with suppress(OSError):
+                    for folder in new_folders:
+                        folder.rmdir()
                 raise UserError(f"Could not download {url} to {path}: {_root_cause(error)}.") from error
         remove_partial_files(path)
 
 
 def _fetch(url: str, path: Path, md5: str) -> None:
+    # No timeout covers the name look-up, which takes minutes behind a firewall that drops packets.
+    # So a thread downloads, and one that is given up on must not hold up the interpreter's exit.
     answered, done = threading.Event(), Future[None]()
-    downloader = pooch.HTTPDownloader(
-        progressbar=sys.stderr.isatty(),
-        chunk_size=1 << 16,
-        timeout=STALL_SECONDS,
-        headers={"Accept-Encoding": "identity"},
-        hooks={"response": lambda *args, **kwargs: answered.set()},
-    )
 
-    def fetch(file: BinaryIO) -> None:
+    def fetch(file: BinaryIO, bar: tqdm) -> None:
+        downloader = pooch.HTTPDownloader(
+            progressbar=bar,
+            chunk_size=1 << 16,
+            timeout=STALL_SECONDS,
+            headers={"Accept-Encoding": "identity"},
+            hooks={"response": lambda *args, **kwargs: answered.set()},
+        )
         try:
             done.set_result(downloader(url, file, None))
-        except Exception as error:
+        except BaseException as error:
             done.set_exception(error)
         answered.set()
 
     # Not `pooch.retrieve`: its files are private to one user, and a data folder is often shared.
-    with atomic_write(path) as file:
-        # No timeout covers the name look-up, which takes minutes behind a firewall that drops packets.
-        threading.Thread(target=fetch, args=[file], daemon=True).start()
+    with (
+        atomic_write(path) as file,
+        tqdm(desc=path.name, total=1, unit="B", unit_scale=True, disable=None) as bar,
+    ):
+        threading.Thread(target=fetch, args=(file, bar), daemon=True).start()
         if not answered.wait(CONNECT_SECONDS):
             raise TimeoutError(f"no answer within {CONNECT_SECONDS:g} seconds")
         done.result()

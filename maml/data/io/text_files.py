@@ -3,8 +3,10 @@
 import csv
 import io
 import logging
+import math
 import re
 import unicodedata
+from typing import Any
 
 from charset_normalizer import from_bytes
 
@@ -14,7 +16,10 @@ from maml.errors import UserError
 MAX_TEXT_BYTES = 500_000_000
 DELIMITERS = (",", ";", "\t", "|")
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+# The library judges how much a text looks like a language, and a list of names does not. So it gets no
+# threshold, and without NUL bytes too little to judge: then whatever is valid UTF-8 is read as that.
+_WITH_NULS: dict[str, Any] = {"cp_isolation": ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]}
+_WITHOUT_NULS: dict[str, Any] = {"cp_isolation": ["utf_8", "utf_16", "cp1252"], "steps": 1, "chunk_size": 1}
 
 log = logging.getLogger(__name__)
 
@@ -32,10 +37,12 @@ def read_text(files: Files, name: str) -> str:
 
 def decode_text(data: bytes, name: str) -> str:
     """The text of the file `name`, however it was saved, with Unix line ends."""
-    # A list of names need not look like any language, hence the threshold.
-    match = from_bytes(data, cp_isolation=_ENCODINGS, threshold=1.0, preemptive_behaviour=False).best()
+    options = _WITH_NULS if b"\0" in data else _WITHOUT_NULS
+    match = from_bytes(data, threshold=math.inf, preemptive_behaviour=False, **options).best()
     if match is None or "\0" in (text := str(match)):
-        raise UserError(f"{name} cannot be used: it is not text, or is damaged. Save it again as UTF-8.")
+        raise UserError(
+            f"{name} cannot be used: it holds NUL bytes or others that are not text. Save it as UTF-8."
+        )
     if match.encoding == "cp1252":
         log.warning("%s is not UTF-8, so it is read as Windows-1252 (Western European).", name)
     # Files that were joined have a byte-order mark at each seam, and DOS ends a file with Ctrl-Z.
