@@ -1,4 +1,4 @@
-# Types and ranges are in maml/app/schema/. A later entry of this list beats an earlier one.
+# Types and ranges are in maml/app/config/schema/. A later entry of this list beats an earlier one.
 defaults:
   - _self_
   - data: ???
