@@ -17,6 +17,7 @@ seed: 0
 device: auto
 deterministic: false
 precision: fp32
+accept_changed_data: false
 trainer:
   profile: false
   curvature_every: 0

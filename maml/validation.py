@@ -29,6 +29,11 @@ class Range:
         return is_number and self.least <= value <= self.most and self.above < value < self.below
 
 
+@dataclass(frozen=True)
+class Size(Range):
+    """The range of a key that sets how much memory is needed. It is named when memory runs out."""
+
+
 # PyTorch refuses a factor beyond float32's 3.4e38, and Adam's first step multiplies the rate.
 _LARGEST_FACTOR = 1e35
 NonNegative = Annotated[float, Range(0, _LARGEST_FACTOR)]

@@ -14,7 +14,18 @@ from maml.training.storage.checkpoint import load_checkpoint, save_checkpoint
 from maml.training.storage.run_folder import RunFolder
 
 # The others are for resuming, or describe the machine that trained it.
-KEPT = ("model", "algorithm", "data", "config", "choices", "step", "best_step", "best_score", "skipped_steps")
+KEPT = (
+    "model",
+    "algorithm",
+    "data",
+    "config",
+    "choices",
+    "step",
+    "best_step",
+    "best_score",
+    "skipped_steps",
+    "inventory",
+)
 
 
 def publish(run: RunFolder, copy: RunFolder) -> None:

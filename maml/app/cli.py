@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from maml.app.config.sizes import explain_memory
 from maml.errors import Stopped, UserError
 from maml.validation import suggest
 
@@ -43,6 +44,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
+    except (MemoryError, RuntimeError) as error:
+        if (explanation := explain_memory(error)) is None:
+            raise
+        print(f"Error: {explanation}", file=sys.stderr)
+        return 2
 
 
 def _reader_has_left() -> bool:

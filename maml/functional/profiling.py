@@ -1,6 +1,6 @@
 """Measure a step: names for its parts, a profiler's trace of them, and the memory that a graph holds."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -42,7 +42,7 @@ def steps_ending_at(last: int, *, after: int = 0) -> range:
 class Tracer:
     """Records from the start of the first of ``steps`` until it is closed."""
 
-    def __init__(self, steps: range, path: Path, device: torch.device) -> None:
+    def __init__(self, steps: range, path: Callable[[], Path], device: torch.device) -> None:
         self.steps, self._path, self._device = steps, path, device
         self._open = ExitStack()
 
@@ -64,7 +64,7 @@ class Tracer:
         self._open.close()
 
     def _write(self, profiler: profile) -> None:
-        profiler.export_chrome_trace(str(self._path))
+        profiler.export_chrome_trace(str(self._path()))
 
 
 @dataclass

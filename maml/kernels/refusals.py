@@ -46,6 +46,10 @@ def classify(error: BaseException, device: torch.device) -> Refusal | None:
     return refusal if refusal is not None and is_healthy(device) else None
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    return _by_text(error) is Refusal.OUT_OF_MEMORY
+
+
 def _by_text(error: BaseException) -> Refusal | None:
     if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
         return Refusal.OUT_OF_MEMORY

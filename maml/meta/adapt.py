@@ -12,6 +12,7 @@ from maml.functional.trees import recordable, recording
 from maml.functional.weights import Rebindable, Tensors
 from maml.meta.algorithm.inner_loop import InnerLoop, LearningRate, Order, plan_inner_loop
 from maml.meta.algorithm.update_rules import InnerOptimizer
+from maml.meta.batching.task_data import check_not_empty
 from maml.policy.borrowing import borrowing
 from maml.policy.policy import Policy
 
@@ -80,6 +81,8 @@ def take_steps(
     model: Rebindable, loop: InnerLoop, loss_of_step: Callable[[int], Loss], batch: Any
 ) -> tuple[Tensors, Tensors]:
     """Every parameter after the loop, and the task's copy of the buffers."""
+    if loop.steps:
+        check_not_empty(batch, "The support set")
     with recording(), Policy.current():
         batch, buffers = recordable(batch), model.copy_buffers()
         # Copies, so that the inner gradient is of these weights alone, not also of the parameters

@@ -25,7 +25,7 @@ class Evaluation:
     headline: tuple[str, ...] | None = None
     #: Values whose distribution TensorBoard shows, of a validation.
     histograms: dict[str, Tensor] = field(default_factory=dict)
-    #: Why the metrics are not to be trusted, and what to change. It is shown with a test.
+    #: Why the metrics are not to be trusted, and what to change.
     warning: str = ""
 
     def as_test_report(self, step: int | None) -> str:

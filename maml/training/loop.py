@@ -5,7 +5,7 @@ import shlex
 import time
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
@@ -22,14 +22,14 @@ from maml.training.storage.checkpoint import load_checkpoint
 from maml.training.storage.record import Origin, Record, Result
 from maml.training.storage.run_folder import RunFolder
 from maml.training.updates import NonFinite
-from maml.validation import Count, CountOrZero
+from maml.validation import Count, Range
 
 
 @dataclass
 class Schedule:
     """How long to train, and how many steps lie between chores. Each chore also follows the last step."""
 
-    steps: CountOrZero
+    steps: Annotated[int, Range(0, 10_000_000_000)]
     log_every: Count
     validate_every: Count
     checkpoint_every: Count
@@ -92,7 +92,7 @@ def run_job(
             traced = steps_ending_at(schedule.next_chore(at.step + EARLIEST_END - 1), after=at.step)
             if not traced:
                 print("There is no step to profile, so there will be no trace.", flush=True)
-        tracer = Tracer(traced, folder.trace, device)
+        tracer = Tracer(traced, lambda: folder.trace, device)
         run = _Run(job, schedule, record, processes, signals, tracer, seed, device, curvature_every, at)
         if record and saved:  # So that a longer trainer.steps outlives the next kill.
             record.checkpoint(asdict(at), is_new=False)
@@ -243,6 +243,8 @@ class _Run:
             if improved:
                 self.record.checkpoint(asdict(at), best=True)
         self.lines.append(f"step {at.step}: validation {validation.summary}{', best so far' * improved}")
+        if validation.warning:
+            self.lines.append(f"Warning: {validation.warning}")
 
 
 def _announce(folder: RunFolder, test: Evaluation, at: _Position, traced: range) -> None:

@@ -160,6 +160,7 @@ def test_a_run_whose_checkpoints_are_all_damaged_is_not_started_again(run, capsy
 
 def test_a_run_that_died_before_its_first_checkpoint_starts_again(run, finished):
     shutil.rmtree(run / "checkpoints")
+    (run / "result.json").unlink()
     assert main(["train", "resume=run"]) == 0
     assert learnt(run) == learnt(finished)
 

@@ -42,7 +42,8 @@ def test_the_run_is_evaluated_and_predicts_at_any_ways_up_to_its_head(tmp_path, 
     assert "head has only data.train_ways = 6" in capsys.readouterr().err
 
     run = maml.load_run(tmp_path)
-    episodes = check_config(maml.compose_config(WIDE)).data.load_for_training().train.sample(1, stream(0, ""))
+    data = check_config(maml.compose_config(WIDE)).data
+    episodes = data.for_training(data.load()).train.sample(1, stream(0, ""))
     support, query = (episodes.support[0][0], episodes.support[1][0]), episodes.query[0][0]
     ours = run.predict(support, query, rounds=1, batch_norm="transductive").probabilities
     expected = adapted_logits(run.learner.model, episodes, 6).softmax(dim=1).float()

@@ -3,6 +3,7 @@
 import copy
 import pickle
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -273,3 +274,21 @@ def test_a_checkpointed_model_predicts_by_support_statistics():
     outputs = learner.adapt(mse, batch)(query[0][0].requires_grad_())
     assert outputs.requires_grad
     torch.testing.assert_close(checkpointed, outputs, **EXACT)
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_an_empty_support_or_query_set_is_refused(listed):
+    model, loss = nn.Linear(3, 1), nn.MSELoss()
+    full, empty = ((torch.ones(2, count, 3), torch.ones(2, count, 1)) for count in (4, 0))
+    if listed:
+        full, empty = [(full[0][0], full[1][0])] * 2, [(full[0][0], full[1][0]), (empty[0][0], empty[1][0])]
+    learner = maml.MetaLearner(model)
+    for call in (partial(maml.meta_backward, model), partial(maml.meta_evaluate, model), learner.backward):
+        with pytest.raises(maml.UserError, match=r"support set (of task 1 )?is empty"):
+            call(loss, empty, full)
+        with pytest.raises(maml.UserError, match=r"query set (of task 1 )?is empty"):
+            call(loss, full, empty)
+    for call in (partial(maml.adapt, model), learner.adapt):
+        with pytest.raises(maml.UserError, match="support set is empty"):
+            call(loss, (torch.ones(0, 3), torch.ones(0, 1)))
+    assert maml.meta_evaluate(model, loss, empty, full, steps=0).loss.isfinite()

@@ -13,15 +13,16 @@ from maml.app.config.arguments import read_arguments, rename_keys, wants_help
 from maml.app.config.device import choose_device
 from maml.app.config.overrides import split_overrides
 from maml.app.config.schema.meta import MetaConfig
+from maml.app.config.sizes import naming_sizes
 from maml.app.output import check_output, writing
 from maml.app.runs.stored import StoredRun, open_run
-from maml.data.sampling.episodes import Episodes, TaskSampler
+from maml.data.sampling.episodes import Episodes, TaskSampler, TaskSet
 from maml.errors import UserError
 from maml.randomness import seeded
 from maml.training.job import Evaluation, Job
 from maml.training.precision import check_precision, deterministic_algorithms, rounding_as
 from maml.training.progress import policy_warnings_as_lines
-from maml.training.storage.record import Result
+from maml.training.storage.record import Result, check_finite
 from maml.training.storage.run_folder import replace_text
 
 _HELP = """Usage: maml evaluate run=RUN [output=FILE.json] [KEY=VALUE ...]
@@ -39,7 +40,8 @@ Any other key overrides the run's config:
   seed=1 trainer.test_tasks=2000      other test tasks, or more
   algorithm.test_inner_steps=10       other inner steps
   algorithm.batch_norm=support        transductive, support or running
-  data=folder data.root=DIR           the test classes of other data"""
+  data=folder data.root=DIR           the test classes of other data
+  accept_changed_data=true            the run's own data, though it has changed"""
 
 # Training's count shapes what the run has learnt, and changing it would not change the test.
 _SYNONYMS = {
@@ -70,7 +72,11 @@ def main(arguments: Sequence[str]) -> None:
     check_precision(run.config.precision, device)
     for note in filter(None, map(run.replaced.get, ("policy.plan", "data.root"))):
         print(note)
-    with policy_warnings_as_lines(), deterministic_algorithms(run.config.deterministic):
+    with (
+        policy_warnings_as_lines(),
+        deterministic_algorithms(run.config.deterministic),
+        naming_sizes(run.config),
+    ):
         job = _restore(run, device)
         with seeded(device, run.config.seed, "test"), rounding_as(run.config.precision, device):
             test = job.test()
@@ -82,6 +88,7 @@ def main(arguments: Sequence[str]) -> None:
         print(test.as_test_report(run.state["step"]), flush=True)
     if options.output is not None:
         print(f"Wrote {options.output}")
+    check_finite(test.as_test_result())
 
 
 def _restore(run: StoredRun, device: torch.device) -> Job:
@@ -96,10 +103,12 @@ def _restore(run: StoredRun, device: torch.device) -> Job:
         )
     # The mode of training decides which statistics the checkpoint holds.
     as_trained = replace(config.algorithm, batch_norm=stored["algorithm"]["batch_norm"])
-    job = replace(config, algorithm=as_trained).build_on(replace(config.data.load(), outputs=outputs), device)
+    tasks = run.load_data()
+    assert isinstance(tasks, TaskSet)
+    job = run.loaded_into(
+        replace(config, algorithm=as_trained).build_on(replace(tasks, outputs=outputs), device)
+    )
     job.rate_ways, job.batch_norm = stored["data"]["ways"], config.algorithm.batch_norm
-    with run.naming_misfits():
-        job.load_state_dict(run.state)
     own_format, new_format = run.state["data"]["image_format"], job.tasks.image_format
     if own_format and new_format and own_format["invert"] != new_format.invert:
         job.tasks = replace(job.tasks, test=_Inverted(job.tasks.test))

@@ -14,6 +14,7 @@ from maml.app.config.arguments import read_arguments, wants_help
 from maml.app.config.device import choose_device
 from maml.app.config.overrides import split_overrides
 from maml.app.config.schema.meta import MetaConfig
+from maml.app.config.sizes import naming_sizes
 from maml.app.output import try_writing, writing
 from maml.app.runs.stored import StoredRun, open_run
 from maml.atomic import atomic_write
@@ -25,7 +26,7 @@ from maml.training.landscape import Effort, Landscape, Spectrum, measure
 from maml.training.precision import deterministic_algorithms, rounding_as
 from maml.training.progress import ProductProgress, policy_warnings_as_lines
 from maml.training.storage.run_folder import replace_text
-from maml.validation import Count, Range
+from maml.validation import Range, Size
 
 _HELP = """Usage: maml hessian run=RUN [KEY=VALUE ...]
 
@@ -59,15 +60,15 @@ class _Options:
     run: Path
     output: Path | None = None
     # This and density_steps each need a dense matrix of about so many rows and columns.
-    eigenvalues: Annotated[int, Range(1, 1000)] = 5
+    eigenvalues: Annotated[int, Size(1, 1_000)] = 5
     tolerance: Annotated[float, Range(above=0, below=1)] = 1e-3
-    probes: Annotated[int, Range(2)] = 128
-    density_steps: Annotated[int, Range(2, 10_000)] = 40
-    density_probes: Count = 4
+    probes: Annotated[int, Range(2, 1_000_000)] = 128
+    density_steps: Annotated[int, Size(2, 10_000)] = 40
+    density_probes: Annotated[int, Range(1, 10_000)] = 4
     parameters: str | None = None
-    tasks: Count | None = None
+    tasks: Annotated[int, Size(1, 10_000)] | None = None
     examples: Annotated[str, ("support", "query")] | None = None
-    samples: Count | None = None
+    samples: Annotated[int, Size(1, 100_000)] | None = None
     split: Annotated[str, ("train", "validation", "test")] = "train"
     seed: int | None = None
     checkpoint: str = "best"
@@ -114,6 +115,7 @@ def main(arguments: Sequence[str]) -> None:
         policy_warnings_as_lines(),
         deterministic_algorithms(run.config.deterministic),
         rounding_as("fp32", device),
+        naming_sizes(options, run.config),
     ):
         job = run.restore(device)
         plan = _plan(job, options, seed)

@@ -7,8 +7,9 @@ from pathlib import Path
 from maml.app.config.arguments import read_arguments, rename_keys, wants_help
 from maml.app.config.device import choose_device
 from maml.app.config.overrides import split_overrides
+from maml.app.config.sizes import naming_sizes
 from maml.app.output import check_output, writing
-from maml.app.prediction.trained_run import BATCH_SIZE, ROUNDS, TrainedRun
+from maml.app.prediction.trained_run import BATCH_SIZE, ROUNDS, PredictSizes, TrainedRun
 from maml.app.runs.stored import open_run
 from maml.training.progress import policy_warnings_as_lines
 
@@ -34,16 +35,13 @@ Any other key overrides the run's config, as in algorithm.inner_lr=0.1. The trai
 _SYNONYMS = {"algorithm.inner_steps": "steps", "algorithm.batch_norm": "batch_norm"}
 
 
-@dataclass(frozen=True)
-class _Options:
+@dataclass(frozen=True, kw_only=True)
+class _Options(PredictSizes):
     run: Path
     support: Path
     query: Path
     output: Path | None = None
-    steps: int | None = None
     batch_norm: str | None = None
-    rounds: int = ROUNDS
-    batch_size: int = BATCH_SIZE
     checkpoint: str = "best"
     device: str = "auto"
     trust: bool = False
@@ -60,7 +58,7 @@ def main(arguments: Sequence[str]) -> None:
     check_output(output, ".csv")
     if note := stored.replaced.get("policy.plan"):
         print(note)
-    with policy_warnings_as_lines():
+    with policy_warnings_as_lines(), naming_sizes(options):
         run = TrainedRun(stored, device)
         batch_norm = options.batch_norm or run.default_batch_norm
         predictions = run.predict(

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from tqdm import tqdm
 from maml.app.config.arguments import read_arguments, wants_help
 from maml.app.config.device import choose_device
 from maml.app.config.schema.gan import GanConfig
+from maml.app.config.sizes import naming_sizes
 from maml.app.output import writing
 from maml.app.runs.stored import open_run
 from maml.atomic import atomic_write
@@ -23,7 +25,7 @@ from maml.gan.pair import Pair
 from maml.randomness import seeded, stream
 from maml.training.jobs.pictures import draw_grid, draw_points, is_images, to_bytes
 from maml.training.precision import rounding_as
-from maml.validation import check_choice
+from maml.validation import Size, check_choice
 
 _HELP = """Usage: maml sample run=RUN [count=N] [output=PATH] [KEY=VALUE ...]
 
@@ -39,14 +41,13 @@ Draw samples from the averaged generator of a GAN run.
   trust        true lets the run import the classes that its config names"""
 
 _LARGEST_GRID = 4096
-_MOST_SAMPLES = 10**8
 _OTHER_FILES = (".svg", ".pt", ".pth", ".npz", ".csv", ".json", ".txt", ".zip", ".tar", ".gz", ".mp4")
 
 
 @dataclass(frozen=True)
 class _Options:
     run: Path
-    count: int | None = None
+    count: Annotated[int, Size(1, 10_000_000)] | None = None
     output: Path | None = None
     label: str | None = None
     seed: int = 0
@@ -63,7 +64,11 @@ def main(arguments: Sequence[str]) -> None:
     run = open_run(options.run, checkpoint=options.checkpoint, trust=options.trust)
     if not isinstance(run.config, GanConfig):
         raise UserError(f"{options.run} is a meta-learning run, which has no generator. Give a GAN run.")
-    with seeded(device, options.seed, "sample"), rounding_as(run.config.precision, device):
+    with (
+        seeded(device, options.seed, "sample"),
+        rounding_as(run.config.precision, device),
+        naming_sizes(options),
+    ):
         data, weights = run.state["data"], run.state["model"]
         pair = run.config.model.build(tuple(data["shape"]), tuple(data["classes"]), device)
         networks = torch.nn.ModuleDict({"generator": pair.generator, "critic": pair.critic}).eval()
@@ -79,8 +84,6 @@ def main(arguments: Sequence[str]) -> None:
 
 def _labels(pair: Pair, options: _Options) -> Tensor:
     count = options.count if options.count is not None else 64 if len(pair.shape) > 1 else 2048
-    if not 1 <= count <= _MOST_SAMPLES:
-        raise UserError(f"count must be at least 1 and at most {_MOST_SAMPLES:,}, not {count}.")
     if options.label is None:
         return pair.each_class_in_turn(count)
     if not pair.classes:

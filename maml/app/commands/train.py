@@ -17,6 +17,7 @@ from maml.app.runs.launch import launch
 from maml.app.runs.resume import resume
 from maml.app.sweep.planning import first_point, sweep
 from maml.errors import UserError
+from maml.training.storage.record import check_finite
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -30,7 +31,7 @@ def main(arguments: Sequence[str]) -> int:
                 "resume=RUN goes on with one run. To go on with a sweep, repeat its command "
                 "with resume=auto hydra.sweep.dir=DIR."
             )
-        resume(arguments)
+        check_finite(resume(arguments))
         return 0
     with own_hydra():
         if options.help or options.hydra_help or options.cfg or options.info or options.shell_completion:

@@ -11,9 +11,10 @@ from typing import IO
 import torch
 from torch import Tensor
 
-from maml.data.io.files import Files, is_litter, open_files
+from maml.data.io.files import Files, empty_folders, open_files
 from maml.data.io.image_files import decode_images, list_images, some_of
 from maml.data.io.images import ImageFormat, is_image_name
+from maml.data.io.text_files import as_typed
 from maml.errors import UserError
 
 _LAYOUT = "Give each label a folder of its own, as in support/cat/1.png and support/dog/1.png."
@@ -42,17 +43,17 @@ class DecodedImages:
 def read_support(source: Path, image_format: ImageFormat) -> tuple[Tensor, list[str]]:
     """The images in ``source/LABEL/``, at any depth, and their labels."""
     names = list_images(source)
-    parts = [name.split("/") for name in names]
+    parts, around = [name.split("/") for name in names], 0
     # Zipping a folder puts its name before every path.
     while not source.is_dir() and all(len(part) > 2 and part[0] == parts[0][0] for part in parts):
-        parts = [part[1:] for part in parts]
+        parts, around = [part[1:] for part in parts], around + 1
     if loose := [name for name, part in zip(names, parts, strict=True) if len(part) == 1]:
         raise UserError(
             f"{len(loose):,} of the {len(names):,} images in {source} have no label:\n"
             f"{some_of(loose)}\n{_LAYOUT}"
         )
-    labels = [part[0] for part in parts]
-    if empty := _folders_without_images(source, set(labels)):
+    labels = [as_typed(part[0]) for part in parts]
+    if empty := [folder for folder in empty_folders(source, names) if folder.count("/") == around]:
         raise UserError(
             f"{len(empty):,} of the labels in {source} have no image:\n{some_of(empty)}\n"
             "Add an example to each folder, or remove it."
@@ -107,8 +108,3 @@ def _files_of(source: Path) -> Iterator[Files]:
 
 def _is_one_image(source: Path) -> bool:
     return source.is_file() and is_image_name(source.name)
-
-
-def _folders_without_images(source: Path, labels: set[str]) -> list[str]:
-    folders = [entry.name for entry in source.iterdir() if entry.is_dir()] if source.is_dir() else []
-    return sorted(name for name in folders if name not in labels and not is_litter(name))

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ from maml.errors import UserError
 from maml.meta.algorithm.batch_norm import BATCH_NORM_MODES
 from maml.randomness import seeded, stream
 from maml.training.precision import check_precision, computing_in, deterministic_algorithms, rounding_as
-from maml.validation import check_choice, check_count
+from maml.validation import Range, Size, check_choice, check_fields
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,16 @@ class Predictions:
 
 
 ROUNDS, BATCH_SIZE = 5, 128
+
+
+@dataclass(frozen=True)
+class PredictSizes:
+    """The numbers that `predict` and the command both take."""
+
+    steps: Annotated[int, Range(1, 100_000)] | None = None
+    rounds: Annotated[int, Size(1, 10_000)] = ROUNDS
+    batch_size: Annotated[int, Size(1, 1_000_000)] = BATCH_SIZE
+
 
 _Place = str | os.PathLike[str]
 # A run seeds the random streams and sets flags, and all threads share those.
@@ -149,8 +159,7 @@ class TrainedRun:
         steps = config.algorithm.test_inner_steps if steps is None else steps
         batch_norm = self.default_batch_norm if batch_norm is None else batch_norm
         check_choice("batch_norm", batch_norm, BATCH_NORM_MODES)
-        for name, value in (("steps", steps), ("rounds", rounds), ("batch_size", batch_size)):
-            check_count(name, value)
+        check_fields(PredictSizes(steps, rounds, batch_size))
 
         inputs, labels = self._read_support(support)
         classes = _sorted_classes(labels)

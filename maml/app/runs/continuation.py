@@ -36,6 +36,7 @@ FREE_KEYS = (
     "device",
     "deterministic",
     "data.root",
+    "accept_changed_data",
     "policy.route",
     "policy.pins",
     "policy.plan",
@@ -45,7 +46,7 @@ _OF_THE_RESULT = ("trainer.steps", "trainer.test_tasks", "trainer.test_samples")
 
 
 def recorded_config(run: RunFolder, found: Recovered) -> dict[str, Any]:
-    """The checkpoint's config, or before the first checkpoint the folder's. Nothing is evaluated."""
+    """The checkpoint's config, or without a checkpoint the folder's. Nothing is evaluated."""
     if found.state is not None:
         return dict(found.state["config"])
     try:
@@ -90,13 +91,9 @@ def restore(job: Job, config: RunConfig, saved: dict[str, Any], run: RunFolder) 
             f"The checkpoint in {run.path} has no {' or '.join(missing)}, so it cannot be resumed."
             f"{advice if isinstance(config, MetaConfig) else ''}"
         )
-    for key, value in fresh["data"].items():
-        if key != "label" and saved["data"].get(key, value) != value:
-            raise UserError(
-                f"The data is not what the run in {run.path} was trained on: its {key} is {value}, and was "
-                f"{saved['data'][key]}. Check data.root."
-            )
-    with StoredRun(run, config, saved, {}).naming_misfits():
+    stored = StoredRun(run, config, saved, {})
+    stored.check_data_fits(fresh["data"])
+    with stored.naming_misfits():
         job.load_state_dict(saved)
     if "kernel_plan" in saved and job.policy.route == "auto":
         adopt_plan(job.policy, saved["kernel_plan"], "of the checkpoint")

@@ -19,7 +19,7 @@ from maml.app.config.hydra_private import Callbacks, outcome_of
 from maml.app.runs.start import train
 from maml.errors import UserError
 from maml.training.distributed.processes import is_first_process
-from maml.training.storage.record import Result
+from maml.training.storage.record import Result, check_finite
 
 
 def launch(loader: ConfigLoader, config: DictConfig, *, resume: bool) -> None:
@@ -56,12 +56,14 @@ def train_as_job(config: DictConfig, *, resume: bool) -> Result:
     folder = Path(runtime.output_dir)
     choices = {group: name for group, name in runtime.choices.items() if not group.startswith("hydra/")}
     try:
-        return train(config, folder, resume=resume, choices=choices)
+        result = train(config, folder, resume=resume, choices=choices)
     except BaseException:
         with suppress(OSError):
             if folder != Path.cwd():
                 folder.rmdir()  # Hydra made it before the config was checked. This removes no file.
         raise
+    check_finite(result)
+    return result
 
 
 def choose_folder(

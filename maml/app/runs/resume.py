@@ -9,7 +9,8 @@ from maml.app.config.arguments import key_of, read_arguments
 from maml.app.config.overrides import apply_overrides
 from maml.app.runs.continuation import recorded_config
 from maml.app.runs.start import train
-from maml.app.runs.stored import explain_missing_run, stored_config
+from maml.app.runs.stored import explain_missing_run, root_is_foreign, stored_config
+from maml.data.io.download import foreign_root
 from maml.errors import UserError
 from maml.training.storage.checkpoint import recover
 from maml.training.storage.record import Result
@@ -38,7 +39,8 @@ def resume(arguments: Sequence[str]) -> Result:
     config, replaced = stored_config(recorded, file, overrides, working_folder, trust=options.trust)
     for note in replaced.values():
         print(note)
-    return train(apply_overrides(asdict(config), overrides, {}), run.path, resume=True, choices=choices)
+    with foreign_root(root_is_foreign(overrides, trust=options.trust)):
+        return train(apply_overrides(asdict(config), overrides, {}), run.path, resume=True, choices=choices)
 
 
 def _find_run(path: Path) -> RunFolder:

@@ -4,7 +4,7 @@ import gc
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stdout
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,12 @@ from omegaconf import DictConfig, OmegaConf
 from maml.app.config.device import choose_device
 from maml.app.config.schema.meta import MetaConfig
 from maml.app.config.schema.run import RunConfig
+from maml.app.config.sizes import naming_sizes
 from maml.app.config.validate import check_config
 from maml.app.runs.continuation import check_continues, recorded_config, restore
+from maml.app.runs.data_check import data_of_run
 from maml.app.runs.stored import code_in
+from maml.data.sampling.inventory import Inventory
 from maml.errors import UserError
 from maml.training.distributed.processes import Processes, joined
 from maml.training.job import Job
@@ -44,7 +47,7 @@ def train(
     check_precision(checked.precision, device)
     resolved = asdict(checked)
     origin = Origin(resolved, dict(choices or {}), needs_trust=code_in(resolved) is not None)
-    with ExitStack() as stack:
+    with ExitStack() as stack, naming_sizes(checked):
         processes = stack.enter_context(joined(device, checked.trainer.process_timeout))
         if not processes.first:
             nowhere = stack.enter_context(open(os.devnull, "w", encoding="utf-8", errors="replace"))
@@ -54,13 +57,14 @@ def train(
         stack.enter_context(rounding_as(checked.precision, device))
 
         run = RunFolder(processes.from_first(lambda: Path(folder).expanduser()))
-        found, result = processes.from_first(lambda: _look_into(run, resolved, resume, stack))
+        found, result = processes.from_first(lambda: _look_into(run, checked, resume, stack))
         if result is not None:
             print(f"{run.path} has finished its {result['step']} steps. A higher trainer.steps lengthens it.")
             return result
         saved = found.state if found else None
         # Built before anything is written, so that a mistake leaves the folder as it was.
-        job = _build(checked, device, processes, run, saved)
+        job, inventory = _build(checked, device, processes, run, saved)
+        origin = replace(origin, inventory=asdict(inventory) if inventory else None)
         check_storable({"config": resolved, **job.state_dict()})
         processes.from_first(lambda: _take_over(run, resolved, found, stack))
         return run_job(
@@ -78,7 +82,7 @@ def train(
 
 
 def _look_into(
-    run: RunFolder, config: dict[str, Any], resume: bool, stack: ExitStack
+    run: RunFolder, config: RunConfig, resume: bool, stack: ExitStack
 ) -> tuple[Recovered | None, Result | None]:
     """What there is to go on from, and its result if nothing is left to do."""
     if not (resume and run.holds_run()):
@@ -88,10 +92,38 @@ def _look_into(
         return None, None
     stack.enter_context(run.locked())
     found = recover(run)
-    changed = check_continues(config, recorded_config(run, found), found, run)
-    if changed or found.damaged or found.file != run.last:
+    if not run.holds_work():
         return found, None
-    return found, run.finished_result(config["trainer"]["steps"])
+    recorded = recorded_config(run, found)
+    asks_for_more = check_continues(asdict(config), recorded, found, run)
+    result = None if asks_for_more or found.damaged else run.finished_result(config.trainer.steps)
+    if result is not None and not _has_other_data(run, config, recorded):
+        return found, result
+    if found.state is None and run.result.exists():
+        raise UserError(
+            f"{run.path} has finished and its checkpoints are gone, so it cannot go on or be tested again. "
+            "Its result stays as it is. To train anew, choose another folder."
+        )
+    return found, None
+
+
+def _has_other_data(run: RunFolder, config: RunConfig, recorded: dict[str, Any]) -> bool:
+    """For a finished run, whose figures must not be passed off as those of other data."""
+    earlier, moved = (
+        Inventory.read(run.read_inventory()),
+        recorded["data"]["root"] != asdict(config)["data"]["root"],
+    )
+    if earlier is None:
+        if moved:
+            print("This run does not record its data. Its result is that of the data it was trained on.")
+        return False
+    try:
+        data = config.load_data()
+    except UserError:
+        if moved:
+            raise
+        return False  # The result still holds when the data has been tidied away.
+    return data_of_run(config, data, earlier, run.path).changed
 
 
 def _build(
@@ -100,14 +132,17 @@ def _build(
     processes: Processes,
     run: RunFolder,
     saved: dict[str, Any] | None,
-) -> Job:
+) -> tuple[Job, Inventory | None]:
     if saved and isinstance(config, MetaConfig):  # The checkpoint's weights replace those of the start.
         config.model.state_dict = None
     with _collector_paused():
-        job = config.build(device, processes)
+        own = data_of_run(
+            config, config.load_data(), Inventory.read((saved or {}).get("inventory")), run.path
+        )
+        job = config.build(device, processes, own.data)
     if saved:
         restore(job, config, saved, run)
-    return job
+    return job, own.inventory
 
 
 def _take_over(run: RunFolder, config: dict[str, Any], found: Recovered | None, stack: ExitStack) -> None:

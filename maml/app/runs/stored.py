@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from difflib import get_close_matches
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -14,14 +14,25 @@ from maml.app.config.arguments import key_of
 from maml.app.config.device import choose_device
 from maml.app.config.overrides import apply_overrides
 from maml.app.config.schema.meta import MetaConfig
-from maml.app.config.schema.run import RunConfig
+from maml.app.config.schema.meta_data import OwnDataConfig
+from maml.app.config.schema.run import Data, RunConfig
 from maml.app.config.targets import targets_in
 from maml.app.config.validate import check_config
+from maml.app.runs.data_check import data_of_run, other_data
+from maml.data.io.download import foreign_root
+from maml.data.sampling.inventory import Inventory
 from maml.errors import UserError
 from maml.training.job import Job
 from maml.training.storage.checkpoint import DamagedCheckpoint, load_checkpoint
 from maml.training.storage.run_folder import RunFolder
 from maml.validation import check_choice
+
+AnyJob = TypeVar("AnyJob", bound=Job)
+# An override of one of these keys asks for other test data.
+_OTHER_DATA_KEYS = {
+    *("task", "data", "data.name", "data.split", "data.split_ways", "data.min_examples", "data.resplit"),
+    *("data.dataset._target_", "data.test", "data.test._target_"),
+}
 
 
 @dataclass(frozen=True)
@@ -33,13 +44,50 @@ class StoredRun:
     state: dict[str, Any]
     #: By key, a sentence on each stored value that this machine cannot use, and that was replaced.
     replaced: dict[str, str]
+    #: Whether someone else may have chosen ``data.root``, so that nothing may be downloaded there.
+    root_is_foreign: bool = False
+    #: Whether the overrides ask for another data set, or for other splits.
+    asks_for_other_data: bool = False
+
+    def load_data(self) -> Data:
+        """The run's own data, unless the overrides ask for other data or accept a change."""
+        with foreign_root(self.root_is_foreign):
+            seed = self.state["config"].get("seed")
+            data = self.config.load_data(seed if isinstance(seed, int) else None)
+        earlier = Inventory.read(self.state.get("inventory"))
+        if earlier is None and isinstance(getattr(self.config, "data", None), OwnDataConfig):
+            print(
+                "Warning: this run does not record its classes. "
+                "If they have changed, it may be tested on some that it trained on."
+            )
+        if self.asks_for_other_data:
+            return other_data(self.config, data, earlier, self.folder.path)
+        return data_of_run(self.config, data, earlier, self.folder.path).data
 
     def restore(self, device: torch.device) -> Job:
         """The job as the checkpoint left it. This loads the data."""
-        job = self.config.build(device)
+        return self.loaded_into(self.config.build(device, data=self.load_data()))
+
+    def loaded_into(self, job: AnyJob) -> AnyJob:
+        if not self.asks_for_other_data:
+            self.check_data_fits({"size": job.state_dict()["data"]["size"]})
         with self.naming_misfits():
             job.load_state_dict(self.state)
         return job
+
+    def check_data_fits(self, now: dict[str, Any]) -> None:
+        """Compare a job's ``data`` entry with the checkpoint's: all that a run without an inventory has."""
+        conditional = getattr(getattr(self.config, "model", None), "conditional", False)
+        settled = self.config.accept_changed_data or self.state.get("inventory")
+        may_change = ["size", *["classes"] * (not conditional)] if settled else []
+        before = self.state.get("data", {})
+        for key, value in now.items():
+            if key not in ("label", *may_change) and before.get(key, value) != value:
+                way_on = " To use it all the same, add accept_changed_data=true." * (key == "size")
+                raise UserError(
+                    f"The data is not what the run in {self.folder.path} was trained on: "
+                    f"its {key} is {value}, and was {before[key]}. Check data.root.{way_on}"
+                )
 
     @contextmanager
     def naming_misfits(self) -> Iterator[None]:
@@ -73,7 +121,15 @@ def open_run(
         stored.model.state_dict = None
     config = _overridden(stored, overrides, state) if overrides else stored
     folder = file.parent.parent if file.parent.name == "checkpoints" else file.parent
-    return StoredRun(RunFolder(folder), config, state, replaced)
+    asks = not _OTHER_DATA_KEYS.isdisjoint(map(key_of, overrides))
+    return StoredRun(
+        RunFolder(folder), config, state, replaced, root_is_foreign(overrides, trust=trust), asks
+    )
+
+
+def root_is_foreign(overrides: Sequence[str], *, trust: bool) -> bool:
+    """Whether ``data.root`` is as a stored run that is not trusted gives it."""
+    return not trust and "data.root" not in map(key_of, overrides)
 
 
 def stored_config(
@@ -84,6 +140,7 @@ def stored_config(
         raise UserError(f"Loading {file} would {code}. If you know where the run comes from, add trust=true.")
     # Checking gives an older run the keys that have been added since.
     config = check_config(values)
+    config.accept_changed_data = False  # Each change must be accepted on its own.
     given = set(map(key_of, overrides))
     notes = _anchor_paths(config, working_folder) | _replace_unusable(config)
     return config, {key: note for key, note in notes.items() if key not in given}
@@ -153,7 +210,6 @@ def _replace_unusable(config: RunConfig) -> dict[str, str]:
             config.policy.plan = None
     data = getattr(config, "data", None)
     root = getattr(data, "root", None)
-    # A download would otherwise go to a place that the run's author chose.
     if data and root and not data.name.endswith("folder") and not os.path.exists(os.path.expanduser(root)):
         replaced["data.root"] = f"The run's data.root, {root}, is not here. Using the default."
         data.root = None

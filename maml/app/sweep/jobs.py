@@ -3,6 +3,7 @@
 import itertools
 import json
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -11,9 +12,11 @@ from omegaconf import DictConfig
 
 from maml.app.config.schema.run import RunConfig
 from maml.app.runs.continuation import check_continues, recorded_config
+from maml.app.runs.data_check import describe_changes
+from maml.data.sampling.inventory import Inventory, Stocktake
 from maml.errors import UserError
 from maml.training.storage.checkpoint import Recovered
-from maml.training.storage.record import Result
+from maml.training.storage.record import Result, is_finite
 from maml.training.storage.run_folder import RunFolder, replace_text
 
 Settings = dict[str, str]
@@ -43,7 +46,8 @@ class SweepJob:
         run = RunFolder(self.folder)
         try:
             if self.checked and yaml.safe_load(run.config.read_bytes()) == asdict(self.checked):
-                return run.finished_result(self.checked.trainer.steps)
+                result = run.finished_result(self.checked.trainer.steps)
+                return result if result and is_finite(result) else None
         except (OSError, ValueError, yaml.YAMLError):
             pass  # The job runs, and says what is wrong with its folder.
         return None
@@ -55,8 +59,30 @@ class SweepJob:
             recorded = recorded_config(run, nothing)
         except UserError:
             return  # There is no run yet, or the job checks against its checkpoint.
-        if self.checked:
+        if self.checked and run.holds_work():
             check_continues(asdict(self.checked), recorded, nothing, run)
+
+
+def check_data_is_unchanged(jobs: Sequence[SweepJob]) -> None:
+    """Refuse to go on with a sweep on other data: its table would mix the two."""
+    inventories: dict[str, Inventory | None] = {}
+    for job in jobs:
+        run, config = RunFolder(job.folder), job.checked
+        if config is None or not run.holds_work():
+            continue
+        section = asdict(config)["data"]
+        if (earlier := Inventory.read(run.read_inventory())) is None:
+            continue
+        key = repr((section, config.seed if "dataset" in section else None))
+        if key not in inventories:
+            inventories[key] = None
+            with suppress(UserError):  # The data may be on the job's node alone. The job then checks it.
+                inventories[key] = Stocktake(config.load_data()).inventory
+        if (now := inventories[key]) is not None and now.fingerprint != earlier.fingerprint:
+            raise UserError(
+                f"The data is not what job {job.number} of this sweep was trained on."
+                f"{describe_changes(now, earlier)}\nCheck data.root, or choose another hydra.sweep.dir."
+            )
 
 
 def settings_of(overrides: Sequence[str]) -> Settings:
@@ -86,7 +112,7 @@ def number_jobs(sweep: Path, points: Sequence[Settings]) -> list[int]:
     try:
         entries = json.loads((sweep / "jobs.json").read_bytes())
         earlier = {int(entry["job"]): dict(entry["settings"]) for entry in entries}
-        started = {entry["job"] for entry in entries if RunFolder(sweep / entry["folder"]).holds_run()}
+        started = {entry["job"] for entry in entries if RunFolder(sweep / entry["folder"]).holds_work()}
     except FileNotFoundError:
         return list(range(len(points)))
     except (ValueError, KeyError, TypeError) as error:

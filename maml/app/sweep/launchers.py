@@ -25,6 +25,7 @@ from omegaconf import DictConfig, read_write
 from maml.app.config.composing import explaining_mistakes
 from maml.app.config.device import side_by_side
 from maml.app.config.hydra_private import Callbacks, job_return, outcome_of, replacing
+from maml.app.config.sizes import explain_memory
 from maml.app.runs.launch import train_as_job
 from maml.app.sweep.jobs import JobFailed, SweepJob
 from maml.app.sweep.worker_signals import stoppable, stopping_workers
@@ -152,7 +153,8 @@ class _Task:
         except UserError as mistake:
             failure = JobFailed(str(mistake))
         except Exception as fault:
-            failure = JobFailed(f"{type(fault).__name__}: {fault}", traceback.format_exc().rstrip())
+            trace = traceback.format_exc().rstrip()
+            failure = JobFailed(explain_memory(fault) or f"{type(fault).__name__}: {fault}", trace)
         except KeyboardInterrupt as stop:
             if os.getpid() == self.home:
                 raise

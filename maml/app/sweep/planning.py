@@ -1,6 +1,7 @@
 """``maml train -m``: checks every job, has a launcher run those that need it, and sums them up."""
 
 import itertools
+import math
 import shlex
 import sys
 from collections.abc import Iterator, Sequence
@@ -12,7 +13,7 @@ from typing import Any, cast
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Override, RangeSweep
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, configure_log
 from hydra.types import HydraContext, RunMode
@@ -27,6 +28,7 @@ from maml.app.runs.launch import as_literal, choose_folder
 from maml.app.sweep.jobs import (
     JobFailed,
     SweepJob,
+    check_data_is_unchanged,
     number_jobs,
     settings_of,
     write_job_list,
@@ -36,6 +38,8 @@ from maml.app.sweep.table import summarise
 from maml.errors import UserError
 from maml.training.distributed.processes import process_count
 from maml.training.storage.run_folder import RunFolder, replace_text
+
+MOST_JOBS = 10_000
 
 
 def first_point(loader: ConfigLoader, overrides: Sequence[str]) -> list[str]:
@@ -49,6 +53,8 @@ def first_point(loader: ConfigLoader, overrides: Sequence[str]) -> list[str]:
         elif override.is_hydra_override():
             raise UserError(f"{text} is a sweep over one of Hydra's own keys, which take one value.")
         elif override.is_discrete_sweep():
+            if isinstance(values := override.value(), RangeSweep):
+                values.shuffle = False  # Hydra would list it first, however long it is.
             if (value := next(override.sweep_string_iterator(), None)) is None:
                 raise UserError(f"{text} has no values.")
             point.append(f"{override.get_key_element()}={value}")
@@ -63,12 +69,26 @@ def _grid(overrides: Sequence[Override]) -> list[tuple[str, ...]]:
         if not override.is_sweep_override():
             axes[key] = [f"{key}={override.get_value_element_as_str()}"]
         elif override.is_discrete_sweep():
-            axes[key] = [f"{key}={value}" for value in override.sweep_string_iterator()]
+            values = override.value()
+            if isinstance(values, RangeSweep) and values.step:  # Before Hydra lists it, to shuffle it.
+                _check_count((values.stop - values.start) / values.step, [key])  # type: ignore[operator]
+            axes[key] = [
+                f"{key}={value}"
+                for value in itertools.islice(override.sweep_string_iterator(), MOST_JOBS + 1)
+            ]
         else:
             raise UserError(
                 f"{override.input_line} needs a sweeper plug-in. Give a list of values, or a range."
             )
+    _check_count(math.prod(map(len, axes.values())), [key for key, values in axes.items() if len(values) > 1])
     return list(itertools.product(*axes.values()))
+
+
+def _check_count(jobs: float, keys: Sequence[str]) -> None:
+    if jobs > MOST_JOBS:
+        raise UserError(
+            f"The values of {' and '.join(keys)} make {jobs:,.0f} jobs, over the limit of {MOST_JOBS:,}."
+        )
 
 
 def sweep(loader: ConfigLoader, config: DictConfig, overrides: Sequence[str], *, resume: bool) -> int:
@@ -163,9 +183,10 @@ class _Sweep:
         if len(set(folders)) < len(folders):
             raise UserError("hydra.sweep.subdir must give each job its own folder, as ${hydra.job.num} does.")
         for job in jobs:
-            if not self.resume and RunFolder(job.folder).holds_run():
+            if not self.resume and RunFolder(job.folder).holds_work():
                 raise self._taken()
             job.check_continues()
+        check_data_is_unchanged(jobs)
         return jobs
 
     def _job(self, point: Sequence[str], number: int) -> SweepJob:
@@ -206,13 +227,16 @@ class _Sweep:
         if RunFolder(self.folder).holds_run():
             raise UserError(f"{self.folder} holds a single run. Choose another hydra.sweep.dir.")
         if not self.resume and (self.folder / "multirun.yaml").exists():
-            raise self._taken()
+            # A sweep whose jobs all failed at the start leaves its folder free. Slurm's may still be queued.
+            folders = (RunFolder(file.parent) for file in self.folder.rglob("config.yaml"))
+            if is_slurm(self.config) or any(folder.holds_work() for folder in folders):
+                raise self._taken()
 
     def _claim(self) -> None:
         with explaining_mistakes():
             self.locks.enter_context(RunFolder(self.folder).locked())
             self._refuse_to_overwrite()  # Again, now that no other sweep can come between.
-            if not (record := self.folder / "multirun.yaml").exists():
+            if not (record := self.folder / "multirun.yaml").exists() or not self.resume:
                 replace_text(record, OmegaConf.to_yaml(self.config))
         self.context.callbacks.on_multirun_start(
             config=self.config, config_name=self.config.hydra.job.config_name

@@ -3,8 +3,10 @@
 import logging
 import os
 import threading
+from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import BinaryIO
 
@@ -17,6 +19,7 @@ from maml.errors import UserError
 
 CONNECT_SECONDS = 8.0
 STALL_SECONDS = 15.0
+_ROOT_IS_FOREIGN = ContextVar("root_is_foreign", default=False)
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +28,21 @@ def data_root(root: str | Path | None) -> Path:
     return Path(root or os.environ.get("MAML_DATA") or cache_folder()).expanduser().absolute()
 
 
+@contextmanager
+def foreign_root(is_foreign: bool) -> Iterator[None]:
+    """Within the block, a root is only read if someone else has named it, as a stored run may have."""
+    token = _ROOT_IS_FOREIGN.set(is_foreign)
+    try:
+        yield
+    finally:
+        _ROOT_IS_FOREIGN.reset(token)
+
+
 def writable_root(root: Path, folder: str, missing: str) -> Path:
-    """`root` if `folder` can be written in it, else the cache folder."""
+    """`root` if `folder` can and may be written in it, else the default root or the cache folder."""
+    if _ROOT_IS_FOREIGN.get() and root != data_root(None):
+        log.warning("%s has no %s, and a run does not choose where downloads go.", root, missing)
+        root = data_root(None)
     inner = root / folder
     nearest = next(candidate for candidate in (inner, *inner.parents) if os.path.isdir(candidate))
     if os.access(nearest, os.W_OK) or root == cache_folder():

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Protocol
 
@@ -16,6 +16,10 @@ MAX_UNPACKED_BYTES = 2_000_000_000
 MAX_EXPANSION = 200
 
 _LITTER = {"__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "icon\r"}
+_HIDDEN_BY_PROGRAMS = (
+    *("._", ".appledouble", ".cache", ".dvc", ".git", ".ipynb_checkpoints", ".snapshot"),
+    *(".spotlight-", ".svn", ".thumb", ".trash", ".venv"),
+)
 _UTF8_FLAG = 0x800
 
 
@@ -74,6 +78,23 @@ def empty_folders(source: Path, files: Iterable[str]) -> list[str]:
     return sorted(str(name) for name in listed if name not in filled and not is_litter(name.name))
 
 
+def hidden_files(source: Path) -> list[str]:
+    """What `open_files` leaves out only for a leading dot, which may be part of a name: ".22 calibre"."""
+    if source.is_dir():
+        names = [name for name, _ in _walk(source, skip=_is_of_a_program)]
+    else:
+        with zipfile.ZipFile(source) as archive:
+            names = [_member_name(member).replace("\\", "/") for member in archive.infolist()]
+    paths = ([part for part in name.split("/") if part not in ("", ".", "..")] for name in names)
+    return [
+        "/".join(path) for path in paths if any(map(is_litter, path)) and not any(map(_is_of_a_program, path))
+    ]
+
+
+def _is_of_a_program(name: str) -> bool:
+    return name.lower() in _LITTER or name.lower().startswith(_HIDDEN_BY_PROGRAMS)
+
+
 def _subfolders(source: Path, folder: PurePosixPath) -> list[PurePosixPath]:
     with os.scandir(source / folder) as listing:
         return [folder / entry.name for entry in listing if entry.is_dir()]
@@ -124,10 +145,16 @@ def _check_size(size: int, limit: int | None) -> None:
         raise UserError(f"it has {size:,} bytes, over the limit of {limit:,}.")
 
 
-def _walk(folder: Path, prefix: str = "") -> Iterator[tuple[str, os.DirEntry[str]]]:
+def is_litter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _LITTER
+
+
+def _walk(
+    folder: Path, prefix: str = "", skip: Callable[[str], bool] = is_litter
+) -> Iterator[tuple[str, os.DirEntry[str]]]:
     try:
         with os.scandir(folder) as listing:
-            entries = [(entry, entry.is_dir()) for entry in listing if not is_litter(entry.name)]
+            entries = [(entry, entry.is_dir()) for entry in listing if not skip(entry.name)]
     except OSError as error:
         raise UserError(f"{error.filename} cannot be read: {error.strerror}.") from error
     for entry, is_folder in entries:
@@ -136,8 +163,6 @@ def _walk(folder: Path, prefix: str = "") -> Iterator[tuple[str, os.DirEntry[str
         elif entry.is_symlink() and folder.resolve().is_relative_to(Path(entry).resolve()):
             raise UserError(f"{entry.path} is a link to a folder that contains it.")
         else:
-            yield from _walk(Path(entry), f"{prefix}{entry.name}/")
-
-
-def is_litter(name: str) -> bool:
-    return name.startswith(".") or name.lower() in _LITTER
+            # A hidden folder is only looked at for a warning, so it need not be readable.
+            with contextlib.suppress(*[UserError] * is_litter(entry.name)):
+                yield from _walk(Path(entry), f"{prefix}{entry.name}/", skip)

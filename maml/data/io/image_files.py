@@ -10,7 +10,7 @@ import numpy as np
 from tqdm import tqdm
 
 from maml.data.io.cache import cached_rows, digest
-from maml.data.io.files import Files, empty_folders, fingerprint, open_files
+from maml.data.io.files import Files, empty_folders, fingerprint, hidden_files, open_files
 from maml.data.io.images import DECODER_VERSION, MAX_BYTES, check_image_shape, decode_image, is_image_name
 from maml.errors import UserError
 from maml.validation import did_you_mean
@@ -29,6 +29,7 @@ def list_images(source: Path) -> list[str]:
         names = sorted(files)
     images = [name for name in names if is_image_name(name)]
     others = [name for name in names if not is_image_name(name)]
+    warn_of_hidden_images(source)
     if not images:
         holds = f" Its files are:\n{some_of(others)}" if others else ""
         raise UserError(f"{source} holds no images (.png, .jpg and the like).{holds}")
@@ -57,6 +58,14 @@ def warn_of_empty_folders(source: Path, images: Iterable[str]) -> None:
             len(empty),
             source,
             some_of(empty),
+        )
+
+
+def warn_of_hidden_images(source: Path) -> None:
+    if hidden := sorted(filter(is_image_name, hidden_files(source))):
+        log.warning(
+            "Left out %d images in %s, as a dot before a name hides it. To use them, rename it:\n%s",
+            *(len(hidden), source, some_of(hidden)),
         )
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,13 +16,18 @@ MAX_PIXELS = 80_000_000
 MAX_BYTES = 500_000_000
 MAX_SIZE = 4096
 # Raise this whenever decoding changes, so that older caches are rebuilt.
-DECODER_VERSION = 1
+DECODER_VERSION = 2
 
-# Pillow knows more, but it hands some, such as EPS, to other programs. HEIF needs a plug-in.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "HEIF", "JPEG2000", "TGA")
+# Pillow knows more, but it hands some, such as EPS, to other programs.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000", "TGA")
 _SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
     *(".pbm", ".pgm", ".ppm", ".pnm", ".avif", ".heic", ".heif", ".jp2", ".tga"),
+)
+_FEWER_BITS = (
+    "Some 16-bit images use only their lowest 8, 10 or 12 bits, and would be nearly black. Each is read at "
+    "the least of those depths that holds it, so a dark one may come out too bright. To rule that out, "
+    "scale them all to 16 bits."
 )
 
 
@@ -60,7 +66,7 @@ def decode_image(data: bytes, size: int, channels: int) -> np.ndarray:
     if not data:
         raise UserError("the file is empty.")
     try:
-        with Image.open(io.BytesIO(data), formats=_available_formats()) as image:
+        with _open(data) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise UserError(
                     f"it is {image.width}x{image.height}, over the limit of {MAX_PIXELS:,} pixels."
@@ -76,6 +82,16 @@ def decode_image(data: bytes, size: int, channels: int) -> np.ndarray:
         raise UserError("it is damaged, or not in a format that can be read.") from error
     except Exception as error:  # Each of Pillow's decoders reports damage in ways of its own.
         raise UserError(f"it is damaged ({error}).") from error
+
+
+def _open(data: bytes) -> Image.Image:
+    brands = data[8 : int.from_bytes(data[:4])] if data[4:8] == b"ftyp" else b""
+    if brands and b"avif" not in brands:  # HEIC shares its container with AVIF, which Pillow reads itself.
+        from pillow_heif import HeifImageFile
+
+        # Registering the plug-in would change Pillow for the user's whole program.
+        return HeifImageFile(io.BytesIO(data))
+    return Image.open(io.BytesIO(data), formats=_available_formats())
 
 
 def to_pixels(image: Image.Image, size: int | None, channels: int) -> np.ndarray:
@@ -113,6 +129,10 @@ def _eight_bits(image: Image.Image) -> Image.Image:
             f"its 32-bit values run from {least:g} to {most:g}, so white is unknown. "
             "Save it with 8 or 16 bits."
         )
+    # A PPM file states its white, and the others do not.
+    if white == 65535 and image.format != "PPM" and 0 < most < 2**12:
+        white = next(2**bits - 1 for bits in (8, 10, 12) if most < 2**bits)
+        warnings.warn(_FEWER_BITS, stacklevel=1)
     grey = np.rint(values * np.float32(255 / white)).astype(np.uint8)
     if "transparency" in image.info:
         grey[values == image.info["transparency"]] = 255

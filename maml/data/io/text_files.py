@@ -21,18 +21,24 @@ DELIMITERS = (",", ";", "\t", "|")
 _WITH_NULS: dict[str, Any] = {"cp_isolation": ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]}
 _WITHOUT_NULS: dict[str, Any] = {"cp_isolation": ["utf_8", "utf_16", "cp1252"], "steps": 1, "chunk_size": 1}
 
+# Joiners stay, since they shape Persian, Indic scripts and emoji.
+_LOOKALIKES = {
+    **dict.fromkeys([0xA0, *range(0x2000, 0x200B), 0x202F, 0x205F], " "),
+    **dict.fromkeys([0xAD, 0x200B, 0x200E, 0x200F, *range(0x202A, 0x202F), 0x2060, 0xFEFF], ""),
+}
+
 log = logging.getLogger(__name__)
 
 
 def read_text(files: Files, name: str) -> str:
-    """The file's text, with Unix line ends and composed accents."""
+    """The file's text, with Unix line ends, and spelt `as_typed`."""
     try:
         data = files[name](MAX_TEXT_BYTES)
         if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
             raise UserError("it is a workbook or an archive under another name. Save it as CSV.")
     except UserError as error:
         raise UserError(f"{name} cannot be used: {error}") from error
-    return composed(decode_text(data, name))
+    return as_typed(decode_text(data, name))
 
 
 def decode_text(data: bytes, name: str) -> str:
@@ -63,10 +69,13 @@ def split_rows(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
     return rows
 
 
-def composed(text: str) -> str:
-    """macOS stores accents apart from their letters, and a keyboard does not."""
-    return unicodedata.normalize("NFC", text)
+def as_typed(text: str) -> str:
+    """One spelling for names that look alike: with composed accents, plain spaces and nothing invisible.
+
+    macOS stores accents apart from their letters, and text that was pasted from the web brings the others.
+    """
+    return unicodedata.normalize("NFC", text if text.isascii() else text.translate(_LOOKALIKES))
 
 
 def path_parts(text: str) -> list[str]:
-    return [part for part in re.split(r"[\\/]", composed(text)) if part not in ("", ".", "..")]
+    return [part for part in re.split(r"[\\/]", as_typed(text)) if part not in ("", ".", "..")]

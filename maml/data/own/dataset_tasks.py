@@ -12,11 +12,13 @@ from torch.utils.data import TensorDataset
 from tqdm import tqdm
 
 from maml.data.io.images import ImageFormat, check_image_shape, to_pixels
+from maml.data.io.marks import mark, probed_marks
 from maml.data.sampling.class_splits import EpisodePlan, grouped
 from maml.data.sampling.episodes import TaskSet
 from maml.data.sampling.samples import SPLITS, draw_seed
 from maml.data.sampling.user_dataset import (
     Indexable,
+    as_given,
     as_tensor,
     check_indexable,
     has_channels_last,
@@ -28,6 +30,8 @@ from maml.randomness import seeded_for_transforms
 Labelled = Indexable | tuple[Any, Any]
 
 _SPOT_CHECKS = 16
+# Arrays with more rows may be larger than memory, and are probed like any other data set.
+_MOST_MARKED = 50_000
 
 
 def tasks_from_dataset(
@@ -72,7 +76,7 @@ def tasks_from_dataset(
     reader = _Reader(list(parts.values()), size)
     entries = ((split, label) for split, part in parts.items() for label in part.classes())
     splits = plan.divide(grouped((*entry, row) for row, entry in enumerate(entries)), "the data set")
-    samplers = (plan.sampler(reader, splits[split]) for split in SPLITS)
+    samplers = (plan.sampler(reader, splits[split], reader.marks) for split in SPLITS)
     train_tasks, validation_tasks, test_tasks = samplers
     name = name or ("tensors" if isinstance(dataset, tuple) else type(dataset).__name__)
     return TaskSet(
@@ -170,6 +174,15 @@ class _Reader:
             indices = rows.numpy()[places] - self.starts[owner]
             batch[places] = self._many(part, indices, seed + int(owner))
         return batch
+
+    def marks(self, groups: list[list[int]]) -> list[list[str]]:
+        def read(row: int) -> Any:
+            owner = int(np.searchsorted(self.starts, row, "right")) - 1
+            return as_given(self.parts[owner].input(row - int(self.starts[owner])))
+
+        if all(part.paired for part in self.parts) and self.shape[0] <= _MOST_MARKED:
+            return [[mark(read(row)) for row in rows] for rows in groups]
+        return probed_marks(read, groups)
 
     def _many(self, part: _Part, indices: np.ndarray, seed: int) -> Tensor:
         items = part.items

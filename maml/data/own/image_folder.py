@@ -9,6 +9,7 @@ import numpy as np
 
 from maml.data.io.image_files import list_images, read_images, some_of, warn_of_empty_folders
 from maml.data.io.images import check_image_shape
+from maml.data.io.marks import marks_of_files
 from maml.data.sampling.class_splits import SPLIT_OF_WORD
 from maml.data.sampling.samples import SampleSet, from_images, held_out_count, split_by_name
 from maml.errors import UserError
@@ -34,7 +35,7 @@ def load_image_folder(root: str | Path | None, *, size: int, channels: int) -> S
         warn_of_empty_folders(source, names)
     rows = split_by_name(["/".join(path) for path in paths], labels, held_out)
     images = read_images(source, names, size=size, channels=channels)
-    return from_images(source.resolve().name, images, labels, classes, rows)
+    return from_images(source.resolve().name, images, labels, classes, rows, marks_of_files(source, names))
 
 
 def _label(source: Path, paths: list[list[str]]) -> tuple[list[str], np.ndarray]:

@@ -14,6 +14,7 @@ from PIL import Image
 from maml.data.io.cache import Arrays, cached, cached_rows, digest
 from maml.data.io.files import fingerprint, open_files
 from maml.data.io.images import DECODER_VERSION, MAX_PIXELS, to_pixels
+from maml.data.io.marks import Marks, cached_marks, mark
 from maml.data.io.pickles import load_plain_pickle
 from maml.data.sampling.class_splits import Splits, grouped, split_in
 from maml.errors import UserError
@@ -88,6 +89,12 @@ class PickledImages:
 
         name = f"{self._cache_name()}-{channels}x{size}"
         return cached_rows(name, self.stamp(), (count, channels, size, size), decode)
+
+    def marks(self) -> Marks:
+        def every_mark() -> list[str]:
+            return [mark(image) for name in self.names.values() for image in self._load(name)[0]]
+
+        return cached_marks(self.source, self.stamp, every_mark)
 
     def _cache_name(self) -> str:
         return f"pickles-{digest([str(self.source.resolve()), *self.names.values()])[:16]}"

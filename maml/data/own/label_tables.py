@@ -4,13 +4,13 @@ import logging
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
 
 from maml.data.io.image_files import some_of
 from maml.data.io.images import is_image_name
 from maml.data.io.text_files import DELIMITERS, path_parts, split_rows
-from maml.data.sampling.class_splits import UNSPLIT, Splits, grouped, split_in
+from maml.data.sampling.class_splits import SPLIT_OF_WORD, UNSPLIT, Splits, grouped, split_in
 from maml.errors import UserError
 
 # Headings, without case, spaces or punctuation. Of several in one table, the earliest here is used.
@@ -23,6 +23,7 @@ _SPLIT = ("split", "subset", "set", "partition")
 # How far down a heading is looked for.
 _TOP_ROWS = 50
 
+Parts = tuple[str, ...]
 Rows = list[tuple[int, list[str]]]
 
 log = logging.getLogger(__name__)
@@ -66,29 +67,61 @@ class ImageFinder:
     """Finds the image that a row means, however much of its path the row gives."""
 
     def __init__(self, images: Iterable[str]) -> None:
-        self._by_name = defaultdict(list)
-        for image in images:
-            last = path_parts(image)[-1].casefold()
-            self._by_name[last].append(image)
-            self._by_name[posixpath.splitext(last)[0]].append(image)
+        self._paths = {image: tuple(path_parts(image)) for image in images}
+        self._folders = {folder.casefold() for path in self._paths.values() for folder in path[:-1]}
+        self._all_in_one_folder = len({path[:-1] for path in self._paths.values()}) == 1
+        self._by_end: dict[Parts, list[str]] = defaultdict(list)
+        for image, path in self._paths.items():
+            for end in _ends(tuple(part.casefold() for part in path)):
+                self._by_end[end].append(image)
+        self._groups: dict[Hashable, dict[Hashable, list[str]]] = {}
 
     def find(self, entry: Entry) -> list[str]:
         """The images that fit best: one, unless the row is wrong or unclear."""
-        parts = path_parts(entry.file)
-        found = self._by_name.get(parts[-1].casefold(), []) if parts else []
-        if len(found) <= 1:
-            return found
-        beside = [*path_parts(entry.table)[:-1], *parts]
+        parts = tuple(path_parts(entry.file))
+        folded = tuple(part.casefold() for part in parts)
+        end = next((folded[start:] for start in range(len(parts)) if folded[start:] in self._by_end), None)
+        if end is None or (end != folded and self._names_another_folder(folded, end)):
+            return []
+        # Names may repeat in thousands of folders, so each preference is a look-up and not a search.
+        preferences: list[tuple[Hashable, Callable[[Parts], Iterable[Hashable]]]] = [
+            ((*path_parts(entry.table)[:-1], *parts), lambda path: [path]),
+            (parts[-len(end) :], _ends),
+            (entry.label, lambda path: path[:-1]),
+            ((entry.split, ""), lambda path: map(split_in, path[:-1])),
+        ]
+        found = self._by_end[end]
+        for rank, (wanted, keys_of) in enumerate(preferences):
+            if len(found) > 1:
+                found = self._grouped(found, rank, keys_of).get(wanted, found)
+        return found
 
-        def fit(image: str) -> tuple[int, ...]:
-            path = path_parts(image)
-            in_split = any(split_in(folder) == (entry.split, "") for folder in path[:-1])
-            folded = _shared_end([part.casefold() for part in path], [part.casefold() for part in parts])
-            return path == beside, folded, _shared_end(path, parts), entry.label in path[:-1], in_split
+    def _names_another_folder(self, row: Parts, end: Parts) -> bool:
+        """Whether a row that fits only by its `end` means a missing file.
 
-        fits = [fit(image) for image in found]
-        best = max(fits)
-        return [image for image, value in zip(found, fits, strict=True) if value == best]
+        The rest of its path may instead be where the images were when the table was made.
+        """
+        if row[-len(end) - 1] in self._folders:
+            return True
+        in_folders = not self._all_in_one_folder and len(self._paths[self._by_end[end][0]]) > 1
+        return len(end) == 1 and in_folders
+
+    def _grouped(
+        self, images: list[str], rank: int, keys_of: Callable[[Parts], Iterable[Hashable]]
+    ) -> dict[Hashable, list[str]]:
+        """`images` by their keys. Each list that comes here is kept by this object, so its id lasts."""
+        if (id(images), rank) not in self._groups:
+            groups = self._groups[id(images), rank] = {}
+            for image in images:
+                for key in set(keys_of(self._paths[image])):
+                    groups.setdefault(key, []).append(image)
+        return self._groups[id(images), rank]
+
+
+def _ends(path: Parts) -> set[Parts]:
+    """Each way to name a file by the end of its path, with and without its extension."""
+    names = path[-1], posixpath.splitext(path[-1])[0]
+    return {(*path[start:-1], name) for start in range(len(path)) for name in names}
 
 
 def label_images(entries: Sequence[Entry], finder: ImageFinder, *, partial: bool) -> Splits[str]:
@@ -120,6 +153,11 @@ def label_images(entries: Sequence[Entry], finder: ImageFinder, *, partial: bool
     if clashing:
         fault = "give an image a second label or split"
         raise UserError(f"{report(clashing, fault)}\nKeep one row for each image.")
+    if not any(entry.label for entry in entries) and len({label for _, label in taken.values()}) < 2:
+        raise UserError(
+            f"{entries[0].table} gives no labels, and no folders divide the images into classes. "
+            "Add a column named label."
+        )
     if missing:
         log.warning("%s", report(missing, "name no image, and are left out"))
     if repeated:
@@ -151,25 +189,31 @@ def _under_heading(name: str, rows: Rows, split: str) -> list[Entry]:
     (_, heading), *body = rows
     files, labels = _column(heading, _FILE), _column(heading, LABEL_HEADINGS)
     assert files is not None
-    if labels is None:
-        labels = next(place for place, cell in enumerate(heading) if cell and place != files)
     splits = None if split else _column(heading, _SPLIT)
+    if labels is None:
+        other = next(place for place, cell in enumerate(heading) if cell and place != files)
+        values = [cells[other] for _, cells in body if cells != heading and len(cells) > other]
+        if heading_key(heading[other]) == "split" or _are_splits(values):
+            splits = None if split else other
+        else:
+            labels, splits = other, None
     entries, faults = [], []
     for line, cells in body:
         if cells == heading or (cells[0].startswith("#") and not any(map(is_image_name, cells))):
             continue
         cells = cells + [""] * (len(heading) - len(cells))
         told = (split, "") if splits is None else split_in(cells[splits])
+        label = None if labels is None else cells[labels]
         if any(cells[len(heading) :]):
             faults.append(f"line {line} has more cells than the heading")
-        elif "\n" in cells[files] + cells[labels]:
+        elif "\n" in cells[files] + (label or ""):
             faults.append(f"line {line} leaves a quotation mark open")
-        elif not (cells[files] and cells[labels]):
-            faults.append(f"line {line} has no {heading[labels if cells[files] else files]}")
+        elif not cells[files] or label == "":
+            faults.append(f"line {line} has no {heading[(labels or 0) if cells[files] else files]}")
         elif told is None:
             faults.append(f"line {line} has the split {cells[splits or 0]!r}, not train, val or test")
         else:
-            entries.append(Entry(name, line, cells[files], cells[labels], told[0]))
+            entries.append(Entry(name, line, cells[files], label, told[0]))
     _check_rows(entries, faults)
     return entries
 
@@ -189,6 +233,12 @@ def _without_heading(name: str, rows: Rows, split: str) -> list[Entry]:
             )
         elif entries and not cells[0].startswith("#"):
             faults.append(f"line {line} names no image")
+    if _are_splits([entry.label or "" for entry in entries]):
+        entries = [
+            replace(e, label=None, split=split or SPLIT_OF_WORD[str(e.label).casefold()]) for e in entries
+        ]
+        _check_rows(entries, faults)
+        return entries
     # A list of bare paths takes its labels from their folders, but a gap in a column of labels is a slip.
     if any(entry.label for entry in entries):
         faults += [f"line {entry.line} has no label" for entry in entries if not entry.label]
@@ -196,6 +246,11 @@ def _without_heading(name: str, rows: Rows, split: str) -> list[Entry]:
         raise UserError("it has no labels. It needs the columns filename and label.")
     _check_rows(entries, faults)
     return entries
+
+
+def _are_splits(values: list[str]) -> bool:
+    """Whether a table's second column is one of splits. The images' folders then give the labels."""
+    return bool(values) and all(value.casefold() in SPLIT_OF_WORD for value in values)
 
 
 def _check_rows(entries: list[Entry], faults: list[str]) -> None:
@@ -209,8 +264,3 @@ def _count_images(rows: Rows) -> int:
     """Rows that name an image, and twice those in which the delimiter has parted it from something else."""
     counts = (min(sum(map(bool, cells)), 2) for _, cells in rows if any(map(is_image_name, cells)))
     return sum(counts)
-
-
-def _shared_end(path: list[str], parts: list[str]) -> int:
-    pairs = list(zip(reversed(path), reversed(parts), strict=False))
-    return next((count for count, (one, other) in enumerate(pairs) if one != other), len(pairs))

@@ -13,6 +13,7 @@ from maml.data.io.cache import Arrays, cached, digest
 from maml.data.io.files import fingerprint, open_files
 from maml.data.io.image_files import check_exists, read_images, some_of
 from maml.data.io.images import DECODER_VERSION, ImageFormat, is_image_name
+from maml.data.io.marks import Marks, marks_of_files
 from maml.data.io.text_files import path_parts
 from maml.data.own.image_pickles import PickledImages, find_pickles
 from maml.data.own.layouts import label_files
@@ -36,13 +37,14 @@ class LabelledImages:
     names: list[str]
     stamp: str
     read: Callable[[ImageFormat], np.ndarray]
+    marks: Marks
 
     def tasks(
         self, name: str, splits: Splits[int], plan: EpisodePlan, image_format: ImageFormat, remark: str = ""
     ) -> TaskSet:
         images = self.read(image_format)
         self._warn_of_copies(images, splits)
-        train, validation, test = (plan.sampler(images, splits[split]) for split in SPLITS)
+        train, validation, test = (plan.sampler(images, splits[split], self.marks) for split in SPLITS)
         return TaskSet(
             *(name, train, validation, test, images.shape[1:], plan.ways),
             classification=True,
@@ -150,7 +152,12 @@ def list_pickles(source: Path, pickles: Mapping[str, str]) -> LabelledImages:
     images = PickledImages(source, pickles)
     splits, names = images.index()
     return LabelledImages(
-        source, splits, names, images.stamp(), lambda form: images.read(len(names), form.size, form.channels)
+        source,
+        splits,
+        names,
+        images.stamp(),
+        lambda form: images.read(len(names), form.size, form.channels),
+        images.marks(),
     )
 
 
@@ -168,4 +175,5 @@ def _list_files(source: Path, splits: Splits[str]) -> LabelledImages:
         names,
         f"{DECODER_VERSION} {fingerprint(source)} {digest(names)}",
         lambda form: read_images(source, names, size=form.size, channels=form.channels),
+        marks_of_files(source, names),
     )

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from maml.data.io.files import Files
-from maml.data.io.image_files import some_of, warn_of_empty_folders
+from maml.data.io.image_files import some_of, warn_of_empty_folders, warn_of_hidden_images
 from maml.data.io.images import is_image_name
 from maml.data.io.text_files import path_parts, read_text
 from maml.data.own.class_lists import list_classes
@@ -44,6 +44,7 @@ def label_files(source: Path, files: Files, *, partial: bool) -> Splits[str]:
             warn_of_empty_folders(source, images)
     except UserError as error:
         raise UserError(f"In {source}:\n{error}") from error
+    warn_of_hidden_images(source)
     labelled = {image for classes in splits.values() for found in classes.values() for image in found}
     if unlabelled := [image for image in images if image not in labelled]:
         reason = f"which {', '.join(used)} do not name" if used else "which are in no class folder"
@@ -114,7 +115,7 @@ def _single_table(files: Files, texts: Sequence[str], images: list[str]) -> list
         except UserError as error:
             faults.append(error)
             continue
-        found = sum(bool(finder.find(entry)) for entry in entries if entry.label)
+        found = sum(bool(finder.find(entry)) for entry in entries if entry.label or entry.split)
         if found > (len(images) / 2 if in_folders else 0):
             tables.append(entries)
     if len(tables) > 1:

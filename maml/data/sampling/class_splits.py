@@ -11,6 +11,7 @@ import torch
 
 from maml.data.io.cache import digest
 from maml.data.io.image_files import some_of
+from maml.data.io.marks import Marks
 from maml.data.sampling.classes import ClassSampler, Examples
 from maml.data.sampling.samples import SPLITS
 from maml.errors import UserError
@@ -77,9 +78,10 @@ class EpisodePlan:
                 )
         return splits
 
-    def sampler(self, examples: Examples, classes: Mapping[str, list[int]]) -> ClassSampler:
-        members = [torch.tensor(classes[name], device="cpu") for name in sorted(classes)]
-        return ClassSampler(examples, members, self.ways, self.shots, self.queries, self.rotate)
+    def sampler(self, examples: Examples, classes: Mapping[str, list[int]], marks: Marks) -> ClassSampler:
+        names = sorted(classes)
+        members = [torch.tensor(classes[name], device="cpu") for name in names]
+        return ClassSampler(examples, members, self.ways, self.shots, self.queries, self.rotate, names, marks)
 
     def _large_enough(self, given: Splits[T], what: str, adjustable: bool) -> Splits[T]:
         sizes = sorted((len(items), name) for classes in given.values() for name, items in classes.items())
@@ -127,7 +129,7 @@ class EpisodePlan:
             else:
                 log.warning(
                     "%s has too few classes to hold %d out for validation, which therefore uses the training "
-                    "classes and will flatter the model. The test classes stay unseen.",
+                    "classes and will flatter the model.",
                     *(what, least),
                 )
                 splits["validation"] = classes

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from maml.data.io.images import ImageFormat
+from maml.data.io.marks import Marks
 from maml.data.sampling.episodes import Batch, Episodes, TaskSet
 from maml.errors import UserError
 from maml.validation import check_count
@@ -51,6 +52,9 @@ class ClassSampler:
     shots: int
     queries: int
     rotate: bool = False
+    #: Each class's name, and how to mark the examples, if not by their values.
+    names: Sequence[str] = ()
+    marks: Marks | None = None
 
     def __post_init__(self) -> None:
         smallest = min(map(len, self.members), default=0)
@@ -114,11 +118,15 @@ def split_classes(
     queries: int,
     rotate: bool,
     synthetic: bool,
+    names: Sequence[str] = (),
 ) -> TaskSet:
     """Make tasks of drawings (classes, examples, 1, size, size) with ink high, given each split's classes."""
     members = torch.arange(images.shape[0] * images.shape[1], device="cpu").view(images.shape[:2])
     train, validation, test = (
-        ClassSampler(images.flatten(0, 1), members[splits[split]], ways, shots, queries, rotate)
+        ClassSampler(
+            *(images.flatten(0, 1), members[splits[split]], ways, shots, queries, rotate),
+            names=[names[index] for index in splits[split].tolist() if names],
+        )
         for split in ("train", "validation", "test")
     )
     shape = tuple(images.shape[2:])

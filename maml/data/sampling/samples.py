@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -13,6 +14,7 @@ from torch import Tensor
 from maml.data.io.cache import cached_rows, digest
 from maml.data.io.files import fingerprint
 from maml.data.io.images import DECODER_VERSION, to_pixels
+from maml.data.io.marks import Marks, marks_of_rows
 from maml.data.sampling.episodes import Batch
 from maml.data.sampling.user_dataset import DatasetReader, Indexable
 from maml.errors import UserError
@@ -65,6 +67,8 @@ class ImageSampler:
     images: np.ndarray
     labels: np.ndarray
     rows: np.ndarray
+    #: How to mark the images, if not by their pixels.
+    marks: Marks | None = None
 
     @property
     def size(self) -> int:
@@ -120,10 +124,15 @@ def from_dataset(
 
 
 def from_images(
-    name: str, images: np.ndarray, labels: np.ndarray, classes: Sequence[str], rows: Mapping[str, np.ndarray]
+    name: str,
+    images: np.ndarray,
+    labels: np.ndarray,
+    classes: Sequence[str],
+    rows: Mapping[str, np.ndarray],
+    marks: Marks | None = None,
 ) -> SampleSet:
     """Samples from bytes of shape (images, channels, height, width), given the rows of each split."""
-    train, validation, test = (ImageSampler(images, labels, rows[split]) for split in SPLITS)
+    train, validation, test = (ImageSampler(images, labels, rows[split], marks) for split in SPLITS)
     return SampleSet(name, train, validation, test, images.shape[1:], tuple(classes), synthetic=False)
 
 
@@ -191,4 +200,4 @@ def from_parts(
     end = len(train[0])
     start = end - held_out_count(end, f"The training part of {name}")
     rows = {"train": np.arange(start), "validation": np.arange(start, end), "test": np.arange(end, count)}
-    return from_images(name, images, labels, classes, rows)
+    return from_images(name, images, labels, classes, rows, partial(marks_of_rows, published))

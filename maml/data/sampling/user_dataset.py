@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from maml.data.io.images import to_pixels
+from maml.data.io.marks import probed_marks
 from maml.data.sampling.episodes import Batch
 from maml.errors import UserError
 from maml.randomness import seeded_for_transforms
@@ -67,6 +68,9 @@ class DatasetReader:
             except UserError as error:
                 raise UserError(f"Item {index} of the data set cannot be used: {error}") from error
         return torch.stack(inputs), torch.tensor(labels, dtype=torch.int64, device="cpu")
+
+    def marks(self, groups: list[list[int]]) -> list[list[str]]:
+        return probed_marks(lambda row: as_given(unpack_item(self.dataset[row])[0]), groups)
 
     def _input(self, value: Any) -> Tensor:
         if isinstance(value, Image.Image):
@@ -158,6 +162,11 @@ def unpack_item(item: Any) -> tuple[Any, Any]:
     if isinstance(item, tuple | list) and item and not isinstance(item[0], Number):
         return item[0], item[1] if len(item) > 1 else None
     return item, None
+
+
+def as_given(value: Any) -> np.ndarray:
+    """An input's values, before any resizing or scaling."""
+    return np.asarray(value if isinstance(value, Image.Image) else as_tensor(value).double())
 
 
 def as_tensor(value: Any) -> Tensor:

@@ -142,6 +142,7 @@ def load_omniglot(
         queries=queries,
         rotate=rotate,
         synthetic=False,
+        names=names,
     )
     return dataclasses.replace(tasks, remark=_REMARKS[split])
 

@@ -7,11 +7,12 @@ from maml.errors import UserError
 from maml.meta.algorithm.batch_norm import BATCH_NORM_MODES
 from maml.meta.algorithm.update_rules import INNER_OPTIMIZERS, InnerOptimizer
 from maml.validation import (
-    Count,
     CountOrZero,
     Fraction,
     NonNegative,
     Positive,
+    Range,
+    Size,
     check_fields,
 )
 
@@ -25,8 +26,8 @@ class Recipe:
 
     name: str = "maml"
     inner_lr: NonNegative = 0.4
-    inner_steps: Count = 1
-    test_inner_steps: Count = 3
+    inner_steps: Annotated[int, Size(1, 100_000)] = 1
+    test_inner_steps: Annotated[int, Size(1, 100_000)] = 3
     # Which parameters adapt.
     adapt: Annotated[str, ("all", "head", "body")] = "all"
     head: str | None = None
@@ -49,7 +50,7 @@ class Recipe:
     estimator: Annotated[str, ("unrolled", "reptile", "implicit")] = "unrolled"
     first_order: bool = False
     first_order_until: CountOrZero = 0
-    cg_steps: Count = 5
+    cg_steps: Annotated[int, Range(1, 100_000)] = 5
     cg_damping: NonNegative = 0.0
     # Batch norm.
     batch_norm: Annotated[str, BATCH_NORM_MODES] = "transductive"

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from maml.errors import UserError
 from maml.functional.objective import Loss, Objective
-from maml.functional.trees import is_constant, map_tensors, signature
+from maml.functional.trees import is_constant, map_tensors, signature, split_tensors
 from maml.torch_private import tree_flatten, tree_map
 
 
@@ -26,6 +26,11 @@ class TaskData:
 
     def mapped(self, fn: Callable[[Tensor], Tensor]) -> "TaskData":
         return TaskData(self.count, *map_tensors(fn, (self.stacked, self.listed)))
+
+    def check_not_empty(self, role: str) -> None:
+        check_not_empty(self.stacked, f"The {role} set")
+        for task, batch in enumerate(self.listed or ()):
+            check_not_empty(batch, f"The {role} set of task {task}")
 
     def several(self, tasks: list[int]) -> Any:
         """The batches of `tasks`, which have equal shapes, with a leading axis."""
@@ -74,6 +79,13 @@ def read_tasks(given: Any, loss_fn: Loss, role: str) -> TaskData:
     if not any(isinstance(part, list) for part in parts):
         return TaskData(counts[0], stacked=given)
     return TaskData(counts[0], listed=[_entry(given, task) for task in range(counts[0])])
+
+
+def check_not_empty(batch: Any, what: str) -> None:
+    """A mean over no examples has a gradient of zero, which would pass for an adapted model."""
+    tensors, _ = split_tensors(batch)
+    if tensors and not any(tensor.numel() for tensor in tensors):
+        raise UserError(f"{what} is empty. Give each task at least one example.")
 
 
 def _entry(given: Any, task: int) -> Any:

@@ -57,6 +57,9 @@ class Problem:
         with recording():
             support = read_tasks(recordable(support), loss_fn, "support")
             query = read_tasks(recordable(query), query_loss_fn, "query")
+        query.check_not_empty("query")
+        if loop.steps:
+            support.check_not_empty("support")
         return cls(model, loop, model.trainable, loss_fn, support, query_loss_fn, query)
 
     def detached(self, detach: Callable[[Tensor], Tensor]) -> "Problem":

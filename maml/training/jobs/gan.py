@@ -24,7 +24,7 @@ from maml.training.job import Evaluation
 from maml.training.landscape import Landscape, repeating
 from maml.training.precision import computing_in
 from maml.training.updates import Checks, Updater
-from maml.validation import Count, Fraction, NonNegative
+from maml.validation import Count, Fraction, NonNegative, Range
 
 _PICTURED_IMAGES = 64
 _PICTURED_POINTS = 1024
@@ -41,7 +41,7 @@ class GanAlgorithm:
     penalty_weight: NonNegative
     #: Above 1, the penalty gets an update of its own after every so many of the critic's.
     penalty_every: Count
-    critic_steps: Count
+    critic_steps: Annotated[int, Range(1, 1_000)]
     #: How much of the averaged generator a step keeps. At 0 it is the generator itself.
     average: Fraction
 
@@ -287,6 +287,7 @@ class GanJob:
 
 
 _FEWEST_TO_JUDGE = 8
+_TIMES_REAL = 100
 _NOT_FINITE = "some samples are not finite. Check the generator in eval mode, or lower optimizer.lr."
 
 
@@ -323,7 +324,11 @@ def score_samples(
             f"{100 * metrics['near_a_mode']:.1f} % of samples near one"
         )
     conditions: dict[str, str | int] = {"data": data.label, "samples": len(fake)}
-    warning = "" if fake.isfinite().all() else _NOT_FINITE
+    warning = ""
+    if not fake.isfinite().all():
+        warning = _NOT_FINITE
+    elif (largest := fake.abs().max()) > _TIMES_REAL * seen.abs().max():
+        warning = f"the samples have diverged: they reach {largest:.3g}. Lower optimizer.lr."
     return Evaluation(metrics, -metrics["swd"], summary, conditions, headline, warning=warning)
 
 

@@ -60,6 +60,8 @@ _TASKS_PER_DRAW = 32
 _CURVES_PICTURED = 4
 _TASKS_FOR_CURVATURE = 4
 _TASKS_COMPARED = 2
+# The loss of a model that knows nothing, and how many times that a model has surely diverged.
+_IGNORANT, _TIMES_IGNORANT = "loss of predicting zero", 100
 
 
 @dataclass(kw_only=True)
@@ -260,6 +262,8 @@ class MetaJob:
             result, scores = self._adapt(episodes), {}
             if self.tasks.classification:
                 scores["accuracy"] = _accuracies(torch.stack(result.step_outputs), episodes.query[1])
+            else:
+                scores[_IGNORANT] = episodes.query[1].square().flatten(1).mean(1)[None]
             parts.append(scores | {"loss": result.step_losses})
         on_cpu = [{name: values.cpu().double() for name, values in part.items()} for part in parts]
         parts = list(chain(*self.processes.gather(on_cpu)))
@@ -267,6 +271,8 @@ class MetaJob:
 
     def _evaluate(self, split: str, sampler: TaskSampler, count: int) -> Evaluation:
         metrics, measures = {}, self._scores(split, sampler, count)
+        ways = self.ways or self.tasks.outputs
+        ignorant = math.log(ways) if self.tasks.classification else float(measures.pop(_IGNORANT).mean())
         for name, scores in measures.items():
             means = scores.mean(dim=1).tolist()
             metrics[name] = means[-1]
@@ -286,7 +292,7 @@ class MetaJob:
             "tasks": count,
             "inner_steps": self.algorithm.test_inner_steps,
         }
-        warning = _explain_divergence(measures["loss"])
+        warning = _explain_divergence(measures["loss"], ignorant)
         return Evaluation(metrics, score, f"{summary} (95 % interval)", conditions, headline, warning=warning)
 
 
@@ -295,12 +301,15 @@ def _accuracies(logits: Tensor, labels: Tensor) -> Tensor:
     return (logits.argmax(dim=-1) == labels).float().mean(dim=-1)
 
 
-def _explain_divergence(losses: Tensor) -> str:
-    """Of losses (steps + 1, tasks). Empty if all end finite. An accuracy would hide it: NaN picks a class."""
+def _explain_divergence(losses: Tensor, ignorant: float) -> str:
+    """Of losses (steps + 1, tasks). Empty if they end well. An accuracy would hide it: NaN picks a class."""
     broken = ~losses.isfinite()
+    fault = f"the loss is not finite on {int(broken[-1].sum())} of {losses.shape[1]} tasks"
+    if not broken[-1].any():
+        broken = losses.mean(dim=1, keepdim=True) > _TIMES_IGNORANT * ignorant
+        fault = f"the loss has diverged to {losses[-1].mean():.3g}, where guessing gives {ignorant:.3g}"
     if not broken[-1].any():
         return ""
-    fault = f"the loss is not finite on {int(broken[-1].sum())} of {losses.shape[1]} tasks"
     first = int(broken.any(dim=1).nonzero()[0])
     if first == 0:
         return f"{fault}, even before adapting. Check the data, or train again with a lower optimizer.lr."

@@ -14,7 +14,7 @@ from maml.errors import UserError
 from maml.policy.policy import plan_of
 from maml.training.job import Evaluation, Job
 from maml.training.storage.board import Board
-from maml.training.storage.checkpoint import non_finite_entries, save_checkpoint
+from maml.training.storage.checkpoint import load_checkpoint, non_finite_entries, save_checkpoint
 from maml.training.storage.run_folder import RunFolder, replace_text
 
 Result = dict[str, float | int | str | None]
@@ -31,6 +31,12 @@ class Origin:
     needs_trust: bool = False
     #: Where the config's relative paths start.
     working_folder: str = field(default_factory=os.getcwd)
+    #: What the run remembers of its data, as plain values.
+    inventory: dict[str, Any] | None = None
+
+    def entries(self) -> dict[str, Any]:
+        """Its part of a checkpoint."""
+        return {key: getattr(self, key) for key in ("config", "choices", "working_folder", "inventory")}
 
     def resume_command(self, folder: RunFolder) -> str:
         return f"maml train resume={shlex.quote(str(folder.path))}{' trust=true' * self.needs_trust}"
@@ -44,7 +50,14 @@ class Record:
         self._never_finite = non_finite_entries(job.state_dict())
         step = saved["step"] if saved else 0
         with self.writing():
-            folder.result.unlink(missing_ok=True)
+            folder.set_result_aside()
+            if origin.inventory is not None:
+                replace_text(folder.inventory, json.dumps(origin.inventory, indent=1))
+            if saved and folder.best.exists():
+                # The other commands read this one, and it may never be written again.
+                best = load_checkpoint(folder.best)
+                if any(best.get(key) != value for key, value in origin.entries().items()):
+                    save_checkpoint(folder.best, best | origin.entries())
             # Of a killed job, and as big as a checkpoint.
             for leftover in folder.last.parent.glob(".*.part"):
                 leftover.unlink()
@@ -88,9 +101,7 @@ class Record:
         with self.writing():
             state |= {
                 **position,
-                "config": self._origin.config,
-                "choices": self._origin.choices,
-                "working_folder": self._origin.working_folder,
+                **self._origin.entries(),
                 "kernel_plan": plan_of(self._job.policy),
             }
             self.board.sync()
@@ -129,3 +140,16 @@ class Record:
         policy = self._job.policy
         replace_text(self._folder.kernel_report, str(policy.report()))
         policy.save(self._folder.kernel_plan)
+
+
+def is_finite(result: Mapping[str, Any]) -> bool:
+    """Whether a result's test is. It holds None for what is not, and for the interval of a single task."""
+    return all(
+        v is not None for key, v in result.items() if key.startswith("test/") and not key.endswith("_ci95")
+    )
+
+
+def check_finite(result: Mapping[str, Any]) -> None:
+    """So that a script does not take a broken model for a trained one."""
+    if not is_finite(result):
+        raise UserError("The test is not finite, so its figures mean nothing.")

@@ -5,8 +5,7 @@ import os
 import shlex
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +17,33 @@ from maml.errors import UserError
 _OTHER_FOLDER = "Choose another folder with hydra.run.dir=DIR (in a sweep, hydra.sweep.dir=DIR)."
 
 
-@dataclass(frozen=True)
 class RunFolder:
-    path: Path
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        # Of the folder itself, while it is locked. It stays valid when the folder is renamed.
+        self._descriptor: int | None = None
+
+    @property
+    def path(self) -> Path:
+        """While this object holds the lock, it follows the folder to a new name."""
+        if self._descriptor is not None and not _is_at(self._descriptor, self._path):
+            moved = _path_of(self._descriptor)
+            if not _is_at(self._descriptor, moved):
+                self._descriptor = None
+                raise UserError(
+                    f"{self._path} was deleted, or moved to another disk, while the run was writing to it. "
+                    "If it was moved, go on with: maml train resume=ITS_NEW_PLACE"
+                )
+            self._path = moved
+        return self._path
+
+    @property
+    def inventory(self) -> Path:
+        return self.path / "data.json"
+
+    @property
+    def earlier_results(self) -> Path:
+        return self.path / "earlier_results.jsonl"
 
     @property
     def config(self) -> Path:
@@ -59,16 +82,33 @@ class RunFolder:
         """The checkpoint files that exist."""
         return [file for file in (self.last, self.best, self.previous) if os.path.exists(file)]
 
+    @property
+    def event_files(self) -> list[Path]:
+        return sorted(self.path.glob("events.out.tfevents.*.maml*"))
+
     def holds_run(self) -> bool:
         return os.path.exists(self.config) or bool(self.checkpoints)
 
+    def holds_work(self) -> bool:
+        """Whether a new run would overwrite anything but a start that failed before its first checkpoint."""
+        failed_start = bool(self.event_files) and not self.checkpoints
+        failed_start &= not any(map(os.path.exists, (self.result, self.earlier_results)))
+        return self.holds_run() and not failed_start
+
     def read_result(self) -> dict[str, Any]:
-        """Empty if there is none, or it is damaged."""
-        try:
-            result = json.loads(self.result.read_bytes())
-        except (OSError, ValueError):
-            return {}
-        return result if isinstance(result, dict) else {}
+        return _read_json(self.result)
+
+    def read_inventory(self) -> dict[str, Any] | None:
+        return _read_json(self.inventory) or None
+
+    def set_result_aside(self) -> None:
+        """The run goes on, so it is no longer finished. Its result joins the earlier ones."""
+        if result := self.read_result():
+            earlier = (
+                self.earlier_results.read_text("utf-8", "replace") if self.earlier_results.exists() else ""
+            )
+            replace_text(self.earlier_results, earlier + json.dumps(result))
+        self.result.unlink(missing_ok=True)
 
     def finished_result(self, steps: int) -> dict[str, Any] | None:
         """The result, if it is that of ``steps`` steps."""
@@ -76,7 +116,7 @@ class RunFolder:
         return result if result.get("step") == steps else None
 
     def check_unused(self) -> None:
-        if self.holds_run():
+        if self.holds_work():
             raise UserError(
                 f"{self.path} already holds a run, and a new one would overwrite it. {_OTHER_FOLDER} "
                 f"To go on with that run: maml train resume={shlex.quote(str(self.path))}"
@@ -86,6 +126,8 @@ class RunFolder:
         """Start a run in the locked folder by writing its config. Refuses a folder that holds one."""
         self.check_unused()
         with self.writing():
+            for file in (*self.event_files, self.inventory):  # Of a start that failed.
+                file.unlink(missing_ok=True)
             replace_text(self.config, config_yaml.rstrip("\n"))
 
     @contextmanager
@@ -108,6 +150,10 @@ class RunFolder:
                         "Make sure that no other job resumes this run.",
                         file=sys.stderr,
                     )
+            with suppress(OSError):  # Windows opens no folder, but neither renames one that is in use.
+                self._descriptor = os.open(self.path, os.O_RDONLY)
+                stack.callback(os.close, self._descriptor)
+                stack.callback(setattr, self, "_descriptor", None)
             yield
 
     @contextmanager
@@ -121,3 +167,27 @@ class RunFolder:
 def replace_text(path: Path, text: str) -> None:
     with atomic_write(path) as file:
         file.write(f"{text}\n".encode())
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    """Empty if the file is missing or damaged."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return content if isinstance(content, dict) else {}
+
+
+def _is_at(descriptor: int, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), os.stat(path))
+    except OSError:
+        return False
+
+
+def _path_of(descriptor: int) -> Path:
+    if sys.platform == "darwin":
+        import fcntl
+
+        return Path(os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0")))
+    return Path(os.path.realpath(f"/proc/self/fd/{descriptor}"))

@@ -26,9 +26,9 @@ from maml.randomness import seeded
 from maml.training.distributed.processes import ALONE, Processes
 from maml.training.jobs.gan import GanAlgorithm, GanJob
 from maml.validation import (
-    Count,
-    CountOrZero,
     Range,
+    Size,
+    check_number,
 )
 
 _NAMED_IMAGES = {
@@ -62,7 +62,7 @@ class ToyConfig(SamplesConfig):
 
 @dataclass
 class NamedImagesConfig(SamplesConfig):
-    size: Annotated[int, Range(8, 1024)]
+    size: Annotated[int, Size(8, 1_024)]
 
     def load(self) -> SampleSet:
         return _NAMED_IMAGES[self.name](as_path(self.root), size=self.size)
@@ -85,9 +85,9 @@ class ImageFolderConfig(NamedImagesConfig):
 @dataclass
 class SampleDatasetConfig(SamplesConfig):
     dataset: Any
-    classes: CountOrZero | None
+    classes: Annotated[int, Size(0, 100_000)] | None
     value_range: list[float]
-    size: Count | None
+    size: Annotated[int, Size(1, 4_096)] | None
 
     def __post_init__(self) -> None:
         check_target("data.dataset", self.dataset)
@@ -123,8 +123,8 @@ class PairConfig(ABC):
 
 @dataclass
 class BuiltInPairConfig(PairConfig):
-    latent: Count
-    width: Count
+    latent: Annotated[int, Size(1, 65_536)]
+    width: Annotated[int, Size(1, 8_192)]
     layer_norm: bool
 
     def _build(self, shape: tuple[int, ...], classes: tuple[str, ...]) -> Pair:
@@ -150,6 +150,7 @@ class CustomPairConfig(PairConfig):
         check_target("model.critic", self.critic)
         if not self._latent() or not all(type(size) is int and size > 0 for size in self._latent()):
             raise UserError(f"model.latent must be a size, or a shape such as [100,1,1], not {self.latent}.")
+        check_number("The size of model.latent", math.prod(self._latent()), Range(1, 10**7), whole=True)
 
     def _latent(self) -> tuple[int, ...]:
         return tuple(self.latent) if isinstance(self.latent, list) else (self.latent,)
@@ -183,9 +184,9 @@ def _accepts(network: nn.Module, arguments: int) -> bool:
 
 @dataclass
 class GanTrainerConfig(TrainerConfig):
-    batch_size: Annotated[int, Range(2)]
-    validation_samples: Annotated[int, Range(2)]
-    test_samples: Annotated[int, Range(2)]
+    batch_size: Annotated[int, Size(2, 65_536)]
+    validation_samples: Annotated[int, Size(2, 1_000_000)]
+    test_samples: Annotated[int, Size(2, 1_000_000)]
 
 
 @dataclass
@@ -195,9 +196,8 @@ class GanConfig(RunConfig):
     algorithm: GanAlgorithm
     trainer: GanTrainerConfig
 
-    def build(self, device: torch.device, processes: Processes = ALONE) -> GanJob:
-        with seeded(device, self.seed, "data"):  # A user's Dataset may draw as it is made.
-            data = self.data.load()
+    def build(self, device: torch.device, processes: Processes = ALONE, data: Any = None) -> GanJob:
+        data = data or self.load_data()
         with seeded(device, self.seed, "model"):
             pair = self.model.build(data.shape, data.classes, device)
         steps = self.trainer.steps

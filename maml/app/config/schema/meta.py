@@ -1,7 +1,7 @@
 """The config of a meta-learning run."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import torch
 from torch import nn
@@ -17,7 +17,8 @@ from maml.randomness import seeded
 from maml.training.distributed.processes import ALONE, Processes
 from maml.training.jobs.meta import MetaJob
 from maml.validation import (
-    Count,
+    Range,
+    Size,
 )
 
 
@@ -31,10 +32,10 @@ class AlgorithmConfig(Recipe):
 
 @dataclass
 class MetaTrainerConfig(TrainerConfig):
-    tasks_per_step: Count
-    validation_tasks: Count
-    test_tasks: Count
-    tasks_per_batch: Count | None = None
+    tasks_per_step: Annotated[int, Size(1, 100_000)]
+    validation_tasks: Annotated[int, Range(1, 1_000_000)]
+    test_tasks: Annotated[int, Range(1, 1_000_000)]
+    tasks_per_batch: Annotated[int, Size(1, 100_000)] | None = None
     # A number, or text with a unit.
     memory_budget: Any = None
 
@@ -52,8 +53,9 @@ class MetaConfig(RunConfig):
     algorithm: AlgorithmConfig
     trainer: MetaTrainerConfig
 
-    def build(self, device: torch.device, processes: Processes = ALONE) -> MetaJob:
-        return self.build_on(self.data.load_for_training(), device, processes)
+    def build(self, device: torch.device, processes: Processes = ALONE, data: Any = None) -> MetaJob:
+        tasks: Any = data or self.load_data()
+        return self.build_on(self.data.for_training(tasks), device, processes)
 
     def build_on(self, tasks: TaskSet, device: torch.device, processes: Processes = ALONE) -> MetaJob:
         # Initialised on the CPU, so that a seed gives the same weights on every device.

@@ -17,9 +17,8 @@ from maml.data.sets.omniglot import load_omniglot
 from maml.data.sets.sinusoid import load_sinusoid
 from maml.errors import UserError
 from maml.validation import (
-    Count,
-    CountOrZero,
     Range,
+    Size,
 )
 
 
@@ -27,9 +26,9 @@ from maml.validation import (
 class DataConfig(ABC):
     name: str
     root: str | None
-    ways: Annotated[int, Range(2)]
-    shots: Count
-    queries: Count
+    ways: Annotated[int, Size(2, 10_000)]
+    shots: Annotated[int, Size(1, 100_000)]
+    queries: Annotated[int, Size(1, 100_000)]
 
     def _episode(self) -> dict[str, Any]:
         return {"ways": self.ways, "shots": self.shots, "queries": self.queries}
@@ -37,15 +36,15 @@ class DataConfig(ABC):
     @abstractmethod
     def load(self) -> TaskSet: ...
 
-    def load_for_training(self) -> TaskSet:
-        return self.load()
+    def for_training(self, tasks: TaskSet) -> TaskSet:
+        return tasks
 
 
 @dataclass(kw_only=True)
 class ClassesConfig(DataConfig):
-    train_ways: Count | None = None
-    train_queries: Count | None = None
-    train_shift: CountOrZero = 0
+    train_ways: Annotated[int, Size(1, 10_000)] | None = None
+    train_queries: Annotated[int, Size(1, 100_000)] | None = None
+    train_shift: Annotated[int, Range(0, 4_096)] = 0
     train_mirror: bool = False
 
     def __post_init__(self) -> None:
@@ -55,9 +54,9 @@ class ClassesConfig(DataConfig):
                 "outputs. Lower data.ways, or train with data.train_ways higher or null."
             )
 
-    def load_for_training(self) -> TaskSet:
+    def for_training(self, tasks: TaskSet) -> TaskSet:
         return vary_training(
-            self.load(),
+            tasks,
             ways=self.train_ways or self.ways,
             queries=self.train_queries or self.queries,
             shift=self.train_shift,
@@ -82,7 +81,7 @@ class OmniglotConfig(ClassesConfig):
 
 @dataclass
 class FewShotSetConfig(ClassesConfig):
-    size: Count
+    size: Annotated[int, Size(1, 4_096)]
 
     def load(self) -> TaskSet:
         load = load_cifar_fs if self.name == "cifar_fs" else load_mini_imagenet
@@ -93,8 +92,8 @@ class FewShotSetConfig(ClassesConfig):
 class OwnDataConfig(ClassesConfig):
     rotate: bool
     # Stored as a number, so that a run which is later tested at other ways keeps its splits.
-    split_ways: Annotated[int, Range(2)]
-    min_examples: CountOrZero
+    split_ways: Annotated[int, Range(2, 10_000)]
+    min_examples: Annotated[int, Range(0, 1_000_000)]
     resplit: bool
 
     def _episode(self) -> dict[str, Any]:
@@ -104,7 +103,7 @@ class OwnDataConfig(ClassesConfig):
 
 @dataclass
 class FolderConfig(OwnDataConfig):
-    size: Count
+    size: Annotated[int, Size(1, 4_096)]
     channels: int
 
     def __post_init__(self) -> None:
@@ -119,7 +118,7 @@ class DatasetConfig(OwnDataConfig):
     dataset: Any
     validation: Any
     test: Any
-    size: Count | None
+    size: Annotated[int, Size(1, 4_096)] | None
 
     def __post_init__(self) -> None:
         for key, spec in self._specs().items():

@@ -16,8 +16,8 @@ from maml.data.sampling.episodes import TaskSet
 from maml.errors import UserError
 from maml.models import LSTM, MLP, Conv4, ResNet12
 from maml.validation import (
-    Count,
     NonNegative,
+    Size,
 )
 
 OWN_MODEL_ADVICE = (
@@ -53,7 +53,7 @@ class ModelConfig(ABC):
 
 @dataclass
 class Conv4Config(ModelConfig):
-    filters: Count
+    filters: Annotated[int, Size(1, 4_096)]
     downsample: Annotated[str, ("stride", "pool")]
     head: Annotated[str, ("flatten", "mean")]
     normalize: bool = False
@@ -68,7 +68,7 @@ class Conv4Config(ModelConfig):
 
 @dataclass
 class MLPConfig(ModelConfig):
-    hidden: list[Count]
+    hidden: list[Annotated[int, Size(1, 65_536)]]
 
     def build(self, input_shape: Sequence[int], outputs: int) -> nn.Module:
         return MLP(input_shape, outputs, hidden=tuple(self.hidden))
@@ -76,7 +76,7 @@ class MLPConfig(ModelConfig):
 
 @dataclass
 class ResNet12Config(ModelConfig):
-    widths: list[Count]
+    widths: list[Annotated[int, Size(1, 8_192)]]
 
     def __post_init__(self) -> None:
         if len(self.widths) != 4:
@@ -89,8 +89,8 @@ class ResNet12Config(ModelConfig):
 
 @dataclass
 class LSTMConfig(ModelConfig):
-    units: Count
-    layers: Count
+    units: Annotated[int, Size(1, 16_384)]
+    layers: Annotated[int, Size(1, 100)]
 
     def build(self, input_shape: Sequence[int], outputs: int) -> nn.Module:
         return LSTM(input_shape, outputs, units=self.units, layers=self.layers)

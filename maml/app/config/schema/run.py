@@ -11,10 +11,13 @@ import torch
 
 from maml.app.config.arguments import as_path
 from maml.app.config.schema.optimizer import OptimizerConfig
+from maml.data.sampling.episodes import TaskSet
+from maml.data.sampling.samples import SampleSet
 from maml.errors import PolicyWarning, UserError
 from maml.policy.pins import Pin
 from maml.policy.plan import UnusablePlan, read
 from maml.policy.policy import ROUTES, Policy, adopt_plan
+from maml.randomness import seeded
 from maml.training.distributed.processes import ALONE, Processes
 from maml.training.job import Job
 from maml.training.loop import Schedule
@@ -74,13 +77,14 @@ def _pin(key: str, values: dict[Any, Any]) -> Pin:
 
 # By section, then by the value of its ``name``.
 Variants = dict[str, dict[str, type]]
+Data = TaskSet | SampleSet
 
 
 @dataclass
 class TrainerConfig(Schedule):
     profile: bool
     curvature_every: CountOrZero = field(default=0, kw_only=True)
-    process_timeout: Annotated[float, Range(1)] = field(default=600.0, kw_only=True)
+    process_timeout: Annotated[float, Range(1, 10**9)] = field(default=600.0, kw_only=True)
 
 
 @dataclass
@@ -93,6 +97,7 @@ class RunConfig(ABC):
     optimizer: OptimizerConfig
     trainer: TrainerConfig
     policy: PolicyConfig
+    accept_changed_data: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -100,8 +105,14 @@ class RunConfig(ABC):
             if is_dataclass(section):
                 check_fields(section, f"{name}.")
 
+    def load_data(self, seed: int | None = None) -> Data:
+        """``seed``, by default the config's own, is for a user's ``Dataset`` that draws as it is made."""
+        with seeded(torch.device("cpu"), self.seed if seed is None else seed, "data"):
+            return self.data.load()  # type: ignore[attr-defined,no-any-return]
+
     @abstractmethod
-    def build(self, device: torch.device, processes: Processes = ALONE) -> Job: ...
+    def build(self, device: torch.device, processes: Processes = ALONE, data: Any = None) -> Job:
+        """``data`` comes from ``load_data``, which is called if it is not given."""
 
 
 _SIZE = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*(?:([kmgt])(i?))?b?")

@@ -1,0 +1,73 @@
+"""Load a run's data, and refuse it if it is not what the run was trained on."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from maml.app.config.schema.run import Data, RunConfig
+from maml.data.sampling.episodes import TaskSet
+from maml.data.sampling.inventory import Inventory, Stocktake
+from maml.errors import UserError
+
+_REMARK = "changed since training began"
+
+
+class ChangedData(UserError):
+    """The data differs from a run's, and the user has not accepted that."""
+
+
+@dataclass(frozen=True)
+class RunData:
+    data: Data
+    #: What the run remembers from now on. None for generated data, which cannot change.
+    inventory: Inventory | None
+    changed: bool = False
+
+
+def data_of_run(config: RunConfig, data: Data, earlier: Inventory | None, run: Path) -> RunData:
+    """``data`` for the run at ``run``. Each class that ``earlier`` knows stays in the split that it had."""
+    if data.synthetic:
+        return RunData(data, None)
+    now = Stocktake(data)
+    if earlier is None or earlier == now.inventory:
+        return RunData(data, now.inventory)
+    if changed := now.inventory.fingerprint != earlier.fingerprint:
+        changes = describe_changes(now.inventory, earlier)
+        if not config.accept_changed_data:
+            promise = ": no training class then enters a test" if isinstance(data, TaskSet) else ""
+            raise ChangedData(
+                f"The data is not what the run in {run} was trained on.{changes}\n"
+                f"Check data.root. To use this data all the same, add accept_changed_data=true{promise}."
+            )
+        print(f"The data has changed since the run in {run} was trained on it.{changes}")
+    if not isinstance(data, TaskSet):
+        if changed:
+            print(
+                "Warning: samples that are now held out may have been trained on, which flatters the scores."
+            )
+        return RunData(data, now.inventory, changed)
+    tasks, inventory = now.in_splits_of(earlier)
+    return RunData(_remarked(tasks, _REMARK), inventory, changed)
+
+
+def other_data(config: RunConfig, data: Data, earlier: Inventory | None, run: Path) -> Data:
+    """Another data set or split that the user asks for, less the test classes that the run trained on."""
+    if data.synthetic or earlier is None or not isinstance(data, TaskSet):
+        return data
+    now = Stocktake(data)
+    if now.inventory.fingerprint == earlier.fingerprint:
+        return data_of_run(config, data, earlier, run).data
+    tasks, seen = now.unseen_by(earlier)
+    if not seen:
+        return tasks
+    print(
+        f"The run was trained on {len(seen):,} of these test classes, such as {seen[0]!r}. They are left out."
+    )
+    return _remarked(tasks, f"less {len(seen):,} classes that the run trained on")
+
+
+def describe_changes(now: Inventory, earlier: Inventory) -> str:
+    return "".join(f"\n  Classes {line}" for line in now.changes_since(earlier))
+
+
+def _remarked(tasks: TaskSet, remark: str) -> TaskSet:
+    return replace(tasks, remark="; ".join(filter(None, [tasks.remark, remark])))

@@ -1,0 +1,189 @@
+"""What a run remembers of its data: each split's classes, and digests of their contents.
+
+An example's digest is its *mark*. No path enters a mark, so data may move. A class is remembered by its
+name and by a few of its marks, which find it again after it has been renamed, or has gained or lost examples.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from maml.data.io.cache import digest
+from maml.data.io.marks import marks_of_rows
+from maml.data.io.text_files import as_typed
+from maml.data.sampling.classes import ClassSampler
+from maml.data.sampling.episodes import TaskSet
+from maml.data.sampling.samples import SPLITS, DatasetSampler, ImageSampler, SampleSet
+from maml.errors import UserError
+
+# By class: the number of examples, the digest of all their marks, and the lowest marks, parted by spaces.
+Classes = dict[str, str]
+# By split and class: the number of examples, and their marks.
+_Contents = dict[str, dict[str, tuple[int, list[str]]]]
+
+_MARKS_KEPT = 3
+_NAMED = 5
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """Plain values, which a checkpoint and `data.json` both hold."""
+
+    #: Of the classes, contents and splits that the data itself gives.
+    fingerprint: str
+    #: The splits that the run uses. They differ from the data's own once the run has accepted a change.
+    splits: dict[str, Classes]
+    #: Classes that the run trained on, as they were before they changed or were removed.
+    trained_earlier: Classes = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, stored: Any) -> "Inventory | None":
+        return None if stored is None else cls(**stored)
+
+    def changes_since(self, earlier: "Inventory") -> list[str]:
+        """A line for each kind of difference."""
+        old, new = _by_class(earlier), _by_class(self)
+        kept = old.keys() & new.keys()
+        moved = {name for name in kept if old[name].keys() != new[name].keys()}
+        kinds = {
+            "that are missing": old.keys() - kept,
+            "that are new": new.keys() - kept,
+            "with other examples": {n for n in kept if {*old[n].values()} != {*new[n].values()}},
+            "in another split": moved,
+        }
+        return [f"{kind}: {_some(sorted(names))}" for kind, names in kinds.items() if names]
+
+
+class Stocktake:
+    """The data that is at hand now, to be compared with an `Inventory`."""
+
+    def __init__(self, data: TaskSet | SampleSet) -> None:
+        self._data = data
+        self._contents: _Contents = {
+            split: {name: (count, sorted(marks)) for name, count, marks in _classes(data, split)}
+            for split in SPLITS
+        }
+        splits = {
+            split: {name: _entry(*content) for name, content in classes.items()}
+            for split, classes in self._contents.items()
+        }
+        lines = sorted(f"{split} {name} {entry}" for split in SPLITS for name, entry in splits[split].items())
+        self.inventory = Inventory(digest(lines), splits)
+
+    def in_splits_of(self, run: Inventory) -> tuple[TaskSet, Inventory]:
+        """The tasks with each class that the run knows in the run's split, and the run's new inventory."""
+        known, own = _Recogniser(run), _by_class(self.inventory)
+        splits: dict[str, Classes] = {split: {} for split in SPLITS}
+        for name, (_, marks) in self._pooled().items():
+            entry = next(iter(own[name].values()))
+            unchanged = [split for split in SPLITS if run.splits[split].get(name) == entry]
+            found = known.by_name(name) | known.by_marks(marks)
+            # Of the splits that a changed class draws on, the earliest: it is then never tested by mistake.
+            for split in unchanged or [split for split in SPLITS if split in found][:1] or own[name]:
+                splits[split][name] = entry
+        if not splits["validation"].keys() - splits["train"].keys():  # Too few classes to hold any out.
+            splits["validation"] = splits["train"]
+        gone = {name: e for name, e in run.splits["train"].items() if splits["train"].get(name) != e}
+        inventory = Inventory(self.inventory.fingerprint, splits, run.trained_earlier | gone)
+        return self._with_classes({split: sorted(splits[split]) for split in SPLITS}, SPLITS), inventory
+
+    def unseen_by(self, run: Inventory) -> tuple[TaskSet, list[str]]:
+        """The tasks in their own splits, less the test classes that the run trained on, which it also names.
+
+        Unrelated data sets share names such as 0 and 1, so names count only if some example is shared too.
+        """
+        known = _Recogniser(run)
+        related = any(known.by_marks(marks) for _, marks in self._pooled().values())
+        test = self._contents["test"]
+        seen = [
+            name
+            for name in test
+            if "train" in known.by_name(name) | known.by_marks(test[name][1]) and related
+        ]
+        return self._with_classes({"test": [name for name in test if name not in seen]}, ("test",)), seen
+
+    def _pooled(self) -> dict[str, tuple[int, list[str]]]:
+        return {name: content for classes in self._contents.values() for name, content in classes.items()}
+
+    def _with_classes(self, names: dict[str, list[str]], splits: tuple[str, ...]) -> TaskSet:
+        tasks = self._data
+        assert isinstance(tasks, TaskSet)
+        samplers: dict[str, Any] = {split: getattr(tasks, split) for split in SPLITS}
+        members = {n: rows for s in samplers.values() for n, rows in zip(s.names, s.members, strict=True)}
+        for split in splits:
+            sampler, chosen = samplers[split], names[split]
+            if len(chosen) < sampler.ways:
+                raise UserError(
+                    f"With the run's training classes kept out of the test, the {split} split has only "
+                    f"{len(chosen)} classes, and data.ways is {sampler.ways}. Lower it, or add new classes."
+                )
+            if set(chosen) != set(sampler.names):  # The order of classes decides the episodes.
+                samplers[split] = replace(sampler, names=chosen, members=[members[name] for name in chosen])
+        return replace(tasks, **samplers)
+
+
+class _Recogniser:
+    """Finds the splits in which a run has had a class."""
+
+    def __init__(self, run: Inventory) -> None:
+        self._names: dict[str, set[str]] = defaultdict(set)
+        self._marks: dict[str, set[str]] = defaultdict(set)
+        for split, classes in (*run.splits.items(), ("train", run.trained_earlier)):
+            for name, entry in classes.items():
+                self._names[_loosely(name)].add(split)
+                for mark in entry.split()[2:]:
+                    self._marks[mark].add(split)
+
+    def by_name(self, name: str) -> set[str]:
+        return self._names.get(_loosely(name), set())
+
+    def by_marks(self, marks: list[str]) -> set[str]:
+        return {split for mark in marks for split in self._marks.get(mark, ())}
+
+
+def _classes(data: TaskSet | SampleSet, split: str) -> Iterator[tuple[str, int, list[str]]]:
+    """Each class of a split, with its number of examples and their marks."""
+    sampler = getattr(data, split)
+    if isinstance(sampler, ClassSampler):
+        groups = [rows.tolist() for rows in sampler.members]
+        examples = (
+            np.asarray(sampler.examples) if isinstance(sampler.examples, torch.Tensor) else sampler.examples
+        )
+        marks = sampler.marks(groups) if sampler.marks else marks_of_rows(examples, groups)
+        return zip(sampler.names, map(len, groups), marks, strict=True)
+    assert isinstance(data, SampleSet)
+    if isinstance(sampler, DatasetSampler):
+        return iter([("all samples", sampler.size, sampler.reader.marks([sampler.rows.tolist()])[0])])
+    assert isinstance(sampler, ImageSampler)
+    labels = sampler.labels[sampler.rows]
+    groups = [sampler.rows[labels == label].tolist() for label in np.unique(labels)]
+    names = [data.classes[label] if data.classes else "all images" for label in np.unique(labels)]
+    marks = sampler.marks(groups) if sampler.marks else marks_of_rows(sampler.images, groups)
+    return zip(names, map(len, groups), marks, strict=True)
+
+
+def _entry(count: int, marks: list[str]) -> str:
+    return " ".join([str(count), digest(marks)[:16], *marks[:_MARKS_KEPT]])
+
+
+def _by_class(inventory: Inventory) -> dict[str, dict[str, str]]:
+    classes: dict[str, dict[str, str]] = defaultdict(dict)
+    for split, entries in inventory.splits.items():
+        for name, entry in entries.items():
+            classes[name][split] = entry
+    return dict(classes)
+
+
+def _loosely(name: str) -> str:
+    return re.sub(r"[\s_-]+", " ", as_typed(name).casefold()).strip()
+
+
+def _some(names: list[str]) -> str:
+    rest = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
+    # A name that is not valid UTF-8 could not be printed.
+    return f"{', '.join(names[:_NAMED])}{rest}".encode(errors="replace").decode()
