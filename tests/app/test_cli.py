@@ -189,7 +189,7 @@ def test_a_job_that_slurm_requeues_finds_its_own_folder(monkeypatch, capsys):
 def test_under_torchrun_only_the_first_process_makes_a_folder(monkeypatch, capsys):
     seen = []
     monkeypatch.setattr(
-        "maml.app.runs.launch.train", lambda *_, **options: seen.append(list(Path().iterdir()))
+        "maml.app.runs.launch.train", lambda *_, **options: seen.append(list(Path().iterdir())) or {}
     )
     monkeypatch.setenv("WORLD_SIZE", "2")
     for rank in "10":

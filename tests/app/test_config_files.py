@@ -19,7 +19,7 @@ optimizer: {lr: 3e-4}
 
 
 @pytest.fixture
-def as_typed(tmp_path):
+def composed(tmp_path):
     def read(contents):
         (tmp_path / "task").mkdir(exist_ok=True)
         for name, data in contents.items():
@@ -41,7 +41,7 @@ def as_typed(tmp_path):
     ids=["bom", "utf-16", "windows-1252", "yml"],
 )
 def test_a_file_reads_the_same_however_it_was_saved(composed, name, data):
-    config = as_typed({name: data})
+    config = composed({name: data})
     assert (config.task, config.data.name, config.data.ways) == ("café", "omniglot", 20)
     assert config.optimizer.lr == 0.0003
 
@@ -58,7 +58,7 @@ def test_a_file_reads_the_same_however_it_was_saved(composed, name, data):
 )
 def test_a_mistake_names_the_file(composed, contents, message):
     with pytest.raises(UserError, match=re.compile(message, re.DOTALL)):
-        as_typed(contents)
+        composed(contents)
 
 
 def test_workers_are_sent_the_reader_and_hydra_gets_its_own_back():

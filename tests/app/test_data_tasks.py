@@ -97,4 +97,6 @@ def test_a_run_does_not_resume_on_a_folder_that_has_grown(task, capsys):
     for number in range(12):
         shutil.copy(f"images/{number}/0.JPG", f"images/{number}/new.JPG")
     assert main(["train", "resume=run", "trainer.steps=2"]) == 2
-    assert "The data is not what the run in run was trained on: its size is" in capsys.readouterr().err
+    assert (
+        "The data is not what the run in run was trained on.\n  Classes with other" in capsys.readouterr().err
+    )

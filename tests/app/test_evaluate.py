@@ -129,13 +129,18 @@ def test_a_mistake_is_named(run, capsys, arguments, message):
 
 
 def test_a_test_that_diverges_says_where_and_what_to_change(run, evaluate, tmp_path, capsys):
-    folder = trained(tmp_path / "run", "task=sinusoid", "trainer.steps=0", "algorithm.inner_lr=10")
+    folder, sizes = (
+        tmp_path / "run",
+        ["trainer.steps=0", "trainer.validation_tasks=2", "trainer.test_tasks=6"],
+    )
+    assert main(["train", "task=sinusoid", *sizes, "algorithm.inner_lr=0.5", f"hydra.run.dir={folder}"]) == 2
     assert own_result(folder)["test/loss"] is None
-    warning = re.search(r"Warning: the loss is not finite .*steps below (\d+)\.", capsys.readouterr().out)
-    assert evaluate(folder, f"steps={warning[1]}")["test/loss"] is None
-    assert f"from inner step {warning[1]} on" in capsys.readouterr().out
-    assert evaluate(folder, f"steps={int(warning[1]) - 1}")["test/loss"] is not None
+    shown = capsys.readouterr().out.partition("Test ")[2]
+    first = int(re.search(r"Warning: the loss is not finite .*steps below (\d+)\.", shown)[1])
+    assert evaluate(folder, f"steps={first}")["test/loss"] > 100
+    assert f"from inner step {first} on" in capsys.readouterr().out
+    assert evaluate(folder, f"steps={first - 1}")["test/loss"] is not None
     assert "Warning" not in capsys.readouterr().out
 
-    assert evaluate(run, "algorithm.inner_lr=1e35")["test/accuracy"] is not None
+    assert main(["evaluate", f"run={run}", "algorithm.inner_lr=1e35"]) == 2
     assert "not finite on 6 of 6 tasks" in capsys.readouterr().out

@@ -140,9 +140,11 @@ class _Task:
             (self.logs / f"{number}.log").open("a", encoding="utf-8", errors="backslashreplace") as log,
             redirect_stdout(log),
             redirect_stderr(log),
-            nullcontext() if os.getpid() == self.home else stoppable(),
+            nullcontext() if os.getpid() == self.home else stoppable(self.stop),
             side_by_side(_take_seat(self.stop.parent)[0], self.seats, str(config.device)),
         ):
+            if self.stop.exists():  # It came before this worker could be sent the signal.
+                raise JobFailed("The sweep was stopped.")
             result = self._train(config, number)
         print(f"Job {number} has finished.", flush=True)
         return result

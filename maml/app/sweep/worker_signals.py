@@ -25,8 +25,10 @@ def stopping_workers() -> Iterator[Path]:
         received.append(number)
         stop.touch()
         for worker in workers:
-            with suppress(ProcessLookupError):
-                os.kill(cast(int, worker.pid), number)
+            # One that has had no job yet has no handler either, and would die. It will find the file.
+            if _handler_file(stop, worker.pid).exists():
+                with suppress(ProcessLookupError):
+                    os.kill(cast(int, worker.pid), number)
 
     with tempfile.TemporaryDirectory() as folder, ExitStack() as handlers:
         stop = Path(folder, "stop")
@@ -52,12 +54,18 @@ _WORKER_HANDLER = _WorkerHandler()
 
 
 @contextmanager
-def stoppable() -> Iterator[None]:
-    """Goes around a job in a worker."""
+def stoppable(stop: Path) -> Iterator[None]:
+    """Goes around a job in a worker. ``stop`` is the file of ``stopping_workers``."""
     for number in stopping_signals():
         signal.signal(number, _WORKER_HANDLER)
     _WORKER_HANDLER.in_job = True
     try:
+        _handler_file(stop, os.getpid()).touch()
         yield
     finally:
         _WORKER_HANDLER.in_job = False
+
+
+def _handler_file(stop: Path, process: int | None) -> Path:
+    """It exists once that process handles signals."""
+    return stop.with_name(f"handler{process}")

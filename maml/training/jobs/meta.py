@@ -303,18 +303,18 @@ def _accuracies(logits: Tensor, labels: Tensor) -> Tensor:
 
 def _explain_divergence(losses: Tensor, ignorant: float) -> str:
     """Of losses (steps + 1, tasks). Empty if they end well. An accuracy would hide it: NaN picks a class."""
-    broken = ~losses.isfinite()
-    fault = f"the loss is not finite on {int(broken[-1].sum())} of {losses.shape[1]} tasks"
-    if not broken[-1].any():
-        broken = losses.mean(dim=1, keepdim=True) > _TIMES_IGNORANT * ignorant
-        fault = f"the loss has diverged to {losses[-1].mean():.3g}, where guessing gives {ignorant:.3g}"
-    if not broken[-1].any():
+    means = losses.mean(dim=1)
+    broken = ~(means <= _TIMES_IGNORANT * ignorant)  # NaN too.
+    if not broken[-1]:
         return ""
-    first = int(broken.any(dim=1).nonzero()[0])
+    fault = f"the loss has diverged to {means[-1]:.3g}, where guessing gives {ignorant:.3g}"
+    if count := int((~losses[-1].isfinite()).sum()):
+        fault = f"the loss is not finite on {count} of {losses.shape[1]} tasks"
+    first = int(broken.nonzero()[0])
     if first == 0:
-        return f"{fault}, even before adapting. Check the data, or train again with a lower optimizer.lr."
+        return f"{fault}. It is far off even before adapting. Check the data, or lower optimizer.lr."
     fewer = f", or set algorithm.test_inner_steps below {first}" if first > 1 else ""
-    return f"{fault}, from inner step {first} on. Train with a lower algorithm.inner_lr{fewer}."
+    return f"{fault}. It is far off from inner step {first} on. Train with a lower algorithm.inner_lr{fewer}."
 
 
 def _half_interval(values: Tensor) -> float:
