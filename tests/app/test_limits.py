@@ -97,3 +97,10 @@ def test_running_out_of_memory_names_the_keys_that_set_the_size(
     assert re.search(r"not enough memory.*data.shots=77.*model.hidden=\[40, 40\]", shown)
     assert "trainer.tasks_per_step=25" in shown
     assert sweep or "Traceback" not in shown
+
+
+def test_a_model_that_is_too_large_is_not_called_a_misfit(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(torch.nn.ReLU, "forward", lambda self, x: torch.empty(2**60, dtype=torch.uint8))
+    assert main(["train", "model.filters=3"]) == 2
+    assert re.search(r"not enough memory.*model.filters=3", capsys.readouterr().err)

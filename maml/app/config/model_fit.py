@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from maml.data.sampling.episodes import TaskSet
 from maml.errors import UserError
 from maml.functional.weights import Rebindable
+from maml.kernels.refusals import is_out_of_memory
 from maml.policy.custody import undoing
 
 _TORCH = Path(torch.__file__).parent
@@ -22,9 +23,11 @@ def check_fit(model: nn.Module, tasks: TaskSet, device: torch.device) -> None:
     name = type(model).__name__
     try:
         output = _try(model, inputs)
-    except (UserError, torch.OutOfMemoryError):
+    except UserError:
         raise
     except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
+        if is_out_of_memory(error):
+            raise
         advice = "Change the model's arguments"
         if inputs.ndim == 4:
             advice += ", or the images' size or channels where the data has data.size and data.channels"
