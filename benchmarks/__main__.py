@@ -5,14 +5,15 @@ import subprocess
 import sys
 import traceback
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import torch
 
-from benchmarks import curvature, tables
+from benchmarks import curvature, tables, training_steps
 from benchmarks.catalogue import SCALED, WORKLOADS
-from benchmarks.measure import BrokenDevice, Measurement, check, interleaved, measure, warm
+from benchmarks.measure import BrokenDevice, Measurement, check, interleaved, measure, on_one_thread, warm
 from benchmarks.memory import peak_bytes
-from benchmarks.workload import FORCED, OURS, Setting
+from benchmarks.workload import COMPILED, FORCED, OURS, Setting
 from maml.kernels.refusals import is_healthy
 from maml.training.precision import rounding_as
 
@@ -22,9 +23,11 @@ GROWTH = "growth"
 def compare(name: str, args: argparse.Namespace) -> tuple[tables.Results, float]:
     left_out = [*args.without, *(() if args.routes else FORCED)]
     names = [contender for contender in WORKLOADS[name].contenders if contender not in left_out]
-    results, floor = measure(WORKLOADS[name], names, args.device, args.rounds)
+    small = WORKLOADS[name].small
+    with on_one_thread() if small else nullcontext():
+        results, floor = measure(WORKLOADS[name], names, args.device, args.rounds)
     for contender, result in results.items():
-        if args.memory and contender not in FORCED and not result.failure:
+        if args.memory and contender not in FORCED and not (small or result.failure):
             result.peak_bytes = peak_bytes(name, contender, args.device)
     print(f"\n{name}\n\n{tables.contenders(results)}", flush=True)
     return results, floor
@@ -35,7 +38,7 @@ def faults(name: str, results: tables.Results) -> list[str]:
     return [
         f"On {name}, " + (f"{ours} raised." if result.failure else f"the gradient of {ours} is wrong.")
         for ours, result in results.items()
-        if not result.correct and (ours == OURS or (ours in FORCED and not result.failure))
+        if not result.correct and (ours in (OURS, COMPILED) or (ours in FORCED and not result.failure))
     ]
 
 
@@ -63,6 +66,8 @@ def run(args: argparse.Namespace) -> list[str]:
                 grow(args)
             elif name == curvature.NAME:
                 curvature.run(args.device, args.rounds)
+            elif name == training_steps.NAME:
+                training_steps.run(args.device, args.rounds)
             else:
                 done[name] = compare(name, args)
                 found += faults(name, done[name][0])
@@ -94,7 +99,7 @@ def in_new_process(args: argparse.Namespace, only: list[str], without: list[str]
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    names = [*WORKLOADS, GROWTH, curvature.NAME]
+    names = [*WORKLOADS, training_steps.NAME, GROWTH, curvature.NAME]
     parser.add_argument(
         "--only", nargs="+", choices=names, default=names, metavar="NAME", help=", ".join(names)
     )

@@ -11,18 +11,19 @@ import torch
 
 from benchmarks.catalogue import WORKLOADS
 from benchmarks.workload import PLAIN, Setting, under
-from maml import Policy
+from maml import Policy, compile
 from maml.tables import markdown_table
 
 _WARM_STEPS = 20
 
 
 def host_seconds(name: str, device: torch.device, rounds: int) -> list[list[float]]:
-    """Ours and stock's, in turns."""
+    """Stock's, ours and, where it can be compiled, that of our cleaned graph, in turns."""
     workload, setting = WORKLOADS[name], Setting(device)
-    # Both sides keep to cuDNN, so that the difference is the policy's own cost.
-    steps = [under(Policy(deterministic=True), workload.ours(setting)), workload.peers[PLAIN](setting)]
-    seconds: list[list[float]] = [[], []]
+    ours = [workload.ours(setting), *[compile(workload.ours(setting), backend="graph")] * workload.compiled]
+    # All keep to cuDNN, so that the difference is the policy's own cost.
+    steps = [workload.peers[PLAIN](setting), *(under(Policy(deterministic=True), step) for step in ours)]
+    seconds: list[list[float]] = [[] for _ in steps]
     for _ in range(_WARM_STEPS + rounds):
         for step, times in zip(steps, seconds, strict=True):
             torch.cuda.synchronize(device)
@@ -34,7 +35,7 @@ def host_seconds(name: str, device: torch.device, rounds: int) -> list[list[floa
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.host", description=__doc__)
-    default = ["critic", "resnet18-step", "resnet18-hvp"]
+    default = ["critic", "resnet18-step", "resnet18-hvp", "omniglot-5"]
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=default, metavar="NAME")
     parser.add_argument("--rounds", type=int, default=100, help="timed steps of each (default: 100)")
     args = parser.parse_args()
@@ -42,10 +43,13 @@ def main() -> None:
         parser.error("there is no CUDA device")
     rows = []
     for name in args.only:
-        ours, stock = host_seconds(name, torch.device("cuda"), max(1, args.rounds))
+        stock, ours, *compiled = host_seconds(name, torch.device("cuda"), max(1, args.rounds))
         ratio = median(a / b for a, b in zip(ours, stock, strict=True))
-        rows.append([name, f"{median(ours) * 1e3:.2f}", f"{median(stock) * 1e3:.2f}", f"{ratio:.2f}"])
-    print(markdown_table(["workload", "maml, ms", "stock, ms", "ratio"], rows))
+        replayed = f"{median(compiled[0]) * 1e3:.2f}" if compiled else "-"
+        rows.append(
+            [name, f"{median(ours) * 1e3:.2f}", f"{median(stock) * 1e3:.2f}", f"{ratio:.2f}", replayed]
+        )
+    print(markdown_table(["workload", "maml, ms", "stock, ms", "ratio", "cleaned graph, ms"], rows))
 
 
 if __name__ == "__main__":

@@ -5,13 +5,14 @@ import statistics
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from time import perf_counter
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.workload import PLAIN, Setting, Workload
+from benchmarks.workload import COMPILED, JAX, PLAIN, Setting, Workload
 from maml.kernels.refusals import is_healthy
 
 EXACT = 1e-8
@@ -21,6 +22,8 @@ _WARM_SECONDS = 3.0
 _WARM_RUNS = 25
 _SECONDS_PER_ROUND = 2.0
 _BRIEF_ROUNDS = 2
+# A step of a millisecond would otherwise be timed mostly refilling the caches that its neighbour has used.
+BURST = 10
 
 
 class BrokenDevice(Exception):
@@ -39,6 +42,8 @@ class Measurement:
     rough_error: float | None = None
     seconds: list[float] = field(default_factory=list)
     peak_bytes: int | None = None
+    # Only of a contender that compiles. It is less if the code was cached on disk.
+    compile_seconds: float | None = None
     # What the contender raised. That is a result too.
     failure: str | None = None
 
@@ -80,20 +85,38 @@ def measure(
 ) -> tuple[dict[str, Measurement], float]:
     """The contenders' results, and the seconds of the convolution floor in the same rounds."""
     results, steps, reference = check(workload, names, device), {}, None
+    calls = BURST if workload.small else 1
     for name in sorted(results, key=lambda name: name != PLAIN):
         if results[name].failure is None:
             with _recording_failure(name, results[name], device):
+                start = perf_counter()
                 step = workload.contenders[name](Setting(device))
+                results[name].compile_seconds = perf_counter() - start if name in (COMPILED, JAX) else None
                 reference = step() if name == PLAIN else reference
                 warm(step, device)
                 results[name].rough_error = None if reference is None else _error(step(), reference)
-                steps[name] = step
-    convolution, flops = _large_convolution(device)
+                steps[name] = partial(burst, step, calls)
+    convolution, flops = _large_convolution(device) if workload.flops else (lambda: None, 1.0)
     wrong = [name for name, result in results.items() if not result.correct]
     seconds = interleaved({**steps, "floor": convolution}, device, rounds, briefly=wrong)
     for name in steps:
-        results[name].seconds = seconds[name]
-    return results, statistics.median(seconds["floor"]) * workload.flops() / flops
+        results[name].seconds = [turn / calls for turn in seconds[name]]
+    return results, statistics.median(seconds["floor"]) * workload.flops() / flops if workload.flops else 0.0
+
+
+def burst(step: Callable[[], object], calls: int = BURST) -> None:
+    for _ in range(calls):
+        step()
+
+
+@contextmanager
+def on_one_thread() -> Iterator[None]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 @contextmanager
@@ -161,5 +184,9 @@ def _wait(device: torch.device) -> None:
 
 
 def _error(gradients: list[Tensor], reference: list[Tensor]) -> float:
-    ours, theirs = (torch.cat([g.detach().flatten() for g in parts]) for parts in (gradients, reference))
+    tensors = [
+        g.detach() if isinstance(g, Tensor) else torch.from_dlpack(g).to(reference[0].device)
+        for g in gradients
+    ]
+    ours, theirs = (torch.cat([g.flatten() for g in parts]) for parts in (tensors, reference))
     return float((ours - theirs).norm() / theirs.norm())

@@ -130,7 +130,7 @@ PROBLEMS = {
 
 def workload(name: str, problem: FewShot) -> Workload:
     peers = {label: partial(_build, problem, method) for label, method in PEERS.items()}
-    return Workload(name, partial(_build, problem, ours), peers, problem.flops)
+    return Workload(name, partial(_build, problem, ours), peers, problem.flops, compiled=True)
 
 
 WORKLOADS = [workload(name, problem) for name, problem in PROBLEMS.items()]

@@ -1,26 +1,29 @@
 """The results as Markdown."""
 
 from benchmarks.measure import Measurement
-from benchmarks.workload import FORCED, OURS
+from benchmarks.workload import COMPILED, FORCED, OURS
 from maml.tables import markdown_table
 
 Results = dict[str, Measurement]
 
 
 def fastest_peer(results: Results) -> str | None:
-    peers = [name for name, result in results.items() if name not in (OURS, *FORCED) and result.correct]
+    peers = [
+        name for name, result in results.items() if name not in (OURS, COMPILED, *FORCED) and result.correct
+    ]
     return min(peers, key=lambda name: results[name].median, default=None)
 
 
 def contenders(results: Results) -> str:
     peer = fastest_peer(results)
     rows = [
-        [name, "raised", "-", "-", "-", "-"]
+        [name, "raised", *["-"] * 5]
         if result.failure
         else [
             name,
             milliseconds(result),
             f"{results[peer].median / result.median:.2f}x" if peer else "-",
+            compile_time(result),
             megabytes(result),
             f"{result.exact_error:.0e}" + ("" if result.correct else " (wrong)"),
             "-" if result.rough_error is None else f"{result.rough_error:.0e}",
@@ -28,7 +31,9 @@ def contenders(results: Results) -> str:
         for name, result in results.items()
     ]
     speed = f"speed against {peer}" if peer else "speed"
-    table = markdown_table(["contender", "ms", speed, "peak MB", "float64 error", "float32 error"], rows)
+    table = markdown_table(
+        ["contender", "ms", speed, "compile, s", "peak MB", "float64 error", "float32 error"], rows
+    )
     return "\n\n".join([table, *(f"{name} raised {r.failure}" for name, r in results.items() if r.failure)])
 
 
@@ -37,22 +42,27 @@ def summary(workloads: dict[str, tuple[Results, float]]) -> str:
     for name, (results, floor) in workloads.items():
         ours, peer = results[OURS], fastest_peer(results)
         if not ours.correct:
-            rows.append([name, "raised" if ours.failure else "wrong", *["-"] * 5])
+            rows.append([name, "raised" if ours.failure else "wrong", *["-"] * 7])
             continue
         forced = [result.median for route, result in results.items() if route in FORCED and result.correct]
+        compiled = results[COMPILED] if COMPILED in results and results[COMPILED].correct else None
         rows.append(
             [
                 name,
                 milliseconds(ours),
                 f"{milliseconds(results[peer])} ({peer})" if peer else "none",
                 f"{results[peer].median / ours.median:.2f}x" if peer else "-",
-                f"{floor / ours.median:.0%}",
+                f"{floor / ours.median:.0%}" if floor else "-",
                 f"{ours.median / min(forced):.2f}" if forced else "-",
                 f"{megabytes(ours)} / {megabytes(results[peer]) if peer else '-'}",
+                milliseconds(compiled) if compiled else "-",
+                compile_time(compiled) if compiled else "-",
             ]
         )
     columns = ["workload", "maml, ms", "fastest correct peer, ms", "speed", "floor's share"]
-    return markdown_table([*columns, "auto over best forced", "peak MB, maml / peer"], rows)
+    return markdown_table(
+        [*columns, "auto over best forced", "peak MB, maml / peer", "compiled, ms", "compile, s"], rows
+    )
 
 
 def growth(results: Results) -> str:
@@ -72,9 +82,13 @@ def growth(results: Results) -> str:
 
 
 def milliseconds(result: Measurement) -> str:
-    digits = 1 if result.median < 0.05 else 0
+    digits = (result.median < 0.05) + (result.median < 0.005)
     return f"{result.median * 1e3:.{digits}f} ± {result.spread * 1e3:.{digits}f}"
 
 
 def megabytes(result: Measurement) -> str:
     return "-" if result.peak_bytes is None else f"{result.peak_bytes / 1e6:.0f}"
+
+
+def compile_time(result: Measurement) -> str:
+    return "-" if result.compile_seconds is None else f"{result.compile_seconds:.1f}"

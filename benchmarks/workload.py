@@ -12,8 +12,12 @@ import maml
 # One timed unit of work. It returns the gradient that it computed, one tensor per parameter.
 Step = Callable[[], list[Tensor]]
 OURS = "maml"
+COMPILED = "maml.compile"
 PLAIN = "plain PyTorch"
+JAX = "JAX"
 FORCED = {f"{OURS}, {route}": route for route in ("cudnn", "contiguous", "native")}
+# The first call finds no .grad, so it has a signature of its own. The next two record and compare.
+_CALLS_BEFORE_A_REPLAY = 3
 
 
 @dataclass(frozen=True)
@@ -35,16 +39,29 @@ class Workload:
     ours: Contender
     peers: dict[str, Contender]
     # The floating-point operations of the convolutions that a step cannot do without.
-    flops: Callable[[], float]
+    flops: Callable[[], float] | None = None
+    # Whether ours is also timed under `maml.compile`.
+    compiled: bool = False
+    # A small workload runs on one thread, and is timed over a burst of calls.
+    small: bool = False
 
     @property
     def contenders(self) -> dict[str, Contender]:
-        routes = {OURS: "auto", **FORCED}
-        return {name: partial(_on_route, route, self.ours) for name, route in routes.items()} | self.peers
+        routes = {OURS: "auto", **(FORCED if self.flops else {})}
+        ours = {name: partial(_on_route, route, self.ours) for name, route in routes.items()}
+        return ours | ({COMPILED: partial(_compiled, self.ours)} if self.compiled else {}) | self.peers
 
 
 def _on_route(route: str, contender: Contender, setting: Setting) -> Step:
     return under(maml.Policy(route), contender(setting))
+
+
+def _compiled(contender: Contender, setting: Setting) -> Step:
+    """The contender's step, called until it is replayed."""
+    step = under(maml.Policy(), maml.compile(contender(setting)))
+    for _ in range(_CALLS_BEFORE_A_REPLAY):
+        step()
+    return step
 
 
 def under(policy: maml.Policy, step: Step) -> Step:

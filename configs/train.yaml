@@ -19,6 +19,7 @@ deterministic: false
 precision: fp32
 accept_changed_data: false
 trainer:
+  compile: auto
   profile: false
   curvature_every: 0
   skip_limit: 10

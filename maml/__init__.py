@@ -3,6 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
+from maml.compiling.compiled import compile
 from maml.curvature.hessian import ConvergenceWarning, GaussNewton, Hessian
 from maml.curvature.hvp import hvp
 from maml.diagnosis.checking.check import check
@@ -35,6 +36,7 @@ __all__ = [
     "UserError",
     "adapt",
     "check",
+    "compile",
     "compose_config",
     "gradient_penalty",
     "hvp",

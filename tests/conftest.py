@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from maml import torch_private
+from maml.meta.engine import schedule
 
 if importlib.util.find_spec("hypothesis"):
     from hypothesis import HealthCheck, settings
@@ -114,6 +115,14 @@ def _private_cache(tmp_path_factory):
 def _proofs_made():
     """Or a proof would first run inside whichever test comes first, with whatever that one has patched."""
     torch_private.failed_proofs()
+
+
+@pytest.fixture(autouse=True)
+def lone_tasks_are_batched():
+    """Tests have small tasks, which alone would never meet the batched layers that a large one does."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(schedule, "_SMALL_TASK", 0)
+        yield patch
 
 
 @pytest.fixture

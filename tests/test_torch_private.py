@@ -28,7 +28,7 @@ def lose_private_calls(monkeypatch, fresh_proofs):
         conv_calls._shape.cache_clear()
 
     def lose():
-        for part in ("checkpoints", "convolution", "graph", "modes", "transforms"):
+        for part in ("checkpoints", "convolution", "graph", "modes", "tracing", "transforms"):
             monkeypatch.setattr(getattr(torch_private, part), "_C", SimpleNamespace())
         forget_answers()
 
@@ -282,3 +282,9 @@ def test_unintercepted_calls_pass_a_mode_by(lose_private_calls):
         with torch_private.unintercepted():
             torch.zeros(1)
     assert seen == [torch.zeros]
+
+
+def test_without_a_listener_a_compiled_function_runs_eagerly(lose_private_calls):
+    lose_private_calls()
+    with pytest.warns(maml.PolicyWarning, match="cannot be recorded with PyTorch"):
+        assert [maml.compile(torch.neg)(torch.tensor(2)).item() for _ in range(3)] == [-2] * 3

@@ -1,6 +1,7 @@
 """Modules' buffers as they were before some passes: to take the passes back, or to share their changes."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +9,14 @@ from torch import Tensor, nn
 from maml.torch_private import copies
 
 
+# A dataclass, so that a compiled function can return one.
+@dataclass(init=False, eq=False, repr=False)
 class SavedBuffers:
+    _networks: tuple[nn.Module, ...]
+    _modules: list[nn.Module]
+    #: By module and name: the buffer, and a copy of it.
+    _saved: dict[tuple[nn.Module, str], tuple[Tensor, Tensor]]
+
     def __init__(self, *networks: nn.Module) -> None:
         self._networks = networks
         self._modules = list(dict.fromkeys(module for network in networks for module in network.modules()))

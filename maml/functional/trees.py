@@ -9,9 +9,21 @@ from torch import Tensor
 
 from maml.torch_private import tree_flatten, tree_map, tree_unflatten
 
+_CONSTANTS = (type(None), bool, int, float, str)
+
 
 def map_tensors(fn: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """Apply `fn` to each tensor, with its counterparts in `others`; keep whatever else there is."""
+    # PyTorch's general walk takes longer than a small model's layers, so the usual containers go round it.
+    kind = type(tree)
+    if isinstance(tree, Tensor):
+        return fn(tree, *others)
+    if kind in _CONSTANTS:
+        return tree
+    if not others and (kind is tuple or kind is list):
+        return kind([map_tensors(fn, item) for item in tree])
+    if not others and kind is dict:
+        return {key: map_tensors(fn, item) for key, item in tree.items()}
     return tree_map(lambda leaf, *rest: fn(leaf, *rest) if isinstance(leaf, Tensor) else leaf, tree, *others)
 
 
@@ -29,12 +41,19 @@ def split_tensors(tree: Any) -> tuple[list[Tensor], Callable[[list[Tensor]], Any
 
 def signature(tree: Any) -> tuple[Any, ...]:
     """Hashable, and equal for trees that differ only in their tensors' values."""
+    kind = type(tree)
+    if isinstance(tree, Tensor) or kind in _CONSTANTS:
+        return _leaf_signature(tree)  # type: ignore[no-any-return]
+    if kind is tuple or kind is list:
+        return (kind, *map(signature, tree))
+    if kind is dict:
+        return (kind, tuple(tree), *map(signature, tree.values()))
     leaves, structure = tree_flatten(tree)
     return (str(structure), *map(_leaf_signature, leaves))
 
 
 def is_constant(leaf: Any) -> bool:
-    return leaf is None or isinstance(leaf, (bool, int, float, str))
+    return isinstance(leaf, _CONSTANTS)
 
 
 def _leaf_signature(leaf: Any) -> Any:
@@ -63,6 +82,4 @@ def recording() -> Iterator[None]:
 
 def recordable(tree: Any) -> Any:
     """Tensors made under `inference_mode` cannot be saved for a backward pass, but their copies can."""
-    if type(tree) is dict and all(type(t) is Tensor and not t.is_inference() for t in tree.values()):
-        return tree  # A model's hundreds of weights, for which the general walk is slow.
     return map_tensors(lambda tensor: tensor.clone() if tensor.is_inference() else tensor, tree)

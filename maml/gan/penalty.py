@@ -94,7 +94,10 @@ def gradient_penalty(
     """
     _check_options(critic, kind, args, kwargs, patches, generator)
     samples = _checked_samples(kind, {"real": real, "fake": fake})
-    points = draw_points(kind, samples[0], samples[-1], generator)
+    real, fake = samples[0], samples[-1]
+    # Under autocast the generator's samples are narrower than the real ones.
+    noise = draw_noise(kind, real, torch.promote_types(real.dtype, fake.dtype), generator)
+    points = mix_points(kind, real, fake, noise)
     penalty, norms = penalty_at(critic, points, kind=kind, args=args, kwargs=kwargs, patches=patches)
     return (penalty, norms) if return_norms else penalty
 
@@ -108,7 +111,7 @@ def penalty_at(
     kwargs: Mapping[str, Any] | None = None,
     patches: str = "sum",
 ) -> tuple[Tensor, Tensor]:
-    """The penalty and each sample's norm, at points from `draw_points`."""
+    """The penalty and each sample's norm, at points from `mix_points`."""
     differentiable = torch.is_grad_enabled()
     data_parallel = differentiable and _is_data_parallel(critic)
     with borrowing(critic), recording():
@@ -158,8 +161,20 @@ def _is_data_parallel(critic: object) -> bool:
     return bool(wrappers)
 
 
-def draw_points(
-    kind: str, real: Tensor, fake: Tensor, generator: torch.Generator | None, rows: slice = slice(None)
+def draw_noise(
+    kind: str, real: Tensor, dtype: torch.dtype, generator: torch.Generator | None
+) -> list[Tensor]:
+    """The uniform numbers that `mix_points` needs for all of `real`."""
+    shares = (len(real),) + (1,) * (real.ndim - 1)
+    shapes = [] if kind in ("r1", "r2") else [shares, real.shape] if kind == "dragan" else [shares]
+    device = real.device if generator is None else generator.device
+    with recording():
+        drawn = [torch.rand(shape, dtype=dtype, device=device, generator=generator) for shape in shapes]
+        return drawn if generator is None else upload(drawn, real.device)  # type: ignore[no-any-return]
+
+
+def mix_points(
+    kind: str, real: Tensor, fake: Tensor, noise: list[Tensor], rows: slice = slice(None)
 ) -> Tensor:
     """Where the gradient is taken, as a new tensor outside any graph.
 
@@ -169,18 +184,10 @@ def draw_points(
         real, fake = real.detach(), fake.detach()
         if kind in ("r1", "r2"):
             return recordable(real[rows] if kind == "r1" else fake)  # type: ignore[no-any-return]
-        # Under autocast the generator's samples are narrower than the real ones.
-        dtype = real.dtype if kind == "dragan" else torch.promote_types(real.dtype, fake.dtype)
-
-        def uniform(shape: Sequence[int]) -> Tensor:
-            device = real.device if generator is None else generator.device
-            drawn = torch.rand(shape, dtype=dtype, device=device, generator=generator)[rows]
-            return drawn if generator is None else upload(drawn, real.device)
-
-        share = uniform((len(real),) + (1,) * (real.ndim - 1))
+        share = noise[0][rows]
         if kind == "dragan":
-            return real[rows] + share * (0.5 * real.std(correction=0)) * uniform(real.shape)
-        return torch.lerp(fake.to(dtype), real[rows].to(dtype), share)
+            return real[rows] + share * (0.5 * real.std(correction=0)) * noise[1][rows]
+        return torch.lerp(fake.to(share.dtype), real[rows].to(share.dtype), share)
 
 
 def _as_condition(tensor: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from maml.meta.algorithm.batch_norm import BATCH_NORM_MODES, NormPasses, batch_n
 from maml.meta.algorithm.head import find_head, why_not_last
 from maml.meta.algorithm.inner_loop import InnerLoop, Order
 from maml.meta.algorithm.learnt import MetaParameters
-from maml.meta.algorithm.recipes import RECIPES, Recipe
+from maml.meta.algorithm.recipes import RECIPES, Recipe, is_within
 from maml.meta.engine import estimators
 from maml.meta.engine.data_parallel import within_process
 from maml.meta.engine.driver import Estimator, backward_over_tasks, evaluate_tasks
@@ -27,6 +27,7 @@ from maml.meta.engine.unroll import backward_through_steps
 from maml.policy.borrowing import borrowing
 from maml.policy.custody import Turn
 from maml.policy.policy import Policy, note, scratch_copy
+from maml.torch_private import untraced
 from maml.validation import Range, check_choice, check_count
 
 _PREFIX = "model."
@@ -64,7 +65,8 @@ class MetaLearner(nn.Module):
             check_visible(model, self.recipe.batch_norm)
             self.model = model
             self.learnt = MetaParameters(model, adapting, self.recipe)
-        self._steps_taken = 0
+        # A tensor, so that a compiled step counts too.
+        self._steps_taken = torch.tensor(0, device="cpu")
         # By the head, whether it is for an evaluation, and each layer's mode.
         self._why_not_last: dict[tuple[object, ...], str | None] = {}
 
@@ -75,10 +77,10 @@ class MetaLearner(nn.Module):
 
     def get_extra_state(self) -> Tensor:
         """So that a restored learner does not anneal from the start again."""
-        return torch.tensor(self._steps_taken, device="cpu")
+        return torch.tensor(int(self._steps_taken), device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
-        self._steps_taken = int(state)
+        self._steps_taken = torch.tensor(int(state), device="cpu")
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The model, without adapting."""
@@ -91,7 +93,7 @@ class MetaLearner(nn.Module):
         support: Any,
         query: Any,
         *,
-        step: int | None = None,
+        step: int | Tensor | None = None,
         query_loss_fn: Loss | None = None,
         tasks_per_batch: int | None = None,
         memory_budget: float | None = None,
@@ -99,10 +101,11 @@ class MetaLearner(nn.Module):
         """Add the algorithm's meta-gradient to `.grad`, and move running statistics once.
 
         `step` is the number of this outer step, from 1, for the parts of MAML++ that anneal. By default
-        calls are counted. The other arguments are those of `meta_backward`.
+        calls are counted. A compiled function takes it as a tensor. The other arguments are those of
+        `meta_backward`.
         """
         with borrowing(self):
-            step = self._steps_taken + 1 if step is None else step
+            step = _checked_step(self._steps_taken + 1 if step is None else step)
             problem, estimator = plan_backward(self, loss_fn, support, query, step, query_loss_fn)
             limits = Limits(memory_budget, tasks_per_batch)
             result = backward_over_tasks(replace(problem, update_buffers=True), limits, estimator)
@@ -211,19 +214,22 @@ class MetaLearner(nn.Module):
         if key not in self._why_not_last:
             # In the modes of the real passes: a model may do more after its head in one of them.
             trial = partial(passes.in_layers, self, 0, lambda: why_not_last(self.model, head, batch[0]))
-            with torch.inference_mode(False), scratch_copy(Policy.current()):
+            with untraced(), torch.inference_mode(False), scratch_copy(Policy.current()):
                 self._why_not_last[key] = within_process(self).run({}, {}, trial)
         return self._why_not_last[key]
 
 
 def plan_backward(
-    learner: MetaLearner, loss_fn: Loss, support: Any, query: Any, step: int, query_loss_fn: Loss | None
+    learner: MetaLearner,
+    loss_fn: Loss,
+    support: Any,
+    query: Any,
+    step: int | Tensor,
+    query_loss_fn: Loss | None,
 ) -> tuple[Problem, Estimator]:
     """What `learner.backward` hands to the engine in outer step `step`."""
     recipe = learner.recipe
-    if not Range(1).holds(step, whole=True):
-        raise UserError(f"step must be a whole number that counts outer steps from 1, not {step!r}.")
-    order: Order = 1 if recipe.first_order or step <= recipe.first_order_until else 2
+    order: Order = 1 if recipe.first_order or is_within(step, recipe.first_order_until) else 2
     estimator: Estimator = backward_through_steps
     if recipe.estimator == "reptile":
         order, estimator = 0, estimators.reptile
@@ -233,6 +239,14 @@ def plan_backward(
     loop = replace(learner._loop(recipe.inner_steps, order), earlier_weights=recipe.earlier_weights(step))
     passes = learner._passes(None, evaluating=False)
     return learner._problem(loop, loss_fn, support, query_loss_fn, query, passes), estimator
+
+
+def _checked_step(step: Any) -> Tensor:
+    is_tensor = isinstance(step, Tensor) and step.ndim == 0
+    with untraced():
+        if not Range(1).holds(step.item() if is_tensor else step, whole=True):
+            raise UserError(f"step must be a whole number that counts outer steps from 1, not {step!r}.")
+    return step.to("cpu", copy=True) if is_tensor else torch.tensor(int(step), device="cpu")  # type: ignore[no-any-return]
 
 
 def _adapting(model: nn.Module, recipe: Recipe) -> Tensors:

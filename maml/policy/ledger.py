@@ -61,12 +61,7 @@ class Ledger:
             self._warned[topic] = None
             if len(self._warned) > _MOST_REMARKS:
                 del self._warned[next(iter(self._warned))]
-        frame = sys._getframe()
-        while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
-            frame = frame.f_back
-        # At the user's own line, and past Python's registry, which would keep every text for ever.
-        module = frame.f_globals.get("__name__", "maml")
-        warnings.warn_explicit(message, PolicyWarning, frame.f_code.co_filename, frame.f_lineno, module)
+        warn_at_user(message)
 
     def report(self, route: str, sites: Iterable[Site]) -> Report:
         by_shape: dict[str, list[Row]] = {}
@@ -85,3 +80,12 @@ class Ledger:
 
 def _direction_order(row: Row) -> int:
     return [*map(str, DIRECTIONS)].index(row.direction)
+
+
+def warn_at_user(message: str) -> None:
+    frame = sys._getframe()
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    # At the user's own line, and past Python's registry, which would keep every text for ever.
+    module = frame.f_globals.get("__name__", "maml")
+    warnings.warn_explicit(message, PolicyWarning, frame.f_code.co_filename, frame.f_lineno, module)

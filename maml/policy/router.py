@@ -19,7 +19,7 @@ from maml.policy.ledger import Ledger
 from maml.policy.pins import Pin
 from maml.policy.report import Report
 from maml.policy.site import Key, Operands, Site
-from maml.torch_private import tf32_allowed
+from maml.torch_private import as_one_step, listener, tf32_allowed
 
 # One Hessian-vector product of a deep network calls a shape several times, and is still a one-off.
 CALLS_BEFORE_TUNING = 20
@@ -30,7 +30,7 @@ MOST_SITES = 2048
 
 
 def _is_due(site: Site) -> bool:
-    return site.calls >= CALLS_BEFORE_TUNING and site.calls >= site.tune_at
+    return (site.recurs or site.calls >= CALLS_BEFORE_TUNING) and site.calls >= site.tune_at
 
 
 class Router:
@@ -47,6 +47,10 @@ class Router:
     def convolve(
         self, shape: ConvShape, direction: Direction, a: Tensor, b: Tensor, bias: Tensor | None
     ) -> Tensor:
+        if listener() is not None:
+            # A call that is being compiled will recur, and a CUDA graph keeps the kernels that it finds.
+            self._site(shape, direction, read_settings(shape.device)).recurs = True
+            return as_one_step(self.convolve, shape, direction, a, b, bias)
         site = self._site(shape, direction, read_settings(shape.device))
         kernel, start = site.kernel, perf_counter()
         try:
@@ -72,6 +76,9 @@ class Router:
                 self._site(shape, "input_gradient", settings),
                 self._site(shape, "weight_gradient", settings),
             )
+            if listener() is not None:
+                sites[0].recurs = sites[1].recurs = True
+                return as_one_step(self.gradients, shape, y, x, w)
             if all(site.kernel is VENDOR and (site.settled or not _is_due(site)) for site in sites):
                 start = perf_counter()
                 # The calls below meet a refusal again, and know what to do.

@@ -47,6 +47,8 @@ class Site:
     excluded: dict[str, str] = field(default_factory=dict)
     milliseconds: dict[str, float] = field(default_factory=dict)
     calls: int = 0
+    # Whether it is known to be called again and again.
+    recurs: bool = False
     # The call from which on it may be measured, if that is later than for any other site.
     tune_at: int = 0
     # By kernel name, reason, and whether TF32 was on.

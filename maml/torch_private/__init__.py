@@ -34,6 +34,7 @@ from maml.torch_private.graph import (
     wrap_backward,
 )
 from maml.torch_private.modes import (
+    dispatch_modes,
     foreign_dispatch_modes,
     innermost_function_mode,
     stack_unwinder,
@@ -51,6 +52,23 @@ from maml.torch_private.modules import (
     uncompiled_attributes,
 )
 from maml.torch_private.proving import failed_proofs, forget_proofs, refusing
+from maml.torch_private.tracing import (
+    Listener,
+    as_one_step,
+    below_autograd,
+    can_listen,
+    facts_of,
+    generator_identity,
+    has_cpp_compiler,
+    hooks_of,
+    is_control_flow,
+    is_operator,
+    is_spent,
+    listener,
+    run_inductor,
+    surely,
+    untraced,
+)
 from maml.torch_private.transforms import (
     FUNCTION_CALL,
     any_of,

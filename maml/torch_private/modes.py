@@ -51,7 +51,9 @@ def dispatch_modes() -> list[type]:
 
 def foreign_dispatch_modes() -> tuple[type, ...]:
     modes = dispatch_modes()
-    return tuple(mode for mode in modes if not mode.__module__.startswith("torch.")) if modes else ()
+    return (
+        tuple(mode for mode in modes if not mode.__module__.startswith(("torch.", "maml."))) if modes else ()
+    )
 
 
 def _unwinds() -> bool:

@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 
 from maml.torch_private.proving import answering, leaf, private, refusing
+from maml.torch_private.tracing import surely
 
 _C: Any = torch._C
 _OLD_VMAP = getattr(_C, "_parse_dispatch_key", lambda name: None)("VmapMode")
@@ -192,7 +193,9 @@ def unwrapped(tensor: Tensor) -> Tensor:
 def any_of(tensor: Tensor) -> bool:
     """`tensor.any()`, over all mapped samples too. False for a tensor that has no values."""
     plain = unwrapped(tensor != 0)
-    return not (plain.is_meta or isinstance(plain, torch._subclasses.FakeTensor)) and bool(plain.any())
+    return not (plain.is_meta or isinstance(plain, torch._subclasses.FakeTensor)) and not surely(
+        plain.any(), False
+    )
 
 
 def in_graph(tensor: Tensor) -> bool:

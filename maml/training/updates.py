@@ -1,7 +1,7 @@
 """From gradients to new weights: the check that they are finite, clipping, the rate and the optimiser."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn, optim
 from maml.functional.buffers import SavedBuffers
 from maml.functional.profiling import phase
 from maml.functional.trees import upload
+from maml.policy.custody import Edit, with_edits
 from maml.training.distributed.combining import combine
 from maml.training.distributed.processes import ALONE, Processes
 
@@ -51,11 +52,11 @@ class _Check:
     buffers: SavedBuffers
 
 
+@dataclass
 class Checks:
     """The checks of a step's updates, for reading them all in one wait for the device."""
 
-    def __init__(self) -> None:
-        self._checks: list[_Check] = []
+    _checks: list[_Check] = field(default_factory=list)
 
     def add(self, check: _Check) -> None:
         self._checks.append(check)
@@ -95,6 +96,19 @@ class Updater:
         self.optimizer.load_state_dict(
             state | {"param_groups": [group | own for group in state["param_groups"]]}
         )
+        # A fused optimiser takes it that the moments lie in memory as their weights do.
+        for parameter, entries in self.optimizer.state.items():
+            for key, value in entries.items():
+                if isinstance(value, Tensor) and value.ndim and value.stride() != parameter.stride():
+                    entries[key] = torch.empty_like(parameter).copy_(value)
+
+    def rate(self, step: int) -> float | Tensor:
+        """For ``apply``. A fused optimiser takes a tensor, which a compiled step reads anew each time."""
+        rate, device = self.rates.at(step), self.optimizer.param_groups[0]["params"][0].device
+        if not self.optimizer.defaults.get("fused"):
+            return rate
+        dtype = torch.float64 if device.type == "cpu" else torch.float32
+        return upload(torch.tensor(rate, dtype=dtype, device="cpu"), device)  # type: ignore[no-any-return]
 
     def clear(self) -> None:
         with phase("optimiser"):
@@ -102,7 +116,7 @@ class Updater:
 
     def apply(
         self,
-        step: int,
+        rate: float | Tensor,
         metrics: dict[str, Tensor],
         buffers: SavedBuffers,
         processes: Processes = ALONE,
@@ -142,16 +156,14 @@ class Updater:
             for parameter, processes_reached in zip(parameters, reached or (), strict=False):
                 if not processes_reached:  # As in one process: neither momentum nor decay moves it.
                     parameter.grad = None
-            if self.optimizer.defaults.get("fused"):
-                self._skip_if(checks.any_failed(), parameters)
-            if later is None or not self.optimizer.defaults.get("fused"):
+            fused = self.optimizer.defaults.get("fused")
+            failed = checks.any_failed() if fused else None
+            if later is None or not fused:
                 checks.settle()
-            self._descend(step, parameters, norm)
+            self._descend(rate, parameters, norm, failed)
         return dict(zip(metrics, scalars, strict=False)), norm
 
-    def _skip_if(self, failed: Tensor, parameters: list[Tensor]) -> None:
-        """Tell the optimiser as a ``GradScaler`` would."""
-        self.optimizer.found_inf = failed  # type: ignore[attr-defined]
+    def _ready_for_fused(self, parameters: list[Tensor]) -> None:
         for parameter in parameters:
             if parameter.grad is not None and parameter.grad.is_sparse:
                 parameter.grad = parameter.grad.to_dense()
@@ -162,11 +174,15 @@ class Updater:
             ):
                 self.optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
-    def _descend(self, step: int, parameters: list[Tensor], norm: Tensor) -> None:
+    def _descend(
+        self, rate: float | Tensor, parameters: list[Tensor], norm: Tensor, failed: Tensor | None
+    ) -> None:
+        edits: list[Edit] = [(group, "lr", rate) for group in self.optimizer.param_groups]
+        if failed is not None:
+            self._ready_for_fused(parameters)
+            edits.append((vars(self.optimizer), "found_inf", failed))  # As a GradScaler tells it to skip.
         if self.clip_norm is not None:
             nn.utils.clip_grads_with_norm_(parameters, self.clip_norm, norm)
         if self.clip_value is not None:
             nn.utils.clip_grad_value_(parameters, self.clip_value)
-        for group in self.optimizer.param_groups:
-            group["lr"] = self.rates.at(step)
-        self.optimizer.step()
+        with_edits(edits, self.optimizer.step)

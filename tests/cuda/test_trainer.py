@@ -14,6 +14,7 @@ from maml.meta.engine.memory import _default_budget
 from maml.training.precision import check_precision
 from maml.training.updates import NonFinite
 from tests.app.test_config import checked
+from tests.support.replays import remarks
 from tests.support.waits import counting_waits
 
 pytestmark = pytest.mark.cuda
@@ -118,3 +119,15 @@ def test_jobs_side_by_side_get_the_cards_in_turn_and_share_their_budgets(monkeyp
         with side_by_side(seat, 3, "auto"):
             seats.append((choose_device("auto").index, round(alone / _default_budget(CUDA, 0))))
     assert seats == [(0, 2), (1, 1), (0, 2)]
+
+
+@pytest.mark.parametrize("name", ["maml", "maml_pp", "wgan_gp"])
+@pytest.mark.filterwarnings("ignore:.*replayed as a CUDA graph")
+def test_a_compiled_step_follows_the_eager_one(name):
+    """On a simulated device the CUDA graph is made, found wanting, and dropped."""
+    jobs = [
+        build(*JOBS[name], "trainer.steps=6", f"trainer.compile={choice}") for choice in ("true", "false")
+    ]
+    for step in range(1, 6):
+        torch.testing.assert_close(*(job.step(step) for job in jobs), rtol=1e-3, atol=1e-4)
+    assert remarks(jobs[0].policy, "made a cleaned graph" if name == "maml_pp" else "made a CUDA graph")

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import maml
+from maml import torch_private
 from tests.support.meta_oracle import (
     TOLERANCE,
     Wired,
@@ -168,6 +169,15 @@ def test_unequal_tasks_are_grouped_and_keep_their_order(model):
     columns = [tuple(map(list, zip(*side, strict=True))) for side in (support, query)]
     torch.testing.assert_close(maml.meta_backward(model, mse, *columns, steps=2).outputs, result.outputs)
     check_meta_backward(model, mse, support, regression_tasks(SHAPE, 5)[1])
+
+
+def test_a_lone_small_task_is_not_mapped(model, lone_tasks_are_batched):
+    mapped, sets = [], regression_tasks(SHAPE, 1)
+    lone_tasks_are_batched.undo()
+    check_meta_backward(model, mse, *sets, steps=2)
+    model.register_forward_hook(lambda *_: mapped.append(torch_private.transformed()))
+    maml.meta_backward(model, mse, *sets, steps=2)
+    assert mapped[-3:] == [False] * 3
 
 
 def test_a_data_loaders_list_is_a_pair(model):

@@ -22,8 +22,10 @@ from maml.randomness import seeded
 from maml.training.distributed.processes import joined
 from maml.training.jobs.gan import GanAlgorithm, GanJob
 from maml.training.jobs.meta import MetaJob
+from maml.training.step_compiler import StepCompiler
 from maml.training.updates import NonFinite, Rates, Updater
 from tests.support.process_pair import PATIENCE
+from tests.support.replays import replays
 
 CPU = torch.device("cpu")
 SHAPE = (1, 4, 4)
@@ -136,6 +138,13 @@ def train(processes, make, *args):
     return numbers({"metrics": metrics, "state": job.state_dict()})
 
 
+def train_compiled(processes, make, enabled):
+    """With the number of replays."""
+    job = replace(make(processes), compiler=StepCompiler(enabled))
+    metrics = [job.step(step) for step in range(1, 6)]
+    return numbers({"metrics": metrics, "state": job.state_dict()}), replays(job.policy)
+
+
 def evaluate(processes, make):
     """The evaluations, and the number of rows that the network saw for them."""
     job, rows = make(processes), []
@@ -210,7 +219,7 @@ def update_awkward(processes):
     network.sparse.grad = (3 * torch.eye(2)[rank]).to_sparse()
     sgd = optim.SGD(network.parameters(), momentum=0.5)
     loss = {"loss": torch.tensor(3.0 * rank)}
-    metrics, _ = Updater(sgd, Rates(1.0)).apply(1, loss, buffers, processes, processes.share(3).weight)
+    metrics, _ = Updater(sgd, Rates(1.0)).apply(1.0, loss, buffers, processes, processes.share(3).weight)
     moved = {name for name, parameter in network.named_parameters() if parameter in sgd.state}
     return {**network.state_dict(), **metrics, "drawn": network.drawn}, moved
 

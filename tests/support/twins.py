@@ -5,6 +5,7 @@ The twin is stock PyTorch on a CPU in float64, one task at a time, on tensors wi
 
 import random
 import warnings
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,7 @@ from maml.meta.algorithm.batch_norm import BATCH_NORM_MODES
 from maml.meta.algorithm.recipes import RECIPES
 from tests.support.meta_oracle import assert_batched, reference
 from tests.support.networks import plain_copy, random_network
+from tests.support.replays import replays
 
 ROUTES = ("auto", "auto", "cudnn", "contiguous", "native")
 RATE = 0.02
@@ -120,12 +122,42 @@ def penalty(device, network, route, kind):
     assert_like_twin(network, device, route, gradient)
 
 
+def compiled(device, network, route, work):
+    """The third call with a signature is a replay, on other data and other weights than were recorded."""
+
+    def calls(wrap):
+        def run(model, support, query):
+            @wrap
+            def step(support, query):
+                if work == "meta_backward":
+                    options = {"steps": 2, "lr": RATE, "update_buffers": True}
+                    return maml.meta_backward(model, F.mse_loss, support, query, **options).outputs
+                parameters = list(model.parameters())
+                loss = F.mse_loss(model(support[0][0]), support[1][0])
+                slopes = torch.autograd.grad(loss, parameters, create_graph=True)
+                (loss + sum(slope.square().sum() for slope in slopes)).backward()
+                return loss
+
+            for _ in range(4):
+                model.zero_grad()
+                for tensor in (*model.parameters(), support[1], query[1]):
+                    tensor.data.mul_(0.9)
+                result = step(support, query)
+            return [result], gradients(model), [torch.ones(1), *model.buffers()]
+
+        return run
+
+    fast = calls(partial(maml.compile, backend="graph"))
+    assert replays(assert_like_twin(network, device, route, fast, calls(lambda step: step)))
+
+
 # Each check, with what it draws besides the network and the route, and its examples in the quick run.
 CHECKS = {
     meta_gradient: (((1, 2), (False, True), (False, True)), 40),
     algorithm: ((list(RECIPES), BATCH_NORM_MODES, (None, None, 1, 2e5)), 20),
     one_task: ((), 15),
     hessian_product: ((), 30),
+    compiled: ((("meta_backward", "plain"),), 12),
     penalty: (([kind for kind in KINDS if kind != "dragan"],), 30),
 }
 

@@ -38,7 +38,9 @@ def make_job(algorithm=WGAN_GP, spectral=False):
     head = nn.Linear(36, 1)
     head = nn.utils.parametrizations.spectral_norm(head) if spectral else head
     critic = nn.Sequential(nn.Conv2d(1, 4, 3, 2), nn.Tanh(), nn.Flatten(), head)
-    updaters = [Updater(optim.SGD(net.double().parameters()), Rates(RATE)) for net in (generator, critic)]
+    updaters = [
+        Updater(optim.SGD(net.double().parameters(), RATE), Rates(RATE)) for net in (generator, critic)
+    ]
     return GanJob(
         pair=Pair(generator, critic, (3, 1, 1), (1, 8, 8), ()),
         generator_updater=updaters[0],

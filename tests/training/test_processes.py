@@ -55,6 +55,14 @@ def test_two_processes_train_a_gan_as_one(peer, changes, batch, batch_norm):
     check_against_one(peer, gan_job, replace(WGAN_GP, **changes), batch, batch_norm)
 
 
+@pytest.mark.parametrize("make", [meta_job, gan_job])
+def test_two_processes_replay_their_passes(peer, make):
+    (first, replays), (second, _) = peer.joined(cases.train_compiled, make, True)
+    assert_close(first, second, **EXACT)
+    assert_close(first, peer.joined(cases.train_compiled, make, False)[0][0], **ROUNDING)
+    assert replays >= 2
+
+
 @pytest.mark.parametrize(("make", "rows"), [(meta_job, [18, 17]), (gan_job, [256, 4])])
 def test_evaluation_is_shared_out_and_equals_that_of_one_process(peer, make, rows):
     results = peer.joined(cases.evaluate, make)

@@ -24,6 +24,7 @@ _TRAINER_KEYS = (
     "validate_every",
     "checkpoint_every",
     "curvature_every",
+    "compile",
     "profile",
     "skip_limit",
     "process_timeout",

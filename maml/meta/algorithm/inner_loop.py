@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from maml import torch_private
 from maml.errors import UserError
 from maml.functional.trees import map_tensors, recordable, recording, split_tensors
 from maml.functional.weights import Rebindable, Tensors
@@ -26,6 +27,8 @@ LearningRate = Rate | Mapping[str, Rate]
 # How far the adapted weights can be differentiated: not at all, with the inner gradients as
 # constants, or through them.
 Order = Literal[0, 1, 2]
+
+_PLAIN_SGD = InnerOptimizer()
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,7 @@ class InnerLoop:
     #: The loss gains half of this times the squared distance from the initial weights.
     proximal: float = 0.0
     #: The outer loss's share of the query loss after each step but the last, which takes the rest.
-    earlier_weights: tuple[float, ...] = ()
+    earlier_weights: tuple[float | Tensor, ...] = ()
 
     def begin(self, weights: Tensors, task_axes: int = 0) -> InnerState:
         return InnerState(weights, self._rule(task_axes).init(weights), 0, task_axes)
@@ -86,7 +89,8 @@ class InnerLoop:
             allow_unused=True,
         )
         used = {name: g for name, g in zip(weights, gradients, strict=True) if g is not None}
-        with torch.set_grad_enabled(self.order > 0):
+        # Many small calls, none of which a policy needs to see.
+        with torch_private.unintercepted(), torch.set_grad_enabled(self.order > 0):
             directions, rule = self._rule(state.task_axes).update(used, state.rule, state.weights)
             for name, direction in directions.items():
                 weights[name] = _descend(weights[name], direction, self._rate(name, state.taken))
@@ -128,12 +132,14 @@ def plan_inner_loop(
         )
     if not model.trainable:
         raise UserError("The model has no parameter that requires grad, so there is nothing to adapt.")
+    if type(lr) is float and Range().holds(lr):  # One check serves every parameter.
+        return InnerLoop(steps, dict.fromkeys(model.trainable, lr), order, optimizer or _PLAIN_SGD)
     given = _by_name(model, dict(lr.items())) if hasattr(lr, "items") else dict.fromkeys(model.trainable, lr)
     with recording():
         rates = recordable({name: _checked(given[name], name, p) for name, p in model.trainable.items()})
     # A rate of 0 keeps a parameter out of the loop, so that tasks share it.
     moving = {name: rate for name, rate in rates.items() if isinstance(rate, Tensor) or rate != 0}
-    return InnerLoop(steps, moving or rates, order, optimizer or InnerOptimizer())
+    return InnerLoop(steps, moving or rates, order, optimizer or _PLAIN_SGD)
 
 
 def _by_name(model: Rebindable, lr: dict[str, Rate]) -> dict[str, Rate]:

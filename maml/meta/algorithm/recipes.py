@@ -3,9 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import Annotated, ClassVar
 
+import torch
+from torch import Tensor
+
 from maml.errors import UserError
 from maml.meta.algorithm.batch_norm import BATCH_NORM_MODES
 from maml.meta.algorithm.update_rules import INNER_OPTIMIZERS, InnerOptimizer
+from maml.torch_private import surely
 from maml.validation import (
     CountOrZero,
     Fraction,
@@ -99,12 +103,20 @@ class Recipe:
             self.inner_clip_value,
         )
 
-    def earlier_weights(self, step: int) -> tuple[float, ...]:
+    def earlier_weights(self, step: int | Tensor) -> tuple[float | Tensor, ...]:
         """The share of the query loss after each inner step but the last, in outer step `step`, from 1."""
-        if step > self.multi_step_until:
+        if not is_within(step, self.multi_step_until):
             return ()
-        share = max(1 - (step - 1) / self.multi_step_until, _LEAST_SHARE) / self.inner_steps
-        return (share,) * (self.inner_steps - 1)
+        done = (torch.as_tensor(step, dtype=torch.float64, device="cpu") - 1) / self.multi_step_until
+        share = (1 - done).clamp(min=_LEAST_SHARE) / self.inner_steps
+        return (share if isinstance(step, Tensor) else share.item(),) * (self.inner_steps - 1)
+
+
+def is_within(step: int | Tensor, last: int) -> bool:
+    """Whether `step` is at most `last`. A compiled step is recorded again when the answer changes."""
+    if not (last and isinstance(step, Tensor)):
+        return bool(last and step <= last)
+    return surely(step <= last) or not surely(step > last)
 
 
 _MAML = Recipe()

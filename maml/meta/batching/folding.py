@@ -223,19 +223,21 @@ def _embedding(
 
 
 def _linear(axis: TaskAxis, func: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    """A layer with one input, output or example makes outer products, now or on the way back."""
-    if (
-        not input.is_cuda
-        or not axis.is_mapped(weight)
-        or weight.ndim != 2
-        or input.shape[-1:] != weight.shape[1:]
-    ):
+    """One batched product. `vmap`'s own rule also multiplies everything by 1, there and on the way back."""
+    if not axis.is_mapped(weight) or weight.ndim != 2 or input.shape[-1:] != weight.shape[1:]:
         return NotImplemented
-    if 1 not in (*weight.shape, input.shape[:-1].numel()) or input.dtype != weight.dtype:
+    if input.dtype != weight.dtype:
         return NotImplemented
-    # No `bmm`: see `maml.kernels.patches.matrix_products`. The product is no larger than an operand.
-    y = (input.unsqueeze(-2) * weight).sum(-1, dtype=input.dtype)
-    return y if bias is None else y + bias
+    if input.is_cuda and 1 in (*weight.shape, input.shape[:-1].numel()):
+        # A layer with one input, output or example makes outer products, now or on the way back.
+        # No `bmm`: see `maml.kernels.patches.matrix_products`. The product is no larger than an operand.
+        y = (input.unsqueeze(-2) * weight).sum(-1, dtype=input.dtype)
+        return y if bias is None else y + bias
+    if bias is None or input.ndim != 2 or torch_private.vmap_level() != axis.level:
+        return NotImplemented
+    return (
+        torch.mm(input, weight.mT) + bias if bias.dtype == input.dtype and bias.ndim == 1 else NotImplemented
+    )
 
 
 def _matmul(axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> Any:

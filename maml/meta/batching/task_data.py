@@ -9,7 +9,7 @@ from torch import Tensor
 
 from maml.errors import UserError
 from maml.functional.objective import Loss, Objective
-from maml.functional.trees import is_constant, map_tensors, signature, split_tensors
+from maml.functional.trees import is_constant, map_tensors, signature
 from maml.torch_private import tree_flatten, tree_map
 
 
@@ -54,6 +54,10 @@ class Selected(TaskData):
 
 def read_tasks(given: Any, loss_fn: Loss, role: str) -> TaskData:
     """Accepts `(xs, ys)` with a leading task axis, `[(x, y), ...]`, and `([x, ...], [y, ...])`."""
+    if type(given) is tuple and all(type(part) is Tensor and part.ndim for part in given):
+        counts = {part.shape[0] for part in given}
+        if len(counts) == 1 and 0 not in counts:
+            return TaskData(counts.pop(), stacked=given)
     # A DataLoader turns the pair (xs, ys) into a list.
     if (
         isinstance(given, list)
@@ -69,21 +73,22 @@ def read_tasks(given: Any, loss_fn: Loss, role: str) -> TaskData:
                 f"The {role} set holds a {kind}, which has no task axis. "
                 "Give tensors with one row per task, or a list with one batch per task."
             )
-    counts = sorted({len(part) for part in parts if not is_constant(part)})
-    if len(counts) > 1:
+    sizes = sorted({len(part) for part in parts if not is_constant(part)})
+    if len(sizes) > 1:
         raise UserError(
-            f"The {role} set needs one leading task axis on every tensor, but the leading sizes are {counts}."
+            f"The {role} set needs one leading task axis on every tensor, but the leading sizes are {sizes}."
         )
-    if not counts or counts[0] == 0:
+    if not sizes or sizes[0] == 0:
         raise UserError(f"The {role} set holds no task.")
     if not any(isinstance(part, list) for part in parts):
-        return TaskData(counts[0], stacked=given)
-    return TaskData(counts[0], listed=[_entry(given, task) for task in range(counts[0])])
+        return TaskData(sizes[0], stacked=given)
+    return TaskData(sizes[0], listed=[_entry(given, task) for task in range(sizes[0])])
 
 
 def check_not_empty(batch: Any, what: str) -> None:
     """A mean over no examples has a gradient of zero, which would pass for an adapted model."""
-    tensors, _ = split_tensors(batch)
+    tensors: list[Tensor] = []
+    map_tensors(tensors.append, batch)
     if tensors and not any(tensor.numel() for tensor in tensors):
         raise UserError(f"{what} is empty. Give each task at least one example.")
 

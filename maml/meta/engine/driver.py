@@ -17,6 +17,7 @@ from maml.meta.engine.problem import Problem
 from maml.meta.engine.result import MetaResult, Outcome, gather
 from maml.meta.engine.schedule import BatchSchedule
 from maml.policy.policy import Policy
+from maml.torch_private import unintercepted
 
 # Adds a runner's tasks' share to the sum, given how many inner steps may keep their graph.
 Estimator = Callable[[Problem, TaskRunner, int, GradientSum], Outcome]
@@ -27,11 +28,13 @@ def backward_over_tasks(problem: Problem, limits: Limits, estimator: Estimator) 
     model, total = problem.model, GradientSum()
     processes = DataParallel(model.model)
     with _differentiating():
-        problem = problem.detached(total.stand_in)
+        with unintercepted():
+            problem = problem.detached(total.stand_in)
         outcomes = _run_batches(problem, limits, estimator, total)
         # These allocate, so they come before the first change to anything of the caller's.
-        result = gather(outcomes, listed=problem.query.listed is not None)
-        buffers = _mean_buffers([outcome.buffers for _, outcome in outcomes])
+        with unintercepted():
+            result = gather(outcomes, listed=problem.query.listed is not None)
+            buffers = _mean_buffers([outcome.buffers for _, outcome in outcomes])
         if processes:
             own = [problem.parameters[name] for name in problem.learnt if name in problem.parameters]
             learnt, _ = split_tensors((own, problem.loop.rates, problem.loop.curvature))

@@ -14,6 +14,7 @@ from maml.meta.engine.problem import Problem
 from maml.meta.engine.result import Outcome
 from maml.meta.engine.unroll import send_back_losses
 from maml.policy.policy import note
+from maml.torch_private import untraced
 
 
 def reptile(problem: Problem, runner: TaskRunner, kept: int, total: GradientSum) -> Outcome:
@@ -84,8 +85,9 @@ def implicit(
             name: torch.where(stuck.reshape(stuck.shape + (1,) * (v.ndim - axes)), query_gradient[name], v)
             for name, v in solved.solution.items()
         }
-        if stuck.is_cpu and solved.negative_curvature.any():
-            note("implicit gradient", "a solve stopped at negative curvature")
+        with untraced():
+            if stuck.is_cpu and solved.negative_curvature.any():
+                note("implicit gradient", "a solve stopped at negative curvature")
         if total.reaches_beyond(varying, weights):
             total.add(
                 varying, {name: solution[name] / -(loop.proximal + damping) for name in varying}, weights

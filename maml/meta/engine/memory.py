@@ -28,7 +28,7 @@ from maml.ops.context import autocast_enabled
 from maml.policy.borrowing import interrupt_behind
 from maml.policy.policy import Policy, scratch_copy
 from maml.randomness import RandomState, foreign_streams, torch_streams
-from maml.torch_private import version
+from maml.torch_private import unintercepted, untraced, version
 from maml.validation import Range, check_count
 
 _SHAPES_PER_MODEL = 64
@@ -68,15 +68,18 @@ def footprint_of(problem: Problem, task: int) -> Footprint | None:
         known = _known.setdefault(problem.model.model, {})
     except TypeError:  # A module that defines equality has no hash.
         known = {}
-    key = _key(problem, task)
-    if key not in known:
-        footprint = _first_that_runs(problem, task)
+    with unintercepted():
+        key = _key(problem, task)
+    footprint = known.get(key)
+    if footprint is None:
+        with untraced():
+            footprint = _first_that_runs(problem, task)
         if footprint is None:
             return None
         if len(known) >= _SHAPES_PER_MODEL:
             del known[next(iter(known))]
         known[key] = footprint
-    return known[key]
+    return footprint
 
 
 @contextmanager

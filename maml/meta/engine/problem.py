@@ -18,6 +18,7 @@ from maml.meta.algorithm.inner_loop import InnerLoop, InnerState, Order
 from maml.meta.batching.runners import TaskRunner
 from maml.meta.batching.task_data import Selected, TaskData, read_tasks
 from maml.meta.engine.result import Outcome
+from maml.torch_private import unintercepted
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,8 @@ class Problem:
         return next(iter(self.parameters.values())).device
 
     def start(self, runner: TaskRunner) -> InnerState:
-        weights = {name: runner.spread(name, self.parameters[name]) for name in self.loop.rates}
+        with unintercepted():
+            weights = {name: runner.spread(name, self.parameters[name]) for name in self.loop.rates}
         return self.loop.begin(weights, runner.task_axes)
 
     def step(self, runner: TaskRunner, state: InnerState, outcome: Outcome) -> InnerState:

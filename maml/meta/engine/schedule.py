@@ -25,6 +25,8 @@ from maml.randomness import RandomState, foreign_streams, torch_streams
 
 # Memory may have been short only for a while, so the full batch gets another try after this many calls.
 _CALLS_SQUEEZED = 100
+# Below this many bytes of graph, a task on its own gains less from the batched layers than `vmap` costs.
+_SMALL_TASK = 2**18
 
 
 class BatchSchedule:
@@ -45,7 +47,8 @@ class BatchSchedule:
         self._obstacle = "the stock route batches nothing" if Policy.current().route == "stock" else None
         self._after_failure: tuple[RandomState, SavedBuffers, bool] | None = None
         self._strategies = list(Strategy)
-        if self._obstacle or limits.tasks_per_batch == 1:
+        alone = len(tasks) == 1 and footprint is not None and footprint.query < _SMALL_TASK
+        if self._obstacle or limits.tasks_per_batch == 1 or alone:
             self._strategies = [Strategy.SINGLE]
         elif footprint is None or not footprint.look_ahead or problem.device.type not in KNOWN_DEVICES:
             self._strategies.remove(Strategy.LOOK_AHEAD)

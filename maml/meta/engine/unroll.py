@@ -20,6 +20,7 @@ from maml.meta.engine.result import Outcome
 from maml.ops.context import autocast_enabled
 from maml.policy.policy import Policy, scratch_copy
 from maml.randomness import RandomState, torch_streams
+from maml.torch_private import untraced
 
 
 class NotRepeatable(Exception):
@@ -79,8 +80,9 @@ def _back_through_saved(
         for losses in _earlier_losses(problem, runner, state):
             outputs, gradients = outputs | {" loss": losses}, gradients | {" loss": _share(problem, losses)}
         gradients = total.add(outputs, gradients, step.state.tensors())
-    if not _repeated(problem, first, outcome.support_losses, again.support_losses[::-1]):
-        raise NotRepeatable("an inner step gave another loss when it was run again")
+    with untraced():
+        if not _repeated(problem, first, outcome.support_losses, again.support_losses[::-1]):
+            raise NotRepeatable("an inner step gave another loss when it was run again")
     return gradients
 
 

@@ -235,7 +235,8 @@ def is_all_zero(gradient: Tensor) -> bool:
         return False
     if type(gradient) is not Tensor or torch_private.transformed():
         return False
-    return not _glance(gradient).any() and not (gradient.amax() or gradient.amin())
+    looks = (lambda: _glance(gradient).any(), gradient.amax, gradient.amin)
+    return all(torch_private.surely(look(), False) for look in looks)
 
 
 def _glance(tensor: Tensor) -> Tensor:

@@ -65,7 +65,7 @@ def differentiating() -> bool:
 def surely_none(zero: Tensor) -> bool:
     """Only on a CPU, where looking stalls nothing."""
     plain = unwrapped(zero)
-    return plain.is_cpu and type(plain) is Tensor and not plain.any()
+    return plain.is_cpu and type(plain) is Tensor and torch_private.surely(plain.any(), False)
 
 
 def rooted(

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from maml.functional.profiling import phase
 from maml.functional.trees import upload
 from maml.functional.weights import Rebindable, copy_module
 from maml.gan.pair import LOSSES, Pair, critic_loss, generator_loss, in_eval_mode
-from maml.gan.penalty import KINDS, draw_points, penalty_at
+from maml.gan.penalty import KINDS, draw_noise, mix_points, penalty_at
 from maml.gan.quality import controls, distances, mode_coverage
 from maml.policy.policy import Policy
 from maml.randomness import seeded, stream
@@ -23,6 +23,7 @@ from maml.training.distributed.processes import ALONE, Processes, Share
 from maml.training.job import Evaluation
 from maml.training.landscape import Landscape, repeating
 from maml.training.precision import computing_in
+from maml.training.step_compiler import StepCompiler
 from maml.training.updates import Checks, Updater
 from maml.validation import Count, Fraction, NonNegative, Range
 
@@ -46,6 +47,20 @@ class GanAlgorithm:
     average: Fraction
 
 
+class _Batch(NamedTuple):
+    """All that is drawn for one update: the whole real batch, and this process's labels and latents."""
+
+    real: Tensor
+    labels: Tensor
+    latents: Tensor
+    #: For the penalty, or None if none is due.
+    noise: list[Tensor] | None
+
+
+Metrics = dict[str, Tensor]
+Rate = float | Tensor
+
+
 @dataclass(kw_only=True)
 class GanJob:
     """Trains ``pair``, which is on ``device`` already. Scores and pictures are of the averaged generator."""
@@ -63,8 +78,8 @@ class GanJob:
     test_samples: int
     precision: str = "fp32"
     processes: Processes = ALONE
+    compiler: StepCompiler = field(default_factory=StepCompiler)
     averaged: Pair = field(init=False)
-    _checks: Checks = field(init=False, default_factory=Checks)
 
     unit = "samples"
     divergence_advice = "Lower optimizer.lr, or raise algorithm.penalty_weight."
@@ -74,6 +89,11 @@ class GanJob:
         self.processes.copy_first(self.pair.critic)
         frozen = copy_module(self.pair.generator).eval().requires_grad_(False)
         self.averaged = replace(self.pair, generator=frozen)
+        # Several processes meet between each update's passes and its optimiser, which a replay cannot.
+        parts = {"_critic_passes": "the critic's update", "_penalty_passes": "the penalty's update"}
+        parts |= {"_generator_passes": "the generator's update"}
+        for method, name in ({"_learn": "the step"} if self.processes.count == 1 else parts).items():
+            setattr(self, method, self.compiler(getattr(self, method), name, self.policy))
 
     @property
     def units_per_step(self) -> int:
@@ -92,25 +112,27 @@ class GanJob:
         return ""  # A GAN batches no tasks.
 
     def step(self, step: int) -> dict[str, Tensor]:
-        random, count = stream(self.seed, "train", step), self.algorithm.critic_steps
-        self._checks = Checks()
-        history = [self._update_critic(step, (step - 1) * count + turn, random) for turn in range(count)]
-        generator_metrics = self._update_generator(step, random)
+        random, algorithm = stream(self.seed, "train", step), self.algorithm
+        turns = range((step - 1) * algorithm.critic_steps, step * algorithm.critic_steps)
+        due = [algorithm.penalty_weight > 0 and turn % algorithm.penalty_every == 0 for turn in turns]
+        batches = [self._draw_batch(random, penalised=flag) for flag in (*due, False)]
+        updaters = self.critic_updater, self.generator_updater
+        for updater in updaters:
+            updater.clear()
+        metrics, checks = self._learn(batches, *(updater.rate(step) for updater in updaters))
         with phase("optimiser"):
-            self._checks.settle()
+            checks.settle()
         with phase("averaging"):
             self._average(step)
-        with phase("logging"):
-            names = dict.fromkeys(chain(*history))
-            means = {name: torch.stack([m[name] for m in history if name in m]).mean() for name in names}
-        return means | generator_metrics
+        return metrics
 
     def validate(self) -> Evaluation:
         evaluation = self._evaluate("validation", self.data.validation, self.validation_samples)
         random = stream(self.seed, "gradient norms")
         real, labels, latents = self.draw(self.data.validation, _NORMS_IN_HISTOGRAM, random)
         with self._looking():
-            _, norms = self.penalty(real, self.averaged.generate(latents, labels), labels, random)
+            fake = self.averaged.generate(latents, labels)
+            _, norms = self.penalty(real, fake, labels, self.draw_noise(real, random))
         return replace(evaluation, histograms={"input_gradient_norms": norms.float().cpu()})
 
     def test(self) -> Evaluation:
@@ -182,76 +204,97 @@ class GanJob:
         with in_eval_mode(self.pair.critic), self._computing(), torch.no_grad():
             yield
 
+    def draw_noise(self, real: Tensor, random: torch.Generator) -> list[Tensor]:
+        return draw_noise(self.algorithm.penalty, real, real.dtype, random)
+
     def penalty(
-        self, real: Tensor, fake: Tensor, labels: Tensor, random: torch.Generator, rows: slice = slice(None)
+        self, real: Tensor, fake: Tensor, labels: Tensor, noise: list[Tensor], rows: slice = slice(None)
     ) -> tuple[Tensor, Tensor]:
         """On ``rows`` of the batch ``real``. ``fake`` and ``labels`` hold those rows alone."""
         kind, args = self.algorithm.penalty, self.pair.conditions(labels)
-        points = draw_points(kind, real, fake, random, rows)
+        points = mix_points(kind, real, fake, noise, rows)
         return penalty_at(self.pair.critic, points, kind=kind, args=args, patches="mean")
 
     @property
     def _share(self) -> Share:
         return self.processes.share(self.batch_size, least=_SMALLEST_SHARE)
 
-    def _draw_batch(self, random: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
-        """The whole real batch, which all processes draw alike, and this one's labels and latents."""
-        real, labels, latents = self.draw(self.data.train, self.batch_size, random)
-        return real, labels[self._share.rows], latents[self._share.rows]
+    def _draw_batch(self, random: torch.Generator, *, penalised: bool) -> _Batch:
+        """All processes draw alike. A fake sample has its real partner's class, as the points between do."""
+        (real, labels, latents), rows = self.draw(self.data.train, self.batch_size, random), self._share.rows
+        with phase("sampling"):
+            return _Batch(
+                real, labels[rows], latents[rows], self.draw_noise(real, random) if penalised else None
+            )
 
-    def _update_critic(self, step: int, turn: int, random: torch.Generator) -> dict[str, Tensor]:
-        pair, algorithm, every = self.pair, self.algorithm, self.algorithm.penalty_every
-        # A fake sample has its real partner's class, so that the points between them have one too.
-        (real, labels, latents), rows = self._draw_batch(random), self._share.rows
+    def _learn(
+        self, batches: list[_Batch], critic_rate: Rate, generator_rate: Rate
+    ) -> tuple[Metrics, Checks]:
+        """All of a step that can be compiled: whatever varies comes in as a tensor, and no value is read."""
+        checks = Checks()
+        history = [self._update_critic(batch, critic_rate, checks) for batch in batches[:-1]]
+        buffers = self._start(self.generator_updater)
+        metrics = self._generator_passes(batches[-1])
+        metrics, _ = self._descend(self.generator_updater, generator_rate, metrics, buffers, checks)
+        with phase("logging"):
+            names = dict.fromkeys(chain(*history))
+            means = {name: torch.stack([m[name] for m in history if name in m]).mean() for name in names}
+        return means | metrics, checks
 
-        def weighted_penalty() -> tuple[Tensor, dict[str, Tensor]]:
-            with phase("penalty"), self._computing():
-                penalty, norms = self.penalty(real, fake, labels, random, rows)
-            measured = {"penalty": penalty.detach(), "input_gradient_norm": norms.mean()}
-            return algorithm.penalty_weight * every * penalty, measured
-
-        buffers = self._save_buffers()
-        with phase("critic"), self._computing():
-            with torch.no_grad():
-                fake = pair.generate(latents, labels)
-            real_scores, fake_scores = pair.score(real[rows], labels), pair.score(fake, labels)
-            loss = critic_loss(algorithm.loss, real_scores, fake_scores)
-            distance = real_scores.detach().float().mean() - fake_scores.detach().float().mean()
-        metrics = {"critic_loss": loss.detach(), "wasserstein": distance}
-        due = algorithm.penalty_weight > 0 and turn % every == 0
-        if due and every == 1:
-            term, measured = weighted_penalty()
-            loss, metrics = loss + term, metrics | measured
-        metrics, norm = self._descend(self.critic_updater, step, loss, metrics, buffers)
-        if due and every > 1:
-            buffers = self._save_buffers()
-            metrics |= self._descend(self.critic_updater, step, *weighted_penalty(), buffers)[0]
+    def _update_critic(self, batch: _Batch, rate: Rate, checks: Checks) -> Metrics:
+        updater, lazy = self.critic_updater, self.algorithm.penalty_every > 1
+        buffers = self._start(updater)
+        metrics, fake = self._critic_passes(batch._replace(noise=None) if lazy else batch)
+        metrics, norm = self._descend(updater, rate, metrics, buffers, checks)
+        if lazy and batch.noise is not None:
+            buffers = self._start(updater)
+            metrics |= self._descend(updater, rate, self._penalty_passes(batch, fake), buffers, checks)[0]
         # The progress line shows them in this order.
         adversarial = metrics.pop("critic_loss")
         return metrics | {"critic_loss": adversarial, "critic_gradient_norm": norm}
 
-    def _update_generator(self, step: int, random: torch.Generator) -> dict[str, Tensor]:
-        _, labels, latents = self._draw_batch(random)
-        buffers = self._save_buffers()
-        with phase("generator"), self._computing():
-            scores = self.pair.score(self.pair.generate(latents, labels), labels)
-            loss = generator_loss(self.algorithm.loss, scores)
-        return self._descend(self.generator_updater, step, loss, {"generator_loss": loss.detach()}, buffers)[
-            0
-        ]
+    def _critic_passes(self, batch: _Batch) -> tuple[Metrics, Tensor]:
+        pair, (real, labels, latents, noise) = self.pair, batch
+        with phase("critic"), self._computing():
+            with torch.no_grad():
+                fake = pair.generate(latents, labels)
+            real_scores, fake_scores = pair.score(real[self._share.rows], labels), pair.score(fake, labels)
+            loss = critic_loss(self.algorithm.loss, real_scores, fake_scores)
+            distance = real_scores.detach().float().mean() - fake_scores.detach().float().mean()
+        metrics = {"critic_loss": loss.detach(), "wasserstein": distance}
+        if noise is not None:
+            term, measured = self._weighted_penalty(batch, fake)
+            loss, metrics = loss + term, metrics | measured
+        _backward(loss, self.critic_updater)
+        return metrics, fake
 
-    def _save_buffers(self) -> SavedBuffers:
+    def _penalty_passes(self, batch: _Batch, fake: Tensor) -> Metrics:
+        term, measured = self._weighted_penalty(batch, fake)
+        _backward(term, self.critic_updater)
+        return measured
+
+    def _weighted_penalty(self, batch: _Batch, fake: Tensor) -> tuple[Tensor, Metrics]:
+        with phase("penalty"), self._computing():
+            penalty, norms = self.penalty(batch.real, fake, batch.labels, batch.noise or [], self._share.rows)
+        measured = {"penalty": penalty.detach(), "input_gradient_norm": norms.mean()}
+        return self.algorithm.penalty_weight * self.algorithm.penalty_every * penalty, measured
+
+    def _generator_passes(self, batch: _Batch) -> Metrics:
+        with phase("generator"), self._computing():
+            scores = self.pair.score(self.pair.generate(batch.latents, batch.labels), batch.labels)
+            loss = generator_loss(self.algorithm.loss, scores)
+        _backward(loss, self.generator_updater)
+        return {"generator_loss": loss.detach()}
+
+    def _start(self, updater: Updater) -> SavedBuffers:
         """An update of either network runs both."""
+        updater.clear()
         return SavedBuffers(self.pair.generator, self.pair.critic)
 
     def _descend(
-        self, updater: Updater, step: int, loss: Tensor, metrics: dict[str, Tensor], buffers: SavedBuffers
-    ) -> tuple[dict[str, Tensor], Tensor]:
-        updater.clear()
-        with phase("backward"):
-            # Naming the inputs spares the other network's weight gradients.
-            torch.autograd.backward(loss, inputs=updater.parameters)
-        return updater.apply(step, metrics, buffers, self.processes, self._share.weight, self._checks)
+        self, updater: Updater, rate: Rate, metrics: Metrics, buffers: SavedBuffers, checks: Checks
+    ) -> tuple[Metrics, Tensor]:
+        return updater.apply(rate, metrics, buffers, self.processes, self._share.weight, checks)
 
     def _average(self, step: int) -> None:
         # A shorter memory at first, or the initial weights would linger.
@@ -284,6 +327,12 @@ class GanJob:
             with_controls=split == "test",
             processes=self.processes,
         )
+
+
+def _backward(loss: Tensor, updater: Updater) -> None:
+    with phase("backward"):
+        # Naming the inputs spares the other network's weight gradients.
+        torch.autograd.backward(loss, inputs=updater.parameters)
 
 
 _FEWEST_TO_JUDGE = 8
@@ -348,7 +397,7 @@ def critic_landscape(job: GanJob, count: int, *, seed: int, split: str = "train"
         if not algorithm.penalty_weight:
             return adversarial
         # A lazy penalty has this weight on average.
-        penalty, _ = job.penalty(real, fake, labels, stream(seed, "landscape penalty"))
+        penalty, _ = job.penalty(real, fake, labels, job.draw_noise(real, stream(seed, "landscape penalty")))
         return adversarial + algorithm.penalty_weight * penalty
 
     return Landscape(pair.critic, repeating(loss, job.device, seed), (real, fake, labels))

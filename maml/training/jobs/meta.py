@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import chain
 from operator import itemgetter
@@ -35,7 +35,8 @@ from maml.training.distributed.processes import ALONE, Processes
 from maml.training.job import Evaluation
 from maml.training.landscape import Landscape, repeating
 from maml.training.precision import computing_in
-from maml.training.updates import Updater
+from maml.training.step_compiler import StepCompiler
+from maml.training.updates import Checks, Updater
 
 LossFn = Callable[[Tensor, Tensor], Tensor]
 
@@ -87,12 +88,18 @@ class MetaJob:
     rate_ways: int | None = None
     #: Batch norm's mode in validation and the test, if not that of training.
     batch_norm: str | None = None
+    compiler: StepCompiler = field(default_factory=StepCompiler)
 
     unit = "tasks"
     divergence_advice = "Lower algorithm.inner_lr or optimizer.lr."
 
     def __post_init__(self) -> None:
         self.processes.copy_first(self.learner)
+        # Several processes meet between the passes and the update, which a replay cannot.
+        if self.processes.count == 1:
+            self._learn = self.compiler(self._learn, "the step", self.policy)  # type: ignore[method-assign]
+        else:
+            self._passes = self.compiler(self._passes, "the meta-gradient", self.policy)  # type: ignore[method-assign]
 
     @property
     def model(self) -> nn.Module:
@@ -149,31 +156,45 @@ class MetaJob:
             # Every process draws them all, so that the tasks do not depend on how many there are.
             episodes = self.tasks.train.sample(self.tasks_per_step, stream(self.seed, "train", step))
             own = episodes[share.rows]
-            episodes = Episodes(*upload((own.support, own.query), self.device))
+            support, query = upload((own.support, own.query), self.device)
         self.updater.clear()
-        buffers = SavedBuffers(self.learner)
+        metrics, checks = self._learn(
+            support, query, torch.tensor(step, device="cpu"), self.updater.rate(step)
+        )
+        with phase("optimiser"):
+            checks.settle()
+        return metrics
+
+    def _learn(
+        self, support: Any, query: Any, step: Tensor, rate: float | Tensor
+    ) -> tuple[dict[str, Tensor], Checks]:
+        """All of a step that can be compiled: whatever varies comes in as a tensor, and no value is read."""
+        buffers, checks = SavedBuffers(self.learner), Checks()
+        metrics, weight = self._passes(support, query, step), self.processes.share(self.tasks_per_step).weight
+        metrics, gradient_norm = self.updater.apply(rate, metrics, buffers, self.processes, weight, checks)
+        # The progress line shows the first two.
+        leading = {name: metrics[name] for name in ("loss", "accuracy") if name in metrics}
+        return leading | {"gradient_norm": gradient_norm} | metrics, checks
+
+    def _passes(self, support: Any, query: Any, step: Tensor) -> dict[str, Tensor]:
         support_loss, query_loss = self.losses("train")
         with phase("meta-gradient"), computing_in(self.precision, self.device), self.policy:
             result = self.learner.backward(
                 support_loss,
-                episodes.support,
-                episodes.query,
+                support,
+                query,
                 query_loss_fn=query_loss,
                 step=step,
                 tasks_per_batch=self.tasks_per_batch,
                 memory_budget=self.memory_budget,
             )
         with phase("logging"):
-            metrics = self._metrics(episodes, result)
-        metrics, gradient_norm = self.updater.apply(step, metrics, buffers, self.processes, share.weight)
-        # The progress line shows the first two.
-        leading = {name: metrics[name] for name in ("loss", "accuracy") if name in metrics}
-        return leading | {"gradient_norm": gradient_norm} | metrics
+            return self._metrics(result, query[1])
 
-    def _metrics(self, episodes: Episodes, result: MetaResult) -> dict[str, Tensor]:
+    def _metrics(self, result: MetaResult, targets: Tensor) -> dict[str, Tensor]:
         metrics = {"loss": result.loss}
         if self.tasks.classification:
-            metrics["accuracy"] = _accuracies(result.outputs, episodes.query[1]).mean()
+            metrics["accuracy"] = _accuracies(result.outputs, targets).mean()
         for inner_step, loss in enumerate(result.support_losses.mean(dim=1)):
             metrics[f"support_loss_after_{inner_step}"] = loss
         return metrics

@@ -203,8 +203,8 @@ class GanConfig(RunConfig):
         steps = self.trainer.steps
         return GanJob(
             pair=pair,
-            generator_updater=self.optimizer.build(pair.generator.parameters(), steps, fused=True),
-            critic_updater=self._critic_optimizer().build(pair.critic.parameters(), steps, fused=True),
+            generator_updater=self.optimizer.build(pair.generator.parameters(), steps),
+            critic_updater=self._critic_optimizer().build(pair.critic.parameters(), steps),
             data=data,
             algorithm=self.algorithm,
             policy=self.policy.build(deterministic=self.deterministic),
@@ -215,6 +215,7 @@ class GanConfig(RunConfig):
             test_samples=self.trainer.test_samples,
             precision=self.precision,
             processes=processes,
+            compiler=self.trainer.compiler(built_in=isinstance(self.model, BuiltInPairConfig)),
         )
 
     def _critic_optimizer(self) -> OptimizerConfig:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from maml.app.config.schema.meta_data import DATA_VARIANTS, DataConfig
-from maml.app.config.schema.meta_model import MODEL_VARIANTS, ModelConfig
+from maml.app.config.schema.meta_model import MODEL_VARIANTS, CustomModelConfig, ModelConfig
 from maml.app.config.schema.optimizer import OPTIMIZERS
 from maml.app.config.schema.run import RunConfig, TrainerConfig, Variants, read_bytes
 from maml.data.sampling.episodes import TaskSet
@@ -40,6 +40,7 @@ class MetaTrainerConfig(TrainerConfig):
     memory_budget: Any = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self.budget_bytes()
 
     def budget_bytes(self) -> float | None:
@@ -78,6 +79,7 @@ class MetaConfig(RunConfig):
             test_tasks=self.trainer.test_tasks,
             precision=self.precision,
             processes=processes,
+            compiler=self.trainer.compiler(built_in=not isinstance(self.model, CustomModelConfig)),
             ways=self.data.ways,
             rate_ways=self.data.ways,
             memory_budget=self.trainer.budget_bytes(),

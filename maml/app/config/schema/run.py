@@ -22,6 +22,7 @@ from maml.training.distributed.processes import ALONE, Processes
 from maml.training.job import Job
 from maml.training.loop import Schedule
 from maml.training.precision import PRECISIONS
+from maml.training.step_compiler import StepCompiler
 from maml.validation import (
     CountOrZero,
     Range,
@@ -85,6 +86,14 @@ class TrainerConfig(Schedule):
     profile: bool
     curvature_every: CountOrZero = field(default=0, kw_only=True)
     process_timeout: Annotated[float, Range(1, 10**9)] = field(default=600.0, kw_only=True)
+    compile: Any = field(default="auto", kw_only=True)
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.compile, bool) or self.compile == "auto"):
+            raise UserError(f"trainer.compile must be auto, true or false, not {self.compile!r}.")
+
+    def compiler(self, *, built_in: bool) -> StepCompiler:
+        return StepCompiler.choose(self.compile, self.steps, built_in=built_in)
 
 
 @dataclass

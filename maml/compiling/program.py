@@ -1,0 +1,183 @@
+"""A recorded call as a flat list of operators, and the FX graph that runs it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from operator import getitem
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from maml.torch_private import facts_of, is_operator
+
+_aten = torch.ops.aten
+
+
+class Layout(NamedTuple):
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+    device: torch.device
+    #: Whether it is a lazily conjugated or negated view.
+    lazy: bool
+
+    @classmethod
+    def of(cls, t: Tensor) -> "Layout":
+        return cls(
+            tuple(t.shape), t.stride(), int(t.storage_offset()), t.dtype, t.device, t.is_conj() or t.is_neg()
+        )
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor of the program, or with no layout a random generator."""
+
+    number: int
+    layout: Layout | None
+    #: The value whose memory this one is a view of.
+    base: "Value | None" = None
+
+    @property
+    def root(self) -> "Value":
+        return self.base or self
+
+    def __repr__(self) -> str:
+        return f"%{self.number}"
+
+
+@dataclass(frozen=True)
+class Step:
+    #: One of ATen's, or a function of the library's that is called as a whole, such as a routed convolution.
+    operator: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    #: A value, or a list of them in which None stands for anything that is no new tensor.
+    result: Any
+    writes: tuple[Value, ...] = field(default=(), repr=False)
+    #: Whether it matters though nothing reads its result: it draws random numbers, or may raise.
+    lasting: bool = field(default=False, repr=False)
+
+    @property
+    def reads(self) -> list[Value]:
+        return list(values_in((self.args, tuple(self.kwargs.values()))))
+
+    @property
+    def makes(self) -> list[Value]:
+        return list(values_in(self.result))
+
+
+@dataclass(frozen=True)
+class Program:
+    inputs: list[Value]
+    steps: list[Step]
+    outputs: list[Value]
+
+    @property
+    def written(self) -> list[int]:
+        """The places of the inputs that it writes to."""
+        roots = {value.root for step in self.steps for value in step.writes}
+        return [place for place, value in enumerate(self.inputs) if value in roots]
+
+    def cleaned(self) -> "Program":
+        """Without the steps that nothing depends on."""
+        needed, memory = set(self.outputs), {*self.inputs, *(value.root for value in self.outputs)}
+        kept = []
+        for step in reversed(self.steps):
+            if (
+                step.lasting
+                or not needed.isdisjoint(step.makes)
+                or any(v.root in memory for v in step.writes)
+            ):
+                kept.append(step)
+                needed.update(step.reads)
+                memory.update(value.root for value in step.reads)
+        return replace(self, steps=kept[::-1])
+
+    def tidied(self) -> "Program":
+        """Cleaned, without unused inputs, and numbered in order. So equal work has an equal `repr`."""
+        steps = self.cleaned().steps
+        values = dict.fromkeys([*(v for step in steps for v in (*step.reads, *step.makes)), *self.outputs])
+        for number, value in enumerate(values):
+            value.number = number
+        inputs = set(self.inputs)
+        return Program([value for value in values if value in inputs], steps, self.outputs)
+
+    def with_fewer_views(self) -> "Program":
+        """Each chain of views becomes one, or none. Over half of a batched step's operators are views."""
+        known: dict[tuple[Value, Layout | None], Value] = {}
+        same: dict[Value, Value] = {}
+        steps, inputs, outputs = [], set(self.inputs), set(self.outputs)
+        for step in self.steps:
+            args, kwargs = substituted((step.args, step.kwargs), lambda value: same.get(value, value))
+            step, view = replace(step, args=args, kwargs=kwargs), step.result
+            if isinstance(view, Value) and (base := view.base) and base.layout and (layout := view.layout):
+                known.setdefault((base, base.layout), base)
+                # An output must be a tensor of its own, as `parameter.detach()` is.
+                if (base, layout) in known and view not in outputs:
+                    same[view] = known[base, layout]
+                    continue
+                known[base, layout] = view
+                # An input's offset may differ from call to call, and a view keeps it if none is given.
+                moved = layout.offset != base.layout.offset
+                if layout[3:] == base.layout[3:] and not (moved and base in inputs):
+                    geometry = (list(layout.size), list(layout.stride), *[layout.offset] * moved)
+                    step = Step(_aten.as_strided.default, (base, *geometry), {}, view)
+            steps.append(step)
+        return replace(self, steps=steps).cleaned()
+
+    def as_graph(self, callee: Callable[[Any], Any] = lambda operator: operator) -> fx.GraphModule:
+        """It takes the inputs, and returns a tuple of the outputs. `callee` may respell ATen's operators."""
+        graph = fx.Graph()
+        nodes = {value: graph.placeholder(f"input_{value.number}") for value in self.inputs}
+        for step in self.steps:
+            if is_operator(step.operator):
+                node = graph.call_function(
+                    callee(step.operator), *substituted((step.args, step.kwargs), nodes.__getitem__)
+                )
+            else:
+                node = graph.call_function(_on_tensors(step), tuple(nodes[value] for value in step.reads))
+            _name_results(graph, node, step.result, nodes)
+        graph.output(tuple(nodes[value] for value in self.outputs))
+        return fx.GraphModule(torch.nn.Module(), graph)
+
+    def names(self) -> set[str]:
+        """Of ATen's operators in it."""
+        return {facts_of(step.operator).name for step in self.steps if is_operator(step.operator)}
+
+
+def values_in(tree: Any) -> Iterator[Value]:
+    if isinstance(tree, Value):
+        yield tree
+    elif type(tree) in (list, tuple):
+        for item in tree:
+            yield from values_in(item)
+
+
+def substituted(tree: Any, fn: Callable[[Any], Any], kind: Any = Value) -> Any:
+    """An operator's arguments, with `fn` applied to those of this kind."""
+    if isinstance(tree, kind):
+        return fn(tree)
+    if type(tree) is dict:
+        return {key: substituted(item, fn, kind) for key, item in tree.items()}
+    return type(tree)([substituted(item, fn, kind) for item in tree]) if type(tree) in (list, tuple) else tree
+
+
+def _name_results(graph: fx.Graph, node: fx.Node, result: Any, nodes: dict[Value, fx.Node]) -> None:
+    if isinstance(result, Value):
+        nodes[result] = node
+    elif result is not None:
+        for place, part in enumerate(result):
+            if part is not None:
+                _name_results(graph, graph.call_function(getitem, (node, place)), part, nodes)
+
+
+def _on_tensors(step: Step) -> Callable[..., Any]:
+    """FX writes arguments out as source, which it cannot do for the library's own objects."""
+    function, given = step.operator, step.args
+
+    def library_step(*tensors: Tensor) -> Any:
+        supply = iter(tensors)
+        return function(*[next(supply) if type(argument) is Value else argument for argument in given])
+
+    return library_step

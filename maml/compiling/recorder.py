@@ -1,0 +1,167 @@
+"""Write down the operators of a call while it really runs.
+
+`make_fx` does much the same, but patches `nn.Module` for every thread and stops the call at the first value
+that it cannot follow. Here the call always runs to its end, once, so a failed recording costs nothing.
+"""
+
+import os
+from collections.abc import Callable
+from inspect import currentframe
+from itertools import count
+from traceback import walk_stack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from maml.compiling.program import Layout, Step, Value, substituted, values_in
+from maml.compiling.surroundings import is_library
+from maml.torch_private import Listener, facts_of, generator_identity, is_control_flow, is_operator
+
+_aten = torch.ops.aten
+_PLAIN = (Tensor, nn.Parameter)
+# They size their results by values, and have no tag that says so.
+_UNTAGGED = {"aten::_pack_padded_sequence", "aten::_nested_tensor_from_mask_left_aligned"}
+
+
+class Recorder(Listener):
+    """`meet` is told of each tensor that the call did not make, before its first use."""
+
+    def __init__(self, meet: Callable[[Tensor], None]) -> None:
+        super().__init__()
+        self.steps: list[Step] = []
+        #: What the call read and did not make.
+        self.inputs: dict[Value, Tensor | torch.Generator] = {}
+        #: What `surely` said each time, and for each yes the flag with the value that it must keep.
+        self.answers: list[bool] = []
+        self.assumptions: list[tuple[Value, bool]] = []
+        #: Why the call cannot be replayed. It completes "It ...".
+        self.obstacle: str | None = None
+        self._meet, self._numbers = meet, count()
+        self._values = WeakIdKeyDictionary()
+        self._generators: dict[int, Value] = {}
+
+    def refuse(self, reason: str) -> None:
+        self.obstacle = self.obstacle or f"{reason}{_users_line()}"
+
+    def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.obstacle or getattr(operator, "namespace", None) == "profiler":
+            return operator(*args, **kwargs)
+        if operator is _aten.lift_fresh.default:
+            self._add_literal(args[0])
+            return operator(*args, **kwargs)
+        given, keywords = substituted((args, kwargs), self.value_of, (Tensor, torch.Generator))
+        result = operator(*args, **kwargs)
+        if is_operator(operator):
+            self._add_operator(operator, given, keywords, result)
+        elif is_control_flow(operator):
+            self.refuse(f"calls the control-flow operator {operator.name()}")
+        else:
+            self.steps.append(Step(operator, given, keywords, self._new(result)))
+        return result
+
+    def answered(self, flag: Tensor, value: bool, answer: bool) -> None:
+        self.answers.append(answer)
+        if answer:
+            self.assumptions.append((self.value_of(flag), value))
+
+    def value_of(self, thing: Tensor | torch.Generator) -> Value:
+        if isinstance(thing, torch.Generator):
+            if (key := generator_identity(thing)) not in self._generators:
+                self._generators[key] = Value(next(self._numbers), None)
+                self.inputs[self._generators[key]] = thing
+            return self._generators[key]
+        if thing not in self._values:
+            self._meet(thing)
+            self.inputs[self._new(thing)] = thing
+        return self._values[thing]  # type: ignore[no-any-return]
+
+    def _new(self, result: Any, base: Value | None = None) -> Any:
+        if isinstance(result, (tuple, list)):
+            return [self._new(part, base) for part in result]
+        if not isinstance(result, Tensor):
+            return None
+        plain = type(result) in _PLAIN and result.layout == torch.strided
+        if not (plain := plain and not (result.is_nested or result.is_quantized)):
+            kind = (
+                type(result).__name__ if type(result) not in _PLAIN else "sparse, nested or quantised tensor"
+            )
+            self.refuse(f"computes with a {kind}")
+        self._values[result] = value = Value(next(self._numbers), Layout.of(result) if plain else None, base)
+        return value
+
+    def _add_literal(self, tensor: Tensor) -> None:
+        """Each replay gets a copy, which it may write to or return."""
+        kept = tensor.clone()
+        literal = self._new(kept)
+        self.inputs[literal] = kept
+        self.steps.append(Step(_aten.clone.default, (literal,), {}, self._new(tensor)))
+
+    def _add_operator(
+        self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
+    ) -> None:
+        facts, tags = facts_of(operator), operator.tags
+        named = dict(zip(facts.arguments, args, strict=False)) | kwargs
+        if reason := self._unrepeatable(operator, named):
+            self.refuse(reason)
+        elif torch.Tag.inplace_view in tags:
+            # As a new view, because the old one may stand for other tensors too.
+            view = self._new(result, args[0].root)
+            geometry = (list(result.shape), list(result.stride()), result.storage_offset())
+            self.steps.append(Step(_aten.as_strided.default, (args[0], *geometry), {}, view))
+        else:
+            written = [name for _, name in facts.writes]
+            if "backward" not in facts.name and named.get("training", True):
+                written += ["running_mean", "running_var"]  # Batch norm's schemas do not admit to it.
+            writes = tuple(values_in([named.get(name) for name in written]))
+            lasting = torch.Tag.nondeterministic_seeded in tags or (result is None and not writes)
+            made = (
+                self._made(result, writes)
+                if writes
+                else self._new(result, args[0].root if facts.is_view else None)
+            )
+            self.steps.append(Step(operator, args, kwargs, made, writes, lasting))
+
+    def _made(self, result: Any, writes: tuple[Value, ...]) -> Any:
+        """An operator returns the tensors that it wrote to, and those are not new."""
+        if isinstance(result, (tuple, list)):
+            return [self._made(part, writes) for part in result]
+        if not isinstance(result, Tensor) or (value := self._values.get(result)) not in writes:
+            return self._new(result)
+        if value.layout is not None and value.layout != Layout.of(result):
+            self.refuse("resizes a tensor that it passes as out=")
+        return None
+
+    def _unrepeatable(self, operator: Any, named: dict[str, Any]) -> str | None:
+        name, tags = facts_of(operator).name, operator.tags
+        if torch.Tag.data_dependent_output in tags:
+            return "reads a tensor's value in Python, as item(), float() and `if tensor` do"
+        if name == "aten::index":
+            masks = (torch.bool, torch.uint8)
+            if any(index.layout and index.layout.dtype in masks for index in values_in(named["indices"])):
+                return "selects by a mask, so that a shape depends on values (torch.where does not)"
+        elif (
+            torch.Tag.dynamic_output_shape in tags and named.get("output_size") is None
+        ) or name in _UNTAGGED:
+            return f"calls {name}, whose result's shape depends on values"
+        if "c10d" in name:
+            return "talks to other processes"
+        if torch.Tag.inplace_view in tags or (name == "aten::as_strided" and "storage_offset" in named):
+            foreign = named["self"].root in self.inputs
+            if foreign or name in ("aten::resize_", "aten::resize_as_", "aten::set_"):
+                return f"rearranges a tensor's memory with {name}"
+        return None
+
+
+def _users_line() -> str:
+    """Where the call is, as far as the user's code goes."""
+    for frame, line in walk_stack(currentframe()):
+        home = frame.f_globals.get("__name__", "")
+        if home.startswith("torch.optim."):
+            return " (in the optimiser: make that with fused=True, or step it outside the function)"
+        if home == "maml.compiling.compiled":
+            break
+        if not is_library(home):
+            return f" ({os.path.basename(frame.f_code.co_filename)}, line {line})"
+    return ""

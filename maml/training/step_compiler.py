@@ -1,0 +1,42 @@
+"""Whether a job's step is compiled, and how."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from tqdm import tqdm
+
+from maml.compiling.compiled import Compiled
+from maml.policy.policy import Policy
+
+# Recording and comparing cost as much as a few dozen steps save.
+STEPS_FOR_A_GRAPH = 200
+# Inductor takes about this many times as long to compile an operator as it saves in one call of it.
+STEPS_FOR_INDUCTOR = 30_000
+
+
+@dataclass(frozen=True)
+class StepCompiler:
+    enabled: bool = False
+    inductor: bool = False
+
+    @classmethod
+    def choose(cls, setting: bool | str, steps: int, *, built_in: bool) -> "StepCompiler":
+        """By `trainer.compile` and the whole run's length, so that a resumed run chooses as the first did."""
+        if setting != "auto":
+            return cls(bool(setting), inductor=True)
+        return cls(built_in and steps >= STEPS_FOR_A_GRAPH, inductor=steps >= STEPS_FOR_INDUCTOR)
+
+    def __call__(self, function: Callable[..., Any], name: str, policy: Policy) -> Callable[..., Any]:
+        if not self.enabled:
+            return function
+        say = partial(tqdm.write, file=sys.stdout)
+        compiled = Compiled(function, inductor=self.inductor, cuda_graph=True, name=name, say=say)
+
+        def under_policy(*args: Any) -> Any:
+            with policy:
+                return compiled(*args)
+
+        return under_policy
