@@ -27,6 +27,8 @@ _INDUCTOR_OPTIONS = {
     # Threads gain nothing on small tensors, and an index error in one of them would end the process.
     "cpp.threads": 1,
     "compile_threads": 1,
+    # The kernels are called from C++, not from Python.
+    "cpp_wrapper": True,
     # The guard has checked the sizes.
     "size_asserts": False,
 }

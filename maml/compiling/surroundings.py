@@ -32,7 +32,7 @@ _LIBRARIES = {"maml", "torch", "numpy", "sympy", "mpmath", "triton", *sys.stdlib
 # Of a longer container only the length is watched.
 _MOST_ITEMS = 2000
 _CLOCKS = (time.time, time.time_ns, time.perf_counter, time.perf_counter_ns, time.monotonic)
-_OUTSIDE = {print: "prints", open: "opens a file", **dict.fromkeys(_CLOCKS, "reads the clock")}
+_OUTSIDE: dict[Any, str] = {print: "prints", open: "opens a file"} | dict.fromkeys(_CLOCKS, "reads the clock")
 
 
 def is_library(module: str | None) -> bool:

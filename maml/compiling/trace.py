@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, compress, count
 from operator import call, is_not
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import UninitializedTensorMixin
 
 from maml import torch_private
 from maml.compiling.program import Program
@@ -22,7 +24,7 @@ def describe(tensor: Any) -> tuple[Any, ...] | None:
     """All about a tensor, but for its values, that a call may depend on."""
     if not isinstance(tensor, Tensor):
         return None
-    if tensor.layout is not torch.strided or tensor.is_nested or nn.parameter.is_lazy(tensor):
+    if tensor.layout is not torch.strided or tensor.is_nested or isinstance(tensor, UninitializedTensorMixin):
         return type(tensor), tensor.layout
     graph = tensor.requires_grad and (tensor.is_leaf, torch_private.hooks_of(tensor))
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, graph, tensor.is_conj(), type(tensor)
@@ -251,7 +253,10 @@ class Recording:
 
     def _guard(self) -> tuple[Guard, list[Any]]:
         """With the tensors that it would have gathered before the call."""
-        tables = [table for table in self._surroundings.tables if table.before]
+        # Most containers are a module's empty tables of hooks, and one reader takes all their lengths.
+        empty = [table for table in self._surroundings.tables if table.label and len(table.before) == 1]
+        full = [table for table in self._surroundings.tables if len(table.before) > bool(table.label)]
+        tables = [*full, *empty]
         values = [value for table in tables for value in table.before.values()]
         names = [table.name(key) for table in tables for key in table.before]
         is_tensor = [isinstance(value, Tensor) for value in values]
@@ -261,7 +266,8 @@ class Recording:
         fixed = [was.tensor for key, was in self._met.items() if key not in placed]
         tensors += fixed
         tensors += [self._met[id(tensor)].grad for tensor in tensors]
-        readers, others = [table.reader() for table in tables], list(compress(values, is_other))
+        readers = [*(table.reader() for table in full), partial(map, len, [t.container for t in empty])]
+        others = list(compress(values, is_other))
         guard = Guard(readers, list(compress(names, is_other)), is_tensor, is_other, others, fixed)
         guard.ties = _ties(tensors)
         once = (tensors[place] for place in dict.fromkeys(guard.ties))

@@ -22,7 +22,11 @@ class TaskData:
     listed: list[Any] | None = None
 
     def one(self, task: int) -> Any:
-        return map_tensors(lambda t: t[task], self.stacked) if self.listed is None else self.listed[task]
+        return (
+            map_tensors(lambda t: t.select(0, task), self.stacked)
+            if self.listed is None
+            else self.listed[task]
+        )
 
     def mapped(self, fn: Callable[[Tensor], Tensor]) -> "TaskData":
         return TaskData(self.count, *map_tensors(fn, (self.stacked, self.listed)))

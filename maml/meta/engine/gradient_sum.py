@@ -89,7 +89,8 @@ class GradientSum:
 
 
 def _backward(pairs: list[tuple[Tensor, Tensor]]) -> None:
-    torch.autograd.backward([tensor for tensor, _ in pairs], [gradient for _, gradient in pairs])
+    if pairs:
+        torch.autograd.backward([tensor for tensor, _ in pairs], [gradient for _, gradient in pairs])
 
 
 def _leaves(outputs: list[Tensor]) -> list[Tensor]:

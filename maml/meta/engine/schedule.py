@@ -22,6 +22,7 @@ from maml.meta.engine.unroll import NotRepeatable
 from maml.policy.borrowing import interrupt_behind
 from maml.policy.policy import Policy, note
 from maml.randomness import RandomState, foreign_streams, torch_streams
+from maml.torch_private import unintercepted
 
 # Memory may have been short only for a while, so the full batch gets another try after this many calls.
 _CALLS_SQUEEZED = 100
@@ -62,7 +63,8 @@ class BatchSchedule:
         if self._after_failure is not None:
             self._take_back(*self._after_failure)
         batch = self.waiting[: 1 if self._strategies[0] is Strategy.SINGLE else self.plan.tasks]
-        streams = torch_streams(self.problem.parameters.values())
+        with unintercepted():
+            streams = torch_streams(self.problem.parameters.values())
         # Other threads may draw from Python's and NumPy's, so those are rewound only for a model that does.
         if self._footprint is not None and self._footprint.draws_outside_torch:
             streams += foreign_streams()
