@@ -11,6 +11,8 @@ from maml.torch_private import facts_of
 
 def written_out(operator: Any) -> Any:
     """A function to call in the place of `operator`, which for any other operator is itself."""
+    if operator is torch.ops.aten._foreach_norm.Scalar:  # Clipping's. Inductor's C++ cannot call it directly.
+        return _norms
     rule = _RULES.get(facts_of(operator).name)
     if rule is None:
         return operator
@@ -24,6 +26,10 @@ def written_out(operator: Any) -> Any:
                 tensor.copy_(value if failed is None else torch.where(failed == 1, tensor, value))
 
     return step
+
+
+def _norms(tensors: list[Tensor], ord: float = 2, dtype: torch.dtype | None = None) -> list[Tensor]:
+    return [torch.linalg.vector_norm(tensor, ord, dtype=dtype) for tensor in tensors]
 
 
 def _adam(

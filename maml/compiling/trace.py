@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import UninitializedTensorMixin
 
 from maml import torch_private
 from maml.compiling.program import Program
@@ -24,7 +23,7 @@ def describe(tensor: Any) -> tuple[Any, ...] | None:
     """All about a tensor, but for its values, that a call may depend on."""
     if not isinstance(tensor, Tensor):
         return None
-    if tensor.layout is not torch.strided or tensor.is_nested or isinstance(tensor, UninitializedTensorMixin):
+    if tensor.layout is not torch.strided or tensor.is_nested or nn.parameter.is_lazy(tensor):
         return type(tensor), tensor.layout
     graph = tensor.requires_grad and (tensor.is_leaf, torch_private.hooks_of(tensor))
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, graph, tensor.is_conj(), type(tensor)
@@ -266,7 +265,8 @@ class Recording:
         fixed = [was.tensor for key, was in self._met.items() if key not in placed]
         tensors += fixed
         tensors += [self._met[id(tensor)].grad for tensor in tensors]
-        readers = [*(table.reader() for table in full), partial(map, len, [t.container for t in empty])]
+        readers = [table.reader() for table in full]
+        readers.append(partial(map, len, [table.container for table in empty]))
         others = list(compress(values, is_other))
         guard = Guard(readers, list(compress(names, is_other)), is_tensor, is_other, others, fixed)
         guard.ties = _ties(tensors)

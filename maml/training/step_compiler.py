@@ -13,8 +13,8 @@ from maml.policy.policy import Policy
 
 # Recording and comparing cost as much as a few dozen steps save.
 STEPS_FOR_A_GRAPH = 200
-# Inductor takes about this many times as long to compile an operator as it saves in one call of it.
-STEPS_FOR_INDUCTOR = 30_000
+# Inductor takes about 10,000 times as long to compile an operator as it saves in one call of it.
+STEPS_FOR_INDUCTOR = 20_000
 
 
 @dataclass(frozen=True)
