@@ -6,9 +6,10 @@ from functools import partial
 
 from torch import Tensor
 
-from maml.kernels import batch_last, gather, patches, vendor
+from maml.kernels import patches, vendor
 from maml.kernels.pieces import PieceKernel, count_positions, in_pieces
 from maml.kernels.shape import ConvShape, Direction
+from maml.kernels.vectorised import convolution, launch
 
 KERNEL_ROUTES = ("cudnn", "contiguous", "native")
 
@@ -21,6 +22,8 @@ class Kernel:
     route: str
     run: Callable[[ConvShape, Direction, Tensor, Tensor, Tensor | None], Tensor]
     describe: Callable[[ConvShape], str]
+    #: Why it cannot take these operands here, if it cannot. Only a compiled kernel has to be asked.
+    obstacle: Callable[..., str | None] | None = None
 
 
 def _on_copies(name: str, *, channels_last: bool) -> Kernel:
@@ -30,28 +33,20 @@ def _on_copies(name: str, *, channels_last: bool) -> Kernel:
     return Kernel(name, "contiguous", partial(vendor.on_copies, channels_last=channels_last), describe)
 
 
-def _on_batch_last_copies(name: str, *, channels_last: bool) -> Kernel:
-    def describe(shape: ConvShape) -> str:
-        return f"{vendor.library(batch_last.as_volumes(shape, channels_last))} on a {name} copy"
-
-    return Kernel(name, "contiguous", partial(batch_last.convolve, channels_last=channels_last), describe)
-
-
 VENDOR = Kernel("vendor", "cudnn", vendor.as_given, vendor.library)
 CHANNELS_FIRST = _on_copies("channels-first", channels_last=False)
 CHANNELS_LAST = _on_copies("channels-last", channels_last=True)
-BATCH_LAST = _on_batch_last_copies("batch-last", channels_last=False)
-BATCH_CHANNELS_LAST = _on_batch_last_copies("batch-channels-last", channels_last=True)
 PATCHES = Kernel("patches", "native", patches.convolve, lambda shape: "patches times a matrix")
-GATHER = Kernel("gather", "native", gather.convolve, lambda shape: "gathered rows times a matrix")
+VECTORISED = Kernel(
+    "vectorised", "native", convolution.convolve, lambda shape: launch.description(), launch.obstacle
+)
 
 
 def kernels_for(shape: ConvShape, direction: Direction) -> list[Kernel]:
     """Every kernel that can serve the call: by route, and within a route the likeliest first."""
     copies = [CHANNELS_FIRST] if shape.rank == 1 else [CHANNELS_FIRST, CHANNELS_LAST]
-    native = [GATHER, PATCHES] if gather.suits(shape) else [PATCHES]
-    folded = [BATCH_LAST, BATCH_CHANNELS_LAST] if batch_last.suits(shape) else []
-    return [VENDOR, *(reversed(copies) if shape.channels_last else copies), *folded, *native]
+    native = [VECTORISED, PATCHES] if convolution.suits(shape) else [PATCHES]
+    return [VENDOR, *(reversed(copies) if shape.channels_last else copies), *native]
 
 
 def kernels_in_pieces(shape: ConvShape) -> Iterator[Kernel]:

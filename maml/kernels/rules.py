@@ -5,15 +5,13 @@ The oneDNN rules come from timings on x86 with AVX-512 (torch 2.14). None is mea
 
 from math import prod
 
-from maml.kernels import batch_last, gather, patches, vendor
+from maml.kernels import patches, vendor
 from maml.kernels.pieces import count_positions
-from maml.kernels.routes import BATCH_CHANNELS_LAST, BATCH_LAST, GATHER, PATCHES, VENDOR, Kernel
+from maml.kernels.routes import PATCHES, VECTORISED, VENDOR, Kernel
 from maml.kernels.shape import ConvShape, Direction, mirrored
+from maml.kernels.vectorised import convolution
 
 _FEW_CHANNELS = 4
-_FEW_POSITIONS = 32
-_SHORT_ROW = 4
-_MANY_CHANNELS = 16
 
 
 def first_choice(shape: ConvShape, direction: Direction) -> tuple[Kernel, str]:
@@ -36,12 +34,14 @@ def first_choice(shape: ConvShape, direction: Direction) -> tuple[Kernel, str]:
     # On every call oneDNN also copies the whole filter to a layout of its own.
     if 4 * prod(patches.without_dead_taps(plain)[0].kernel) <= prod(shape.kernel):
         return PATCHES, "most taps meet only padding"
-    if shape.groups > 1 and count_positions(shape) <= _FEW_POSITIONS and gather.suits(shape):
-        return GATHER, "many filters on tiny images"
-    short_rows = (
-        plain.output[-1] <= _SHORT_ROW and plain.weight[1] >= _MANY_CHANNELS and prod(shape.kernel) > 1
-    )
-    # Without groups, threads would each sum a weight gradient of their own.
-    if short_rows and batch_last.suits(shape) and (direction != "weight_gradient" or shape.groups > 1):
-        return BATCH_CHANNELS_LAST if shape.channels_last else BATCH_LAST, "short rows of pixels"
     return VENDOR, "vendor library first"
+
+
+def lasting_choice(shape: ConvShape, direction: Direction) -> tuple[Kernel, str]:
+    """For a call that will recur and may not be measured, so that compiling is worth its time."""
+    plain, plain_direction = mirrored(shape, direction)
+    lanes = plain.weight[1] if plain_direction == "input_gradient" else plain.weight[0] // plain.groups
+    depthwise = plain.weight[:2] == (plain.groups, 1)
+    if convolution.suits(shape) and (depthwise or lanes >= 2 * _FEW_CHANNELS):
+        return VECTORISED, "a training run, and channels that fill a vector"
+    return first_choice(shape, direction)

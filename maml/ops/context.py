@@ -1,5 +1,6 @@
 """What an operator asks of its surroundings: the policy's choice, the wanted gradients, and autocast."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any, Protocol
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from maml import torch_private
 from maml.kernels.shape import ConvShape, Direction
+from maml.kernels.vectorised.norm import Block
 
 
 class Chooser(Protocol):
@@ -21,6 +23,9 @@ class Chooser(Protocol):
 
     def gradients(self, shape: ConvShape, y: Tensor, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
         """The input gradient from `y` and `w`, and the weight gradient from `x` and `y`."""
+
+    def vectorises(self, block: Block, trial: Callable[[bool], Tensor], *operands: Tensor) -> bool:
+        """Whether the vectorised loops run a norm. `trial` runs it with or without them, and has no effect."""
 
     def note(self, subject: str, remark: str, *, warn: bool = False) -> None:
         """Count a line in the report. With `warn`, also warn the first time."""

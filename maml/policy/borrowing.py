@@ -1,6 +1,7 @@
 """What each of the library's functions promises about the user's model and thread, whatever happens."""
 
 import contextlib
+import threading
 from collections.abc import Callable
 from traceback import walk_tb
 from types import TracebackType
@@ -17,6 +18,18 @@ _DEVICES = ("cpu", "cuda")
 UNWINDERS: list[Callable[[], Callable[[], None]]] = []
 
 
+class _Local(threading.local):
+    call: object | None = None
+
+
+_local = _Local()
+
+
+def current_call() -> object | None:
+    """Stands for the outermost call of the library that this thread is in."""
+    return _local.call
+
+
 class borrowing:
     """Other threads that want `model` wait, and an interrupt leaves no mode or flag of ours switched on."""
 
@@ -28,6 +41,7 @@ class borrowing:
         self._grad, self._cache = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
         self._autocast = [torch.is_autocast_enabled(device) for device in _DEVICES]
         self._turn.__enter__()
+        self._outer, _local.call = _local.call, _local.call or object()
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: TracebackType | None) -> None:
         try:
@@ -36,6 +50,7 @@ class borrowing:
                 if interrupt is not error:
                     raise interrupt from None
         finally:
+            _local.call = self._outer
             self._turn.__exit__()
 
     def _unwind(self, error: BaseException | None) -> None:

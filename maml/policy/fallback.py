@@ -62,7 +62,8 @@ def forced_failure(site: Site, refusal: Refused) -> KernelError:
 
 def _line(site: Site) -> Iterator[Kernel]:
     shape, direction, _ = site.key
-    return chain(kernels_for(shape, direction), kernels_in_pieces(shape))
+    whole = (kernel for kernel in kernels_for(shape, direction) if kernel.obstacle is None)
+    return chain(whole, kernels_in_pieces(shape))
 
 
 def _exhausted(site: Site, refusals: list[Refused]) -> KernelError:

@@ -44,6 +44,7 @@ class Ledger:
             tally.calls += 1
             tally.seconds += seconds
             site.calls += 1
+            site.seconds += seconds
             self.kernel_seconds += seconds
             self._calls_by_route[kernel.route] += 1
             self._fallbacks += fallback

@@ -1,7 +1,7 @@
 """Choose a kernel per shape and direction, and run it."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from time import perf_counter
 
@@ -10,12 +10,16 @@ from torch import Tensor
 
 from maml.kernels import vendor
 from maml.kernels.refusals import Refusal
-from maml.kernels.routes import VENDOR, kernels_for
+from maml.kernels.routes import PATCHES, VENDOR, kernels_for
 from maml.kernels.rules import first_choice
 from maml.kernels.settings import Settings, read_settings
 from maml.kernels.shape import ConvShape, Direction
+from maml.kernels.vectorised import launch
+from maml.kernels.vectorised.norm import Block
 from maml.policy import fallback, tuning
+from maml.policy.borrowing import current_call
 from maml.policy.ledger import Ledger
+from maml.policy.norms import NormChoices
 from maml.policy.pins import Pin
 from maml.policy.report import Report
 from maml.policy.site import Key, Operands, Site
@@ -23,6 +27,10 @@ from maml.torch_private import as_one_step, listener, tf32_allowed
 
 # One Hessian-vector product of a deep network calls a shape several times, and is still a one-off.
 CALLS_BEFORE_TUNING = 20
+# A shape that has taken this long need not wait for that, once a second call of the library meets it.
+SECONDS_BEFORE_TUNING = 0.03
+# Within a single call of the library, nothing is measured or compiled until a shape has taken this long.
+SECONDS_OF_A_ONE_OFF = 1.0
 # Tuning may take this long, plus this share of the time spent in kernels.
 TUNING_ALLOWANCE = 2.0
 TUNING_SHARE = 0.25
@@ -30,7 +38,18 @@ MOST_SITES = 2048
 
 
 def _is_due(site: Site) -> bool:
-    return (site.recurs or site.calls >= CALLS_BEFORE_TUNING) and site.calls >= site.tune_at
+    if site.recurs or (call := current_call()) is None:
+        due = site.recurs or site.calls >= CALLS_BEFORE_TUNING
+    elif call is site.met_in:
+        due = site.calls >= CALLS_BEFORE_TUNING and site.seconds >= SECONDS_OF_A_ONE_OFF
+    else:
+        due = site.calls >= CALLS_BEFORE_TUNING or site.seconds >= SECONDS_BEFORE_TUNING
+    return due and site.calls >= site.tune_at
+
+
+def _now() -> float:
+    """A clock that stands still while a kernel is being compiled."""
+    return perf_counter() - launch.compile_seconds()
 
 
 class Router:
@@ -41,6 +60,7 @@ class Router:
         self.quiet = False
         self._sites: dict[Key, Site] = {}
         self._ledger = Ledger()
+        self._norms = NormChoices(self._ledger, forced=route == "native")
         self._tuning_seconds = 0.0
         self._sites_lock, self._tuning_lock = threading.RLock(), threading.Lock()
 
@@ -52,7 +72,10 @@ class Router:
             self._site(shape, direction, read_settings(shape.device)).recurs = True
             return as_one_step(self.convolve, shape, direction, a, b, bias)
         site = self._site(shape, direction, read_settings(shape.device))
-        kernel, start = site.kernel, perf_counter()
+        kernel, reason = site.kernel, site.reason
+        if kernel.obstacle and (obstacle := kernel.obstacle(a, b, bias)):
+            kernel, reason = PATCHES if site.forced else first_choice(shape, direction)[0], obstacle
+        start = _now()
         try:
             result = kernel.run(shape, direction, a, b, bias)
         except Exception as error:
@@ -62,8 +85,8 @@ class Router:
             if site.forced:
                 raise fallback.forced_failure(site, refusal) from error
         else:
-            self._ledger.count(site, kernel, site.reason, perf_counter() - start, fallback=site.fallback)
-            if not site.settled and _is_due(site):
+            self._ledger.count(site, kernel, reason, _now() - start, fallback=site.fallback)
+            if not site.settled and kernel is site.kernel and _is_due(site):
                 return self._tune(site, Operands(a, b, bias), result)
             return result
         return self._fall_back(site, Operands(a, b, bias), refusal)
@@ -80,16 +103,19 @@ class Router:
                 sites[0].recurs = sites[1].recurs = True
                 return as_one_step(self.gradients, shape, y, x, w)
             if all(site.kernel is VENDOR and (site.settled or not _is_due(site)) for site in sites):
-                start = perf_counter()
+                start = _now()
                 # The calls below meet a refusal again, and know what to do.
                 with suppress(RuntimeError):
                     results = vendor.both_gradients(shape, y, x, w)
-                    seconds = (perf_counter() - start) / 2
+                    seconds = (_now() - start) / 2
                     for site in sites:
                         self._ledger.count(site, VENDOR, site.reason, seconds, fallback=site.fallback)
                     return results
         dx = self.convolve(shape, "input_gradient", y, w, None)
         return dx, self.convolve(shape, "weight_gradient", x, y, None)
+
+    def vectorises(self, block: Block, trial: Callable[[bool], Tensor], *operands: Tensor) -> bool:
+        return self._norms.vectorises(block, trial, operands, self.deterministic)
 
     def note(self, subject: str, remark: str, *, warn: bool = False) -> None:
         self._ledger.note(subject, remark)
@@ -113,7 +139,7 @@ class Router:
         for site in sites:
             if not self._new_site(site.key).forced:
                 site.settled |= self.deterministic or site.key.settings.deterministic
-                self._keep(site)
+                self._norms.follow(self._keep(site).kernel)
 
     def _warn_once(self, topic: object, message: str) -> None:
         if not self.quiet:
@@ -152,13 +178,14 @@ class Router:
             affordable and tuning.can_measure(site.key.shape, result) and self._tuning_lock.acquire(False)
         ):
             return result
-        start = perf_counter()
+        start = _now()
         try:
             site.settled = True
             found = tuning.tune(site, operands, result)
         finally:
-            self._tuning_seconds += perf_counter() - start
+            self._tuning_seconds += _now() - start
             self._tuning_lock.release()
+        self._norms.follow(site.kernel)
         subject = f"{site.key.direction} of {site.key.shape}"
         for name, fault in found.dropped.items():
             self.note(subject, f"dropped the {name} kernel, as {fault}", warn=True)
@@ -168,14 +195,14 @@ class Router:
 
     def _fall_back(self, site: Site, operands: Operands, first: fallback.Refused) -> Tensor:
         shape, direction, _ = site.key
-        start = perf_counter()
+        start = _now()
         kernel, result, refusals = fallback.next_that_runs(site, operands, first)
         reason = f"fallback: {first.kernel.route} refused ({first.kind.value})"
         if first.kind is Refusal.UNSUPPORTED:
             # The next in line that may work another time, even if it lacked memory just now.
             site.kernel = next((r.kernel for r in refusals if r.kind is not Refusal.UNSUPPORTED), kernel)
             site.reason, site.fallback = reason, True
-        self._ledger.count(site, kernel, reason, perf_counter() - start, fallback=True)
+        self._ledger.count(site, kernel, reason, _now() - start, fallback=True)
         self._warn_once(
             shape,
             f"The {first.kernel.route} route refused the {direction} of {shape}, so the {kernel.route} route "

@@ -10,6 +10,7 @@ from torch import Tensor
 from maml.kernels.routes import Kernel
 from maml.kernels.settings import Settings
 from maml.kernels.shape import ConvShape, Direction
+from maml.policy.borrowing import current_call
 
 
 class Key(NamedTuple):
@@ -47,6 +48,9 @@ class Site:
     excluded: dict[str, str] = field(default_factory=dict)
     milliseconds: dict[str, float] = field(default_factory=dict)
     calls: int = 0
+    seconds: float = 0.0
+    # The call of the library in which it was first met.
+    met_in: object | None = field(default_factory=current_call, compare=False)
     # Whether it is known to be called again and again.
     recurs: bool = False
     # The call from which on it may be measured, if that is later than for any other site.

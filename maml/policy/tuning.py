@@ -8,7 +8,7 @@ from torch import Tensor
 
 from maml.kernels import definition
 from maml.kernels.refusals import is_healthy
-from maml.kernels.routes import CHANNELS_FIRST, CHANNELS_LAST, VENDOR, Kernel, kernels_for
+from maml.kernels.routes import CHANNELS_FIRST, CHANNELS_LAST, VECTORISED, VENDOR, Kernel, kernels_for
 from maml.kernels.settings import float32_precisions
 from maml.kernels.shape import ConvShape
 from maml.policy.fallback import refused
@@ -52,8 +52,10 @@ def tune(site: Site, operands: Operands, result: Tensor) -> Findings:
 
 def _choose(site: Site, seconds: dict[Kernel, float]) -> None:
     if seconds:
+        # A race hides the page faults that the others' results cause in a real step.
+        favourite = VECTORISED if VECTORISED in seconds else site.kernel
         handicap = {
-            kernel: time * (_MARGIN if kernel == site.kernel else 1) for kernel, time in seconds.items()
+            kernel: time * (_MARGIN if kernel == favourite else 1) for kernel, time in seconds.items()
         }
         site.kernel = min(handicap, key=handicap.__getitem__)
         site.milliseconds = {kernel.name: round(time * 1e3, 4) for kernel, time in seconds.items()}
@@ -80,18 +82,23 @@ def _largest(tensor: Tensor) -> float:
     return float(torch.maximum(tensor.amax(), -tensor.amin()))
 
 
-def _candidates(site: Site) -> list[Kernel]:
+def _candidates(site: Site, operands: Operands, found: Findings) -> list[Kernel]:
     shape, direction, _ = site.key
     conv, matmul = float32_precisions(shape.device)
     # The native kernels round as matrix products do, which the user may have allowed for those alone.
     coarser = shape.dtype == torch.float32 and matmul not in ("ieee", conv)
-    return [
+    kernels = [
         kernel
         for kernel in kernels_for(shape, direction)
         if kernel != site.kernel
         and kernel.name not in site.excluded
         and not (coarser and kernel.route == "native")
     ]
+    for kernel in kernels.copy():
+        if kernel.obstacle and (obstacle := kernel.obstacle(*operands)):
+            kernels.remove(kernel)
+            found.failed[f"the {kernel.name} kernel"] = obstacle
+    return kernels
 
 
 def _attempt(site: Site, kernel: Kernel, operands: Operands, found: Findings) -> Tensor | None:
@@ -106,7 +113,7 @@ def _attempt(site: Site, kernel: Kernel, operands: Operands, found: Findings) ->
 def _agreeing(site: Site, operands: Operands, found: Findings) -> list[Kernel]:
     """Run each candidate once, which also warms it up. Gives those that share the answer in `found`."""
     agreed, tolerance = [site.kernel], _tolerance(site.key.shape)
-    for kernel in _candidates(site):
+    for kernel in _candidates(site, operands, found):
         result, other = found.result, _attempt(site, kernel, operands, found)
         if other is None:
             continue

@@ -20,26 +20,20 @@ from maml.errors import NotBatchable
 from maml.kernels.layout import KNOWN_DEVICES, dense
 from maml.meta.batching import vmap_faults
 from maml.meta.batching.autocasting import may_cast, with_casts
-from maml.ops.context import autocast_enabled
-from maml.ops.conv.shared_filters import convolve_shared
 from maml.ops.norm.calls import BATCH_NORMS, BatchNormCall
 from maml.ops.substitution import every_spelling, with_usual_names
 from maml.policy.held_state import modules_behind
-from maml.policy.policy import Policy, chooser_of
 from maml.torch_private import FUNCTION_CALL
-
-# By the id of a view that repeats one layer's filters for every task: that view, and the filters.
-SharedFilters = dict[int, tuple[Tensor, Tensor]]
 
 
 class TaskAxis(TorchFunctionMode):
     """Enter this inside the `vmap` over tasks."""
 
-    def __init__(self, tasks: int, shared_filters: SharedFilters | None = None) -> None:
+    def __init__(self, tasks: int) -> None:
         super().__init__()
         level = torch_private.vmap_level()
         assert level is not None
-        self.tasks, self.level, self.shared_filters = tasks, level, shared_filters or {}
+        self.tasks, self.level = tasks, level
         self._read_only: list[tuple[Tensor, int, str]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -130,8 +124,6 @@ def _convolution(rank: int, transposed: bool, axis: TaskAxis, func: Any, /, *arg
             if not axis.is_mapped(x):
                 return func(x, w, bias, **settings)
             return axis.unfold(func(axis.fold(x, 0), w, bias, **settings), 0)
-        if rank == 2 and not transposed and (y := _with_shared_filters(axis, x, w, settings)) is not None:
-            return axis.unfold(y if bias is None else y + axis.fold(bias, 0)[:, None, None], 1)
         settings["groups"] = settings.get("groups", 1) * axis.tasks
         with torch_private.unintercepted():
             x, w = axis.fold(x, 1), axis.fold(w, 0)
@@ -139,22 +131,6 @@ def _convolution(rank: int, transposed: bool, axis: TaskAxis, func: Any, /, *arg
                 # Once here, not in each of the kernels that will read them.
                 x, w = dense(x, channels_last=True), dense(w, channels_last=True)
         return axis.unfold(func(x, w, axis.fold(bias, 0), **settings), 1)
-
-
-def _with_shared_filters(axis: TaskAxis, x: Tensor, w: Tensor, settings: dict[str, Any]) -> Tensor | None:
-    """The folded result, if `w` is still the same for all tasks and the call is as a plain layer makes it."""
-    per_task, shared = axis.shared_filters.get(id(axis.unwrap(w)[0]), (None, None))
-    if per_task is None or shared is None or axis.unwrap(w)[1] != 0 or settings.get("groups") != 1:
-        return None
-    geometry: list[Any] = [settings.get(name) for name in ("stride", "padding", "dilation")]
-    if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in geometry):
-        return None
-    x = axis.fold(x, 1)
-    if x.shape[1] != axis.tasks * shared.shape[1] or x.dtype != shared.dtype or autocast_enabled(x.device):
-        return None
-    chooser = chooser_of(Policy.current())
-    chooser.note("first inner step", "tasks shared their filters, as the last axis of a conv3d")
-    return convolve_shared(chooser, dense(x, channels_last=True), shared, per_task, *geometry)
 
 
 def _any_convolution(axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> Any:

@@ -23,11 +23,12 @@ from maml import torch_private
 from maml.errors import NotBatchable
 from maml.functional.trees import map_tensors
 from maml.kernels.layout import KNOWN_DEVICES
-from maml.meta.batching.folding import SharedFilters, TaskAxis
-from maml.ops.norm.batch_norm import Running, normalize
+from maml.meta.batching.folding import TaskAxis
+from maml.ops.norm.batch_norm import Running
+from maml.ops.norm.block import run_block
 from maml.ops.norm.calls import BatchNormCall
-from maml.ops.norm.selections import rectify
-from maml.policy.policy import note
+from maml.ops.norm.selections import MaxPool, rectify
+from maml.policy.policy import Policy, chooser_of, note
 
 
 @dataclass(frozen=True)
@@ -86,8 +87,8 @@ def resolve(tree: Any) -> Any:
 class Lookahead(TaskAxis):
     """The rules of `TaskAxis`, on layers that wait for the next call."""
 
-    def __init__(self, tasks: int, shared_filters: SharedFilters | None = None) -> None:
-        super().__init__(tasks, shared_filters)
+    def __init__(self, tasks: int) -> None:
+        super().__init__(tasks)
         self._waiting: Placeholder | None = None
         # Norms that ran once already, and so have moved their running statistics.
         self._moved: dict[int, _Norm] = {}
@@ -157,30 +158,27 @@ class Lookahead(TaskAxis):
         self._waiting = placeholder
         return placeholder
 
-    def _run(self, layers: _Layers, pool: Callable[..., Any] | None = None) -> Tensor:
+    def _run(self, layers: _Layers, pool: MaxPool | None = None) -> Tensor:
         source = layers.source
         x = source.run(source.bias) if isinstance(source, _Convolution) else source
         if layers.norm is None and layers.slope is None:
             return x
-        fresh = x is not source or layers.norm is not None or pool is not None
         # Hundreds of small calls, none of which the policy would replace.
         with torch_private.outside_transform(), torch_private.unintercepted():
             x = self.fold(x, 1)
             if layers.norm is not None:
-                x = self._normalize(x, layers.norm, pool)
-            elif pool is not None:
-                x = pool(x)[0]
-            if layers.slope is None:
-                return self.unfold(x, 1)
-            result = self.unfold(
-                rectify(x, layers.slope, overwrite=fresh and not torch_private.is_view(x)), 1
-            )
-        if x.requires_grad and torch.is_grad_enabled():
+                y = self._normalize(x, layers.norm, pool, layers.slope)
+            else:
+                x = x if pool is None else pool(x)[0]
+                fresh = isinstance(source, _Convolution) or pool is not None
+                y = rectify(x, layers.slope or 0, overwrite=fresh and not torch_private.is_view(x))
+            result = self.unfold(y, 1)
+        if layers.slope is not None and y.requires_grad and torch.is_grad_enabled():
             # The rectifier reads its result on the way back, and autograd cannot see past `unfold`.
             self.forbid_writes(self.unwrap(result)[0], "the output of a rectifier, or of the pool after one")
         return result
 
-    def _normalize(self, x: Tensor, norm: _Norm, pool: Callable[..., Any] | None) -> Tensor:
+    def _normalize(self, x: Tensor, norm: _Norm, pool: MaxPool | None, slope: float | None) -> Tensor:
         given = Running() if id(norm) in self._moved else norm.running
         self._moved[id(norm)] = norm
         running = Running(self.fold(given.mean, 0), self.fold(given.var, 0), given.momentum)
@@ -189,13 +187,12 @@ class Lookahead(TaskAxis):
             # Times zero: whatever the bias comes from, a learnt rate say, gets zeros and not None.
             bias = bias.to(next(t for t in (shift, scale, running.mean, bias) if t is not None).dtype)
             shift = bias * 0 if shift is None else torch.add(shift, bias, alpha=0)
-        y = normalize(x, scale, shift, norm.eps, running, pool)
+        y = run_block(chooser_of(Policy.current()), x, scale, shift, norm.eps, running, pool, slope)
         if running.mean is not None and bias is not None:
             # As the norm itself writes: unseen by autograd.
             running.mean.data.add_(bias.detach(), alpha=running.momentum)
         self.store(given.mean, running.mean)
         self.store(given.var, running.var)
-        note("batch_norm", "closed-form derivatives")
         return y
 
     def _convolution(self, x: Any, weight: Any = None, bias: Any = None, *rest: Any, **settings: Any) -> Any:
@@ -259,7 +256,7 @@ class Lookahead(TaskAxis):
             return NotImplemented
         self._waiting = None
         note("max_pool2d", "ran before the norm and the rectifier that lead to it")
-        return self._run(layers, lambda x: F.max_pool2d(x, *args, return_indices=True, **settings))
+        return self._run(layers, MaxPool(*args, **settings))
 
 
 def _modes() -> _Modes:

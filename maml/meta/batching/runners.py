@@ -13,10 +13,9 @@ from maml.functional.objective import Loss, evaluate
 from maml.functional.trees import is_constant, map_tensors, split_tensors
 from maml.functional.weights import Rebindable, Tensors
 from maml.kernels.layout import KNOWN_DEVICES
-from maml.meta.batching.folding import SharedFilters, TaskAxis
+from maml.meta.batching.folding import TaskAxis
 from maml.meta.batching.lookahead import Lookahead
 from maml.meta.batching.task_data import TaskData
-from maml.ops.context import autocast_enabled
 from maml.policy.policy import note
 from maml.torch_private import copies, tree_flatten
 
@@ -100,7 +99,6 @@ class BatchedTasks:
     def __init__(self, model: Rebindable, shared: Tensors, tasks: list[int], *, look_ahead: bool) -> None:
         self._model, self._shared, self._tasks = model, shared, tasks
         self._mode = Lookahead if look_ahead else TaskAxis
-        self._shared_filters: SharedFilters = {}
         # Layers in training mode may write each task's statistics; counters and constants stay common.
         self._common = model.copy_buffers()
         own = [
@@ -115,11 +113,6 @@ class BatchedTasks:
         count = len(self._tasks)
         owner = self._model.owner(name)
         is_filter = parameter.ndim == 4 and isinstance(owner, (nn.Conv2d, nn.ConvTranspose2d))
-        if is_filter and self._mode is Lookahead and _gains_from_sharing(owner, parameter, count):
-            shared = parameter.clone(memory_format=torch.channels_last)
-            per_task = shared.expand(count, *shared.shape)
-            self._shared_filters[id(per_task)] = per_task, shared
-            return per_task
         if is_filter and parameter.device.type in KNOWN_DEVICES:
             # oneDNN, and cuDNN for its tensor cores, reorder a channels-first activation on every call.
             # Channels-last filters make the whole network channels-last.
@@ -140,7 +133,7 @@ class BatchedTasks:
         ) -> tuple[Tensor, list[Tensor], Tensors]:
             nonlocal rebuild_outputs
             buffers = self._common | own
-            with self._mode(len(self._tasks), self._shared_filters) as axis:
+            with self._mode(len(self._tasks)) as axis:
                 forward = partial(evaluate, model.model, loss_fn, rebuild_data(tensors))
                 loss, outputs = model.run(self._shared | weights, buffers, forward)
             loss, outputs, buffers = axis.finish((loss, outputs, buffers))
@@ -184,9 +177,3 @@ def _for_one_image(weights: Tensors) -> Tensors:
     batch of one image strides that stock kernels misread, so the model must never hold such a batch.
     """
     return {name: w.contiguous() if w.ndim == 5 else w for name, w in weights.items()}
-
-
-def _gains_from_sharing(layer: nn.Module, weight: Tensor, tasks: int) -> bool:
-    """Whether tasks and channels fill a kernel's registers. See `maml.ops.conv.shared_filters`."""
-    plain = isinstance(layer, nn.Conv2d) and layer.groups == 1 and not isinstance(layer.padding, str)
-    return plain and tasks >= 8 and weight.shape[1] >= 16 and not autocast_enabled(weight.device)

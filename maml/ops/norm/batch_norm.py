@@ -116,11 +116,7 @@ class BatchNorm(torch.autograd.Function):
         x, scale, mean, r, kept, indices = ctx.saved_tensors
         dx: Tensor | None
         if torch_private.transformed():
-            g = g if indices is None else unselect(g, indices, x)
-            ops, count = Differentiable(x, ctx.eps), x.numel() // x.shape[1]
-            dscale, dshift = ops.sums(g)
-            gain = scale * ops.r
-            dx = ops.combine(-gain * dshift / count, -gain * dscale / count, (gain, g))
+            dx, dscale, dshift = plain_gradient(g, x, scale, indices, ctx.eps)
         elif torch.is_grad_enabled():
             operands = (g, x, scale, mean, r, kept, indices)
             dx, dscale, dshift = BatchNormGradient.apply(*operands, ctx.eps, requested(ctx, 0))
@@ -169,18 +165,38 @@ class BatchNormGradient(torch.autograd.Function):
         g, x, scale, mean, r, kept, indices, sums_of_g = ctx.saved_tensors
         wanted = requested(ctx, 0), requested(ctx, 1)
         if torch.is_grad_enabled() or torch_private.transformed():
-            g = g if indices is None else unselect(g, indices, x)
-            whole = Differentiable(x, ctx.eps)
-            dg, dx, dscale = _second(
-                whole, whole, None, scale, g, torch.stack(whole.sums(g)), v, u, w, wanted
-            )
-            dg = dg if dg is None or indices is None else select(dg, indices)
+            dg, dx, dscale = plain_second(g, x, scale, indices, ctx.eps, (v, u, w), wanted)
         else:
             fused = Fused(x, scale, mean, r)
             part = fused if kept is None else Fused(kept, scale, mean, r)
             g, v = dense_like(g, part.x), None if v is None else dense_like(v, x)
             dg, dx, dscale = _second(fused, part, indices, scale, g, sums_of_g, v, u, w, wanted)
         return dg, dx, dscale, *(None,) * 6
+
+
+def plain_gradient(
+    g: Tensor, x: Tensor, scale: Tensor, indices: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The first derivative in ordinary operators, which anything can follow."""
+    g = g if indices is None else unselect(g, indices, x)
+    ops, count = Differentiable(x, eps), x.numel() // x.shape[1]
+    dscale, dshift = ops.sums(g)
+    gain = scale * ops.r
+    return ops.combine(-gain * dshift / count, -gain * dscale / count, (gain, g)), dscale, dshift
+
+
+def plain_second(
+    g: Tensor,
+    x: Tensor,
+    scale: Tensor,
+    indices: Tensor | None,
+    eps: float,
+    cotangents: tuple[Tensor | None, Tensor | None, Tensor | None],
+    wanted: tuple[bool, bool],
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    g, whole = g if indices is None else unselect(g, indices, x), Differentiable(x, eps)
+    dg, dx, dscale = _second(whole, whole, None, scale, g, torch.stack(whole.sums(g)), *cotangents, wanted)
+    return dg if dg is None or indices is None else select(dg, indices), dx, dscale
 
 
 def _second(

@@ -17,6 +17,7 @@ from maml import torch_private
 from maml.kernels.layout import dense, dense_like, lies_channels_last
 from maml.ops.context import Chooser, autocast_enabled
 from maml.ops.norm.batch_norm import Running, normalize, normalize_by
+from maml.ops.norm.block import run_block
 from maml.ops.substitution import (
     WRITTEN_OUT,
     call_on,
@@ -140,8 +141,7 @@ def _aten_batch_norm(
         if operand is not None and operand.shape != (channels,):
             return NotImplemented
     if training and input.numel() > channels:
-        chooser.note("batch_norm", _CLOSED_FORM)
-        return normalize(input, weight, bias, eps, Running(running_mean, running_var, momentum))
+        return run_block(chooser, input, weight, bias, eps, Running(running_mean, running_var, momentum))
     if training or running_mean is None or running_var is None or not gradient_possible(input, weight, bias):
         return NotImplemented
     if torch_private.transforms_active():  # `vmap` would fold the operands out of our sight.

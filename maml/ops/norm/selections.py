@@ -4,8 +4,7 @@ For a rectifier, stock PyTorch fills a tensor with those zeros and adds it to th
 them out could make `autograd.grad` call a tensor unused, so this serves only where the library is the caller.
 """
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,8 +41,28 @@ class Rectifier(torch.autograd.Function):
         return dx, None, None
 
 
-# Gives the largest value in each window of a batch of images, and its index among the image's pixels.
-MaxPool = Callable[[Tensor], tuple[Tensor, Tensor]]
+class MaxPool(NamedTuple):
+    """The arguments of `max_pool2d`."""
+
+    kernel_size: Any
+    stride: Any = None
+    padding: Any = 0
+    dilation: Any = 1
+    ceil_mode: bool = False
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The largest value in each window, and its index among the image's pixels."""
+        return torch.nn.functional.max_pool2d(x, *self, return_indices=True)  # type: ignore[no-any-return]
+
+    def tiling(self) -> tuple[int, int] | None:
+        """The size of the windows, if they are whole and lie side by side."""
+        window, stride, padding, dilation = map(_pair, (self[0], self[1] or self[0], self[2], self[3]))
+        plain = (stride, padding, dilation, self.ceil_mode) == (window, (0, 0), (1, 1), False)
+        return window if plain and len(window) == 2 and all(type(n) is int for n in window) else None
+
+
+def _pair(value: Any) -> Any:
+    return tuple(value) if isinstance(value, tuple | list) else (value, value)
 
 
 def select(x: Tensor, indices: Tensor) -> Tensor:

@@ -1,0 +1,180 @@
+"""Compile a loop on first use, keep it on disk, and run it on PyTorch's own threads.
+
+Numba's threads would be a second pool that spins against PyTorch's, and that does not survive a fork.
+"""
+
+import ctypes
+import hashlib
+import importlib
+import struct
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from maml import torch_private
+
+DTYPES = (torch.float32, torch.float64)
+# Waking a thread costs about as much as this many vector operations.
+_WORK_PER_THREAD = 20_000
+_HOME = Path(__file__).parent
+
+
+class Processor(NamedTuple):
+    name: str
+    vector_bytes: int
+    registers: int
+
+    def lanes(self, dtype: torch.dtype) -> int:
+        return self.vector_bytes // dtype.itemsize
+
+
+def obstacle(*tensors: Tensor | None) -> str | None:
+    """Why a loop cannot take these tensors, if it cannot. Asking loads Numba."""
+    if torch_private.dispatch_modes() or torch.jit.is_tracing():
+        return "a tracer or a dispatch mode would not see a vectorised kernel"
+    if not all(tensor is None or torch_private.has_plain_memory(tensor) for tensor in tensors):
+        return "a vectorised kernel needs plain tensors"
+    return missing()
+
+
+def description() -> str:
+    return f"vectorised loops ({processor().name})"
+
+
+@cache
+def missing() -> str | None:
+    """What the installation lacks."""
+    try:
+        with _loading():
+            _target()
+    except Exception as error:  # It also refuses a NumPy that is newer than itself.
+        return f"the vectorised kernels need Numba (pip install numba), which failed to load: {error}"
+    if importlib.import_module("numba").config.DISABLE_JIT:
+        return "the vectorised kernels are off, as NUMBA_DISABLE_JIT is set"
+    return None if _parallel_for() else "the vectorised kernels find no torch_parallel_for in this PyTorch"
+
+
+@cache
+def processor() -> Processor:
+    """What Numba compiles for, which `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` can change."""
+    triple, _, features = _target()
+    if "+avx512f" in features:
+        return Processor("AVX-512", 64, 32)
+    if "+avx2" in features:
+        return Processor("AVX2", 32, 16)
+    return Processor("NEON", 16, 32) if triple.startswith(("aarch64", "arm64")) else Processor("128-bit", 16, 16)
+
+
+def _target() -> tuple[str, str, str]:
+    from numba.core.registry import cpu_target
+
+    return cpu_target.target_context.codegen().magic_tuple()  # type: ignore[no-any-return]
+
+
+def workers_for(work: int) -> int:
+    return max(1, min(torch.get_num_threads(), work // _WORK_PER_THREAD))
+
+
+def packed(plan: Sequence[Any]) -> bytes:
+    """Numbers, tuples of them and NumPy tables, as `vectors.read` takes them. The caller keeps the tables."""
+    return b"".join(
+        packed(field)
+        if isinstance(field, tuple)
+        else struct.pack("d", field)
+        if isinstance(field, float)
+        else struct.pack("2q", field.ctypes.data, field.size)
+        if getattr(field, "ndim", 0)
+        else struct.pack("q", field)
+        for field in plan
+    )
+
+
+def memories(*tensors: Tensor | None) -> bytes:
+    """What comes before the plan. The tensors must be dense. None is a memory of no elements."""
+    numbers = [n for t in tensors for n in ((0, 0) if t is None else (t.data_ptr(), t.numel()))]
+    return struct.pack(f"{len(numbers)}q", *numbers)
+
+
+class _Local(threading.local):
+    scratch: Tensor | None = None
+    compile_seconds = 0.0
+
+
+_local = _Local()
+
+
+def scratch(elements: int, dtype: torch.dtype) -> Tensor:
+    """Working memory that stays with the calling thread, as fresh pages cost more than small kernels."""
+    size = elements * dtype.itemsize
+    if _local.scratch is None or _local.scratch.numel() < size:
+        _local.scratch = torch.zeros(size, dtype=torch.uint8, device="cpu")
+    return _local.scratch[:size].view(dtype)
+
+
+def compile_seconds() -> float:
+    """What this thread has spent on compiling and loading loops, which is no part of their speed."""
+    return _local.compile_seconds
+
+
+@contextmanager
+def _loading() -> Iterator[None]:
+    start = perf_counter()
+    try:
+        yield
+    finally:
+        _local.compile_seconds += perf_counter() - start
+
+
+@cache
+@_loading()
+def compiled(module: str, name: str, dtype: torch.dtype, *constants: int) -> Callable[[int, bytes], None]:
+    """The loop that the function `name` makes for these constants. It takes a count of workers."""
+    import numba
+
+    make = getattr(importlib.import_module(f"{__package__}.{module}"), name)
+    loop = make(getattr(numba, str(dtype).removeprefix("torch.")), *constants)
+    checked = bool(numba.config.BOUNDSCHECK)
+    # Numba's cache sees no change in another file, and its index is not safe against other processes. So
+    # everything that the code depends on goes into the name, and each name has a single entry.
+    key = repr((dtype, constants, checked, processor(), _target(), numba.__version__, _sources()))
+    loop.__qualname__ = f"{name}_{hashlib.sha256(key.encode()).hexdigest()[:16]}"
+    signature = numba.void(numba.int64, numba.int64, numba.int64)
+    compile_ = numba.njit if checked else numba.cfunc
+    try:
+        code = compile_(signature, cache=True, error_model="numpy")(loop)
+    except (OSError, RuntimeError):  # No folder for the cache can be written.
+        code = compile_(signature, error_model="numpy")(loop)
+
+    def on_this_thread(workers: int, arguments: bytes) -> None:
+        """An IndexError could not leave one of PyTorch's threads."""
+        code(0, workers, ctypes.cast(ctypes.c_char_p(arguments), ctypes.c_void_p).value)
+
+    def on_threads(workers: int, arguments: bytes) -> None:
+        if _parallel_for()(0, workers, 1, code.address, arguments):
+            raise RuntimeError("PyTorch could not start the threads of a native kernel.")
+
+    return on_this_thread if checked else on_threads
+
+
+@cache
+def _sources() -> bytes:
+    return b"".join(path.read_bytes() for path in sorted(_HOME.glob("*.py")))
+
+
+@cache
+def _parallel_for() -> Any:
+    """From PyTorch's stable C interface."""
+    for path in (Path(torch.__file__).parent / "lib").glob("*torch_cpu.*"):
+        if path.suffix in (".so", ".dylib", ".dll"):
+            function = getattr(ctypes.CDLL(str(path)), "torch_parallel_for", None)
+            if function is not None:
+                function.argtypes = (*[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_char_p)
+            return function
+    return None

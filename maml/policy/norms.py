@@ -1,0 +1,82 @@
+"""Choose between ATen's kernels and the vectorised loops for each shape of a batch norm.
+
+Norms follow the convolutions: they are candidates once a vectorised convolution has been measured fastest,
+or has come with a plan. Until then nothing has shown that compiling would pay.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import lru_cache
+from time import perf_counter
+
+import torch
+from torch import Tensor
+
+from maml.kernels.routes import VECTORISED, Kernel
+from maml.kernels.vectorised import launch
+from maml.kernels.vectorised.norm import Block
+from maml.policy.borrowing import current_call
+from maml.policy.ledger import Ledger
+from maml.policy.tuning import describe_times
+from maml.torch_private import listener, untraced
+
+_CALLS_BEFORE_MEASURING = 20
+_ROUNDS = 3
+_MOST_SHAPES = 512
+_TOLERANCES = {torch.float32: 1e-3, torch.float64: 1e-9}
+
+
+@dataclass
+class _Choice:
+    calls: int = 0
+    met_in: object | None = field(default_factory=current_call)
+    vectorised: bool = False
+    # For the report, once it is measured.
+    remark: str | None = None
+
+
+class NormChoices:
+    def __init__(self, ledger: Ledger, *, forced: bool) -> None:
+        self._ledger, self._forced, self._candidate = ledger, forced, forced
+        self._choice = lru_cache(_MOST_SHAPES)(lambda block, threads: _Choice())
+
+    def follow(self, convolution: Kernel) -> None:
+        self._candidate |= convolution is VECTORISED
+
+    def vectorises(
+        self, block: Block, trial: Callable[[bool], Tensor], operands: tuple[Tensor, ...], deterministic: bool
+    ) -> bool:
+        choice, recurs = self._choice(block, torch.get_num_threads()), listener() is not None
+        choice.calls += 1
+        if not self._candidate:
+            return False
+        with untraced():
+            if obstacle := launch.obstacle(*operands):
+                self._ledger.note("batch_norm", f"on ATen's kernels, as {obstacle}")
+                return False
+            if self._forced or deterministic or torch.are_deterministic_algorithms_enabled():
+                self._ledger.note("batch_norm", launch.description())
+                return True
+            recurs |= choice.calls >= _CALLS_BEFORE_MEASURING or current_call() is not choice.met_in
+            if choice.remark is None and recurs:
+                choice.vectorised, choice.remark = _measure(trial, _TOLERANCES[block.dtype])
+        if choice.remark is not None:
+            self._ledger.note(str(block), choice.remark)
+        return choice.vectorised
+
+
+def _measure(trial: Callable[[bool], Tensor], tolerance: float) -> tuple[bool, str]:
+    best = {"ATen": float("inf"), "vectorised": float("inf")}
+    try:
+        theirs, ours = trial(False), trial(True)
+        if not float((theirs - ours).abs_().amax()) <= tolerance * float(theirs.abs().amax()):
+            return False, "on ATen's kernels, as the vectorised loops gave other numbers"
+        del theirs, ours
+        for name in [*best] * _ROUNDS:
+            start = perf_counter()
+            trial(name == "vectorised")
+            best[name] = min(best[name], (perf_counter() - start) * 1e3)
+    except (MemoryError, RuntimeError) as error:  # A trial is optional.
+        return False, f"on ATen's kernels, as measuring failed: {' '.join(str(error).split())[:120]}"
+    wins = best["vectorised"] < best["ATen"]
+    return wins, f"{launch.description() if wins else 'ATen'}, measured: {describe_times(best)}"
