@@ -75,7 +75,7 @@ from maml.torch_private.transforms import (
     forward_mode_active,
     forward_mode_on,
     functionalizing,
-    has_plain_memory,
+    have_plain_memory,
     in_graph,
     old_vmap_level,
     outside_transform,

@@ -209,17 +209,19 @@ def in_graph(tensor: Tensor) -> bool:
 
 def _sees_wrappers() -> bool:
     x, seen = leaf().detach(), []
-    torch.vmap(lambda row: seen.append(has_plain_memory(row)) or row)(x)  # type: ignore[func-returns-value]
+    torch.vmap(lambda row: seen.append(have_plain_memory(row)) or row)(x)  # type: ignore[func-returns-value]
     odd = torch._efficientzerotensor(2), torch._neg_view(x), x.to_sparse(), torch._to_functional_tensor(x)
-    return has_plain_memory(x) and not any((*seen, *map(has_plain_memory, odd)))
+    return have_plain_memory(x) and not any((*seen, *map(have_plain_memory, odd)))
 
 
 @private(_sees_wrappers, answering(False))
-def has_plain_memory(tensor: Tensor) -> bool:
-    """Whether its values lie at `data_ptr()`. Given no, PyTorch's own kernels run."""
-    return (
+def have_plain_memory(*tensors: Tensor | None) -> bool:
+    """Whether their values lie at `data_ptr()`. Given no, PyTorch's own kernels run."""
+    return all(
         type(tensor) in (Tensor, torch.nn.Parameter)
         and _C._has_storage(tensor)
         and not (tensor.is_neg() or tensor._is_zerotensor() or torch._is_functional_tensor(tensor))
         and not _C._functorch.is_functorch_wrapped_tensor(tensor)
+        for tensor in tensors
+        if tensor is not None
     )

@@ -1,14 +1,13 @@
-"""Memory for results, which is used again once its tensor has died.
+"""Memory that stays with a thread: for its kernels to work in, and for results that have died.
 
 The C library hands large blocks back to the system, and mapping their pages anew takes longer than a kernel
 needs to fill them. Changing its thresholds instead would change them for the whole process.
-
-A tensor may die on any thread and in the middle of any line here, so there is no lock: whoever pops a block
-from the dictionary owns it.
 """
 
+import threading
 import weakref
-from functools import lru_cache
+from collections.abc import Callable
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -16,61 +15,77 @@ import torch
 from torch import Tensor
 
 # The C library keeps smaller blocks itself.
-_SMALLEST = 2**18
-MOST_IDLE_BYTES = 2**29
+SMALLEST_BYTES = 2**19
+MOST_BYTES = 2**29
 
 
-class Pool:
-    """What lies idle is no more than was once in use at the same time."""
+@dataclass(slots=True)
+class _Block:
+    array: Any
+    #: Gives None once no tensor has this memory.
+    user: Callable[[], object] = lambda: None
 
+
+class _Local(threading.local):
     def __init__(self) -> None:
-        self._idle: dict[int, Any] = {}
-        self._lent: dict[int, int] = {}
-        self._limit = 0
+        # By size, dtype and layout. What was last asked for comes last.
+        self.blocks: dict[tuple[Any, ...], list[_Block]] = {}
+        self.most_in_use = 0
+        self.scratch: dict[torch.dtype, Tensor] = {}
 
-    def empty(self, size: tuple[int, ...], dtype: torch.dtype, layout: torch.memory_format) -> Tensor:
-        """As `torch.empty` on a CPU, except that a large tensor's storage cannot be resized."""
-        wanted = prod(size) * dtype.itemsize
-        if not _SMALLEST <= wanted <= MOST_IDLE_BYTES:
-            return torch.empty(size, dtype=dtype, device="cpu", memory_format=layout)
-        import numpy as np
 
-        # Sizes that are nearly alike share their blocks.
-        grain = 1 << (wanted.bit_length() - 4)
-        block = self._take(-(-wanted // grain) * grain)
-        array = np.ndarray(size, f"f{dtype.itemsize}", block, 0, _byte_strides(size, dtype, layout))
-        weakref.finalize(array, self._give_back, block).atexit = False
-        return torch.from_numpy(array)
+_local = _Local()
 
-    def idle_bytes(self) -> int:
-        return sum(map(len, self._idle.copy().values()))
 
-    def release(self) -> None:
-        self._idle.clear()
+def scratch(elements: int, dtype: torch.dtype) -> Tensor:
+    """At least so many elements, until the next call."""
+    memory = _local.scratch.get(dtype)
+    if memory is None or memory.numel() < elements:
+        memory = _local.scratch[dtype] = torch.zeros(elements, dtype=dtype, device="cpu")
+    return memory
 
-    def _take(self, size: int) -> Any:
-        # The newest first, as it may still be in a cache.
-        for key, block in reversed(self._idle.copy().items()):
-            if len(block) == size and self._idle.pop(key, None) is not None:
-                break
+
+def empty(size: tuple[int, ...], dtype: torch.dtype, layout: torch.memory_format) -> Tensor:
+    """As `torch.empty` on a CPU, except that a large tensor's storage cannot be resized."""
+    key, wanted = (size, dtype, layout), prod(size) * dtype.itemsize
+    if wanted < SMALLEST_BYTES:
+        return torch.empty(size, dtype=dtype, device="cpu", memory_format=layout)
+    blocks = _local.blocks[key] = _local.blocks.pop(key, [])
+    # The newest first, as it may still be in a cache.
+    for place in range(len(blocks) - 1, -1, -1):
+        if blocks[place].user() is None:
+            block = blocks.pop(place)
+            break
+    else:
+        kept, fresh = _make_room(wanted), torch.empty(size, dtype=dtype, device="cpu", memory_format=layout)
+        if not kept:
+            return fresh
+        block, blocks = _Block(fresh.numpy()), _local.blocks.setdefault(key, [])
+    view = block.array.view()
+    block.user = weakref.ref(view)
+    blocks.append(block)
+    return torch.from_numpy(view)
+
+
+def held_bytes() -> int:
+    return sum(block.array.nbytes for blocks in _local.blocks.values() for block in blocks)
+
+
+def release() -> None:
+    """Give up this thread's blocks. Each is freed with its tensor, or at once."""
+    _local.blocks.clear()
+
+
+def _make_room(wanted: int) -> bool:
+    """Whether a new block may be kept. All together stay within twice the most that was ever in use."""
+    blocks = [(key, block) for key, alike in _local.blocks.items() for block in alike]
+    in_use = wanted + sum(block.array.nbytes for _, block in blocks if block.user() is not None)
+    _local.most_in_use = max(_local.most_in_use, in_use)
+    excess, kept = held_bytes() + wanted - min(2 * _local.most_in_use, MOST_BYTES), dict[Any, list[_Block]]()
+    for key, block in blocks:
+        if excess > 0 and block.user() is None:
+            excess -= block.array.nbytes
         else:
-            block = torch.empty(size, dtype=torch.uint8, device="cpu").numpy()
-            self._limit = min(max(self._limit, size + sum(self._lent.copy().values())), MOST_IDLE_BYTES)
-        self._lent[id(block)] = size
-        return block
-
-    def _give_back(self, block: Any) -> None:
-        self._lent.pop(id(block), None)
-        self._idle[id(block)] = block
-        excess = self.idle_bytes() - self._limit
-        for key in self._idle.copy() if excess > 0 else ():
-            if (excess := excess - len(self._idle.pop(key, ()))) <= 0:
-                break
-
-
-@lru_cache(maxsize=1024)
-def _byte_strides(size: tuple[int, ...], dtype: torch.dtype, layout: torch.memory_format) -> tuple[int, ...]:
-    return tuple(n * dtype.itemsize for n in torch.empty(size, device="meta", memory_format=layout).stride())
-
-
-POOL = Pool()
+            kept.setdefault(key, []).append(block)
+    _local.blocks = kept
+    return excess <= 0

@@ -42,21 +42,24 @@ def spreading(dtype: Any, lanes: int, depthwise: int) -> Loop:
                 for at in range(0, count, lanes):
                     start = group * plan.filters_step + (lane + at) * plan.filters[2]
                     to, sizes = panel + at * per_lane, (work.taps, work.depth, min(lanes, count - at))
-                    _copy(scratch, to, (work.depth * lanes, lanes, 1), filters, start, plan.filters, sizes)
+                    copy(scratch, to, (work.depth * lanes, lanes, 1), filters, start, plan.filters, sizes)
 
             reading, step = source, plan.source[2]
             start = chunk * work.chunk * plan.source[0] + (lane if depthwise else group * work.depth) * step
             if packs:
                 if item == first or share == 0:
                     sizes = (work.chunk, plan.source_pixels, count if depthwise else work.depth)
-                    _copy(scratch, panel + work.packed, plan.read, source, start, plan.source, sizes)
+                    copy(scratch, panel + work.packed, plan.read, source, start, plan.source, sizes)
                 reading, start, step = scratch, panel + work.packed, 1
 
             end = chunk * work.chunk * plan.result[0] + channel * plan.result[2]
             writing, to = (scratch, panel + work.sums) if stages else (result, end)
             for tile in range(tiles * share // work.shares, tiles * (share + 1) // work.shares):
                 entry = tile * (2 + 2 * ROWS)
-                rows, places = several(plan.tiles, entry + 2, ROWS), several(plan.tiles, entry + 2 + ROWS, ROWS)
+                rows, places = (
+                    several(plan.tiles, entry + 2, ROWS),
+                    several(plan.tiles, entry + 2 + ROWS, ROWS),
+                )
                 for at in range(0, count, lanes):
                     for place in places:
                         prefetch(writing, to + at + place)
@@ -69,8 +72,11 @@ def spreading(dtype: Any, lanes: int, depthwise: int) -> Loop:
                             i, j = i + step, j + lanes
                     store_tile(writing, to + at, places, sums, lanes if stages else count - at)
             if stages:
-                sizes, strides = (work.chunk, plan.result_pixels, count), (plan.result_pixels * work.span, work.span, 1)
-                _copy(result, end, plan.result, scratch, to, strides, sizes)
+                sizes, strides = (
+                    (work.chunk, plan.result_pixels, count),
+                    (plan.result_pixels * work.span, work.span, 1),
+                )
+                copy(result, end, plan.result, scratch, to, strides, sizes)
 
     return loop
 
@@ -92,13 +98,13 @@ def summing(dtype: Any, lanes: int, depthwise: int) -> Loop:
                 pixel, pixels, source_pixel, source_pixels = several(plan.bands, 4 * band, 4)
                 start = _offset(plan.gradient, image, pixel, group * work.width + lane)
                 strides = (pixels * plan.pitch, plan.pitch, 1)
-                _copy(scratch, panel, strides, gradient, start, plan.gradient, (work.chunk, pixels, count))
+                copy(scratch, panel, strides, gradient, start, plan.gradient, (work.chunk, pixels, count))
 
                 reading = source
                 start = _offset(plan.source, image, source_pixel, lane if depthwise else group * work.depth)
                 if work.sums > work.packed:
                     sizes = (work.chunk, source_pixels, count if depthwise else work.depth)
-                    _copy(scratch, panel + work.packed, plan.read, source, start, plan.source, sizes)
+                    copy(scratch, panel + work.packed, plan.read, source, start, plan.source, sizes)
                     reading, start = scratch, panel + work.packed
 
                 for at in range(0, count, lanes):
@@ -113,13 +119,15 @@ def summing(dtype: Any, lanes: int, depthwise: int) -> Loop:
                             i, j, length = several(plan.segments, 3 * segment, 3)
                             i, j = i + start, j + panel + at
                             for _ in range(length):
-                                sums = add_products(sums, reading, rows, i, load(scratch, j, lanes), depthwise)
+                                sums = add_products(
+                                    sums, reading, rows, i, load(scratch, j, lanes), depthwise
+                                )
                                 i, j = i + plan.steps[0], j + plan.steps[1]
                         store_tile(scratch, totals + at, places, sums, lanes)
             # Each share has a result of its own, so that the order of the sum does not depend on timing.
             end = (share * work.groups + group) * plan.result_step + lane * plan.result[2]
             strides = (work.depth * plan.pitch, plan.pitch, 1)
-            _copy(result, end, plan.result, scratch, totals, strides, (work.taps, work.depth, count))
+            copy(result, end, plan.result, scratch, totals, strides, (work.taps, work.depth, count))
 
     return loop
 
@@ -130,17 +138,29 @@ def _offset(strides: Strides, image: int, pixel: int, channel: int) -> int:
 
 
 @inlined
-def _copy(target: Any, to: int, steps: Strides, source: Any, start: int, strides: Strides, sizes: Strides) -> None:
+def copy(
+    target: Any, to: int, steps: Strides, source: Any, start: int, strides: Strides, sizes: Strides
+) -> None:
     """Copy a block of three axes. On each side, one of them has a stride of 1."""
     (narrow_target, lanes), (narrow_source, _) = one_register(target), one_register(source)
     # Numba would compile it again for each constant among the strides.
-    steps, strides = (steps[0] + 0, steps[1] + 0, steps[2] + 0), (strides[0] + 0, strides[1] + 0, strides[2] + 0)
+    steps, strides = (
+        (steps[0] + 0, steps[1] + 0, steps[2] + 0),
+        (strides[0] + 0, strides[1] + 0, strides[2] + 0),
+    )
     _copy_block(narrow_target, to, steps, narrow_source, start, strides, sizes, lanes)
 
 
 @numba.njit(error_model="numpy")
 def _copy_block(
-    target: Any, to: int, steps: Strides, source: Any, start: int, strides: Strides, sizes: Strides, lanes: int
+    target: Any,
+    to: int,
+    steps: Strides,
+    source: Any,
+    start: int,
+    strides: Strides,
+    sizes: Strides,
+    lanes: int,
 ) -> None:
     x, y = _innermost(steps, sizes), _innermost(strides, sizes)
     turns = strides[x] != 1
@@ -154,7 +174,14 @@ def _copy_block(
             for row in range(0, rows, lanes):
                 for column in range(0, columns, lanes):
                     counts = min(lanes, rows - row), min(lanes, columns - column)
-                    transpose(target, i + column * across + row, source, j + row * down + column, (down, across), counts)
+                    transpose(
+                        target,
+                        i + column * across + row,
+                        source,
+                        j + row * down + column,
+                        (down, across),
+                        counts,
+                    )
         else:
             for _ in range(columns):
                 for row in range(0, rows, lanes):

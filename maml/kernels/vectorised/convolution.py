@@ -9,15 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from maml.kernels.layout import dense, lies_channels_last
-from maml.kernels.shape import ConvShape, Direction, Size, untransposed
-from maml.kernels.vectorised import launch
-from maml.kernels.vectorised.buffers import POOL
+from maml.kernels.layout import dense
+from maml.kernels.shape import ConvShape, Direction, Size, is_channels_last, untransposed
+from maml.kernels.vectorised import buffers, launch
 
 # The tables have an entry for each pixel of an image, and a worker may hold an image and a group's filters.
 _MOST_PIXELS, _MOST_TAPS, _MOST_WEIGHTS = 2**17, 2**8, 2**17
-_FEW_CHANNELS = 16
-WIDE = 64
+_FEW_CHANNELS, _MANY_CHANNELS = 16, 128
 
 
 def suits(shape: ConvShape) -> bool:
@@ -40,36 +38,26 @@ def _is_planes(shape: ConvShape) -> bool:
 
 def convolve(shape: ConvShape, direction: Direction, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     shape, direction, a, b = untransposed(shape, direction, a, b)
-    planes = _is_planes(shape)
-    if direction == "weight_gradient" and not planes and _gains_from_padding(shape):
-        a = F.pad(a, [side for width in reversed(shape.padding) for side in (width, width)])
-        shape = shape._replace(input=tuple(a.shape), padding=(0,) * shape.rank)
-    layouts = (False, False) if planes else (lies_channels_last(a) or _is_wide(shape), lies_channels_last(b))
-    a, b = dense(a, layouts[0]), dense(b, layouts[1])
-    loop, _, work, packed = _prepared(shape, direction, planes, *layouts, torch.get_num_threads())
-    scratch = launch.scratch(work.workers * work.scratch, shape.dtype)
+    job = _job(shape, direction, a.stride(), b.stride(), torch.get_num_threads())
+    a = dense(F.pad(a, job.margins) if job.margins else a, job.layouts[0])
+    operands = [a, dense(b, job.layouts[1])]
     if direction != "weight_gradient":
-        result, bias = _empty(shape, shape.result_size(direction)), None if bias is None else dense(bias)
-        loop(work.workers, launch.memories(a, b, bias, result, scratch) + packed)
-        return result
-    result = _empty(shape, (work.shares * shape.weight[0], *shape.weight[1:]))
-    loop(work.workers, launch.memories(a, b, result, scratch) + packed)
-    if work.shares == 1:
+        operands.append(None if bias is None else dense(bias))
+    result, work = buffers.empty(job.size, shape.dtype, shape.memory_format), job.work
+    scratch = buffers.scratch(work.workers * work.scratch, shape.dtype)
+    job.loop(work.workers, launch.memories(*operands, result, scratch) + job.packed)
+    if direction != "weight_gradient" or work.shares == 1:
         return result
     first, second, *others = result.chunk(work.shares)
-    total = torch.add(first, second, out=_empty(shape, shape.weight))
+    total = torch.add(first, second, out=buffers.empty(shape.weight, shape.dtype, shape.memory_format))
     for share in others:
         total += share
     return total
 
 
-def _empty(shape: ConvShape, size: Size) -> Tensor:
-    return POOL.empty(size, shape.dtype, shape.memory_format)
-
-
 def _is_wide(shape: ConvShape) -> bool:
     """Then many columns would each turn a channels-first source over, and once for all is quicker."""
-    return shape.groups == 1 and min(shape.weight[:2]) >= WIDE
+    return shape.groups == 1 and min(shape.weight[:2]) >= _MANY_CHANNELS
 
 
 def _gains_from_padding(shape: ConvShape) -> bool:
@@ -78,36 +66,58 @@ def _gains_from_padding(shape: ConvShape) -> bool:
     return shape.weight[1] < _FEW_CHANNELS and any(shape.padding) and not depthwise
 
 
-class _Prepared(NamedTuple):
+class _Job(NamedTuple):
+    """All that follows from shapes and strides."""
+
     loop: Callable[[int, bytes], None]
-    # It owns the tables that `packed` points to.
+    #: Zeros to put around the first operand, and whether each operand is read channels-last.
+    margins: list[int]
+    layouts: tuple[bool, bool]
+    #: Of the result. A weight gradient has one for each share.
+    size: Size
+    #: It owns the tables that `packed` points to.
     plan: Any
     work: Any
     packed: bytes
 
 
 @lru_cache(maxsize=256)
-def _prepared(
-    shape: ConvShape, direction: Direction, as_planes: bool, a_last: bool, b_last: bool, threads: int
-) -> _Prepared:
-    from maml.kernels.vectorised import planes, plans  # They need NumPy.
+def _job(shape: ConvShape, direction: Direction, a_strides: Size, b_strides: Size, threads: int) -> _Job:
+    from maml.kernels.vectorised import planes, plans, winograd  # They need NumPy.
 
-    products, one = shape.output[0] * prod(shape.output[2:]) * prod(shape.weight), launch.processor().lanes(shape.dtype)
-    name = "summing" if direction == "weight_gradient" else "spreading"
+    summing, one = direction == "weight_gradient", launch.processor().lanes(shape.dtype)
+    name, products = "summing" if summing else "spreading", prod(shape.output) * prod(shape.weight[1:])
+    outs, margins = shape.weight[0] // shape.groups, list[int]()
     plan: Any
-    if as_planes:
-        lanes = one if name == "summing" else max(one, 64 // shape.dtype.itemsize)
-        plan = planes.plan_planes(shape, direction, lanes, launch.workers_for(products // one))
-        return _Prepared(launch.compiled("plane_loops", name, shape.dtype, lanes), plan, plan, launch.packed(plan))
-    depthwise, outs = plans.is_depthwise(shape), shape.weight[0] // shape.groups
-    width = shape.groups if depthwise else shape.weight[1] if direction == "input_gradient" else outs
-    lanes, workers = _lanes(width, shape.dtype), launch.workers_for(products // min(width, one))
-    if name == "summing":
-        plan = plans.plan_summing(shape, a_last, b_last, lanes, workers)
+    if _is_planes(shape):
+        layouts, lanes = (False, False), one if summing else max(one, 64 // shape.dtype.itemsize)
+        work = plan = planes.plan_planes(shape, direction, lanes, launch.workers_for(products // one))
+        loop = launch.compiled("plane_loops", name, shape.dtype, lanes)
+    elif winograd.pays(shape):
+        layouts = True, summing or is_channels_last(shape.weight, b_strides)
+        lanes = _lanes(shape.weight[1] if direction == "input_gradient" else outs, shape.dtype)
+        work = plan = winograd.plan_squares(
+            shape, direction, layouts[1], lanes, launch.workers_for(products // one)
+        )
+        loop = launch.compiled("winograd_loops", name, shape.dtype, lanes)
     else:
-        plan = plans.plan_spreading(shape, direction == "forward", a_last, b_last, lanes, workers)
-    loop = launch.compiled("conv_loops", name, shape.dtype, lanes, int(depthwise))
-    return _Prepared(loop, plan, plan.work, launch.packed(plan))
+        a_size = shape.output if direction == "input_gradient" else shape.input
+        b_last = is_channels_last(shape.output if summing else shape.weight, b_strides)
+        layouts = is_channels_last(a_size, a_strides) or _is_wide(shape), b_last
+        if summing and _gains_from_padding(shape):
+            margins = [side for width in reversed(shape.padding) for side in (width, width)]
+            pixels = (size + 2 * width for size, width in zip(shape.input[2:], shape.padding, strict=True))
+            shape = shape._replace(input=(*shape.input[:2], *pixels), padding=(0,) * shape.rank)
+        depthwise = plans.is_depthwise(shape)
+        width = shape.groups if depthwise else shape.weight[1] if direction == "input_gradient" else outs
+        lanes, workers = _lanes(width, shape.dtype), launch.workers_for(products // min(width, one))
+        if summing:
+            plan = plans.plan_summing(shape, *layouts, lanes, workers)
+        else:
+            plan = plans.plan_spreading(shape, direction == "forward", *layouts, lanes, workers)
+        work, loop = plan.work, launch.compiled("conv_loops", name, shape.dtype, lanes, int(depthwise))
+    size = (work.shares * shape.weight[0], *shape.weight[1:]) if summing else shape.result_size(direction)
+    return _Job(loop, margins, layouts, size, plan, work, launch.packed(plan))
 
 
 def _lanes(width: int, dtype: torch.dtype) -> int:
@@ -115,5 +125,7 @@ def _lanes(width: int, dtype: torch.dtype) -> int:
     processor = launch.processor()
     one = processor.lanes(dtype)
     # A narrower tile makes fewer products for each load.
-    costs = {one * count: cost for count, cost in ((4, 4.0), (2, 2.1), (1, 1.4)) if 7 * count < processor.registers}
+    costs = {
+        one * count: cost for count, cost in ((4, 4.0), (2, 2.1), (1, 1.4)) if 7 * count < processor.registers
+    }
     return min(costs, key=lambda lanes: -(-width // lanes) * costs[lanes])

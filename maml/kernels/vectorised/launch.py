@@ -39,7 +39,7 @@ def obstacle(*tensors: Tensor | None) -> str | None:
     """Why a loop cannot take these tensors, if it cannot. Asking loads Numba."""
     if torch_private.dispatch_modes() or torch.jit.is_tracing():
         return "a tracer or a dispatch mode would not see a vectorised kernel"
-    if not all(tensor is None or torch_private.has_plain_memory(tensor) for tensor in tensors):
+    if not torch_private.have_plain_memory(*tensors):
         return "a vectorised kernel needs plain tensors"
     return missing()
 
@@ -69,7 +69,9 @@ def processor() -> Processor:
         return Processor("AVX-512", 64, 32)
     if "+avx2" in features:
         return Processor("AVX2", 32, 16)
-    return Processor("NEON", 16, 32) if triple.startswith(("aarch64", "arm64")) else Processor("128-bit", 16, 16)
+    return (
+        Processor("NEON", 16, 32) if triple.startswith(("aarch64", "arm64")) else Processor("128-bit", 16, 16)
+    )
 
 
 def _target() -> tuple[str, str, str]:
@@ -103,19 +105,10 @@ def memories(*tensors: Tensor | None) -> bytes:
 
 
 class _Local(threading.local):
-    scratch: Tensor | None = None
     compile_seconds = 0.0
 
 
 _local = _Local()
-
-
-def scratch(elements: int, dtype: torch.dtype) -> Tensor:
-    """Working memory that stays with the calling thread, as fresh pages cost more than small kernels."""
-    size = elements * dtype.itemsize
-    if _local.scratch is None or _local.scratch.numel() < size:
-        _local.scratch = torch.zeros(size, dtype=torch.uint8, device="cpu")
-    return _local.scratch[:size].view(dtype)
 
 
 def compile_seconds() -> float:

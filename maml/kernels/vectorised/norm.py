@@ -12,8 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from maml.kernels.vectorised import launch
-from maml.kernels.vectorised.buffers import POOL
+from maml.kernels.vectorised import buffers, launch
 
 SUMS, COEFFICIENTS, RESULTS = PHASES = range(3)
 # The rows of the table that the forward pass leaves for the others. The variance is the unbiased one.
@@ -63,11 +62,14 @@ def forward(block: Block, x: Tensor, scale: Tensor, shift: Tensor) -> tuple[Tens
     return y, table
 
 
-def gradient(block: Block, x: Tensor, table: Tensor, g: Tensor, want_dx: bool) -> tuple[Tensor | None, Tensor]:
-    """The gradient in `x`, and those in the scale and the shift as two rows."""
-    dx, sums = _images(block, block.size) if want_dx else None, x.new_empty(2, block.size[1])
-    _run(block, 1, want_dx, x, table, g, sums, dx, *[None] * 5)
-    return dx, sums
+def gradient(
+    block: Block, x: Tensor, table: Tensor, g: Tensor, want_dx: bool
+) -> tuple[Tensor | None, Tensor, Tensor, Tensor]:
+    """The gradients in `x`, the scale and the shift, and the last two again as the `sums` for `second`."""
+    dx, channels = _images(block, block.size) if want_dx else None, block.size[1]
+    dscale, dshift, sums = x.new_empty(channels), x.new_empty(channels), x.new_empty(2 * channels)
+    _run(block, 1, want_dx, x, table, g, sums, dx, dscale, dshift, None, None, None, None)
+    return dx, dscale, dshift, sums
 
 
 def second(
@@ -75,17 +77,17 @@ def second(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of  sum(v dx) + u dscale + w dshift  in `g`, `x` and the scale."""
     dg, dx, dscale = _images(block, block.pooled), _images(block, block.size), x.new_empty(block.size[1])
-    _run(block, 2, True, x, table, g, sums, dx, v, u, w, dg, dscale)
+    _run(block, 2, True, x, table, g, sums, dx, dscale, None, v, u, w, dg)
     return dg, dx, dscale
 
 
 def _images(block: Block, size: tuple[int, ...]) -> Tensor:
-    return POOL.empty(size, block.dtype, torch.channels_last)
+    return buffers.empty(size, block.dtype, torch.channels_last)
 
 
 def _run(block: Block, order: int, with_results: bool, *tensors: Tensor | None) -> None:
     loop, phases, elements = _prepared(block, order, torch.get_num_threads())
-    memories = launch.memories(*tensors, launch.scratch(elements, block.dtype))
+    memories = launch.memories(*tensors, buffers.scratch(elements, block.dtype))
     for workers, plan in phases if with_results else phases[:RESULTS]:
         loop(workers, memories + plan)
 
@@ -106,5 +108,7 @@ def _prepared(
     ]
     lanes = max(lanes, 64 // block.dtype.itemsize)  # A cache line.
     name, constants = ("backward", [order == 2]) if order else ("forward", [])
-    loop = launch.compiled("norm_loops", name, block.dtype, lanes, channels % lanes == 0, *block.window, *constants)
+    loop = launch.compiled(
+        "norm_loops", name, block.dtype, lanes, channels % lanes == 0, *block.window, *constants
+    )
     return loop, [(plan.workers, launch.packed(plan)) for plan in passes], (5 + 3 * shares) * channels

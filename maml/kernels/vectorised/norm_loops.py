@@ -36,7 +36,9 @@ def forward(dtype: Any, lanes: int, whole: bool, rows: int, columns: int) -> Loo
             for lane in range(0, channels, lanes):
                 _finish_statistics(plan, _column(plan, lane, lanes, whole), scale, shift, table, scratch)
             return
-        for share in range(plan.shares * first_worker // plan.workers, plan.shares * last_worker // plan.workers):
+        for share in range(
+            plan.shares * first_worker // plan.workers, plan.shares * last_worker // plan.workers
+        ):
             if plan.phase == SUMS:
                 _sum_moments(plan, share, x, scratch, lanes, whole)
                 continue
@@ -54,16 +56,24 @@ def forward(dtype: Any, lanes: int, whole: bool, rows: int, columns: int) -> Loo
 
 def backward(dtype: Any, lanes: int, whole: bool, rows: int, columns: int, second: bool) -> Loop:
     def loop(first_worker: int, last_worker: int, arguments: int) -> None:
-        (x, table, g, sums, dx, v, u, w, dg, dscale, scratch), plan = read(arguments, 11, dtype, lanes, Pass)
+        (x, table, g, sums, dx, dscale, dshift, v, u, w, dg, scratch), plan = read(
+            arguments, 12, dtype, lanes, Pass
+        )
         channels, window, memories = plan.channels, (rows, columns), (x, table, g, v, dx, dg, scratch)
         if plan.phase == COEFFICIENTS:
             for lane in range(0, channels, lanes):
                 if second:
-                    _second_coefficients(plan, _column(plan, lane, lanes, whole), table, sums, u, w, dscale, scratch)
+                    _second_coefficients(
+                        plan, _column(plan, lane, lanes, whole), table, sums, u, w, dscale, scratch
+                    )
                 else:
-                    _first_coefficients(plan, _column(plan, lane, lanes, whole), table, sums, scratch)
+                    _first_coefficients(
+                        plan, _column(plan, lane, lanes, whole), table, sums, dscale, dshift, scratch
+                    )
             return
-        for share in range(plan.shares * first_worker // plan.workers, plan.shares * last_worker // plan.workers):
+        for share in range(
+            plan.shares * first_worker // plan.workers, plan.shares * last_worker // plan.workers
+        ):
             (first, last), row, zeros = _runs(plan, share, window), 5 + 3 * share, load(x, 0, 0)
             for lane in range(0, channels if plan.phase == SUMS else 0, lanes):
                 _put(plan, _column(plan, lane, lanes, whole), scratch, row, (zeros, zeros, zeros))
@@ -73,13 +83,19 @@ def backward(dtype: Any, lanes: int, whole: bool, rows: int, columns: int, secon
                     at, to = start + cell * columns, kept + cell
                     if plan.phase == SUMS:
                         for lane in range(0, channels, lanes):
-                            _sum_window(plan, _column(plan, lane, lanes, whole), memories, at, to, window, second, row)
+                            _sum_window(
+                                plan, _column(plan, lane, lanes, whole), memories, at, to, window, second, row
+                            )
                     else:
                         for lane in range(0, channels, lanes):
-                            _write_window(plan, _column(plan, lane, lanes, whole), memories, at, to, window, second)
+                            _write_window(
+                                plan, _column(plan, lane, lanes, whole), memories, at, to, window, second
+                            )
                 # What no window covers has no g, but is part of the statistics.
                 for line in range(lines):
-                    for pixel in range(start + line * plan.width + cells * columns, start + line * plan.width + pixels):
+                    for pixel in range(
+                        start + line * plan.width + cells * columns, start + line * plan.width + pixels
+                    ):
                         for lane in range(0, channels, lanes):
                             c = _column(plan, lane, lanes, whole)
                             if plan.phase != SUMS:
@@ -92,7 +108,9 @@ def backward(dtype: Any, lanes: int, whole: bool, rows: int, columns: int, secon
 
 
 @inlined
-def _sum_window(plan: Pass, c: Column, memories: Any, at: int, to: int, window: Window, second: bool, row: int) -> None:
+def _sum_window(
+    plan: Pass, c: Column, memories: Any, at: int, to: int, window: Window, second: bool, row: int
+) -> None:
     """The first order sums g and g (x - mean). The second sums v, v (x - mean) and v g."""
     x, table, g, v, _, _, scratch = memories
     place, centred, value = _select(plan, c, x, table, at, window)
@@ -111,7 +129,9 @@ def _sum_window(plan: Pass, c: Column, memories: Any, at: int, to: int, window: 
 
 
 @inlined
-def _write_window(plan: Pass, c: Column, memories: Any, at: int, to: int, window: Window, second: bool) -> None:
+def _write_window(
+    plan: Pass, c: Column, memories: Any, at: int, to: int, window: Window, second: bool
+) -> None:
     x, table, g, v, _, dg, scratch = memories
     place, centred, value = _select(plan, c, x, table, at, window)
     from_g = _get(plan, c, scratch, 2) * _rectified(plan, value, _get(plan, c, g, to))
@@ -120,7 +140,13 @@ def _write_window(plan: Pass, c: Column, memories: Any, at: int, to: int, window
         for n in range(1, window[0] * window[1]):
             picked = if_equal(place, n, _get(plan, c, v, _pixel(plan, at, window, n)), picked)
         result = multiply_add(_get(plan, c, scratch, 2), centred, _get(plan, c, scratch, 4))
-        _put(plan, c, dg, to, (_rectified(plan, value, multiply_add(_get(plan, c, table, GAIN), picked, result)),))
+        _put(
+            plan,
+            c,
+            dg,
+            to,
+            (_rectified(plan, value, multiply_add(_get(plan, c, table, GAIN), picked, result)),),
+        )
     for n in range(window[0] * window[1]):
         _write_pixel(plan, c, memories, _pixel(plan, at, window, n), if_equal(place, n, from_g, 0.0), second)
 
@@ -128,7 +154,9 @@ def _write_window(plan: Pass, c: Column, memories: Any, at: int, to: int, window
 @inlined
 def _write_pixel(plan: Pass, c: Column, memories: Any, pixel: int, from_g: Any, second: bool) -> None:
     x, table, _, v, dx, _, scratch = memories
-    result = multiply_add(_get(plan, c, scratch, 1), _centred(plan, c, x, table, pixel), _get(plan, c, scratch, 0))
+    result = multiply_add(
+        _get(plan, c, scratch, 1), _centred(plan, c, x, table, pixel), _get(plan, c, scratch, 0)
+    )
     if second:
         result = multiply_add(_get(plan, c, scratch, 3), _get(plan, c, v, pixel), result)
     _put(plan, c, dx, pixel, (result + from_g,))
@@ -237,7 +265,10 @@ def _finish_statistics(plan: Pass, c: Column, scale: Any, shift: Any, table: Any
         squares = squares + (_get(plan, c, scratch, row + 1) - total / own * total)
         mean, squares = mean + step * (own / count), squares + step * (own * before / count) * step
     squares, weight = if_at_most(squares, 0.0, 0.0, squares), _get(plan, c, scale, 0)
-    r, sign = 1.0 / root(squares / count + plan.eps), if_above(weight, 0.0, 1.0, if_above(0.0, weight, -1.0, 0.0))
+    r, sign = (
+        1.0 / root(squares / count + plan.eps),
+        if_above(weight, 0.0, 1.0, if_above(0.0, weight, -1.0, 0.0)),
+    )
     _put(plan, c, table, MEAN, (mean, squares / (count - 1), r, weight * r, _get(plan, c, shift, 0), sign))
 
 
@@ -250,17 +281,23 @@ def _total(plan: Pass, c: Column, scratch: Any, row: int) -> Any:
 
 
 @inlined
-def _first_coefficients(plan: Pass, c: Column, table: Any, sums: Any, scratch: Any) -> None:
+def _first_coefficients(
+    plan: Pass, c: Column, table: Any, sums: Any, of_scale: Any, of_shift: Any, scratch: Any
+) -> None:
     """Of 1, x - mean and g in dx."""
     r, gain = _get(plan, c, table, R), _get(plan, c, table, GAIN)
     dshift, dscale = _total(plan, c, scratch, 0), _total(plan, c, scratch, 1) * r
     share = gain / -_pixels_before(plan, plan.shares)
     _put(plan, c, sums, 0, (dscale, dshift))
+    _put(plan, c, of_scale, 0, (dscale,))
+    _put(plan, c, of_shift, 0, (dshift,))
     _put(plan, c, scratch, 0, (share * dshift, share * dscale * r, gain))
 
 
 @inlined
-def _second_coefficients(plan: Pass, c: Column, table: Any, sums: Any, u: Any, w: Any, dscale: Any, scratch: Any) -> None:
+def _second_coefficients(
+    plan: Pass, c: Column, table: Any, sums: Any, u: Any, w: Any, dscale: Any, scratch: Any
+) -> None:
     """Of 1, x - mean, g and v in dx, and of 1 in dg. That of x - mean in dg is that of g in dx."""
     r, gain, count = _get(plan, c, table, R), _get(plan, c, table, GAIN), _pixels_before(plan, plan.shares)
     gn_mean, g_mean = _get(plan, c, sums, 0) / count, _get(plan, c, sums, 1) / count

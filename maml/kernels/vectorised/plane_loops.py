@@ -69,7 +69,9 @@ def summing(dtype: Any, lanes: int) -> Loop:
                         start = (plane * height + top + line) * width
                         for left in range(0, width, lanes):
                             given = load(gradient, start + left, width - left)
-                            sums = add_products(sums, scratch, rows, home + line * plan.pitch + left, given, 1)
+                            sums = add_products(
+                                sums, scratch, rows, home + line * plan.pitch + left, given, 1
+                            )
                     at = totals + first * lanes
                     for vector in sums:
                         store(scratch, at, load(scratch, at, lanes) + vector, lanes)
@@ -90,7 +92,9 @@ def _clear(scratch: Any, start: int, count: int, lanes: int) -> None:
 
 
 @inlined
-def _copy_band(plan: Planes, scratch: Any, home: int, source: Any, plane: int, top: int, lines: int, lanes: int) -> None:
+def _copy_band(
+    plan: Planes, scratch: Any, home: int, source: Any, plane: int, top: int, lines: int, lanes: int
+) -> None:
     """The margins at the sides stay zero."""
     height, width = plan.source
     for line in range(lines + plan.reach):

@@ -41,7 +41,8 @@ class Planes(NamedTuple):
 
 def plan_planes(shape: ConvShape, direction: Direction, lanes: int, workers: int) -> Planes:
     source, result, reach, dilation, kernel = (
-        (1, *size)[-2:] for size in (shape.input[2:], shape.output[2:], shape.reach, shape.dilation, shape.kernel)
+        (1, *size)[-2:]
+        for size in (shape.input[2:], shape.output[2:], shape.reach, shape.dilation, shape.kernel)
     )
     margins = (0, *shape.padding)[-2:]
     if direction == "input_gradient":
@@ -49,8 +50,12 @@ def plan_planes(shape: ConvShape, direction: Direction, lanes: int, workers: int
         margins = tuple(span - 1 - margin for span, margin in zip(reach, margins, strict=True))
     pitch = -(-result[1] // lanes) * lanes + reach[1] - 1
     band = min(result[0], max(_BAND_ELEMENTS // pitch // LINES, reach[0]) * LINES)
-    offsets = np.add.outer(np.arange(kernel[0]) * dilation[0] * pitch, np.arange(kernel[1]) * dilation[1]).ravel()
-    offsets = np.pad(offsets[::-1] if direction == "input_gradient" else offsets, (0, -len(offsets) % TAPS), "edge")
+    offsets = np.add.outer(
+        np.arange(kernel[0]) * dilation[0] * pitch, np.arange(kernel[1]) * dilation[1]
+    ).ravel()
+    offsets = np.pad(
+        offsets[::-1] if direction == "input_gradient" else offsets, (0, -len(offsets) % TAPS), "edge"
+    )
     shares = 1 if direction != "weight_gradient" or shape.groups >= 8 * workers else workers
     sums = -(-(band + reach[0] - 1) * pitch // 16) * 16
     return Planes(

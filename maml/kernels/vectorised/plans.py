@@ -27,8 +27,8 @@ Strides = tuple[int, int, int]
 ROWS = 6
 # So many pixels are packed at a time. The weight gradient's panel must fit the first-level cache.
 _PIXELS, _PIXELS_OF_A_PANEL = 384, 96
-# A column's filters must fit there too.
-_COLUMN_BYTES, _WIDEST_COLUMN = 2**18, 64
+# A column's filters must about fit the second-level cache.
+_COLUMN_BYTES, _WIDEST_COLUMN = 2**19, 64
 # With fewer channels, copying a pixel costs more than reading it where it lies.
 _FEWEST_TO_PACK = 16
 
@@ -116,7 +116,7 @@ def plan_spreading(
     depth, width, filters = ins, outs, (of_tap, of_in, of_out)
     if not (forward or is_depthwise(shape)):
         depth, width, filters = outs, ins, (of_tap, of_out, of_in)
-    span = _span(shape, width, lanes, taps * depth)
+    span = column_span(shape, width, lanes, taps * depth)
     chunk = _divisor(shape.input[0], _PIXELS / min(source_pixels, result_pixels), source_pixels)
     source, result = strides_of(source_size, source_last), strides_of(result_size, shape.channels_last)
     read, packed = _packing(shape, source, source_pixels, depth, lanes)
@@ -137,8 +137,8 @@ def plan_spreading(
     table = np.concatenate(tiles)
 
     chunks, panel = shape.input[0] // chunk, taps * depth * span
-    shares = 1 if staged else _shares(groups * -(-width // span) * chunks, workers)
-    ends = _ends(panel, chunk * packed, staged)
+    shares = 1 if staged else shares_of(groups * -(-width // span) * chunks, workers)
+    ends = region_ends(panel, chunk * packed, staged)
     return Spreading(
         Work(workers, groups, depth, width, taps, span, chunks, chunk, shares, *ends),
         *(source, read, filters, result),
@@ -148,17 +148,23 @@ def plan_spreading(
     )
 
 
-def plan_summing(shape: ConvShape, source_last: bool, gradient_last: bool, lanes: int, workers: int) -> Summing:
+def plan_summing(
+    shape: ConvShape, source_last: bool, gradient_last: bool, lanes: int, workers: int
+) -> Summing:
     groups, depth, width, taps = _channels(shape)
     pixels, lines = prod(shape.output[2:]), shape.output[2]
     chunk = _divisor(shape.input[0], _PIXELS_OF_A_PANEL / pixels, prod(shape.input[2:]))
-    band = pixels if chunk > 1 else pixels // lines * -(-lines // max(1, min(lines, pixels // _PIXELS_OF_A_PANEL)))
+    band = (
+        pixels
+        if chunk > 1
+        else pixels // lines * -(-lines // max(1, min(lines, pixels // _PIXELS_OF_A_PANEL)))
+    )
     kinds = list(_kinds_of_taps(shape))
     bands = [_band(kinds, first, min(band, pixels - first)) for first in range(0, pixels, band)]
     source = strides_of(shape.input, source_last)
     read, packed = _packing(shape, source, max(band[3] for band in bands), depth, lanes)
     along_images = chunk > shape.output[-1]
-    span = _span(shape, width, lanes, taps * depth)
+    span = column_span(shape, width, lanes, taps * depth)
     # An odd number of vectors, so that one vector's pixels spread over all sets of the cache.
     pitch = (span // lanes | 1) * lanes
     steps = (read[0], band * pitch) if along_images else (shape.stride[-1] * read[1], pitch)
@@ -176,8 +182,8 @@ def plan_summing(shape: ConvShape, source_last: bool, gradient_last: bool, lanes
         tiles.append(_tiles((kind,), *rows, 1 if is_depthwise(shape) else ROWS))
 
     chunks, (of_out, of_tap, of_in) = shape.input[0] // chunk, strides_of(shape.weight, shape.channels_last)
-    shares = min(_shares(groups * -(-width // span), workers), chunks * len(bands))
-    ends = _ends(chunk * band * pitch, chunk * packed, taps * depth * pitch)
+    shares = min(shares_of(groups * -(-width // span), workers), chunks * len(bands))
+    ends = region_ends(chunk * band * pitch, chunk * packed, taps * depth * pitch)
     return Summing(
         Work(workers, groups, depth, width, taps, span, chunks, chunk, shares, *ends),
         *(source, read, strides_of(shape.output, gradient_last), (of_tap, of_in, of_out)),
@@ -193,9 +199,12 @@ def _channels(shape: ConvShape) -> tuple[int, int, int, int]:
     return groups, shape.weight[1], shape.weight[0] // groups, prod(shape.kernel)
 
 
-def _span(shape: ConvShape, width: int, lanes: int, per_lane: int) -> int:
+def column_span(shape: ConvShape, width: int, lanes: int, per_lane: int) -> int:
     """Equal columns that are as wide as the cache allows. A depthwise column has its own source."""
-    vectors, most = -(-width // lanes), min(_COLUMN_BYTES // (per_lane * shape.dtype.itemsize), _WIDEST_COLUMN)
+    vectors, most = (
+        -(-width // lanes),
+        min(_COLUMN_BYTES // (per_lane * shape.dtype.itemsize), _WIDEST_COLUMN),
+    )
     columns = vectors if is_depthwise(shape) else -(-vectors // max(1, most // lanes))
     return -(-vectors // columns) * lanes
 
@@ -212,7 +221,7 @@ def _packing(shape: ConvShape, source: Strides, pixels: int, depth: int, lanes: 
     return (pixels * depth, depth, 1), pixels * depth
 
 
-def _ends(*sizes: int) -> list[int]:
+def region_ends(*sizes: int) -> list[int]:
     """Of regions that follow one another, and each start on a cache line."""
     return np.cumsum([-(-size // 16) * 16 for size in sizes]).tolist()  # type: ignore[no-any-return]
 
@@ -222,7 +231,7 @@ def _divisor(images: int, wanted: float, pixels: int) -> int:
     return min(divisors, key=lambda n: abs(log(n / wanted)))
 
 
-def _shares(columns: int, workers: int) -> int:
+def shares_of(columns: int, workers: int) -> int:
     return 1 if columns >= 8 * workers else workers // int(np.gcd(columns, workers))
 
 
@@ -241,7 +250,9 @@ def _runs(in_source: np.ndarray, in_panel: np.ndarray, steps: tuple[int, int]) -
     starts = np.ones(len(in_source), dtype=bool)
     starts[1:] = (np.diff(in_source) != steps[0]) | (np.diff(in_panel) != steps[1])
     (places,) = starts.nonzero()
-    return np.stack([in_source[places], in_panel[places], np.diff(places, append=len(starts))], 1, dtype=np.int64)
+    return np.stack(
+        [in_source[places], in_panel[places], np.diff(places, append=len(starts))], 1, dtype=np.int64
+    )
 
 
 # Some pixels, a source pixel for each, and the taps that they all meet, each with its offset from that pixel.
@@ -294,7 +305,9 @@ def _alike(rows: np.ndarray) -> list[np.ndarray]:
     return [(kinds == kind).nonzero()[0] for kind in range(kinds.max() + 1)]
 
 
-def _across_axes(shape: ConvShape, result: Size, source: Size, axes: tuple[tuple[np.ndarray, ...], ...]) -> Kind:
+def _across_axes(
+    shape: ConvShape, result: Size, source: Size, axes: tuple[tuple[np.ndarray, ...], ...]
+) -> Kind:
     """From each axis's table of sources, pixels and taps."""
     pixels = origins = taps = offsets = np.zeros(1, dtype=np.int64)
     for axis, (sources, own_pixels, own_taps) in enumerate(axes):

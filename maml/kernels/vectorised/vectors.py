@@ -38,7 +38,9 @@ class Memory(types.Type):
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Vector) -> None:
-        super().__init__(manager, kind, ir.VectorType(manager.lookup(kind.dtype).get_value_type(), kind.lanes))
+        super().__init__(
+            manager, kind, ir.VectorType(manager.lookup(kind.dtype).get_value_type(), kind.lanes)
+        )
 
 
 @register_model(Memory)
@@ -72,7 +74,9 @@ class _Code:
         address = self._vector_address(offsets, count)
         if count is None:
             return self.builder.load(address, align=self.alignment, typ=self.vector)
-        return self._masked("load", self.vector, [address, _INT32(self.alignment)], count, [self.vector(None)])
+        return self._masked(
+            "load", self.vector, [address, _INT32(self.alignment)], count, [self.vector(None)]
+        )
 
     def store(self, offsets: list[Any], value: Any, count: Any = None) -> None:
         address = self._vector_address(offsets, count)
@@ -134,7 +138,10 @@ def read(_: Any, address: Any, count: Any, dtype: Any, lanes: Any, plan: Any) ->
     kind = _type_of(plan.instance_class)
 
     def write(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        parts = _read(context, builder, memories, args[0]), _read(context, builder, kind, args[0], 16 * len(memories))
+        parts = (
+            _read(context, builder, memories, args[0]),
+            _read(context, builder, kind, args[0], 16 * len(memories)),
+        )
         return context.make_tuple(builder, signature.return_type, parts)
 
     return types.Tuple([memories, kind])(address, count, dtype, lanes, plan), write
@@ -172,7 +179,9 @@ def several(_: Any, table: Any, index: Any, count: Any) -> Any:
 
     def write(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         code = _Code(context, builder, table, args[0])
-        entries = [builder.load(code.address([args[1], _INT(n)], _INT(1))) for n in range(count.literal_value)]
+        entries = [
+            builder.load(code.address([args[1], _INT(n)], _INT(1))) for n in range(count.literal_value)
+        ]
         return cgutils.pack_array(builder, entries)
 
     return types.UniTuple(table.dtype, count.literal_value)(table, types.int64, count), write
@@ -226,7 +235,9 @@ def tile_of(_: Any, vector: Any, rows: Any) -> Any:
 def load_tile(_: Any, memory: Any, index: Any, rows: Any) -> Any:
     def write(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         code = _Code(context, builder, memory, args[0])
-        return cgutils.pack_array(builder, [code.load([args[1], r]) for r in cgutils.unpack_tuple(builder, args[2])])
+        return cgutils.pack_array(
+            builder, [code.load([args[1], r]) for r in cgutils.unpack_tuple(builder, args[2])]
+        )
 
     return types.UniTuple(memory.vector, len(rows))(memory, types.int64, rows), write
 
@@ -241,7 +252,13 @@ def store_tile(_: Any, memory: Any, index: Any, rows: Any, tile: Any, count: Any
             for row, vector in pairs:
                 code.store([args[1], row], vector, count)
 
-        _either(builder, builder.icmp_signed(">=", args[4], _INT(code.lanes)), None, store, partial(store, args[4]))
+        _either(
+            builder,
+            builder.icmp_signed(">=", args[4], _INT(code.lanes)),
+            None,
+            store,
+            partial(store, args[4]),
+        )
 
     return types.void(memory, types.int64, rows, tile, types.int64), write
 
@@ -290,9 +307,16 @@ def transpose(_: Any, target: Any, to: Any, source: Any, start: Any, steps: Any,
 
         def copy(masked: bool) -> None:
             def count(line: int, lines: Any, elements: Any) -> Any:
-                return builder.select(builder.icmp_signed("<", _INT(line), lines), elements, _INT(0)) if masked else None
+                return (
+                    builder.select(builder.icmp_signed("<", _INT(line), lines), elements, _INT(0))
+                    if masked
+                    else None
+                )
 
-            square = [reader.load([args[3], builder.mul(down, _INT(n))], count(n, rows, columns)) for n in range(lanes)]
+            square = [
+                reader.load([args[3], builder.mul(down, _INT(n))], count(n, rows, columns))
+                for n in range(lanes)
+            ]
             for _ in range(lanes.bit_length() - 1):
                 square = [
                     builder.shuffle_vector(square[n], square[n + half], ir.VectorType(_INT32, lanes)(order))

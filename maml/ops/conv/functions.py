@@ -101,7 +101,7 @@ class ConvolutionGradients(torch.autograd.Function):
         for a, b in ((of_x, w), (x, of_w)) if want_y else ():
             if a is not None and b is not None:
                 term = convolve(ctx.chooser, ctx.shape, "forward", a, b)
-                dy = term if dy is None else dy + term
+                dy = term if dy is None else dy + term if torch_private.transformed() else dy.add_(term)
         wanted = want_x and of_w is not None, want_w and of_x is not None
         return dy, *_gradients(ctx, y, of_x, of_w, *wanted), None, None
 

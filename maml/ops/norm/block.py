@@ -51,7 +51,9 @@ def _block(
     if not all(t is None or (t.is_cpu and t.dtype == x.dtype) for t in per_channel):
         return None
     window = (1, 1) if pool is None else pool.tiling()
-    if window is None or not all(0 < n <= min(norm.WIDEST_WINDOW, side) for n, side in zip(window, x.shape[2:])):
+    if window is None or not all(
+        0 < n <= min(norm.WIDEST_WINDOW, side) for n, side in zip(window, x.shape[2:])
+    ):
         return None
     return Block(tuple(x.shape), x.dtype, window, 1 if slope is None else slope, eps)
 
@@ -69,14 +71,22 @@ def _layer_by_layer(
     return y if slope is None else rectify(y, slope, overwrite=not torch_private.is_view(y))
 
 
-def _vectorised(block: Block, x: Tensor, scale: Tensor | None, shift: Tensor | None, running: Running) -> Tensor:
+def _vectorised(
+    block: Block, x: Tensor, scale: Tensor | None, shift: Tensor | None, running: Running
+) -> Tensor:
     scale = x.new_ones(block.size[1]) if scale is None else dense(scale)
     shift = x.new_zeros(block.size[1]) if shift is None else dense(shift)
     return NormBlock.apply(dense(x, channels_last=True), scale, shift, block, running)
 
 
 def _trial(
-    block: Block, pool: MaxPool | None, slope: float | None, x: Tensor, scale: Any, shift: Any, vectorised: bool
+    block: Block,
+    pool: MaxPool | None,
+    slope: float | None,
+    x: Tensor,
+    scale: Any,
+    shift: Any,
+    vectorised: bool,
 ) -> Tensor:
     """The result, after going there and back. Hooks for saved tensors, such as a checkpoint's, see none of it."""
     hidden = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
@@ -107,19 +117,25 @@ class NormBlock(torch.autograd.Function):
         if _is_watched(g, x):
             indices, slopes = _selection(block, x, table)
             return *plain_gradient(g * slopes, x, scale, indices, block.eps), None, None
-        return *NormBlockGradient.apply(g, x, scale, table, block, requested(ctx, 0)), None, None
+        if torch.is_grad_enabled():
+            return *NormBlockGradient.apply(g, x, scale, table, block, requested(ctx, 0)), None, None
+        return *_gradient(block, x, table, g, requested(ctx, 0))[:3], None, None
+
+
+def _gradient(block: Block, x: Tensor, table: Tensor, g: Tensor, want_dx: bool) -> tuple[Any, ...]:
+    return torch_private.as_one_step(norm.gradient, block, _images(x), dense(table), _images(g), want_dx)
 
 
 class NormBlockGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, g: Tensor, x: Tensor, scale: Tensor, table: Tensor, block: Block, want_dx: bool) -> Any:
-        operands = _images(x), dense(table), _images(g)
-        dx, sums = torch_private.as_one_step(norm.gradient, block, *operands, want_dx)
+    def forward(
+        ctx: Any, g: Tensor, x: Tensor, scale: Tensor, table: Tensor, block: Block, want_dx: bool
+    ) -> Any:
+        *gradients, sums = _gradient(block, x, table, g, want_dx)
         ctx.save_for_backward(g, x, scale, table, sums)
         ctx.block = block
         ctx.set_materialize_grads(False)
-        # Copies: the caller may well change a gradient in place.
-        return dx, *torch.unbind_copy(sums)
+        return tuple(gradients)
 
     @staticmethod
     def backward(ctx: Any, v: Tensor | None, u: Tensor | None, w: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -145,7 +161,9 @@ def _is_watched(*tensors: Tensor | None) -> bool:
 
 def _selection(block: Block, x: Tensor, table: Tensor) -> tuple[Tensor | None, Tensor]:
     """The pixels that the pool kept, and the rectifier's slope at each."""
-    mean, gain, shift, sign = (along_channels(table[row], x) for row in (norm.MEAN, norm.GAIN, norm.SHIFT, norm.SIGN))
+    mean, gain, shift, sign = (
+        along_channels(table[row], x) for row in (norm.MEAN, norm.GAIN, norm.SHIFT, norm.SIGN)
+    )
     kept, indices = x.detach(), None
     if block.window != (1, 1):
         indices = MaxPool(block.window)(kept * sign)[1]
