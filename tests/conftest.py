@@ -34,7 +34,7 @@ if importlib.util.find_spec("hypothesis"):
 
 # A GPU machine may lack any of these. Any other import that fails is an error.
 _MAY_BE_MISSING = {
-    *("PIL", "captum", "filelock", "hydra", "hypothesis", "matplotlib", "numpy", "omegaconf"),
+    *("PIL", "captum", "filelock", "hydra", "hypothesis", "matplotlib", "numba", "numpy", "omegaconf"),
     *("platformdirs", "tabulate", "tensorboard", "torchvision", "tqdm", "yaml"),
 }
 

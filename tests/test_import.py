@@ -14,4 +14,4 @@ def test_importing_loads_no_application_library():
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     loaded = {name.partition(".")[0] for name in run.stdout.split()}
     assert "torch" in loaded
-    assert not loaded & {"hydra", "omegaconf", "tensorboard", "torchvision", "matplotlib", "scipy"}
+    assert not loaded & {"hydra", "omegaconf", "tensorboard", "torchvision", "matplotlib", "numba", "scipy"}

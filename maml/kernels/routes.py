@@ -37,9 +37,7 @@ VENDOR = Kernel("vendor", "cudnn", vendor.as_given, vendor.library)
 CHANNELS_FIRST = _on_copies("channels-first", channels_last=False)
 CHANNELS_LAST = _on_copies("channels-last", channels_last=True)
 PATCHES = Kernel("patches", "native", patches.convolve, lambda shape: "patches times a matrix")
-VECTORISED = Kernel(
-    "vectorised", "native", convolution.convolve, lambda shape: launch.description(), launch.obstacle
-)
+VECTORISED = Kernel("vectorised", "native", convolution.convolve, convolution.describe, launch.obstacle)
 
 
 def kernels_for(shape: ConvShape, direction: Direction) -> list[Kernel]:

@@ -25,7 +25,7 @@ class Chooser(Protocol):
         """The input gradient from `y` and `w`, and the weight gradient from `x` and `y`."""
 
     def vectorises(self, block: Block, trial: Callable[[bool], Tensor], *operands: Tensor) -> bool:
-        """Whether the vectorised loops run a norm. `trial` runs it with or without them, and has no effect."""
+        """Whether the vectorised loops run a norm. `trial` runs it with or without them, to no effect."""
 
     def note(self, subject: str, remark: str, *, warn: bool = False) -> None:
         """Count a line in the report. With `warn`, also warn the first time."""

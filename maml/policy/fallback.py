@@ -10,6 +10,7 @@ from torch import Tensor
 from maml.errors import KernelError
 from maml.kernels.refusals import Refusal, classify
 from maml.kernels.routes import Kernel, kernels_for, kernels_in_pieces
+from maml.kernels.vectorised import buffers
 from maml.policy.site import Operands, Site
 
 
@@ -32,6 +33,8 @@ def refused(site: Site, kernel: Kernel, error: Exception) -> Refused | None:
     text = " ".join(str(error).split()) or type(error).__name__
     if kind is Refusal.UNSUPPORTED and not site.forced:
         site.excluded[kernel.name] = text
+    if kind is Refusal.OUT_OF_MEMORY:
+        buffers.release_blocks()
     return Refused(kernel, kind, text)
 
 
@@ -62,6 +65,7 @@ def forced_failure(site: Site, refusal: Refused) -> KernelError:
 
 def _line(site: Site) -> Iterator[Kernel]:
     shape, direction, _ = site.key
+    # Nothing is compiled for the sake of a single call.
     whole = (kernel for kernel in kernels_for(shape, direction) if kernel.obstacle is None)
     return chain(whole, kernels_in_pieces(shape))
 

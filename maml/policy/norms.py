@@ -37,18 +37,18 @@ class _Choice:
 
 class NormChoices:
     def __init__(self, ledger: Ledger, *, forced: bool) -> None:
-        self._ledger, self._forced, self._candidate = ledger, forced, forced
+        self._ledger, self._forced, self.are_candidates = ledger, forced, forced
         self._choice = lru_cache(_MOST_SHAPES)(lambda block, threads: _Choice())
 
     def follow(self, convolution: Kernel) -> None:
-        self._candidate |= convolution is VECTORISED
+        self.are_candidates |= convolution is VECTORISED
 
     def vectorises(
         self, block: Block, trial: Callable[[bool], Tensor], operands: tuple[Tensor, ...], deterministic: bool
     ) -> bool:
         choice, recurs = self._choice(block, torch.get_num_threads()), listener() is not None
         choice.calls += 1
-        if not self._candidate:
+        if not self.are_candidates:
             return False
         with untraced():
             if obstacle := launch.obstacle(*operands):
@@ -65,10 +65,12 @@ class NormChoices:
         return choice.vectorised
 
 
-def _measure(trial: Callable[[bool], Tensor], tolerance: float) -> tuple[bool, str]:
+def _measure(trial: Callable[[bool], Tensor], tolerance: float) -> tuple[bool, str | None]:
     best = {"ATen": float("inf"), "vectorised": float("inf")}
     try:
         theirs, ours = trial(False), trial(True)
+        if not theirs.isfinite().all():  # Kernels cannot be told apart on those.
+            return False, None
         if not float((theirs - ours).abs_().amax()) <= tolerance * float(theirs.abs().amax()):
             return False, "on ATen's kernels, as the vectorised loops gave other numbers"
         del theirs, ours

@@ -19,6 +19,8 @@ from maml.policy.site import Key, Site
 from maml.policy.tuning import describe_times
 
 FORMAT_VERSION = 1
+# Kernels that plans may name, and that no longer exist.
+_RETIRED = ("gather", "batch-last", "batch-channels-last")
 _SIZES = ("input", "weight", "output", "stride", "padding", "dilation")
 
 
@@ -134,17 +136,23 @@ def _decode_site(data: dict[str, Any]) -> Site:
     if direction not in DIRECTIONS or not isinstance(shape.dtype, torch.dtype):
         raise ValueError(f"there is no direction {direction!r} for dtype {fields['dtype']!r}")
     kernels = {(k.route, k.name): k for k in (*kernels_for(shape, direction), *kernels_in_pieces(shape))}
-    if (data["route"], data["kernel"]) not in kernels:
+    milliseconds = {name: float(time) for name, time in data["milliseconds"].items() if name not in _RETIRED}
+    if retired := data["kernel"] in _RETIRED:
+        # The runner-up stands in, until the shape is measured again.
+        allowed = [k for k in kernels.values() if k.name not in data["excluded"] and k.obstacle is None]
+        kernel = min(allowed, key=lambda k: milliseconds.get(k.name, float("inf")))
+    elif (data["route"], data["kernel"]) in kernels:
+        kernel = kernels[data["route"], data["kernel"]]
+    else:
         raise ValueError(f"the route {data['route']!r} has no kernel {data['kernel']!r} for {shape}")
-    milliseconds = {name: float(time) for name, time in data["milliseconds"].items()}
     key = Key(shape, direction, Settings(**data["settings"]))
     hash(key)
     return Site(
         key,
-        kernels[data["route"], data["kernel"]],
+        kernel,
         f"plan: {describe_times(milliseconds) or 'another kernel refused'}",
         fallback=bool(data["fallback"]),
-        settled=bool(milliseconds),
+        settled=bool(milliseconds) and not retired,
         excluded={name: str(text) for name, text in data["excluded"].items()},
         milliseconds=milliseconds,
     )

@@ -117,6 +117,12 @@ def chooser_of(policy: Policy) -> Chooser:
     return policy._router
 
 
+def for_training(policy: Policy) -> Policy:
+    """`policy`, told that its calls will recur."""
+    policy._router.expect_recurrence()
+    return policy
+
+
 def note(subject: str, remark: str, *, warn: bool = False) -> None:
     """Count a line in the active policy's report. With `warn`, also warn the first time."""
     Policy.current()._router.note(subject, remark, warn=warn)

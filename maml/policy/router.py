@@ -10,8 +10,8 @@ from torch import Tensor
 
 from maml.kernels import vendor
 from maml.kernels.refusals import Refusal
-from maml.kernels.routes import PATCHES, VENDOR, kernels_for
-from maml.kernels.rules import first_choice
+from maml.kernels.routes import PATCHES, VECTORISED, VENDOR, kernels_for
+from maml.kernels.rules import first_choice, lasting_choice
 from maml.kernels.settings import Settings, read_settings
 from maml.kernels.shape import ConvShape, Direction
 from maml.kernels.vectorised import launch
@@ -37,16 +37,6 @@ TUNING_SHARE = 0.25
 MOST_SITES = 2048
 
 
-def _is_due(site: Site) -> bool:
-    if site.recurs or (call := current_call()) is None:
-        due = site.recurs or site.calls >= CALLS_BEFORE_TUNING
-    elif call is site.met_in:
-        due = site.calls >= CALLS_BEFORE_TUNING and site.seconds >= SECONDS_OF_A_ONE_OFF
-    else:
-        due = site.calls >= CALLS_BEFORE_TUNING or site.seconds >= SECONDS_BEFORE_TUNING
-    return due and site.calls >= site.tune_at
-
-
 def _now() -> float:
     """A clock that stands still while a kernel is being compiled."""
     return perf_counter() - launch.compile_seconds()
@@ -57,7 +47,7 @@ class Router:
 
     def __init__(self, route: str, pins: tuple[Pin, ...], deterministic: bool) -> None:
         self.route, self.pins, self.deterministic = route, pins, deterministic
-        self.quiet = False
+        self.quiet = self._lasting = False
         self._sites: dict[Key, Site] = {}
         self._ledger = Ledger()
         self._norms = NormChoices(self._ledger, forced=route == "native")
@@ -86,7 +76,7 @@ class Router:
                 raise fallback.forced_failure(site, refusal) from error
         else:
             self._ledger.count(site, kernel, reason, _now() - start, fallback=site.fallback)
-            if not site.settled and kernel is site.kernel and _is_due(site):
+            if not site.settled and kernel is site.kernel and self._is_due(site):
                 return self._tune(site, Operands(a, b, bias), result)
             return result
         return self._fall_back(site, Operands(a, b, bias), refusal)
@@ -102,7 +92,7 @@ class Router:
             if listener() is not None:
                 sites[0].recurs = sites[1].recurs = True
                 return as_one_step(self.gradients, shape, y, x, w)
-            if all(site.kernel is VENDOR and (site.settled or not _is_due(site)) for site in sites):
+            if all(site.kernel is VENDOR and (site.settled or not self._is_due(site)) for site in sites):
                 start = _now()
                 # The calls below meet a refusal again, and know what to do.
                 with suppress(RuntimeError):
@@ -121,6 +111,12 @@ class Router:
         self._ledger.note(subject, remark)
         if warn:
             self._warn_once((subject, remark), f"{subject}: {remark}")
+
+    def expect_recurrence(self) -> None:
+        """Without a clock, only this can tell that compiling will pay."""
+        if self.deterministic and self.route == "auto":
+            self._lasting = True
+            self._norms.follow(VECTORISED)
 
     def notice_flags(self) -> None:
         """Matrix products pass no router, so their precision is read as a policy is entered."""
@@ -154,7 +150,7 @@ class Router:
         shape, direction, settings = key
         pin = next((pin for pin in self.pins if pin.matches(shape, direction)), None)
         if pin is None and self.route == "auto":
-            kernel, rule = first_choice(shape, direction)
+            kernel, rule = (lasting_choice if self._lasting else first_choice)(shape, direction)
             return Site(key, kernel, f"rule: {rule}", settled=self.deterministic or settings.deterministic)
         route, reason = (self.route, "forced") if pin is None else (pin.route, "pinned")
         kernel = next(kernel for kernel in kernels_for(shape, direction) if kernel.route == route)
@@ -171,6 +167,17 @@ class Router:
                 for old in by_worth[: MOST_SITES // 2]:
                     del self._sites[old.key]
             return self._sites.setdefault(site.key, site)
+
+    def _is_due(self, site: Site) -> bool:
+        if site.recurs or (call := current_call()) is None:
+            due = site.recurs or site.calls >= CALLS_BEFORE_TUNING
+        elif call is site.met_in:
+            due = site.calls >= CALLS_BEFORE_TUNING and site.seconds >= SECONDS_OF_A_ONE_OFF
+        else:
+            # Once compiling has paid for one shape, the others need not wait.
+            worth_it = site.seconds >= SECONDS_BEFORE_TUNING or self._norms.are_candidates
+            due = worth_it or site.calls >= CALLS_BEFORE_TUNING
+        return due and site.calls >= site.tune_at
 
     def _tune(self, site: Site, operands: Operands, result: Tensor) -> Tensor:
         affordable = self._tuning_seconds <= TUNING_ALLOWANCE + TUNING_SHARE * self._ledger.kernel_seconds

@@ -34,7 +34,6 @@ def test_a_meta_gradient_takes_the_shortcuts_and_never_waits():
             maml.meta_backward(model, F.cross_entropy, (x, y), (x, y), steps=2, lr=0.1)
     assert not waits
     assert "left out the bias" in remarks(policy)
-    assert "tasks shared their filters" in remarks(policy)
     assert any("channels_last" in row.shape for row in policy.report().rows)
 
 

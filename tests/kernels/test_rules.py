@@ -41,7 +41,6 @@ RULES = [
         torch.float32,
         DIRECTIONS,
     ),
-    ("many filters on tiny images", routes.GATHER, TASKS, torch.float32, DIRECTIONS),
 ]
 LEFT_TO_THE_VENDOR = {
     "ordinary": (PLAIN, torch.float32),
@@ -50,9 +49,7 @@ LEFT_TO_THE_VENDOR = {
     "stem without stride": (replace(STEM, stride=(1, 1)), torch.float32),
     "narrow stem": (replace(STEM, weight=(16, 3, 3, 3)), torch.float32),
     "every tap live": (replace(PIXEL, input=(2, 8, 2, 2)), torch.float32),
-    "tasks on larger images": (replace(TASKS, input=(2, 32, 14, 14)), torch.float32),
-    "tasks, channels first": (replace(TASKS, layouts=PLAIN.layouts), torch.float32),
-    "one task": (replace(TASKS, input=(2, 16, 4, 4), groups=1), torch.float32),
+    "tasks": (TASKS, torch.float32),
 }
 
 

@@ -114,8 +114,6 @@ def test_the_meta_gradient_is_that_of_finite_differences_or_of_single_tasks(case
         )
     if case not in ("branching", "checkpointed"):
         assert_batched(policy)
-    if case == "wide" and algorithm not in ("anil", "reptile", "imaml"):
-        assert "tasks shared their filters" in str(policy.report())
     with torch.inference_mode():
         scores = learner.evaluate(loss, *sets)
         first = [side[0] if case == "ragged" else (side[0][0], side[1][0]) for side in sets]

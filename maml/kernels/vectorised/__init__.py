@@ -1,6 +1,6 @@
-"""CPU kernels that Numba compiles: convolutions, and batch norm with its rectifier and pool.
+"""CPU kernels that Numba compiles: convolutions, and batch norm with its pool and rectifier.
 
-`launch` compiles, caches and runs a loop. `convolution` and `norm` lay out the work, `conv_loops` and
-`norm_loops` do it, and `vectors` gives those their instructions. Only the last three import Numba, so import
-them only through `launch`.
+`convolution` and `norm` are the way in. `direct`, `planes` and `winograd` lay out the three kinds of
+convolution, `launch` compiles, caches and runs a loop, and `buffers` gives it memory. Only `loops` imports
+Numba, so reach that through `launch` alone.
 """

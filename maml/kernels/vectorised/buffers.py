@@ -71,7 +71,7 @@ def held_bytes() -> int:
     return sum(block.array.nbytes for blocks in _local.blocks.values() for block in blocks)
 
 
-def release() -> None:
+def release_blocks() -> None:
     """Give up this thread's blocks. Each is freed with its tensor, or at once."""
     _local.blocks.clear()
 

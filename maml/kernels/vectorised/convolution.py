@@ -10,11 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maml.kernels.layout import dense
-from maml.kernels.shape import ConvShape, Direction, Size, is_channels_last, untransposed
+from maml.kernels.shape import ConvShape, Direction, Size, is_channels_last, mirrored, untransposed
 from maml.kernels.vectorised import buffers, launch
 
 # The tables have an entry for each pixel of an image, and a worker may hold an image and a group's filters.
 _MOST_PIXELS, _MOST_TAPS, _MOST_WEIGHTS = 2**17, 2**8, 2**17
+_LONGEST_LINE = 2**14
 _FEW_CHANNELS, _MANY_CHANNELS = 16, 128
 
 
@@ -29,11 +30,18 @@ def suits(shape: ConvShape) -> bool:
     )
 
 
+def describe(shape: ConvShape) -> str:
+    from maml.kernels.vectorised import winograd
+
+    return launch.description() + ", Winograd" * winograd.pays(mirrored(shape, "forward")[0])
+
+
 def _is_planes(shape: ConvShape) -> bool:
     """See `planes`."""
     one_each = shape.weight[:2] == (shape.groups, 1) and not (shape.channels_last and shape.groups > 1)
     inside = all(padding < reach for padding, reach in zip(shape.padding, shape.reach, strict=True))
-    return one_each and inside and shape.rank <= 2 and max(shape.stride) == 1
+    lines = shape.rank <= 2 and max(shape.stride) == 1 and shape.input[-1] <= _LONGEST_LINE
+    return one_each and inside and lines
 
 
 def convolve(shape: ConvShape, direction: Direction, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
@@ -83,7 +91,7 @@ class _Job(NamedTuple):
 
 @lru_cache(maxsize=256)
 def _job(shape: ConvShape, direction: Direction, a_strides: Size, b_strides: Size, threads: int) -> _Job:
-    from maml.kernels.vectorised import planes, plans, winograd  # They need NumPy.
+    from maml.kernels.vectorised import direct, planes, winograd  # They need NumPy.
 
     summing, one = direction == "weight_gradient", launch.processor().lanes(shape.dtype)
     name, products = "summing" if summing else "spreading", prod(shape.output) * prod(shape.weight[1:])
@@ -92,14 +100,14 @@ def _job(shape: ConvShape, direction: Direction, a_strides: Size, b_strides: Siz
     if _is_planes(shape):
         layouts, lanes = (False, False), one if summing else max(one, 64 // shape.dtype.itemsize)
         work = plan = planes.plan_planes(shape, direction, lanes, launch.workers_for(products // one))
-        loop = launch.compiled("plane_loops", name, shape.dtype, lanes)
+        loop = launch.compiled("planes", name, shape.dtype, lanes)
     elif winograd.pays(shape):
         layouts = True, summing or is_channels_last(shape.weight, b_strides)
         lanes = _lanes(shape.weight[1] if direction == "input_gradient" else outs, shape.dtype)
         work = plan = winograd.plan_squares(
             shape, direction, layouts[1], lanes, launch.workers_for(products // one)
         )
-        loop = launch.compiled("winograd_loops", name, shape.dtype, lanes)
+        loop = launch.compiled("winograd", name, shape.dtype, lanes)
     else:
         a_size = shape.output if direction == "input_gradient" else shape.input
         b_last = is_channels_last(shape.output if summing else shape.weight, b_strides)
@@ -108,14 +116,14 @@ def _job(shape: ConvShape, direction: Direction, a_strides: Size, b_strides: Siz
             margins = [side for width in reversed(shape.padding) for side in (width, width)]
             pixels = (size + 2 * width for size, width in zip(shape.input[2:], shape.padding, strict=True))
             shape = shape._replace(input=(*shape.input[:2], *pixels), padding=(0,) * shape.rank)
-        depthwise = plans.is_depthwise(shape)
+        depthwise = direct.is_depthwise(shape)
         width = shape.groups if depthwise else shape.weight[1] if direction == "input_gradient" else outs
         lanes, workers = _lanes(width, shape.dtype), launch.workers_for(products // min(width, one))
         if summing:
-            plan = plans.plan_summing(shape, *layouts, lanes, workers)
+            plan = direct.plan_summing(shape, *layouts, lanes, workers)
         else:
-            plan = plans.plan_spreading(shape, direction == "forward", *layouts, lanes, workers)
-        work, loop = plan.work, launch.compiled("conv_loops", name, shape.dtype, lanes, int(depthwise))
+            plan = direct.plan_spreading(shape, direction == "forward", *layouts, lanes, workers)
+        work, loop = plan.work, launch.compiled("direct", name, shape.dtype, lanes, int(depthwise))
     size = (work.shares * shape.weight[0], *shape.weight[1:]) if summing else shape.result_size(direction)
     return _Job(loop, margins, layouts, size, plan, work, launch.packed(plan))
 

@@ -131,7 +131,7 @@ def compiled(module: str, name: str, dtype: torch.dtype, *constants: int) -> Cal
     """The loop that the function `name` makes for these constants. It takes a count of workers."""
     import numba
 
-    make = getattr(importlib.import_module(f"{__package__}.{module}"), name)
+    make = getattr(importlib.import_module(f"{__package__}.loops.{module}"), name)
     loop = make(getattr(numba, str(dtype).removeprefix("torch.")), *constants)
     checked = bool(numba.config.BOUNDSCHECK)
     # Numba's cache sees no change in another file, and its index is not safe against other processes. So
@@ -158,7 +158,7 @@ def compiled(module: str, name: str, dtype: torch.dtype, *constants: int) -> Cal
 
 @cache
 def _sources() -> bytes:
-    return b"".join(path.read_bytes() for path in sorted(_HOME.glob("*.py")))
+    return b"".join(path.read_bytes() for path in sorted(_HOME.rglob("*.py")))
 
 
 @cache

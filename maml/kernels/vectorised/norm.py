@@ -108,7 +108,5 @@ def _prepared(
     ]
     lanes = max(lanes, 64 // block.dtype.itemsize)  # A cache line.
     name, constants = ("backward", [order == 2]) if order else ("forward", [])
-    loop = launch.compiled(
-        "norm_loops", name, block.dtype, lanes, channels % lanes == 0, *block.window, *constants
-    )
+    loop = launch.compiled("norm", name, block.dtype, lanes, channels % lanes == 0, *block.window, *constants)
     return loop, [(plan.workers, launch.packed(plan)) for plan in passes], (5 + 3 * shares) * channels

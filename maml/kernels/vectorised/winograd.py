@@ -4,14 +4,14 @@ A *square* is 2x2 pixels of the result, and reads 4x4 of the source. With B, G a
 
     y = A' [(G w G') * (B' x B)] A        dw = G' [sum of (A dy A') * (B' x B)] G
 
-and the sum over channels, or over squares, is a matrix product at each of the 16 *points*. The entries of those
-matrices are 0, 1 and 1/2 up to their sign, so it rounds about as well as the plain sum.
+and the sum over channels, or over squares, is a matrix product at each of the 16 *points*. The entries of
+those matrices are 0, 1 and 1/2 up to their sign, so it rounds about as well as the plain sum.
 """
 
 from typing import NamedTuple
 
 from maml.kernels.shape import ConvShape, Direction
-from maml.kernels.vectorised.plans import ROWS, Strides, column_span, region_ends, shares_of, strides_of
+from maml.kernels.vectorised.direct import ROWS, Strides, column_span, region_ends, shares_of, strides_of
 
 _FEWEST_CHANNELS, _MOST_CHANNELS = 32, 256
 # So many squares are transformed at a time.
@@ -21,7 +21,7 @@ _FILTERS = 16
 
 
 class Squares(NamedTuple):
-    """`plans` explains the words."""
+    """`direct` explains the words."""
 
     workers: int
     groups: int
@@ -72,7 +72,7 @@ def plan_squares(
         source, result, margins = result, source, tuple(2 - margin for margin in margins)
         depth, width, filters = width, depth, (of_tap, of_out, of_in)
     span, batch = column_span(shape, width, lanes, 16 * depth), _BATCH_OF_A_SUM if summing else _BATCH
-    # Odd numbers of cache lines, which spread over all sets of the cache. A last tile may overhang the channels.
+    # Odd numbers of cache lines, which spread over the cache's sets. A last tile may overhang the channels.
     rows = -(-depth // ROWS) * ROWS
     source_step, lane_step = ((-(-count // 16) | 1) * 16 for count in (rows, span))
     source_steps, lane_steps = ((step, batch * step + 16) for step in (source_step, lane_step))

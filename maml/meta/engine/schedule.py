@@ -15,6 +15,7 @@ import torch
 from maml.functional.buffers import SavedBuffers
 from maml.kernels.layout import KNOWN_DEVICES
 from maml.kernels.refusals import Refusal, classify
+from maml.kernels.vectorised.buffers import release_blocks
 from maml.meta.batching.runners import Strategy, TaskRunner
 from maml.meta.engine.memory import BatchPlan, Limits, choose_plan, footprint_of, task_bytes
 from maml.meta.engine.problem import Problem
@@ -163,6 +164,7 @@ def _free_failed_graph() -> None:
     torch.autograd.grad(leaf.clone(), leaf)
     # A traceback can hold the graph in a cycle.
     gc.collect()
+    release_blocks()
 
 
 def _describe(plan: BatchPlan, steps: int) -> str:

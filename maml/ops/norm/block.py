@@ -51,9 +51,7 @@ def _block(
     if not all(t is None or (t.is_cpu and t.dtype == x.dtype) for t in per_channel):
         return None
     window = (1, 1) if pool is None else pool.tiling()
-    if window is None or not all(
-        0 < n <= min(norm.WIDEST_WINDOW, side) for n, side in zip(window, x.shape[2:])
-    ):
+    if window is None or not all(0 < window[n] <= min(norm.WIDEST_WINDOW, x.shape[2 + n]) for n in (0, 1)):
         return None
     return Block(tuple(x.shape), x.dtype, window, 1 if slope is None else slope, eps)
 
@@ -88,10 +86,11 @@ def _trial(
     shift: Any,
     vectorised: bool,
 ) -> Tensor:
-    """The result, after going there and back. Hooks for saved tensors, such as a checkpoint's, see none of it."""
+    """The result, after going there and back unseen by hooks for saved tensors, such as a checkpoint's."""
+    given = x, scale, shift
     hidden = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
     with torch.inference_mode(False), torch.enable_grad(), torch_private.unintercepted(), hidden:
-        x, scale, shift = (None if t is None else t.detach().clone() for t in (x, scale, shift))
+        x, scale, shift = (t if t is None else t.clone() if t.is_inference() else t.detach() for t in given)
         if vectorised:
             y = _vectorised(block, x.requires_grad_(), scale, shift, Running())
         else:

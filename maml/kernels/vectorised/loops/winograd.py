@@ -1,11 +1,11 @@
 """The loops of Winograd's convolution, for Numba. `winograd` explains the words."""
 
-from collections.abc import Callable
 from typing import Any
 
-from maml.kernels.vectorised.conv_loops import copy
-from maml.kernels.vectorised.plans import ROWS
-from maml.kernels.vectorised.vectors import (
+from maml.kernels.vectorised.direct import ROWS
+from maml.kernels.vectorised.loops.direct import copy
+from maml.kernels.vectorised.loops.vectors import (
+    Loop,
     add_products,
     inlined,
     load,
@@ -18,8 +18,6 @@ from maml.kernels.vectorised.vectors import (
     tile_of,
 )
 from maml.kernels.vectorised.winograd import Squares
-
-Loop = Callable[[int, int, int], None]
 
 
 def spreading(dtype: Any, lanes: int) -> Loop:
@@ -84,10 +82,12 @@ def summing(dtype: Any, lanes: int) -> Loop:
                             i = home + plan.source_points + point * plan.source_steps[1] + row
                             j = home + plan.lane_points + point * plan.lane_steps[1] + at
                             to = home + point * per_point + row * plan.span + at
-                            sums = load_tile(scratch, to, places) if square > first else tile_of(zeros, rows)
+                            sums = tile_of(zeros, rows)
                             for _ in range(squares):
                                 sums = add_products(sums, scratch, rows, i, load(scratch, j, lanes), 0)
                                 i, j = i + plan.source_steps[0], j + plan.lane_steps[0]
+                            if square > first:
+                                sums = add_products(sums, scratch, places, to, zeros + 1.0, 1)
                             store_tile(scratch, to, places, sums, lanes)
             _gather_filters(plan, scratch, home, per_point)
             end = (item % plan.shares * plan.groups + group) * plan.filters_step + lane * plan.filters[2]

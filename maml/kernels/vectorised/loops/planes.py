@@ -1,10 +1,9 @@
 """The loops of a channels-first depthwise convolution, for Numba. `planes` explains the words."""
 
-from collections.abc import Callable
 from typing import Any
 
-from maml.kernels.vectorised.planes import LINES, TAPS, Planes
-from maml.kernels.vectorised.vectors import (
+from maml.kernels.vectorised.loops.vectors import (
+    Loop,
     add_products,
     inlined,
     load,
@@ -15,8 +14,7 @@ from maml.kernels.vectorised.vectors import (
     store_tile,
     tile_of,
 )
-
-Loop = Callable[[int, int, int], None]
+from maml.kernels.vectorised.planes import LINES, TAPS, Planes
 
 
 def spreading(dtype: Any, lanes: int) -> Loop:

@@ -1,15 +1,14 @@
 """The loops of a norm with its pool and rectifier, for Numba. `norm` explains the phases.
 
 Lanes are channels, and the innermost loop runs along them, so that memory is read in order. Every memory is
-rows of a number per channel. Scratch memory has five rows of coefficients, and then three of sums for each share.
+rows of a number per channel. Scratch memory has five rows of coefficients, then three of sums for each share.
 A *run* is a few windows side by side, with any pixels that are left over at the edge of the image.
 """
 
-from collections.abc import Callable
 from typing import Any
 
-from maml.kernels.vectorised.norm import COEFFICIENTS, GAIN, MEAN, SHIFT, SIGN, SUMS, Pass, R
-from maml.kernels.vectorised.vectors import (
+from maml.kernels.vectorised.loops.vectors import (
+    Loop,
     if_above,
     if_at_most,
     if_equal,
@@ -20,8 +19,8 @@ from maml.kernels.vectorised.vectors import (
     root,
     store,
 )
+from maml.kernels.vectorised.norm import COEFFICIENTS, GAIN, MEAN, SHIFT, SIGN, SUMS, Pass, R
 
-Loop = Callable[[int, int, int], None]
 # A vector's first channel, and how many there are from there on.
 Column = tuple[int, int]
 Window = tuple[int, int]
@@ -217,7 +216,7 @@ def _run(plan: Pass, run: int, window: Window) -> tuple[int, int, int, int, int]
 
 @inlined
 def _select(plan: Pass, c: Column, x: Any, table: Any, at: int, window: Window) -> Any:
-    """Of the window's first element that is largest after the norm: its place, x - mean, and the norm's result."""
+    """Of the first element that is largest after the norm: its place, x - mean, and the norm's result."""
     kept, place, sign = _get(plan, c, x, at), load(x, 0, 0), _get(plan, c, table, SIGN)
     best = kept * sign
     for n in range(1, window[0] * window[1]):

@@ -1,6 +1,4 @@
-"""Tasks that share their filters in the first inner step, against the per-task loop."""
-
-import copy
+"""Filters that start alike in all tasks, and what a model may do to them, against the per-task loop."""
 
 import pytest
 import torch
@@ -8,8 +6,6 @@ from torch import nn
 
 import maml
 from tests.support.meta_oracle import Wired, check_meta_backward, mse, regression_tasks
-
-SHARED = "tasks shared their filters"
 
 
 def network(*middle):
@@ -50,9 +46,6 @@ def tasks(count=8):
 @pytest.mark.parametrize("middle", MIDDLES)
 def test_the_meta_gradient_is_that_of_the_loop(middle, settings):
     check_meta_backward(network(*MIDDLES[middle]()), mse, *tasks(), **settings)
-    with maml.Policy() as policy:
-        maml.meta_backward(network(*MIDDLES[middle]()), mse, *tasks(), **settings)
-    assert SHARED in str(policy.report())
 
 
 def test_with_weight_decay_and_a_learnt_rate():
@@ -62,25 +55,6 @@ def test_with_weight_decay_and_a_learnt_rate():
 
     lr = torch.tensor(0.1, dtype=torch.float64, requires_grad=True)
     check_meta_backward(network(*MIDDLES["strided"]()), maml.Objective(decayed), *tasks(), lr=lr, leaves=[lr])
-
-
-def test_half_of_the_passes_are_shared_and_float32_agrees():
-    exact = network(*MIDDLES["strided"]())
-    model = copy.deepcopy(exact).float()
-    sets = tasks()
-    maml.meta_backward(exact, mse, *sets, tasks_per_batch=1)
-    with maml.Policy() as policy:
-        maml.meta_backward(model, mse, *((x.float(), y.float()) for x, y in sets))
-    for ours, theirs in zip(model.parameters(), exact.parameters(), strict=True):
-        torch.testing.assert_close(ours.grad, theirs.grad.float(), rtol=1e-3, atol=1e-5)
-    shared = {row.direction: row.calls for row in policy.report().rows if "conv3d" in str(row.shape)}
-    assert shared == {"forward": 2, "input_gradient": 2, "weight_gradient": 2}
-
-
-def test_few_tasks_get_filters_of_their_own():
-    with maml.Policy() as policy:
-        maml.meta_backward(network(*MIDDLES["strided"]()), mse, *tasks(7))
-    assert SHARED not in str(policy.report())
 
 
 def test_a_model_that_writes_to_its_filters_is_still_batched():

@@ -21,7 +21,7 @@ import numpy as np
 
 from maml.kernels.shape import ConvShape, Size
 
-# Of an activation: image, pixel, channel. Of filters: tap, the channel that is summed over, the lane's channel.
+# Of an activation: image, pixel, channel. Of filters: tap, the channel that is summed over, the lane's.
 Strides = tuple[int, int, int]
 
 ROWS = 6
@@ -87,7 +87,7 @@ class Summing(NamedTuple):
     pitch: int
     #: From one product of a segment to the next, in the source and in the panel.
     steps: tuple[int, int]
-    #: A large image is cut into bands. Each has its first pixel and its count, in the gradient and the source.
+    #: A large image is cut into bands. Each has its first pixel and count, in the gradient and the source.
     bands: np.ndarray
     #: Each has its kind, and its rows' offsets in the source and among the sums.
     tiles: np.ndarray
@@ -212,7 +212,7 @@ def column_span(shape: ConvShape, width: int, lanes: int, per_lane: int) -> int:
 def _packing(shape: ConvShape, source: Strides, pixels: int, depth: int, lanes: int) -> tuple[Strides, int]:
     """The strides by which rows read the source, and the size of a packed image, or 0 if none is packed.
 
-    One group's pixels, or one pixel's channels, lie far apart, and would all compete for the same few sets of the cache.
+    A group's pixels, or a pixel's channels, lie far apart, and would compete for a few sets of the cache.
     """
     if is_depthwise(shape):
         depth = lanes

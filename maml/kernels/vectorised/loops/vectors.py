@@ -1,7 +1,7 @@
 """Vector instructions for Numba, which on its own keeps no tile of results in registers.
 
 A `Memory` is an address with a length, and a `Vector` is what one load from it gives. A vector may be several
-registers wide: LLVM splits it. A tile is a tuple of vectors. With `NUMBA_BOUNDSCHECK=1` every access is checked.
+registers wide: LLVM splits it. A tile is a tuple of vectors. `NUMBA_BOUNDSCHECK=1` has every access checked.
 """
 
 import operator
@@ -19,6 +19,9 @@ from numba.extending import intrinsic, models, overload, register_model
 from maml.kernels.vectorised.launch import processor
 
 _INT, _INT32 = ir.IntType(64), ir.IntType(32)
+
+# Takes a range of workers, and the address of what `launch` has packed.
+Loop = Callable[[int, int, int], None]
 
 inlined: Any = numba.njit(forceinline=True, error_model="numpy")
 
@@ -164,8 +167,11 @@ def _element(_: Any, memory: Any, index: Any) -> Any:
 
 
 @overload(operator.getitem, jit_options={"forceinline": True})
-def _getitem(memory, index):  # type: ignore[no-untyped-def]  # Numba compares the two signatures.
-    return (lambda memory, index: _element(memory, index)) if isinstance(memory, Memory) else None
+def _getitem(memory: Any, index: Any) -> Any:
+    def get(memory: Any, index: Any) -> Any:
+        return _element(memory, index)
+
+    return get if isinstance(memory, Memory) else None
 
 
 @intrinsic
@@ -293,7 +299,7 @@ def one_register(_: Any, memory: Any) -> Any:
 
 @intrinsic
 def transpose(_: Any, target: Any, to: Any, source: Any, start: Any, steps: Any, counts: Any) -> Any:
-    """Copy `counts[0]` rows of `counts[1]` elements, at most a square of vectors, so that they become columns.
+    """Copy `counts[0]` rows of `counts[1]` elements, at most a square of vectors, as columns.
 
     `steps` are those from row to row, in the source and in the target.
     """
@@ -359,8 +365,11 @@ def _define(operation: Any, instruction: str) -> None:
         return _lanewise((a, b), lambda builder, a, b: getattr(builder, instruction)(a, b))
 
     @overload(operation, jit_options={"forceinline": True})
-    def _operation(a, b):  # type: ignore[no-untyped-def]
-        return (lambda a, b: apply(a, b)) if _vector_among(a, b) else None
+    def choose(a: Any, b: Any) -> Any:
+        def run(a: Any, b: Any) -> Any:
+            return apply(a, b)
+
+        return run if _vector_among(a, b) else None
 
 
 for _name, _instruction in (("add", "fadd"), ("sub", "fsub"), ("mul", "fmul"), ("truediv", "fdiv")):

@@ -1,16 +1,15 @@
-"""The loops of a convolution, for Numba. `plans` explains the words."""
+"""The loops of a convolution, for Numba. `direct` explains the words."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numba
 
-from maml.kernels.vectorised.plans import ROWS, Spreading, Strides, Summing
-from maml.kernels.vectorised.vectors import (
+from maml.kernels.vectorised.direct import ROWS, Spreading, Strides, Summing
+from maml.kernels.vectorised.loops.vectors import (
+    Loop,
     add_products,
     inlined,
     load,
-    load_tile,
     one_register,
     prefetch,
     read,
@@ -21,8 +20,6 @@ from maml.kernels.vectorised.vectors import (
     tile_of,
     transpose,
 )
-
-Loop = Callable[[int, int, int], None]
 
 
 def spreading(dtype: Any, lanes: int, depthwise: int) -> Loop:
@@ -113,8 +110,6 @@ def summing(dtype: Any, lanes: int, depthwise: int) -> Loop:
                         rows = several(plan.tiles, entry + 1, height)
                         places = several(plan.tiles, entry + 1 + height, height)
                         sums, kind = tile_of(zeros, rows), band * plan.kinds + plan.tiles[entry]
-                        if stage > first:
-                            sums = load_tile(scratch, totals + at, places)
                         for segment in range(plan.bounds[kind], plan.bounds[kind + 1]):
                             i, j, length = several(plan.segments, 3 * segment, 3)
                             i, j = i + start, j + panel + at
@@ -123,6 +118,8 @@ def summing(dtype: Any, lanes: int, depthwise: int) -> Loop:
                                     sums, reading, rows, i, load(scratch, j, lanes), depthwise
                                 )
                                 i, j = i + plan.steps[0], j + plan.steps[1]
+                        if stage > first:  # Only now, so that rounding does not grow with every pixel.
+                            sums = add_products(sums, scratch, places, totals + at, zeros + 1.0, 1)
                         store_tile(scratch, totals + at, places, sums, lanes)
             # Each share has a result of its own, so that the order of the sum does not depend on timing.
             end = (share * work.groups + group) * plan.result_step + lane * plan.result[2]

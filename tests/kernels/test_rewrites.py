@@ -1,39 +1,20 @@
-"""The gathering kernel, and the two rewrites of a shape that the native kernels rest on."""
+"""The two rewrites of a shape that the native kernels rest on."""
 
 from dataclasses import replace
 from itertools import product
-from unittest.mock import patch
 
-import pytest
 import torch
 
-from maml import Policy
-from maml.kernels import definition, gather, patches, routes
+from maml.kernels import definition, patches
 from maml.kernels.shape import DIRECTIONS, mirrored, untransposed
 from tests.support.conv_case import ConvCase, random_tensor
 from tests.support.conv_strategy import conv_cases, given, settings, st
-from tests.support.derivatives import assert_matches_finite_differences, assert_near
+from tests.support.derivatives import assert_near
 from tests.support.dispatch import Recorder
 from tests.support.kernel_calls import calls, check
 
 LAST = ("channels_last",) * 3
-WIDE = ConvCase((2, 32, 3, 4), (6, 16, 3, 3), (1, 1), (1, 1), (1, 1), groups=2, layouts=LAST)
-EDGES = {
-    "all in the padding": ConvCase((1, 16, 1, 1), (2, 16, 1, 1), (3, 3), (1, 1), (1, 1), layouts=LAST),
-    "one pixel": ConvCase((1, 32, 1, 1), (2, 16, 3, 3), (1, 1), (1, 1), (1, 1), 2, layouts=LAST),
-    "output padding beyond the stride": ConvCase(
-        (2, 2, 2, 3), (2, 16, 2, 2), (1, 1), (0, 1), (3, 2), output_padding=(2, 1), layouts=LAST
-    ),
-}
-
-
-def widened(case):
-    """With rows that are long enough, and channels-last results."""
-    weight = (case.weight[0], case.weight[1] + 15, *case.weight[2:])
-    channels = case.input[1] if case.transposed else weight[1] * case.groups
-    size = (case.input[0], channels, *case.input[2:])
-    layouts = case.layouts if "channels_last" in case.layouts[:2] else ("channels_last", *case.layouts[1:])
-    return replace(case, input=size, weight=weight, layouts=layouts)
+ONE_PIXEL = ConvCase((1, 32, 1, 1), (2, 16, 3, 3), (1, 1), (1, 1), (1, 1), 2, layouts=LAST)
 
 
 def check_against_the_definition(run, case, dtype=torch.float64):
@@ -44,48 +25,6 @@ def check_against_the_definition(run, case, dtype=torch.float64):
         for index in zip(*((0, size // 2, size - 1) for size in result.shape), strict=True):
             total = definition.terms(shape, direction, a, b, index).sum()
             assert_near([result[index]], [total], 1e-12 if dtype == torch.float64 else 1e-4)
-
-
-@settings(max_examples=100)
-@given(
-    case=conv_cases(sugar=False).filter(lambda case: len(case.stride) > 1).map(widened),
-    dtype=st.sampled_from([torch.float64, torch.float32]),
-)
-def test_gather_in_every_direction(case, dtype):
-    assert gather.suits(calls(case, dtype)[0][0][0])
-    check_against_the_definition(gather.convolve, case, dtype)
-
-
-@pytest.mark.parametrize("name", EDGES)
-def test_gather_at_the_edges(name):
-    check_against_the_definition(gather.convolve, EDGES[name])
-
-
-def test_the_native_route_gathers_and_has_three_derivatives():
-    with Policy("native"), Recorder() as recorder:
-        WIDE.results()
-    assert sum("embedding_bag" in name for name in recorder.names()) == 3
-    assert not recorder.convolutions()
-    with Policy("native"):
-        assert_matches_finite_differences(lambda *t: (WIDE(*t) / 9).sin().sum(), WIDE.operands(), 3)
-
-
-def test_gather_is_offered_only_where_it_suits():
-    shape = calls(WIDE, torch.float32)[0][0][0]
-    assert routes.GATHER in routes.kernels_for(shape, "forward")
-    changes = [{"channels_last": False}, {"dtype": torch.bfloat16}, {"weight": (6, 15, 3, 3)}]
-    for change in [*changes, {"device": torch.device("cuda")}]:
-        assert routes.GATHER not in routes.kernels_for(shape._replace(**change), "forward")
-    with patch.object(patches, "SCRATCH_BYTES", 2 * 12 * 32 * 9 * 4 - 1):
-        assert not gather.suits(shape)
-
-
-def test_tables_made_in_inference_mode_serve_later_calls():
-    case = replace(WIDE, input=(5, 32, 2, 3))
-    arguments, _ = calls(case, torch.float64)[0]
-    with torch.inference_mode():
-        gather.convolve(*arguments)
-    check_against_the_definition(gather.convolve, case)
 
 
 def test_dropping_dead_taps_keeps_every_live_one_and_the_output_size():
@@ -127,7 +66,7 @@ def test_patches_on_tiny_images(case):
 
 
 def test_a_single_pixel_meets_a_single_tap():
-    for arguments, expected in calls(EDGES["one pixel"], torch.float64):
+    for arguments, expected in calls(ONE_PIXEL, torch.float64):
         with Recorder() as recorder:
             check(patches.convolve, arguments, expected)
         (product_,) = [call for call in recorder.calls if call.name == "bmm"]

@@ -1,0 +1,223 @@
+"""When a policy gives work to the vectorised kernels, and what it says of that."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import maml
+from maml.kernels.vectorised import norm
+from maml.policy import norms, router, tuning
+from maml.policy.policy import for_training, plan_of
+from tests.support.conv_case import random_tensor
+from tests.support.derivatives import assert_near
+from tests.support.dispatch import Recorder
+
+pytest.importorskip("numba")
+LOOPS = "vectorised loops"
+
+
+def network(pool=None):
+    torch.manual_seed(0)
+    layers = nn.Conv2d(2, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU(), pool or nn.MaxPool2d(2)
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(64, 3)).double()
+
+
+TASKS = random_tensor((3, 3, 2, 7, 6), 0), torch.arange(3).expand(3, 3)
+
+
+def step(model):
+    model.zero_grad()
+    maml.meta_backward(model, F.cross_entropy, TASKS, TASKS, steps=2, lr=0.1, update_buffers=True)
+    return [p.grad.clone() for p in model.parameters()] + [model[1].running_mean, model[1].running_var]
+
+
+def check(policy, times=1, pool=None, run=step):
+    ours, plain = network(pool), network(pool)
+    for _ in range(times):
+        with policy:
+            actual = run(ours)
+        with maml.Policy("stock"):
+            expected = step(plain)
+        torch.testing.assert_close(actual, expected, rtol=1e-9, atol=1e-12)
+    return policy.report()
+
+
+def norm_remarks(report):
+    return " ".join(note.remark for note in report.notes if note.subject.startswith("batch_norm"))
+
+
+@pytest.fixture
+def loops_run(monkeypatch):
+    """The orders of the norm's passes that the loops have run."""
+    orders, run = [], norm._run
+    monkeypatch.setattr(
+        norm, "_run", lambda block, order, *rest: orders.append(order) or run(block, order, *rest)
+    )
+    return orders
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Every convolution kernel takes as long, and a norm's pass in the loops takes `clock["loops"]` more."""
+    state, run = {"now": 0.0, "loops": -0.2}, norm._run
+
+    def tick():
+        state["now"] += 1
+        return state["now"]
+
+    def timed(*arguments):
+        state["now"] += state["loops"]
+        run(*arguments)
+
+    for module in (tuning, norms):
+        monkeypatch.setattr(module, "perf_counter", tick)
+    monkeypatch.setattr(norm, "_run", timed)
+    monkeypatch.setattr(router, "TUNING_ALLOWANCE", float("inf"))
+    monkeypatch.setattr(router, "SECONDS_BEFORE_TUNING", 0)
+    monkeypatch.setattr(router, "SECONDS_OF_A_ONE_OFF", float("inf"))
+    return state
+
+
+def test_the_native_route_runs_all_three_orders_in_the_loops(loops_run):
+    report = check(maml.Policy("native"))
+    assert all(LOOPS in row.kernel for row in report.rows)
+    assert LOOPS in norm_remarks(report)
+    assert set(loops_run) == {0, 1, 2}
+
+
+@pytest.mark.parametrize("route", ["cudnn", "contiguous"])
+def test_other_routes_keep_out_of_them(route, clock, loops_run):
+    assert LOOPS not in str(check(maml.Policy(route), 3))
+    assert not loops_run
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        nn.MaxPool2d(3, 2),
+        nn.MaxPool2d(2, padding=1),
+        nn.MaxPool2d(2, ceil_mode=True),
+        nn.MaxPool2d(2, dilation=2),
+    ],
+    ids=str,
+)
+def test_windows_that_do_not_tile_the_image_are_left_to_aten(pool, loops_run):
+    check(maml.Policy("native"), pool=pool)
+    assert not loops_run
+
+
+def test_auto_measures_them_from_the_second_call_on(clock):
+    policy = maml.Policy()
+    assert LOOPS not in str(check(policy))
+    report = check(policy, 2)
+    assert {
+        row.direction for row in report.rows if row.reason.startswith("measured") and LOOPS in row.kernel
+    } == {
+        "forward",
+        "weight_gradient",
+    }
+    assert "measured: vectorised" in norm_remarks(report)
+
+
+def test_a_norm_stays_with_aten_if_that_is_faster(clock):
+    clock["loops"] = 5
+    assert "ATen, measured" in norm_remarks(check(maml.Policy(), 3))
+
+
+def test_a_norm_stays_with_aten_if_the_loops_disagree(clock, monkeypatch):
+    forward = norm.forward
+    monkeypatch.setattr(norm, "forward", lambda block, x, scale, shift: forward(block, x, scale, shift + 1))
+    assert "gave other numbers" in norm_remarks(check(maml.Policy(), 3))
+
+
+def test_measuring_a_norm_does_not_upset_a_checkpoint(clock):
+    model, x = network().to(memory_format=torch.channels_last), TASKS[0][0]
+    expected = torch.autograd.grad(model(x).sum(), model[0].weight)
+    with maml.Policy() as policy:
+        for _ in range(25):
+            actual = torch.autograd.grad(checkpoint(model, x, use_reentrant=False).sum(), model[0].weight)
+            assert_near(actual, expected, 1e-10)
+    assert "measured: vectorised" in norm_remarks(policy.report())
+
+
+def test_without_a_clock_they_run_in_training_or_by_a_plan(clock, tmp_path):
+    assert LOOPS not in str(check(maml.Policy(deterministic=True), 3))
+    measured = maml.Policy()
+    check(measured, 2)
+    measured.save(tmp_path / "plan.json")
+    for policy in (
+        for_training(maml.Policy(deterministic=True)),
+        maml.Policy.load(tmp_path / "plan.json", deterministic=True),
+    ):
+        report = check(policy)
+        assert all(LOOPS in row.kernel for row in report.rows)
+        assert LOOPS in norm_remarks(report)
+
+
+def test_a_compiled_step_replays_them(loops_run):
+    policy, compiled = maml.Policy("native"), maml.compile(step)
+    check(policy, 5, run=compiled)
+    assert "replayed" in str(policy.report())
+    assert loops_run.count(2) >= 2 * 5
+
+
+def test_a_dispatch_mode_sees_every_operator_and_the_report_says_why(loops_run):
+    with Recorder() as recorder:
+        report = check(maml.Policy("native"))
+    assert "bmm" in recorder.names()
+    assert all("dispatch mode" in row.reason for row in report.rows)
+    assert "dispatch mode" in norm_remarks(report)
+    assert not loops_run
+
+
+@pytest.mark.parametrize("order", [1, 2])
+def test_batched_gradients_through_a_norm_that_ran_in_the_loops(order, loops_run):
+    x = random_tensor((2, 16, 3, 3), 0, layout="channels_last").requires_grad_()
+    vectors, found = random_tensor((3, *x.shape), 1), []
+    for route in ("native", "cudnn"):
+        with maml.Policy(route):
+            y = F.batch_norm(x, None, None, training=True).sin()
+            y = torch.autograd.grad(y.sum(), x, create_graph=True)[0] if order == 2 else y
+        found.append(torch.autograd.grad(y, x, vectors, is_grads_batched=True))
+    assert_near(*found, 1e-10)
+    assert loops_run == [0, 1][:order]
+
+
+def test_threads_share_a_policy():
+    policy, models = maml.Policy("native"), [network() for _ in range(5)]
+
+    def run(model):
+        with policy:
+            return [step(model) for _ in range(4)][-1]
+
+    expected = run(models[0])
+    with ThreadPoolExecutor(4) as threads:
+        for actual in threads.map(run, models[1:]):
+            assert_near(actual, expected, 1e-12)
+
+
+def test_a_released_plan_that_names_retired_kernels_opens_whole(tmp_path):
+    old = json.loads((Path(__file__).parents[1] / "fixtures/format_1/plan.json").read_text())
+    here = maml.Policy()
+    check(here)
+    path = tmp_path / "plan.json"
+    path.write_text(json.dumps(old | {key: plan_of(here)[key] for key in ("libraries", "devices")}))
+    new = plan_of(maml.Policy.load(path))
+    assert {"gather", "batch-last", "batch-channels-last"} < {choice["kernel"] for choice in old["choices"]}
+    assert new["pins"] == old["pins"] != []
+    for before, after in zip(old["choices"], new["choices"], strict=True):
+        times = {
+            name: ms
+            for name, ms in before["milliseconds"].items()
+            if "gather" not in name and "batch" not in name
+        }
+        assert (after["shape"], after["milliseconds"]) == (before["shape"], times)
+        assert after["kernel"] == (
+            before["kernel"] if before["kernel"] in times else min(times, key=times.get)
+        )
