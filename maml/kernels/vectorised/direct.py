@@ -26,9 +26,9 @@ Strides = tuple[int, int, int]
 
 ROWS = 6
 # So many pixels are packed at a time. The weight gradient's panel must fit the first-level cache.
-_PIXELS, _PIXELS_OF_A_PANEL = 384, 96
-# A column's filters must about fit the second-level cache.
-_COLUMN_BYTES, _WIDEST_COLUMN = 2**19, 64
+_PIXELS, _PIXELS_OF_A_PANEL = 640, 80
+# A column's filters must fit the second-level cache.
+_COLUMN_BYTES, _WIDEST_COLUMN = 2**18, 64
 # With fewer channels, copying a pixel costs more than reading it where it lies.
 _FEWEST_TO_PACK = 16
 
@@ -227,7 +227,7 @@ def region_ends(*sizes: int) -> list[int]:
 
 
 def _divisor(images: int, wanted: float, pixels: int) -> int:
-    divisors = [n for n in range(1, min(images, max(1, 10 * _PIXELS // pixels)) + 1) if images % n == 0]
+    divisors = [n for n in range(1, min(images, max(1, 6 * _PIXELS // pixels)) + 1) if images % n == 0]
     return min(divisors, key=lambda n: abs(log(n / wanted)))
 
 

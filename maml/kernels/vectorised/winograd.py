@@ -71,7 +71,8 @@ def plan_squares(
     if flipped:
         source, result, margins = result, source, tuple(2 - margin for margin in margins)
         depth, width, filters = width, depth, (of_tap, of_out, of_in)
-    span, batch = column_span(shape, width, lanes, 16 * depth), _BATCH_OF_A_SUM if summing else _BATCH
+    # Counted at half their size: a narrower column would transform the source once more.
+    span, batch = column_span(shape, width, lanes, 8 * depth), _BATCH_OF_A_SUM if summing else _BATCH
     # Odd numbers of cache lines, which spread over the cache's sets. A last tile may overhang the channels.
     rows = -(-depth // ROWS) * ROWS
     source_step, lane_step = ((-(-count // 16) | 1) * 16 for count in (rows, span))

@@ -7,6 +7,7 @@ from maml.kernels.vectorised.loops.vectors import (
     add_products,
     inlined,
     load,
+    prefetch,
     read,
     several,
     size,
@@ -39,6 +40,11 @@ def spreading(dtype: Any, lanes: int) -> Loop:
                 places = line * width, a * width, b * width, c * width
                 for column in range(0, width, lanes):
                     left, sums = max(0, min(column, width - lanes)), tile_of(initial, rows)
+                    for place in places:
+                        prefetch(
+                            source, (plane + 1) * plan.source[0] * plan.source[1] + top * width + place + left
+                        )
+                        prefetch(result, ((plane + 1) * height + top) * width + place + left)
                     for tap in range(plan.taps):
                         weights = load(scratch, home + plan.sums + tap * lanes, lanes)
                         sums = add_products(sums, scratch, rows, home + left + plan.offsets[tap], weights, 1)
@@ -66,6 +72,13 @@ def summing(dtype: Any, lanes: int) -> Loop:
                     for line in range(lines):
                         start = (plane * height + top + line) * width
                         for left in range(0, width, lanes):
+                            prefetch(
+                                source,
+                                (plane + plan.channels) * plan.source[0] * plan.source[1]
+                                + (top + line) * width
+                                + left,
+                            )
+                            prefetch(gradient, start + plan.channels * height * width + left)
                             given = load(gradient, start + left, width - left)
                             sums = add_products(
                                 sums, scratch, rows, home + line * plan.pitch + left, given, 1
