@@ -18,7 +18,7 @@ from maml.kernels.vectorised.norm import Block
 from maml.policy.borrowing import current_call
 from maml.policy.ledger import Ledger
 from maml.policy.tuning import describe_times
-from maml.torch_private import listener, untraced
+from maml.torch_private import listener, maybe_checkpointing, untraced
 
 _CALLS_BEFORE_MEASURING = 20
 _ROUNDS = 3
@@ -51,7 +51,9 @@ class NormChoices:
         if not self.are_candidates:
             return False
         with untraced():
-            if obstacle := launch.obstacle(*operands):
+            # A checkpoint expects the same saved tensors when it recomputes, and the two ways save others.
+            hooked = maybe_checkpointing() and "a checkpoint or a hook may be watching what it saves"
+            if obstacle := launch.obstacle(*operands) or hooked:
                 self._ledger.note("batch_norm", f"on ATen's kernels, as {obstacle}")
                 return False
             if self._forced or deterministic or torch.are_deterministic_algorithms_enabled():

@@ -136,14 +136,14 @@ def test_a_norm_stays_with_aten_if_the_loops_disagree(clock, monkeypatch):
     assert "gave other numbers" in norm_remarks(check(maml.Policy(), 3))
 
 
-def test_measuring_a_norm_does_not_upset_a_checkpoint(clock):
+def test_a_norm_does_not_change_its_way_between_a_checkpoints_two_passes(clock):
     model, x = network().to(memory_format=torch.channels_last), TASKS[0][0]
     expected = torch.autograd.grad(model(x).sum(), model[0].weight)
     with maml.Policy() as policy:
         for _ in range(25):
             actual = torch.autograd.grad(checkpoint(model, x, use_reentrant=False).sum(), model[0].weight)
             assert_near(actual, expected, 1e-10)
-    assert "measured: vectorised" in norm_remarks(policy.report())
+    assert "a checkpoint or a hook" in norm_remarks(policy.report())
 
 
 def test_without_a_clock_they_run_in_training_or_by_a_plan(clock, tmp_path):
@@ -208,7 +208,8 @@ def test_a_released_plan_that_names_retired_kernels_opens_whole(tmp_path):
     check(here)
     path = tmp_path / "plan.json"
     path.write_text(json.dumps(old | {key: plan_of(here)[key] for key in ("libraries", "devices")}))
-    new = plan_of(maml.Policy.load(path))
+    maml.Policy.load(path).save(path)
+    new = json.loads(path.read_text())
     assert {"gather", "batch-last", "batch-channels-last"} < {choice["kernel"] for choice in old["choices"]}
     assert new["pins"] == old["pins"] != []
     for before, after in zip(old["choices"], new["choices"], strict=True):

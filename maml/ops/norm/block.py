@@ -86,10 +86,9 @@ def _trial(
     shift: Any,
     vectorised: bool,
 ) -> Tensor:
-    """The result, after going there and back unseen by hooks for saved tensors, such as a checkpoint's."""
+    """The result, after going there and back."""
     given = x, scale, shift
-    hidden = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
-    with torch.inference_mode(False), torch.enable_grad(), torch_private.unintercepted(), hidden:
+    with torch.inference_mode(False), torch.enable_grad(), torch_private.unintercepted():
         x, scale, shift = (t if t is None else t.clone() if t.is_inference() else t.detach() for t in given)
         if vectorised:
             y = _vectorised(block, x.requires_grad_(), scale, shift, Running())
