@@ -117,8 +117,8 @@ def chooser_of(policy: Policy) -> Chooser:
     return policy._router
 
 
-def for_training(policy: Policy) -> Policy:
-    """`policy`, told that its calls will recur."""
+def for_a_run(policy: Policy) -> Policy:
+    """`policy`, told that its calls will recur, or must round as those of a run in which they did."""
     policy._router.expect_recurrence()
     return policy
 

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from time import perf_counter
 
 import torch
 from torch import Tensor
@@ -14,7 +13,7 @@ from maml.kernels.routes import PATCHES, VECTORISED, VENDOR, kernels_for
 from maml.kernels.rules import first_choice, lasting_choice
 from maml.kernels.settings import Settings, read_settings
 from maml.kernels.shape import ConvShape, Direction
-from maml.kernels.vectorised import launch
+from maml.kernels.vectorised.launch import clock
 from maml.kernels.vectorised.norm import Block
 from maml.policy import fallback, tuning
 from maml.policy.borrowing import current_call
@@ -35,11 +34,6 @@ SECONDS_OF_A_ONE_OFF = 1.0
 TUNING_ALLOWANCE = 2.0
 TUNING_SHARE = 0.25
 MOST_SITES = 2048
-
-
-def _now() -> float:
-    """A clock that stands still while a kernel is being compiled."""
-    return perf_counter() - launch.compile_seconds()
 
 
 class Router:
@@ -65,7 +59,7 @@ class Router:
         kernel, reason = site.kernel, site.reason
         if kernel.obstacle and (obstacle := kernel.obstacle(a, b, bias)):
             kernel, reason = PATCHES if site.forced else first_choice(shape, direction)[0], obstacle
-        start = _now()
+        start = clock()
         try:
             result = kernel.run(shape, direction, a, b, bias)
         except Exception as error:
@@ -75,7 +69,7 @@ class Router:
             if site.forced:
                 raise fallback.forced_failure(site, refusal) from error
         else:
-            self._ledger.count(site, kernel, reason, _now() - start, fallback=site.fallback)
+            self._ledger.count(site, kernel, reason, clock() - start, fallback=site.fallback)
             if not site.settled and kernel is site.kernel and self._is_due(site):
                 return self._tune(site, Operands(a, b, bias), result)
             return result
@@ -93,11 +87,11 @@ class Router:
                 sites[0].recurs = sites[1].recurs = True
                 return as_one_step(self.gradients, shape, y, x, w)
             if all(site.kernel is VENDOR and (site.settled or not self._is_due(site)) for site in sites):
-                start = _now()
+                start = clock()
                 # The calls below meet a refusal again, and know what to do.
                 with suppress(RuntimeError):
                     results = vendor.both_gradients(shape, y, x, w)
-                    seconds = (_now() - start) / 2
+                    seconds = (clock() - start) / 2
                     for site in sites:
                         self._ledger.count(site, VENDOR, site.reason, seconds, fallback=site.fallback)
                     return results
@@ -185,12 +179,12 @@ class Router:
             affordable and tuning.can_measure(site.key.shape, result) and self._tuning_lock.acquire(False)
         ):
             return result
-        start = _now()
+        start = clock()
         try:
             site.settled = True
             found = tuning.tune(site, operands, result)
         finally:
-            self._tuning_seconds += _now() - start
+            self._tuning_seconds += clock() - start
             self._tuning_lock.release()
         self._norms.follow(site.kernel)
         subject = f"{site.key.direction} of {site.key.shape}"
@@ -202,14 +196,14 @@ class Router:
 
     def _fall_back(self, site: Site, operands: Operands, first: fallback.Refused) -> Tensor:
         shape, direction, _ = site.key
-        start = _now()
+        start = clock()
         kernel, result, refusals = fallback.next_that_runs(site, operands, first)
         reason = f"fallback: {first.kernel.route} refused ({first.kind.value})"
         if first.kind is Refusal.UNSUPPORTED:
             # The next in line that may work another time, even if it lacked memory just now.
             site.kernel = next((r.kernel for r in refusals if r.kind is not Refusal.UNSUPPORTED), kernel)
             site.reason, site.fallback = reason, True
-        self._ledger.count(site, kernel, reason, _now() - start, fallback=True)
+        self._ledger.count(site, kernel, reason, clock() - start, fallback=True)
         self._warn_once(
             shape,
             f"The {first.kernel.route} route refused the {direction} of {shape}, so the {kernel.route} route "

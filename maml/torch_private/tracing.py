@@ -208,4 +208,7 @@ def run_inductor(graph: torch.fx.GraphModule, inputs: list[Tensor], options: dic
     """`graph`, compiled or read from Inductor's cache. Way out: the error, and the caller keeps the graph."""
     from torch import _inductor
 
-    return _inductor.compile(graph, [*inputs], options)
+    # `_inductor.compile` has no shape environment, without which it passes the cache by.
+    return _inductor.standalone_compile(
+        graph, [*inputs], dynamic_shapes="from_example_inputs", options={"config_patches": options}
+    )

@@ -122,7 +122,7 @@ def test_moved_and_zipped_data_is_the_same_data(splits, capsys):
     assert main(["train", "resume=run"]) == 0  # Finished, so it needs no data.
     assert main(["evaluate", "run=run", "data.root=packed.zip", "output=again.json"]) == 0
     again, first = (json.loads(Path(name).read_text()) for name in ("again.json", "run/result.json"))
-    assert again["test/loss"] == first["test/loss"]
+    assert again["test/loss"] == pytest.approx(first["test/loss"], rel=1e-5)  # Measuring may change kernels.
 
     assert main(["train", "resume=run", "data.root=moved", "trainer.test_tasks=3"]) == 0
     capsys.readouterr()

@@ -37,7 +37,7 @@ def test_a_healthy_machine_passes_every_case_on_every_route(capsys):
     assert status == 0
     assert results == {route: ["pass"] * 5 for route in ("stock", "cudnn", "contiguous", "native", "auto")}
     assert f"PyTorch {torch.__version__}" in text
-    assert re.search(r"native +pass +\de-\d+ +\d+\.\d +patches times a matrix", text)
+    assert re.search(r"native +pass +\de-\d+ +\d+\.\d +(vectorised loops|patches times a matrix)", text)
     assert "size 6 (reduced from 8)" in text
     assert torch.equal(torch.get_rng_state(), before)
 

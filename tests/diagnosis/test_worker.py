@@ -22,7 +22,9 @@ def test_a_process_that_dies_or_grows_too_large_is_replaced(monkeypatch):
     monkeypatch.setattr(
         "maml.diagnosis.doctor.worker._START_METHOD", "fork"
     )  # Spares importing PyTorch again.
-    hoard = "import time; kept = b'x' * (200 << 20); time.sleep(60)"
+    # Not from the heap, where earlier tests may have left that much room.
+    hoard = "import mmap, time; kept = mmap.mmap(-1, 200 << 20, mmap.MAP_PRIVATE); "
+    hoard += "kept.write(b'x' * len(kept)); time.sleep(60)"
     with closing(Worker(machine.held_by(os.getpid()) + 100 * MIB)) as worker:
         with pytest.raises(WorkerLost, match="exit code 7"):
             worker.call(partial(os._exit, 7), 60)

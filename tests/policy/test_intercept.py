@@ -72,7 +72,7 @@ def test_a_plain_subclass_is_routed_and_keeps_its_type():
     with Policy("native") as policy:
         actual = derivative(loss, PLAIN.operands(), 2)
     assert_near(actual, derivative(loss, PLAIN.operands(), 2), 1e-10)
-    assert len(policy.report().rows) == 3
+    assert len({row.direction for row in policy.report().rows}) == 3
 
 
 def test_a_subclass_with_its_own_convolution_keeps_it():

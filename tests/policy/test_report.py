@@ -19,7 +19,7 @@ DIRECTIONS = ["forward", "input_gradient", "weight_gradient"]
         ("cudnn", torch.float32, "oneDNN"),
         ("cudnn", torch.float64, "ATen Slow2d"),
         ("contiguous", torch.float32, "oneDNN on a channels-first copy"),
-        ("native", torch.float32, "patches times a matrix"),
+        ("native", torch.bfloat16, "patches times a matrix"),
     ],
 )
 def test_rows_name_what_really_ran(route, dtype, kernel):

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import maml
 from maml.kernels.vectorised import norm
 from maml.policy import norms, router, tuning
-from maml.policy.policy import for_training, plan_of
+from maml.policy.policy import for_a_run, plan_of
 from tests.support.conv_case import random_tensor
 from tests.support.derivatives import assert_near
 from tests.support.dispatch import Recorder
@@ -152,7 +152,7 @@ def test_without_a_clock_they_run_in_training_or_by_a_plan(clock, tmp_path):
     check(measured, 2)
     measured.save(tmp_path / "plan.json")
     for policy in (
-        for_training(maml.Policy(deterministic=True)),
+        for_a_run(maml.Policy(deterministic=True)),
         maml.Policy.load(tmp_path / "plan.json", deterministic=True),
     ):
         report = check(policy)

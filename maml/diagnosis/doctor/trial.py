@@ -3,12 +3,12 @@
 import math
 import warnings
 from dataclasses import dataclass
-from time import perf_counter
 
 import torch
 
 from maml.diagnosis.doctor.reported_failures import Case, Results
 from maml.errors import PolicyWarning
+from maml.kernels.vectorised.launch import clock
 from maml.policy.policy import Policy
 from maml.policy.report import Report
 
@@ -73,4 +73,4 @@ def _run_once(case: Case, size: int, route: str, device: torch.device, expected:
 def _now(device: torch.device) -> float:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
-    return perf_counter()
+    return clock()

@@ -48,7 +48,7 @@ def convolve(shape: ConvShape, direction: Direction, a: Tensor, b: Tensor, bias:
     shape, direction, a, b = untransposed(shape, direction, a, b)
     job = _job(shape, direction, a.stride(), b.stride(), torch.get_num_threads())
     a = dense(F.pad(a, job.margins) if job.margins else a, job.layouts[0])
-    operands = [a, dense(b, job.layouts[1])]
+    operands: list[Tensor | None] = [a, dense(b, job.layouts[1])]
     if direction != "weight_gradient":
         operands.append(None if bias is None else dense(bias))
     result, work = buffers.empty(job.size, shape.dtype, shape.memory_format), job.work
@@ -97,6 +97,7 @@ def _job(shape: ConvShape, direction: Direction, a_strides: Size, b_strides: Siz
     name, products = "summing" if summing else "spreading", prod(shape.output) * prod(shape.weight[1:])
     outs, margins = shape.weight[0] // shape.groups, list[int]()
     plan: Any
+    work: Any
     if _is_planes(shape):
         layouts, lanes = (False, False), one if summing else max(one, 64 // shape.dtype.itemsize)
         work = plan = planes.plan_planes(shape, direction, lanes, launch.workers_for(products // one))

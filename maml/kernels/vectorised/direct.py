@@ -15,7 +15,7 @@ In a depthwise convolution the lanes are groups, and a row has a vector in the p
 from collections.abc import Iterator
 from itertools import product
 from math import log, prod
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -141,10 +141,15 @@ def plan_spreading(
     ends = region_ends(panel, chunk * packed, staged)
     return Spreading(
         Work(workers, groups, depth, width, taps, span, chunks, chunk, shares, *ends),
-        *(source, read, filters, result),
-        *(outs * of_out, source_pixels, result_pixels),
-        table[table[:, 2 + ROWS].argsort()],
-        np.array(segments, dtype=np.int64).reshape(-1, 3),
+        source=source,
+        read=read,
+        filters=filters,
+        result=result,
+        filters_step=outs * of_out,
+        source_pixels=source_pixels,
+        result_pixels=result_pixels,
+        tiles=table[table[:, 2 + ROWS].argsort()],
+        segments=np.array(segments, dtype=np.int64).reshape(-1, 3),
     )
 
 
@@ -169,12 +174,13 @@ def plan_summing(
     pitch = (span // lanes | 1) * lanes
     steps = (read[0], band * pitch) if along_images else (shape.stride[-1] * read[1], pitch)
 
+    order: Literal["F", "C"] = "F" if along_images else "C"
     segments, images = [], np.arange(chunk)[:, None]
     for (first, count, first_source, _), (outputs, origins, _) in product(bands, kinds):
         inside = (outputs >= first) & (outputs < first + count)
         in_source = images * read[0] + (origins[inside] - first_source) * read[1]
         in_panel = (images * band + outputs[inside] - first) * pitch
-        segments.append(_runs(*(t.ravel("F" if along_images else "C") for t in (in_source, in_panel)), steps))
+        segments.append(_runs(in_source.ravel(order), in_panel.ravel(order), steps))
     tiles, channels = [], np.arange(depth)
     for kind, (_, _, live) in enumerate(kinds):
         tap, offset = np.array(live).T[:, :, None]
@@ -186,10 +192,18 @@ def plan_summing(
     ends = region_ends(chunk * band * pitch, chunk * packed, taps * depth * pitch)
     return Summing(
         Work(workers, groups, depth, width, taps, span, chunks, chunk, shares, *ends),
-        *(source, read, strides_of(shape.output, gradient_last), (of_tap, of_in, of_out)),
-        *(width * of_out, pitch, steps, np.array(bands, dtype=np.int64), np.concatenate(tiles), len(kinds)),
-        np.cumsum([0, *map(len, segments)], dtype=np.int64),
-        np.concatenate(segments),
+        source=source,
+        read=read,
+        gradient=strides_of(shape.output, gradient_last),
+        result=(of_tap, of_in, of_out),
+        result_step=width * of_out,
+        pitch=pitch,
+        steps=steps,
+        bands=np.array(bands, dtype=np.int64),
+        tiles=np.concatenate(tiles),
+        kinds=len(kinds),
+        bounds=np.cumsum([0, *map(len, segments)], dtype=np.int64),
+        segments=np.concatenate(segments),
     )
 
 

@@ -111,9 +111,9 @@ class _Local(threading.local):
 _local = _Local()
 
 
-def compile_seconds() -> float:
-    """What this thread has spent on compiling and loading loops, which is no part of their speed."""
-    return _local.compile_seconds
+def clock() -> float:
+    """Seconds that stand still while this thread compiles or loads a loop, which is no part of its speed."""
+    return perf_counter() - _local.compile_seconds
 
 
 @contextmanager

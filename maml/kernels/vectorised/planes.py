@@ -59,6 +59,18 @@ def plan_planes(shape: ConvShape, direction: Direction, lanes: int, workers: int
     shares = 1 if direction != "weight_gradient" or shape.groups >= 8 * workers else workers
     sums = -(-(band + reach[0] - 1) * pitch // 16) * 16
     return Planes(
-        *(workers, shape.input[0], shape.groups, source, result, margins, band, reach[0] - 1, pitch, shares),
-        *(sums, sums + len(offsets) * lanes, prod(kernel), np.ascontiguousarray(offsets, dtype=np.int64)),
+        workers=workers,
+        images=shape.input[0],
+        channels=shape.groups,
+        source=(source[0], source[1]),
+        result=(result[0], result[1]),
+        margins=(margins[0], margins[1]),
+        band=band,
+        reach=reach[0] - 1,
+        pitch=pitch,
+        shares=shares,
+        sums=sums,
+        scratch=sums + len(offsets) * lanes,
+        taps=prod(kernel),
+        offsets=np.ascontiguousarray(offsets, dtype=np.int64),
     )

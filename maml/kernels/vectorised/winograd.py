@@ -79,7 +79,24 @@ def plan_squares(
     source_steps, lane_steps = ((step, batch * step + 16) for step in (source_step, lane_step))
     ends = region_ends(16 * rows * span, 16 * source_steps[1], 16 * lane_steps[1], 9 * depth * span)
     return Squares(
-        *(workers, shape.groups, depth, width, span, shares_of(shape.groups * -(-width // span), workers)),
-        *(shape.input[0], source, result, margins, filters, outs * of_out, flipped, batch),
-        *(source_steps, lane_steps, *ends),
+        workers=workers,
+        groups=shape.groups,
+        depth=depth,
+        width=width,
+        span=span,
+        shares=shares_of(shape.groups * -(-width // span), workers),
+        images=shape.input[0],
+        source=(source[0], source[1]),
+        result=(result[0], result[1]),
+        margins=(margins[0], margins[1]),
+        filters=filters,
+        filters_step=outs * of_out,
+        flipped=flipped,
+        batch=batch,
+        source_steps=source_steps,
+        lane_steps=lane_steps,
+        source_points=ends[0],
+        lane_points=ends[1],
+        plain=ends[2],
+        scratch=ends[3],
     )

@@ -100,7 +100,7 @@ def _geometry(*given: Any) -> tuple[Any, ...]:
 def _parse_geometry(rank: int, stride: Any, padding: Any, dilation: Any, extra: Any, groups: int) -> Any:
     """ATen's arguments. Only a transposed convolution has `extra`, its output padding."""
     per_axis = (_per_axis(value, rank) for value in (stride, padding, dilation))
-    return *per_axis, extra is not None, _per_axis(0 if extra is None else extra, rank), groups
+    return *per_axis, extra is not None, _per_axis(0 if extra is None else extra, rank), index(groups)
 
 
 def _per_axis(value: Any, rank: int) -> Size:

@@ -87,15 +87,18 @@ def _trial(
     vectorised: bool,
 ) -> Tensor:
     """The result, after going there and back."""
-    given = x, scale, shift
     with torch.inference_mode(False), torch.enable_grad(), torch_private.unintercepted():
-        x, scale, shift = (t if t is None else t.clone() if t.is_inference() else t.detach() for t in given)
+        x, scale, shift = map(_leaf, (x, scale, shift))
         if vectorised:
             y = _vectorised(block, x.requires_grad_(), scale, shift, Running())
         else:
             y = _layer_by_layer(x.requires_grad_(), scale, shift, block.eps, Running(), pool, slope)
         torch.autograd.grad(y, x, y.detach())
     return y.detach()
+
+
+def _leaf(tensor: Tensor | None) -> Any:
+    return tensor if tensor is None else tensor.clone() if tensor.is_inference() else tensor.detach()
 
 
 class NormBlock(torch.autograd.Function):

@@ -22,7 +22,6 @@ from maml.data.sets.omniglot import load_omniglot_images
 from maml.data.sets.toy import DISTRIBUTIONS, load_toy
 from maml.errors import UserError
 from maml.gan.pair import Pair
-from maml.policy.policy import for_training
 from maml.randomness import seeded
 from maml.training.distributed.processes import ALONE, Processes
 from maml.training.jobs.gan import GanAlgorithm, GanJob
@@ -208,7 +207,7 @@ class GanConfig(RunConfig):
             critic_updater=self._critic_optimizer().build(pair.critic.parameters(), steps),
             data=data,
             algorithm=self.algorithm,
-            policy=for_training(self.policy.build(deterministic=self.deterministic)),
+            policy=self.policy.build(deterministic=self.deterministic),
             device=device,
             seed=self.seed,
             batch_size=self.trainer.batch_size,

@@ -13,7 +13,6 @@ from maml.app.config.schema.run import RunConfig, TrainerConfig, Variants, read_
 from maml.data.sampling.episodes import TaskSet
 from maml.meta.algorithm.recipes import RECIPES, Recipe
 from maml.meta.meta_learner import MetaLearner
-from maml.policy.policy import for_training
 from maml.randomness import seeded
 from maml.training.distributed.processes import ALONE, Processes
 from maml.training.jobs.meta import MetaJob
@@ -72,7 +71,7 @@ class MetaConfig(RunConfig):
             learner=learner,
             updater=updater,
             tasks=tasks,
-            policy=for_training(self.policy.build(deterministic=self.deterministic)),
+            policy=self.policy.build(deterministic=self.deterministic),
             device=device,
             seed=self.seed,
             tasks_per_step=self.trainer.tasks_per_step,

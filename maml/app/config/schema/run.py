@@ -16,7 +16,7 @@ from maml.data.sampling.samples import SampleSet
 from maml.errors import PolicyWarning, UserError
 from maml.policy.pins import Pin
 from maml.policy.plan import UnusablePlan, read
-from maml.policy.policy import ROUTES, Policy, adopt_plan
+from maml.policy.policy import ROUTES, Policy, adopt_plan, for_a_run
 from maml.randomness import seeded
 from maml.training.distributed.processes import ALONE, Processes
 from maml.training.job import Job
@@ -43,7 +43,7 @@ class PolicyConfig:
             raise UserError("policy.route=stock intercepts nothing, so policy.pins must be empty.")
 
     def build(self, *, deterministic: bool) -> Policy:
-        policy = Policy(self.route, pins=self._pins(), deterministic=deterministic)
+        policy = for_a_run(Policy(self.route, pins=self._pins(), deterministic=deterministic))
         if self.plan is not None:
             try:
                 if self.route != "auto":
