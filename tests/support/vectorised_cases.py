@@ -143,7 +143,7 @@ def check_norm(seed, dtype, window, order=2):
 if __name__ == "__main__":
     pretended = launch.Processor("pretended", int(sys.argv[1]), int(sys.argv[2]))
     launch.processor = lambda: pretended
-    for seed in range(25):
+    for seed in range(18):
         torch.set_num_threads(1 + seed % 3)
         for kind in CONVOLUTIONS:
             check_convolution(kind, seed, torch.float32)

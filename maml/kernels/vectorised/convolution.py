@@ -47,14 +47,19 @@ def _is_planes(shape: ConvShape) -> bool:
 def convolve(shape: ConvShape, direction: Direction, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     shape, direction, a, b = untransposed(shape, direction, a, b)
     job = _job(shape, direction, a.stride(), b.stride(), torch.get_num_threads())
-    a = dense(F.pad(a, job.margins) if job.margins else a, job.layouts[0])
-    operands: list[Tensor | None] = [a, dense(b, job.layouts[1])]
-    if direction != "weight_gradient":
-        operands.append(None if bias is None else dense(bias))
+    summing, source = (
+        direction == "weight_gradient",
+        shape.output if direction == "input_gradient" else shape.input,
+    )
+    a = launch.operand(a, source, shape.dtype, job.layouts[0])
+    b = launch.operand(b, shape.output if summing else shape.weight, shape.dtype, job.layouts[1])
+    operands: list[Tensor | None] = [dense(F.pad(a, job.margins), job.layouts[0]) if job.margins else a, b]
+    if not summing:
+        operands.append(None if bias is None else launch.operand(bias, job.size[1:2], shape.dtype))
     result, work = buffers.empty(job.size, shape.dtype, shape.memory_format), job.work
     scratch = buffers.scratch(work.workers * work.scratch, shape.dtype)
     job.loop(work.workers, launch.memories(*operands, result, scratch) + job.packed)
-    if direction != "weight_gradient" or work.shares == 1:
+    if not summing or work.shares == 1:
         return result
     first, second, *others = result.chunk(work.shares)
     total = torch.add(first, second, out=buffers.empty(shape.weight, shape.dtype, shape.memory_format))

@@ -7,6 +7,7 @@ import ctypes
 import hashlib
 import importlib
 import struct
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ import torch
 from torch import Tensor
 
 from maml import torch_private
+from maml.kernels.layout import dense
 
 DTYPES = (torch.float32, torch.float64)
 # Waking a thread costs about as much as this many vector operations.
@@ -98,6 +100,20 @@ def packed(plan: Sequence[Any]) -> bytes:
     )
 
 
+def operand(tensor: Tensor, size: tuple[int, ...], dtype: torch.dtype, channels_last: bool = False) -> Tensor:
+    """`tensor`, dense. A loop checks nothing, and a saved tensor may have been converted or freed since."""
+    if tensor.shape != size or tensor.dtype != dtype or not tensor.is_cpu:
+        raise RuntimeError(
+            f"Expected a {dtype} tensor of size {size} on the CPU, but found a {tensor.dtype} tensor of size "
+            f"{tuple(tensor.shape)} on {tensor.device}. Was it changed between the forward and backward pass?"
+        )
+    if (stored := tensor.untyped_storage().nbytes()) and (copy := dense(tensor, channels_last)) is not tensor:
+        return copy
+    if stored < (tensor.storage_offset() + tensor.numel()) * dtype.itemsize:
+        raise RuntimeError(f"The storage of a tensor of size {size} has been freed or cut short.")
+    return tensor
+
+
 def memories(*tensors: Tensor | None) -> bytes:
     """What comes before the plan. The tensors must be dense. None is a memory of no elements."""
     numbers = [n for t in tensors for n in ((0, 0) if t is None else (t.data_ptr(), t.numel()))]
@@ -144,6 +160,8 @@ def compiled(module: str, name: str, dtype: torch.dtype, *constants: int) -> Cal
         code = compile_(signature, cache=True, error_model="numpy")(loop)
     except (OSError, RuntimeError):  # No folder for the cache can be written.
         code = compile_(signature, error_model="numpy")(loop)
+    if not (checked or code.cache_hits):
+        _announce()
 
     def on_this_thread(workers: int, arguments: bytes) -> None:
         """An IndexError could not leave one of PyTorch's threads."""
@@ -154,6 +172,13 @@ def compiled(module: str, name: str, dtype: torch.dtype, *constants: int) -> Cal
             raise RuntimeError("PyTorch could not start the threads of a native kernel.")
 
     return on_this_thread if checked else on_threads
+
+
+@cache
+def _announce() -> None:
+    """Once, to someone who would wonder at the wait."""
+    if sys.stderr is not None and sys.stderr.isatty():
+        print("Compiling CPU kernels. Each takes a few seconds, and is cached on disk.", file=sys.stderr)
 
 
 @cache

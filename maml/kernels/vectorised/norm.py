@@ -57,7 +57,8 @@ class Pass(NamedTuple):
 
 def forward(block: Block, x: Tensor, scale: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
     """The result, and the table."""
-    y, table = _images(block, block.pooled), x.new_empty(SIGN + 1, block.size[1])
+    x, (scale, shift) = _given(block, x, block.size), _per_channel(block, scale, shift)
+    y, table = _images(block, block.pooled), x.new_empty((SIGN + 1, block.size[1]))
     _run(block, 0, True, x, scale, shift, table, y)
     return y, table
 
@@ -66,6 +67,7 @@ def gradient(
     block: Block, x: Tensor, table: Tensor, g: Tensor, want_dx: bool
 ) -> tuple[Tensor | None, Tensor, Tensor, Tensor]:
     """The gradients in `x`, the scale and the shift, and the last two again as the `sums` for `second`."""
+    x, table, g = _saved(block, x, table, g)
     dx, channels = _images(block, block.size) if want_dx else None, block.size[1]
     dscale, dshift, sums = x.new_empty(channels), x.new_empty(channels), x.new_empty(2 * channels)
     _run(block, 1, want_dx, x, table, g, sums, dx, dscale, dshift, None, None, None, None)
@@ -76,9 +78,24 @@ def second(
     block: Block, x: Tensor, table: Tensor, g: Tensor, sums: Tensor, v: Tensor, u: Tensor, w: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of  sum(v dx) + u dscale + w dshift  in `g`, `x` and the scale."""
+    (x, table, g), (u, w) = _saved(block, x, table, g), _per_channel(block, u, w)
+    sums, v = _given(block, sums, (2 * block.size[1],)), _given(block, v, block.size)
     dg, dx, dscale = _images(block, block.pooled), _images(block, block.size), x.new_empty(block.size[1])
     _run(block, 2, True, x, table, g, sums, dx, dscale, None, v, u, w, dg)
     return dg, dx, dscale
+
+
+def _given(block: Block, tensor: Tensor, size: tuple[int, ...]) -> Tensor:
+    return launch.operand(tensor, size, block.dtype, channels_last=len(size) == 4)
+
+
+def _per_channel(block: Block, *tensors: Tensor) -> list[Tensor]:
+    return [_given(block, tensor, block.size[1:2]) for tensor in tensors]
+
+
+def _saved(block: Block, x: Tensor, table: Tensor, g: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    table = _given(block, table, (SIGN + 1, block.size[1]))
+    return _given(block, x, block.size), table, _given(block, g, block.pooled)
 
 
 def _images(block: Block, size: tuple[int, ...]) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from maml import torch_private
-from maml.kernels.layout import dense, lies_channels_last
+from maml.kernels.layout import lies_channels_last
 from maml.kernels.vectorised import launch, norm
 from maml.kernels.vectorised.norm import Block
 from maml.ops.context import Chooser, requested
@@ -33,7 +33,7 @@ def run_block(
     """`slope` is the rectifier's below zero, if there is one."""
     chooser.note("batch_norm", "closed-form derivatives")
     block = _block(x, (scale, shift, running.mean, running.var), eps, pool, slope)
-    if block is not None:
+    if block is not None and (running.mean is None) == (running.var is None):
         given = [tensor for tensor in (x, scale, shift) if tensor is not None]
         if chooser.vectorises(block, partial(_trial, block, pool, slope, x, scale, shift), *given):
             return _vectorised(block, x, scale, shift, running)
@@ -72,9 +72,9 @@ def _layer_by_layer(
 def _vectorised(
     block: Block, x: Tensor, scale: Tensor | None, shift: Tensor | None, running: Running
 ) -> Tensor:
-    scale = x.new_ones(block.size[1]) if scale is None else dense(scale)
-    shift = x.new_zeros(block.size[1]) if shift is None else dense(shift)
-    return NormBlock.apply(dense(x, channels_last=True), scale, shift, block, running)
+    scale = x.new_ones(block.size[1]) if scale is None else scale
+    shift = x.new_zeros(block.size[1]) if shift is None else shift
+    return NormBlock.apply(x, scale, shift, block, running)
 
 
 def _trial(
@@ -107,7 +107,7 @@ class NormBlock(torch.autograd.Function):
         y, table = torch_private.as_one_step(norm.forward, block, x, scale, shift)
         for statistic, row in ((running.mean, norm.MEAN), (running.var, norm.VARIANCE)):
             if statistic is not None:  # As ATen's norm writes: unseen by autograd.
-                statistic.data.lerp_(table[row], running.momentum)
+                statistic.data.mul_(1 - running.momentum).add_(table[row], alpha=running.momentum)
         ctx.save_for_backward(x, scale, table)
         ctx.block = block
         return y
@@ -120,11 +120,11 @@ class NormBlock(torch.autograd.Function):
             return *plain_gradient(g * slopes, x, scale, indices, block.eps), None, None
         if torch.is_grad_enabled():
             return *NormBlockGradient.apply(g, x, scale, table, block, requested(ctx, 0)), None, None
-        return *_gradient(block, x, table, g, requested(ctx, 0))[:3], None, None
-
-
-def _gradient(block: Block, x: Tensor, table: Tensor, g: Tensor, want_dx: bool) -> tuple[Any, ...]:
-    return torch_private.as_one_step(norm.gradient, block, _images(x), dense(table), _images(g), want_dx)
+        return (
+            *torch_private.as_one_step(norm.gradient, block, x, table, g, requested(ctx, 0))[:3],
+            None,
+            None,
+        )
 
 
 class NormBlockGradient(torch.autograd.Function):
@@ -132,7 +132,7 @@ class NormBlockGradient(torch.autograd.Function):
     def forward(
         ctx: Any, g: Tensor, x: Tensor, scale: Tensor, table: Tensor, block: Block, want_dx: bool
     ) -> Any:
-        *gradients, sums = _gradient(block, x, table, g, want_dx)
+        *gradients, sums = torch_private.as_one_step(norm.gradient, block, x, table, g, want_dx)
         ctx.save_for_backward(g, x, scale, table, sums)
         ctx.block = block
         ctx.set_materialize_grads(False)
@@ -145,14 +145,8 @@ class NormBlockGradient(torch.autograd.Function):
             (indices, slopes), wanted = _selection(block, x, table), (requested(ctx, 0), requested(ctx, 1))
             dg, dx, dscale = plain_second(g * slopes, x, scale, indices, block.eps, (v, u, w), wanted)
             return None if dg is None else dg * slopes, dx, dscale, None, None, None
-        u, w = (torch.zeros_like(scale) if t is None else dense(t) for t in (u, w))
-        operands = _images(x), dense(table), _images(g), dense(sums), _images(v), u, w
-        return *torch_private.as_one_step(norm.second, block, *operands), None, None, None
-
-
-def _images(tensor: Tensor) -> Tensor:
-    """Also for a saved tensor, which a hook may hand back in another layout."""
-    return dense(tensor, channels_last=True)
+        u, w = (torch.zeros_like(scale) if t is None else t for t in (u, w))
+        return *torch_private.as_one_step(norm.second, block, x, table, g, sums, v, u, w), None, None, None
 
 
 def _is_watched(*tensors: Tensor | None) -> bool:

@@ -29,9 +29,7 @@ def test_a_tensor_is_like_a_fresh_one(size, layout):
         assert (tensor.stride(), tensor._base) == (torch.empty(size, memory_format=layout).stride(), None)
 
 
-@pytest.mark.parametrize(
-    "keep", [lambda t: t, lambda t: t[1], torch.Tensor.numpy, torch.Tensor.untyped_storage, torch.to_dlpack]
-)
+@pytest.mark.parametrize("keep", [lambda t: t, lambda t: t[1], torch.Tensor.untyped_storage, torch.to_dlpack])
 def test_memory_comes_back_only_when_its_last_holder_has_gone(keep):
     tensor = empty()
     address, holder = tensor.data_ptr(), keep(tensor)
@@ -42,10 +40,25 @@ def test_memory_comes_back_only_when_its_last_holder_has_gone(keep):
     assert (empty().data_ptr(), buffers.held_bytes()) == (address, 2 * BYTES)
 
 
-def test_a_tensor_that_moves_to_shared_memory_keeps_its_values():
-    shared = empty().fill_(1).share_memory_()
-    empty().fill_(2)
-    assert shared.eq(1).all()
+@pytest.mark.parametrize(
+    "use",
+    [
+        torch.Tensor.share_memory_,
+        torch.Tensor.numpy,
+        lambda t: t.untyped_storage().resize_(0),
+        lambda t: t.resize_(2**20),
+    ],
+)
+def test_what_a_user_did_to_a_storage_does_not_reach_the_next_tensor(use):
+    use(empty())
+    storage = empty().untyped_storage()
+    assert (storage.nbytes(), storage.is_shared(), storage.resizable()) == (BYTES, False, True)
+
+
+def test_nothing_is_used_again_or_piles_up_if_holders_cannot_be_counted(monkeypatch):
+    monkeypatch.setattr(buffers, "holders_of", lambda box: None)
+    assert len({tensor.data_ptr() for tensor in [empty() for _ in range(4)]}) == 4
+    assert buffers.held_bytes() <= BYTES
 
 
 def test_a_stream_of_new_shapes_does_not_pile_up():

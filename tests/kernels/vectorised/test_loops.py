@@ -117,6 +117,37 @@ def test_a_large_mean_does_not_swamp_the_variance():
     )
 
 
+def test_an_outlier_in_a_corner_costs_no_digits():
+    x = torch.randn(8, 32, 32, 16, generator=torch.Generator().manual_seed(0)).movedim(-1, 1)
+    x[0, :, 0, 0] = 300
+    with Policy("native"):
+        y = F.batch_norm(x, None, None, training=True)
+    torch.testing.assert_close(
+        y, F.batch_norm(x.double(), None, None, training=True).float(), rtol=2e-5, atol=1e-5
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda x: setattr(x, "data", x.data.bfloat16()), "changed between"),
+        (lambda x: setattr(x, "data", x.data[:1]), "changed between"),
+        (lambda x: x.untyped_storage().resize_(0), "freed"),
+        (lambda x: x.untyped_storage().resize_(64), "cut short"),
+    ],
+)
+@pytest.mark.parametrize(
+    "layer", [torch.nn.Conv2d(16, 16, 1), torch.nn.BatchNorm2d(16)], ids=["conv", "norm"]
+)
+def test_a_saved_tensor_that_has_changed_is_refused(layer, change, message):
+    x = torch.randn(2, 16, 4, 4).contiguous(memory_format=torch.channels_last)
+    with Policy("native"):
+        total = layer(x).square().sum()
+    change(x)
+    with pytest.raises(RuntimeError, match=message):
+        torch.autograd.grad(total, layer.weight)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("processor", ["64 32", "32 16", "16 32"], ids=["AVX-512", "AVX2", "NEON"])
 def test_every_processors_tiles_with_every_access_checked(processor):

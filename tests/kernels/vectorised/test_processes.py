@@ -68,9 +68,12 @@ def test_it_starts_no_thread_of_its_own_and_forked_loaders_use_it_too():
 import os
 torch.set_num_threads(2)
 torch.ones(2**20).sum()
-threads = len(os.listdir("/proc/self/task"))
+# Proofs run on short-lived threads, and Numba loads SciPy's BLAS with its idle ones.
+maml.torch_private.failed_proofs()
+import scipy.linalg
+threads = set(os.listdir("/proc/self/task"))
 blur(torch.ones(1))
-assert len(os.listdir("/proc/self/task")) == threads
+assert set(os.listdir("/proc/self/task")) <= threads
 loader = torch.utils.data.DataLoader(
     torch.ones(4, 1), None, num_workers=2, collate_fn=blur, multiprocessing_context="fork"
 )

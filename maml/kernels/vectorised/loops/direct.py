@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import numba
-
 from maml.kernels.vectorised.direct import ROWS, Spreading, Strides, Summing
 from maml.kernels.vectorised.loops.vectors import (
     Loop,
     add_products,
+    called,
     inlined,
     load,
     one_register,
@@ -148,7 +147,7 @@ def copy(
     _copy_block(narrow_target, to, steps, narrow_source, start, strides, sizes, lanes)
 
 
-@numba.njit(error_model="numpy")
+@called
 def _copy_block(
     target: Any,
     to: int,

@@ -241,15 +241,18 @@ def _pixels_before(plan: Pass, share: int) -> int:
 
 @inlined
 def _sum_moments(plan: Pass, share: int, x: Any, scratch: Any, lanes: int, whole: bool) -> None:
-    """About the share's first pixel, so that a large mean does not swamp the variance."""
-    first, row, zeros = _pixels_before(plan, share), 5 + 3 * share, load(x, 0, 0)
+    """About the mean of a few of the share's pixels, so that a large mean does not swamp the variance."""
+    first, last = _pixels_before(plan, share), _pixels_before(plan, share + 1)
+    row, zeros = 5 + 3 * share, load(x, 0, 0)
     for lane in range(0, plan.channels, lanes):
-        c = _column(plan, lane, lanes, whole)
-        _put(plan, c, scratch, row, (zeros, zeros, _get(plan, c, x, first)))
-    for pixel in range(first + 1, _pixels_before(plan, share + 1)):
+        c, total = _column(plan, lane, lanes, whole), zeros
+        for n in range(1, 16):
+            total = total + (_get(plan, c, x, first + (last - first) * n // 16) - _get(plan, c, x, first))
+        _put(plan, c, scratch, row, (zeros, zeros, _get(plan, c, x, first) + total / 16))
+    for pixel in range(first, last):
         for lane in range(0, plan.channels, lanes):
             c = _column(plan, lane, lanes, whole)
-            deviation = _get(plan, c, x, pixel) - _get(plan, c, x, first)
+            deviation = _get(plan, c, x, pixel) - _get(plan, c, scratch, row + 2)
             _add(plan, c, scratch, row, (deviation, deviation * deviation))
 
 

@@ -23,7 +23,10 @@ _INT, _INT32 = ir.IntType(64), ir.IntType(32)
 # Takes a range of workers, and the address of what `launch` has packed.
 Loop = Callable[[int, int, int], None]
 
-inlined: Any = numba.njit(forceinline=True, error_model="numpy")
+# Python never calls these, and its wrappers would take as long to compile as they do.
+_INNER = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
+called: Any = numba.njit(**_INNER)
+inlined: Any = numba.njit(forceinline=True, **_INNER)
 
 
 class Vector(types.Type):
@@ -166,7 +169,7 @@ def _element(_: Any, memory: Any, index: Any) -> Any:
     return memory.dtype(memory, types.int64), write
 
 
-@overload(operator.getitem, jit_options={"forceinline": True})
+@overload(operator.getitem, jit_options={"forceinline": True, **_INNER})
 def _getitem(memory: Any, index: Any) -> Any:
     def get(memory: Any, index: Any) -> Any:
         return _element(memory, index)
@@ -364,7 +367,7 @@ def _define(operation: Any, instruction: str) -> None:
     def apply(_: Any, a: Any, b: Any) -> Any:
         return _lanewise((a, b), lambda builder, a, b: getattr(builder, instruction)(a, b))
 
-    @overload(operation, jit_options={"forceinline": True})
+    @overload(operation, jit_options={"forceinline": True, **_INNER})
     def choose(a: Any, b: Any) -> Any:
         def run(a: Any, b: Any) -> Any:
             return apply(a, b)
