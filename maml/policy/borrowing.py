@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from maml import torch_private
+from maml.kernels.vectorised import buffers
 from maml.policy.custody import Turn
 
 _DEVICES = ("cpu", "cuda")
@@ -42,6 +43,7 @@ class borrowing:
         self._autocast = [torch.is_autocast_enabled(device) for device in _DEVICES]
         self._turn.__enter__()
         self._outer, _local.call = _local.call, _local.call or object()
+        buffers.set_lending(True)
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: TracebackType | None) -> None:
         try:
@@ -51,6 +53,7 @@ class borrowing:
                     raise interrupt from None
         finally:
             _local.call = self._outer
+            buffers.set_lending(self._outer is not None)
             self._turn.__exit__()
 
     def _unwind(self, error: BaseException | None) -> None:

@@ -23,6 +23,8 @@ from maml.torch_private import listener, maybe_checkpointing, untraced
 _CALLS_BEFORE_MEASURING = 20
 _ROUNDS = 3
 _MOST_SHAPES = 512
+# The trial stops at the first derivative. For the second, ATen makes some 40 calls and the loops make 3.
+_HEAD_START = 1.5
 _TOLERANCES = {torch.float32: 1e-3, torch.float64: 1e-9}
 
 
@@ -82,5 +84,5 @@ def _measure(trial: Callable[[bool], Tensor], tolerance: float) -> tuple[bool, s
             best[name] = min(best[name], (perf_counter() - start) * 1e3)
     except (MemoryError, RuntimeError) as error:  # A trial is optional.
         return False, f"on ATen's kernels, as measuring failed: {' '.join(str(error).split())[:120]}"
-    wins = best["vectorised"] < best["ATen"]
+    wins = best["vectorised"] < _HEAD_START * best["ATen"]
     return wins, f"{launch.description() if wins else 'ATen'}, measured: {describe_times(best)}"

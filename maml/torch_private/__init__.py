@@ -20,7 +20,6 @@ from maml.torch_private.graph import (
     copies,
     function_behind,
     gradient_requested,
-    holders_of,
     is_once_differentiable,
     is_view,
     next_node_number,

@@ -1,6 +1,5 @@
 """Autograd's nodes, and what it records about tensors."""
 
-import sys
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -212,19 +211,3 @@ def copies(tensors: dict[K, Tensor]) -> dict[K, Tensor]:
     for names in groups.values():
         done.update(zip(names, _copy_many([tensors[name] for name in names]), strict=True))
     return {name: done[name] if name in done else tensor.clone() for name, tensor in tensors.items()}
-
-
-def _counts_holders() -> bool:
-    box = [torch.UntypedStorage(8)]
-    alone, tensor = holders_of(box), torch.empty(0).set_(box[0])
-    with_tensor, storage = holders_of(box), tensor.untyped_storage()
-    del tensor
-    with_storage = holders_of(box)
-    del storage
-    return holders_of(box) == alone and alone not in (with_tensor, with_storage)
-
-
-@private(_counts_holders, answering(None))
-def holders_of(box: list[torch.UntypedStorage]) -> tuple[int, int] | None:
-    """Counts that rise while anything else holds the box's storage. Given None, no memory is used again."""
-    return _C._storage_Use_Count(box[0]._cdata), sys.getrefcount(box[0])

@@ -2,44 +2,39 @@
 
 The C library hands large blocks back to the system, and mapping their pages anew takes longer than a kernel
 needs to fill them. Changing its thresholds instead would change them for the whole process.
+
+A result borrows its block from NumPy, so its storage cannot be resized. That is why blocks are lent only
+within the library's own calls. Keeping PyTorch's storages instead would stop autograd from adding gradients
+in place.
 """
 
 import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from maml.torch_private import holders_of
-
 # The C library keeps smaller blocks itself.
 SMALLEST_BYTES = 2**19
 MOST_BYTES = 2**29
 
 
+@dataclass(slots=True)
 class _Block:
-    def __init__(self, size: tuple[int, ...], dtype: torch.dtype, layout: torch.memory_format) -> None:
-        self.strides = torch.empty(size, device="meta", memory_format=layout).stride()
-        self.bytes = prod(size) * dtype.itemsize
-        self.box = [torch.empty(self.bytes, dtype=torch.uint8, device="cpu").untyped_storage()]
-        self._alone, self._address = holders_of(self.box), self.box[0].data_ptr()
-
-    def is_idle(self) -> bool:
-        return self._alone is not None and holders_of(self.box) == self._alone
-
-    def is_intact(self) -> bool:
-        """Its user may have resized it, moved it to shared memory, or fixed its size for NumPy."""
-        storage = self.box[0]
-        same = (storage.nbytes(), storage.data_ptr()) == (self.bytes, self._address)
-        return same and storage.resizable() and self._alone is not None
+    array: Any
+    #: Gives None once no tensor has this memory.
+    user: Callable[[], object] = lambda: None
 
 
 class _Local(threading.local):
     def __init__(self) -> None:
         # By size, dtype and layout. What was last asked for comes last.
         self.blocks: dict[tuple[Any, ...], list[_Block]] = {}
-        self.most_in_use = 0
+        self.most_in_use, self.lending = 0, False
         self.scratch: dict[torch.dtype, Tensor] = {}
 
 
@@ -54,28 +49,34 @@ def scratch(elements: int, dtype: torch.dtype) -> Tensor:
     return memory
 
 
+def set_lending(lending: bool) -> None:
+    _local.lending = lending
+
+
 def empty(size: tuple[int, ...], dtype: torch.dtype, layout: torch.memory_format) -> Tensor:
     """As `torch.empty` on a CPU."""
     key, wanted = (size, dtype, layout), prod(size) * dtype.itemsize
-    block = (_idle_block(key) or (_make_room(wanted) and _Block(*key))) if wanted >= SMALLEST_BYTES else None
-    if not block:
+    if wanted < SMALLEST_BYTES or not _local.lending:
         return torch.empty(size, dtype=dtype, device="cpu", memory_format=layout)
     blocks = _local.blocks[key] = _local.blocks.pop(key, [])
-    blocks.append(block)
-    return torch.empty(0, dtype=dtype, device="cpu").set_(block.box[0], 0, size, block.strides)
-
-
-def _idle_block(key: tuple[Any, ...]) -> _Block | None:
-    """The newest, as that may still be in a cache."""
-    blocks = _local.blocks.get(key, [])
+    # The newest first, as it may still be in a cache.
     for place in range(len(blocks) - 1, -1, -1):
-        if blocks[place].is_idle() and (block := blocks.pop(place)).is_intact():
-            return block
-    return None
+        if blocks[place].user() is None:
+            block = blocks.pop(place)
+            break
+    else:
+        kept, fresh = _make_room(wanted), torch.empty(size, dtype=dtype, device="cpu", memory_format=layout)
+        if not kept:
+            return fresh
+        block, blocks = _Block(fresh.numpy()), _local.blocks.setdefault(key, [])
+    view = block.array.view()
+    block.user = weakref.ref(view)
+    blocks.append(block)
+    return torch.from_numpy(view)
 
 
 def held_bytes() -> int:
-    return sum(block.bytes for blocks in _local.blocks.values() for block in blocks)
+    return sum(block.array.nbytes for blocks in _local.blocks.values() for block in blocks)
 
 
 def release_blocks() -> None:
@@ -85,15 +86,13 @@ def release_blocks() -> None:
 
 def _make_room(wanted: int) -> bool:
     """Whether a new block may be kept. All together stay within twice the most that was ever in use."""
-    for alike in _local.blocks.values():
-        alike[:] = filter(_Block.is_intact, alike)
     blocks = [(key, block) for key, alike in _local.blocks.items() for block in alike]
-    in_use = wanted + sum(block.bytes for _, block in blocks if not block.is_idle())
+    in_use = wanted + sum(block.array.nbytes for _, block in blocks if block.user() is not None)
     _local.most_in_use = max(_local.most_in_use, in_use)
     excess, kept = held_bytes() + wanted - min(2 * _local.most_in_use, MOST_BYTES), dict[Any, list[_Block]]()
     for key, block in blocks:
-        if excess > 0 and block.is_idle():
-            excess -= block.bytes
+        if excess > 0 and block.user() is None:
+            excess -= block.array.nbytes
         else:
             kept.setdefault(key, []).append(block)
     _local.blocks = kept

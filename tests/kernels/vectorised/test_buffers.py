@@ -5,9 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+import maml
 from maml.kernels.vectorised import buffers
 
-pytest.importorskip("numpy")
+pytest.importorskip("numba")
 SIZE = (4, 32, 32, 32)
 BYTES = 4 * 32**3 * 4
 
@@ -15,6 +16,7 @@ BYTES = 4 * 32**3 * 4
 @pytest.fixture(autouse=True)
 def _fresh(monkeypatch):
     monkeypatch.setattr(buffers, "_local", buffers._Local())
+    buffers.set_lending(True)
 
 
 def empty(size=SIZE, layout=torch.channels_last):
@@ -29,7 +31,9 @@ def test_a_tensor_is_like_a_fresh_one(size, layout):
         assert (tensor.stride(), tensor._base) == (torch.empty(size, memory_format=layout).stride(), None)
 
 
-@pytest.mark.parametrize("keep", [lambda t: t, lambda t: t[1], torch.Tensor.untyped_storage, torch.to_dlpack])
+@pytest.mark.parametrize(
+    "keep", [lambda t: t, lambda t: t[1], torch.Tensor.numpy, torch.Tensor.untyped_storage, torch.to_dlpack]
+)
 def test_memory_comes_back_only_when_its_last_holder_has_gone(keep):
     tensor = empty()
     address, holder = tensor.data_ptr(), keep(tensor)
@@ -40,25 +44,10 @@ def test_memory_comes_back_only_when_its_last_holder_has_gone(keep):
     assert (empty().data_ptr(), buffers.held_bytes()) == (address, 2 * BYTES)
 
 
-@pytest.mark.parametrize(
-    "use",
-    [
-        torch.Tensor.share_memory_,
-        torch.Tensor.numpy,
-        lambda t: t.untyped_storage().resize_(0),
-        lambda t: t.resize_(2**20),
-    ],
-)
-def test_what_a_user_did_to_a_storage_does_not_reach_the_next_tensor(use):
-    use(empty())
-    storage = empty().untyped_storage()
-    assert (storage.nbytes(), storage.is_shared(), storage.resizable()) == (BYTES, False, True)
-
-
-def test_nothing_is_used_again_or_piles_up_if_holders_cannot_be_counted(monkeypatch):
-    monkeypatch.setattr(buffers, "holders_of", lambda box: None)
-    assert len({tensor.data_ptr() for tensor in [empty() for _ in range(4)]}) == 4
-    assert buffers.held_bytes() <= BYTES
+def test_a_tensor_that_moves_to_shared_memory_keeps_its_values():
+    shared = empty().fill_(1).share_memory_()
+    empty().fill_(2)
+    assert shared.eq(1).all()
 
 
 def test_a_stream_of_new_shapes_does_not_pile_up():
@@ -81,3 +70,14 @@ def test_each_thread_has_its_own():
         thread.submit(empty).result()
     assert buffers.scratch(8, torch.float32).data_ptr() != theirs.data_ptr()
     assert buffers.held_bytes() == 0
+
+
+def test_only_the_librarys_own_calls_borrow():
+    buffers.set_lending(False)
+    model, x = torch.nn.Conv2d(1, 32, 1), torch.ones(4, 1, 32, 32)
+    with maml.Policy("native"):
+        assert model(x).untyped_storage().resizable()
+        assert buffers.held_bytes() == 0
+        maml.hvp(model, torch.nn.functional.mse_loss, (x, torch.zeros(SIZE)), dict(model.named_parameters()))
+        assert buffers.held_bytes() >= BYTES
+        assert model(x).untyped_storage().resizable()
