@@ -17,6 +17,8 @@ _LIBRARIES = {"Cudnn": "cuDNN", "Mkldnn": "oneDNN", "Miopen": "MIOpen"}
 
 def as_given(shape: ConvShape, direction: Direction, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     """The vendor library on the tensors as they are, if they are dense. It would copy any others itself."""
+    if shape.channels_last and a.is_cpu and _overruns(shape):
+        return on_copies(shape, direction, a, b, bias, channels_last=False)
     # Only on a CPU does the call depend on the flags.
     geometry, _, force_onednn = _dispatch(shape, _flags()) if a.is_cpu else (_geometry(shape), "", False)
     a, b = dense(a, shape.channels_last), dense(b, shape.channels_last)
@@ -33,6 +35,12 @@ def as_given(shape: ConvShape, direction: Direction, a: Tensor, b: Tensor, bias:
             y, x = _to_onednn(y), _to_onednn(x)
         result = _convolution_backward(y, x, w, None, *geometry, (index == 0, index == 1, False))[index]
     return (result.to_dense() if force_onednn else result).contiguous(memory_format=shape.memory_format)
+
+
+def _overruns(shape: ConvShape) -> bool:
+    """On AVX2, oneDNN's strided 1x1 kernel writes past its buffer for ragged channels-last pixels."""
+    ragged = (shape.output if shape.transposed else shape.input)[1] // shape.groups % 8
+    return bool(ragged) and max(shape.kernel) == 1 and max(shape.stride) > 1
 
 
 def both_gradients(shape: ConvShape, y: Tensor, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,8 @@
 """Choose between ATen's kernels and the vectorised loops for each shape of a batch norm.
 
 Norms follow the convolutions: they are candidates once a vectorised convolution has been measured fastest,
-or has come with a plan. Until then nothing has shown that compiling would pay.
+or has come with a plan, and in a call that is being compiled.
+Until then nothing has shown that compiling them would pay.
 """
 
 from collections.abc import Callable
@@ -38,8 +39,9 @@ class _Choice:
 
 
 class NormChoices:
-    def __init__(self, ledger: Ledger, *, forced: bool) -> None:
-        self._ledger, self._forced, self.are_candidates = ledger, forced, forced
+    def __init__(self, ledger: Ledger, route: str) -> None:
+        self._ledger, self._automatic = ledger, route == "auto"
+        self._forced = self.are_candidates = route == "native"
         self._choice = lru_cache(_MOST_SHAPES)(lambda block, threads: _Choice())
 
     def follow(self, convolution: Kernel) -> None:
@@ -50,7 +52,9 @@ class NormChoices:
     ) -> bool:
         choice, recurs = self._choice(block, torch.get_num_threads()), listener() is not None
         choice.calls += 1
-        if not self.are_candidates:
+        deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
+        # A call that is being compiled must do the same the next time, so it cannot wait to be one.
+        if not (self.are_candidates or (recurs and self._automatic and not deterministic)):
             return False
         with untraced():
             # A checkpoint expects the same saved tensors when it recomputes, and the two ways save others.
@@ -58,7 +62,7 @@ class NormChoices:
             if obstacle := launch.obstacle(*operands) or hooked:
                 self._ledger.note("batch_norm", f"on ATen's kernels, as {obstacle}")
                 return False
-            if self._forced or deterministic or torch.are_deterministic_algorithms_enabled():
+            if self._forced or deterministic:
                 self._ledger.note("batch_norm", launch.description())
                 return True
             recurs |= choice.calls >= _CALLS_BEFORE_MEASURING or current_call() is not choice.met_in

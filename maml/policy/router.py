@@ -44,7 +44,7 @@ class Router:
         self.quiet = self._lasting = False
         self._sites: dict[Key, Site] = {}
         self._ledger = Ledger()
-        self._norms = NormChoices(self._ledger, forced=route == "native")
+        self._norms = NormChoices(self._ledger, route)
         self._tuning_seconds = 0.0
         self._sites_lock, self._tuning_lock = threading.RLock(), threading.Lock()
 

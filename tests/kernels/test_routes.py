@@ -145,3 +145,15 @@ def test_a_layout_whose_weight_gradient_raises_in_stock_pytorch(route, dtype):
     with Policy(route):
         actual = replace(dense, layouts=("channels_last", "reversed", "dense")).results(dtype)
     assert_near(actual, dense.results(), 1e-5)
+
+
+@pytest.mark.parametrize(("channels", "copied"), [(4, True), (16, False)])
+def test_onednn_never_gets_the_strided_1x1_shapes_on_which_it_overruns_its_buffer(channels, copied):
+    case = ConvCase(
+        (2, channels, 12, 4), (3, channels, 1, 1), (2, 2), (0, 0), (1, 1), layouts=("channels_last",) * 3
+    )
+    for arguments, expected in calls(case, torch.float32):
+        with Recorder() as recorder:
+            check(vendor.as_given, arguments, expected)
+        (call,) = recorder.convolutions()
+        assert (call.args[0].is_mkldnn or call.args[0].is_contiguous()) == copied

@@ -222,3 +222,10 @@ def test_a_released_plan_that_names_retired_kernels_opens_whole(tmp_path):
         assert after["kernel"] == (
             before["kernel"] if before["kernel"] in times else min(times, key=times.get)
         )
+
+
+def test_a_compiled_step_settles_its_norms_in_its_first_call(clock):
+    # The forward direction is never measured, so the first norm runs before any vectorised convolution.
+    report = check(maml.Policy(pins=[maml.Pin("cudnn", "forward")]), 5, run=maml.compile(step))
+    assert "replayed" in str(report)
+    assert "measured: vectorised" in norm_remarks(report)

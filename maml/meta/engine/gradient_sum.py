@@ -79,13 +79,19 @@ class GradientSum:
         """Like `backward()`. Those of the stand-ins `parameters` that were not used get zeros."""
         sums = {leaf: torch.zeros_like(leaf) for leaf in parameters if leaf not in self._sums} | self._sums
         ours = [(self._originals[leaf], total) for leaf, total in sums.items() if leaf in self._originals]
-        # The caller's own graphs first: they can fail (already freed, say), and writing to a leaf cannot.
+        # The caller's own graphs first: they can fail (already freed, say), which cannot be undone.
         _backward([(tensor, total) for tensor, total in ours if not tensor.is_leaf])
         # `autograd.grad` has run these leaves' hooks already.
         for leaf in sums.keys() - self._originals.keys():
             leaf.grad = (torch.zeros_like(leaf) if leaf.grad is None else leaf.grad).add_(sums[leaf])
         gateways = processes.gateways()
-        _backward([(gateways.get(tensor, tensor), total) for tensor, total in ours if tensor.is_leaf])
+        empty = [tensor for tensor, _ in ours if tensor.is_leaf and tensor.grad is None]
+        try:
+            _backward([(gateways.get(tensor, tensor), total) for tensor, total in ours if tensor.is_leaf])
+        except torch.OutOfMemoryError:  # A first .grad is a copy. Adding to one takes no memory.
+            for tensor in empty:
+                tensor.grad = None
+            raise
 
 
 def _backward(pairs: list[tuple[Tensor, Tensor]]) -> None:
