@@ -7,6 +7,8 @@ defaults:
   - algorithm: maml
   - inner_loop: ???
   - trainer: ???
+  # A user's own algorithm once more, so that its values beat those of inner_loop.
+  - optional own_algorithm: ${algorithm}
   - task: glyphs
   - experiment: null
   - override hydra/job_logging: none
@@ -18,6 +20,15 @@ device: auto
 deterministic: false
 precision: fp32
 accept_changed_data: false
+# The user's own parts. A _target_ of null counts as absent, and is here so that it can be set without a +.
+algorithm:
+  _target_: null
+data:
+  _target_: null
+loss:
+  _target_: null
+metrics: null
+callbacks: null
 trainer:
   compile: auto
   profile: false
@@ -53,6 +64,7 @@ hydra:
         maml train task=omniglot                   5-way 1-shot Omniglot
         maml train task=sinusoid data.shots=5      few-shot regression
         maml train task=folder data.root=DIR       your own images, a folder per class
+        maml train task=table data.root=FILE.csv data.task_column=NAME data.target_column=NAME
         maml train task=gan_toy                    WGAN-GP on 8 Gaussians; needs no download
         maml train task=gan_folder data.root=DIR   WGAN-GP on your own images
         maml train experiment=maml_sinusoid        a paper's whole protocol

@@ -9,6 +9,7 @@ from maml.curvature.hvp import hvp
 from maml.diagnosis.checking.check import check
 from maml.errors import KernelError, PolicyWarning, UserError
 from maml.functional.objective import Objective
+from maml.functional.per_step import PerStep
 from maml.gan.penalty import gradient_penalty
 from maml.meta.adapt import adapt
 from maml.meta.algorithm.update_rules import InnerOptimizer
@@ -30,6 +31,7 @@ __all__ = [
     "KernelError",
     "MetaLearner",
     "Objective",
+    "PerStep",
     "Pin",
     "Policy",
     "PolicyWarning",

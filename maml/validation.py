@@ -9,7 +9,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cache
 from numbers import Integral, Real
-from typing import Annotated, Any, get_args, get_type_hints
+from types import UnionType
+from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
 from maml.errors import UserError
 
@@ -84,8 +85,9 @@ def _check_value(key: str, value: Any, annotation: Any) -> None:
             check_number(key, value, allowed, whole=kind is int)
         else:
             check_choice(key, value, allowed)
-    elif type(None) in parts:
-        if value is not None:
+    elif get_origin(annotation) in (Union, UnionType):
+        # The first kind has the range. The others, such as None, stand for themselves.
+        if not isinstance(value, tuple(part for part in parts[1:] if isinstance(part, type))):
             _check_value(key, value, parts[0])
     elif parts and isinstance(value, list | tuple):
         for item in value:

@@ -11,6 +11,11 @@ train_ways: null
 train_queries: null
 train_shift: 0
 train_mirror: false
+train_shots: null
+min_ways: null
+min_shots: null
+transform: null
+train_transform: null
 size: null
 rotate: false
 split_ways: ${.ways}

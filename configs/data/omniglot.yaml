@@ -7,5 +7,10 @@ train_ways: null
 train_queries: null
 train_shift: 0
 train_mirror: false
+train_shots: null
+min_ways: null
+min_shots: null
+transform: null
+train_transform: null
 rotate: true
 split: characters # Or alphabets, or lake.

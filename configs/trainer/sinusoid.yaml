@@ -7,3 +7,4 @@ validation_tasks: 384
 test_tasks: 600
 tasks_per_batch: null
 memory_budget: null
+score: null

@@ -1,7 +1,7 @@
 """What is minimised: a loss function on `(inputs, targets)`, or any function of the model and a batch."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,12 +17,21 @@ class Objective:
     returns the batch's mean loss, or `(loss, outputs)` to have the outputs in the result.
 
         Objective(lambda model, batch: model(**batch).loss)
+
+    With `side_effects`, such as rollouts in an environment, `fn` is called once for each pass that counts:
+    never as a trial, and never again to save memory or after an error. Tasks then run one at a time,
+    unless `tasks_per_batch` is given, and no memory budget applies.
     """
 
     fn: Callable[[Any, Any], Any]
+    side_effects: bool = field(default=False, kw_only=True)
 
 
 Loss = Objective | Callable[[Any, Any], Tensor]
+
+
+def has_side_effects(*losses: Loss) -> bool:
+    return any(isinstance(loss, Objective) and loss.side_effects for loss in losses)
 
 
 def call(model: Callable[..., Any], inputs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Measure a step: names for its parts, a profiler's trace of them, and the memory that a graph holds."""
+"""Measure a step: names for its parts, a profiler's trace, a progress bar, and the memory of a graph."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -27,6 +27,19 @@ def naming_phases() -> Iterator[None]:
         yield
     finally:
         _wanted.reset(token)
+
+
+@contextmanager
+def progress_bar(total: float, wanted: bool) -> Iterator[Callable[[float], object]]:
+    """Gives a function that is told how much of `total` is done."""
+    if not wanted:
+        yield lambda done: None
+        return
+    from tqdm import tqdm  # Not above: the library runs on PyTorch alone.
+
+    form = "Inner steps: {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left"
+    with tqdm(total=1000, bar_format=form, smoothing=0) as bar:
+        yield lambda done: bar.update(int(1000 * done / total) - bar.n)
 
 
 _STEPS = 5

@@ -5,13 +5,18 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from maml.functional.objective import Loss, evaluate
+from maml.functional.per_step import check_covers, value_at
+from maml.functional.profiling import progress_bar
 from maml.functional.trees import recordable, recording
 from maml.functional.weights import Rebindable, Tensors
-from maml.meta.algorithm.inner_loop import InnerLoop, LearningRate, Order, plan_inner_loop
-from maml.meta.algorithm.update_rules import InnerOptimizer
+from maml.meta.algorithm.adapting import Adapt, Start, starting_weights
+from maml.meta.algorithm.batch_norm import Passes
+from maml.meta.algorithm.inner_loop import InnerLoop, Order, plan_inner_loop
+from maml.meta.algorithm.rates import LearningRate
+from maml.meta.algorithm.update_rules import UpdateRule
 from maml.meta.batching.task_data import check_not_empty
 from maml.policy.borrowing import borrowing
 from maml.policy.policy import Policy
@@ -43,9 +48,12 @@ def adapt(
     steps: int = 1,
     lr: LearningRate = 0.4,
     first_order: bool = False,
-    optimizer: InnerOptimizer | None = None,
+    optimizer: UpdateRule | None = None,
+    adapt: Adapt = "all",
+    start: Start | None = None,
+    progress: bool = False,
 ) -> Adapted:
-    """Take gradient steps on one batch, differentiably, and leave `model` as it was.
+    """Take gradient steps on one task, differentiably, and leave `model` as it was.
 
     Under `torch.no_grad()` it still adapts, but keeps no graph: use that to evaluate.
 
@@ -53,10 +61,16 @@ def adapt(
         model: Any module. Frozen parameters are skipped, and tied ones stay tied.
         loss_fn: `loss_fn(output, targets)` giving the batch's mean, or an `Objective`.
         batch: `(inputs, targets)`. A tuple of inputs is passed positionally, a dict as keywords.
+            A `PerStep` gives each step a batch of its own.
         steps: The number of gradient steps.
         lr: A number, a tensor (learnt, if it requires grad), or a dict of either by parameter name.
+            A `PerStep` gives each step a rate of its own.
         first_order: Treat the inner gradients as constants.
-        optimizer: An `InnerOptimizer`, for momentum, Adam or clipping. By default plain SGD.
+        optimizer: An `InnerOptimizer`, for momentum, Adam or clipping, or any object with `init(params)` and
+            `update(grads, state, params)`. By default plain SGD.
+        adapt: The parameters that the steps move: patterns of their names, or "all", "head" or "body".
+        start: `start(model, batch)` gives a dict of weights that take the place of the model's own.
+        progress: Show a progress bar.
 
     Example:
         >>> model, x, y = nn.Linear(3, 1), torch.randn(8, 3), torch.randn(8, 1)
@@ -68,8 +82,8 @@ def adapt(
     order: Order = 0 if not torch.is_grad_enabled() else 1 if first_order else 2
     with borrowing(model):
         rebindable = Rebindable(model)
-        loop = plan_inner_loop(rebindable, steps, lr, order, optimizer)
-        params, buffers = take_steps(rebindable, loop, lambda index: loss_fn, batch)
+        loop = plan_inner_loop(rebindable, steps, lr, order, optimizer, adapt, start)
+        params, buffers = take_steps(rebindable, loop, Passes(), loss_fn, batch, progress)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return rebindable.run(params, buffers, lambda: model(*args, **kwargs))
@@ -78,19 +92,28 @@ def adapt(
 
 
 def take_steps(
-    model: Rebindable, loop: InnerLoop, loss_of_step: Callable[[int], Loss], batch: Any
+    model: Rebindable, loop: InnerLoop, passes: Passes, loss_fn: Loss, batches: Any, progress: bool
 ) -> tuple[Tensors, Tensors]:
     """Every parameter after the loop, and the task's copy of the buffers."""
-    if loop.steps:
-        check_not_empty(batch, "The support set")
-    with recording(), Policy.current():
-        batch, buffers = recordable(batch), model.copy_buffers()
+
+    def run(weights: Tensors, buffers: Tensors, loss: Loss, index: int) -> tuple[Tensor, Any]:
+        batch = value_at(batches, index)
+        if not index or batch is not batches:
+            check_not_empty(batch, "The support set")
+        return model.run(weights, buffers, partial(evaluate, model.model, passes.support(loss, index), batch))
+
+    check_covers(batches, loop.steps, "The support set")
+    with recording(), Policy.current(), progress_bar(max(loop.steps, 1), progress) as show:
+        batches, buffers = recordable(batches), model.copy_buffers()
         # Copies, so that the inner gradient is of these weights alone, not also of the parameters
         # behind the batch or in a closure of the loss.
-        start = {name: model.parameters[name].clone() for name in loop.rates}
-        state = loop.begin(start)
+        own = {name: model.parameters[name].clone() for name in loop.rates}
+        given = (
+            {} if loop.start is None else run({}, model.copy_buffers(), starting_weights(loop.start), 0)[1]
+        )
+        state = loop.begin(own, given)
         for index in range(loop.steps):
-            support_pass = partial(evaluate, model.model, loss_of_step(index), batch)
-            state = loop.step(state, model.run(state.weights, buffers, support_pass)[0])
-    params = model.parameters | {name: w for name, w in state.weights.items() if w is not start[name]}
+            state = loop.step(state, run(state.weights, buffers, loss_fn, index)[0])
+            show(index + 1)
+    params = model.parameters | {name: w for name, w in state.weights.items() if w is not own.get(name)}
     return params if loop.order else {name: p.detach() for name, p in params.items()}, buffers

@@ -6,8 +6,10 @@ from typing import Any
 from torch import nn
 
 from maml.functional.objective import Loss
-from maml.meta.algorithm.inner_loop import LearningRate, plan_inner_loop
-from maml.meta.algorithm.update_rules import InnerOptimizer
+from maml.meta.algorithm.adapting import Adapt, Start
+from maml.meta.algorithm.inner_loop import plan_inner_loop
+from maml.meta.algorithm.rates import LearningRate
+from maml.meta.algorithm.update_rules import UpdateRule
 from maml.meta.engine.data_parallel import within_process
 from maml.meta.engine.driver import backward_over_tasks, evaluate_tasks
 from maml.meta.engine.memory import Limits
@@ -26,11 +28,14 @@ def meta_backward(
     steps: int = 1,
     lr: LearningRate = 0.4,
     first_order: bool = False,
-    optimizer: InnerOptimizer | None = None,
+    optimizer: UpdateRule | None = None,
     query_loss_fn: Loss | None = None,
     update_buffers: bool = False,
     tasks_per_batch: int | None = None,
     memory_budget: float | None = None,
+    adapt: Adapt = "all",
+    start: Start | None = None,
+    progress: bool = False,
 ) -> MetaResult:
     """Adapt to each task's support set, and add the gradient of the mean query loss to `.grad`.
 
@@ -44,12 +49,9 @@ def meta_backward(
         model: Any module. Its layers behave as its train or eval mode says.
         loss_fn: `loss_fn(output, targets)` giving a batch's mean, or an `Objective`.
         support: `(inputs, targets)` with a leading task axis on every tensor, or a list with one batch
-            per task, which may differ in size.
+            per task, which may differ in size. A `PerStep` may stand for all, or for one task's.
         query: The same for the query sets.
-        steps: Inner steps.
-        lr: A number, a tensor, or a dict of either by parameter name.
-        first_order: Treat the inner gradients as constants.
-        optimizer: An `InnerOptimizer`, for momentum, Adam or clipping. By default plain SGD.
+        steps, lr, first_order, optimizer, adapt, start, progress: As for `adapt`.
         query_loss_fn: The outer loss, if it is not `loss_fn`.
         update_buffers: Move running statistics once, to their mean over the tasks after the first
             forward pass (the support set at the model's own weights).
@@ -68,9 +70,9 @@ def meta_backward(
     """
     with borrowing(model):
         rebindable = within_process(model)
-        loop = plan_inner_loop(rebindable, steps, lr, 1 if first_order else 2, optimizer)
+        loop = plan_inner_loop(rebindable, steps, lr, 1 if first_order else 2, optimizer, adapt, start)
         problem = Problem.of(rebindable, loop, loss_fn, support, query_loss_fn, query)
-        problem = replace(problem, update_buffers=update_buffers)
+        problem = replace(problem, update_buffers=update_buffers, progress=progress)
         return backward_over_tasks(problem, Limits(memory_budget, tasks_per_batch), backward_through_steps)
 
 
@@ -82,10 +84,13 @@ def meta_evaluate(
     *,
     steps: int = 1,
     lr: LearningRate = 0.4,
-    optimizer: InnerOptimizer | None = None,
+    optimizer: UpdateRule | None = None,
     query_loss_fn: Loss | None = None,
     tasks_per_batch: int | None = None,
     memory_budget: float | None = None,
+    adapt: Adapt = "all",
+    start: Start | None = None,
+    progress: bool = False,
 ) -> MetaResult:
     """Adapt to each task, and score its query set before adapting and after every step.
 
@@ -93,6 +98,6 @@ def meta_evaluate(
     """
     with borrowing(model):
         rebindable = within_process(model)
-        loop = plan_inner_loop(rebindable, steps, lr, 0, optimizer)
+        loop = plan_inner_loop(rebindable, steps, lr, 0, optimizer, adapt, start)
         problem = Problem.of(rebindable, loop, loss_fn, support, query_loss_fn, query)
-        return evaluate_tasks(problem, Limits(memory_budget, tasks_per_batch))
+        return evaluate_tasks(replace(problem, progress=progress), Limits(memory_budget, tasks_per_batch))

@@ -9,14 +9,19 @@ from torch import Tensor, nn
 
 from maml.errors import UserError
 from maml.functional.objective import Loss, Objective, evaluate
+from maml.functional.per_step import value_at
 from maml.functional.trees import map_tensors, split_tensors
 from maml.functional.weights import Rebindable, Tensors
 from maml.meta.adapt import Adapted, take_steps
+from maml.meta.algorithm.adapting import Start, check_start, choose_adapting
 from maml.meta.algorithm.batch_norm import BATCH_NORM_MODES, NormPasses, batch_norms, check_visible
 from maml.meta.algorithm.head import find_head, why_not_last
 from maml.meta.algorithm.inner_loop import InnerLoop, Order
 from maml.meta.algorithm.learnt import MetaParameters
+from maml.meta.algorithm.own_rule import check_rule
 from maml.meta.algorithm.recipes import RECIPES, Recipe, is_within
+from maml.meta.algorithm.update_rules import InnerOptimizer, UpdateRule
+from maml.meta.batching.task_data import Changing
 from maml.meta.engine import estimators
 from maml.meta.engine.data_parallel import within_process
 from maml.meta.engine.driver import Estimator, backward_over_tasks, evaluate_tasks
@@ -42,7 +47,8 @@ class MetaLearner(nn.Module):
         model: Any module.
         algorithm: "maml", "fomaml", "reptile", "anil", "boil", "meta_sgd", "meta_curvature", "maml_pp"
             or "imaml", or another learner's `recipe`.
-        **settings: Changes to it, named like the keys of a config's `algorithm` section.
+        optimizer, start: As for `maml.adapt`. One that is a module is learnt, as a part of `learnt`.
+        **settings: Changes to the algorithm, named like the keys of a config's `algorithm` section.
 
     Example:
         >>> learner = MetaLearner(nn.Linear(3, 1), "meta_sgd", inner_lr=0.1)
@@ -52,7 +58,15 @@ class MetaLearner(nn.Module):
         8
     """
 
-    def __init__(self, model: nn.Module, algorithm: str | Recipe = "maml", **settings: Any) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        algorithm: str | Recipe = "maml",
+        *,
+        optimizer: UpdateRule | None = None,
+        start: Start | None = None,
+        **settings: Any,
+    ) -> None:
         super().__init__()
         if not isinstance(algorithm, Recipe):
             check_choice("algorithm", algorithm, tuple(RECIPES))
@@ -60,11 +74,12 @@ class MetaLearner(nn.Module):
         for key in settings:
             check_choice("A setting", key, tuple(field.name for field in fields(Recipe)))
         self.recipe = replace(algorithm, **settings)
+        _check_own_parts(self.recipe, optimizer, start)
         with borrowing(model):
             adapting = _adapting(Rebindable(model).model, self.recipe)
             check_visible(model, self.recipe.batch_norm)
             self.model = model
-            self.learnt = MetaParameters(model, adapting, self.recipe)
+            self.learnt = MetaParameters(model, adapting, self.recipe, optimizer, start)
         # A tensor, so that a compiled step counts too.
         self._steps_taken = torch.tensor(0, device="cpu")
         # By the head, whether it is for an evaluation, and each layer's mode.
@@ -97,6 +112,7 @@ class MetaLearner(nn.Module):
         query_loss_fn: Loss | None = None,
         tasks_per_batch: int | None = None,
         memory_budget: float | None = None,
+        progress: bool = False,
     ) -> MetaResult:
         """Add the algorithm's meta-gradient to `.grad`, and move running statistics once.
 
@@ -104,11 +120,48 @@ class MetaLearner(nn.Module):
         calls are counted. A compiled function takes it as a tensor. The other arguments are those of
         `meta_backward`.
         """
+        limits = Limits(memory_budget, tasks_per_batch)
+        return self._learn(loss_fn, support, query, step, query_loss_fn, limits, progress, later=False)
+
+    def loss(
+        self,
+        loss_fn: Loss,
+        support: Any,
+        query: Any,
+        *,
+        step: int | Tensor | None = None,
+        query_loss_fn: Loss | None = None,
+        tasks_per_batch: int | None = None,
+        memory_budget: float | None = None,
+        progress: bool = False,
+    ) -> Tensor:
+        """The mean query loss, whose `backward()` adds to `.grad` what `backward` would.
+
+        The work is done here, within the memory budget, and the result holds only the finished gradient.
+        Under `torch.no_grad()` it takes the same inner steps, and neither counts them nor moves statistics.
+        """
+        limits = Limits(memory_budget, tasks_per_batch)
+        return self._learn(loss_fn, support, query, step, query_loss_fn, limits, progress, later=True).loss
+
+    def _learn(
+        self,
+        loss_fn: Loss,
+        support: Any,
+        query: Any,
+        step: int | Tensor | None,
+        query_loss_fn: Loss | None,
+        limits: Limits,
+        progress: bool,
+        *,
+        later: bool,
+    ) -> MetaResult:
         with borrowing(self):
             step = _checked_step(self._steps_taken + 1 if step is None else step)
             problem, estimator = plan_backward(self, loss_fn, support, query, step, query_loss_fn)
-            limits = Limits(memory_budget, tasks_per_batch)
-            result = backward_over_tasks(replace(problem, update_buffers=True), limits, estimator)
+            if later and not torch.is_grad_enabled():
+                return evaluate_tasks(replace(problem.of_order(0), progress=progress), limits)
+            problem = replace(problem, update_buffers=True, progress=progress)
+            result = backward_over_tasks(problem, limits, estimator, later=later)
             self._steps_taken = step
         return result
 
@@ -123,26 +176,33 @@ class MetaLearner(nn.Module):
         query_loss_fn: Loss | None = None,
         tasks_per_batch: int | None = None,
         memory_budget: float | None = None,
+        progress: bool = False,
     ) -> MetaResult:
         """As `meta_evaluate`, with dropout off. By default it takes the algorithm's `test_inner_steps`."""
         with borrowing(self):
             loop = self._loop(self.recipe.test_inner_steps if steps is None else steps, 0)
             passes = self._passes(batch_norm, evaluating=True)
             problem = self._problem(loop, loss_fn, support, query_loss_fn, query, passes)
-            return evaluate_tasks(problem, Limits(memory_budget, tasks_per_batch))
+            return evaluate_tasks(replace(problem, progress=progress), Limits(memory_budget, tasks_per_batch))
 
     def adapt(
-        self, loss_fn: Loss, batch: Any, *, steps: int | None = None, batch_norm: str | None = None
+        self,
+        loss_fn: Loss,
+        batch: Any,
+        *,
+        steps: int | None = None,
+        batch_norm: str | None = None,
+        progress: bool = False,
     ) -> Adapted:
         """Adapt to one task as `evaluate` does. Call the result on queries. It keeps no graph."""
         with borrowing(self):
             loop = self._loop(self.recipe.test_inner_steps if steps is None else steps, 0)
             whole, passes = within_process(self), self._passes(batch_norm, evaluating=True)
-            fast, buffers = take_steps(whole, loop, partial(passes.support, loss_fn), batch)
+            fast, buffers = take_steps(whole, loop, passes, loss_fn, batch, progress)
         params, own_buffers = _of_model(fast), _of_model(buffers)
 
         def run_support() -> None:
-            evaluate(self.model, loss_fn, _copy(batch))
+            evaluate(self.model, loss_fn, _copy(value_at(batch, max(loop.steps - 1, 0))))
 
         def call(*args: Any, **kwargs: Any) -> Any:
             run = partial(passes.querying, self, loop.steps, run_support, lambda: self.model(*args, **kwargs))
@@ -158,10 +218,11 @@ class MetaLearner(nn.Module):
         self.learnt.check_covers(adapting)
         return InnerLoop(
             check_count("steps", steps, 0),
-            _of_learner({name: self.learnt.rate(name, recipe.inner_lr) for name in adapting}),
+            _of_learner({name: self.learnt.rate(name, recipe) for name in adapting}),
             order,
-            optimizer=recipe.optimizer(),
-            rates_per_step=recipe.learn_lr == "layer_step",
+            optimizer=recipe.optimizer() if self.learnt.optimizer is None else self.learnt.optimizer,
+            start=self.learnt.start,
+            prefix=_PREFIX,
             curvature=_of_learner(
                 {name: self.learnt.factors(name) for name in adapting if recipe.learn_curvature}
             ),
@@ -177,7 +238,7 @@ class MetaLearner(nn.Module):
             raise UserError(
                 "batch_norm=running needs statistics that only training with it keeps. Use support."
             )
-        lasting = tuple(name for name, _ in self.learnt.named_buffers("learnt"))
+        lasting = tuple(name for name, _ in self.learnt.norms.named_buffers("learnt.norms"))
         return NormPasses(mode == "support", lasting, mode, evaluating)
 
     def _problem(
@@ -190,7 +251,7 @@ class MetaLearner(nn.Module):
         passes: NormPasses,
     ) -> Problem:
         problem = Problem.of(within_process(self), loop, loss_fn, support, query_loss_fn, query)
-        learnt = tuple(name for name, _ in self.learnt.named_parameters("learnt"))
+        learnt = tuple(name for name in problem.parameters if not name.startswith(_PREFIX))
         problem = replace(problem, passes=passes, learnt=learnt)
         if self.recipe.adapt != "head":
             return problem
@@ -199,6 +260,8 @@ class MetaLearner(nn.Module):
             obstacle: str | None = "the loss is an Objective"
         elif self.recipe.estimator != "unrolled" and not passes.evaluating:
             obstacle = f"the estimator is {self.recipe.estimator}"
+        elif isinstance(problem.support, Changing):
+            obstacle = "each step has a batch of its own"
         elif self.learnt.norms:
             obstacle = "its norms differ from step to step"
         else:
@@ -249,11 +312,21 @@ def _checked_step(step: Any) -> Tensor:
     return step.to("cpu", copy=True) if is_tensor else torch.tensor(int(step), device="cpu")  # type: ignore[no-any-return]
 
 
+def _check_own_parts(recipe: Recipe, optimizer: UpdateRule | None, start: Start | None) -> None:
+    check_rule(optimizer)
+    check_start(start)
+    if optimizer is not None and recipe.optimizer() != InnerOptimizer():
+        raise UserError("optimizer takes the place of inner_optimizer and its settings. Leave those out.")
+    if optimizer is not None and recipe.estimator == "implicit":
+        raise UserError(
+            "estimator=implicit must know which loss the steps minimise, so it takes no optimizer."
+        )
+    if start is not None and recipe.estimator != "unrolled":
+        raise UserError(f"start needs estimator=unrolled: {recipe.estimator} differentiates no inner step.")
+
+
 def _adapting(model: nn.Module, recipe: Recipe) -> Tensors:
-    chosen: Tensors = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    if chosen and recipe.adapt != "all":
-        in_head = set(map(id, find_head(model, recipe.head).parameters()))
-        chosen = {name: p for name, p in chosen.items() if (id(p) in in_head) == (recipe.adapt == "head")}
+    chosen = choose_adapting(model, recipe.adapt, recipe.head)
     if not recipe.adapt_norms:
         in_norms = {id(p) for layer in batch_norms(model).values() for p in layer.parameters()}
         chosen = {name: p for name, p in chosen.items() if id(p) not in in_norms}

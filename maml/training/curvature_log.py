@@ -57,8 +57,7 @@ class CurvatureLog:
             values["inner_lr_times_top_eigenvalue"] = fmean(numbers)
             values["inner_lr_times_top_eigenvalue_worst"] = max(numbers)
             self._check_stability(step, numbers)
-        with self._record.writing():
-            self._record.board.scalars("curvature", values, step)
+        self._record.scalars("curvature", values, step)
 
     def _measure(self) -> list[Spectrum]:
         with seeded(self._device, self._seed, "curvature"), self._policy:

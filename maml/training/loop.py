@@ -18,6 +18,7 @@ from maml.training.distributed.processes import ALONE, Processes
 from maml.training.job import Evaluation, Job
 from maml.training.progress import Progress
 from maml.training.signals import Signals
+from maml.training.storage.callbacks import Callbacks
 from maml.training.storage.checkpoint import load_checkpoint
 from maml.training.storage.record import Origin, Record, Result
 from maml.training.storage.run_folder import RunFolder
@@ -67,6 +68,7 @@ def run_job(
     processes: Processes = ALONE,
     profile: bool = False,
     curvature_every: int = 0,
+    callbacks: Callbacks | None = None,
 ) -> Result:
     """Train ``job`` in a claimed and locked folder, and return what ``result.json`` holds.
 
@@ -85,7 +87,10 @@ def run_job(
         signals = stack.enter_context(Signals(saved_note if processes.first else None))
         place = f"{device}" if processes.count == 1 else f"{processes.count} {device.type} processes"
         print(f"{job.description}, on {place}\nWriting to {folder.path}", flush=True)
-        record = stack.enter_context(closing(Record(folder, job, origin, saved))) if processes.first else None
+        record = None
+        if processes.first:
+            record = stack.enter_context(closing(Record(folder, job, origin, saved, callbacks)))
+            record.start(at.step)
         traced = range(0)
         if profile and record:
             # The trace ends on a logged step, so that it shows logging without adding any.

@@ -13,6 +13,7 @@ import torch
 from maml.app.cli import main
 from maml.app.config.schema.gan import GAN_VARIANTS, GanConfig
 from maml.app.config.schema.meta import META_VARIANTS, MetaConfig
+from maml.app.config.schema.meta_data import RegressionConfig
 from maml.app.sweep.planning import MOST_JOBS
 from maml.data.sets import sinusoid
 from maml.validation import declared
@@ -46,8 +47,8 @@ def limits():
         for prefix, kind in classes
         for name, annotation in declared(kind).items()
         for most in whole_numbers(annotation)
-        # The sinusoid takes only ways=1.
-        if not NO_SIZE.fullmatch(name) and (kind.__name__, name) != ("SinusoidConfig", "ways")
+        # Regression takes only ways=1.
+        if not NO_SIZE.fullmatch(name) and not (issubclass(kind, RegressionConfig) and name == "ways")
     }
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from maml.data.own.dataset_tasks import tasks_from_dataset
-from maml.data.sampling.training_episodes import vary_training
+from maml.data.sampling.training_episodes import augment_training, resize_training
 from maml.data.sets.glyphs import load_glyphs
 from maml.errors import UserError
 
@@ -12,6 +12,10 @@ PLAIN = {"ways": 5, "queries": 1, "shift": 0, "mirror": False}
 @pytest.fixture(scope="module")
 def tasks():
     return load_glyphs(ways=5, shots=1, queries=1)
+
+
+def vary_training(tasks, *, ways, queries, **augmentation):
+    return augment_training(resize_training(tasks, {"ways": ways, "queries": queries}, {}), **augmentation)
 
 
 def draw(tasks, split="train", **changes):

@@ -16,7 +16,7 @@ from maml.app.config.schema.meta import MetaConfig
 from maml.app.config.sizes import naming_sizes
 from maml.app.output import check_output, writing
 from maml.app.runs.stored import StoredRun, open_run
-from maml.data.sampling.episodes import Episodes, TaskSampler, TaskSet
+from maml.data.sampling.episodes import TaskSet, with_each_set
 from maml.errors import UserError
 from maml.randomness import seeded
 from maml.training.job import Evaluation, Job
@@ -95,7 +95,8 @@ def _restore(run: StoredRun, device: torch.device) -> Job:
     config, stored = run.config, run.state["config"]
     if not isinstance(config, MetaConfig):
         return run.restore(device)
-    if config.data.ways > (outputs := run.state["data"]["outputs"]):
+    outputs, own_format = run.state["data"]["outputs"], run.state["data"]["image_format"]
+    if run.state["data"]["classification"] and (config.data.scored_ways or 0) > outputs:
         raise UserError(
             f"data.ways is {config.data.ways}, and this run's head was trained for {outputs}. Train again "
             f"with data.ways={config.data.ways} model.state_dict={run.folder.path}, which keeps the other "
@@ -105,25 +106,15 @@ def _restore(run: StoredRun, device: torch.device) -> Job:
     as_trained = replace(config.algorithm, batch_norm=stored["algorithm"]["batch_norm"])
     tasks = run.load_data()
     assert isinstance(tasks, TaskSet)
+    if own_format and tasks.image_format and own_format["invert"] != tasks.image_format.invert:
+        # Ink is 1 in some data sets and 0 in others. A run must see new images as it saw its own.
+        tasks = with_each_set(tasks, lambda batch, _: (1 - batch[0], batch[1]), ["test"])
     job = run.loaded_into(
         replace(config, algorithm=as_trained).build_on(replace(tasks, outputs=outputs), device)
     )
-    job.rate_ways, job.batch_norm = stored["data"]["ways"], config.algorithm.batch_norm
-    own_format, new_format = run.state["data"]["image_format"], job.tasks.image_format
-    if own_format and new_format and own_format["invert"] != new_format.invert:
-        job.tasks = replace(job.tasks, test=_Inverted(job.tasks.test))
+    job.ways, job.batch_norm = job.ways or min(tasks.outputs, outputs), config.algorithm.batch_norm
+    job.rate_ways = None if stored["data"]["name"] == "custom" else stored["data"]["ways"]
     return job
-
-
-@dataclass(frozen=True)
-class _Inverted:
-    """Ink is 1 in some data sets and 0 in others. A run must see new images as it saw its own."""
-
-    sampler: TaskSampler
-
-    def sample(self, tasks: int, generator: torch.Generator) -> Episodes:
-        episodes = self.sampler.sample(tasks, generator)
-        return Episodes(*((1 - images, labels) for images, labels in (episodes.support, episodes.query)))
 
 
 def _result(run: StoredRun, test: Evaluation) -> Result:

@@ -9,13 +9,15 @@ from maml.app.config.device import choose_device
 from maml.app.config.overrides import split_overrides
 from maml.app.config.sizes import naming_sizes
 from maml.app.output import check_output, writing
+from maml.app.prediction.regression import Estimates
 from maml.app.prediction.trained_run import BATCH_SIZE, ROUNDS, PredictSizes, TrainedRun
 from maml.app.runs.stored import open_run
 from maml.training.progress import policy_warnings_as_lines
 
 _HELP = f"""Usage: maml predict run=RUN support=DIR query=DIR [output=FILE.csv] [KEY=VALUE ...]
 
-Adapt a meta-learning run to a few labelled images, and label the rest.
+Adapt a meta-learning run to a few labelled images, and label the rest. For a run on a table, support
+and query are CSV files with its columns, and the output has the query's columns and a prediction.
 
   support      a folder or zip with a folder of images for each label: two labels or more
   query        a folder or zip of images, or one image
@@ -71,6 +73,11 @@ def main(arguments: Sequence[str]) -> None:
         )
     with writing(output):
         predictions.write_csv(output)
+    if isinstance(predictions, Estimates):
+        count = len(predictions.values)
+        return print(
+            f"Predicted {count:,} row{'s' * (count > 1)}, from the weights of step {run.step}\nWrote {output}"
+        )
     count, classes = predictions.probabilities.shape
     print(
         f"Labelled {count:,} {'image' if count == 1 else 'images'} with {classes:,} labels, from the weights "

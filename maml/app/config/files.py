@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 import yaml
 from hydra.plugins.config_source import ConfigResult
@@ -18,6 +19,8 @@ from maml.data.io.text_files import decode_text
 from maml.errors import UserError
 
 _SUFFIXES = (".yaml", ".yml")
+# A group of train.yaml without files. It reads a user's algorithm again, less its defaults.
+OWN_ALGORITHM = "own_algorithm"
 
 
 @contextmanager
@@ -39,9 +42,13 @@ class FileConfigSource(hydra_private.FileConfigSource):
             self._refuse_hidden_files()
 
     def is_config(self, config_path: str) -> bool:
+        if config_path.startswith(f"{OWN_ALGORITHM}/"):
+            return self._own_algorithm(config_path) is not None
         return self._find(config_path) is not None
 
     def load_config(self, config_path: str) -> ConfigResult:
+        if config_path.startswith(f"{OWN_ALGORITHM}/") and (own := self._own_algorithm(config_path)):
+            return own
         if (path := self._find(config_path)) is None:
             return super().load_config(config_path)
         text = _read(path)
@@ -56,6 +63,21 @@ class FileConfigSource(hydra_private.FileConfigSource):
         if config_path.startswith("task/") and header["package"] is None:
             raise UserError(f"{path} is a task, so it must start with the line '# @package _global_'.")
         return ConfigResult(self.provider, self.full_path(), config, header)
+
+    def _own_algorithm(self, config_path: str) -> ConfigResult | None:
+        """None for a file that keeps a built-in algorithm's name, and so yields to the task as they do."""
+        path = config_path.replace(OWN_ALGORITHM, "algorithm", 1)
+        if self._find(path) is None:
+            return None
+        result = self.load_config(path)
+        values: Any = OmegaConf.to_container(result.config)
+        package = result.header["package"] or "algorithm"
+        section = (values.get("algorithm") if package == "_global_" else values) or {}
+        built_in = files("maml.configs") / "algorithm" / f"{section.get('name', 'maml')}.yaml"
+        if "_target_" not in section and built_in.is_file():
+            return None
+        values.pop("defaults", None)
+        return ConfigResult(self.provider, self.full_path(), OmegaConf.create(values), {"package": package})
 
     def _find(self, config_path: str) -> Path | None:
         stem, suffix = os.path.splitext(config_path)

@@ -2,12 +2,15 @@
 
 import traceback
 from pathlib import Path
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from maml.data.sampling.episodes import TaskSet
 from maml.errors import UserError
+from maml.functional.objective import call
+from maml.functional.trees import map_tensors
 from maml.functional.weights import Rebindable
 from maml.kernels.refusals import is_out_of_memory
 from maml.policy.custody import undoing
@@ -15,11 +18,23 @@ from maml.policy.custody import undoing
 _TORCH = Path(torch.__file__).parent
 
 
-def check_fit(model: nn.Module, tasks: TaskSet, device: torch.device) -> None:
+# How much is known to be asked of a model. A user's loss may take any outputs, and an Objective or a user's
+# algorithm may call the model in any way.
+Fit = Literal["outputs", "inputs", "nothing"]
+
+
+def check_fit(model: nn.Module, tasks: TaskSet, device: torch.device, fit: Fit = "outputs") -> None:
     """This also gives lazy layers their shapes. Nothing else in the model changes."""
-    inputs, targets = (part[0].to(device) for part in tasks.test.sample(1, torch.Generator()).support)
-    if len(inputs) == 1:  # Batch norm refuses one example, and training will say so better.
-        inputs, targets = torch.cat([inputs, inputs]), torch.cat([targets, targets])
+    if fit == "nothing" and not has_lazy_layers(model):
+        return
+    batch = map_tensors(lambda t: t[0].to(device), tasks.test.sample(1, torch.Generator()).support)
+    if not (isinstance(batch, tuple | list) and len(batch) == 2):
+        raise UserError(
+            f"A set of {tasks.label} is not a pair (inputs, targets), so its loss must be a maml.Objective, "
+            "and the model can have no lazy layer."
+        )
+    # Batch norm refuses one example, and training will say so better.
+    inputs, targets = map_tensors(lambda t: torch.cat([t, t]) if t.shape[:1] == (1,) else t, batch)
     name = type(model).__name__
     try:
         output = _try(model, inputs)
@@ -29,9 +44,9 @@ def check_fit(model: nn.Module, tasks: TaskSet, device: torch.device) -> None:
         if is_out_of_memory(error):
             raise
         advice = "Change the model's arguments"
-        if inputs.ndim == 4:
+        if getattr(inputs, "ndim", 0) == 4:
             advice += ", or the images' size or channels where the data has data.size and data.channels"
-        given = f"the inputs of {tasks.label}, a {inputs.dtype} batch of shape {tuple(inputs.shape)}"
+        given = f"the inputs of {tasks.label}, {map_tensors(_describe, inputs)}"
         if not _raised_by_a_layer(error):
             error.add_note(f"{name} was being tried on {given}.")
             raise
@@ -39,7 +54,9 @@ def check_fit(model: nn.Module, tasks: TaskSet, device: torch.device) -> None:
             f"{name} cannot take {given}:\n  {type(error).__name__}: {error}\n  {_place(error)}\n{advice}."
         ) from error
 
-    wanted = (len(inputs), tasks.outputs) if tasks.classification else tuple(targets.shape)
+    if fit != "outputs":
+        return
+    wanted = (len(targets), tasks.outputs) if tasks.classification else tuple(targets.shape)
     if not isinstance(output, Tensor):
         raise UserError(
             f"{name} returns a {type(output).__name__}, and the loss needs one tensor of shape {wanted}. "
@@ -49,26 +66,34 @@ def check_fit(model: nn.Module, tasks: TaskSet, device: torch.device) -> None:
         key = "data.ways" if int(targets.max()) + 1 == tasks.outputs else "data.train_ways"
         reason = f"{key} is {tasks.outputs}" if tasks.classification else "that is the targets' shape"
         raise UserError(
-            f"{name} gives an output of shape {tuple(output.shape)} for {len(inputs)} examples, and it must "
+            f"{name} gives an output of shape {tuple(output.shape)} for {len(targets)} examples, and it must "
             f"be {wanted}, as {reason}. Set the argument that sizes its last layer, as in "
             f"+model.num_classes={tasks.outputs}."
         )
 
 
+def _describe(tensor: Tensor) -> str:
+    return f"a {tensor.dtype} batch of shape {tuple(tensor.shape)}"
+
+
+def has_lazy_layers(model: nn.Module) -> bool:
+    return any(isinstance(module, nn.modules.lazy.LazyModuleMixin) for module in model.modules())
+
+
 @torch.no_grad()
-def _try(model: nn.Module, inputs: Tensor) -> object:
+def _try(model: nn.Module, inputs: Any) -> object:
     shape_lazy_layers(model, inputs)
     rebindable = Rebindable(model)
-    return rebindable.run({}, rebindable.copy_buffers(), lambda: model(inputs))
+    return rebindable.run({}, rebindable.copy_buffers(), lambda: call(model, inputs))
 
 
 @torch.no_grad()
-def shape_lazy_layers(model: nn.Module, inputs: Tensor) -> None:
-    if not any(isinstance(module, nn.modules.lazy.LazyModuleMixin) for module in model.modules()):
+def shape_lazy_layers(model: nn.Module, inputs: Any) -> None:
+    if not has_lazy_layers(model):
         return
     modes = {module: module.training for module in model.modules()}
     try:
-        model.eval()(inputs)
+        call(model.eval(), inputs)
     finally:
         for module, mode in modes.items():
             module.training = mode
@@ -82,7 +107,7 @@ def _raised_by_a_layer(error: Exception) -> bool:
 def _place(error: Exception) -> str:
     """The innermost line outside PyTorch and this package's callers: the model's own, if it has any."""
     frames = traceback.extract_tb(error.__traceback__)
-    ours = (__file__, Rebindable.run.__code__.co_filename, undoing.__code__.co_filename)
+    ours = (__file__, *(function.__code__.co_filename for function in (Rebindable.run, undoing, call)))
     own = [f for f in frames if f.filename not in ours and not Path(f.filename).is_relative_to(_TORCH)]
     frame = (own or frames)[-1]
     return f"at {frame.filename}, line {frame.lineno}"

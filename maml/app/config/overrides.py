@@ -23,9 +23,12 @@ from maml.errors import UserError
 from maml.validation import check_choice, suggest
 
 _PATH_KEYS = ("data.root", "model.state_dict", "policy.plan", "hydra.run.dir", "hydra.sweep.dir")
+_COLUMN_KEYS = ("data.task_column", "data.target_column")
+# These may hold a section, but are no group of files.
+OPEN_KEYS = ("loss", "metrics", "callbacks")
 # How a list, a dict, a quotation or a sweep such as range(3) starts.
 _GRAMMAR = re.compile(r"""[\[{'"]|[a-z_]*\(""")
-_EPISODE_KEYS = ("ways", "split_ways", "shots", "queries")
+_KEPT_KEYS = ("ways", "split_ways", "shots", "queries", "transform", *(key[5:] for key in _COLUMN_KEYS))
 
 
 def quote_path(argument: str, *, sweep: bool = False) -> str:
@@ -34,11 +37,12 @@ def quote_path(argument: str, *, sweep: bool = False) -> str:
     Any key of a user's own class may hold a path, so other text is quoted too if Hydra cannot read it.
     """
     key, equals, value = argument.partition("=")
-    is_path = key.lstrip("+") in _PATH_KEYS
+    is_path = key.lstrip("+") in _PATH_KEYS + _COLUMN_KEYS
     if not equals or value == "null" or (value[:1] in ("'", '"') and _is_readable(argument)):
         return argument
     if is_path and not value:  # Most likely an unset shell variable, and never meant as the current folder.
-        raise UserError(f"{key}= has no value. Give a path, or leave the key out.")
+        wanted = "a name" if key in _COLUMN_KEYS else "a path"
+        raise UserError(f"{key}= has no value. Give {wanted}, or leave the key out.")
     if not is_path and (_GRAMMAR.match(value) or _is_readable(argument)):
         return argument
     several = sweep and not key.lstrip("+").startswith("hydra.") and not os.path.exists(as_path(value))
@@ -101,14 +105,13 @@ def apply_overrides(
     """A copy of a run's whole config with other values, for ``check_config``. A later argument wins.
 
     ``data=NAME`` or ``task=NAME`` swaps the data set alone, before the other arguments apply. The new one
-    keeps the run's episode sizes and, as far as it has keys for that, its ``image_format``.
+    keeps the run's episode sizes and, as far as it has keys for that, its transform, its columns and its
+    ``image_format``.
     """
     overrides = [(argument, _parse(argument)) for argument in arguments]
     swaps = {argument: override for argument, override in overrides if _swaps_data(override)}
     if swaps:
-        kept = {key: values["data"][key] for key in _EPISODE_KEYS if key in values["data"]} | dict(
-            image_format
-        )
+        kept = {key: values["data"][key] for key in _KEPT_KEYS if key in values["data"]} | dict(image_format)
         # As in training, the data group beats a task's choice.
         chosen = sorted(swaps.values(), key=lambda override: override.key_or_group == "data")[-1]
         data = _data_section(chosen.key_or_group, str(chosen.value()))
@@ -116,12 +119,14 @@ def apply_overrides(
     config = OmegaConf.create(dict(values))
     for argument, override in (pair for pair in overrides if pair[0] not in swaps):
         key, value = override.key_or_group, override.value()
-        if isinstance(values.get(key), dict) and not isinstance(value, dict):
+        if isinstance(values.get(key), dict) and not isinstance(value, dict) and key not in OPEN_KEYS:
             raise UserError(
                 f"{argument} picks a config file, which only a new run can do. "
                 "Set single keys of the run's config.yaml, as in data.shots=5."
             )
-        if not (override.is_add() or override.is_force_add() or _holds(values, key)):
+        if not (
+            override.is_add() or override.is_force_add() or _holds(values, key) or key == "loss._target_"
+        ):
             raise UserError(explain_unknown_key(key))
         try:
             OmegaConf.update(config, key, value)

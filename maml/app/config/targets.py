@@ -5,7 +5,7 @@ import inspect
 import os
 import pkgutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,6 +14,7 @@ from hydra.errors import InstantiationException
 from torch import nn
 
 from maml.errors import UserError
+from maml.functional.objective import Objective
 
 
 def check_target(key: str, spec: Any) -> None:
@@ -21,15 +22,71 @@ def check_target(key: str, spec: Any) -> None:
         raise UserError(f"{key} needs an import path, as in {key}._target_=my_module.MyClass.")
 
 
-def instantiate(key: str, spec: dict[str, Any]) -> Any:
-    """Call ``spec["_target_"]`` with the other entries. A fault inside it keeps its traceback."""
+def gather_arguments(key: str, section: dict[str, Any], ours: Collection[str]) -> dict[str, Any]:
+    """Hydra puts arguments beside a ``_target_``. The schema holds all that are not ``ours`` in one key."""
+    given = section.get("arguments", {})
+    if not isinstance(given, dict):
+        raise UserError(f"{key}.arguments must be a section of the class's arguments, not {given!r}.")
+    arguments = given | {name: value for name, value in section.items() if name not in ours}
+    return {name: value for name, value in section.items() if name in ours} | {"arguments": arguments}
+
+
+def named_targets(key: str, specs: Any, *, listed: bool = True) -> dict[str, dict[str, Any]]:
+    """By their full keys: none, one, a section of several or, if they may be ``listed``, a list."""
+    if listed and isinstance(specs, dict) and "_target_" in specs:
+        found = {key: specs}
+    elif listed and isinstance(specs, list):
+        found = {f"{key}.{place}": spec for place, spec in enumerate(specs)}
+    elif specs is None or (isinstance(specs, dict) and "_target_" not in specs):
+        found = {f"{key}.{name}": spec for name, spec in (specs or {}).items() if spec is not None}
+    else:
+        raise UserError(f"{key} takes import paths by name, as in +{key}.NAME._target_=my_module.MyClass.")
+    for place, spec in found.items():
+        check_target(place, spec)
+    return found
+
+
+def instantiate(key: str, spec: dict[str, Any], *first: Any) -> Any:
+    """Call ``spec["_target_"]`` with ``first`` and the other entries. Its faults keep their traceback."""
     with _importing_from_here():
         for place, nested in targets_in(spec, key):
-            _check_call(place, nested)
+            _check_call(place, nested, first if nested is spec else ())
         try:
-            return hydra.utils.instantiate(spec, _convert_="all")
+            return hydra.utils.instantiate(spec, *first, _convert_="all")
         except InstantiationException as error:
             raise (error.__cause__ or error) from None
+
+
+def instantiate_function(key: str, spec: dict[str, Any]) -> Any:
+    """For a loss, a metric or a transform. A class is built, and so is called a function that needs no more
+    than the entries. Any other function is itself the result, with the entries as its keywords."""
+    with _importing_from_here():
+        target = _locate(key, spec["_target_"])
+    if isinstance(target, Objective) and len(spec) == 1:
+        return target
+    is_factory = isinstance(target, type) or (
+        inspect.isfunction(target)
+        and all(_has_value(p, spec) for p in inspect.signature(target).parameters.values())
+    )
+    made = instantiate(key, spec if is_factory else spec | {"_partial_": True})
+    if not (callable(made) or isinstance(made, Objective)):
+        raise UserError(f"{key} must make something that can be called, not a {type(made).__name__}.")
+    return made
+
+
+def _has_value(parameter: inspect.Parameter, spec: dict[str, Any]) -> bool:
+    optional = parameter.default is not parameter.empty or parameter.kind is parameter.VAR_KEYWORD
+    return optional or parameter.name in spec or "_args_" in spec
+
+
+def arguments_of(key: str, path: str) -> Collection[str]:
+    """The names in the signature of the target at ``path``."""
+    with _importing_from_here():
+        target = _locate(key, path)
+    try:
+        return inspect.signature(target).parameters
+    except (TypeError, ValueError):
+        return ()
 
 
 def instantiate_network(key: str, spec: dict[str, Any]) -> nn.Module:
@@ -56,7 +113,7 @@ def targets_in(value: Any, key: str = "") -> Iterator[tuple[str, dict[str, Any]]
         yield from targets_in(item, f"{key}.{name}" if key else str(name))
 
 
-def _check_call(key: str, spec: dict[str, Any]) -> None:
+def _check_call(key: str, spec: dict[str, Any], first: tuple[Any, ...]) -> None:
     path = spec["_target_"]
     function = _locate(key, str(path))
     if not callable(function):
@@ -68,7 +125,7 @@ def _check_call(key: str, spec: dict[str, Any]) -> None:
     arguments = {name: value for name, value in spec.items() if not (name[:1] == name[-1:] == "_")}
     try:
         (signature.bind_partial if spec.get("_partial_") else signature.bind)(
-            *spec.get("_args_", ()), **arguments
+            *(first or spec.get("_args_", ())), **arguments
         )
     except TypeError as error:
         raise UserError(

@@ -9,8 +9,9 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from maml.app.config.arguments import KIND_WORDS
 from maml.app.config.schema.gan import GAN_VARIANTS, GanConfig
-from maml.app.config.schema.meta import META_VARIANTS, MetaConfig
-from maml.app.config.schema.meta_model import OWN_MODEL_ADVICE, gather_arguments
+from maml.app.config.schema.meta import META_VARIANTS, MetaConfig, own_algorithm
+from maml.app.config.schema.meta_data import own_data
+from maml.app.config.schema.meta_model import OWN_MODEL_ADVICE, own_model
 from maml.app.config.schema.run import RunConfig, Variants
 from maml.errors import UserError
 from maml.validation import check_choice, did_you_mean
@@ -37,14 +38,10 @@ def check_config(config: DictConfig | Mapping[str, Any]) -> RunConfig:
             OmegaConf.create(cast(Any, config)), resolve=True, throw_on_missing=True
         )
         assert isinstance(values, dict)
-        model = values.get("model")
-        if (
-            isinstance(model, dict)
-            and "_target_" in model
-            and _name(values, "model") not in GAN_VARIANTS["model"]
-        ):
-            values["model"] = gather_arguments(model)
+        _settle_own_parts(values)
         family = _family_of(values)
+        if family.schema is GanConfig:
+            values = {key: v for key, v in values.items() if v is not None or key not in ("loss", "metrics")}
         schema = _empty_schema(values, family)
         _check_keys(values, schema)
         return cast(RunConfig, OmegaConf.to_object(OmegaConf.merge(schema, values)))
@@ -52,6 +49,25 @@ def check_config(config: DictConfig | Mapping[str, Any]) -> RunConfig:
         raise UserError(f"The config has no value for {error.full_key}.") from error
     except OmegaConfBaseException as error:
         raise UserError(_explain_misfit(error)) from error
+
+
+def _settle_own_parts(values: dict[Any, Any]) -> None:
+    """Put each section that may name a user's class into the form that the schema has."""
+    for key in ("algorithm", "data", "loss"):
+        if isinstance(section := values.get(key), dict) and section.get("_target_", "") is None:
+            del section["_target_"]
+    if values.get("loss") == {}:
+        values["loss"] = None
+    for key, convert in (("model", own_model), ("data", own_data), ("algorithm", own_algorithm)):
+        section = values.get(key)
+        if (
+            isinstance(section, dict)
+            and "_target_" in section
+            and _name(values, key) not in GAN_VARIANTS[key]
+        ):
+            values[key] = convert(section)
+    if isinstance(section := values.get("algorithm"), dict):
+        section.setdefault("name", "custom")
 
 
 def _explain_misfit(error: OmegaConfBaseException) -> str:
@@ -70,6 +86,12 @@ def explain_unknown_key(key: str) -> str:
     """Why ``key`` is not in a config: it belongs to another variant of its section, or it is a typo."""
     if key == "model._target_":
         return f"{key} does not go with a built-in model. {OWN_MODEL_ADVICE} A GAN takes model=gan_custom."
+    if key in ("algorithm._target_", "data._target_"):
+        return f"{key} goes with a meta-learning task. A GAN takes model=gan_custom and data=gan_dataset."
+    if key.startswith("loss."):
+        return f"{key} goes with a meta-learning task, as an argument of loss._target_. Add it as +{key}."
+    if key.startswith(("metrics.", "callbacks.", "data.transform.", "data.train_transform.")):
+        return f"{key} is not a key of this config. Add it as +{key}."
     if key == "model.state_dict":
         return f"{key} goes with a meta-learning task. With a model file of your own, add it as +{key}."
     owners = _owners()
@@ -113,7 +135,12 @@ def _name(values: dict[Any, Any], section: str) -> Any:
 def _family_of(values: dict[Any, Any]) -> _Family:
     """The one that most sections belong to. A section of the other is named as the mistake."""
     members = [
-        [section for section, names in family.variants.items() if _name(values, section) in names]
+        [
+            section
+            for section, names in family.variants.items()
+            if _name(values, section) in names
+            and (section, _name(values, section)) != ("algorithm", "custom")
+        ]
         for family in _FAMILIES
     ]
     ours = max(range(len(_FAMILIES)), key=lambda index: len(members[index]))
@@ -136,7 +163,10 @@ def _empty_schema(values: dict[Any, Any], family: _Family) -> DictConfig:
             keys = ", ".join(f"{field.name}.{inner.name}" for inner in fields(cast(type, field.type))[:3])
             raise UserError(f"{field.name} must be a section, with keys such as {keys}, not {section!r}.")
         kind = field.type
-        if variants := family.variants.get(field.name):
+        variants = family.variants.get(field.name)
+        if variants and field.name == "algorithm":  # Its name is only a label, and its keys say what it does.
+            kind = variants.get("custom", kind) if "_target_" in section else kind
+        elif variants:
             check_choice(f"{field.name}.name", section.get("name"), variants)
             kind = variants[section["name"]]
         schema[field.name] = OmegaConf.structured(kind)

@@ -11,7 +11,7 @@ from typing import IO
 import torch
 from torch import Tensor
 
-from maml.data.io.files import Files, empty_folders, open_files
+from maml.data.io.files import Files, empty_folders, open_files, single_file
 from maml.data.io.image_files import decode_images, list_images, some_of
 from maml.data.io.images import ImageFormat, is_image_name
 from maml.data.io.text_files import as_typed
@@ -91,16 +91,8 @@ def _decoded(source: Path, names: Sequence[str], image_format: ImageFormat) -> I
 
 @contextmanager
 def _files_of(source: Path) -> Iterator[Files]:
-    def read(limit: int | None = None) -> bytes:
-        try:
-            if limit is not None and source.stat().st_size > limit:
-                raise UserError(f"it is over the limit of {limit:,} bytes.")
-            return source.read_bytes()
-        except OSError as error:
-            raise UserError(f"it cannot be read ({error.strerror}).") from error
-
     if _is_one_image(source):
-        yield {source.name: read}
+        yield {source.name: single_file(source)}
     else:
         with open_files(source) as files:
             yield files

@@ -59,10 +59,12 @@ def score(
     batch_size: int,
     device: torch.device,
     rate_ways: int | None = None,
+    prepare: Callable[[Tensor], Tensor] = lambda inputs: inputs,
 ) -> Tensor:
     """Logits of shape (queries, classes), on the CPU. One adapted model and one batch are held at a time.
 
     In a group of more than ``rate_ways`` classes, each pulls as hard as in a group of that many.
+    ``prepare`` turns a batch of queries into the model's inputs.
     """
     inputs, labels = support
     classes = int(labels.max()) + 1
@@ -78,7 +80,7 @@ def score(
             loss_fn = partial(_balanced_loss, outputs=outputs, weights=weights)
             adapted = adapt(loss_fn, (inputs[rows].to(device), targets.to(device)))
             for batch in batches:
-                logits = adapted(queries[batch].to(device))[:, outputs].cpu().double()
+                logits = adapted(prepare(queries[batch]).to(device))[:, outputs].cpu().double()
                 totals[batch, group.classes] += logits - logits.mean(dim=1, keepdim=True)
                 bar.update()
             size = len(group.classes)

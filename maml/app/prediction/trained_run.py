@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -10,19 +10,25 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from maml.app.config.device import choose_device
-from maml.app.config.model_fit import shape_lazy_layers
+from maml.app.config.model_fit import has_lazy_layers, shape_lazy_layers
 from maml.app.config.schema.meta import MetaConfig
 from maml.app.output import write_csv
 from maml.app.prediction.files import open_queries, read_support
+from maml.app.prediction.regression import Estimates, estimate
 from maml.app.prediction.scores import Inputs, choose_groups, score
 from maml.app.runs.stored import StoredRun, open_run
 from maml.data.io.images import ImageFormat
+from maml.data.sampling.episodes import TableFormat
+from maml.data.sampling.training_episodes import transformed
 from maml.errors import UserError
+from maml.functional.trees import upload
 from maml.meta.algorithm.batch_norm import BATCH_NORM_MODES
 from maml.randomness import seeded, stream
+from maml.training.jobs.meta import load_learner
 from maml.training.precision import check_precision, computing_in, deterministic_algorithms, rounding_as
 from maml.validation import Range, Size, check_choice, check_fields
 
@@ -122,9 +128,10 @@ class TrainedRun:
         self.image_format = ImageFormat(**data["image_format"]) if data["image_format"] else None
         with _ONE_AT_A_TIME, seeded(device, config.seed, "model"), run.naming_misfits():
             model = config.model.build(self.input_shape, data["outputs"])
-            model.load_state_dict(run.state["model"])
-            self.learner = config.algorithm.build(model.to(device))
-            self.learner.learnt.load_state_dict(run.state["algorithm"])
+            if has_lazy_layers(model):  # The weights give them their shapes.
+                model.load_state_dict(run.state["model"], strict=False)
+            self.learner = config.algorithm.build(model.to(device)).to(device)
+            load_learner(self.learner, run.state)
         self._config, self._data, self._device = config, data, device
         self._policy = config.policy.build(deterministic=config.deterministic)
 
@@ -137,8 +144,10 @@ class TrainedRun:
         batch_norm: str | None = None,
         rounds: int = ROUNDS,
         batch_size: int = BATCH_SIZE,
-    ) -> Predictions:
+    ) -> Predictions | Estimates:
         """Adapt to the labelled examples and label the queries. The run's weights stay as they are.
+
+        For a run on a table, `support` and `query` are CSV files, and the result holds numbers.
 
         Args:
             support: A folder or zip with a folder of images for each label, or `(inputs, labels)`. There
@@ -150,7 +159,7 @@ class TrainedRun:
             rounds: How often to adapt to each class, with other rivals or another output of the head.
             batch_size: The most queries that the model sees at once.
         """
-        if not self._data["classification"]:
+        if not self._data["classification"] and "table_format" not in self._data:
             raise UserError(
                 f"This run was trained for regression on {self._data['label']}, so it gives no labels. "
                 "In Python, use maml.load_run(RUN).learner.adapt(loss_fn, (x, y))."
@@ -161,27 +170,32 @@ class TrainedRun:
         check_choice("batch_norm", batch_norm, BATCH_NORM_MODES)
         check_fields(PredictSizes(steps, rounds, batch_size))
 
+        adapt = partial(self.learner.adapt, steps=steps, batch_norm=batch_norm)
+        if "table_format" in self._data:
+            with self._running():
+                return self._estimate(adapt, support, query, batch_size)
         inputs, labels = self._read_support(support)
         classes = _sorted_classes(labels)
         index = {label: position for position, label in enumerate(classes)}
-        batch = inputs, torch.tensor([index[label] for label in labels])
+        targets = torch.tensor([index[label] for label in labels])
         groups = choose_groups(len(classes), self._data["outputs"], rounds, stream(config.seed, "predict"))
-        adapt = partial(self.learner.adapt, steps=steps, batch_norm=batch_norm)
-        with (
-            _ONE_AT_A_TIME,
-            self._open_queries(query) as (queries, paths),
-            seeded(device, config.seed, "predict"),
-            deterministic_algorithms(config.deterministic),
-            rounding_as(config.precision, device),
-            computing_in(config.precision, device),
-            self._policy,
-        ):
+        with self._running(), self._open_queries(query) as (queries, paths):
             if batch_norm == "transductive" and min(len(queries), batch_size) == 1:
                 raise UserError(
                     "batch_norm=transductive needs several queries at once. Use batch_norm=support."
                 )
             shape_lazy_layers(self.learner.model, inputs[:2].to(device))
-            logits = score(adapt, batch, queries, groups, batch_size, device, config.data.ways)
+            prepare = self._preparation()
+            logits = score(
+                adapt,
+                (prepare(inputs), targets),
+                queries,
+                groups,
+                batch_size,
+                device,
+                config.data.scored_ways,
+                prepare,
+            )
         if not logits.isfinite().all():
             raise UserError("Adapting to this support set diverged. Lower steps or algorithm.inner_lr.")
         return Predictions(classes, logits.softmax(dim=1).float(), paths)
@@ -191,6 +205,42 @@ class TrainedRun:
         """The mode that `predict` uses unless it is given one."""
         trained = self.learner.recipe.batch_norm
         return "support" if trained == "transductive" else trained
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        config, device = self._config, self._device
+        with (
+            _ONE_AT_A_TIME,
+            seeded(device, config.seed, "predict"),
+            deterministic_algorithms(config.deterministic),
+            rounding_as(config.precision, device),
+            computing_in(config.precision, device),
+            self._policy,
+        ):
+            yield
+
+    def _preparation(self) -> Callable[[Tensor], Tensor]:
+        transform = self._config.data.input_transform()
+        return (
+            (lambda inputs: inputs)
+            if transform is None
+            else partial(transformed, transform=transform, key="data.transform")
+        )
+
+    def _estimate(self, adapt: Callable[..., Any], support: Any, query: Any, batch_size: int) -> Estimates:
+        device = self._device
+        loss = self._config.build_scoring(device).loss
+
+        def fit(batch: Any) -> Callable[[Tensor], Tensor]:
+            adapted = adapt(F.mse_loss if loss is None else loss, upload(batch, device))
+            return lambda rows: torch.cat([adapted(part.to(device)).cpu() for part in rows.split(batch_size)])
+
+        form, decimal = (
+            TableFormat(**self._data["table_format"]),
+            getattr(self._config.data, "decimal", "auto"),
+        )
+        with torch.no_grad():
+            return estimate(fit, support, query, form, decimal)
 
     def _read_support(self, support: Any) -> tuple[Tensor, list[Any]]:
         if isinstance(support, str | os.PathLike):
@@ -220,6 +270,10 @@ class TrainedRun:
         return self.image_format
 
     def _as_inputs(self, role: str, value: Any) -> Tensor:
+        if not self.input_shape:
+            raise UserError(
+                "This run takes dicts of inputs. Use its learner.adapt(loss_fn, (inputs, labels))."
+            )
         try:
             inputs = torch.as_tensor(value).detach()
         except (TypeError, ValueError, RuntimeError) as error:

@@ -69,7 +69,9 @@ def check_continues(
         recorded = asdict(check_config(recorded))
     new, old = flatten(config), flatten(recorded)
     changed = [key for key in new | old if new.get(key) != old.get(key) and "${" not in str(old.get(key))]
-    if fixed := [key for key in changed if key not in FREE_KEYS]:
+    if fixed := [
+        key for key in changed if key not in FREE_KEYS and not key.startswith(("callbacks", "metrics"))
+    ]:
         clashes = "".join(f"\n  {key} is {old.get(key)!r} there, not {new.get(key)!r}" for key in fixed[:6])
         raise UserError(
             f"This contradicts the run in {run.path}:{clashes}\n"
@@ -81,7 +83,7 @@ def check_continues(
             f"trainer.steps is {new['trainer.steps']}, and the run in {run.path} has already taken "
             f"{found.state['step']}. Give at least that."
         )
-    return any(key in changed for key in _OF_THE_RESULT)
+    return any(key in _OF_THE_RESULT or key.startswith("metrics") for key in changed)
 
 
 def restore(job: Job, config: RunConfig, saved: dict[str, Any], run: RunFolder) -> None:

@@ -4,8 +4,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from maml.app.config.schema.run import Data, RunConfig
+from maml.data.sampling.classes import ClassSampler
 from maml.data.sampling.episodes import TaskSet
 from maml.data.sampling.inventory import Inventory, Stocktake
+from maml.data.sampling.samples import SPLITS
 from maml.errors import UserError
 
 _REMARK = "changed since training began"
@@ -18,14 +20,14 @@ class ChangedData(UserError):
 @dataclass(frozen=True)
 class RunData:
     data: Data
-    #: What the run remembers from now on. None for generated data, which cannot change.
+    #: What the run remembers from now on. None for data that cannot be listed.
     inventory: Inventory | None
     changed: bool = False
 
 
 def data_of_run(config: RunConfig, data: Data, earlier: Inventory | None, run: Path) -> RunData:
     """``data`` for the run at ``run``. Each class that ``earlier`` knows stays in the split that it had."""
-    if data.synthetic:
+    if not _can_be_listed(data):
         return RunData(data, None)
     now = Stocktake(data)
     if earlier is None or earlier == now.inventory:
@@ -51,7 +53,7 @@ def data_of_run(config: RunConfig, data: Data, earlier: Inventory | None, run: P
 
 def other_data(config: RunConfig, data: Data, earlier: Inventory | None, run: Path) -> Data:
     """Another data set or split that the user asks for, less the test classes that the run trained on."""
-    if data.synthetic or earlier is None or not isinstance(data, TaskSet):
+    if not _can_be_listed(data) or earlier is None or not isinstance(data, TaskSet):
         return data
     now = Stocktake(data)
     if now.inventory.fingerprint == earlier.fingerprint:
@@ -63,6 +65,12 @@ def other_data(config: RunConfig, data: Data, earlier: Inventory | None, run: Pa
         f"The run was trained on {len(seen):,} of these test classes, such as {seen[0]!r}. They are left out."
     )
     return _remarked(tasks, f"less {len(seen):,} classes that the run trained on")
+
+
+def _can_be_listed(data: Data) -> bool:
+    """Generated data cannot change, and a user's own sampler does not say what it draws from."""
+    own = isinstance(data, TaskSet) and not all(isinstance(getattr(data, s), ClassSampler) for s in SPLITS)
+    return not (data.synthetic or own)
 
 
 def describe_changes(now: Inventory, earlier: Inventory) -> str:

@@ -15,6 +15,7 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from maml.app.config.composing import explaining_mistakes
+from maml.app.config.files import OWN_ALGORITHM
 from maml.app.config.hydra_private import Callbacks, outcome_of
 from maml.app.runs.start import train
 from maml.errors import UserError
@@ -54,7 +55,11 @@ def train_as_job(config: DictConfig, *, resume: bool) -> Result:
     """Train in the folder of the job that Hydra is running."""
     runtime = HydraConfig.get().runtime
     folder = Path(runtime.output_dir)
-    choices = {group: name for group, name in runtime.choices.items() if not group.startswith("hydra/")}
+    choices = {
+        group: name
+        for group, name in runtime.choices.items()
+        if not group.startswith(("hydra/", OWN_ALGORITHM))
+    }
     try:
         result = train(config, folder, resume=resume, choices=choices)
     except BaseException:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from maml.app.config.arguments import key_of, read_arguments
-from maml.app.config.overrides import apply_overrides
+from maml.app.config.overrides import OPEN_KEYS, apply_overrides
 from maml.app.runs.continuation import recorded_config
 from maml.app.runs.start import train
 from maml.app.runs.stored import explain_missing_run, root_is_foreign, stored_config
@@ -72,7 +72,7 @@ def _restates(argument: str, run: RunFolder, choices: dict[str, Any], config: di
                 f"A run goes on in its own folder, {run.path}. Leave out {argument}, or copy the run."
             )
         return True
-    if key not in choices and not isinstance(config.get(key), dict):
+    if key not in choices and (key in OPEN_KEYS or not isinstance(config.get(key), dict)):
         return False
     # A run that has no checkpoint, or that Python started, knows only the names of its sections.
     chosen = choices[key] if key in choices else config[key].get("name")

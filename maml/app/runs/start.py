@@ -66,6 +66,7 @@ def train(
         job, inventory = _build(checked, device, processes, run, saved)
         origin = replace(origin, inventory=asdict(inventory) if inventory else None)
         check_storable({"config": resolved, **job.state_dict()})
+        callbacks = checked.build_callbacks() if processes.first else None
         processes.from_first(lambda: _take_over(run, resolved, found, stack))
         return run_job(
             job,
@@ -78,6 +79,7 @@ def train(
             processes=processes,
             profile=checked.trainer.profile,
             curvature_every=checked.trainer.curvature_every,
+            callbacks=callbacks,
         )
 
 

@@ -31,7 +31,7 @@ AnyJob = TypeVar("AnyJob", bound=Job)
 # An override of one of these keys asks for other test data.
 _OTHER_DATA_KEYS = {
     *("task", "data", "data.name", "data.split", "data.split_ways", "data.min_examples", "data.resplit"),
-    *("data.dataset._target_", "data.test", "data.test._target_"),
+    *("data.dataset._target_", "data.test", "data.test._target_", "data._target_"),
 }
 
 
@@ -79,7 +79,7 @@ class StoredRun:
         """Compare a job's ``data`` entry with the checkpoint's: all that a run without an inventory has."""
         conditional = getattr(getattr(self.config, "model", None), "conditional", False)
         settled = self.config.accept_changed_data or self.state.get("inventory")
-        may_change = ["size", *["classes"] * (not conditional)] if settled else []
+        may_change = ["size", "table_format", *["classes"] * (not conditional)] if settled else []
         before = self.state.get("data", {})
         for key, value in now.items():
             if key not in ("label", *may_change) and before.get(key, value) != value:
@@ -210,7 +210,12 @@ def _replace_unusable(config: RunConfig) -> dict[str, str]:
             config.policy.plan = None
     data = getattr(config, "data", None)
     root = getattr(data, "root", None)
-    if data and root and not data.name.endswith("folder") and not os.path.exists(os.path.expanduser(root)):
+    if (
+        data
+        and root
+        and not data.name.endswith(("folder", "table", "custom"))
+        and not os.path.exists(os.path.expanduser(root))
+    ):
         replaced["data.root"] = f"The run's data.root, {root}, is not here. Using the default."
         data.root = None
     return replaced

@@ -166,3 +166,17 @@ def _walk(
             # A hidden folder is only looked at for a warning, so it need not be readable.
             with contextlib.suppress(*[UserError] * is_litter(entry.name)):
                 yield from _walk(Path(entry), f"{prefix}{entry.name}/", skip)
+
+
+def single_file(path: Path) -> Reader:
+    """An entry of `Files`, for a file that the user has named."""
+
+    def read(limit: int | None = None) -> bytes:
+        try:
+            if limit is not None and path.stat().st_size > limit:
+                raise UserError(f"it is over the limit of {limit:,} bytes.")
+            return path.read_bytes()
+        except OSError as error:
+            raise UserError(f"it cannot be read ({error.strerror}).") from error
+
+    return read

@@ -77,5 +77,10 @@ def as_typed(text: str) -> str:
     return unicodedata.normalize("NFC", text if text.isascii() else text.translate(_LOOKALIKES))
 
 
+def heading_key(cell: str) -> str:
+    """A heading without case, spaces or punctuation."""
+    return re.sub(r"[\W_]", "", cell.casefold())
+
+
 def path_parts(text: str) -> list[str]:
     return [part for part in re.split(r"[\\/]", as_typed(text)) if part not in ("", ".", "..")]

@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from maml.data.io.image_files import some_of
-from maml.data.io.text_files import DELIMITERS, path_parts, split_rows
-from maml.data.own.label_tables import LABEL_HEADINGS, heading_key
+from maml.data.io.text_files import DELIMITERS, heading_key, path_parts, split_rows
+from maml.data.own.label_tables import LABEL_HEADINGS
 from maml.data.sampling.class_splits import Splits, split_in
 from maml.errors import UserError
 

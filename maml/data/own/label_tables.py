@@ -2,14 +2,13 @@
 
 import logging
 import posixpath
-import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from maml.data.io.image_files import some_of
 from maml.data.io.images import is_image_name
-from maml.data.io.text_files import DELIMITERS, path_parts, split_rows
+from maml.data.io.text_files import DELIMITERS, heading_key, path_parts, split_rows
 from maml.data.sampling.class_splits import SPLIT_OF_WORD, UNSPLIT, Splits, grouped, split_in
 from maml.errors import UserError
 
@@ -163,10 +162,6 @@ def label_images(entries: Sequence[Entry], finder: ImageFinder, *, partial: bool
     if repeated:
         log.warning("%s", report(repeated, "repeat an earlier row, and count once"))
     return grouped((entry.split, label, image) for image, (entry, label) in taken.items())
-
-
-def heading_key(cell: str) -> str:
-    return re.sub(r"[\W_]", "", cell.casefold())
 
 
 def _column(cells: list[str], headings: Sequence[str]) -> int | None:

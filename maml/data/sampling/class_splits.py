@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
+from torch import Tensor
 
 from maml.data.io.cache import digest
 from maml.data.io.image_files import some_of
@@ -45,9 +46,15 @@ class EpisodePlan:
     split_ways: int | None = None
     min_examples: int = 0
     resplit: bool = False
+    #: Then each "class" is a task of its own, and there is one way.
+    regression: bool = False
+
+    @property
+    def _noun(self) -> str:
+        return "tasks" if self.regression else "classes"
 
     def __post_init__(self) -> None:
-        check_count("ways", self.ways, least=2)
+        check_count("ways", self.ways, least=1 if self.regression else 2)
         check_count("shots", self.shots)
         check_count("queries", self.queries)
         check_count("min_examples", self.min_examples, least=0)
@@ -61,7 +68,7 @@ class EpisodePlan:
         """
         if self.resplit or len(given) == 1:
             given = {UNSPLIT: pooled(given)}
-        _check_disjoint(given, what)
+        _check_disjoint(given, what, self._noun)
         given = self._large_enough(given, what, adjustable)
         splits = self._complete(given, what)
         for split in ("test", "train", "validation"):
@@ -73,31 +80,39 @@ class EpisodePlan:
                     else "add classes to that split"
                 )
                 raise UserError(
-                    f"ways is {self.ways}, but the {split} split of {what} has only {count} classes. "
+                    f"ways is {self.ways}, but the {split} split of {what} has only {count} {self._noun}. "
                     f"Lower ways, or {other}."
                 )
         return splits
 
-    def sampler(self, examples: Examples, classes: Mapping[str, list[int]], marks: Marks) -> ClassSampler:
+    def sampler(
+        self,
+        examples: Examples,
+        classes: Mapping[str, list[int]],
+        marks: Marks,
+        targets: Tensor | None = None,
+    ) -> ClassSampler:
         names = sorted(classes)
         members = [torch.tensor(classes[name], device="cpu") for name in names]
-        return ClassSampler(examples, members, self.ways, self.shots, self.queries, self.rotate, names, marks)
+        return ClassSampler(
+            examples, members, self.ways, self.shots, self.queries, self.rotate, names, marks, targets
+        )
 
     def _large_enough(self, given: Splits[T], what: str, adjustable: bool) -> Splits[T]:
         sizes = sorted((len(items), name) for classes in given.values() for name, items in classes.items())
         if dropped := [f"{name}: {size}" for size, name in sizes if size < self.min_examples]:
             log.warning(
-                "Left out %d of the %d classes of %s, for having fewer than %d examples:\n%s",
-                *(len(dropped), len(sizes), what, self.min_examples, some_of(dropped)),
+                "Left out %d of the %d %s of %s, for having fewer than %d examples:\n%s",
+                *(len(dropped), len(sizes), self._noun, what, self.min_examples, some_of(dropped)),
             )
         needed = self.shots + self.queries
         if small := [f"{name}: {size}" for size, name in sizes if self.min_examples <= size < needed]:
             some_fit = adjustable and sizes[-1][0] >= needed
             raise UserError(
                 f"shots + queries is {self.shots} + {self.queries} = {needed}, but {len(small):,} of the "
-                f"{len(sizes):,} classes of {what} cannot give that many examples:\n{some_of(small)}\n"
+                f"{len(sizes):,} {self._noun} of {what} cannot give that many examples:\n{some_of(small)}\n"
                 "Lower shots or queries, or add examples"
-                + (f", or set min_examples to {needed} to leave such classes out." if some_fit else ".")
+                + (f", or set min_examples to {needed} to leave such {self._noun} out." if some_fit else ".")
             )
         return {
             split: {name: items for name, items in classes.items() if len(items) >= self.min_examples}
@@ -108,6 +123,10 @@ class EpisodePlan:
         least, splits = self.split_ways or self.ways, dict(given)
         if UNSPLIT in splits:
             classes = splits.pop(UNSPLIT)
+            if self.regression and len(classes) < 2:
+                raise UserError(
+                    f"It takes a task to train on and another to test on, and {what} has {len(classes)}."
+                )
             if len(classes) < 2 * least:
                 keys = "ways" if least == self.ways else "ways and split_ways"
                 lower = f", or lower {keys} to {len(classes) // 2}" if len(classes) >= 4 else ""
@@ -119,7 +138,7 @@ class EpisodePlan:
         elif "train" not in splits:
             raise UserError(f"{what} has no train split. Add one, or set resplit to true to split it anew.")
         elif "test" not in splits:
-            log.warning("%s has no test split, so its validation classes are kept for the test.", what)
+            log.warning("%s has no test split, so its validation %s are kept for the test.", what, self._noun)
             splits["test"] = splits.pop("validation")
         if "validation" not in splits:
             classes = splits["train"]
@@ -128,13 +147,13 @@ class EpisodePlan:
                 splits["validation"], splits["train"] = _take(classes, count)
             else:
                 log.warning(
-                    "%s has too few classes to hold %d out for validation, which therefore uses the training "
-                    "classes and will flatter the model.",
-                    *(what, least),
+                    "%s has too few %s to hold %d out for validation, which therefore uses the training "
+                    "%s and will flatter the model.",
+                    *(what, self._noun, least, self._noun),
                 )
                 splits["validation"] = classes
         counts = ", ".join(f"{len(splits[split]):,} {split}" for split in SPLITS)
-        log.info("Classes of %s: %s.", what, counts)
+        log.info("%s of %s: %s.", self._noun.capitalize(), what, counts)
         return splits
 
 
@@ -172,13 +191,12 @@ def shared_classes(splits: Splits[T]) -> list[str]:
     return [f"{name}: {' and '.join(found)}" for name, found in sorted(places.items()) if len(found) > 1]
 
 
-def _check_disjoint(splits: Splits[T], what: str) -> None:
+def _check_disjoint(splits: Splits[T], what: str, noun: str) -> None:
     if shared := shared_classes(splits):
         raise UserError(
-            f"A few-shot test needs classes that training never saw, but {what} has {len(shared):,} of its "
-            f"{len(pooled(splits)):,} classes in more than one split:\n{some_of(shared)}\n"
-            "Keep each class in one split, or set resplit to true to pool the splits and divide the classes "
-            "anew."
+            f"A few-shot test needs {noun} that training never saw, but {what} has {len(shared):,} of its "
+            f"{len(pooled(splits)):,} {noun} in more than one split:\n{some_of(shared)}\n"
+            f"Keep each in one split, or set resplit to true to pool the splits and divide the {noun} anew."
         )
 
 

@@ -1,4 +1,4 @@
-"""N-way, K-shot episodes from labelled examples.
+"""N-way, K-shot episodes from labelled examples. For regression, a task is one such class.
 
 Axes: T tasks, W ways, K examples of one class.
 """
@@ -6,7 +6,7 @@ Axes: T tasks, W ways, K examples of one class.
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -14,8 +14,9 @@ from torch import Tensor
 
 from maml.data.io.images import ImageFormat
 from maml.data.io.marks import Marks
-from maml.data.sampling.episodes import Batch, Episodes, TaskSet
+from maml.data.sampling.episodes import Episodes, TaskSet
 from maml.errors import UserError
+from maml.torch_private import tree_map
 from maml.validation import check_count
 
 # Up to this many candidates, giving each a random score is as quick as picking them one by one.
@@ -29,7 +30,8 @@ class ExampleReader(Protocol):
     def shape(self) -> tuple[int, ...]:
         """The number of examples, then the shape of one."""
 
-    def read(self, rows: Tensor, generator: torch.Generator) -> Tensor: ...
+    def read(self, rows: Tensor, generator: torch.Generator) -> Any:
+        """A tensor, or a dict of them."""
 
 
 Examples = Tensor | np.ndarray | ExampleReader
@@ -55,10 +57,13 @@ class ClassSampler:
     #: Each class's name, and how to mark the examples, if not by their values.
     names: Sequence[str] = ()
     marks: Marks | None = None
+    #: For regression, each example's target, in the place of a label.
+    targets: Tensor | None = None
 
     def __post_init__(self) -> None:
         smallest = min(map(len, self.members), default=0)
-        check_episode_fits(self.ways, self.shots, self.queries, {"the split": len(self.members)}, smallest)
+        classes, regression = {"the split": len(self.members)}, self.targets is not None
+        check_episode_fits(self.ways, self.shots, self.queries, classes, smallest, regression=regression)
         shape = tuple(self.examples.shape[1:])
         if self.rotate and (len(shape) < 2 or shape[-1] != shape[-2]):
             raise UserError(f"Only square images can be rotated, and these have shape {shape}.")
@@ -69,14 +74,23 @@ class ClassSampler:
         classes_TW = _distinct(torch.full((tasks,), len(sizes), device="cpu"), self.ways, generator)
         places_TWK = _distinct(sizes[classes_TW], self.shots + self.queries, generator)
         rows_TWK = rows[starts[classes_TW, None] + places_TWK]
-        inputs_TWK = self._read(rows_TWK.flatten(), generator).unflatten(0, rows_TWK.shape)
+        inputs_TWK = tree_map(
+            lambda t: t.unflatten(0, rows_TWK.shape), self._read(rows_TWK.flatten(), generator)
+        )
         if self.rotate:
             turns_TW = torch.randint(4, classes_TW.shape, generator=generator, device="cpu")
             for turns in (1, 2, 3):
                 chosen = turns_TW == turns
                 inputs_TWK[chosen] = inputs_TWK[chosen].rot90(turns, (-2, -1))
-        support, query = inputs_TWK.split([self.shots, self.queries], dim=2)
-        return Episodes(_labelled(support), _labelled(query))
+        if self.targets is None:
+            targets_TWK = torch.arange(self.ways, device="cpu")[:, None].expand(rows_TWK.shape)
+        else:
+            targets_TWK = self.targets[rows_TWK]
+        support, query = (
+            tree_map(functools.partial(_examples, places), (inputs_TWK, targets_TWK))
+            for places in (slice(self.shots), slice(self.shots, None))
+        )
+        return Episodes(support, query)
 
     @functools.cached_property
     def _index(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -84,7 +98,7 @@ class ClassSampler:
         sizes = torch.tensor([len(members) for members in self.members], device="cpu")
         return torch.cat(list(self.members)), sizes.cumsum(0) - sizes, sizes
 
-    def _read(self, rows: Tensor, generator: torch.Generator) -> Tensor:
+    def _read(self, rows: Tensor, generator: torch.Generator) -> Any:
         if isinstance(self.examples, Tensor):
             return self.examples.index_select(0, rows)
         if isinstance(self.examples, np.ndarray):
@@ -92,9 +106,11 @@ class ClassSampler:
         return self.examples.read(rows, generator)
 
 
-def check_episode_fits(ways: int, shots: int, queries: int, classes: Mapping[str, int], size: int) -> None:
+def check_episode_fits(
+    ways: int, shots: int, queries: int, classes: Mapping[str, int], size: int, *, regression: bool = False
+) -> None:
     """Refuse an episode too large for a split in `classes`, or for a class of `size` examples."""
-    check_count("ways", ways, least=2)
+    check_count("ways", ways, least=1 if regression else 2)
     check_count("shots", shots)
     check_count("queries", queries)
     split = min(classes, key=classes.__getitem__)
@@ -104,7 +120,8 @@ def check_episode_fits(ways: int, shots: int, queries: int, classes: Mapping[str
     if shots + queries > size:
         raise UserError(
             f"shots + queries is {shots} + {queries} = {shots + queries}, "
-            f"but the smallest class has only {size} examples. Lower shots or queries."
+            f"but the smallest {'task' if regression else 'class'} has only {size} examples. "
+            "Lower shots or queries."
         )
 
 
@@ -156,9 +173,6 @@ def _scores(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
     return torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu")
 
 
-def _labelled(inputs_TWK: Tensor) -> Batch:
-    tasks, ways, count = inputs_TWK.shape[:3]
-    if inputs_TWK.dtype == torch.uint8:
-        inputs_TWK = inputs_TWK.float().div_(255)
-    labels = torch.arange(ways, device="cpu").repeat_interleave(count).repeat(tasks, 1)
-    return inputs_TWK.flatten(1, 2).contiguous(), labels
+def _examples(places: slice, values_TWK: Tensor) -> Tensor:
+    values = values_TWK[:, :, places].flatten(1, 2)
+    return (values.float().div_(255) if values.dtype == torch.uint8 else values).contiguous()

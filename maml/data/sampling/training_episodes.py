@@ -1,35 +1,108 @@
-"""Training tasks that are larger or more varied than those of validation and the test."""
+"""Training tasks that are larger or more varied than those of a test, and transforms of their inputs."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from maml.data.sampling.classes import ClassSampler
-from maml.data.sampling.episodes import Episodes, TaskSampler, TaskSet
+from maml.data.sampling.episodes import Batch, Episodes, TaskSampler, TaskSet, with_each_set
+from maml.data.sampling.samples import draw_seed
 from maml.errors import UserError
+from maml.randomness import seeded_for_transforms
+
+Transform = Callable[[Tensor], Any]
 
 
-def vary_training(tasks: TaskSet, *, ways: int, queries: int, shift: int, mirror: bool) -> TaskSet:
-    """``tasks`` with another training sampler, and as many outputs as that has ``ways``."""
-    sampler: TaskSampler = tasks.train
-    assert isinstance(sampler, ClassSampler)
+def resize_training(tasks: TaskSet, sizes: dict[str, int | None], least: dict[str, int | None]) -> TaskSet:
+    """With other ``sizes`` in training: ways, shots, queries. Those in ``least`` vary down to that."""
+    sampler: Any = tasks.train
+    if changes := {key: size for key, size in sizes.items() if size is not None}:
+        try:
+            sampler = replace(sampler, **changes)
+        except UserError as error:
+            keys = " or ".join(f"data.train_{key}" for key in sizes)
+            raise UserError(f"{keys} is too high for training: {error}") from None
+    ranges = {key: (low, getattr(sampler, key)) for key, low in least.items() if low is not None}
+    for key, (low, high) in ranges.items():
+        if low > high:
+            raise UserError(
+                f"data.min_{key} is {low}, and training has at most {high}. "
+                f"Lower it, or raise data.train_{key}."
+            )
+    outputs = sampler.ways if tasks.classification else tasks.outputs
+    return replace(tasks, train=_Varied(sampler, ranges) if ranges else sampler, outputs=outputs)
+
+
+def augment_training(tasks: TaskSet, *, shift: int, mirror: bool) -> TaskSet:
+    if not (shift or mirror):
+        return tasks
+    shape = tasks.input_shape
+    if len(shape) != 3:
+        raise UserError(f"data.train_shift and data.train_mirror need images, not inputs of shape {shape}.")
+    if not tasks.classification:
+        raise UserError("data.train_shift and data.train_mirror need classes. Use data.train_transform.")
+    if shift >= min(shape[1:]):
+        raise UserError(
+            f"data.train_shift is {shift}, and the images have only {min(shape[1:])} pixels a side."
+        )
+    return replace(tasks, train=_Augmented(tasks.train, tasks.outputs, shift, mirror))
+
+
+def with_transform(tasks: TaskSet, transform: Transform, key: str, splits: Iterable[str]) -> TaskSet:
+    """The config's ``key`` has named a transform for each input of these ``splits``."""
+    if not tasks.input_shape:
+        raise UserError(
+            f"{key} takes one tensor, and these inputs are dicts. Transform them in the data set."
+        )
+
+    def change(batch: Batch, generator: torch.Generator) -> Batch:
+        with seeded_for_transforms(draw_seed(generator)):
+            return transformed(batch[0].flatten(0, 1), transform, key).view(batch[0].shape), batch[1]
+
+    return with_each_set(tasks, change, splits)
+
+
+def transformed(inputs: Tensor, transform: Transform, key: str) -> Tensor:
+    """Each input on its own, so that each has its own draws."""
+    given = f"a {inputs.dtype} tensor of shape {tuple(inputs.shape[1:])}"
     try:
-        sampler = replace(sampler, ways=ways, queries=queries)
-    except UserError as error:
-        raise UserError(f"data.train_ways or data.train_queries is too high for training: {error}") from None
-    if shift or mirror:
-        shape = tasks.input_shape
-        if len(shape) != 3:
-            raise UserError(
-                f"data.train_shift and data.train_mirror need images, not inputs of shape {shape}."
+        results = [transform(one.clone()) for one in inputs]
+    except TypeError as error:
+        raise UserError(
+            f"{key} cannot take {given}: {error}\n"
+            "Those of torchvision.transforms.v2 can, and need no ToTensor."
+        ) from error
+    for result in results:
+        if not isinstance(result, Tensor) or (result.shape, result.dtype) != (inputs.shape[1:], inputs.dtype):
+            found = (
+                f"{result.dtype} of shape {tuple(result.shape)}"
+                if isinstance(result, Tensor)
+                else type(result).__name__
             )
-        if shift >= min(shape[1:]):
             raise UserError(
-                f"data.train_shift is {shift}, and the images have only {min(shape[1:])} pixels a side."
+                f"{key} must return what it is given, {given}, not {found}. data.size sets the size."
             )
-        sampler = _Augmented(sampler, ways, shift, mirror)
-    return replace(tasks, train=sampler, outputs=ways)
+    return torch.stack(results)
+
+
+@dataclass(frozen=True)
+class _Varied:
+    """Draws its sizes once for all the tasks of a call, so that they can still be batched."""
+
+    sampler: Any
+    ranges: dict[str, tuple[int, int]]
+    _made: dict[tuple[int, ...], TaskSampler] = field(default_factory=dict)
+
+    def sample(self, tasks: int, generator: torch.Generator) -> Episodes:
+        sizes = {
+            key: int(torch.randint(low, high + 1, (), generator=generator, device="cpu"))
+            for key, (low, high) in self.ranges.items()
+        }
+        if (drawn := tuple(sizes.values())) not in self._made:
+            self._made[drawn] = replace(self.sampler, **sizes)
+        return replace(self._made[drawn].sample(tasks, generator), ways=sizes.get("ways"))
 
 
 @dataclass(frozen=True)
@@ -47,7 +120,7 @@ class _Augmented:
             (self._moved(images, mirrored.gather(1, labels), generator), labels)
             for images, labels in (episodes.support, episodes.query)
         )
-        return Episodes(support, query)
+        return Episodes(support, query, episodes.ways)
 
     def _moved(self, images: Tensor, mirrored: Tensor, generator: torch.Generator) -> Tensor:
         """(tasks, examples, channels, height, width), each shifted by itself, with its border repeated."""

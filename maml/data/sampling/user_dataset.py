@@ -19,8 +19,8 @@ from maml.errors import UserError
 from maml.randomness import seeded_for_transforms
 from maml.validation import check_count
 
-_INPUT_KEYS = ("image", "img", "pixel_values", "input", "inputs", "x")
-_LABEL_KEYS = ("label", "labels", "target", "y")
+INPUT_KEYS = ("image", "img", "pixel_values", "input", "inputs", "x")
+LABEL_KEYS = ("label", "labels", "target", "y")
 _CHANNELS = (1, 3, 4)
 # Bicubic resizing overshoots black and white by up to about this share of the range.
 _OVERSHOOT = 0.2
@@ -154,10 +154,10 @@ def _class_names(classes: Any) -> tuple[str, ...]:
 def unpack_item(item: Any) -> tuple[Any, Any]:
     if isinstance(item, Mapping):
         value, label = (
-            next((item[key] for key in keys if key in item), None) for keys in (_INPUT_KEYS, _LABEL_KEYS)
+            next((item[key] for key in keys if key in item), None) for keys in (INPUT_KEYS, LABEL_KEYS)
         )
         if value is None:
-            raise UserError(f"its keys are {list(item)}, and none is one of {list(_INPUT_KEYS)}.")
+            raise UserError(f"its keys are {list(item)}, and none is one of {list(INPUT_KEYS)}.")
         return value, label
     if isinstance(item, tuple | list) and item and not isinstance(item[0], Number):
         return item[0], item[1] if len(item) > 1 else None

@@ -1,16 +1,21 @@
 """The inner loop: gradient steps that stay differentiable."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from maml import torch_private
 from maml.errors import UserError
-from maml.functional.trees import map_tensors, recordable, recording, split_tensors
+from maml.functional.per_step import PerStep, map_stored
+from maml.functional.trees import map_tensors, split_tensors
 from maml.functional.weights import Rebindable, Tensors
+from maml.meta.algorithm.adapting import Adapt, Start, check_start, choose_adapting
+from maml.meta.algorithm.own_rule import Each, OwnRule, check_rule, for_one_task
+from maml.meta.algorithm.rates import LearningRate, Rate, Rates, rates_at, read_rates
 from maml.meta.algorithm.update_rules import (
     Chain,
     Clip,
@@ -20,10 +25,8 @@ from maml.meta.algorithm.update_rules import (
     Proximal,
     UpdateRule,
 )
-from maml.validation import Range, check_count, nearest_name
+from maml.validation import check_count
 
-Rate = float | Tensor
-LearningRate = Rate | Mapping[str, Rate]
 # How far the adapted weights can be differentiated: not at all, with the inner gradients as
 # constants, or through them.
 Order = Literal[0, 1, 2]
@@ -35,6 +38,7 @@ _PLAIN_SGD = InnerOptimizer()
 class InnerState:
     """All that one inner step hands to the next."""
 
+    #: Those that adapt, and any others that the loop's `start` has set.
     weights: Tensors
     #: The update rule's own state, such as Adam's moments.
     rule: Any
@@ -42,6 +46,7 @@ class InnerState:
     taken: int
     #: 1 if every tensor has tasks along its first axis, and 0 for a single task.
     task_axes: int
+    each: Each
 
     def tensors(self) -> Tensors:
         """The weights by name, and the rule's tensors by their place."""
@@ -49,7 +54,10 @@ class InnerState:
 
     def as_leaves(self) -> "InnerState":
         """This state, detached, so that a new graph starts at its tensors."""
-        weights, rule = map_tensors(lambda t: t.detach().requires_grad_(), (self.weights, self.rule))
+        weights, rule = map_tensors(
+            lambda t: t.detach().requires_grad_(t.is_floating_point() or t.is_complex()),
+            (self.weights, self.rule),
+        )
         return replace(self, weights=weights, rule=rule)
 
 
@@ -58,19 +66,35 @@ class InnerLoop:
     """Gradient steps on the parameters that `rates` names."""
 
     steps: int
-    rates: dict[str, Rate]
+    rates: Rates
     order: Order
-    optimizer: InnerOptimizer = field(default_factory=InnerOptimizer)
-    #: Whether each rate is a vector with an entry per step. Later steps repeat the last.
-    rates_per_step: bool = False
+    optimizer: UpdateRule = field(default_factory=InnerOptimizer)
+    start: Start | None = None
     curvature: dict[str, list[Tensor]] = field(default_factory=dict)
     #: The loss gains half of this times the squared distance from the initial weights.
     proximal: float = 0.0
     #: The outer loss's share of the query loss after each step but the last, which takes the rest.
     earlier_weights: tuple[float | Tensor, ...] = ()
+    #: What the weights' names have before the names that `start` and a user's rule know.
+    prefix: str = ""
 
-    def begin(self, weights: Tensors, task_axes: int = 0) -> InnerState:
-        return InnerState(weights, self._rule(task_axes).init(weights), 0, task_axes)
+    @property
+    def built_in(self) -> InnerOptimizer | None:
+        """The optimiser, unless its steps are the user's own."""
+        ours = getattr(type(self.optimizer), "update", None) is InnerOptimizer.update
+        return self.optimizer if ours and isinstance(self.optimizer, InnerOptimizer) else None
+
+    def begin(
+        self, weights: Tensors, given: Tensors, task_axes: int = 0, each: Each = for_one_task
+    ) -> InnerState:
+        """From the tasks' copies of the adapting `weights`, and what `start` has `given` in their place."""
+        # Copies, so that an inner gradient stops at each and does not go on to another that it came from.
+        weights = weights | {
+            self.prefix + name: (weight if self.order else weight.detach()).clone().requires_grad_()
+            for name, weight in given.items()
+        }
+        rule = self._rule(task_axes, each).init({name: weights[name] for name in self.rates})
+        return InnerState(weights, rule, 0, task_axes, each)
 
     def step(self, state: InnerState, losses: Tensor) -> InnerState:
         """The next state, given the losses at this one's weights. Each task descends its own loss."""
@@ -79,40 +103,59 @@ class InnerLoop:
                 "The support loss does not depend on any trainable parameter. "
                 "Look for detach(), no_grad() or argmax in the model and the loss."
             )
-        weights = dict(state.weights)
+        weights, moving = dict(state.weights), {name: state.weights[name] for name in self.rates}
         gradients = torch.autograd.grad(
             losses.sum(),
-            list(weights.values()),
+            list(moving.values()),
             create_graph=self.order == 2,
             # Parts of the graph may be the caller's, and be needed again.
             retain_graph=self.order > 0,
             allow_unused=True,
         )
-        used = {name: g for name, g in zip(weights, gradients, strict=True) if g is not None}
-        # Many small calls, none of which a policy needs to see.
-        with torch_private.unintercepted(), torch.set_grad_enabled(self.order > 0):
-            directions, rule = self._rule(state.task_axes).update(used, state.rule, state.weights)
-            for name, direction in directions.items():
-                weights[name] = _descend(weights[name], direction, self._rate(name, state.taken))
-                weights[name].requires_grad_()
-        return InnerState(weights, rule, state.taken + 1, state.task_axes)
+        used = {name: g for name, g in zip(moving, gradients, strict=True) if g is not None}
+        rule = self._rule(state.task_axes, state.each)
+        with torch.set_grad_enabled(self.order > 0):
+            rates = rates_at(self.rates, state.taken, weights, state.task_axes)
+            # Ours are many small calls, none of which a policy needs to see.
+            with torch_private.unintercepted() if self.built_in else nullcontext():
+                directions, next_rule = rule.update(used, state.rule, moving)
+                for name, direction in directions.items():
+                    weights[name] = _descend(weights[name], direction, rates[name]).requires_grad_()
+        return InnerState(weights, next_rule, state.taken + 1, state.task_axes, state.each)
 
-    def _rule(self, task_axes: int) -> UpdateRule:
-        settings = self.optimizer
+    def mapped(self, fn: Callable[[Tensor], Tensor]) -> "InnerLoop":
+        """With `fn` applied to each tensor that it holds. What a function or a module holds is left."""
+        rates, curvature = map_tensors(fn, (self.rates, self.curvature))
+        schedules = {rate: None for rate in rates.values() if isinstance(rate, PerStep)}
+        if schedules:
+            schedules = {schedule: map_stored(fn, schedule) for schedule in schedules}
+            rates = {name: schedules[r] if isinstance(r, PerStep) else r for name, r in rates.items()}
+        held = {key: fn(v) for key, v in vars(self.built_in or _PLAIN_SGD).items() if isinstance(v, Tensor)}
+        optimizer = replace(self.built_in, **held) if held and self.built_in else self.optimizer  # type: ignore[arg-type]
+        return replace(self, rates=rates, curvature=curvature, optimizer=optimizer)
+
+    def learnt(self) -> list[Tensor]:
+        """The tensors of its own that get a meta-gradient, as far as they can be found."""
+        found: list[Tensor] = []
+        self.mapped(lambda tensor: (found.append(tensor), tensor)[1])  # type: ignore[func-returns-value]
+        for part in (self.optimizer, self.start):
+            found += part.parameters() if isinstance(part, nn.Module) else ()
+        return [tensor for tensor in found if tensor.requires_grad]
+
+    def _rule(self, task_axes: int, each: Each) -> UpdateRule:
+        settings = self.built_in
         rules: list[UpdateRule] = []
         if self.proximal:
             rules.append(Proximal(self.proximal))
-        if settings.clip_norm or settings.clip_value:
+        if settings and (settings.clip_norm or settings.clip_value):
             rules.append(Clip(settings.clip_norm, settings.clip_value, task_axes))
         if self.curvature:
             rules.append(Precondition(self.curvature, task_axes))
-        if settings.name != "sgd" or settings.momentum or settings.weight_decay:
+        if settings is None:
+            rules.append(OwnRule(self.optimizer, each, self.prefix))
+        elif Descent(settings).is_needed():
             rules.append(Descent(settings))
         return Chain(tuple(rules))
-
-    def _rate(self, name: str, index: int) -> Rate:
-        rate = self.rates[name]
-        return rate[min(index, len(rate) - 1)] if self.rates_per_step and isinstance(rate, Tensor) else rate
 
 
 def _descend(weight: Tensor, direction: Tensor, rate: Rate) -> Tensor:
@@ -122,54 +165,22 @@ def _descend(weight: Tensor, direction: Tensor, rate: Rate) -> Tensor:
 
 
 def plan_inner_loop(
-    model: Rebindable, steps: int, lr: LearningRate, order: Order, optimizer: InnerOptimizer | None
+    model: Rebindable,
+    steps: int,
+    lr: LearningRate,
+    order: Order,
+    optimizer: UpdateRule | None = None,
+    adapt: Adapt = "all",
+    start: Start | None = None,
 ) -> InnerLoop:
     """Check the user's arguments against the model."""
     steps = check_count("steps", steps, 0)
-    if not isinstance(optimizer, InnerOptimizer | None):
-        raise UserError(
-            f'optimizer must be such as maml.InnerOptimizer("adam"), not a {type(optimizer).__name__}.'
-        )
+    check_rule(optimizer)
+    check_start(start)
     if not model.trainable:
         raise UserError("The model has no parameter that requires grad, so there is nothing to adapt.")
-    if type(lr) is float and Range().holds(lr):  # One check serves every parameter.
-        return InnerLoop(steps, dict.fromkeys(model.trainable, lr), order, optimizer or _PLAIN_SGD)
-    given = _by_name(model, dict(lr.items())) if hasattr(lr, "items") else dict.fromkeys(model.trainable, lr)
-    with recording():
-        rates = recordable({name: _checked(given[name], name, p) for name, p in model.trainable.items()})
-    # A rate of 0 keeps a parameter out of the loop, so that tasks share it.
-    moving = {name: rate for name, rate in rates.items() if isinstance(rate, Tensor) or rate != 0}
-    return InnerLoop(steps, moving or rates, order, optimizer or _PLAIN_SGD)
-
-
-def _by_name(model: Rebindable, lr: dict[str, Rate]) -> dict[str, Rate]:
-    known = [name for name, _ in model.model.named_parameters(remove_duplicate=False)]
-    for name in lr:
-        if name not in known:
-            nearest = nearest_name(name, known)
-            raise UserError(
-                f"lr names {name!r}, which is not a parameter of the model. Did you mean {nearest!r}?"
-            )
-    if missing := [name for name in model.trainable if name not in lr]:
-        raise UserError(
-            f"lr has no rate for {', '.join(missing)}. Give 0 for a parameter that should not adapt."
-        )
-    return lr
-
-
-def _checked(rate: Any, name: str, parameter: Tensor) -> Rate:
-    if isinstance(rate, Tensor):
-        sizes = zip(reversed(rate.shape), reversed(parameter.shape), strict=False)
-        if rate.numel() == 1:
-            return rate.reshape(())
-        if rate.ndim > parameter.ndim or any(ours not in (1, theirs) for ours, theirs in sizes):
-            raise UserError(
-                f"lr has shape {tuple(rate.shape)}, which does not fit {name} "
-                f"of shape {tuple(parameter.shape)}. Pass a dict of rates by parameter name."
-            )
-        return rate
-    if not Range().holds(rate):
-        raise UserError(
-            f"lr must be a finite number, a tensor, or a dict of them by parameter name, not {rate!r}."
-        )
-    return float(rate)
+    adapting = model.trainable if adapt == "all" else choose_adapting(model.model, adapt)
+    if not adapting:
+        raise UserError(f"With adapt={adapt}, the model has no trainable parameter to adapt.")
+    rates = read_rates(model, adapting, lr, steps)
+    return InnerLoop(steps, rates, order, _PLAIN_SGD if optimizer is None else optimizer, start)

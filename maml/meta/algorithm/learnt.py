@@ -3,18 +3,28 @@
 from torch import Tensor, nn
 
 from maml.errors import UserError
+from maml.functional.per_step import PerStep
 from maml.functional.weights import Tensors
+from maml.meta.algorithm.adapting import Start
 from maml.meta.algorithm.batch_norm import StepNorm, batch_norms
-from maml.meta.algorithm.inner_loop import Rate
+from maml.meta.algorithm.rates import Rate
 from maml.meta.algorithm.recipes import Recipe
-from maml.meta.algorithm.update_rules import identity_factors
+from maml.meta.algorithm.update_rules import UpdateRule, identity_factors
 
 
 class MetaParameters(nn.Module):
     """Keyed by the model's own names, with slashes for dots. It starts out changing nothing."""
 
-    def __init__(self, model: nn.Module, adapting: Tensors, recipe: Recipe) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        adapting: Tensors,
+        recipe: Recipe,
+        optimizer: UpdateRule | None = None,
+        start: Start | None = None,
+    ) -> None:
         super().__init__()
+        self.optimizer, self.start = optimizer, start
         self.rates, self.curvature, self.norms = nn.ParameterDict(), nn.ModuleDict(), nn.ModuleDict()
         # The shapes that the rates and factors were made for. None if they fit any parameter.
         learns = recipe.learn_lr != "none" or recipe.learn_curvature
@@ -42,8 +52,9 @@ class MetaParameters(nn.Module):
                     "has no learnt rate or curvature. Build the learner again, or freeze after building it."
                 )
 
-    def rate(self, name: str, default: float) -> Rate:
-        return self.rates.get(_key(name), default)  # type: ignore[no-any-return]
+    def rate(self, name: str, recipe: Recipe) -> Rate | PerStep:
+        rate = self.rates.get(_key(name), recipe.inner_lr)
+        return PerStep(rate) if recipe.learn_lr == "layer_step" else rate
 
     def factors(self, name: str) -> list[Tensor]:
         return list(self.curvature[_key(name)].parameters()) if _key(name) in self.curvature else []

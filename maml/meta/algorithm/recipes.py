@@ -1,12 +1,13 @@
 """The algorithms of the MAML family, as settings of parts that combine."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from maml.errors import UserError
+from maml.meta.algorithm.adapting import check_adapt
 from maml.meta.algorithm.batch_norm import BATCH_NORM_MODES
 from maml.meta.algorithm.update_rules import INNER_OPTIMIZERS, InnerOptimizer
 from maml.torch_private import surely
@@ -32,8 +33,8 @@ class Recipe:
     inner_lr: NonNegative = 0.4
     inner_steps: Annotated[int, Size(1, 100_000)] = 1
     test_inner_steps: Annotated[int, Size(1, 100_000)] = 3
-    # Which parameters adapt.
-    adapt: Annotated[str, ("all", "head", "body")] = "all"
+    # Which parameters adapt: all, head, body, or patterns of their names.
+    adapt: Any = "all"
     head: str | None = None
     adapt_norms: bool = True
     # The update rule.
@@ -65,6 +66,7 @@ class Recipe:
 
     def __post_init__(self) -> None:
         check_fields(self, self._PREFIX)
+        check_adapt(f"{self._PREFIX}adapt", self.adapt)
         if conflict := self._conflict():
             raise UserError(self._PREFIX + conflict)
 

@@ -1,7 +1,8 @@
 """Update rules: what turns a task's gradients into the directions of an inner step.
 
-They follow Optax's contract, and can be differentiated. The inner loop chains those that it needs:
-`Proximal`, `Clip`, `Precondition`, and last `Descent`, which is `torch.optim`'s SGD, Adam or AdamW.
+They follow Optax's contract, as a user's own do, and can be differentiated.
+The inner loop chains those that it needs: `Proximal`, `Clip`, `Precondition`, and last `Descent`,
+which is `torch.optim`'s SGD, Adam or AdamW.
 """
 
 import math
@@ -144,6 +145,11 @@ class Descent:
 
     settings: "InnerOptimizer"
 
+    def is_needed(self) -> bool:
+        return (
+            self.settings.name != "sgd" or _acts(self.settings.momentum) or _acts(self.settings.weight_decay)
+        )
+
     def init(self, params: Tensors) -> dict[str, Moments]:
         return dict.fromkeys(params, Moments())
 
@@ -158,16 +164,16 @@ class Descent:
     def _direction(self, gradient: Tensor, moments: Moments, weight: Tensor) -> tuple[Tensor, Moments]:
         name, decay, (beta1, beta2) = self.settings.name, self.settings.weight_decay, self.settings.betas
         mean, square, steps = moments.mean, moments.mean_square, moments.steps + 1
-        if decay and name != "adamw":
-            gradient = gradient.add(weight, alpha=decay)
+        if _acts(decay) and name != "adamw":
+            gradient = _add(gradient, weight, decay)
         if name == "sgd":
             if mean is not None:
-                gradient = gradient.add(mean, alpha=self.settings.momentum)
-            return gradient, Moments(gradient if self.settings.momentum else None, None, steps)
+                gradient = _add(gradient, mean, self.settings.momentum)
+            return gradient, Moments(gradient if _acts(self.settings.momentum) else None, None, steps)
         mean, square = _blend(mean, gradient, beta1), _blend(square, gradient.square(), beta2)
         step = mean / (1 - beta1**steps) / (_root(square) / math.sqrt(1 - beta2**steps) + self.settings.eps)
-        if decay and name == "adamw":
-            step = step.add(weight, alpha=decay)
+        if _acts(decay) and name == "adamw":
+            step = _add(step, weight, decay)
         return step, Moments(mean, square, steps)
 
 
@@ -177,18 +183,18 @@ class InnerOptimizer:
 
     Attributes:
         name: "sgd", "adam" or "adamw".
-        momentum: For SGD.
+        momentum: For SGD. A tensor of one element is learnt, if it requires grad.
         betas, eps: For Adam and AdamW.
-        weight_decay: 0 by default, also for AdamW.
+        weight_decay: 0 by default, also for AdamW. It may be such a tensor too.
         clip_norm: As `clip_grad_norm_` before each step, over one task's gradient.
         clip_value: As `clip_grad_value_`, after that.
     """
 
     name: Annotated[str, INNER_OPTIMIZERS] = "sgd"
-    momentum: Fraction = 0.0
+    momentum: Fraction | Tensor = 0.0
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
     eps: Positive = 1e-8
-    weight_decay: NonNegative = 0.0
+    weight_decay: NonNegative | Tensor = 0.0
     clip_norm: Positive | None = None
     clip_value: Positive | None = None
 
@@ -197,10 +203,20 @@ class InnerOptimizer:
             raise UserError(f"The inner optimiser's betas must be two numbers, not {self.betas!r}.")
         object.__setattr__(self, "betas", tuple(self.betas))
         check_fields(self, "The inner optimiser's ")
-        if self.momentum and self.name != "sgd":
+        for key in ("momentum", "weight_decay"):
+            if isinstance(value := getattr(self, key), Tensor) and value.numel() != 1:
+                raise UserError(f"The inner optimiser's {key} must be one number, not {tuple(value.shape)}.")
+        if _acts(self.momentum) and self.name != "sgd":
             raise UserError(f"The inner optimiser {self.name} has no momentum. Set its first beta.")
 
-    # These three methods are public. They take a step piece by piece, with all state in one flat dict.
+    def init(self, params: Tensors) -> Any:
+        """With `update`, it is a rule like a user's own, which may build on it."""
+        return Descent(self).init(params)
+
+    def update(self, grads: Tensors, state: Any, params: Tensors) -> tuple[Tensors, Any]:
+        return Descent(self).update(self.clip(grads, 0), state, params)
+
+    # These three take a step piece by piece, with all state in one flat dict.
 
     def clip(self, gradients: Tensors, task_axes: int) -> Tensors:
         """The gradients after `clip_norm` and `clip_value`."""
@@ -219,6 +235,17 @@ class InnerOptimizer:
         direction, moments = Descent(self)._direction(gradient, moments, state[name])
         state |= {key: value for key, value in zip(keys, moments[:2], strict=True) if value is not None}
         return direction
+
+
+def _acts(factor: float | Tensor) -> bool:
+    """A tensor has a gradient even where it is 0."""
+    return isinstance(factor, Tensor) or factor != 0
+
+
+def _add(first: Tensor, second: Tensor, factor: float | Tensor) -> Tensor:
+    if isinstance(factor, Tensor):
+        return first + second * factor.reshape(()).to(second)
+    return first.add(second, alpha=factor)
 
 
 def _blend(mean: Tensor | None, value: Tensor, beta: float) -> Tensor:

@@ -1,5 +1,6 @@
 """Evaluate a model with per-task weights: for one task, or for many in each kernel call."""
 
+from collections.abc import Callable
 from copy import copy
 from enum import Enum, auto
 from functools import partial
@@ -13,6 +14,7 @@ from maml.functional.objective import Loss, evaluate
 from maml.functional.trees import is_constant, map_tensors, split_tensors
 from maml.functional.weights import Rebindable, Tensors
 from maml.kernels.layout import KNOWN_DEVICES
+from maml.meta.algorithm.own_rule import Each, for_one_task
 from maml.meta.batching.folding import TaskAxis
 from maml.meta.batching.lookahead import Lookahead
 from maml.meta.batching.task_data import TaskData
@@ -38,6 +40,7 @@ class TaskRunner(Protocol):
 
     #: 1 if weights, data and outputs have tasks along their first axis, and 0 for a single task.
     task_axes: int
+    each: Each
 
     def select(self, batches: TaskData) -> Any:
         """The data of this runner's tasks."""
@@ -65,6 +68,7 @@ class SingleTask:
 
     def __init__(self, model: Rebindable, shared: Tensors, task: int) -> None:
         self._model, self._shared, self._task = model, shared, task
+        self.each: Each = for_one_task
         self._buffers = model.copy_buffers()
 
     def select(self, batches: TaskData) -> Any:
@@ -98,6 +102,7 @@ class BatchedTasks:
 
     def __init__(self, model: Rebindable, shared: Tensors, tasks: list[int], *, look_ahead: bool) -> None:
         self._model, self._shared, self._tasks = model, shared, tasks
+        self.each: Each = partial(_for_each_task, len(tasks))
         self._mode = Lookahead if look_ahead else TaskAxis
         # Layers in training mode may write each task's statistics; counters and constants stay common.
         self._common = model.copy_buffers()
@@ -168,6 +173,23 @@ class BatchedTasks:
         fork = copy(self)
         fork._common, fork._own = copies(self._common), copies(self._own)
         return fork
+
+
+def _for_each_task(tasks: int, fn: Callable[..., Any], *arguments: Any) -> Any:
+    """`fn` is written for one task. Whatever is no tensor is common to all, both coming and going."""
+    tensors, rebuild_arguments = split_tensors(arguments)
+    rebuild_result: Any = None
+
+    def one_task(tensors: list[Tensor]) -> list[Tensor]:
+        nonlocal rebuild_result
+        with TaskAxis(tasks) as axis:
+            result = fn(*rebuild_arguments(tensors))
+        axis.check_writes()
+        tensors, rebuild_result = split_tensors(result)
+        return tensors
+
+    results = torch.func.vmap(one_task, randomness="different")(tensors)
+    return rebuild_result(results)
 
 
 def _for_one_image(weights: Tensors) -> Tensors:

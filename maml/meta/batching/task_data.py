@@ -1,14 +1,15 @@
 """Read the user's many tasks, and hand them out in batches of equal shapes."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from maml.errors import UserError
+from maml.errors import NotBatchable, UserError
 from maml.functional.objective import Loss, Objective
+from maml.functional.per_step import PerStep, check_covers, is_stored, map_stored, value_at
 from maml.functional.trees import is_constant, map_tensors, signature
 from maml.torch_private import tree_flatten, tree_map
 
@@ -27,6 +28,14 @@ class TaskData:
             if self.listed is None
             else self.listed[task]
         )
+
+    def at(self, step: int) -> "TaskData":
+        """The batches of an inner step, from 0."""
+        return self
+
+    def shapes(self, task: int) -> Any:
+        """Equal for tasks that can be stacked."""
+        return None if self.listed is None else signature(self.listed[task])
 
     def mapped(self, fn: Callable[[Tensor], Tensor]) -> "TaskData":
         return TaskData(self.count, *map_tensors(fn, (self.stacked, self.listed)))
@@ -56,6 +65,68 @@ class Selected(TaskData):
         return self.stacked
 
 
+@dataclass(frozen=True)
+class Changing(TaskData):
+    """Support sets that differ from step to step. A step's batches are fetched only when they are needed.
+
+    Either `stacked` is a `PerStep` that gives all tasks' batches, or some tasks in `listed` are one.
+    """
+
+    loss_fn: Loss = field(kw_only=True)
+    step: int = 0
+
+    def at(self, step: int) -> "Changing":
+        return replace(self, step=step)
+
+    def one(self, task: int) -> Any:
+        if self.listed is None:
+            return self._all().one(task)
+        batch = value_at(self.listed[task], self.step)
+        check_not_empty(batch, f"The support set of task {task} in step {self.step}")
+        return batch
+
+    def several(self, tasks: list[int]) -> Any:
+        if self.listed is None and (now := self._all()).listed is None:
+            return now.several(tasks)
+        batches = list(map(now.one if self.listed is None else self.one, tasks))
+        if len(set(map(signature, batches))) > 1:
+            raise NotBatchable("the tasks' batches differ in shape within a step")
+        return map_tensors(lambda *parts: torch.stack(parts), *batches)
+
+    def shapes(self, task: int) -> Any:
+        given = None if self.listed is None else self.listed[task]
+        return is_stored(given) and signature(given.values if isinstance(given, PerStep) else given)
+
+    def mapped(self, fn: Callable[[Tensor], Tensor]) -> "Changing":
+        listed = self.listed and [map_stored(fn, given) for given in self.listed]
+        return replace(self, stacked=map_stored(fn, self.stacked), listed=listed)
+
+    def check_not_empty(self, role: str) -> None:
+        """Each batch is checked when it is fetched."""
+
+    def _all(self) -> TaskData:
+        now = read_tasks(value_at(self.stacked, self.step), self.loss_fn, "support")
+        if now.count != self.count:
+            raise UserError(
+                f"In step {self.step} there are {now.count} support sets but {self.count} query sets. "
+                "For one task's batches, pass a list: [PerStep(batches)], [query]."
+            )
+        now.check_not_empty("support")
+        return now
+
+
+def read_support(given: Any, loss_fn: Loss, steps: int, tasks: int) -> TaskData:
+    """As `read_tasks`, or with a `PerStep` for all `tasks` or for each."""
+    if isinstance(given, PerStep):
+        check_covers(given, steps, "The support set")
+        return Changing(tasks, stacked=given, loss_fn=loss_fn)
+    if not (isinstance(given, list) and any(isinstance(entry, PerStep) for entry in given)):
+        return read_tasks(given, loss_fn, "support")
+    for task, entry in enumerate(given):
+        check_covers(entry, steps, f"The support set of task {task}")
+    return Changing(len(given), listed=given, loss_fn=loss_fn)
+
+
 def read_tasks(given: Any, loss_fn: Loss, role: str) -> TaskData:
     """Accepts `(xs, ys)` with a leading task axis, `[(x, y), ...]`, and `([x, ...], [y, ...])`."""
     if type(given) is tuple and all(type(part) is Tensor and part.ndim for part in given):
@@ -71,6 +142,8 @@ def read_tasks(given: Any, loss_fn: Loss, role: str) -> TaskData:
         given = tuple(tuple(part) if isinstance(part, list) else part for part in given)
     parts, _ = tree_flatten(given, is_leaf=lambda node: isinstance(node, list))
     for part in parts:
+        if any(isinstance(entry, PerStep) for entry in (part if isinstance(part, list) else [part])):
+            raise UserError(f"The {role} set holds a PerStep, which can only stand for a whole support set.")
         if not (isinstance(part, list) or (isinstance(part, Tensor) and part.ndim > 0) or is_constant(part)):
             kind = "tensor without axes" if isinstance(part, Tensor) else type(part).__name__
             raise UserError(
@@ -110,6 +183,5 @@ def group_equal_shapes(support: TaskData, query: TaskData) -> list[list[int]]:
         raise UserError(f"There are {support.count} support sets but {query.count} query sets.")
     groups: dict[Any, list[int]] = {}
     for task in range(support.count):
-        key = tuple(signature(side.listed[task]) for side in (support, query) if side.listed is not None)
-        groups.setdefault(key, []).append(task)
+        groups.setdefault((support.shapes(task), query.shapes(task)), []).append(task)
     return list(groups.values())

@@ -2,29 +2,37 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import count
 
 import torch
 from torch import Tensor
 
-from maml.functional.trees import recording, split_tensors
+from maml.functional.profiling import progress_bar
+from maml.functional.trees import recording
 from maml.functional.weights import Tensors
 from maml.meta.batching.runners import TaskRunner
 from maml.meta.batching.task_data import group_equal_shapes
 from maml.meta.engine.data_parallel import DataParallel
 from maml.meta.engine.gradient_sum import GradientSum
-from maml.meta.engine.memory import Limits
+from maml.meta.engine.memory import BatchPlan, Limits
 from maml.meta.engine.problem import Problem
 from maml.meta.engine.result import MetaResult, Outcome, gather
 from maml.meta.engine.schedule import BatchSchedule
 from maml.policy.policy import Policy
 from maml.torch_private import unintercepted
 
-# Adds a runner's tasks' share to the sum, given how many inner steps may keep their graph.
-Estimator = Callable[[Problem, TaskRunner, int, GradientSum], Outcome]
+# Adds a runner's tasks' share to the sum, given which inner steps may keep their graph.
+Estimator = Callable[[Problem, TaskRunner, BatchPlan, GradientSum], Outcome]
 
 
-def backward_over_tasks(problem: Problem, limits: Limits, estimator: Estimator) -> MetaResult:
-    """Add the meta-gradient to `.grad`. Nothing of the caller's changes until every task is done."""
+def backward_over_tasks(
+    problem: Problem, limits: Limits, estimator: Estimator, *, later: bool = False
+) -> MetaResult:
+    """Add the meta-gradient to `.grad`. Nothing of the caller's changes until every task is done.
+
+    With `later`, that is left to a backward pass from the result's loss.
+    """
     model, total = problem.model, GradientSum()
     processes = DataParallel(model.model)
     with _differentiating():
@@ -37,10 +45,13 @@ def backward_over_tasks(problem: Problem, limits: Limits, estimator: Estimator) 
             buffers = _mean_buffers([outcome.buffers for _, outcome in outcomes])
         if processes:
             own = [problem.parameters[name] for name in problem.learnt if name in problem.parameters]
-            learnt, _ = split_tensors((own, problem.loop.rates, problem.loop.curvature))
-            total.average([tensor for tensor in learnt if tensor.requires_grad], processes)
+            total.average(own + problem.loop.learnt(), processes)
             buffers = _averaged_buffers(buffers, model.buffers, processes)
-        total.deliver(list(problem.parameters.values()), processes)
+        parameters = list(problem.parameters.values())
+        if later:
+            result = replace(result, loss=total.attach_to(result.loss, parameters, processes))
+        else:
+            total.deliver(parameters, processes)
     with torch.no_grad():
         for name, value in buffers.items():
             model.buffers[name].copy_(value)
@@ -51,14 +62,27 @@ def _run_batches(
     problem: Problem, limits: Limits, estimator: Estimator, total: GradientSum
 ) -> list[tuple[list[int], Outcome]]:
     """Each batch's tasks with their outcome. A batch that fails leaves no trace, and is tried another way."""
-    outcomes = []
-    for tasks in group_equal_shapes(problem.support, problem.query):
-        schedule = BatchSchedule(problem, tasks, limits)
-        while schedule.waiting:
-            with schedule.attempt() as batch, total.all_or_nothing():
-                outcome = estimator(schedule.problem, schedule.runner(batch), schedule.plan.kept, total)
-                outcomes.append((batch, outcome))
+    outcomes: list[tuple[list[int], Outcome]] = []
+    done = 0
+    with progress_bar(problem.support.count, problem.progress) as show:
+        for tasks in group_equal_shapes(problem.support, problem.query):
+            schedule = BatchSchedule(problem, tasks, limits)
+            while schedule.waiting:
+                with schedule.attempt() as batch, total.all_or_nothing():
+                    own, plan = schedule.problem, schedule.plan
+                    if problem.progress:
+                        own = replace(
+                            own, on_step=_counting(show, done, len(batch), plan.runs(own.loop.steps))
+                        )
+                    outcomes.append((batch, estimator(own, schedule.runner(batch), plan, total)))
+                    done += len(batch)
+                show(done)
     return outcomes
+
+
+def _counting(show: Callable[[float], object], done: int, tasks: int, steps: int) -> Callable[[], object]:
+    taken = count(1)
+    return lambda: show(done + tasks * min(1, next(taken) / steps))
 
 
 def gradient_over_tasks(problem: Problem, limits: Limits, estimator: Estimator) -> tuple[Tensor, Tensors]:
@@ -80,7 +104,7 @@ def evaluate_tasks(problem: Problem, limits: Limits) -> MetaResult:
     return gather(outcomes, listed=problem.query.listed is not None)
 
 
-def _score_every_step(problem: Problem, runner: TaskRunner, kept: int, total: GradientSum) -> Outcome:
+def _score_every_step(problem: Problem, runner: TaskRunner, plan: BatchPlan, total: GradientSum) -> Outcome:
     outcome, state = Outcome(), problem.start(runner)
     problem = problem.past_body(runner, state, outcome)
     for _ in range(problem.loop.steps):

@@ -10,6 +10,7 @@ from maml.functional.profiling import phase
 from maml.functional.weights import Tensors
 from maml.meta.batching.runners import TaskRunner
 from maml.meta.engine.gradient_sum import GradientSum
+from maml.meta.engine.memory import BatchPlan
 from maml.meta.engine.problem import Problem
 from maml.meta.engine.result import Outcome
 from maml.meta.engine.unroll import send_back_losses
@@ -17,7 +18,7 @@ from maml.policy.policy import note
 from maml.torch_private import untraced
 
 
-def reptile(problem: Problem, runner: TaskRunner, kept: int, total: GradientSum) -> Outcome:
+def reptile(problem: Problem, runner: TaskRunner, plan: BatchPlan, total: GradientSum) -> Outcome:
     """The initial weights less the adapted ones (Nichol et al. 2018).
 
     Reptile learns from how one batch's steps change another's gradient. So half of the steps descend the
@@ -42,7 +43,13 @@ def reptile(problem: Problem, runner: TaskRunner, kept: int, total: GradientSum)
 
 
 def implicit(
-    problem: Problem, runner: TaskRunner, kept: int, total: GradientSum, *, iterations: int, damping: float
+    problem: Problem,
+    runner: TaskRunner,
+    plan: BatchPlan,
+    total: GradientSum,
+    *,
+    iterations: int,
+    damping: float,
 ) -> Outcome:
     """The gradient at a minimum of the support loss plus λ/2 |φ - θ|² (Rajeswaran et al. 2019).
 
@@ -71,7 +78,7 @@ def implicit(
             along = [vector[name] for name in varying]
             results = _gradients(list(varying.values()), list(weights.values()), along)
             products = dict(zip(weights, results, strict=True))
-            if decay := loop.optimizer.weight_decay:
+            if decay := loop.built_in and float(loop.built_in.weight_decay):
                 products = {name: p.add(vector[name], alpha=decay) for name, p in products.items()}
             return {name: p / (loop.proximal + damping) for name, p in products.items()}
 

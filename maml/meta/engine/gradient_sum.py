@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from maml.errors import UserError
 from maml.functional.profiling import phase
 from maml.functional.weights import Tensors
 from maml.meta.engine.data_parallel import DataParallel
@@ -77,7 +78,7 @@ class GradientSum:
 
     def deliver(self, parameters: list[Tensor], processes: DataParallel) -> None:
         """Like `backward()`. Those of the stand-ins `parameters` that were not used get zeros."""
-        sums = {leaf: torch.zeros_like(leaf) for leaf in parameters if leaf not in self._sums} | self._sums
+        sums = self._with_zeros(parameters)
         ours = [(self._originals[leaf], total) for leaf, total in sums.items() if leaf in self._originals]
         # The caller's own graphs first: they can fail (already freed, say), which cannot be undone.
         _backward([(tensor, total) for tensor, total in ours if not tensor.is_leaf])
@@ -92,6 +93,32 @@ class GradientSum:
             for tensor in empty:
                 tensor.grad = None
             raise
+
+    def attach_to(self, loss: Tensor, parameters: list[Tensor], processes: DataParallel) -> Tensor:
+        """`loss` with a graph, whose backward pass does what `deliver` would."""
+        sums, gateways = self._with_zeros(parameters), processes.gateways()
+        tensors = (self._originals.get(leaf, leaf) for leaf in sums)
+        inputs = (gateways.get(tensor, tensor) for tensor in tensors)
+        return _KnownGradient.apply(loss, list(sums.values()), *inputs)  # type: ignore[no-any-return]
+
+    def _with_zeros(self, parameters: list[Tensor]) -> dict[Tensor, Tensor]:
+        return {leaf: torch.zeros_like(leaf) for leaf in parameters if leaf not in self._sums} | self._sums
+
+
+class _KnownGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, gradients: list[Tensor], *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*gradients)  # So that a backward pass frees them.
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise UserError(
+                "learner.loss has a gradient but no higher derivative, so it cannot take create_graph=True. "
+                "maml.adapt keeps the whole graph."
+            )
+        return None, None, *(gradient * scale.to(gradient.device) for gradient in ctx.saved_tensors)
 
 
 def _backward(pairs: list[tuple[Tensor, Tensor]]) -> None:

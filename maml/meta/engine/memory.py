@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from math import inf
+from math import ceil, inf, isqrt
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -21,7 +21,7 @@ from maml.functional.trees import map_tensors, signature, split_tensors
 from maml.kernels.refusals import Refusal, classify
 from maml.meta.algorithm.inner_loop import InnerLoop
 from maml.meta.batching.runners import Strategy
-from maml.meta.batching.task_data import TaskData
+from maml.meta.batching.task_data import Changing, TaskData
 from maml.meta.engine.problem import Problem
 from maml.meta.engine.result import Outcome
 from maml.ops.context import autocast_enabled
@@ -53,10 +53,12 @@ class Footprint:
     # After an out-of-memory error: the budget that did fit, and for how many more calls it holds.
     squeezed: tuple[int, int] | None = None
 
-    def bytes(self, steps: int, kept: int) -> int:
-        """With the graphs of `kept` steps. One that is recomputed takes the query's place."""
-        graphs = max(kept * self.step + self.query, self.step)
-        return (steps + 3) * self.weights + graphs + self.passing
+    def bytes(self, steps: int, plan: "BatchPlan") -> int:
+        """For one task. A step that is recomputed takes the place of the query's graph."""
+        graphs = max(plan.kept * self.step + self.query, self.step)
+        span = plan.span(steps)
+        states = plan.kept + ceil((steps - plan.kept) / span) + span - 1
+        return (states + 3) * self.weights + graphs + self.passing
 
 
 _known: WeakKeyDictionary[nn.Module, dict[Any, Footprint]] = WeakKeyDictionary()
@@ -68,8 +70,9 @@ def footprint_of(problem: Problem, task: int) -> Footprint | None:
         known = _known.setdefault(problem.model.model, {})
     except TypeError:  # A module that defines equality has no hash.
         known = {}
+    support = _first_support(problem, task)
     with unintercepted():
-        key = _key(problem, task)
+        key = _key(problem, support, task)
     footprint = known.get(key)
     if footprint is None:
         with untraced():
@@ -93,18 +96,29 @@ def measuring_apart(model: nn.Module) -> Iterator[None]:
             _known[model] = real
 
 
-def _key(problem: Problem, task: int) -> Any:
+def _key(problem: Problem, support: Any, task: int) -> Any:
+    built_in = problem.loop.built_in
     return (
-        signature((problem.support.one(task), problem.query.one(task), problem.parameters)),
+        signature((support, problem.query.one(task), problem.parameters)),
         tuple(problem.loop.rates),
         problem.loop.order,
         problem.loop.steps > 0,
-        (problem.loop.optimizer, bool(problem.loop.earlier_weights), problem.passes, problem.head is None),
+        (signature(vars(built_in)) if built_in else type(problem.loop.optimizer), _kind(problem.loop.start)),
+        (bool(problem.loop.earlier_weights), problem.passes, problem.head is None),
         *(_kind(loss) for loss in (problem.loss_fn, problem.query_loss_fn)),
         problem.model.model.training,
         Policy.current().route == "stock",
         autocast_enabled(problem.device),
     )
+
+
+def _first_support(problem: Problem, task: int) -> Any:
+    if not isinstance(problem.support, Changing):
+        return problem.support.one(task)
+    # Fetching it may draw random numbers.
+    streams = torch_streams(problem.parameters.values()) + foreign_streams()
+    with untraced(), RandomState(streams) as random, random.watching():
+        return problem.support.one(task)
 
 
 def _kind(loss: Any) -> Any:
@@ -146,10 +160,12 @@ def _copy_of_task(problem: Problem, task: int) -> Problem:
 
 def _measure(problem: Problem, strategy: Strategy) -> Footprint:
     runner, loop, head = strategy.runner(problem.model, problem.parameters, [0]), problem.loop, problem.head
-    start = problem.start(runner)
     data, _ = split_tensors((problem.support.stacked, problem.query.stacked))
     versions = list(map(version, data))
-    existing, _ = split_tensors((start.weights, problem.model.parameters, problem.model.buffers, data))
+    existing, _ = split_tensors((problem.model.parameters, problem.model.buffers, data))
+    with saved_bytes(existing) as starting:
+        start = problem.start(runner)
+    existing += start.weights.values()
     with saved_bytes(existing) as body:
         # Without a graph a pass needs less, but this is what can be counted.
         with_graph = problem.of_order(loop.order or 1).past_body(runner, start, Outcome())
@@ -160,7 +176,7 @@ def _measure(problem: Problem, strategy: Strategy) -> Footprint:
     return Footprint(
         weights=sum(tensor.nbytes for tensor in state.tensors().values() if not tensor.is_sparse),
         step=step.total + query.total * bool(loop.earlier_weights),
-        query=query.total + body.total,
+        query=query.total + body.total + starting.total,
         passing=2 * max(step.largest, query.largest, body.largest),
         look_ahead=strategy is Strategy.LOOK_AHEAD,
         writes_to_data=versions != list(map(version, data)),
@@ -172,6 +188,9 @@ def _measure(problem: Problem, strategy: Strategy) -> Footprint:
 CPU_BUDGET = 256 * 2**20
 # Recomputing is not worth its time for less than this factor over the least that a task can do with.
 _SLACK = 4 / 3
+# Without a budget from the user, a loop of more steps keeps no graph and few states. Its many small tensors
+# take far more than their bytes, and its memory then grows with the root of its length from the start.
+LONG_LOOP = 128
 # For a model that could not be measured.
 _UNMEASURED_TASKS = 8
 # The jobs of a sweep that run side by side on one card share its default budget.
@@ -198,11 +217,26 @@ class BatchPlan:
     tasks: int
     # How many of the last inner steps keep their graph. The others are recomputed.
     kept: int
+    #: Whether only some of the recomputed steps keep their state, and the others are run a third time.
+    thinned: bool = False
 
-    def smaller(self) -> "BatchPlan | None":
+    def span(self, steps: int) -> int:
+        """The number of recomputed steps from one kept state to the next."""
+        return max(1, isqrt(steps - self.kept)) if self.thinned else 1
+
+    def runs(self, steps: int) -> int:
+        """How many inner steps it takes in all, with those that are run again."""
+        return steps + (steps - self.kept) * (1 + (self.span(steps) > 1))
+
+    def smaller(self, steps: int) -> "BatchPlan | None":
         if self.tasks > 1:
-            return BatchPlan((self.tasks + 1) // 2, self.kept)
-        return BatchPlan(1, self.kept // 2) if self.kept else None
+            return replace(self, tasks=(self.tasks + 1) // 2)
+        if self.kept:
+            return replace(self, kept=self.kept // 2)
+        return _LEAST if _LEAST.span(steps) > self.span(steps) else None
+
+
+_LEAST = BatchPlan(1, 0, thinned=True)
 
 
 def choose_plan(
@@ -211,26 +245,26 @@ def choose_plan(
     if footprint is None:
         return BatchPlan(min(tasks, limits.tasks_per_batch or _UNMEASURED_TASKS), loop.steps)
     ceiling = inf if footprint.squeezed is None else footprint.squeezed[0]
-    budget = min(limits.memory_budget or _default_budget(device, task_bytes(footprint, loop, 0)), ceiling)
-    kept = loop.steps
+    budget = min(
+        limits.memory_budget or _default_budget(device, task_bytes(footprint, loop, _LEAST)), ceiling
+    )
+    plan = BatchPlan(1, loop.steps)
     # Recomputing costs time, and a smaller batch costs less, so one task comes first.
-    may_recompute = loop.order == 2 and footprint.not_repeatable is None
-    while may_recompute and kept and footprint.bytes(loop.steps, kept) > budget:
-        kept -= 1
+    if loop.order == 2 and footprint.not_repeatable is None:
+        is_long = limits.memory_budget is None and loop.steps > LONG_LOOP
+        plans = (BatchPlan(1, kept) for kept in ([] if is_long else range(loop.steps, -1, -1)))
+        plan = next((plan for plan in plans if footprint.bytes(loop.steps, plan) <= budget), _LEAST)
     if limits.tasks_per_batch and limits.memory_budget is None:  # What was asked for beats a default.
         budget = ceiling
-    fit = min(tasks, budget / task_bytes(footprint, loop, kept))
-    return BatchPlan(max(1, min(int(fit), int(limits.tasks_per_batch or tasks))), kept)
+    fit = min(tasks, budget / task_bytes(footprint, loop, plan))
+    return replace(plan, tasks=max(1, min(int(fit), int(limits.tasks_per_batch or tasks))))
 
 
-def task_bytes(footprint: Footprint, loop: InnerLoop, kept: int) -> int:
+def task_bytes(footprint: Footprint, loop: InnerLoop, plan: BatchPlan) -> int:
+    if loop.order == 2 or loop.earlier_weights:
+        return max(1, footprint.bytes(loop.steps, plan))
     # Below second order, a step's graph is gone before the next one is made.
-    return max(
-        1,
-        footprint.bytes(loop.steps, kept)
-        if loop.order == 2 or loop.earlier_weights
-        else footprint.bytes(1, 0),
-    )
+    return max(1, footprint.bytes(1, _LEAST))
 
 
 def _default_budget(device: torch.device, least: int) -> float:

@@ -12,11 +12,12 @@ from maml.functional.objective import Loss, Objective
 from maml.functional.profiling import phase
 from maml.functional.trees import map_tensors, recordable, recording
 from maml.functional.weights import Rebindable, Tensors
+from maml.meta.algorithm.adapting import starting_weights
 from maml.meta.algorithm.batch_norm import Passes
 from maml.meta.algorithm.head import features_of, loss_of_head
 from maml.meta.algorithm.inner_loop import InnerLoop, InnerState, Order
 from maml.meta.batching.runners import TaskRunner
-from maml.meta.batching.task_data import Selected, TaskData, read_tasks
+from maml.meta.batching.task_data import Selected, TaskData, read_support, read_tasks
 from maml.meta.engine.result import Outcome
 from maml.torch_private import unintercepted
 
@@ -42,6 +43,10 @@ class Problem:
     update_buffers: bool = False
     #: For a model that writes to its inputs: a pass that is run again must find them as they were.
     copy_data: bool = False
+    #: Whether to show a progress bar.
+    progress: bool = False
+    #: Called after each inner step, also one that is run again.
+    on_step: Callable[[], object] | None = None
 
     @classmethod
     def of(
@@ -56,8 +61,8 @@ class Problem:
         """From support and query sets in any form that `meta_backward` takes."""
         query_loss_fn = loss_fn if query_loss_fn is None else query_loss_fn
         with recording():
-            support = read_tasks(recordable(support), loss_fn, "support")
             query = read_tasks(recordable(query), query_loss_fn, "query")
+            support = read_support(recordable(support), loss_fn, loop.steps, query.count)
         query.check_not_empty("query")
         if loop.steps:
             support.check_not_empty("support")
@@ -65,10 +70,9 @@ class Problem:
 
     def detached(self, detach: Callable[[Tensor], Tensor]) -> "Problem":
         """With `detach` applied to every tensor of the caller's, so that no pass reaches into its graph."""
-        rates, curvature = map_tensors(detach, (self.loop.rates, self.loop.curvature))
         return replace(
             self,
-            loop=replace(self.loop, rates=rates, curvature=curvature),
+            loop=self.loop.mapped(detach),
             parameters={name: detach(parameter) for name, parameter in self.parameters.items()},
             support=self.support.mapped(detach),
             query=self.query.mapped(detach),
@@ -84,14 +88,22 @@ class Problem:
     def start(self, runner: TaskRunner) -> InnerState:
         with unintercepted():
             weights = {name: runner.spread(name, self.parameters[name]) for name in self.loop.rates}
-        return self.loop.begin(weights, runner.task_axes)
+        given: Tensors = {}
+        if self.loop.start is not None:
+            _, given = runner.fork().run(
+                {}, *self._support_pass(runner, starting_weights(self.loop.start), 0)
+            )
+        return self.loop.begin(weights, given, runner.task_axes, runner.each)
 
     def step(self, runner: TaskRunner, state: InnerState, outcome: Outcome) -> InnerState:
         """One inner step on the support sets."""
         with phase("inner step"):
             losses = self.support_losses(runner, state, outcome)
             outcome.support_losses.append(losses.detach())
-            return self.loop.step(state, losses)
+            state = self.loop.step(state, losses)
+        if self.on_step is not None:
+            self.on_step()
+        return state
 
     def support_losses(self, runner: TaskRunner, state: InnerState, outcome: Outcome) -> Tensor:
         losses, _ = runner.run(state.weights, *self._support_pass(runner, self.loss_fn, state.taken))
@@ -139,14 +151,18 @@ class Problem:
         return SavedBuffers(*(owner for owner in owners if isinstance(owner, nn.Module)))
 
     def _support_pass(self, runner: TaskRunner, loss_fn: Loss, index: int) -> tuple[Loss, Any]:
-        return self.passes.support(loss_fn, index), self._data(runner, self.support)
+        return self.passes.support(loss_fn, index), self._support_data(runner, index)
 
     def _query_pass(
         self, runner: TaskRunner, loss_fn: Loss, support_loss_fn: Loss, index: int
     ) -> tuple[Loss, Any]:
         data = self._data(runner, self.query)
-        data = (self._data(runner, self.support), data) if self.passes.reads_support else data
+        data = (self._support_data(runner, index), data) if self.passes.reads_support else data
         return self.passes.query(loss_fn, support_loss_fn, index), data
+
+    def _support_data(self, runner: TaskRunner, index: int) -> Any:
+        """After the last step, it is still that step's."""
+        return self._data(runner, self.support.at(min(index, max(self.loop.steps - 1, 0))))
 
     def _data(self, runner: TaskRunner, batches: TaskData) -> Any:
         data = runner.select(batches)

@@ -1,7 +1,7 @@
 """Decide how the next batch of tasks runs, and what to try when it fails.
 
 A batch that raises is run again with the next `Strategy`. One that runs out of memory is run again with fewer
-tasks, and then with fewer inner steps' graphs.
+tasks, and then with fewer inner steps' graphs and states.
 """
 
 import gc
@@ -13,6 +13,7 @@ from math import ceil
 import torch
 
 from maml.functional.buffers import SavedBuffers
+from maml.functional.objective import has_side_effects
 from maml.kernels.layout import KNOWN_DEVICES
 from maml.kernels.refusals import Refusal, classify
 from maml.kernels.vectorised.buffers import release_blocks
@@ -36,7 +37,10 @@ class BatchSchedule:
 
     def __init__(self, problem: Problem, tasks: list[int], limits: Limits) -> None:
         self.waiting, self._limits = tasks, limits
-        self._footprint = footprint = footprint_of(problem, tasks[0])
+        self._only_once = has_side_effects(problem.loss_fn, problem.query_loss_fn)
+        if self._only_once:  # Whether the tasks can be batched is for a trial to tell, or else for the user.
+            limits = replace(limits, tasks_per_batch=limits.tasks_per_batch or 1)
+        self._footprint = footprint = None if self._only_once else footprint_of(problem, tasks[0])
         self.problem = replace(problem, copy_data=footprint is None or footprint.writes_to_data)
         plan = choose_plan(footprint, problem.loop, limits, problem.device, len(tasks))
         # Equal batches, so that the kernels meet as few shapes as possible.
@@ -93,6 +97,13 @@ class BatchSchedule:
         buffers.restore()
 
     def _find_another_way(self, error: Exception, tasks: int, *, ran_out: bool) -> bool:
+        if self._only_once:
+            if self._strategies[0] is not Strategy.SINGLE:
+                error.add_note(
+                    "The tasks were batched, and an Objective with side effects is not tried a second way. "
+                    "If it cannot run under vmap, leave tasks_per_batch out."
+                )
+            return False
         if isinstance(error, NotRepeatable):
             self.plan, self._not_repeatable = BatchPlan(1, self.problem.loop.steps), str(error)
             if self._footprint is not None:
@@ -108,8 +119,9 @@ class BatchSchedule:
 
     def _shrink(self, error: Exception, tasks: int) -> bool:
         """Plan for less memory. If there is no such plan, explain that on `error`."""
-        smaller, loop = replace(self.plan, tasks=tasks).smaller(), self.problem.loop
-        if smaller is None or (smaller.kept < self.plan.kept and (loop.order < 2 or self._not_repeatable)):
+        loop = self.problem.loop
+        smaller = replace(self.plan, tasks=tasks).smaller(loop.steps)
+        if smaller is None or (tasks == 1 and (loop.order < 2 or self._not_repeatable)):
             why = self._not_repeatable
             detail = f" Its inner steps cannot be recomputed: {why}." if why else ""
             error.add_note(
@@ -119,7 +131,7 @@ class BatchSchedule:
             return False
         self.plan = smaller
         if self._footprint is not None:
-            budget = smaller.tasks * task_bytes(self._footprint, loop, smaller.kept)
+            budget = smaller.tasks * task_bytes(self._footprint, loop, smaller)
             self._footprint.squeezed = budget, _CALLS_SQUEEZED
         self._note("memory", f"ran out, so went on with {_describe(smaller, loop.steps)}", warn=True)
         return True
@@ -141,19 +153,25 @@ class BatchSchedule:
             self._note("randomness", remark, warn=True)
 
     def _note_memory(self) -> None:
-        loop, kept, footprint, budget = (
+        loop, plan, footprint, budget = (
             self.problem.loop,
-            self.plan.kept,
+            self.plan,
             self._footprint,
             self._limits.memory_budget,
         )
-        if kept < loop.steps:
-            self._note("memory", f"recomputed {loop.steps - kept} of {loop.steps} inner steps")
+        if plan.kept < loop.steps:
+            thinned = f", from one state in {span}" if (span := plan.span(loop.steps)) > 1 else ""
+            self._note("memory", f"recomputed {loop.steps - plan.kept} of {loop.steps} inner steps{thinned}")
         if footprint is None:
-            self._note("memory", "could not be measured, so no budget applies", warn=budget is not None)
+            why = (
+                "was not measured, as the loss has side effects"
+                if self._only_once
+                else "could not be measured"
+            )
+            self._note("memory", f"{why}, so no budget applies", warn=budget is not None)
         elif footprint.not_repeatable is not None:
             self._note("memory", f"cannot be saved by recomputing: {footprint.not_repeatable}")
-        elif budget is not None and task_bytes(footprint, loop, kept) > budget:
+        elif budget is not None and task_bytes(footprint, loop, plan) > budget:
             # Without the figure, which would make a new warning of every new shape.
             self._note("memory", "one task alone needs more than memory_budget", warn=True)
 

@@ -1,7 +1,8 @@
 """Differentiate through the inner loop, keeping the graphs of only its last steps.
 
 An earlier step leaves behind its weights, buffers and random state. On the way back it runs again
-from those, with a graph, so memory holds one such graph at a time.
+from those, with a graph, so memory holds one such graph at a time. In a long loop only the first step of each
+span leaves them, and the way back starts each span by running it again to get the rest.
 """
 
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from maml.functional.weights import Tensors
 from maml.meta.algorithm.inner_loop import InnerState
 from maml.meta.batching.runners import TaskRunner
 from maml.meta.engine.gradient_sum import GradientSum
+from maml.meta.engine.memory import BatchPlan
 from maml.meta.engine.problem import Problem
 from maml.meta.engine.result import Outcome
 from maml.ops.context import autocast_enabled
@@ -28,28 +30,25 @@ class NotRepeatable(Exception):
 
 
 @dataclass(frozen=True)
-class _SavedStep:
-    """All that it takes to run an inner step again."""
+class _SavedSteps:
+    """All that it takes to run some inner steps again."""
 
     state: InnerState
     runner: TaskRunner
     random: RandomState
+    count: int
 
 
-def backward_through_steps(problem: Problem, runner: TaskRunner, kept: int, total: GradientSum) -> Outcome:
+def backward_through_steps(
+    problem: Problem, runner: TaskRunner, plan: BatchPlan, total: GradientSum
+) -> Outcome:
     """Add the runner's tasks' share of the meta-gradient to `total`."""
-    outcome, saved, loop = Outcome(), [], problem.loop
-    state, kept = problem.start(runner), kept if problem.head is None else loop.steps
+    outcome, loop = Outcome(), problem.loop
+    state, kept = problem.start(runner), plan.kept if problem.head is None else loop.steps
     problem = problem.past_body(runner, state, outcome)
 
-    # The early steps, without a graph.
-    for _ in range(loop.steps - kept):
-        random = RandomState(torch_streams(state.weights.values()))
-        saved.append(_SavedStep(state.as_leaves(), runner.fork(), random))
-        with random.watching():
-            state = problem.of_order(0).step(runner, state.as_leaves(), outcome).as_leaves()
-        if runner.buffers_have_graph():
-            raise NotRepeatable("the model carries a graph from one call to the next in a buffer")
+    start = state.tensors() if kept < loop.steps else {}
+    saved, state = _without_graph(problem, runner, state, outcome, loop.steps - kept, plan.span(loop.steps))
 
     # The last steps and the query set, with a graph.
     inputs, earlier = state.tensors() if saved else {}, []
@@ -64,17 +63,37 @@ def backward_through_steps(problem: Problem, runner: TaskRunner, kept: int, tota
     if saved:
         del state, inputs, earlier, losses  # They hold the last steps' weights and graph.
         gradients = _back_through_saved(problem, saved, gradients, outcome, total)
-        total.add(problem.start(runner).tensors(), gradients, {})
+        total.add(start, gradients, {})
     return outcome
 
 
+def _without_graph(
+    problem: Problem, runner: TaskRunner, state: InnerState, outcome: Outcome, steps: int, span: int
+) -> tuple[list[_SavedSteps], InnerState]:
+    """Take `steps` steps, and save the first of every `span`."""
+    saved = []
+    for done in range(0, steps, span):
+        state, random = state.as_leaves(), RandomState(torch_streams(state.weights.values()))
+        saved.append(_SavedSteps(state, runner.fork(), random, min(span, steps - done)))
+        with random.watching():
+            for _ in range(saved[-1].count):
+                state = problem.of_order(0).step(runner, state, outcome).as_leaves()
+        if runner.buffers_have_graph():
+            raise NotRepeatable("the model carries a graph from one call to the next in a buffer")
+    return saved, state
+
+
 def _back_through_saved(
-    problem: Problem, saved: list[_SavedStep], gradients: Tensors, outcome: Outcome, total: GradientSum
+    problem: Problem, saved: list[_SavedSteps], gradients: Tensors, outcome: Outcome, total: GradientSum
 ) -> Tensors:
     """From the gradient of the state after the `saved` steps to that of the state before them."""
     again, first = Outcome(), saved[0]
     while saved:
         step = saved.pop()
+        if step.count > 1:
+            with phase("recomputation"), step.random.replayed():
+                saved += _without_graph(problem, step.runner.fork(), step.state, Outcome(), step.count, 1)[0]
+            continue
         runner, state = _repeat(problem, step, again)
         outputs = state.tensors()
         for losses in _earlier_losses(problem, runner, state):
@@ -105,14 +124,14 @@ def _share(problem: Problem, losses: Tensor) -> Tensor:
     return torch.full_like(losses, 1 / problem.support.count)
 
 
-def _repeat(problem: Problem, step: _SavedStep, outcome: Outcome) -> tuple[TaskRunner, InnerState]:
+def _repeat(problem: Problem, step: _SavedSteps, outcome: Outcome) -> tuple[TaskRunner, InnerState]:
     # Only the step is replayed: a backward pass that draws numbers must get fresh ones.
     with phase("recomputation"), step.random.replayed():
         runner = step.runner.fork()
         return runner, problem.step(runner, step.state, outcome)
 
 
-def _repeated(problem: Problem, step: _SavedStep, first: list[Tensor], second: list[Tensor]) -> bool:
+def _repeated(problem: Problem, step: _SavedSteps, first: list[Tensor], second: list[Tensor]) -> bool:
     """Whether the losses show that the steps which were differentiated are those which were taken."""
     before, after = torch.stack(first[: len(second)]), torch.stack(second)
     if before.is_meta or _close(before, after, 0):

@@ -1,22 +1,20 @@
-"""Meta-learning as a job for the loop, with its losses and the landscapes of its tasks."""
+"""Meta-learning as a job for the loop, with the landscapes of its tasks."""
 
-import math
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial
 from itertools import chain
 from operator import itemgetter
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from maml.data.own.table_tasks import in_table_format
 from maml.data.sampling.classes import ClassSampler
-from maml.data.sampling.episodes import Episodes, TaskSampler, TaskSet
+from maml.data.sampling.episodes import Episodes, TableFormat, TaskSampler, TaskSet
 from maml.diagnosis.checking.batching import compare_batching
+from maml.errors import UserError
 from maml.functional.buffers import SavedBuffers
-from maml.functional.objective import evaluate
+from maml.functional.objective import Loss, evaluate, has_side_effects
 from maml.functional.profiling import phase
 from maml.functional.trees import map_tensors, upload
 from maml.functional.weights import copy_module
@@ -33,36 +31,17 @@ from maml.policy.policy import Policy, chooser_of
 from maml.randomness import seeded, stream
 from maml.training.distributed.processes import ALONE, Processes
 from maml.training.job import Evaluation
+from maml.training.jobs.task_scores import Scoring, accuracies, targets_of
 from maml.training.landscape import Landscape, repeating
 from maml.training.precision import computing_in
 from maml.training.step_compiler import StepCompiler
 from maml.training.updates import Checks, Updater
-
-LossFn = Callable[[Tensor, Tensor], Tensor]
-
-
-def class_losses(ways: int, outputs: int, rate_ways: int) -> tuple[LossFn, LossFn]:
-    """For the support and the query set. The classes are the first ``ways`` of the ``outputs``.
-
-    The inner rate is meant for a mean over ``rate_ways`` classes. The support loss is scaled so that each
-    example moves the weights as far as it does there.
-    """
-    if ways == outputs == rate_ways:
-        return F.cross_entropy, F.cross_entropy
-    return partial(_loss, ways=ways, scale=ways / rate_ways), partial(_loss, ways=ways, scale=1.0)
-
-
-def _loss(logits: Tensor, labels: Tensor, *, ways: int, scale: float) -> Tensor:
-    return scale * F.cross_entropy(logits[:, :ways], labels)
-
 
 # Evaluation draws its tasks this many at a time, which bounds memory. Changing it changes the tasks.
 _TASKS_PER_DRAW = 32
 _CURVES_PICTURED = 4
 _TASKS_FOR_CURVATURE = 4
 _TASKS_COMPARED = 2
-# The loss of a model that knows nothing, and how many times that a model has surely diverged.
-_IGNORANT, _TIMES_IGNORANT = "loss of predicting zero", 100
 
 
 @dataclass(kw_only=True)
@@ -89,11 +68,13 @@ class MetaJob:
     #: Batch norm's mode in validation and the test, if not that of training.
     batch_norm: str | None = None
     compiler: StepCompiler = field(default_factory=StepCompiler)
+    scoring: Scoring = field(default_factory=Scoring)
 
     unit = "tasks"
     divergence_advice = "Lower algorithm.inner_lr or optimizer.lr."
 
     def __post_init__(self) -> None:
+        self.scoring.check(self.tasks)
         self.processes.copy_first(self.learner)
         # Several processes meet between the passes and the update, which a replay cannot.
         if self.processes.count == 1:
@@ -116,8 +97,9 @@ class MetaJob:
     @property
     def description(self) -> str:
         size = sum(parameter.numel() for parameter in self.model.parameters())
+        name = self.algorithm.name if type(self.learner) is MetaLearner else type(self.learner).__name__
         return (
-            f"{self.algorithm.name} on {self.tasks.label}: {type(self.model).__name__} with {size:,} "
+            f"{name} on {self.tasks.label}: {type(self.model).__name__} with {size:,} "
             f"parameters, {self.tasks_per_step} task{'s' * (self.tasks_per_step > 1)} a step"
         )
 
@@ -125,9 +107,11 @@ class MetaJob:
         """Compare the batched meta-gradient with the plain loop's, and on a mismatch keep to the loop."""
         if self.tasks_per_batch == 1 or self.policy.route == "stock":
             return ""
-        support_loss, query_loss = self.losses("train")
+        if has_side_effects(*self.losses("train")):
+            return "First-step check: not made, as the loss has side effects" * bool(self.tasks_per_batch)
         step = self.algorithm.first_order_until + 1  # The first that is of second order, if any is.
         drawn = self.tasks.train.sample(_TASKS_COMPARED, stream(self.seed, "comparison")).to(self.device)
+        support_loss, query_loss = self.losses("train", drawn.ways)
         tasks = [map_tensors(itemgetter(i), (drawn.support, drawn.query)) for i in range(_TASKS_COMPARED)]
 
         def plan(support: Any, query: Any) -> tuple[Problem, Estimator]:
@@ -159,25 +143,26 @@ class MetaJob:
             support, query = upload((own.support, own.query), self.device)
         self.updater.clear()
         metrics, checks = self._learn(
-            support, query, torch.tensor(step, device="cpu"), self.updater.rate(step)
+            support, query, torch.tensor(step, device="cpu"), self.updater.rate(step), own.ways
         )
         with phase("optimiser"):
             checks.settle()
         return metrics
 
     def _learn(
-        self, support: Any, query: Any, step: Tensor, rate: float | Tensor
+        self, support: Any, query: Any, step: Tensor, rate: float | Tensor, ways: int | None
     ) -> tuple[dict[str, Tensor], Checks]:
         """All of a step that can be compiled: whatever varies comes in as a tensor, and no value is read."""
         buffers, checks = SavedBuffers(self.learner), Checks()
-        metrics, weight = self._passes(support, query, step), self.processes.share(self.tasks_per_step).weight
+        metrics = self._passes(support, query, step, ways)
+        weight = self.processes.share(self.tasks_per_step).weight
         metrics, gradient_norm = self.updater.apply(rate, metrics, buffers, self.processes, weight, checks)
         # The progress line shows the first two.
         leading = {name: metrics[name] for name in ("loss", "accuracy") if name in metrics}
         return leading | {"gradient_norm": gradient_norm} | metrics, checks
 
-    def _passes(self, support: Any, query: Any, step: Tensor) -> dict[str, Tensor]:
-        support_loss, query_loss = self.losses("train")
+    def _passes(self, support: Any, query: Any, step: Tensor, ways: int | None) -> dict[str, Tensor]:
+        support_loss, query_loss = self.losses("train", ways)
         with phase("meta-gradient"), computing_in(self.precision, self.device), self.policy:
             result = self.learner.backward(
                 support_loss,
@@ -189,12 +174,12 @@ class MetaJob:
                 memory_budget=self.memory_budget,
             )
         with phase("logging"):
-            return self._metrics(result, query[1])
+            return self._metrics(result, targets_of(query), ways)
 
-    def _metrics(self, result: MetaResult, targets: Tensor) -> dict[str, Tensor]:
+    def _metrics(self, result: MetaResult, targets: Tensor, ways: int | None) -> dict[str, Tensor]:
         metrics = {"loss": result.loss}
-        if self.tasks.classification:
-            metrics["accuracy"] = _accuracies(result.outputs, targets).mean()
+        if self.tasks.classification and isinstance(result.outputs, Tensor):
+            metrics["accuracy"] = accuracies(result.outputs[..., :ways], targets).mean()
         for inner_step, loss in enumerate(result.support_losses.mean(dim=1)):
             metrics[f"support_loss_after_{inner_step}"] = loss
         return metrics
@@ -217,6 +202,8 @@ class MetaJob:
         else:
             return {}
         outputs = self._adapt(episodes.to(self.device)).step_outputs
+        if not isinstance(outputs[0], Tensor):  # A loss of the user's may take any kind.
+            return {}
         return {name: draw(episodes, [output.cpu().float() for output in outputs], self.tasks.label)}
 
     def landscapes(self) -> list[Landscape]:
@@ -225,8 +212,7 @@ class MetaJob:
     def state_dict(self) -> dict[str, Any]:
         tasks = self.tasks
         return {
-            "model": self.model.state_dict(),
-            "algorithm": self.learner.learnt.state_dict(),
+            **learner_state(self.learner),
             "optimizer": self.updater.optimizer.state_dict(),
             # So that predicting needs no data.
             "data": {
@@ -237,26 +223,26 @@ class MetaJob:
                 # With more classes or examples, a resumed run might train on what it had held out.
                 "size": tasks.test.examples.shape[0] if isinstance(tasks.test, ClassSampler) else None,
                 "image_format": None if tasks.image_format is None else asdict(tasks.image_format),
+                **({"table_format": asdict(tasks.table_format)} if tasks.table_format else {}),
             },
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.model.load_state_dict(state["model"])
-        self.learner.learnt.load_state_dict(state["algorithm"])
+        if table_format := state.get("data", {}).get("table_format"):
+            self.tasks = in_table_format(self.tasks, TableFormat(**table_format))
+        load_learner(self.learner, state)
         if "optimizer" in state:  # A published run leaves it out, and resuming refuses that one.
             self.updater.load_state_dict(state["optimizer"])
 
-    def losses(self, split: str) -> tuple[LossFn, LossFn]:
-        """For the support and the query set of a task of ``split``."""
-        if not self.tasks.classification:
-            return F.mse_loss, F.mse_loss
+    def losses(self, split: str, ways: int | None = None) -> tuple[Loss, Loss]:
+        """For the support and the query set of a task of ``split``, which may have ``ways`` of its own."""
         outputs = self.tasks.outputs
-        ways = outputs if split == "train" else self.ways or outputs
-        return class_losses(ways, outputs, self.rate_ways or outputs)
+        usual = outputs if split == "train" else self.ways or outputs
+        return self.scoring.losses(self.tasks, ways or usual, self.rate_ways or outputs)
 
     def _adapt(self, episodes: Episodes) -> MetaResult:
         """Of validation or test tasks, with only the outputs that stand for their classes."""
-        support_loss, query_loss = self.losses("test")
+        support_loss, query_loss = self.losses("test", episodes.ways)
         with computing_in(self.precision, self.device), self.policy:
             result = self.learner.evaluate(
                 support_loss,
@@ -267,9 +253,10 @@ class MetaJob:
                 tasks_per_batch=self.tasks_per_batch,
                 memory_budget=self.memory_budget,
             )
-        if not self.tasks.classification:
+        if not (self.tasks.classification and isinstance(result.outputs, Tensor)):
             return result
-        return replace(result, step_outputs=[logits[..., : self.ways] for logits in result.step_outputs])
+        ways = episodes.ways or self.ways
+        return replace(result, step_outputs=[logits[..., :ways] for logits in result.step_outputs])
 
     def _scores(self, split: str, sampler: TaskSampler, count: int) -> dict[str, Tensor]:
         """Each measure on each task's queries, before and after each inner step: (steps + 1, tasks)."""
@@ -280,31 +267,12 @@ class MetaJob:
             if first >= last:
                 continue
             episodes = sampler.sample(size, stream(self.seed, split, draw))[first:last].to(self.device)
-            result, scores = self._adapt(episodes), {}
-            if self.tasks.classification:
-                scores["accuracy"] = _accuracies(torch.stack(result.step_outputs), episodes.query[1])
-            else:
-                scores[_IGNORANT] = episodes.query[1].square().flatten(1).mean(1)[None]
-            parts.append(scores | {"loss": result.step_losses})
+            parts.append(self.scoring.measure(self.tasks, self._adapt(episodes), episodes.query))
         on_cpu = [{name: values.cpu().double() for name, values in part.items()} for part in parts]
         parts = list(chain(*self.processes.gather(on_cpu)))
         return {name: torch.cat([part[name] for part in parts], dim=1) for name in parts[0]}
 
     def _evaluate(self, split: str, sampler: TaskSampler, count: int) -> Evaluation:
-        metrics, measures = {}, self._scores(split, sampler, count)
-        ways = self.ways or self.tasks.outputs
-        ignorant = math.log(ways) if self.tasks.classification else float(measures.pop(_IGNORANT).mean())
-        for name, scores in measures.items():
-            means = scores.mean(dim=1).tolist()
-            metrics[name] = means[-1]
-            metrics[f"{name}_ci95"] = _half_interval(scores[-1])
-            metrics.update((f"{name}_after_{inner_step}", mean) for inner_step, mean in enumerate(means))
-        if self.tasks.classification:
-            score, headline = metrics["accuracy"], ("accuracy", "accuracy_ci95")
-            summary = f"accuracy {100 * score:.2f} +/- {100 * metrics['accuracy_ci95']:.2f} %"
-        else:
-            score, headline = -metrics["loss"], ("loss", "loss_ci95")
-            summary = f"mean squared error {metrics['loss']:.3f} +/- {metrics['loss_ci95']:.3f}"
         conditions: dict[str, str | int] = {
             "data": self.tasks.label,
             "batch_norm": (self.batch_norm or self.algorithm.batch_norm)
@@ -313,34 +281,30 @@ class MetaJob:
             "tasks": count,
             "inner_steps": self.algorithm.test_inner_steps,
         }
-        warning = _explain_divergence(measures["loss"], ignorant)
-        return Evaluation(metrics, score, f"{summary} (95 % interval)", conditions, headline, warning=warning)
+        measures = self._scores(split, sampler, count)
+        return self.scoring.evaluation(self.tasks, measures, self.ways or self.tasks.outputs, conditions)
 
 
-def _accuracies(logits: Tensor, labels: Tensor) -> Tensor:
-    """(..., tasks, queries, classes) and (tasks, queries) -> (..., tasks)."""
-    return (logits.argmax(dim=-1) == labels).float().mean(dim=-1)
+def learner_state(learner: MetaLearner) -> dict[str, Any]:
+    """Its part of a checkpoint."""
+    state = {"model": learner.model.state_dict(), "algorithm": learner.learnt.state_dict()}
+    return state | ({"learner": own} if (own := _of_subclass(learner)) else {})
 
 
-def _explain_divergence(losses: Tensor, ignorant: float) -> str:
-    """Of losses (steps + 1, tasks). Empty if they end well. An accuracy would hide it: NaN picks a class."""
-    means = losses.mean(dim=1)
-    broken = ~(means <= _TIMES_IGNORANT * ignorant)  # NaN too.
-    if not broken[-1]:
-        return ""
-    fault = f"the loss has diverged to {means[-1]:.3g}, where guessing gives {ignorant:.3g}"
-    if count := int((~losses[-1].isfinite()).sum()):
-        fault = f"the loss is not finite on {count} of {losses.shape[1]} tasks"
-    first = int(broken.nonzero()[0])
-    if first == 0:
-        return f"{fault}. It is far off even before adapting. Check the data, or lower optimizer.lr."
-    fewer = f", or set algorithm.test_inner_steps below {first}" if first > 1 else ""
-    return f"{fault}. It is far off from inner step {first} on. Train with a lower algorithm.inner_lr{fewer}."
+def load_learner(learner: MetaLearner, state: dict[str, Any]) -> None:
+    learner.model.load_state_dict(state["model"])
+    learner.learnt.load_state_dict(state["algorithm"])
+    stored = state.get("learner", {})
+    if odd := sorted(stored.keys() ^ _of_subclass(learner).keys()):
+        raise UserError(f"The run's algorithm and {type(learner).__name__} differ: only one has {odd[0]}.")
+    if stored:
+        learner.load_state_dict(stored, strict=False)
 
 
-def _half_interval(values: Tensor) -> float:
-    """Half the width of the 95 % interval of the mean over tasks. One task gives none."""
-    return 1.96 * values.std().item() / math.sqrt(len(values)) if len(values) > 1 else math.nan
+def _of_subclass(learner: MetaLearner) -> dict[str, Any]:
+    if type(learner) is MetaLearner:
+        return {}
+    return {key: v for key, v in learner.state_dict().items() if not key.startswith(("model.", "learnt."))}
 
 
 def task_landscape(
@@ -352,22 +316,22 @@ def task_landscape(
     statistics, and the top eigenvalue of a mean over tasks can be far below that of every one of them.
     """
     episodes = getattr(job.tasks, split).sample(1, stream(seed, "landscape", index)).to(job.device)
-    support, query = ((inputs[0], targets[0]) for inputs, targets in (episodes.support, episodes.query))
+    support, query = map_tensors(itemgetter(0), (episodes.support, episodes.query))
     model, recipe = job.model, job.algorithm
-    support_loss, query_loss = job.losses(split)
+    support_loss, query_loss = job.losses(split, episodes.ways)
     loss_fn = support_loss if examples == "support" else query_loss
-    if steps:
+    if moved := steps or job.learner.learnt.start is not None:
         with seeded(job.device, seed, "adapting", index), torch.no_grad():
             fast = job.learner.adapt(support_loss, support, steps=steps)
             model, values = copy_module(model), fast.params | fast.buffers
             for name, tensor in (*model.named_parameters(), *model.named_buffers()):
                 tensor.copy_(values[name])
     if recipe.norms_per_step:
-        model = model if steps else copy_module(model)
+        model = model if moved else copy_module(model)
         _add_offsets(model, job.learner.learnt, steps)
     loss = repeating(lambda model, batch: evaluate(model, loss_fn, batch)[0], job.device, seed, index)
     # The limit of 2 is that of plain steps at one rate, on this loss alone.
-    learns = recipe.learn_lr != "none" or recipe.learn_curvature
+    learns = recipe.learn_lr != "none" or recipe.learn_curvature or job.learner.learnt.optimizer is not None
     plain = recipe.optimizer() == InnerOptimizer() and not learns and not recipe.proximal
     moving = None if recipe.adapt == "all" and recipe.adapt_norms else job.learner.adapting
     landscape = Landscape(model, loss, support, recipe.inner_lr if plain else None, moving)

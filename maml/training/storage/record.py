@@ -14,6 +14,7 @@ from maml.errors import UserError
 from maml.policy.policy import plan_of
 from maml.training.job import Evaluation, Job
 from maml.training.storage.board import Board
+from maml.training.storage.callbacks import Callbacks
 from maml.training.storage.checkpoint import load_checkpoint, non_finite_entries, save_checkpoint
 from maml.training.storage.run_folder import RunFolder, replace_text
 
@@ -43,9 +44,18 @@ class Origin:
 
 
 class Record:
-    def __init__(self, folder: RunFolder, job: Job, origin: Origin, saved: Mapping[str, Any] | None) -> None:
+    def __init__(
+        self,
+        folder: RunFolder,
+        job: Job,
+        origin: Origin,
+        saved: Mapping[str, Any] | None,
+        callbacks: Callbacks | None = None,
+    ) -> None:
         """``saved`` is the checkpoint that ``job`` was restored from. The folder is locked."""
         self._folder, self._job, self._origin = folder, job, origin
+        self._callbacks = callbacks or Callbacks()
+        self._result: Result | None = None
         # Entries that start non-finite, such as attention masks, are exempt from the divergence check.
         self._never_finite = non_finite_entries(job.state_dict())
         step = saved["step"] if saved else 0
@@ -67,22 +77,36 @@ class Record:
             if saved is None:
                 self.board.text("job", job.description, 0)
 
+    def start(self, step: int) -> None:
+        self._callbacks.tell("on_start", self._folder.path, self._origin.config, step)
+
     def close(self) -> None:
         self.board.close()
+        self._callbacks.tell("on_end", self._result)
+
+    def scalars(self, section: str, values: Mapping[str, float], step: int) -> None:
+        """For TensorBoard and the callbacks alike."""
+        with self.writing():
+            self.board.scalars(section, values, step)
+            self.board.flush()
+        if values:
+            self._callbacks.tell("on_log", step, {f"{section}/{name}": v for name, v in values.items()})
 
     def training(self, step: int, metrics: Mapping[str, float]) -> None:
         report = self._job.policy.report()
         calls = {f"calls_{route}": count for route, count in report.calls_by_route.items()}
         counts = {**calls, "fallbacks": report.fallbacks}
-        with self.writing():
-            self.board.scalars("train", metrics, step)
-            # Charts of zeros would come before all others, since sections go by the alphabet.
-            self.board.scalars("policy", {name: count for name, count in counts.items() if count}, step)
-            self.board.flush()
+        self.scalars("train", metrics, step)
+        # Charts of zeros would come before all others, since sections go by the alphabet.
+        self.scalars("policy", {name: count for name, count in counts.items() if count}, step)
 
     def validation(self, step: int, validation: Evaluation, pictures: Mapping[str, Tensor]) -> None:
+        self.scalars("validation", validation.metrics, step)
+        if pictures:
+            self._callbacks.tell(
+                "on_pictures", step, {f"validation/{name}": p for name, p in pictures.items()}
+            )
         with self.writing():
-            self.board.scalars("validation", validation.metrics, step)
             self.board.histograms("validation", validation.histograms, step)
             self.board.pictures("validation", pictures, step)
             # Not as a Markdown table, in whose cells TensorBoard breaks numbers across lines.
@@ -125,6 +149,8 @@ class Record:
                 board.sync()
             # Last, because it marks the run as finished.
             replace_text(self._folder.result, json.dumps(result, indent=2))
+        self._result = result
+        self._callbacks.tell("on_log", step, {f"test/{name}": value for name, value in headline.items()})
 
     @contextmanager
     def writing(self) -> Iterator[None]:

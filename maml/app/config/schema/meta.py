@@ -1,21 +1,34 @@
 """The config of a meta-learning run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, ClassVar
 
 import torch
 from torch import nn
 
+from maml.app.config.model_fit import Fit
 from maml.app.config.schema.meta_data import DATA_VARIANTS, DataConfig
 from maml.app.config.schema.meta_model import MODEL_VARIANTS, CustomModelConfig, ModelConfig
 from maml.app.config.schema.optimizer import OPTIMIZERS
 from maml.app.config.schema.run import RunConfig, TrainerConfig, Variants, read_bytes
+from maml.app.config.targets import (
+    check_target,
+    gather_arguments,
+    instantiate,
+    instantiate_function,
+    named_targets,
+)
 from maml.data.sampling.episodes import TaskSet
+from maml.data.sampling.samples import SPLITS
+from maml.data.sampling.training_episodes import with_transform
+from maml.errors import UserError
+from maml.functional.objective import Objective
 from maml.meta.algorithm.recipes import RECIPES, Recipe
 from maml.meta.meta_learner import MetaLearner
 from maml.randomness import seeded
 from maml.training.distributed.processes import ALONE, Processes
 from maml.training.jobs.meta import MetaJob
+from maml.training.jobs.task_scores import Scoring
 from maml.validation import (
     Range,
     Size,
@@ -30,6 +43,32 @@ class AlgorithmConfig(Recipe):
         return MetaLearner(model, self)
 
 
+@dataclass(kw_only=True)
+class CustomAlgorithmConfig(AlgorithmConfig):
+    """The target is called as ``MetaLearner`` is: with the model, the recipe, and its own arguments."""
+
+    _target_: Any
+    arguments: Any
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_target("algorithm", {"_target_": self._target_})
+
+    def build(self, model: nn.Module) -> MetaLearner:
+        recipe = AlgorithmConfig(**{key.name: getattr(self, key.name) for key in fields(Recipe)})
+        learner = instantiate("algorithm", {**self.arguments, "_target_": self._target_}, model, recipe)
+        if not isinstance(learner, MetaLearner):
+            raise UserError(
+                f"algorithm._target_ must make a maml.MetaLearner, not a {type(learner).__name__}."
+            )
+        return learner
+
+
+def own_algorithm(section: dict[str, Any]) -> dict[str, Any]:
+    """A section with a ``_target_``, as the schema has it."""
+    return gather_arguments("algorithm", section, {known.name for known in fields(CustomAlgorithmConfig)})
+
+
 @dataclass
 class MetaTrainerConfig(TrainerConfig):
     tasks_per_step: Annotated[int, Size(1, 100_000)]
@@ -38,6 +77,7 @@ class MetaTrainerConfig(TrainerConfig):
     tasks_per_batch: Annotated[int, Size(1, 100_000)] | None = None
     # A number, or text with a unit.
     memory_budget: Any = None
+    score: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -53,20 +93,41 @@ class MetaConfig(RunConfig):
     model: ModelConfig
     algorithm: AlgorithmConfig
     trainer: MetaTrainerConfig
+    loss: Any = field(default=None, kw_only=True)
+    metrics: Any = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.loss is not None:
+            check_target("loss", self.loss)
+        named_targets("metrics", self.metrics, listed=False)
 
     def build(self, device: torch.device, processes: Processes = ALONE, data: Any = None) -> MetaJob:
         tasks: Any = data or self.load_data()
         return self.build_on(self.data.for_training(tasks), device, processes)
 
     def build_on(self, tasks: TaskSet, device: torch.device, processes: Processes = ALONE) -> MetaJob:
+        if transform := self.data.input_transform():
+            tasks = with_transform(tasks, transform, "data.transform", SPLITS)
+        scoring, own_algorithm = self.build_scoring(device), isinstance(self.algorithm, CustomAlgorithmConfig)
+        fit: Fit = "outputs" if scoring.loss is None else "inputs"
         # Initialised on the CPU, so that a seed gives the same weights on every device.
         with seeded(device, self.seed, "model"):
-            model = self.model.prepare(tasks, device)
-        learner = self.algorithm.build(model)
-        updater = self.optimizer.build(model.parameters(), self.trainer.steps)
-        if learnt := list(learner.learnt.parameters()):
+            unknown = own_algorithm or isinstance(scoring.loss, Objective)
+            learner = self.algorithm.build(self.model.prepare(tasks, device, "nothing" if unknown else fit))
+        weights = list(learner.to(device).model.parameters())
+        updater = self.optimizer.build(weights, self.trainer.steps)
+        if learnt := [p for p in learner.parameters() if not any(p is weight for weight in weights)]:
             # Decay would pull the learnt rates and curvature to zero, where nothing adapts.
             updater.optimizer.add_param_group({"params": learnt, "weight_decay": 0.0})
+        # A compiled step is recorded for each size of episode.
+        varies = any(getattr(self.data, key, None) for key in ("min_ways", "min_shots"))
+        own = (
+            own_algorithm
+            or self.loss
+            or isinstance(self.model, CustomModelConfig)
+            or self.data.name == "custom"
+        )
         return MetaJob(
             learner=learner,
             updater=updater,
@@ -79,17 +140,37 @@ class MetaConfig(RunConfig):
             test_tasks=self.trainer.test_tasks,
             precision=self.precision,
             processes=processes,
-            compiler=self.trainer.compiler(built_in=not isinstance(self.model, CustomModelConfig)),
-            ways=self.data.ways,
-            rate_ways=self.data.ways,
+            compiler=self.trainer.compiler(built_in=not (own or varies)),
+            ways=self.data.scored_ways,
+            rate_ways=self.data.scored_ways,
             memory_budget=self.trainer.budget_bytes(),
             tasks_per_batch=self.trainer.tasks_per_batch,
+            scoring=scoring,
         )
+
+    def build_scoring(self, device: torch.device) -> Scoring:
+        specs = named_targets("metrics", self.metrics, listed=False)
+        with seeded(device, self.seed, "scoring"):
+            metrics = {key.removeprefix("metrics."): _on(device, key, spec) for key, spec in specs.items()}
+            loss = None if self.loss is None else _on(device, "loss", self.loss)
+        return Scoring(loss, metrics, self.trainer.score)
+
+
+def _on(device: torch.device, key: str, spec: dict[str, Any]) -> Any:
+    made = instantiate_function(key, spec)
+    if isinstance(module := getattr(made, "fn", made), nn.Module):
+        if key == "loss" and any(parameter.requires_grad for parameter in module.parameters()):
+            raise UserError(
+                "loss has trainable parameters, which no optimiser would move. Freeze them, or make the loss "
+                "a part of the MetaLearner that algorithm._target_ names."
+            )
+        module.to(device)
+    return made
 
 
 META_VARIANTS: Variants = {
     "data": DATA_VARIANTS,
     "model": MODEL_VARIANTS,
-    "algorithm": dict.fromkeys(RECIPES, AlgorithmConfig),
+    "algorithm": {**dict.fromkeys(RECIPES, AlgorithmConfig), "custom": CustomAlgorithmConfig},
     "optimizer": OPTIMIZERS,
 }

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from maml.app.config.arguments import as_path
-from maml.app.config.model_fit import check_fit
+from maml.app.config.model_fit import Fit, check_fit
 from maml.app.config.starting_weights import load_starting_weights
-from maml.app.config.targets import check_target, instantiate_network
+from maml.app.config.targets import check_target, gather_arguments, instantiate_network
 from maml.data.sampling.episodes import TaskSet
 from maml.errors import UserError
 from maml.models import LSTM, MLP, Conv4, ResNet12
@@ -35,10 +35,14 @@ class ModelConfig(ABC):
     def build(self, input_shape: Sequence[int], outputs: int) -> nn.Module:
         """With fresh weights, on the CPU. It needs no data and no file."""
 
-    def prepare(self, tasks: TaskSet, device: torch.device) -> nn.Module:
+    def prepare(self, tasks: TaskSet, device: torch.device, fit: Fit = "outputs") -> nn.Module:
         """As training starts: on ``device``, tried on the data, and with the starting weights."""
+        if not tasks.input_shape and not isinstance(self, CustomModelConfig):
+            raise UserError(
+                f"model={self.name} takes one tensor, and {tasks.label} has other inputs. " + OWN_MODEL_ADVICE
+            )
         model = self.build(tasks.input_shape, tasks.outputs).to(device)
-        check_fit(model, tasks, device)
+        check_fit(model, tasks, device, fit)
         if self.state_dict is not None:
             load_starting_weights(model, as_path(self.state_dict), tasks.outputs)
         return model
@@ -117,13 +121,10 @@ MODEL_VARIANTS: dict[str, type] = {
 }
 
 
-def gather_arguments(section: dict[str, Any]) -> dict[str, Any]:
-    """Hydra's way puts a class's arguments beside its ``_target_``. The schema holds them in one key."""
-    name, given = section.get("name", "custom"), section.get("arguments", {})
+def own_model(section: dict[str, Any]) -> dict[str, Any]:
+    """A section with a ``_target_``, as the schema has it."""
+    name = section.get("name", "custom")
     if name != "custom" and name in list(MODEL_VARIANTS):
         raise UserError(f"model._target_ does not go with the built-in model {name}. {OWN_MODEL_ADVICE}")
-    if not isinstance(given, dict):
-        raise UserError(f"model.arguments must be a section of the class's arguments, not {given!r}.")
     ours = {known.name for known in fields(CustomModelConfig)} - (set() if name == "custom" else {"name"})
-    arguments = given | {key: value for key, value in section.items() if key not in ours}
-    return {key: section[key] for key in ours & section.keys()} | {"name": "custom", "arguments": arguments}
+    return gather_arguments("model", section, ours) | {"name": "custom"}

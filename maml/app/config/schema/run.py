@@ -11,6 +11,7 @@ import torch
 
 from maml.app.config.arguments import as_path
 from maml.app.config.schema.optimizer import OptimizerConfig
+from maml.app.config.targets import instantiate, named_targets
 from maml.data.sampling.episodes import TaskSet
 from maml.data.sampling.samples import SampleSet
 from maml.errors import PolicyWarning, UserError
@@ -23,6 +24,7 @@ from maml.training.job import Job
 from maml.training.loop import Schedule
 from maml.training.precision import PRECISIONS
 from maml.training.step_compiler import StepCompiler
+from maml.training.storage.callbacks import Callbacks
 from maml.validation import (
     CountOrZero,
     Range,
@@ -107,12 +109,18 @@ class RunConfig(ABC):
     trainer: TrainerConfig
     policy: PolicyConfig
     accept_changed_data: bool = field(default=False, kw_only=True)
+    callbacks: Any = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         check_fields(self)
+        named_targets("callbacks", self.callbacks)
         for name, section in vars(self).items():
             if is_dataclass(section):
                 check_fields(section, f"{name}.")
+
+    def build_callbacks(self) -> Callbacks:
+        specs = named_targets("callbacks", self.callbacks)
+        return Callbacks({key: instantiate(key, spec) for key, spec in specs.items()})
 
     def load_data(self, seed: int | None = None) -> Data:
         """``seed``, by default the config's own, is for a user's ``Dataset`` that draws as it is made."""

@@ -1,0 +1,169 @@
+"""Read a table of numbers with a heading, as a spreadsheet or a program has saved it."""
+
+import logging
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from maml.data.io.files import single_file
+from maml.data.io.image_files import some_of
+from maml.data.io.text_files import DELIMITERS, as_typed, heading_key, read_text, split_rows
+from maml.errors import UserError
+from maml.validation import suggest
+
+DECIMALS = ("auto", "point", "comma")
+# How far down a heading is looked for.
+_TOP_ROWS = 50
+# By decimal mark. The other mark, a space or an apostrophe may part groups of three digits.
+_NUMBERS = {
+    name: re.compile(
+        rf"[+-]?(?:(?:\d+|[1-9]\d{{0,2}}([{other} '\u2019])\d{{3}}(?:\1\d{{3}})*)"
+        rf"(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][+-]?\d+)?"
+    )
+    for name, mark, other in (("point", ".", ","), ("comma", ",", "."))
+}
+# What pandas writes above its index, on saving a table again.
+_NO_NAME = re.compile(r"(Unnamed: \d+(\.\d+)?)?")
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    delimiter: str
+    heading: list[str]
+    #: Each row's number, as a spreadsheet shows it, and its cells, as many as the heading has.
+    rows: list[tuple[int, list[str]]]
+
+    def find(self, column: str) -> str | None:
+        """The heading that `column` means: the same, or else the only one that differs in case or spacing."""
+        if (column := as_typed(column).strip()) in self.heading:
+            return column
+        alike = [cell for cell in self.heading if cell and heading_key(cell) == heading_key(column)]
+        return alike[0] if len(alike) == 1 and heading_key(column) else None
+
+    def column(self, wanted: str, role: str) -> str:
+        if (found := self.find(wanted)) is None:
+            choices = suggest(wanted, [cell for cell in self.heading if cell])
+            raise UserError(f"{self.name} has no column {wanted!r}, {role}. {choices}")
+        return found
+
+    def named_columns(self) -> list[str]:
+        for place, cell in enumerate(self.heading):
+            if _NO_NAME.fullmatch(cell) and any(cells[place] for _, cells in self.rows):
+                log.warning("Column %d of %s has no heading, so it is left out.", place + 1, self.name)
+        return [cell for cell in self.heading if not _NO_NAME.fullmatch(cell)]
+
+    def texts(self, column: str) -> list[str]:
+        place = self.heading.index(column)
+        self._refuse(
+            [f"row {row}, column {column!r} is empty" for row, cells in self.rows if not cells[place]]
+        )
+        return [cells[place] for _, cells in self.rows]
+
+    def numbers(self, columns: Sequence[str], decimal: str = "auto", advice: str = "") -> np.ndarray:
+        """(rows, columns), in float64. `decimal` settles only what the cells themselves leave open."""
+        places = [self.heading.index(column) for column in columns]
+        texts = [cells[place] for _, cells in self.rows for place in places]
+        readings = {mark: np.array([read_number(text, mark) for text in texts]) for mark in _NUMBERS}
+        faults = {mark: np.flatnonzero(np.isnan(values)) for mark, values in readings.items()}
+
+        def cell(index: int) -> str:
+            return f"row {self.rows[index // len(places)][0]}, column {columns[index % len(places)]!r}"
+
+        mark = min(faults, key=lambda name: (len(faults[name]), name != decimal))
+
+        def fault(index: int) -> str:
+            if not texts[index]:
+                return f"{cell(index)} is empty"
+            is_text = all(np.isnan(values[index]) for values in readings.values())
+            reason = "which is not a number" if is_text else f"but other cells have a decimal {mark}"
+            return f"{cell(index)} holds {texts[index][:40]!r}, {reason}"
+
+        self._refuse(list(map(fault, faults[mark].tolist())), advice)
+        differ = np.flatnonzero(readings["point"] != readings["comma"])
+        if decimal == "auto" and len(differ) and not any(map(len, faults.values())):
+            mark = self._likely_mark([texts[index] for index in differ], cell(int(differ[0])))
+        return readings[mark].reshape(-1, len(places))
+
+    def _likely_mark(self, unclear: list[str], first: str) -> str:
+        """For cells such as 1,234. Semicolons part the cells where the comma is the decimal mark."""
+        mark, name = (",", "comma") if self.delimiter == ";" else (".", "point")
+        if all(mark in text for text in unclear):
+            return name
+        raise UserError(
+            f"In {self.name}, {first} holds {unclear[0]}, and no cell shows whether such a mark starts the "
+            "decimals or parts thousands. Name the decimal mark: data.decimal=point or data.decimal=comma."
+        )
+
+    def _refuse(self, faults: list[str], advice: str = "") -> None:
+        if faults:
+            raise UserError(
+                f"{self.name} has {len(faults):,} unusable cell{'s' * (len(faults) > 1)}:\n"
+                f"{some_of(faults)}\nCorrect the cells, or remove their rows.{advice}"
+            )
+
+
+def read_number(text: str, decimal: str) -> float:
+    """NaN for anything but a finite number."""
+    match = _NUMBERS[decimal].fullmatch(text := text.replace("\u2212", "-"))
+    if match is None:
+        return math.nan
+    value = float((text.replace(match[1], "") if match[1] else text).replace(",", "."))
+    return value if math.isfinite(value) else math.nan
+
+
+def read_table(path: Path, expected: Sequence[str]) -> Table:
+    """The heading is the row that has most of the `expected` columns, so a title may stand above it."""
+    if path.is_dir():
+        raise UserError(f"{path} is a folder, and a table must be a CSV file.")
+    name = str(path)
+    text = read_text({name: single_file(path)}, name)
+    top, keys = "\n".join(text.split("\n", _TOP_ROWS)[:_TOP_ROWS]), set(map(heading_key, expected))
+    with _naming(name):
+        candidates = [(delimiter, *row) for delimiter in DELIMITERS for row in split_rows(top, delimiter)]
+    if not candidates:
+        raise UserError(f"{name} is empty.")
+
+    def fit(candidate: tuple[str, int, list[str]]) -> tuple[int, int]:
+        cells = candidate[2]
+        words = sum(any(map(str.isalpha, cell)) for cell in cells)
+        return len(keys & set(map(heading_key, filter(None, cells)))), words
+
+    delimiter, start, heading = max(candidates, key=fit)
+    with _naming(name):
+        return Table(name, delimiter, heading, _body(heading, split_rows(text, delimiter), start))
+
+
+def _body(heading: list[str], rows: list[tuple[int, list[str]]], start: int) -> list[tuple[int, list[str]]]:
+    if twice := [cell for cell, count in Counter(heading).items() if cell and count > 1]:
+        raise UserError(f"several of its columns are headed {twice[0]!r}. Rename or remove all but one.")
+    # Files that were joined repeat their heading, and a comment fills only its first cell.
+    body = [
+        (row, cells)
+        for row, cells in rows
+        if row > start and cells != heading and not (cells[0].startswith("#") and not any(cells[1:]))
+    ]
+    if long := [f"row {row}" for row, cells in body if any(cells[len(heading) :])]:
+        raise UserError(
+            f"{len(long):,} of its rows have more cells than the heading:\n{some_of(long)}\n"
+            "If numbers have decimal commas, part the cells by semicolons."
+        )
+    if not body:
+        raise UserError("it has a heading and no rows.")
+    return [(row, (cells + [""] * len(heading))[: len(heading)]) for row, cells in body]
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{name} cannot be used: {error}") from error

@@ -1,0 +1,207 @@
+"""The items of a user's labelled `Dataset`: each one's input, and its class or its target and task."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import TensorDataset
+from tqdm import tqdm
+
+from maml.data.sampling.user_dataset import INPUT_KEYS, LABEL_KEYS, as_tensor, check_indexable, unpack_item
+from maml.errors import UserError
+from maml.randomness import seeded_for_transforms
+
+_SPOT_CHECKS = 16
+_NAMING_TASKS = 'Return (input, target, task), or a dict with "task".'
+
+
+class Items:
+    """One of the user's sets. Arrays are kept as such, so that a batch is read in one go."""
+
+    def __init__(self, data: Any) -> None:
+        if type(data) is TensorDataset and len(data.tensors) in (2, 3):
+            data = data.tensors
+        self.paired = isinstance(data, tuple) and len(data) in (2, 3)
+        self.items = data[0] if self.paired else data
+        if self.paired and isinstance(self.items, Mapping):
+            self.items = _Columns(self.items)
+        check_indexable(self.items)
+        self._arrays = list(map(_listed, data[1:])) if self.paired else []
+        for values, role in zip(self._arrays, ("labels", "tasks"), strict=False):
+            if len(values) != len(self.items):
+                raise UserError(f"There are {len(self.items):,} inputs and {len(values):,} {role}.")
+        #: Each item's class, or for regression its task. `read_labels` fills these two.
+        self.labels: list[str] = []
+        self.targets: Tensor | None = None
+
+    def is_regression(self) -> bool:
+        """Whether its items name a task, and some targets could be no class."""
+        with seeded_for_transforms(0):
+            if self._described(0)[1] is None:
+                return False
+            return any(_as_class(self._described(index)[0]) is None for index in self._spots())
+
+    def read_labels(self, *, regression: bool) -> None:
+        with seeded_for_transforms(0):
+            if regression:
+                self.labels, targets = map(list, zip(*self._each(self._task_and_target), strict=True))
+                for index, target in enumerate(targets):
+                    with naming_item(index):
+                        if target.shape != targets[0].shape:  # type: ignore[attr-defined]
+                            raise UserError("its target has another shape than the first item's.")
+                self.targets = torch.stack(targets)  # type: ignore[arg-type]
+            else:
+                self.labels = self._declared_labels() or self._each(self._class)
+
+    def classes(self) -> list[str]:
+        """Each item's class. Two image folders both number theirs from 0, so names count where known."""
+        names = getattr(self.items, "classes", None) if self.targets is None else None
+        if not isinstance(names, list | tuple) or getattr(self.items, "target_transform", None) is not None:
+            return self.labels
+        name_of = {str(number): str(name) for number, name in enumerate(names)}
+        usable = len(set(name_of.values())) == len(names) and name_of.keys() >= set(self.labels)
+        return [name_of[label] for label in self.labels] if usable else self.labels
+
+    def input(self, index: int) -> Any:
+        if self.paired:
+            return self.items[index]
+        value, label, _ = self._item(index)
+        with naming_item(index):
+            if self.targets is not None and not torch.equal(_target(label), self.targets[index]):
+                raise UserError("its target has changed since it was first read.")
+            label = _label(label) if self.targets is None else self.labels[index]
+        if label != self.labels[index]:
+            raise UserError(
+                f"Item {index} of the data set has the label {label}, but was listed as "
+                f"{self.labels[index]}. A label must not change, and must agree with the set's targets."
+            )
+        return value
+
+    def _item(self, index: int) -> tuple[Any, Any, Any]:
+        item = self.items[index]  # The user's own errors keep their tracebacks.
+        with naming_item(index):
+            return _unpack(item)
+
+    def _described(self, index: int) -> tuple[Any, Any]:
+        """An item's label or target, and its task or None."""
+        if not self.paired:
+            return self._item(index)[1:]
+        return self._arrays[0][index], self._arrays[1][index] if len(self._arrays) > 1 else None
+
+    def _class(self, index: int) -> str:
+        label = self._described(index)[0]
+        with naming_item(index):
+            return _label(label)
+
+    def _task_and_target(self, index: int) -> tuple[str, Tensor]:
+        target, task = self._described(index)
+        with naming_item(index):
+            if task is None:
+                raise UserError(
+                    f"it names no task, and ways=1 means regression. {_NAMING_TASKS} "
+                    "For classes, ways must be at least 2."
+                )
+            if (name := _as_class(task)) is None:
+                raise UserError(f"its task is {task!r}, and must be one whole number or a name.")
+            return name, _target(target)
+
+    def _each(self, read: Callable[[int], Any]) -> list[Any]:
+        indices = range(len(self.items))
+        return list(map(read, tqdm(indices, "Reading labels", leave=False, disable=self.paired or None)))
+
+    def _spots(self) -> list[int]:
+        count = len(self.items)
+        return (
+            list(range(count)) if self.paired else np.linspace(0, count - 1, _SPOT_CHECKS, dtype=int).tolist()
+        )
+
+    def _declared_labels(self) -> list[str] | None:
+        """torchvision's `targets` spare reading every image, where they are what the items really carry."""
+        if self.paired or getattr(self.items, "target_transform", None) is not None:
+            return None
+        try:
+            labels = list(map(_label, _listed(getattr(self.items, "targets", None))))
+        except UserError:
+            return None
+        if len(labels) != len(self.items):
+            return None
+        return labels if all(self._class(index) == labels[index] for index in self._spots()) else None
+
+
+@dataclass(frozen=True)
+class _Columns:
+    """A dict of arrays, as a sequence of dicts."""
+
+    arrays: Mapping[str, Any]
+
+    def __len__(self) -> int:
+        if len(lengths := set(map(len, self.arrays.values()))) != 1:
+            raise UserError(f"The arrays in the dict of inputs must have one length, not {sorted(lengths)}.")
+        return lengths.pop()
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return {key: array[index] for key, array in self.arrays.items()}
+
+
+@contextmanager
+def naming_item(index: int) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"Item {index} of the data set cannot be used: {error}") from error
+
+
+def _unpack(item: Any) -> tuple[Any, Any, Any]:
+    """The input, the label and the task. A dict with no usual key for its input has several inputs."""
+    if not isinstance(item, Mapping):
+        value, label = unpack_item(item)
+        return value, label, item[2] if label is not None and len(item) == 3 else None
+    inputs = {key: value for key, value in item.items() if key not in (*LABEL_KEYS, "task")}
+    if inputs and not inputs.keys() & set(INPUT_KEYS):
+        item = {**item, INPUT_KEYS[0]: inputs}
+    return (*unpack_item(item), item.get("task"))
+
+
+def _listed(values: Any) -> Sequence[Any]:
+    if hasattr(values, "tolist"):
+        values = values.tolist()
+    if not isinstance(values, Sequence) or isinstance(values, str):
+        raise UserError(f"The labels must be a tensor, an array or a list, not {type(values).__name__}.")
+    return values
+
+
+def _as_class(label: Any) -> str | None:
+    if isinstance(label, Tensor | np.ndarray | np.generic) and math.prod(label.shape) == 1:
+        label = label.item()
+    if isinstance(label, list) and len(label) == 1:
+        (label,) = label
+    if isinstance(label, int) or (isinstance(label, float) and label.is_integer()):
+        return str(int(label))
+    return label if isinstance(label, str) else None
+
+
+def _label(label: Any) -> str:
+    if label is None:
+        raise UserError("it has no label. Return (input, label).")
+    if (name := _as_class(label)) is None:
+        shown = label.item() if hasattr(label, "item") and math.prod(label.shape) == 1 else label
+        raise UserError(
+            f"its label is {shown!r}, and a class must be one whole number or a name. "
+            f"For regression, each item must name its task. {_NAMING_TASKS}"
+        )
+    return name
+
+
+def _target(value: Any) -> Tensor:
+    try:
+        target = torch.atleast_1d(as_tensor(value)).float()
+    except UserError:
+        raise UserError(f"its target is {value!r}, not a number or an array of them.") from None
+    if not target.isfinite().all():
+        raise UserError("its target holds NaN or infinity.")
+    return target

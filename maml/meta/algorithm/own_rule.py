@@ -1,0 +1,84 @@
+"""A user's update rule. It is written for one task, and runs for all the tasks of a batch at once."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from numbers import Number
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from maml.errors import UserError
+from maml.functional.trees import map_tensors
+from maml.functional.weights import Tensors
+from maml.meta.algorithm.update_rules import UpdateRule
+from maml.torch_private import tree_flatten
+from maml.validation import nearest_name
+
+# Calls a function of one task on arguments that may hold several.
+Each = Callable[..., Any]
+
+
+def for_one_task(fn: Callable[..., Any], *arguments: Any) -> Any:
+    return fn(*arguments)
+
+
+def check_rule(rule: Any) -> None:
+    if isinstance(rule, type):
+        raise UserError(f"optimizer is the class {rule.__name__}. Pass an instance of a rule.")
+    if rule is not None and not all(callable(getattr(rule, name, None)) for name in ("init", "update")):
+        raise UserError(
+            f'optimizer must be such as maml.InnerOptimizer("adam"), not a {type(rule).__name__}. '
+            "A rule of your own has the methods init(params) and update(grads, state, params)."
+        )
+
+
+@dataclass(frozen=True)
+class OwnRule:
+    """Spares `rule` the special cases: every weight has a gradient, and its state is its own to write to."""
+
+    rule: UpdateRule
+    each: Each
+    prefix: str
+
+    def init(self, params: Tensors) -> Any:
+        return self.each(lambda own: _checked_state(self.rule.init(own)), self._as_in_model(params))
+
+    def update(self, grads: Tensors, state: Any, params: Tensors) -> tuple[Tensors, Any]:
+        grads = {name: grads[name] if name in grads else torch.zeros_like(p) for name, p in params.items()}
+        # A step that is run again must find its state as it was.
+        state = map_tensors(Tensor.clone, state)
+        directions, state = self.each(
+            self._update, self._as_in_model(grads), state, self._as_in_model(params)
+        )
+        return {self.prefix + name: direction for name, direction in directions.items()}, state
+
+    def _update(self, grads: Tensors, state: Any, params: Tensors) -> tuple[Tensors, Any]:
+        result, method = self.rule.update(grads, state, dict(params)), f"{type(self.rule).__name__}.update"
+        if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[0], Mapping)):
+            raise UserError(f"{method} must return a pair: a dict of directions by name, and the next state.")
+        for name, direction in result[0].items():
+            if name not in params:
+                raise UserError(
+                    f"{method} returns a direction for {name!r}, which does not adapt. "
+                    f"Did you mean {nearest_name(name, params)!r}?"
+                )
+            if not isinstance(direction, Tensor) or direction.shape != params[name].shape:
+                found = tuple(direction.shape) if isinstance(direction, Tensor) else type(direction).__name__
+                wanted = tuple(params[name].shape)
+                raise UserError(f"{method} must give {name} a direction of shape {wanted}, not {found}.")
+        return {name: d.to(params[name].dtype) for name, d in result[0].items()}, _checked_state(result[1])
+
+    def _as_in_model(self, tensors: Tensors) -> Tensors:
+        return {name.removeprefix(self.prefix): tensor for name, tensor in tensors.items()}
+
+
+def _checked_state(state: Any) -> Any:
+    """Tensors inside any other object would be shared by the tasks, and get no gradient when steps repeat."""
+    for leaf in tree_flatten(state)[0]:
+        if not isinstance(leaf, Tensor | Number | str | None):
+            raise UserError(
+                f"An update rule's state holds a {type(leaf).__name__}. "
+                "Keep it to tensors and numbers, in dicts, lists, tuples and named tuples."
+            )
+    return state
