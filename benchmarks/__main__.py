@@ -10,14 +10,14 @@ from contextlib import nullcontext
 import torch
 
 from benchmarks import curvature, tables, training_steps
-from benchmarks.catalogue import SCALED, WORKLOADS
+from benchmarks.catalogue import LONG, SCALED, WORKLOADS
 from benchmarks.measure import BrokenDevice, Measurement, check, interleaved, measure, on_one_thread, warm
 from benchmarks.memory import peak_bytes
-from benchmarks.workload import COMPILED, FORCED, OURS, Setting
+from benchmarks.workload import COMPILED, FORCED, OURS, Setting, Workload
 from maml.kernels.refusals import is_healthy
 from maml.training.precision import rounding_as
 
-GROWTH = "growth"
+GROWTH, LONG_LOOP = "growth", "long-loop"
 
 
 def compare(name: str, args: argparse.Namespace) -> tuple[tables.Results, float]:
@@ -42,19 +42,23 @@ def faults(name: str, results: tables.Results) -> list[str]:
     ]
 
 
-def grow(args: argparse.Namespace) -> None:
+def grow(title: str, workloads: Sequence[Workload], args: argparse.Namespace) -> None:
     results: dict[str, Measurement] = {}
     steps = {}
-    for workload in (WORKLOADS["mini-imagenet"], *SCALED.values()):
-        results[workload.name] = check(workload, [OURS], args.device)[OURS]
-        if not results[workload.name].correct:
+    for workload in workloads:
+        # A long loop draws dropout masks, so no peer would give its gradient. The tests check that.
+        results[workload.name] = (
+            check(workload, [OURS], args.device)[OURS] if workload.peers else Measurement()
+        )
+        if workload.peers and not results[workload.name].correct:
             raise RuntimeError(faults(workload.name, {OURS: results[workload.name]})[0])
         steps[workload.name] = workload.contenders[OURS](Setting(args.device))
-        warm(steps[workload.name], args.device)
+        if workload.peers:
+            warm(steps[workload.name], args.device)
     for name, seconds in interleaved(steps, args.device, min(args.rounds, 3)).items():
         results[name].seconds = seconds
         results[name].peak_bytes = peak_bytes(name, OURS, args.device) if args.memory else None
-    print(f"\n{GROWTH}\n\n{tables.growth(results)}", flush=True)
+    print(f"\n{title}\n\n{tables.growth(results)}", flush=True)
 
 
 def run(args: argparse.Namespace) -> list[str]:
@@ -63,7 +67,9 @@ def run(args: argparse.Namespace) -> list[str]:
     for place, name in enumerate(args.only):
         try:
             if name == GROWTH:
-                grow(args)
+                grow(name, [WORKLOADS["mini-imagenet"], *SCALED.values()], args)
+            elif name == LONG_LOOP:
+                grow(name, list(LONG.values()), args)
             elif name == curvature.NAME:
                 curvature.run(args.device, args.rounds)
             elif name == training_steps.NAME:
@@ -99,7 +105,7 @@ def in_new_process(args: argparse.Namespace, only: list[str], without: list[str]
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    names = [*WORKLOADS, training_steps.NAME, GROWTH, curvature.NAME]
+    names = [*WORKLOADS, training_steps.NAME, GROWTH, LONG_LOOP, curvature.NAME]
     parser.add_argument(
         "--only", nargs="+", choices=names, default=names, metavar="NAME", help=", ".join(names)
     )

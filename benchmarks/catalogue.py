@@ -6,3 +6,4 @@ WORKLOADS = {
     w.name: w for group in (meta_workloads, gradient_workloads, small_workloads) for w in group.WORKLOADS
 }
 SCALED = {w.name: w for w in meta_workloads.SCALED}
+LONG = {w.name: w for w in meta_workloads.LONG}

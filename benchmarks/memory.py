@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.catalogue import SCALED, WORKLOADS
+from benchmarks.catalogue import LONG, SCALED, WORKLOADS
 from benchmarks.workload import Setting
 
 _STATUS = Path("/proc/self/status")
@@ -27,7 +27,7 @@ def _resident(field: str) -> int:
 
 
 def _measure(workload: str, contender: str, device: torch.device) -> int:
-    build = (WORKLOADS | SCALED)[workload].contenders[contender]
+    build = (WORKLOADS | SCALED | LONG)[workload].contenders[contender]
     # The first optimiser or transform imports the compiler, which is not the step's memory.
     torch.optim.SGD([torch.zeros(1)])
     step = build(Setting(device))

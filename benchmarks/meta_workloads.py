@@ -133,6 +133,29 @@ def workload(name: str, problem: FewShot) -> Workload:
     return Workload(name, partial(_build, problem, ours), peers, problem.flops, compiled=True)
 
 
+def _training_run(steps: int, setting: Setting) -> Step:
+    """A held-out loss by each example's weight, through minibatch steps of Adam with dropout."""
+    model = seeded(
+        lambda: nn.Sequential(nn.Linear(784, 256), nn.GELU(), nn.Dropout(0.1), nn.Linear(256, 10)), setting
+    )
+    images, labels = noise(setting, 2000, 784), torch.randint(10, (2000,)).to(setting.device)
+    weights = torch.ones_like(images[:, 0], requires_grad=True)
+    order = torch.randint(1000, (steps, 64)).to(setting.device)
+    batches = maml.PerStep(lambda step: (images[order[step]], (labels[order[step]], weights[order[step]])))
+
+    def weighted(logits: Tensor, targets: Batch) -> Tensor:
+        return (F.cross_entropy(logits, targets[0], reduction="none") * targets[1]).mean()
+
+    options = {"steps": steps, "lr": 1e-4, "optimizer": maml.InnerOptimizer("adam", eps=1e-4)}
+    held_out = [(images[1000:], labels[1000:])]
+    return gradients_of(
+        model,
+        lambda: maml.meta_backward(
+            model, weighted, [batches], held_out, query_loss_fn=F.cross_entropy, **options
+        ),
+    )
+
+
 WORKLOADS = [workload(name, problem) for name, problem in PROBLEMS.items()]
 # For the growth of memory and time.
 _BASE = PROBLEMS["mini-imagenet"]
@@ -140,3 +163,4 @@ SCALED = [
     workload("mini-imagenet-10x-tasks", replace(_BASE, tasks=10 * _BASE.tasks)),
     workload("mini-imagenet-10x-steps", replace(_BASE, steps=10 * _BASE.steps)),
 ]
+LONG = [Workload(f"{steps}-steps", partial(_training_run, steps), {}) for steps in (200, 2000)]

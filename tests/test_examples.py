@@ -1,5 +1,8 @@
 """The examples meta-train unmodified models."""
 
+import ast
+import csv
+import json
 import runpy
 from pathlib import Path
 
@@ -8,6 +11,9 @@ import torch
 import torch.nn.functional as F
 
 import maml
+from maml.app.cli import main
+from tests.support.meta_oracle import check_finite_differences
+from tests.support.small_runs import learnt
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -67,3 +73,96 @@ def test_the_resnets_meta_gradient_is_that_of_a_loop_written_out(resnet_example)
     torch.testing.assert_close(
         [w.grad for w in weights.values()], torch.autograd.grad(loss, weights.values())
     )
+
+
+@pytest.mark.parametrize("name", ["cavia", "navigation", "wrong_labels"])
+def test_an_example_of_an_own_method_imports_only_public_names(name):
+    public = {f"maml.{key}" for key in maml.__all__} | {f"maml.data.{key}" for key in maml.data.__all__}
+    used = set()
+    for node in ast.walk(ast.parse((EXAMPLES / f"{name}.py").read_text())):
+        if isinstance(node, ast.ImportFrom):
+            used |= {f"{node.module}.{alias.name}" for alias in node.names}
+        elif isinstance(node, ast.Attribute):
+            used.add(ast.unparse(node))
+    assert set() < {key for key in used if key.startswith("maml.")} <= public
+
+
+@pytest.fixture
+def train(monkeypatch):
+    monkeypatch.chdir(EXAMPLES.parent)
+    return lambda *arguments: main(["train", "--config-dir", "examples/configs", *arguments])
+
+
+def test_cavia_is_swept_and_resumed(train, tmp_path):
+    run = ["task=sinusoid", "algorithm=cavia", "trainer.validation_tasks=4", "trainer.test_tasks=8"]
+    sweep = ["-m", *run, "algorithm.context=1,3", f"hydra.sweep.dir={tmp_path / 'sweep'}", "resume=auto"]
+    assert train(*sweep, "trainer.steps=3") == train(*sweep, "trainer.steps=6") == 0
+    assert train(*run, "algorithm.context=3", "trainer.steps=6", f"hydra.run.dir={tmp_path / 'whole'}") == 0
+    resumed, whole = learnt(tmp_path / "sweep" / "1"), learnt(tmp_path / "whole")
+    assert all(resumed[key] == whole[key] for key in whole if key.startswith(("model", "optimizer")))
+    assert whole["model.context"] == [0, 0, 0]
+    with (tmp_path / "sweep" / "summary.csv").open() as table:
+        assert [row["algorithm.context"] for row in csv.DictReader(table)] == ["1", "3"]
+
+    learner, x = maml.load_run(tmp_path / "whole", trust=True).learner, torch.randn(10, 1)
+    fast = learner.adapt(F.mse_loss, (x, x.sin())).params
+    assert [name for name, p in learner.model.named_parameters() if not p.equal(fast[name])] == ["context"]
+    assert learner.recipe.inner_lr == 1
+
+
+def test_navigation_runs_through_the_trainer_and_an_update_raises_the_return(train, tmp_path):
+    brief = [
+        "trainer.steps=1",
+        "trainer.tasks_per_step=2",
+        "trainer.validation_tasks=2",
+        "trainer.test_tasks=8",
+    ]
+    assert (
+        train("task=navigation", *brief, "algorithm.test_inner_steps=1", f"hydra.run.dir={tmp_path}/a") == 0
+    )
+    result = json.loads((tmp_path / "a" / "result.json").read_text())
+    assert (
+        result["test/return_after_0"] < result["test/return_after_1"] == pytest.approx(-result["test/loss"])
+    )
+
+
+def test_navigations_meta_gradient_is_the_slope_of_the_surrogate_on_the_same_rollouts():
+    example, rollouts = runpy.run_path(str(EXAMPLES / "navigation.py")), []
+    policy, goals = example["GaussianPolicy"](8).double(), torch.tensor([[0.3, -0.2], [-0.4, 0.1]]).double()
+    for layer in (1, 3):  # Finite differences need a smooth network.
+        policy.mean[layer] = torch.nn.Tanh()
+    names = example["policy_loss"].__globals__
+    roll_out = names["roll_out"]
+
+    def recording(policy, goal):
+        positions, actions, rewards, running = rolled = roll_out(policy, goal)
+        weights = example["advantages"](positions, rewards, running)
+        rollouts.append((positions, actions, policy.log_density(positions, actions).detach(), weights))
+        return rolled
+
+    names["roll_out"] = recording
+    maml.meta_backward(policy, example["policy_gradient"], goals, goals, lr=0.5)
+
+    def surrogate(weights, positions, actions, when_sampled, advantages):
+        parts = {name.removeprefix("mean."): w for name, w in weights.items() if name != "log_std"}
+        mean, log_std = torch.func.functional_call(policy.mean, parts, positions), weights["log_std"]
+        log_density = -(((actions - mean) / log_std.exp()).square() / 2 + log_std).sum(-1)
+        return -((log_density - when_sampled).exp() * advantages).sum()
+
+    def after_an_update():
+        weights, losses = dict(policy.named_parameters()), []
+        for before, after in zip(rollouts[::2], rollouts[1::2], strict=True):
+            slopes = torch.func.grad(surrogate)(weights, *before)
+            losses.append(surrogate({name: w - 0.5 * slopes[name] for name, w in weights.items()}, *after))
+        return torch.stack(losses).mean()
+
+    assert len(rollouts) == 4
+    check_finite_differences(after_an_update, list(policy.parameters()))
+
+
+def test_wrong_labels_are_found_and_retraining_is_predicted():
+    study, labels = runpy.run_path(str(EXAMPLES / "wrong_labels.py"))["study"], torch.arange(1500) % 10
+    images = torch.randn(10, 16)[labels] + 0.5 * torch.randn(1500, 16)
+    auc, correlation = study((images[:1000], labels[:1000]), (images[1000:], labels[1000:]), 150, 6)
+    assert auc > 0.9
+    assert correlation > 0.9

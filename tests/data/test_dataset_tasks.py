@@ -132,3 +132,44 @@ def test_the_generator_alone_decides_random_transforms():
 def test_a_fault_is_named(data, options, cause):
     with pytest.raises(UserError, match=cause):
         draw(load(data, **options))
+
+
+@pytest.mark.parametrize("form", ["arrays", "tuples", "dicts"])
+@pytest.mark.parametrize(("offset", "ways"), [(0.5, 5), (0.0, 1)])
+def test_regression_keeps_each_target_with_its_input_and_each_task_apart(form, offset, ways):
+    rows = torch.arange(60.0)
+    arrays = rows[:, None], 2 * rows + offset, [f"task {int(row) // 6}" for row in rows]
+    data = {
+        "arrays": arrays,
+        "tuples": list(zip(*arrays, strict=True)),
+        "dicts": [{"x": x, "y": y, "task": task} for x, y, task in zip(*arrays, strict=True)],
+    }[form]
+    tasks = tasks_from_dataset(data, ways=ways, shots=2, queries=3)
+    assert (tasks.classification, tasks.outputs) == (False, 1)
+    assert not set(tasks.train.names) & set(tasks.test.names)
+    drawn = tasks.train.sample(8, torch.Generator())
+    x, y = (torch.cat(parts, 1) for parts in zip(drawn.support, drawn.query, strict=True))
+    assert torch.equal(y, 2 * x + offset)
+    assert (x // 6 == x[:, :1] // 6).all()
+
+
+def test_float_targets_need_a_task():
+    with pytest.raises(UserError, match="each item must name its task"):
+        tasks_from_dataset((torch.randn(60, 2), torch.rand(60)), ways=5, shots=1, queries=1)
+
+
+@pytest.mark.parametrize("form", ["columns", "pairs", "dicts"])
+def test_a_dict_of_inputs_stays_together(form):
+    rows = torch.arange(60)
+    columns = {"ids": rows[:, None].expand(-1, 3), "scale": rows / 2}
+    inputs = [{key: column[row] for key, column in columns.items()} for row in range(60)]
+    data = {
+        "columns": (columns, rows % 10),
+        "pairs": list(zip(inputs, rows % 10, strict=True)),
+        "dicts": [one | {"label": row % 10} for row, one in enumerate(inputs)],
+    }[form]
+    x, labels = (
+        tasks_from_dataset(data, ways=2, shots=2, queries=1).train.sample(4, torch.Generator()).support
+    )
+    assert (x["ids"].shape, x["ids"].dtype, labels[0].tolist()) == ((4, 4, 3), torch.int64, [0, 0, 1, 1])
+    assert torch.equal(x["ids"][..., :1] / 2, x["scale"])

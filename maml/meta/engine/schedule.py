@@ -18,7 +18,7 @@ from maml.kernels.layout import KNOWN_DEVICES
 from maml.kernels.refusals import Refusal, classify
 from maml.kernels.vectorised.buffers import release_blocks
 from maml.meta.batching.runners import Strategy, TaskRunner
-from maml.meta.engine.memory import BatchPlan, Limits, choose_plan, footprint_of, task_bytes
+from maml.meta.engine.memory import LONG_LOOP, BatchPlan, Limits, choose_plan, footprint_of, task_bytes
 from maml.meta.engine.problem import Problem
 from maml.meta.engine.unroll import NotRepeatable
 from maml.policy.borrowing import interrupt_behind
@@ -53,7 +53,10 @@ class BatchSchedule:
         self._obstacle = "the stock route batches nothing" if Policy.current().route == "stock" else None
         self._after_failure: tuple[RandomState, SavedBuffers, bool] | None = None
         self._strategies = list(Strategy)
-        alone = len(tasks) == 1 and footprint is not None and footprint.query < _SMALL_TASK
+        in_steps = problem.loop.steps > LONG_LOOP
+        alone = (
+            len(tasks) == 1 and footprint and (footprint.step if in_steps else footprint.query) < _SMALL_TASK
+        )
         if self._obstacle or limits.tasks_per_batch == 1 or alone:
             self._strategies = [Strategy.SINGLE]
         elif footprint is None or not footprint.look_ahead or problem.device.type not in KNOWN_DEVICES:
