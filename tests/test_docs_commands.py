@@ -99,6 +99,7 @@ def accepts(tmp_path, monkeypatch):
         module, function = place.rsplit(".", 1)
         monkeypatch.setattr(importlib.import_module(f"maml.app.{module}"), function, stand_in)
     monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "examples" / "configs", tmp_path / "examples" / "configs")
 
     def accepts(arguments):
         provide_runs(arguments, tmp_path)

@@ -43,7 +43,8 @@ def own_file(text, name="foanil"):
     [
         "defaults: [anil, _self_]\nname: foanil\nfirst_order: true\ninner_lr: 0.02\n",
         "name: foanil\nadapt: head\ninner_steps: 5\nfirst_order: true\ninner_lr: 0.02\n",
-        "# @package _global_\nalgorithm: {name: foanil, adapt: [head], inner_steps: 5, first_order: true, inner_lr: 0.02}",
+        "# @package _global_\nalgorithm:\n"
+        "  {name: foanil, adapt: [head], inner_steps: 5, first_order: true, inner_lr: 0.02}",
     ],
 )
 def test_a_file_of_existing_keys_under_any_name_beats_the_tasks_inner_loop(text, capsys):
@@ -104,8 +105,10 @@ def test_an_own_loss_and_metric_are_those_of_a_loop_written_out(loss):
     drawn, errors = maml.data.load_sinusoid(shots=10, queries=10).test.sample(3, stream(0, "test")), []
     for x, y, queries, targets in zip(*drawn.support, *drawn.query, strict=True):
         errors.append((maml.adapt(model, l1, (x, y), steps=2, lr=0.01)(queries) - targets).abs().detach())
-    assert result["test/loss"] == pytest.approx(torch.stack(errors).mean(), rel=1e-5)
-    assert result["test/worst"] == pytest.approx(torch.stack(errors).amax((1, 2)).square().mean(), rel=1e-5)
+    assert result["test/loss"] == pytest.approx(torch.stack(errors).mean().item(), rel=1e-5)
+    assert result["test/worst"] == pytest.approx(
+        torch.stack(errors).amax((1, 2)).square().mean().item(), rel=1e-5
+    )
     board = EventAccumulator("run").Reload()
     assert result["validation/score"] == pytest.approx(-board.Scalars("validation/worst")[-1].value)
 

@@ -27,6 +27,14 @@ TOY = ["task=gan_toy", *GAN, "model.width=8"]
 JOBS = {
     **{name: [*GLYPHS, f"algorithm={name}", "algorithm.inner_steps=2"] for name in RECIPES},
     "sinusoid": ["task=sinusoid", *META],
+    "own parts": [
+        *("task=sinusoid", *META, "loss._target_=torch.nn.L1Loss"),
+        *(
+            f"{key}._target_=tests.support.own_parts.{name}"
+            for key, name in (("algorithm", "Tempered"), ("data", "Lines"))
+        ),
+    ],
+    "ranges": [*GLYPHS, "data.min_ways=2", "data.train_shots=2", "data.min_shots=1"],
     **{name: [*TOY, f"algorithm={name}"] for name in ("wgan_gp", "wgan_lp", "r1", "r2", "dragan")},
 }
 

@@ -27,7 +27,8 @@ def read(tmp_path, text, decimal="auto", encoding="utf-8"):
         "sep=;\nsite;dose;weight;yield\na;,5;1.234,5;\u22122\nb;0,001;+20;1.234.567,25\n",
         'site,dose,weight,yield\na,"0,5","1\u00a0234,5",-2\nb,"0,001",20,"1\u202f234\u202f567,25"\n',
         'site,dose,weight,yield\na,.5,"1,234.5",-2.\nb,0.001,20,"1,234,567.25"\n',
-        "Yields, by site\n\n Site \tDOSE\tWeight\tYield\t\na\t0.5\t1'234.5\t-2\t\n\t\t\n# a remark\nb\t0.001\t20\t1234567.25\n",
+        "Yields, by site\n\n Site \tDOSE\tWeight\tYield\t\n"
+        "a\t0.5\t1'234.5\t-2\t\n\t\t\n# a remark\nb\t0.001\t20\t1234567.25\n",
         "yield|site|weight|dose\n-2|a|1234.5|0.5\nyield|site|weight|dose\n1234567.25|b|20|0.001\n",
     ],
 )

@@ -35,6 +35,12 @@ def test_a_learnt_rate(peer, options):
     assert_like_one(peer, ddp_cases.learnt_rate, options)
 
 
+@pytest.mark.parametrize("in_learner", [False, True])
+@pytest.mark.parametrize("options", OPTIONS[:2], ids=str)
+def test_a_learnt_rule(peer, options, in_learner):
+    assert_like_one(peer, ddp_cases.own_rule, options, in_learner)
+
+
 @pytest.mark.parametrize("options", OPTIONS[:2], ids=str)
 def test_a_penalty_alone(peer, options):
     assert_like_one(peer, ddp_cases.penalty_alone, options)

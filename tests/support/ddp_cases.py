@@ -7,6 +7,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import maml
 from tests.support.meta_oracle import Wired, assert_batched
+from tests.support.own_parts import Gated
 
 
 def prepared(processes, options, norm):
@@ -57,6 +58,21 @@ def learnt_rate(processes, options):
         support, query = ((draw(5, 3), draw(5, 1)) for _ in range(2))
         maml.meta_backward(model, F.mse_loss, support, query, lr=raw.exp())
         steps.append(descend([raw, *model.parameters()]))
+    return steps
+
+
+def own_rule(processes, options, in_learner):
+    model, draw = prepared(processes, options, nn.LayerNorm)
+    rule, steps = Gated().double(), []
+    rule.gate.data.fill_(0.5)
+    learner = maml.MetaLearner(model, inner_lr=0.1, optimizer=rule)
+    for _ in range(2):
+        support, query = ((draw(5, 3), draw(5, 1)) for _ in range(2))
+        if in_learner:
+            learner.loss(F.mse_loss, support, query).backward()
+        else:
+            maml.meta_backward(model, F.mse_loss, support, query, lr=0.1, optimizer=rule)
+        steps.append(descend(list(learner.parameters())))
     return steps
 
 
