@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from maml.errors import UserError
 from maml.functional.objective import Loss, Objective, evaluate
-from maml.functional.per_step import value_at
+from maml.functional.per_step import PerStep, value_at
 from maml.functional.trees import map_tensors, split_tensors
 from maml.functional.weights import Rebindable, Tensors
 from maml.meta.adapt import Adapted, take_steps
@@ -159,9 +159,10 @@ class MetaLearner(nn.Module):
             step = _checked_step(self._steps_taken + 1 if step is None else step)
             problem, estimator = plan_backward(self, loss_fn, support, query, step, query_loss_fn)
             if later and not torch.is_grad_enabled():
-                return evaluate_tasks(replace(problem.of_order(0), progress=progress), limits)
+                problem = replace(problem.of_order(0), progress=progress)
+                return self.learnt.using(partial(evaluate_tasks, problem, limits, every_step=False))
             problem = replace(problem, update_buffers=True, progress=progress)
-            result = backward_over_tasks(problem, limits, estimator, later=later)
+            result = self.learnt.using(partial(backward_over_tasks, problem, limits, estimator, later=later))
             self._steps_taken = step
         return result
 
@@ -183,7 +184,8 @@ class MetaLearner(nn.Module):
             loop = self._loop(self.recipe.test_inner_steps if steps is None else steps, 0)
             passes = self._passes(batch_norm, evaluating=True)
             problem = self._problem(loop, loss_fn, support, query_loss_fn, query, passes)
-            return evaluate_tasks(replace(problem, progress=progress), Limits(memory_budget, tasks_per_batch))
+            problem, limits = replace(problem, progress=progress), Limits(memory_budget, tasks_per_batch)
+            return self.learnt.using(partial(evaluate_tasks, problem, limits), evaluating=True)
 
     def adapt(
         self,
@@ -198,7 +200,8 @@ class MetaLearner(nn.Module):
         with borrowing(self):
             loop = self._loop(self.recipe.test_inner_steps if steps is None else steps, 0)
             whole, passes = within_process(self), self._passes(batch_norm, evaluating=True)
-            fast, buffers = take_steps(whole, loop, passes, loss_fn, batch, progress)
+            adapting = partial(take_steps, whole, loop, passes, loss_fn, batch, progress)
+            fast, buffers = self.learnt.using(adapting, evaluating=True)
         params, own_buffers = _of_model(fast), _of_model(buffers)
 
         def run_support() -> None:
@@ -216,9 +219,11 @@ class MetaLearner(nn.Module):
     def _loop(self, steps: int, order: Order) -> InnerLoop:
         recipe, adapting = self.recipe, _adapting(self.model, self.recipe)
         self.learnt.check_covers(adapting)
+        rates = {name: self.learnt.rate(name, recipe.inner_lr) for name in adapting}
+        per_step = recipe.learn_lr == "layer_step"
         return InnerLoop(
             check_count("steps", steps, 0),
-            _of_learner({name: self.learnt.rate(name, recipe) for name in adapting}),
+            _of_learner({name: PerStep(rate) if per_step else rate for name, rate in rates.items()}),
             order,
             optimizer=recipe.optimizer() if self.learnt.optimizer is None else self.learnt.optimizer,
             start=self.learnt.start,

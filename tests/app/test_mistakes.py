@@ -25,6 +25,8 @@ QUICK_GAN = ["task=gan_toy", "trainer.steps=0", "trainer.validation_samples=8", 
 # Between them, these use every class of the schema.
 OWN = "_target_=mine.Thing"
 CONFIGS = [
+    "task=table data.task_column=a data.target_column=b",
+    "data._target_=a.B algorithm._target_=a.C",
     "task=glyphs",
     "task=omniglot model=resnet12 optimizer=sgd",
     "task=cifar_fs model=lstm",

@@ -59,6 +59,13 @@ def test_a_file_of_existing_keys_under_any_name_beats_the_tasks_inner_loop(text,
     assert maml.compose_config(["algorithm=foanil", "algorithm.inner_lr=3"], "mine").algorithm.inner_lr == 3
 
 
+def test_a_file_keeps_the_values_of_an_own_algorithm_that_it_builds_on():
+    own_file("defaults: [anil, _self_]\nname: foanil\ninner_lr: 0.003\n")
+    Path("mine/algorithm/child.yaml").write_text("defaults: [foanil, _self_]\ninner_steps: 2\n")
+    algorithm = maml.compose_config(["task=sinusoid", "algorithm=child"], "mine").algorithm
+    assert (algorithm.inner_lr, algorithm.inner_steps, algorithm.adapt) == (0.003, 2, "head")
+
+
 def test_a_file_with_a_built_in_name_still_yields_to_the_task():
     own_file("defaults: [maml, _self_]\ninner_lr: 0.3\n", "faster")
     assert maml.compose_config(["task=sinusoid", "algorithm=faster"], "mine").algorithm.inner_lr == 0.01

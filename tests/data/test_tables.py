@@ -50,6 +50,21 @@ def test_a_mark_that_could_part_thousands(tmp_path, row, auto):
     assert read(tmp_path, text, "point")[0][1] == (1.234 if "1.234" in row else 1234)
 
 
+def test_one_slip_does_not_multiply_the_other_cells_by_a_thousand(tmp_path):
+    text = "site;dose;weight;yield\na;1,234;2,500;5.5"
+    with pytest.raises(UserError, match="too few cells show"):
+        read(tmp_path, text)
+    with pytest.raises(UserError, match=r"column 'yield' holds '5.5', but data.decimal is comma"):
+        read(tmp_path, text, "comma")
+    assert read(tmp_path, f"{text}\nb;0.5;0.25;1") == [[1234, 2500, 5.5], [0.5, 0.25, 1]]
+
+
+@pytest.mark.parametrize("text", ["dose\n51,25\n1,125", 'dose\n"51,25"\n"1,125"', "dose\n51.25\n1.125"])
+def test_a_lone_column(tmp_path, text):
+    (tmp_path / "t.csv").write_text(text)
+    assert read_table(tmp_path / "t.csv", ["dose"]).numbers(["dose"]).tolist() == [[51.25], [1.125]]
+
+
 @pytest.mark.parametrize(
     ("row", "message"),
     [

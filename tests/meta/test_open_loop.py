@@ -226,6 +226,65 @@ def test_momentum_and_decay_are_learnt_even_from_zero(follow, plan, name, moment
         check_finite_differences(lambda: loss(maml.meta_evaluate), [leaf])
 
 
+@pytest.mark.parametrize("plan", PLANS)
+def test_a_weight_without_a_direction_stays_as_with_one_of_zeros(follow, plan):
+    class Alternating:
+        def __init__(self, zeros):
+            self.zeros = zeros
+
+        def init(self, params):
+            return 0
+
+        def update(self, grads, state, params):
+            moving = {name: g for name, g in grads.items() if name.startswith("03"[state % 2])}
+            return {name: 0 * g for name, g in grads.items() if self.zeros} | moving, state + 1
+
+    follow(plan)
+    model, batch, query = network(), draw(), draw()
+    maml.meta_backward(model, mse, [batch] * 2, [query] * 2, steps=4, lr=0.2, optimizer=Alternating(False))
+    loss = written_out(model, [batch] * 4, query, [0.2] * 4, Alternating(True))
+    fast = maml.adapt(model, mse, batch, steps=4, lr=0.2, optimizer=Alternating(False))
+    torch.testing.assert_close(mse(fast(query[0]), query[1]), loss, **TOLERANCE)
+    assert_gradient(loss, list(model.parameters()))
+
+
+def test_a_rate_that_does_not_repeat_keeps_every_graph(follow):
+    follow("recomputed")
+    model, batch, query, rates = network(), draw(), draw(), []
+
+    def scheduler(step):
+        rates.append(0.2 * 0.9 ** len(rates))
+        return rates[-1]
+
+    with pytest.warns(maml.PolicyWarning, match="took another step"):
+        maml.meta_backward(model, mse, [batch], [query], steps=3, lr=maml.PerStep(scheduler))
+    assert_gradient(written_out(model, [batch] * 3, query, rates[-3:]), list(model.parameters()))
+
+
+def test_a_learners_start_has_no_dropout_in_an_evaluation_and_keeps_no_statistics():
+    class Encoder(nn.Sequential):
+        def forward(self, model, batch):
+            return {"3.bias": super().forward(batch[1]).square().mean(0)}
+
+    start, sets = Encoder(nn.BatchNorm1d(2), nn.Dropout(0.5)), regression_tasks(SHAPE)
+    learner = maml.MetaLearner(network(), start=start)
+    before = snapshot(start)
+    learner.backward(mse, *sets)
+    loss = learner.evaluate(mse, *sets).loss
+    assert snapshot(start) == before
+    assert loss == learner.evaluate(mse, *sets).loss == learner.eval().evaluate(mse, *sets).loss
+
+
+def test_a_learner_trains_a_momentum_that_is_a_parameter():
+    momentum, model, sets = nn.Parameter(torch.tensor(0.5)), network(), regression_tasks(SHAPE)
+    learner = maml.MetaLearner(model, optimizer=maml.InnerOptimizer(momentum=momentum), inner_steps=3)
+    learner.backward(mse, *sets)
+    assert dict(learner.named_parameters())["learnt.momentum"] is momentum
+    check_finite_differences(lambda: learner.evaluate(mse, *sets).loss, [momentum])
+    with pytest.raises(maml.UserError, match=r"must be an nn\.Parameter"):
+        maml.MetaLearner(model, optimizer=maml.InnerOptimizer(momentum=momentum.sigmoid()))
+
+
 def test_a_rule_may_build_on_the_built_in_one():
     class Doubled(maml.InnerOptimizer):
         def update(self, grads, state, params):

@@ -19,7 +19,7 @@ from maml.data.io.text_files import decode_text
 from maml.errors import UserError
 
 _SUFFIXES = (".yaml", ".yml")
-# A group of train.yaml without files. It reads a user's algorithm again, less its defaults.
+# A group of train.yaml without files. It reads a user's algorithm again, less its built-in defaults.
 OWN_ALGORITHM = "own_algorithm"
 
 
@@ -73,10 +73,17 @@ class FileConfigSource(hydra_private.FileConfigSource):
         values: Any = OmegaConf.to_container(result.config)
         package = result.header["package"] or "algorithm"
         section = (values.get("algorithm") if package == "_global_" else values) or {}
-        built_in = files("maml.configs") / "algorithm" / f"{section.get('name', 'maml')}.yaml"
-        if "_target_" not in section and built_in.is_file():
+        defaults = values.pop("defaults", None) or []
+        parents = [d for d in defaults if isinstance(d, str) and self._own_algorithm(f"{OWN_ALGORITHM}/{d}")]
+        name = section.get("name", "maml" if defaults else "custom")
+        if (
+            not parents
+            and "_target_" not in section
+            and (files("maml.configs") / f"algorithm/{name}.yaml").is_file()
+        ):
             return None
-        values.pop("defaults", None)
+        if parents:
+            values["defaults"] = [*parents, "_self_"]
         return ConfigResult(self.provider, self.full_path(), OmegaConf.create(values), {"package": package})
 
     def _find(self, config_path: str) -> Path | None:

@@ -128,8 +128,10 @@ def _check_call(key: str, spec: dict[str, Any], first: tuple[Any, ...]) -> None:
             *(first or spec.get("_args_", ())), **arguments
         )
     except TypeError as error:
+        uncalled = inspect.isfunction(function) and "missing" in str(error) and "." in key
         raise UserError(
             f"{key} does not fit {path}{signature}: {error}. Give an argument as +{key}.NAME=VALUE."
+            + f" To pass the function on without calling it, add +{key}._partial_=true." * uncalled
         ) from None
 
 

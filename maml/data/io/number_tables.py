@@ -20,6 +20,7 @@ from maml.validation import suggest
 DECIMALS = ("auto", "point", "comma")
 # How far down a heading is looked for.
 _TOP_ROWS = 50
+_MARKS = {"point": ".", "comma": ","}
 # By decimal mark. The other mark, a space or an apostrophe may part groups of three digits.
 _NUMBERS = {
     name: re.compile(
@@ -39,7 +40,7 @@ class Table:
     name: str
     delimiter: str
     heading: list[str]
-    #: Each row's number, as a spreadsheet shows it, and its cells, as many as the heading has.
+    #: Each row's line in the file, and its cells, as many as the heading has.
     rows: list[tuple[int, list[str]]]
 
     def find(self, column: str) -> str | None:
@@ -69,7 +70,7 @@ class Table:
         return [cells[place] for _, cells in self.rows]
 
     def numbers(self, columns: Sequence[str], decimal: str = "auto", advice: str = "") -> np.ndarray:
-        """(rows, columns), in float64. `decimal` settles only what the cells themselves leave open."""
+        """(rows, columns), in float64."""
         places = [self.heading.index(column) for column in columns]
         texts = [cells[place] for _, cells in self.rows for place in places]
         readings = {mark: np.array([read_number(text, mark) for text in texts]) for mark in _NUMBERS}
@@ -78,30 +79,40 @@ class Table:
         def cell(index: int) -> str:
             return f"row {self.rows[index // len(places)][0]}, column {columns[index % len(places)]!r}"
 
-        mark = min(faults, key=lambda name: (len(faults[name]), name != decimal))
+        mark = min(faults, key=lambda name: len(faults[name])) if decimal == "auto" else decimal
 
         def fault(index: int) -> str:
             if not texts[index]:
                 return f"{cell(index)} is empty"
             is_text = all(np.isnan(values[index]) for values in readings.values())
-            reason = "which is not a number" if is_text else f"but other cells have a decimal {mark}"
+            mixed = (
+                f"but other cells have a decimal {mark}"
+                if decimal == "auto"
+                else f"but data.decimal is {mark}"
+            )
+            reason = "which is not a number" if is_text else mixed
             return f"{cell(index)} holds {texts[index][:40]!r}, {reason}"
 
         self._refuse(list(map(fault, faults[mark].tolist())), advice)
-        differ = np.flatnonzero(readings["point"] != readings["comma"])
-        if decimal == "auto" and len(differ) and not any(map(len, faults.values())):
-            mark = self._likely_mark([texts[index] for index in differ], cell(int(differ[0])))
+        # Cells such as 1,234, which can be read either way.
+        unclear = np.flatnonzero(abs(readings["point"] - readings["comma"]) > 0).tolist()
+        if decimal == "auto" and unclear:
+            telling = [texts[index] for indices in faults.values() for index in indices]
+            if not telling and self.delimiter == ";":  # As where the comma is the decimal mark.
+                mark = "comma"
+            thousands = [index for index in unclear if _MARKS[mark] not in texts[index]]
+            # One or two cells may be slips, unless they part thousands themselves.
+            if (
+                thousands
+                and len(telling) < 3
+                and not any(_NUMBERS[mark].sub(r"\1", text) for text in telling)
+            ):
+                raise UserError(
+                    f"In {self.name}, {cell(thousands[0])} holds {texts[thousands[0]]}, and too few cells "
+                    "show whether that mark starts the decimals or parts thousands. "
+                    "Name the decimal mark: data.decimal=point or data.decimal=comma."
+                )
         return readings[mark].reshape(-1, len(places))
-
-    def _likely_mark(self, unclear: list[str], first: str) -> str:
-        """For cells such as 1,234. Semicolons part the cells where the comma is the decimal mark."""
-        mark, name = (",", "comma") if self.delimiter == ";" else (".", "point")
-        if all(mark in text for text in unclear):
-            return name
-        raise UserError(
-            f"In {self.name}, {first} holds {unclear[0]}, and no cell shows whether such a mark starts the "
-            "decimals or parts thousands. Name the decimal mark: data.decimal=point or data.decimal=comma."
-        )
 
     def _refuse(self, faults: list[str], advice: str = "") -> None:
         if faults:
@@ -138,6 +149,8 @@ def read_table(path: Path, expected: Sequence[str]) -> Table:
         return len(keys & set(map(heading_key, filter(None, cells)))), words
 
     delimiter, start, heading = max(candidates, key=fit)
+    if len(heading) == 1:  # A comma in a lone column is part of a number.
+        delimiter = ";" if re.search(r"\d,\d", text) else delimiter
     with _naming(name):
         return Table(name, delimiter, heading, _body(heading, split_rows(text, delimiter), start))
 

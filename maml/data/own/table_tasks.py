@@ -34,7 +34,7 @@ def load_table(
     Args:
         task_column: Rows with the same text here make one task.
         target_column: The number to predict. Every other column is an input, but for `ignore_columns`.
-        decimal: "point" or "comma", for a table in which 1,234 could mean either.
+        decimal: "point" or "comma". By default the cells tell.
         min_examples: Leave out tasks of fewer rows.
     """
     if root is None:

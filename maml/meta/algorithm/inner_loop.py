@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from maml import torch_private
 from maml.errors import UserError
-from maml.functional.per_step import PerStep, map_stored
+from maml.functional.per_step import PerStep, is_stored, map_stored
 from maml.functional.trees import map_tensors, split_tensors
 from maml.functional.weights import Rebindable, Tensors
 from maml.meta.algorithm.adapting import Adapt, Start, check_start, choose_adapting
@@ -138,9 +138,15 @@ class InnerLoop:
         """The tensors of its own that get a meta-gradient, as far as they can be found."""
         found: list[Tensor] = []
         self.mapped(lambda tensor: (found.append(tensor), tensor)[1])  # type: ignore[func-returns-value]
-        for part in (self.optimizer, self.start):
-            found += part.parameters() if isinstance(part, nn.Module) else ()
+        found += [parameter for module in self.modules() for parameter in module.parameters()]
         return [tensor for tensor in found if tensor.requires_grad]
+
+    def modules(self) -> list[nn.Module]:
+        return [part for part in (self.optimizer, self.start) if isinstance(part, nn.Module)]
+
+    def has_own_steps(self) -> bool:
+        """Whether a user's code decides how far a gradient moves the weights."""
+        return self.built_in is None or not all(map(is_stored, self.rates.values()))
 
     def _rule(self, task_axes: int, each: Each) -> UpdateRule:
         settings = self.built_in

@@ -1,15 +1,20 @@
 """What an algorithm learns besides the model's own weights."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
 from torch import Tensor, nn
 
 from maml.errors import UserError
-from maml.functional.per_step import PerStep
 from maml.functional.weights import Tensors
 from maml.meta.algorithm.adapting import Start
 from maml.meta.algorithm.batch_norm import StepNorm, batch_norms
 from maml.meta.algorithm.rates import Rate
 from maml.meta.algorithm.recipes import Recipe
-from maml.meta.algorithm.update_rules import UpdateRule, identity_factors
+from maml.meta.algorithm.update_rules import InnerOptimizer, UpdateRule, identity_factors
+from maml.policy.custody import Edit, with_edits
+
+T = TypeVar("T")
 
 
 class MetaParameters(nn.Module):
@@ -25,6 +30,13 @@ class MetaParameters(nn.Module):
     ) -> None:
         super().__init__()
         self.optimizer, self.start = optimizer, start
+        for key, value in vars(optimizer).items() if isinstance(optimizer, InnerOptimizer) else ():
+            if isinstance(value, nn.Parameter):
+                self.register_parameter(key, value)
+            elif isinstance(value, Tensor) and value.requires_grad:
+                raise UserError(
+                    f"A MetaLearner keeps its optimizer, so a learnt {key} must be an nn.Parameter."
+                )
         self.rates, self.curvature, self.norms = nn.ParameterDict(), nn.ModuleDict(), nn.ModuleDict()
         # The shapes that the rates and factors were made for. None if they fit any parameter.
         learns = recipe.learn_lr != "none" or recipe.learn_curvature
@@ -44,6 +56,18 @@ class MetaParameters(nn.Module):
                 layer, like, recipe.inner_steps, statistics=statistics, affine=affine
             )
 
+    def using(self, fn: Callable[[], T], *, evaluating: bool = False) -> T:
+        """Call `fn` with the layers of a rule and a start as they should be for a support set.
+
+        Their batch norms use the batch's statistics and keep none, and an evaluation has no dropout.
+        """
+        edits: list[Edit] = []
+        for part in (part for part in (self.optimizer, self.start) if isinstance(part, nn.Module)):
+            edits += [(vars(layer), "training", False) for layer in part.modules() if evaluating]
+            for layer in batch_norms(part).values():
+                edits += [(vars(layer), "training", True), (vars(layer), "track_running_stats", False)]
+        return with_edits(edits, fn) if edits else fn()
+
     def check_covers(self, adapting: Tensors) -> None:
         for name, parameter in adapting.items():
             if self._shapes is not None and self._shapes.get(name) != parameter.shape:
@@ -52,9 +76,8 @@ class MetaParameters(nn.Module):
                     "has no learnt rate or curvature. Build the learner again, or freeze after building it."
                 )
 
-    def rate(self, name: str, recipe: Recipe) -> Rate | PerStep:
-        rate = self.rates.get(_key(name), recipe.inner_lr)
-        return PerStep(rate) if recipe.learn_lr == "layer_step" else rate
+    def rate(self, name: str, default: float) -> Rate:
+        return self.rates.get(_key(name), default)  # type: ignore[no-any-return]
 
     def factors(self, name: str) -> list[Tensor]:
         return list(self.curvature[_key(name)].parameters()) if _key(name) in self.curvature else []

@@ -51,7 +51,12 @@ class OwnRule:
         directions, state = self.each(
             self._update, self._as_in_model(grads), state, self._as_in_model(params)
         )
-        return {self.prefix + name: direction for name, direction in directions.items()}, state
+        directions = {self.prefix + name: direction for name, direction in directions.items()}
+        # A weight that stays must become a new tensor too. Otherwise the next step's gradient by it would
+        # go on through this step's update of the others.
+        return directions | {
+            name: torch.zeros_like(p) for name, p in params.items() if name not in directions
+        }, state
 
     def _update(self, grads: Tensors, state: Any, params: Tensors) -> tuple[Tensors, Any]:
         result, method = self.rule.update(grads, state, dict(params)), f"{type(self.rule).__name__}.update"

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import count
 
 import torch
@@ -94,21 +95,24 @@ def gradient_over_tasks(problem: Problem, limits: Limits, estimator: Estimator) 
     return losses, {name: total.of(parameter) for name, parameter in problem.parameters.items()}
 
 
-def evaluate_tasks(problem: Problem, limits: Limits) -> MetaResult:
-    """Score each task's query set before adapting and after every step."""
+def evaluate_tasks(problem: Problem, limits: Limits, *, every_step: bool = True) -> MetaResult:
+    """Score each task's query set after adapting, and with `every_step` also before each step."""
     with _differentiating():
         problem = problem.detached(Tensor.detach)
         for parameter in problem.parameters.values():
             parameter.requires_grad_()
-        outcomes = _run_batches(problem, limits, _score_every_step, GradientSum())
+        outcomes = _run_batches(problem, limits, partial(_score, every_step=every_step), GradientSum())
     return gather(outcomes, listed=problem.query.listed is not None)
 
 
-def _score_every_step(problem: Problem, runner: TaskRunner, plan: BatchPlan, total: GradientSum) -> Outcome:
+def _score(
+    problem: Problem, runner: TaskRunner, plan: BatchPlan, total: GradientSum, *, every_step: bool
+) -> Outcome:
     outcome, state = Outcome(), problem.start(runner)
     problem = problem.past_body(runner, state, outcome)
     for _ in range(problem.loop.steps):
-        problem.score(runner.fork(), state, outcome)
+        if every_step:
+            problem.score(runner.fork(), state, outcome)
         state = problem.step(runner, state, outcome)
     problem.score(runner, state, outcome)
     return outcome

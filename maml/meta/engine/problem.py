@@ -143,12 +143,14 @@ class Problem:
         )
 
     def loss_buffers(self) -> SavedBuffers:
-        """The buffers of losses that are modules, which a pass moves for good."""
+        """The buffers of losses, a rule and a start that are modules, which a pass moves for good."""
         functions = (
             loss.fn if isinstance(loss, Objective) else loss for loss in (self.loss_fn, self.query_loss_fn)
         )
         owners = (getattr(function, "__self__", function) for function in functions)
-        return SavedBuffers(*(owner for owner in owners if isinstance(owner, nn.Module)))
+        return SavedBuffers(
+            *(owner for owner in owners if isinstance(owner, nn.Module)), *self.loop.modules()
+        )
 
     def _support_pass(self, runner: TaskRunner, loss_fn: Loss, index: int) -> tuple[Loss, Any]:
         return self.passes.support(loss_fn, index), self._support_data(runner, index)

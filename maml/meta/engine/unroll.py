@@ -52,6 +52,7 @@ def backward_through_steps(
 
     # The last steps and the query set, with a graph.
     inputs, earlier = state.tensors() if saved else {}, []
+    reached = state.weights if saved and loop.has_own_steps() else {}
     for _ in range(kept):
         state = problem.step(runner, state, outcome)
         earlier += _earlier_losses(problem, runner, state)
@@ -62,7 +63,7 @@ def backward_through_steps(
 
     if saved:
         del state, inputs, earlier, losses  # They hold the last steps' weights and graph.
-        gradients = _back_through_saved(problem, saved, gradients, outcome, total)
+        gradients = _back_through_saved(problem, saved, reached, gradients, outcome, total)
         total.add(start, gradients, {})
     return outcome
 
@@ -84,10 +85,18 @@ def _without_graph(
 
 
 def _back_through_saved(
-    problem: Problem, saved: list[_SavedSteps], gradients: Tensors, outcome: Outcome, total: GradientSum
+    problem: Problem,
+    saved: list[_SavedSteps],
+    reached: Tensors,
+    gradients: Tensors,
+    outcome: Outcome,
+    total: GradientSum,
 ) -> Tensors:
-    """From the gradient of the state after the `saved` steps to that of the state before them."""
-    again, first = Outcome(), saved[0]
+    """From the gradient of the state after the `saved` steps to that of the state before them.
+
+    If the weights that they `reached` are given, each step must lead to the same weights as it did.
+    """
+    again, first, strayed = Outcome(), saved[0], None
     while saved:
         step = saved.pop()
         if step.count > 1:
@@ -95,6 +104,12 @@ def _back_through_saved(
                 saved += _without_graph(problem, step.runner.fork(), step.state, Outcome(), step.count, 1)[0]
             continue
         runner, state = _repeat(problem, step, again)
+        if reached:
+            with untraced(), torch.no_grad():
+                strayed = _strayed(step.state.weights, state.weights, reached) + (
+                    0 if strayed is None else strayed
+                )
+            reached = step.state.weights
         outputs = state.tensors()
         for losses in _earlier_losses(problem, runner, state):
             outputs, gradients = outputs | {" loss": losses}, gradients | {" loss": _share(problem, losses)}
@@ -102,7 +117,19 @@ def _back_through_saved(
     with untraced():
         if not _repeated(problem, first, outcome.support_losses, again.support_losses[::-1]):
             raise NotRepeatable("an inner step gave another loss when it was run again")
+        if strayed is not None and not strayed.is_meta and strayed > 0:
+            raise NotRepeatable("the update rule or the rate took another step when it was run again")
     return gradients
+
+
+def _strayed(before: Tensors, after: Tensors, expected: Tensors) -> Tensor:
+    """By how much `after` misses `expected`, beyond what another kernel's rounding explains."""
+    start, end, goal = (
+        torch.cat([side[name].flatten() for name in before]) for side in (before, after, expected)
+    )
+    coarse = goal.dtype.itemsize < 4 or autocast_enabled(goal.device)
+    share = 1e-6 if goal.dtype == torch.float64 else 0.2 if coarse else 0.02
+    return (end - goal).norm() - share * (goal - start).norm() - torch.finfo(goal.dtype).eps * goal.norm()
 
 
 def _earlier_losses(problem: Problem, runner: TaskRunner, state: InnerState) -> list[Tensor]:

@@ -206,21 +206,19 @@ class SinusoidConfig(RegressionConfig):
 class TableConfig(RegressionConfig):
     task_column: str
     target_column: str
-    ignore_columns: list[str]
+    # A name, or a list of them.
+    ignore_columns: Any
     decimal: Annotated[str, DECIMALS]
     min_examples: Annotated[int, Range(0, 1_000_000)]
 
     def load(self) -> TaskSet:
-        keys = (
-            "task_column",
-            "target_column",
-            "shots",
-            "queries",
-            "ignore_columns",
-            "decimal",
-            "min_examples",
+        ignored = self.ignore_columns if isinstance(self.ignore_columns, list) else [self.ignore_columns]
+        keys = ("task_column", "target_column", "shots", "queries", "decimal", "min_examples")
+        return load_table(
+            as_path(self.root),
+            ignore_columns=[str(name) for name in ignored if name is not None],
+            **{key: getattr(self, key) for key in keys},
         )
-        return load_table(as_path(self.root), **{key: getattr(self, key) for key in keys})
 
 
 @dataclass
