@@ -18,7 +18,7 @@ algorithm:
   inner_lr: 0.5
   inner_steps: 1
   test_inner_steps: 3
-optimizer: {lr: 0.001, clip_norm: 1.0}
+optimizer: {lr: 0.003, clip_norm: 1.0}
 trainer:
   steps: 300
   tasks_per_step: 40
