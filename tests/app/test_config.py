@@ -14,6 +14,8 @@ CHOICES = sorted(f"{path.parent.name}={path.stem}" for path in (ROOT / "configs"
 TARGETS = {"model=gan_custom": ("model.generator", "model.critic"), "data=gan_dataset": ("data.dataset",)}
 TARGETS["data=dataset"] = ("data.dataset",)
 TARGETS["model=custom"] = ("model",)
+TARGETS["data=custom"] = ("data",)
+COLUMNS = dict.fromkeys(("task=table", "data=table"), ("data.task_column=a", "data.target_column=b"))
 
 
 def checked(*overrides):
@@ -26,7 +28,8 @@ def checked(*overrides):
 def test_every_choice_is_valid_survives_storage_and_is_documented(choice):
     is_gan = "gan" in choice or choice in ("algorithm=r1", "algorithm=r2")
     task = ["task=gan_toy"] if is_gan and not choice.startswith("task=") else []
-    config = checked(*task, choice, *(f"{key}._target_=mine.Thing" for key in TARGETS.get(choice, ())))
+    targets = (f"{key}._target_=mine.Thing" for key in TARGETS.get(choice, ()))
+    config = checked(*task, choice, *targets, *COLUMNS.get(choice, ()))
     stored = asdict(config)
     assert check_config(stored) == config
 
