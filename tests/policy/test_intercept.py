@@ -127,9 +127,11 @@ def test_threads_adapt_checkpointed_models_under_policies_of_their_own():
         return checkpoint(self.body, x, use_reentrant=False)
 
     jobs = [(Wired(wiring, body=network()), route) for route in ("native", "cudnn", "contiguous")]
+    # Made first, since a checkpoint in any thread rewinds the random stream from which `network` draws.
+    expected = work((network(), "native"))
     with ThreadPoolExecutor(3) as pool:
         for actual in pool.map(work, jobs):
-            assert_near(actual, work((network(), "native")), 1e-9)
+            assert_near(actual, expected, 1e-9)
 
 
 @pytest.mark.parametrize("transposed", [False, True])
