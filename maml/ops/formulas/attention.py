@@ -1,6 +1,5 @@
 """PyTorch's attention functions from ordinary operators. No fused kernel has a second derivative."""
 
-import math
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -13,42 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maml import torch_private
-from maml.ops.context import Chooser, to_autocast_dtype, without_autocast
-from maml.ops.substitution import WRITTEN_OUT, entry_points, gradient_possible, is_dense_float, widened
+from maml.ops.context import Chooser, to_autocast_dtype
+from maml.ops.formulas.attending import attend, attend_in_blocks, is_long
+from maml.ops.substitution import WRITTEN_OUT, entry_points, gradient_possible, is_dense_float
 
-
-def attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    dropout: float,
-    causal: bool,
-    scale: float | None,
-) -> Tensor:
-    """softmax(scale query key^T + mask) value. A query that may see no key gets zeros."""
-    q, k, v = widened(query), widened(key), widened(value)
-    with without_autocast(query.device):
-        scores = (q * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)) @ k.mT
-        bias, blind = _bias(mask, causal, scores), None
-        if bias is not None and mask is not None:
-            # Unmask such rows and clear them afterwards: a softmax of nothing has NaN derivatives.
-            blind = bias.isneginf().all(-1, keepdim=True)
-            bias = bias.masked_fill(blind, 0)
-        weights = (scores if bias is None else scores + bias).softmax(-1)
-        output = (F.dropout(weights, dropout) if dropout else weights) @ v
-        return (output if blind is None else output.masked_fill(blind, 0)).to(query.dtype)
-
-
-def _bias(mask: Tensor | None, causal: bool, scores: Tensor) -> Tensor | None:
-    if mask is not None and mask.dtype == torch.bool:
-        mask = torch.where(mask, 0.0, -math.inf)
-    bias = None if mask is None else mask.to(scores.dtype)
-    if not causal:
-        return bias
-    future = torch.full(scores.shape[-2:], -math.inf, dtype=scores.dtype, device=scores.device).triu(1)
-    return future if bias is None else bias + future
-
+IN_BLOCKS = f"{WRITTEN_OUT} in blocks of queries, which each derivative recomputes"
 
 _stock_attention = F.scaled_dot_product_attention
 _stock_multi_head: Any = F.multi_head_attention_forward
@@ -74,10 +42,11 @@ def scaled_dot_product_attention(
         return NotImplemented
     if not all(is_dense_float(t) and t.ndim >= 2 + enable_gqa and t.numel() for t in (query, key, value)):
         return NotImplemented
+    causal = 0 if is_causal else None
     if is_causal_bias(type(attn_mask)):
         if is_causal:
             return NotImplemented
-        attn_mask = _causal_mask(attn_mask, query.device)
+        attn_mask, causal = _mask_or_shift(attn_mask, query, key)
     q, k, v, mask = to_autocast_dtype(query, key, value, attn_mask)
     if enable_gqa:
         heads = q.shape[-3]
@@ -88,8 +57,9 @@ def scaled_dot_product_attention(
     # Only the fused kernels take a mask together with `is_causal`.
     if not _valid(q, k, v, mask, dropout_p) or (is_causal and mask is not None and not fusable):
         return NotImplemented
-    chooser.note("scaled_dot_product_attention", WRITTEN_OUT)
-    output = attend(q, k, v, mask, dropout_p, is_causal, scale)
+    long = is_long(q.shape[-2], k.shape[-2])
+    chooser.note("scaled_dot_product_attention", IN_BLOCKS if long else WRITTEN_OUT)
+    output = (attend_in_blocks if long else attend)(q, k, v, mask, dropout_p, causal, scale)
     return _in_axis_order_of(q, output) if fusable else output
 
 
@@ -99,9 +69,14 @@ def is_causal_bias(kind: type) -> bool:
     return module is not None and issubclass(kind, module.CausalBias)
 
 
-def _causal_mask(bias: Any, device: torch.device) -> Tensor:
+def _mask_or_shift(bias: Any, query: Tensor, key: Tensor) -> tuple[Tensor | None, int | None]:
+    """A causal bias of the scores' own size is only a shift of the diagonal. Another may still broadcast."""
     shift = bias.seq_len_kv - bias.seq_len_q if bias.variant.name == "LOWER_RIGHT" else 0
-    return torch.ones(bias.seq_len_q, bias.seq_len_kv, dtype=torch.bool, device=device).tril(shift)
+    if (bias.seq_len_q, bias.seq_len_kv) == (query.shape[-2], key.shape[-2]):
+        return None, shift
+    return torch.ones(bias.seq_len_q, bias.seq_len_kv, dtype=torch.bool, device=query.device).tril(
+        shift
+    ), None
 
 
 def _valid(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> bool:
@@ -153,7 +128,13 @@ def multi_head_attention_forward(chooser: Chooser, *args: Any, **kwargs: Any) ->
     }
     copy = FunctionType(stock.__code__, names, stock.__name__, stock.__defaults__, stock.__closure__)
     copy.__kwdefaults__ = stock.__kwdefaults__
-    return copy(*args, **kwargs)
+    output, weights = copy(*args, **kwargs)
+    if weights is not None and is_long(*weights.shape[-2:]) and gradient_possible(weights):
+        chooser.note(
+            "MultiheadAttention",
+            "holds the whole score matrix to return the weights. Pass need_weights=False to work in blocks",
+        )
+    return output, weights
 
 
 def _encoder_padding_check(chooser: Chooser, src: Tensor, kept: Tensor) -> Any:
