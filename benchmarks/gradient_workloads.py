@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import maml
 from benchmarks.workload import PLAIN, Setting, Step, Workload, convolution_flops, gradients_of, noise, seeded
@@ -52,6 +54,10 @@ def _resnet18() -> nn.Module:
     from torchvision.models import resnet18
 
     return resnet18(num_classes=10)
+
+
+def _encoder_layer() -> nn.Module:
+    return nn.TransformerEncoderLayer(256, 4, 1024, dropout=0.0, activation="gelu", batch_first=True)
 
 
 CRITIC = Network(_critic, (50, 1, 28, 28), (4, 1, 28, 28))
@@ -102,6 +108,19 @@ def _hvp_workload(name: str, network: Network) -> Workload:
     return Workload(name, ours, {PLAIN: plain}, partial(network.flops, 4, 9))
 
 
+def _written_out_hvp(*args: Any) -> dict[str, Tensor]:
+    """Of stock PyTorch's attention kernels, only this one has a second derivative."""
+    with sdpa_kernel(SDPBackend.MATH):
+        return plain_hvp(*args)
+
+
+def _attention_workload(tokens: int) -> Workload:
+    # The float64 check must take the same path, and blocks start above 512 tokens.
+    network = Network(_encoder_layer, (1, tokens, 256), (1, min(tokens, 600), 256))
+    ours, plain = (partial(_hvp_step, network, hvp) for hvp in (maml.hvp, _written_out_hvp))
+    return Workload(f"attention-{tokens}", ours, {PLAIN: plain})
+
+
 WORKLOADS = [
     Workload(
         "critic",
@@ -119,4 +138,5 @@ WORKLOADS = [
         {PLAIN: partial(_ordinary_step, RESNET)},
         partial(RESNET.flops, 2, 3),
     ),
+    *map(_attention_workload, (512, 1024, 4096)),
 ]
