@@ -2,11 +2,11 @@
 defaults:
   - _self_
   - data: ???
-  - model: ???
   - optimizer: adam
   - algorithm: maml
   - inner_loop: ???
   - trainer: ???
+  - model: ???
   # A user's own algorithm once more, so that its values beat those of inner_loop.
   - optional own_algorithm: ${algorithm}
   - task: glyphs

@@ -25,3 +25,4 @@ cg_steps: 5
 cg_damping: 0.0
 batch_norm: transductive
 norms_per_step: false
+prototypes: false

@@ -14,7 +14,8 @@ from maml.validation import suggest
 _COMMANDS = {
     "train": "meta-train a model or train a GAN, then test it",
     "evaluate": "test a run again, with other shots, steps or data",
-    "predict": "adapt a run to a few labelled images, and label the rest",
+    "predict": "label images from a few labelled ones, with a run or a pretrained backbone",
+    "export": "write that classifier as ONNX or as a torch.export program",
     "sample": "draw samples from a GAN run's generator",
     "hessian": "measure a run's curvature: top eigenvalues, trace and spectrum",
     "doctor": "show what this machine's kernels can and cannot do, and how fast",

@@ -23,6 +23,7 @@ from maml.compiling.surroundings import Unwatched
 from maml.compiling.trace import Recording, Trace
 from maml.errors import UserError
 from maml.kernels.layout import KNOWN_DEVICES
+from maml.kernels.refusals import is_out_of_memory
 from maml.kernels.settings import float32_precisions, read_settings
 from maml.policy.borrowing import borrowing
 from maml.policy.custody import Turn, undoing
@@ -282,6 +283,12 @@ def _replay(signature: _Signature, tensors: list[Any]) -> Any:
         try:
             outputs = signature.run(*inputs)
         except backends.Moved:
+            return None
+        except (RuntimeError, IndexError) as error:
+            if before is None or is_out_of_memory(error):
+                raise
+            # The recorded branch may be closed to these values. If not, the call itself will raise.
+            before.restore()
             return None
         if before is None or trace.holds(outputs):
             return outputs

@@ -86,12 +86,17 @@ def _contents(container: Any) -> tuple[Any, ...]:
 
 
 class Surroundings:
-    """`meet` is told of each tensor that is found, and `refuse` of each effect that no replay could have."""
+    """`meet` is told of each tensor that is found, and `refuse` of each effect that no replay could have.
 
-    def __init__(self, meet: Callable[[Tensor], None], refuse: Callable[[str], None]) -> None:
+    `notes` names attributes of the arguments that no guard checks, so that the call must not read them.
+    """
+
+    def __init__(
+        self, meet: Callable[[Tensor], None], refuse: Callable[[str], None], notes: set[str]
+    ) -> None:
         self.tables: list[Table] = []
         self.modules: list[nn.Module] = []
-        self._meet, self._refuse = meet, refuse
+        self._meet, self._refuse, self._notes = meet, refuse, notes
         self._seen: dict[int, Any] = {}
         self._codes: set[tuple[CodeType, int]] = set()
         self._globals: dict[int, Table] = {}
@@ -206,6 +211,9 @@ class Surroundings:
         if home.startswith("maml.compiling."):
             return
         names = set(code.co_names)
+        # A mapping's `__getitem__` may name them too, and runs in every call.
+        if names & self._notes and not code.co_name.startswith("__"):
+            self._refuse(f"reads more of a mapping than its tensors, with {code.co_name}")
         if not is_library(home):
             if "getattr" in names:
                 names.update(text for text in code.co_consts if isinstance(text, str))

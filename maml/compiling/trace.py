@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from maml import torch_private
 from maml.compiling.program import Program
 from maml.compiling.recorder import Recorder
-from maml.compiling.structure import Form, objects_in, put_together, take_apart
+from maml.compiling.structure import Form, notes_in, objects_in, put_together, take_apart
 from maml.compiling.surroundings import Surroundings, Table, is_same
 from maml.randomness import RandomState, foreign_streams
 
@@ -151,7 +151,7 @@ class Recording:
     def __init__(self, function: Callable[..., Any], form: Form, arguments: list[Tensor]) -> None:
         self._arguments, self._met, self._hooks = arguments, dict[int, _Met](), ExitStack()
         self.recorder = Recorder(self._meet)
-        self._surroundings = Surroundings(self._meet, self.recorder.refuse)
+        self._surroundings = Surroundings(self._meet, self.recorder.refuse, notes_in(form))
         #: Python state that the call changed in a way that no replay can. A first call may be setting up.
         self.changed: str | None = None
         #: What the program's inputs and outputs stood for in this call.

@@ -35,7 +35,7 @@ def has_side_effects(*losses: Loss) -> bool:
 
 
 def call(model: Callable[..., Any], inputs: Any) -> Any:
-    """A tuple of inputs is passed as positional arguments, a dict as keywords."""
+    """A tuple of inputs is passed as positional arguments, a mapping as keywords."""
     if type(inputs) is tuple:  # A named tuple, such as a PackedSequence, is one argument.
         return model(*inputs)
     return model(**inputs) if isinstance(inputs, Mapping) else model(inputs)

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from maml.functional.objective import Loss, evaluate
 from maml.functional.per_step import check_covers, value_at
 from maml.functional.profiling import progress_bar
-from maml.functional.trees import recordable, recording
+from maml.functional.trees import map_tensors, recordable, recording
 from maml.functional.weights import Rebindable, Tensors
 from maml.meta.algorithm.adapting import Adapt, Start, starting_weights
+from maml.meta.algorithm.baking import bake_support, with_values
 from maml.meta.algorithm.batch_norm import Passes
 from maml.meta.algorithm.inner_loop import InnerLoop, Order, plan_inner_loop
 from maml.meta.algorithm.rates import LearningRate
@@ -30,14 +31,35 @@ class Adapted:
         buffers: This task's copy of the buffers.
     """
 
-    def __init__(self, params: Tensors, buffers: Tensors, model: nn.Module, call: Callable[..., Any]) -> None:
+    def __init__(
+        self,
+        params: Tensors,
+        buffers: Tensors,
+        model: nn.Module,
+        call: Callable[..., Any],
+        bake: Callable[[Tensors], nn.Module],
+    ) -> None:
         self.params = params
         self.buffers = buffers
-        self._model, self._call = model, call
+        self._model, self._call, self._bake = model, call, bake
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with borrowing(self._model), Policy.current():
             return self._call(*args, **kwargs)
+
+    def to_module(self) -> nn.Module:
+        """An ordinary, independent copy of the model with these weights, to save, export or train on.
+
+        Where batch norm would use a batch's statistics in eval mode, the support set's become the running
+        ones, so that one example at a time works. The copy from a `MetaLearner` is in eval mode.
+
+        Example:
+            >>> x, y = torch.randn(8, 3), torch.randn(8, 1)
+            >>> adapt(nn.Linear(3, 1), nn.MSELoss(), (x, y)).to_module()
+            Linear(in_features=3, out_features=1, bias=True)
+        """
+        with borrowing(self._model), torch.inference_mode(False):
+            return self._bake(self.params | self.buffers)
 
 
 def adapt(
@@ -88,7 +110,17 @@ def adapt(
     def call(*args: Any, **kwargs: Any) -> Any:
         return rebindable.run(params, buffers, lambda: model(*args, **kwargs))
 
-    return Adapted(params, buffers, model, call)
+    def bake(values: Tensors) -> nn.Module:
+        module = with_values(model, values)
+        bake_support(module, partial(run_support, loss_fn, batch, steps), every_layer=False)
+        return module
+
+    return Adapted(params, buffers, model, call, bake)
+
+
+def run_support(loss_fn: Loss, batches: Any, steps: int, model: nn.Module) -> None:
+    """One more pass over the last step's batch. It gets a copy, as the model may write to its inputs."""
+    evaluate(model, loss_fn, map_tensors(Tensor.clone, value_at(batches, max(steps - 1, 0))))
 
 
 def take_steps(

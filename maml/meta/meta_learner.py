@@ -8,17 +8,19 @@ import torch
 from torch import Tensor, nn
 
 from maml.errors import UserError
-from maml.functional.objective import Loss, Objective, evaluate
-from maml.functional.per_step import PerStep, value_at
-from maml.functional.trees import map_tensors, split_tensors
+from maml.functional.objective import Loss, Objective
+from maml.functional.per_step import PerStep
+from maml.functional.trees import split_tensors
 from maml.functional.weights import Rebindable, Tensors
-from maml.meta.adapt import Adapted, take_steps
+from maml.meta.adapt import Adapted, run_support, take_steps
 from maml.meta.algorithm.adapting import Start, check_start, choose_adapting
-from maml.meta.algorithm.batch_norm import BATCH_NORM_MODES, NormPasses, batch_norms, check_visible
+from maml.meta.algorithm.baking import add_offsets, bake_running, bake_support, with_values
+from maml.meta.algorithm.batch_norm import BATCH_NORM_MODES, NormPasses, batch_norms, check_mode
 from maml.meta.algorithm.head import find_head, why_not_last
 from maml.meta.algorithm.inner_loop import InnerLoop, Order
 from maml.meta.algorithm.learnt import MetaParameters
 from maml.meta.algorithm.own_rule import check_rule
+from maml.meta.algorithm.prototypes import Prototypes
 from maml.meta.algorithm.recipes import RECIPES, Recipe, is_within
 from maml.meta.algorithm.update_rules import InnerOptimizer, UpdateRule
 from maml.meta.batching.task_data import Changing
@@ -45,8 +47,8 @@ class MetaLearner(nn.Module):
 
     Args:
         model: Any module.
-        algorithm: "maml", "fomaml", "reptile", "anil", "boil", "meta_sgd", "meta_curvature", "maml_pp"
-            or "imaml", or another learner's `recipe`.
+        algorithm: "maml", "fomaml", "reptile", "anil", "boil", "meta_sgd", "meta_curvature", "maml_pp",
+            "imaml", "protonet" or "proto_maml", or another learner's `recipe`.
         optimizer, start: As for `maml.adapt`. One that is a module is learnt, as a part of `learnt`.
         **settings: Changes to the algorithm, named like the keys of a config's `algorithm` section.
 
@@ -77,7 +79,9 @@ class MetaLearner(nn.Module):
         _check_own_parts(self.recipe, optimizer, start)
         with borrowing(model):
             adapting = _adapting(Rebindable(model).model, self.recipe)
-            check_visible(model, self.recipe.batch_norm)
+            check_mode(model, self.recipe.batch_norm, training=True)
+            if self.recipe.prototypes:
+                start = Prototypes.of(model, self.recipe.head)
             self.model = model
             self.learnt = MetaParameters(model, adapting, self.recipe, optimizer, start)
         # A tensor, so that a compiled step counts too.
@@ -203,18 +207,26 @@ class MetaLearner(nn.Module):
             adapting = partial(take_steps, whole, loop, passes, loss_fn, batch, progress)
             fast, buffers = self.learnt.using(adapting, evaluating=True)
         params, own_buffers = _of_model(fast), _of_model(buffers)
-
-        def run_support() -> None:
-            evaluate(self.model, loss_fn, _copy(value_at(batch, max(loop.steps - 1, 0))))
+        on_support = partial(run_support, loss_fn, batch, loop.steps)
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            run = partial(passes.querying, self, loop.steps, run_support, lambda: self.model(*args, **kwargs))
+            support, query = partial(on_support, self.model), partial(self.model, *args, **kwargs)
+            run = partial(passes.querying, self, loop.steps, support, query)
             given = split_tensors((args, kwargs, params))[0]
             with torch.set_grad_enabled(torch.is_grad_enabled() and any(t.requires_grad for t in given)):
                 tensors = fast | _of_learner(params), buffers | _of_learner(own_buffers)
                 return whole.run(*tensors, run)
 
-        return Adapted(params, own_buffers, self, call)
+        def bake(values: Tensors) -> nn.Module:
+            module = with_values(self.model, values).eval()
+            add_offsets(module, self.learnt, loop.steps)
+            if passes.mode == "running":
+                bake_running(module, self.learnt, loop.steps)
+            elif passes.mode != "frozen":
+                bake_support(module, on_support, every_layer=True)
+            return module
+
+        return Adapted(params, own_buffers, self, call, bake)
 
     def _loop(self, steps: int, order: Order) -> InnerLoop:
         recipe, adapting = self.recipe, _adapting(self.model, self.recipe)
@@ -237,7 +249,7 @@ class MetaLearner(nn.Module):
     def _passes(self, mode: str | None, *, evaluating: bool) -> NormPasses:
         mode = self.recipe.batch_norm if mode is None else mode
         check_choice("batch_norm", mode, BATCH_NORM_MODES)
-        check_visible(self.model, mode)
+        check_mode(self.model, mode, training=self.training and not evaluating)
         has_norms = bool(batch_norms(self.model))
         if mode == "running" and self.recipe.batch_norm != mode and has_norms:
             raise UserError(
@@ -258,7 +270,7 @@ class MetaLearner(nn.Module):
         problem = Problem.of(within_process(self), loop, loss_fn, support, query_loss_fn, query)
         learnt = tuple(name for name in problem.parameters if not name.startswith(_PREFIX))
         problem = replace(problem, passes=passes, learnt=learnt)
-        if self.recipe.adapt != "head":
+        if self.recipe.adapt != "head" or not loop.steps:
             return problem
         head = find_head(self.model, self.recipe.head)
         if any(isinstance(loss, Objective) for loss in (loss_fn, query_loss_fn)):
@@ -326,6 +338,8 @@ def _check_own_parts(recipe: Recipe, optimizer: UpdateRule | None, start: Start 
         raise UserError(
             "estimator=implicit must know which loss the steps minimise, so it takes no optimizer."
         )
+    if start is not None and recipe.prototypes:
+        raise UserError("start takes the place of prototypes. Use an algorithm without them.")
     if start is not None and recipe.estimator != "unrolled":
         raise UserError(f"start needs estimator=unrolled: {recipe.estimator} differentiates no inner step.")
 
@@ -346,8 +360,3 @@ def _of_learner(by_name: dict[str, Any]) -> dict[str, Any]:
 
 def _of_model(tensors: Tensors) -> Tensors:
     return {name.removeprefix(_PREFIX): value for name, value in tensors.items() if name.startswith(_PREFIX)}
-
-
-def _copy(batch: Any) -> Any:
-    """The model may write to its inputs."""
-    return map_tensors(Tensor.clone, batch)

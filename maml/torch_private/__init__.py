@@ -90,12 +90,4 @@ from maml.torch_private.transforms import (
     wrap_batched,
     wrap_old_batched,
 )
-
-try:
-    from torch.utils import pytree as _trees  # type: ignore[attr-defined]
-except ImportError:  # The public name is planned, but has not shipped.
-    from torch.utils import _pytree as _trees
-
-tree_flatten = _trees.tree_flatten
-tree_unflatten = _trees.tree_unflatten
-tree_map = _trees.tree_map
+from maml.torch_private.trees import Shell, opened, tree_flatten, tree_map, tree_unflatten

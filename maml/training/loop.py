@@ -69,11 +69,13 @@ def run_job(
     profile: bool = False,
     curvature_every: int = 0,
     callbacks: Callbacks | None = None,
+    start_competes: bool = False,
 ) -> Result:
     """Train ``job`` in a claimed and locked folder, and return what ``result.json`` holds.
 
     ``saved`` is the checkpoint that ``job`` was restored from. ``profile`` traces a few steps.
     ``curvature_every`` is the number of steps between measurements of the curvature, or 0 for none.
+    If the ``start_competes``, the weights are also validated before the first step, and may be the best.
     """
     at = _Position(**{key.name: saved[key.name] for key in fields(_Position) if saved and key.name in saved})
 
@@ -106,7 +108,7 @@ def run_job(
                 if line := job.prepare():
                     print(line, flush=True)
         with closing(Progress(schedule.steps, job.unit, at.step)) as progress, closing(tracer):
-            run.train(progress)
+            run.train(progress, start_competes)
         with signals.released_at_once():
             job.load_state_dict(processes.from_first(lambda: load_checkpoint(folder.best)))
             test, result = run.test()
@@ -129,13 +131,17 @@ class _Run:
     #: Printed after a step's checkpoint, which a closed terminal or pipe then cannot prevent.
     lines: list[str] = field(default_factory=list)
 
-    def train(self, progress: Progress) -> None:
+    def train(self, progress: Progress, start_competes: bool) -> None:
         schedule, at = self.schedule, self.at
         curvature = None
         if self.record:
             curvature = CurvatureLog(
                 self.job, self.record, self.lines.append, seed=self.seed, device=self.device
             )
+        if start_competes and at.step == 0 < schedule.steps and at.validated_step is None:
+            with phase("validation"):
+                self._validate()
+            self._say(progress)
         while at.step < schedule.steps or at.validated_step != at.step:
             signal, metrics, rate = self._advance_to(schedule.next_chore(at.step), progress, curvature)
             self.tracer.after(at.step)
@@ -151,8 +157,11 @@ class _Run:
                 self.signals.release(self.processes.largest(signal))
             if rate:
                 progress.show(at.step, metrics, rate)
-            while self.lines:
-                progress.say(self.lines.pop(0))
+            self._say(progress)
+
+    def _say(self, progress: Progress) -> None:
+        while self.lines:
+            progress.say(self.lines.pop(0))
 
     def test(self) -> tuple[Evaluation, Result]:
         at = self.at

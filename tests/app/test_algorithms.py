@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.nn.utils import parameters_to_vector
 
-from maml.meta.algorithm.recipes import RECIPES
 from maml.training.jobs.meta import task_landscape
 from tests.app.test_config import checked
+from tests.support.meta_oracle import FOR_REGRESSION
 
 SMALL = ["trainer.steps=4", "trainer.tasks_per_step=2", "trainer.validation_tasks=2"]
 TASKS = {
@@ -26,7 +26,7 @@ def weights(module):
     return parameters_to_vector(module.parameters()).detach()
 
 
-@pytest.mark.parametrize("algorithm", RECIPES)
+@pytest.mark.parametrize("algorithm", FOR_REGRESSION)
 def test_a_single_inner_step_trains_every_part(algorithm):
     job = build("sinusoid", f"algorithm={algorithm}", "algorithm.inner_steps=1")
     before = [p.detach().clone() for p in job.learner.parameters()]

@@ -13,7 +13,7 @@ from PIL import Image
 
 import maml
 from maml.app.cli import main
-from maml.app.prediction.trained_run import Predictions
+from maml.app.prediction.classifier import Predictions
 from maml.app.runs.stored import open_run
 from maml.meta.algorithm.recipes import RECIPES
 

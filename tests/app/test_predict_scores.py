@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from maml.app.prediction.scores import choose_groups, score
+from maml.app.prediction.scores import Adapting, choose_groups
 
 CPU = torch.device("cpu")
 
@@ -17,6 +17,7 @@ def oracle(ways, calls):
         with torch.enable_grad():
             (gradient,) = torch.autograd.grad(loss_fn(logits, targets), logits)
         calls.append(gradient)
+        assert torch.equal(gradient.argmin(dim=1), targets), "a label is the output that stands for it"
 
         def adapted(queries):
             assert len(queries) <= 4
@@ -35,13 +36,13 @@ def test_groups_that_agree_give_the_true_scores(classes, ways, rounds):
     generator = torch.Generator().manual_seed(0)
     labels, queries = torch.arange(classes).repeat(2)[1:], torch.randn(11, classes, generator=generator)
     groups = choose_groups(classes, ways, rounds, generator)
-    logits = score(oracle(ways, []), (torch.eye(classes)[labels], labels), queries, groups, 4, CPU)
+    logits = Adapting(oracle(ways, []), (torch.eye(classes)[labels], labels), groups, CPU, 4).score(queries)
     torch.testing.assert_close(logits.float(), queries - queries.mean(dim=1, keepdim=True), atol=1e-4, rtol=0)
 
 
 def test_each_class_weighs_the_same_in_the_loss():
     labels, calls = torch.tensor([0, 0, 0, 0, 1, 2, 2]), []
     groups = choose_groups(3, 3, 1, torch.Generator())
-    score(oracle(3, calls), (torch.eye(3)[labels], labels), torch.eye(3), groups, 4, CPU)
+    Adapting(oracle(3, calls), (torch.eye(3)[labels], labels), groups, CPU, 4).score(torch.eye(3))
     by_class = torch.zeros(3, 3).index_add(0, labels, calls[0])
     torch.testing.assert_close(by_class, (1 / 3 - torch.eye(3)) / 3)

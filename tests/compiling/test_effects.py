@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import maml
-from maml.meta.algorithm.recipes import RECIPES
+from tests.support.meta_oracle import FOR_REGRESSION
 from tests.support.replays import assert_like_eager, recordings, replays
 
 
@@ -55,7 +55,7 @@ def test_a_meta_gradient_with_dropout_and_running_statistics(clearing):
 
 
 @pytest.mark.parametrize("explicit", [False, True])
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", FOR_REGRESSION)
 def test_a_learner_counts_its_steps_and_anneals(name, explicit):
     def scenario(wrap):
         annealed = {"first_order_until": 3, "multi_step_until": 7} if name == "maml_pp" else {}

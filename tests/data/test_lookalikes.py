@@ -9,7 +9,7 @@ import pillow_heif
 import pytest
 from PIL import Image
 
-from maml.app.prediction.files import read_support
+from maml.app.prediction.files import open_support
 from maml.data import ImageFormat
 from maml.data.own import label_tables
 from maml.data.own.label_tables import Entry, ImageFinder
@@ -17,6 +17,11 @@ from maml.data.own.labelled_images import list_labelled
 from maml.errors import UserError
 
 GREY = ImageFormat(8, 1)
+
+
+def read_support(source, image_format):
+    with open_support(source, image_format) as (images, labels):
+        return images[:], labels
 
 
 def saved(image, kind="PNG", **options):

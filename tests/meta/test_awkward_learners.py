@@ -12,9 +12,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import maml
-from maml.meta.algorithm.recipes import RECIPES
 from tests.meta.test_meta_learner import EXACT, gradients, network, tasks, trained
-from tests.support.meta_oracle import Wired, assert_batched, check_finite_differences, mse, regression_tasks
+from tests.support.meta_oracle import (
+    FOR_REGRESSION,
+    Wired,
+    assert_batched,
+    check_finite_differences,
+    mse,
+    regression_tasks,
+)
 
 
 def tangled():
@@ -72,7 +78,7 @@ CASES = {
         nn.TransformerEncoderLayer(4, 2, 4, 0.0, "gelu", batch_first=True),
     ),
 }
-VARIANTS = {name: (name, {}) for name in RECIPES} | {
+VARIANTS = {name: (name, {}) for name in FOR_REGRESSION} | {
     "maml_pp, second order": ("maml_pp", {"first_order_until": 0, "batch_norm": "transductive"}),
     "proximal, support": ("maml", {"proximal": 0.7, "batch_norm": "support"}),
     "adam, learnt rates": ("meta_sgd", {"inner_optimizer": "adam", "inner_eps": 0.1}),

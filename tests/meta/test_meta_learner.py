@@ -9,8 +9,14 @@ from torch import nn
 
 import maml
 from maml import MetaLearner
-from maml.meta.algorithm.recipes import RECIPES
-from tests.support.meta_oracle import Wired, assert_batched, check_finite_differences, mse, regression_tasks
+from tests.support.meta_oracle import (
+    FOR_REGRESSION,
+    Wired,
+    assert_batched,
+    check_finite_differences,
+    mse,
+    regression_tasks,
+)
 
 EXACT = {"rtol": 1e-9, "atol": 1e-11}
 
@@ -75,7 +81,7 @@ def test_unrolled_algorithms_match_finite_differences(algorithm, settings, how):
     assert all(rate.grad.any() for name, rate in learner.learnt.rates.items() if name.endswith("weight"))
 
 
-@pytest.mark.parametrize("algorithm", RECIPES)
+@pytest.mark.parametrize("algorithm", FOR_REGRESSION)
 def test_adapt_equals_evaluate_and_the_model_stays_as_it_was(algorithm):
     model = nn.Sequential(nn.Dropout(0.5), *network())
     learner, (support, query) = trained(model, algorithm), tasks()
@@ -93,7 +99,7 @@ def test_adapt_equals_evaluate_and_the_model_stays_as_it_was(algorithm):
     assert type(model[2].weight) is nn.Parameter
 
 
-@pytest.mark.parametrize("algorithm", RECIPES)
+@pytest.mark.parametrize("algorithm", FOR_REGRESSION)
 def test_a_step_runs_on_the_meta_device(algorithm):
     learner = MetaLearner(network().to("meta"), algorithm)
     result = learner.backward(mse, *((x.to("meta"), y.to("meta")) for x, y in tasks()))

@@ -6,7 +6,10 @@ import torch
 import torch.nn.functional as F
 
 import maml
+from maml.meta.algorithm.recipes import RECIPES
 
+# The algorithms that need no classes.
+FOR_REGRESSION = [name for name, recipe in RECIPES.items() if not recipe.prototypes]
 TOLERANCE = {"rtol": 1e-9, "atol": 1e-11}
 
 

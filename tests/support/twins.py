@@ -5,6 +5,7 @@ The twin is stock PyTorch on a CPU in float64, one task at a time, on tensors wi
 
 import random
 import warnings
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -20,8 +21,17 @@ from tests.support.replays import replays
 
 ROUTES = ("auto", "auto", "cudnn", "contiguous", "native")
 RATE = 0.02
+
+
+def any_loss(outputs, targets):
+    """Labels may name a class that the support set lacks, so their loss is bounded."""
+    if targets.is_floating_point():
+        return F.mse_loss(outputs, targets)
+    return -outputs.softmax(-1).gather(-1, targets[:, None]).mean()
+
+
 # An Objective keeps the body of an ANIL model in every inner step.
-PLAIN_LOSS = maml.Objective(lambda model, batch: (F.mse_loss(out := model(batch[0]), batch[1]), out))
+PLAIN_LOSS = maml.Objective(lambda model, batch: (any_loss(out := model(batch[0]), batch[1]), out))
 
 
 def flat(tensors):
@@ -35,11 +45,12 @@ def gradients(module):
 def assert_like_twin(network, device, route, fast, twin=None):
     """Both take the model, the support and the query sets, and give lists of tensors. Returns the policy."""
     twin, built = twin or fast, network.build(device)
-    with maml.Policy("stock"):
+    with maml.Policy("stock"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*overrides the running statistics")
         expected = [flat(part) for part in twin(*plain_copy(built))]
     with maml.Policy(route) as policy, warnings.catch_warnings():
         warnings.filterwarnings("error", category=maml.PolicyWarning)
-        warnings.filterwarnings("ignore", ".*one task alone needs more")
+        warnings.filterwarnings("ignore", ".*(one task alone needs more|overrides the running statistics)")
         results = [flat(part) for part in fast(*built)]
     tolerance = 1e-8 if network.dtype == torch.float64 else 2e-3
     for result, right in zip(results, expected, strict=True):
@@ -73,23 +84,30 @@ def meta_gradient(device, network, route, steps, first_order, recompute):
 
 
 def algorithm(device, network, route, name, batch_norm, budget):
+    if batch_norm == "frozen":  # It needs running statistics.
+        blocks = (replace(b, norm="batch") if b.norm == "plain_batch" else b for b in network.blocks)
+        network = replace(network, blocks=tuple(blocks))
+
     def run(loss_fn, **limits):
         def both_passes(model, support, query):
             changes = {"inner_lr": RATE, "inner_steps": 2, "test_inner_steps": 2, "first_order_until": 0}
             learner = maml.MetaLearner(model, name, batch_norm=batch_norm, cg_steps=2, **changes)
+            if learner.recipe.prototypes:
+                support, query = ((x, y.argmax(-1)) for x, y in (support, query))
             trained = learner.backward(loss_fn, support, query, **limits)
             tested = learner.evaluate(loss_fn, support, query, **limits)
             return (
                 [trained.losses],
-                gradients(learner),
+                [torch.ones(1), *(gradient for gradient in gradients(learner) if gradient is not None)],
                 [torch.ones(1), *learner.buffers()],
-                tested.step_outputs,
+                # The logit of a class without examples would drown the others.
+                [outputs.where(outputs > -1e20, 0) for outputs in tested.step_outputs],
             )
 
         return both_passes
 
     assert_batched(
-        assert_like_twin(network, device, route, run(F.mse_loss, memory_budget=budget), run(PLAIN_LOSS))
+        assert_like_twin(network, device, route, run(any_loss, memory_budget=budget), run(PLAIN_LOSS))
     )
 
 

@@ -14,6 +14,7 @@ from maml.functional.trees import map_tensors
 from maml.functional.weights import Rebindable
 from maml.kernels.refusals import is_out_of_memory
 from maml.policy.custody import undoing
+from maml.training.jobs.task_scores import logits_of
 
 _TORCH = Path(torch.__file__).parent
 
@@ -37,7 +38,7 @@ def check_fit(model: nn.Module, tasks: TaskSet, device: torch.device, fit: Fit =
     inputs, targets = map_tensors(lambda t: torch.cat([t, t]) if t.shape[:1] == (1,) else t, batch)
     name = type(model).__name__
     try:
-        output = _try(model, inputs)
+        output = logits_of(_try(model, inputs))
     except UserError:
         raise
     except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
@@ -60,7 +61,7 @@ def check_fit(model: nn.Module, tasks: TaskSet, device: torch.device, fit: Fit =
     if not isinstance(output, Tensor):
         raise UserError(
             f"{name} returns a {type(output).__name__}, and the loss needs one tensor of shape {wanted}. "
-            "Wrap the model in a module that returns that tensor."
+            "Wrap the model in a module that returns that tensor, or has it under the key 'logits'."
         )
     if output.shape != wanted:
         key = "data.ways" if int(targets.max()) + 1 == tasks.outputs else "data.train_ways"

@@ -22,7 +22,7 @@ from maml.app.config.validate import explain_unknown_key
 from maml.errors import UserError
 from maml.validation import check_choice, suggest
 
-_PATH_KEYS = ("data.root", "model.state_dict", "policy.plan", "hydra.run.dir", "hydra.sweep.dir")
+_PATH_KEYS = ("data.root", "model.id", "model.state_dict", "policy.plan", "hydra.run.dir", "hydra.sweep.dir")
 _COLUMN_KEYS = ("data.task_column", "data.target_column")
 # These may hold a section, but are no group of files.
 OPEN_KEYS = ("loss", "metrics", "callbacks")

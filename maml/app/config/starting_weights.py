@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from maml.errors import UserError
+from maml.models.pretrained import Pretrained
+from maml.training.jobs.learner_state import check_backbone
 from maml.training.storage.checkpoint import load_checkpoint
 from maml.training.storage.run_folder import RunFolder
 
@@ -19,7 +21,9 @@ _NAMED = 4
 def load_starting_weights(model: nn.Module, path: Path, outputs: int) -> None:
     """Load every tensor, or say which do not fit. Only the head may be absent or of another size."""
     own = model.state_dict()
-    saved = _unwrapped(_read(path), own)
+    saved = _unwrapped(_read(path, model), own)
+    if isinstance(model, Pretrained):  # Such a run holds only its changes to the backbone.
+        saved = model.backbone.state_dict(prefix="backbone.") | saved
     misfits = {
         name: f"{name} is {tuple(saved[name].shape)} there and {tuple(value.shape)} here"
         for name, value in own.items()
@@ -50,7 +54,7 @@ def load_starting_weights(model: nn.Module, path: Path, outputs: int) -> None:
     print(f"Starting from the weights in {path}{note if skipped else ''}.", flush=True)
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Path, model: nn.Module) -> dict[str, Any]:
     file = RunFolder(path).best if path.is_dir() else path
     advice = "Give a run, or a file written by torch.save(model.state_dict(), FILE)."
     try:
@@ -65,6 +69,7 @@ def _read(path: Path) -> dict[str, Any]:
     if isinstance(content, dict):
         if {"format_version", "step", "config"} <= content.keys():
             content = load_checkpoint(file)  # A run's own, so its checksums and its format are checked.
+            check_backbone(model, content)
         for state in (*(content.get(key) for key in ("model", "state_dict", "model_state_dict")), content):
             if isinstance(state, dict) and any(isinstance(value, Tensor) for value in state.values()):
                 return {str(name): value for name, value in state.items()}

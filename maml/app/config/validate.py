@@ -10,7 +10,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from maml.app.config.arguments import KIND_WORDS
 from maml.app.config.schema.gan import GAN_VARIANTS, GanConfig
 from maml.app.config.schema.meta import META_VARIANTS, MetaConfig, own_algorithm
-from maml.app.config.schema.meta_data import own_data
+from maml.app.config.schema.meta_data import DATA_VARIANTS, own_data
 from maml.app.config.schema.meta_model import OWN_MODEL_ADVICE, own_model
 from maml.app.config.schema.run import RunConfig, Variants
 from maml.errors import UserError
@@ -56,6 +56,11 @@ def _settle_own_parts(values: dict[Any, Any]) -> None:
     for key in ("algorithm", "data", "loss"):
         if isinstance(section := values.get(key), dict) and section.get("_target_", "") is None:
             del section["_target_"]
+    # model=pretrained sets data.size to null, whether or not the data has that key.
+    if _name(values, "model") == "pretrained" and isinstance(data := values.get("data"), dict):
+        kind = DATA_VARIANTS["custom"] if "_target_" in data else DATA_VARIANTS.get(_name(values, "data"))
+        if data.get("size", 0) is None and not (kind and "size" in {key.name for key in fields(kind)}):
+            del data["size"]
     if values.get("loss") == {}:
         values["loss"] = None
     for key, convert in (("model", own_model), ("data", own_data), ("algorithm", own_algorithm)):

@@ -40,7 +40,8 @@ class DecodedImages:
         return (255 - pixels if self.image_format.invert else pixels).float().div_(255)
 
 
-def read_support(source: Path, image_format: ImageFormat) -> tuple[Tensor, list[str]]:
+@contextmanager
+def open_support(source: Path, image_format: ImageFormat) -> Iterator[tuple[DecodedImages, list[str]]]:
     """The images in ``source/LABEL/``, at any depth, and their labels."""
     names = list_images(source)
     parts, around = [name.split("/") for name in names], 0
@@ -61,7 +62,7 @@ def read_support(source: Path, image_format: ImageFormat) -> tuple[Tensor, list[
     if len(set(labels)) == 1:
         raise UserError(f"{source} has only the label {labels[0]!r}, and a choice needs two. {_LAYOUT}")
     with _decoded(source, names, image_format) as images:
-        return images[:], labels
+        yield images, labels
 
 
 @contextmanager

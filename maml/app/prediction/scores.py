@@ -6,18 +6,26 @@ and least squares finds the one score per class that agrees best with them all.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm import tqdm
 
 from maml.data.sampling.episodes import Batch
+from maml.functional.weights import copy_module
+from maml.meta.algorithm.batch_norm import batch_norms
+from maml.meta.meta_learner import MetaLearner
+from maml.models.pretrained import Pretrained
+from maml.training.jobs.task_scores import logits_of
 
-Adapt = Callable[[Callable[[Tensor, Tensor], Tensor], Batch], Callable[[Tensor], Tensor]]
+# From a loss and a support set to the adapted model.
+Adapt = Callable[[Callable[[Any, Tensor], Tensor], Batch], Any]
+# More make a backbone no faster on a CPU, and its bar would stand still for seconds.
+_IMAGES_AT_ONCE = 32
 
 
 class Inputs(Protocol):
@@ -50,49 +58,157 @@ def choose_groups(classes: int, ways: int, rounds: int, generator: torch.Generat
     return groups
 
 
-@torch.no_grad()
-def score(
-    adapt: Adapt,
-    support: Batch,
-    queries: Inputs,
-    groups: Sequence[Group],
-    batch_size: int,
-    device: torch.device,
-    rate_ways: int | None = None,
-    prepare: Callable[[Tensor], Tensor] = lambda inputs: inputs,
-) -> Tensor:
-    """Logits of shape (queries, classes), on the CPU. One adapted model and one batch are held at a time.
+@dataclass(frozen=True)
+class Adapting:
+    """A learner and a support set. One adapted model and one batch of queries are held at a time."""
 
-    In a group of more than ``rate_ways`` classes, each pulls as hard as in a group of that many.
-    ``prepare`` turns a batch of queries into the model's inputs.
-    """
-    inputs, labels = support
-    classes = int(labels.max()) + 1
-    totals = torch.zeros(len(queries), classes, dtype=torch.float64)
-    meetings = torch.zeros(classes, classes, dtype=torch.float64)
-    batches = _even_slices(len(queries), batch_size)
-    with tqdm(desc="Predicting", total=len(groups) * len(batches), leave=False, disable=None) as bar:
-        for group in groups:
-            rows, targets = (labels[:, None] == group.classes).nonzero(as_tuple=True)
-            outputs = group.outputs.to(device)
-            weights = targets.bincount().reciprocal().to(device)
-            weights /= min(len(weights), rate_ways or len(weights))
-            loss_fn = partial(_balanced_loss, outputs=outputs, weights=weights)
-            adapted = adapt(loss_fn, (inputs[rows].to(device), targets.to(device)))
-            for batch in batches:
-                logits = adapted(prepare(queries[batch]).to(device))[:, outputs].cpu().double()
-                totals[batch, group.classes] += logits - logits.mean(dim=1, keepdim=True)
-                bar.update()
+    adapt: Adapt
+    support: Batch
+    groups: Sequence[Group]
+    device: torch.device
+    batch_size: int
+    #: In a group of more than this many classes, each pulls as hard as in a group of that many.
+    rate_ways: int | None = None
+    #: A backbone that does not adapt. Each image goes through it once, and `support` holds its features.
+    backbone: nn.Module | None = None
+
+    @classmethod
+    def plan(
+        cls,
+        learner: MetaLearner,
+        support: Batch,
+        *,
+        steps: int,
+        batch_norm: str,
+        ways: int,
+        rate_ways: int | None,
+        rounds: int,
+        batch_size: int,
+        generator: torch.Generator,
+    ) -> "Adapting":
+        """The labels of ``support`` run from 0, and the head has ``ways`` outputs."""
+        (inputs, labels), recipe, model = support, learner.recipe, learner.model
+        classes, device = int(labels.max()) + 1, next(model.parameters()).device
+        # Prototypes replace the head, so it can have any size, unless something was learnt for it.
+        if recipe.prototypes and recipe.learn_lr == "none" and not recipe.learn_curvature:
+            learner, ways, rounds = _with_head_of(learner, classes), classes, 1
+        backbone = None
+        if isinstance(model, Pretrained) and _only_ends_adapt(learner, batch_norm):
+            backbone = model.backbone
+            inputs = encode(
+                lambda x: model.backbone(x.to(device)), inputs, batch_size, "Reading the examples"
+            )
+        adapt = partial(learner.adapt, steps=steps, batch_norm=batch_norm)
+        groups = choose_groups(classes, ways, rounds, generator)
+        return cls(adapt, (inputs, labels), groups, device, batch_size, rate_ways, backbone)
+
+    @torch.no_grad()
+    def score(self, queries: Inputs, prepare: Callable[[Tensor], Tensor] = lambda inputs: inputs) -> Tensor:
+        """Logits of shape (queries, classes), on the CPU. ``prepare`` makes the model's inputs."""
+        if (backbone := self.backbone) is not None:
+            features = encode(
+                lambda x: backbone(prepare(x).to(self.device)), queries, self.batch_size, "Predicting"
+            )
+            return replace(self, backbone=None).score(features)
+        merging = self._merging()
+        totals = torch.zeros(len(queries), len(merging), dtype=torch.float64)
+        batches = _even_slices(len(queries), self.batch_size)
+        with tqdm(desc="Predicting", total=len(self.groups) * len(batches), leave=False, disable=None) as bar:
+            for group in self.groups:
+                adapted = self._adapted(group)
+                for batch in batches:
+                    logits = logits_of(adapted(prepare(queries[batch]).to(self.device)))
+                    logits = logits.cpu()[:, group.outputs].double()
+                    totals[batch, group.classes] += logits - logits.mean(dim=1, keepdim=True)
+                    bar.update()
+        return totals @ merging
+
+    @torch.no_grad()
+    def module(self) -> nn.Module:
+        """From inputs to what ``score`` gives."""
+        merging, members = self._merging(), []
+        for group in self.groups:
+            model = self._adapted(group).to_module()
+            model = model if self.backbone is None else nn.Sequential(model.neck, model.head)
+            rows = merging[group.classes]
+            members.append(_Member(model, group.outputs, (rows - rows.mean(dim=0)).float()))
+        return nn.Sequential(self.backbone or nn.Identity(), _Sum(members)).to(self.device).eval()
+
+    def _adapted(self, group: Group) -> Any:
+        inputs, labels = self.support
+        rows, places = (labels[:, None] == group.classes).nonzero(as_tuple=True)
+        weights = places.bincount().reciprocal()
+        weights /= min(len(weights), self.rate_ways or len(weights))
+        outputs, weights = group.outputs.to(self.device), weights.to(self.device)
+        # The labels are the head's outputs, since a learner may start each row from that label's examples.
+        batch = inputs[rows].to(self.device), outputs[places]
+        return self.adapt(partial(_balanced_loss, outputs=outputs, weights=weights), batch)
+
+    def _merging(self) -> Tensor:
+        """From the sums of each class's centred logits to its score."""
+        classes = int(self.support[1].max()) + 1
+        meetings = torch.zeros(classes, classes, dtype=torch.float64)
+        for group in self.groups:
             size = len(group.classes)
             meetings[group.classes[:, None], group.classes] += torch.eye(size, dtype=torch.float64) - 1 / size
-    # A shift of all scores changes nothing. The constant picks the solution whose mean is zero.
-    return torch.linalg.solve(meetings + 1 / classes, totals, left=False)
+        # A shift of all scores changes nothing. The constant picks the solution whose mean is zero.
+        return torch.linalg.inv(meetings + 1 / classes)  # type: ignore[no-any-return]
 
 
-def _balanced_loss(logits: Tensor, targets: Tensor, *, outputs: Tensor, weights: Tensor) -> Tensor:
+class _Member(nn.Module):
+    """One group's adapted model, and its share of every class's score."""
+
+    outputs: Tensor
+    shares: Tensor
+
+    def __init__(self, model: nn.Module, outputs: Tensor, shares: Tensor) -> None:
+        super().__init__()
+        self.model = model
+        self.register_buffer("outputs", outputs.clone())
+        self.register_buffer("shares", shares)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        # A copy, as the model may write to its inputs.
+        return logits_of(self.model(inputs.clone())).index_select(1, self.outputs) @ self.shares  # type: ignore[no-any-return]
+
+
+class _Sum(nn.ModuleList):
+    def forward(self, inputs: Tensor) -> Tensor:
+        return torch.stack([member(inputs) for member in self]).sum(dim=0)
+
+
+@torch.no_grad()
+def encode(network: Callable[[Tensor], Tensor], inputs: Inputs, batch_size: int, label: str) -> Tensor:
+    """A row of floats on the CPU for each image, with a progress bar."""
+    parts = []
+    with tqdm(desc=label, total=len(inputs), unit="image", leave=False, disable=None) as bar:
+        for rows in _even_slices(len(inputs), min(batch_size, _IMAGES_AT_ONCE)):
+            parts.append(network(inputs[rows]).float().cpu())
+            bar.update(len(parts[-1]))
+    return torch.cat(parts)
+
+
+def _only_ends_adapt(learner: MetaLearner, batch_norm: str) -> bool:
+    """Whether a pretrained model's backbone gives an image the same features in every task."""
+    fixed = batch_norm == "frozen" or not batch_norms(learner.model)
+    moves = any(name.startswith("backbone.") for name in learner.adapting)
+    return type(learner) is MetaLearner and fixed and not (moves or learner.learnt.norms)
+
+
+def _with_head_of(learner: MetaLearner, classes: int) -> MetaLearner:
+    resized: Any = copy_module(learner)
+    head = resized.model.get_submodule(resized.learnt.start.layer)
+    head.out_features = classes
+    for parameter in (head.weight, head.bias):
+        parameter.data = parameter.new_zeros(classes, *parameter.shape[1:])
+    return resized  # type: ignore[no-any-return]
+
+
+def _balanced_loss(given: Any, labels: Tensor, *, outputs: Tensor, weights: Tensor) -> Tensor:
     """Each class counts the same, however many examples it has."""
-    losses = F.cross_entropy(logits[:, outputs], targets, reduction="none")
-    return (losses * weights[targets]).sum()
+    places = (labels[:, None] == outputs).int().argmax(dim=1)
+    losses = F.cross_entropy(logits_of(given)[:, outputs], places, reduction="none")
+    return (losses * weights[places]).sum()
 
 
 def _even_slices(count: int, most: int) -> list[slice]:

@@ -16,52 +16,22 @@ from torch import Tensor
 from maml.app.config.device import choose_device
 from maml.app.config.model_fit import has_lazy_layers, shape_lazy_layers
 from maml.app.config.schema.meta import MetaConfig
-from maml.app.output import write_csv
-from maml.app.prediction.files import open_queries, read_support
+from maml.app.prediction.classifier import EXAMPLES, Classifier, Predictions, number_labels
+from maml.app.prediction.exporting import check_export, export
+from maml.app.prediction.files import open_queries, open_support
 from maml.app.prediction.regression import Estimates, estimate
-from maml.app.prediction.scores import Inputs, choose_groups, score
+from maml.app.prediction.scores import Adapting, Inputs
 from maml.app.runs.stored import StoredRun, open_run
 from maml.data.io.images import ImageFormat
-from maml.data.sampling.episodes import TableFormat
+from maml.data.sampling.episodes import Batch, TableFormat
 from maml.data.sampling.training_episodes import transformed
 from maml.errors import UserError
 from maml.functional.trees import upload
 from maml.meta.algorithm.batch_norm import BATCH_NORM_MODES
 from maml.randomness import seeded, stream
-from maml.training.jobs.meta import load_learner
+from maml.training.jobs.learner_state import load_learner
 from maml.training.precision import check_precision, computing_in, deterministic_algorithms, rounding_as
 from maml.validation import Range, Size, check_choice, check_fields
-
-
-@dataclass(frozen=True)
-class Predictions:
-    """A label for each query.
-
-    Attributes:
-        classes: The support set's labels, sorted.
-        probabilities: (queries, classes), on the CPU. Each row sums to 1.
-        paths: Each query's path within its folder, or None if the queries were a tensor.
-    """
-
-    classes: list[Any]
-    probabilities: Tensor
-    paths: list[str] | None
-
-    @property
-    def labels(self) -> list[Any]:
-        """The likeliest class of each query."""
-        return [self.classes[index] for index in self.probabilities.argmax(dim=1).tolist()]
-
-    def write_csv(self, path: str | os.PathLike[str]) -> None:
-        """Write `path,label,probability` in UTF-8. The path of a tensor's row is its index.
-
-        Text that a spreadsheet would take for a formula gets an apostrophe before it.
-        """
-        paths = range(len(self.probabilities)) if self.paths is None else self.paths
-        rows = zip(paths, self.labels, self.probabilities.amax(dim=1).tolist(), strict=True)
-        cells = ((str(name), str(label), f"{share:.6f}") for name, label, share in rows)
-        write_csv(Path(path).expanduser(), ("path", "label", "probability"), cells)
-
 
 ROUNDS, BATCH_SIZE = 5, 128
 
@@ -70,7 +40,7 @@ ROUNDS, BATCH_SIZE = 5, 128
 class PredictSizes:
     """The numbers that `predict` and the command both take."""
 
-    steps: Annotated[int, Range(1, 100_000)] | None = None
+    steps: Annotated[int, Range(0, 100_000)] | None = None
     rounds: Annotated[int, Size(1, 10_000)] = ROUNDS
     batch_size: Annotated[int, Size(1, 1_000_000)] = BATCH_SIZE
 
@@ -154,7 +124,7 @@ class TrainedRun:
                 may be any number of labels from two up, and any number of examples of each.
             query: A folder or zip of images, one image file, or a tensor of inputs.
             steps: Inner steps. By default as many as in the run's test.
-            batch_norm: "support", "running" or "transductive". The default is the run's own, but
+            batch_norm: "support", "running", "frozen" or "transductive". The default is the run's own, but
                 "support" for a transductive run, so that no query's label depends on the other queries.
             rounds: How often to adapt to each class, with other rivals or another output of the head.
             batch_size: The most queries that the model sees at once.
@@ -164,41 +134,83 @@ class TrainedRun:
                 f"This run was trained for regression on {self._data['label']}, so it gives no labels. "
                 "In Python, use maml.load_run(RUN).learner.adapt(loss_fn, (x, y))."
             )
-        config, device = self._config, self._device
-        steps = config.algorithm.test_inner_steps if steps is None else steps
-        batch_norm = self.default_batch_norm if batch_norm is None else batch_norm
-        check_choice("batch_norm", batch_norm, BATCH_NORM_MODES)
-        check_fields(PredictSizes(steps, rounds, batch_size))
-
-        adapt = partial(self.learner.adapt, steps=steps, batch_norm=batch_norm)
+        steps, batch_norm = self._settings(steps, batch_norm, rounds, batch_size)
         if "table_format" in self._data:
+            adapt = partial(self.learner.adapt, steps=steps, batch_norm=batch_norm)
             with self._running():
                 return self._estimate(adapt, support, query, batch_size)
         inputs, labels = self._read_support(support)
-        classes = _sorted_classes(labels)
-        index = {label: position for position, label in enumerate(classes)}
-        targets = torch.tensor([index[label] for label in labels])
-        groups = choose_groups(len(classes), self._data["outputs"], rounds, stream(config.seed, "predict"))
+        classes, targets = number_labels(labels)
         with self._running(), self._open_queries(query) as (queries, paths):
             if batch_norm == "transductive" and min(len(queries), batch_size) == 1:
                 raise UserError(
                     "batch_norm=transductive needs several queries at once. Use batch_norm=support."
                 )
-            shape_lazy_layers(self.learner.model, inputs[:2].to(device))
             prepare = self._preparation()
-            logits = score(
-                adapt,
-                (prepare(inputs), targets),
-                queries,
-                groups,
-                batch_size,
-                device,
-                config.data.scored_ways,
-                prepare,
-            )
-        if not logits.isfinite().all():
-            raise UserError("Adapting to this support set diverged. Lower steps or algorithm.inner_lr.")
+            adapting = self._adapting((prepare(inputs), targets), steps, batch_norm, rounds, batch_size)
+            logits = adapting.score(queries, prepare)
+        _check_finite(logits)
         return Predictions(classes, logits.softmax(dim=1).float(), paths)
+
+    def export(
+        self,
+        support: _Place | tuple[Any, Any],
+        output: _Place,
+        *,
+        steps: int | None = None,
+        batch_norm: str | None = None,
+        rounds: int = ROUNDS,
+        batch_size: int = BATCH_SIZE,
+    ) -> Path:
+        """Write the classifier that `predict` would use, to a file that ends in .onnx or .pt2.
+
+        Returns the JSON file beside it, which holds the labels and says how to prepare an image.
+        """
+        if self.image_format is None or not self._data["classification"]:
+            raise UserError(
+                f"This run was trained on {self._data['label']}, and only a classifier of image files can be "
+                "exported. In Python, run.learner.adapt(loss_fn, batch).to_module() gives a plain module."
+            )
+        check_export(path := Path(output).expanduser())
+        steps, batch_norm = self._settings(steps, batch_norm, rounds, batch_size)
+        if batch_norm == "transductive":
+            raise UserError("An exported model labels each image by itself. Use batch_norm=support.")
+        inputs, labels = self._read_support(support)
+        classes, targets = number_labels(labels)
+        with self._running():
+            inputs = self._preparation()(inputs)
+            module = self._adapting((inputs, targets), steps, batch_norm, rounds, batch_size).module()
+        with torch.no_grad():
+            _check_finite(module(inputs[:EXAMPLES].to(self._device)))
+        transform = getattr(self._config.data, "transform", None)
+        return export(Classifier(module, classes, self.image_format, inputs[:EXAMPLES], transform), path)
+
+    def _settings(
+        self, steps: int | None, batch_norm: str | None, rounds: int, batch_size: int
+    ) -> tuple[int, str]:
+        """The steps and the mode, checked."""
+        batch_norm = self.default_batch_norm if batch_norm is None else batch_norm
+        check_choice("batch_norm", batch_norm, BATCH_NORM_MODES)
+        check_fields(PredictSizes(steps, rounds, batch_size))
+        if steps == 0 and not self.learner.recipe.prototypes:
+            raise UserError("steps must be at least 1, not 0: this run adapts only by its steps.")
+        return self._config.algorithm.test_inner_steps if steps is None else steps, batch_norm
+
+    def _adapting(
+        self, support: Batch, steps: int, batch_norm: str, rounds: int, batch_size: int
+    ) -> Adapting:
+        shape_lazy_layers(self.learner.model, support[0][:2].to(self._device))
+        return Adapting.plan(
+            self.learner,
+            support,
+            steps=steps,
+            batch_norm=batch_norm,
+            ways=self._data["outputs"],
+            rate_ways=self._config.data.scored_ways,
+            rounds=rounds,
+            batch_size=batch_size,
+            generator=stream(self._config.seed, "predict"),
+        )
 
     @property
     def default_batch_norm(self) -> str:
@@ -244,7 +256,8 @@ class TrainedRun:
 
     def _read_support(self, support: Any) -> tuple[Tensor, list[Any]]:
         if isinstance(support, str | os.PathLike):
-            return read_support(Path(support).expanduser(), self._require_image_format())
+            with open_support(Path(support).expanduser(), self._require_image_format()) as (images, names):
+                return images[:], names
         if not isinstance(support, tuple | list) or len(support) != 2:
             raise UserError("support must be a folder, or a pair (inputs, labels).")
         inputs = self._as_inputs("support", support[0])
@@ -304,11 +317,6 @@ def _as_labels(labels: Any) -> list[Any]:
     return [label.tolist() if hasattr(label, "tolist") else label for label in labels]
 
 
-def _sorted_classes(labels: list[Any]) -> list[Any]:
-    try:
-        classes = sorted(set(labels))
-    except TypeError:
-        raise UserError("The support labels must be one number each, or one text each.") from None
-    if len(classes) < 2:
-        raise UserError(f"support has only the label {classes[0]!r}, and a choice needs two.")
-    return classes
+def _check_finite(logits: Tensor) -> None:
+    if not logits.isfinite().all():
+        raise UserError("Adapting to this support set diverged. Lower steps or algorithm.inner_lr.")

@@ -37,13 +37,14 @@ FREE_KEYS = (
     "device",
     "deterministic",
     "data.root",
+    "model.id",  # It may move, as the checkpoint pins its contents.
     "accept_changed_data",
     "policy.route",
     "policy.pins",
     "policy.plan",
     *(f"trainer.{key}" for key in _TRAINER_KEYS),
 )
-_OF_THE_RESULT = ("trainer.steps", "trainer.test_tasks", "trainer.test_samples")
+_OF_THE_RESULT = ("trainer.steps", "trainer.test_tasks", "trainer.test_samples", "model.id")
 
 
 def recorded_config(run: RunFolder, found: Recovered) -> dict[str, Any]:

@@ -80,6 +80,7 @@ def train(
             profile=checked.trainer.profile,
             curvature_every=checked.trainer.curvature_every,
             callbacks=callbacks,
+            start_competes=isinstance(checked, MetaConfig),
         )
 
 
@@ -135,8 +136,8 @@ def _build(
     run: RunFolder,
     saved: dict[str, Any] | None,
 ) -> tuple[Job, Inventory | None]:
-    if saved and isinstance(config, MetaConfig):  # The checkpoint's weights replace those of the start.
-        config.model.state_dict = None
+    if saved and isinstance(config, MetaConfig):
+        config.model.follow(saved)
     with _collector_paused():
         own = data_of_run(
             config, config.load_data(), Inventory.read((saved or {}).get("inventory")), run.path

@@ -117,8 +117,8 @@ def open_run(
     stored, replaced = stored_config(
         state["config"], file, overrides, state.get("working_folder"), trust=trust
     )
-    if isinstance(stored, MetaConfig):  # The checkpoint's weights replace those that the run started from.
-        stored.model.state_dict = None
+    if isinstance(stored, MetaConfig):
+        stored.model.follow(state)
     config = _overridden(stored, overrides, state) if overrides else stored
     folder = file.parent.parent if file.parent.name == "checkpoints" else file.parent
     asks = not _OTHER_DATA_KEYS.isdisjoint(map(key_of, overrides))
@@ -184,7 +184,7 @@ def _anchor_paths(config: RunConfig, working_folder: object) -> dict[str, str]:
     notes: dict[str, str] = {}
     if not isinstance(working_folder, str) or "${" in working_folder:  # It would be evaluated.
         return notes
-    for section, name in (("data", "root"), ("policy", "plan")):
+    for section, name in (("data", "root"), ("model", "id"), ("policy", "plan")):
         holder, key = getattr(config, section, None), f"{section}.{name}"
         if path := getattr(holder, name, None):
             here = os.path.expanduser(path)

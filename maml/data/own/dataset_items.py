@@ -1,6 +1,7 @@
 """The items of a user's labelled `Dataset`: each one's input, and its class or its target and task."""
 
 import math
+from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -69,7 +70,7 @@ class Items:
 
     def input(self, index: int) -> Any:
         if self.paired:
-            return self.items[index]
+            return _without_batch_axis(self.items[index])
         value, label, _ = self._item(index)
         with naming_item(index):
             if self.targets is not None and not torch.equal(_target(label), self.targets[index]):
@@ -80,7 +81,7 @@ class Items:
                 f"Item {index} of the data set has the label {label}, but was listed as "
                 f"{self.labels[index]}. A label must not change, and must agree with the set's targets."
             )
-        return value
+        return _without_batch_axis(value)
 
     def _item(self, index: int) -> tuple[Any, Any, Any]:
         item = self.items[index]  # The user's own errors keep their tracebacks.
@@ -161,10 +162,32 @@ def _unpack(item: Any) -> tuple[Any, Any, Any]:
     if not isinstance(item, Mapping):
         value, label = unpack_item(item)
         return value, label, item[2] if label is not None and len(item) == 3 else None
-    inputs = {key: value for key, value in item.items() if key not in (*LABEL_KEYS, "task")}
+    item = _without_batch_axis(item)
+    inputs = _inputs_of(item)
     if inputs and not inputs.keys() & set(INPUT_KEYS):
         item = {**item, INPUT_KEYS[0]: inputs}
     return (*unpack_item(item), item.get("task"))
+
+
+def _inputs_of(item: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in item.items() if key not in (*LABEL_KEYS, "task")}
+
+
+def _without_batch_axis(value: Any) -> Any:
+    """A tokenizer or an image processor answers one example with a batch of one, in a `UserDict`."""
+    if not isinstance(value, UserDict):
+        return value
+    inputs = _inputs_of(value)
+    if all(_is_batch_of_one(field) for field in inputs.values()):
+        return {**value, **{key: field[0] for key, field in inputs.items()}}
+    return value
+
+
+def _is_batch_of_one(field: Any) -> bool:
+    arrays = list | Tensor | np.ndarray
+    if not isinstance(field, arrays) or getattr(field, "ndim", 2) < 2:
+        return False
+    return len(field) == 1 and isinstance(field[0], arrays)
 
 
 def _listed(values: Any) -> Sequence[Any]:

@@ -32,7 +32,7 @@ def resize_training(tasks: TaskSet, sizes: dict[str, int | None], least: dict[st
                 f"Lower it, or raise data.train_{key}."
             )
     outputs = sampler.ways if tasks.classification else tasks.outputs
-    return replace(tasks, train=_Varied(sampler, ranges) if ranges else sampler, outputs=outputs)
+    return replace(tasks, train=Varied(sampler, ranges) if ranges else sampler, outputs=outputs)
 
 
 def augment_training(tasks: TaskSet, *, shift: int, mirror: bool) -> TaskSet:
@@ -88,7 +88,7 @@ def transformed(inputs: Tensor, transform: Transform, key: str) -> Tensor:
 
 
 @dataclass(frozen=True)
-class _Varied:
+class Varied:
     """Draws its sizes once for all the tasks of a call, so that they can still be batched."""
 
     sampler: Any

@@ -1,10 +1,12 @@
 """Which statistics batch norm uses for the queries, and MAML++'s statistics and scales per inner step.
 
-A support set is always normalised by its own statistics. The layers' attributes are changed, so that a
-subclass's own `forward` still runs. Each pass is a `Rebindable.run`, which takes the changes back.
+Unless the mode is frozen, a support set is normalised by its own statistics. The layers' attributes are
+changed, so that a subclass's own `forward` still runs. Each pass is a `Rebindable.run`, which takes the
+changes back.
 """
 
 import operator
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -15,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from maml.errors import UserError
+from maml.errors import PolicyWarning, UserError
 from maml.functional.objective import Loss, Objective, evaluate
 from maml.observing import observing
 from maml.ops.norm.batch_norm import normalize_by
@@ -45,7 +47,7 @@ class Passes:
 
 T = TypeVar("T")
 
-BATCH_NORM_MODES = ("transductive", "support", "running")
+BATCH_NORM_MODES = ("transductive", "support", "running", "frozen")
 _MOMENTUM = 0.1
 
 
@@ -55,7 +57,37 @@ def batch_norms(model: nn.Module) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if isinstance(module, base)}
 
 
-def check_visible(model: nn.Module, mode: str) -> None:
+def has_statistics(layer: Any) -> bool:
+    return layer.running_mean is not None and layer.running_var is not None
+
+
+def check_mode(model: nn.Module, mode: str, *, training: bool) -> None:
+    """Refuse a mode that the model cannot have, and warn of one that overrides statistics meant to stay.
+
+    Eval mode shows that intent only while the learner is `training`.
+    """
+    _check_visible(model, mode)
+    layers = batch_norms(model)
+    if mode == "frozen":
+        if bare := [name for name, layer in layers.items() if not has_statistics(layer)]:
+            raise UserError(
+                f"batch_norm=frozen needs running statistics, and {bare[0]} keeps none. Use support."
+            )
+    elif frozen := [name for name, layer in layers.items() if _is_frozen(layer, training)]:
+        warnings.warn(
+            f"batch_norm={mode} overrides the running statistics of frozen layers, such as {frozen[0]}. "
+            "That usually costs a pretrained model much accuracy. To keep them, use batch_norm=frozen.",
+            PolicyWarning,
+            stacklevel=3,
+        )
+
+
+def _is_frozen(layer: Any, training: bool) -> bool:
+    learns = [parameter.requires_grad for parameter in layer.parameters()]
+    return has_statistics(layer) and ((training and not layer.training) or (bool(learns) and not any(learns)))
+
+
+def _check_visible(model: nn.Module, mode: str) -> None:
     for name, module in model.named_modules():
         if mode != "transductive" and "BatchNorm" in getattr(module, "original_name", ""):
             raise UserError(
@@ -82,6 +114,10 @@ class StepNorm(nn.Module):
         return {
             key: _row(table, index) for key in ("weight", "bias") if (table := getattr(self, key)) is not None
         }
+
+    def statistics(self, index: int) -> tuple[Tensor, Tensor]:
+        """The running mean and variance after `index` inner steps."""
+        return _row(self.mean, index), _row(self.var, index)  # type: ignore[arg-type]
 
     def train(self, mode: bool = True) -> "StepNorm":
         """Stays in training mode, in which every task gets a copy of the statistics to write to."""
@@ -117,7 +153,8 @@ class NormPasses(Passes):
             if self.reads_support:
                 with SupportStatistics().after(run_support):
                     return fn()
-            with observing(_refuse_batch_statistics) if from_tables else nullcontext():
+            promised = self.evaluating and self.mode in ("running", "frozen")
+            with observing(partial(_refuse_batch_statistics, self.mode)) if promised else nullcontext():
                 return fn()
 
         return self.in_layers(learner, index, run, from_tables=from_tables)
@@ -131,7 +168,8 @@ class NormPasses(Passes):
         for name, layer in batch_norms(learner.model).items():
             own, tables = vars(layer), learner.learnt.norm(name)
             own.update(
-                training=not from_tables, track_running_stats=layer.training and layer.track_running_stats
+                training=not (from_tables or self.mode == "frozen"),
+                track_running_stats=layer.training and layer.track_running_stats,
             )
             if tables is None:
                 continue
@@ -140,9 +178,8 @@ class NormPasses(Passes):
                 parameters[key] = getattr(layer, key) + offset
             if self.mode == "running" and (from_tables or not self.evaluating):
                 own.update(track_running_stats=True, momentum=_MOMENTUM)
-                rows += [
-                    (buffers, f"running_{key}", _row(getattr(tables, key), index)) for key in ("mean", "var")
-                ]
+                mean, var = tables.statistics(index)
+                rows += [(buffers, "running_mean", mean), (buffers, "running_var", var)]
                 rows.append((buffers, "num_batches_tracked", None))
         return with_edits(rows, fn)
 
@@ -178,7 +215,7 @@ class SupportStatistics(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        call = _by_batch_statistics(func, args, kwargs)
+        call = by_batch_statistics(func, args, kwargs)
         if call is None:
             return func(*args, **kwargs)
         x = call.input
@@ -192,15 +229,15 @@ class SupportStatistics(TorchFunctionMode):
         return normalize_by(x, mean, var, call.weight, call.bias, call.eps)
 
 
-def _by_batch_statistics(func: Any, args: Any, kwargs: Any) -> BatchNormCall | None:
+def by_batch_statistics(func: Any, args: Any, kwargs: Any) -> BatchNormCall | None:
     call = BatchNormCall.parse(func, args, kwargs) if func in BATCH_NORMS else None
     return call if call is not None and call.training else None
 
 
-def _refuse_batch_statistics(func: Any, args: Any, kwargs: Any) -> None:
-    if _by_batch_statistics(func, args, kwargs) is not None:
+def _refuse_batch_statistics(mode: str, func: Any, args: Any, kwargs: Any) -> None:
+    if by_batch_statistics(func, args, kwargs) is not None:
         raise UserError(
-            "batch_norm=running keeps statistics for BatchNorm layers, but the model also calls "
+            f"batch_norm={mode} keeps statistics for BatchNorm layers, but the model also calls "
             "batch_norm itself, which would mix the queries. Use batch_norm=support."
         )
 

@@ -57,6 +57,8 @@ def features_of(head: nn.Module) -> Objective:
 
     def features(model: nn.Module, batch: Any) -> tuple[Tensor, Any]:
         _, calls = _watching(head, model, batch[0])
+        if len(calls) != 1:
+            raise UserError(f"The head is called {len(calls)} times, not once. Set head to the last layer.")
         return torch.zeros(()), calls[0][0]
 
     return Objective(features)

@@ -31,8 +31,8 @@ class Recipe:
 
     name: str = "maml"
     inner_lr: NonNegative = 0.4
-    inner_steps: Annotated[int, Size(1, 100_000)] = 1
-    test_inner_steps: Annotated[int, Size(1, 100_000)] = 3
+    inner_steps: Annotated[int, Size(0, 100_000)] = 1
+    test_inner_steps: Annotated[int, Size(0, 100_000)] = 3
     # Which parameters adapt: all, head, body, or patterns of their names.
     adapt: Any = "all"
     head: str | None = None
@@ -60,6 +60,8 @@ class Recipe:
     # Batch norm.
     batch_norm: Annotated[str, BATCH_NORM_MODES] = "transductive"
     norms_per_step: bool = False
+    # Whether each task's head starts at its classes' mean features.
+    prototypes: bool = False
 
     # What messages put before a field's name.
     _PREFIX: ClassVar[str] = ""
@@ -72,6 +74,11 @@ class Recipe:
 
     def _conflict(self) -> str | None:
         """Why these settings do not go together, starting with the name of one."""
+        for key in ("inner_steps", "test_inner_steps"):
+            if not (getattr(self, key) or self.prototypes):
+                return f"{key} must be at least 1, not 0: without prototypes, only steps adapt to a task."
+        if self.learn_lr != "none" and not self.inner_steps:
+            return "learn_lr needs inner_steps of at least 1."
         if self.inner_momentum and self.inner_optimizer != "sgd":
             return f"inner_momentum needs inner_optimizer=sgd: {self.inner_optimizer} has no momentum."
         if self.estimator == "implicit" and not self.proximal:
@@ -88,6 +95,7 @@ class Recipe:
             "first_order": self.first_order,
             "first_order_until": self.first_order_until,
             "norms_per_step": self.norms_per_step,
+            "prototypes": self.prototypes,
         }
         for key, is_set in only_unrolled.items():
             if is_set and self.estimator != "unrolled":
@@ -141,5 +149,13 @@ _SETTINGS: dict[str, dict[str, object]] = {
         "learn_lr": "layer_step",
     },
     "imaml": {"estimator": "implicit", "proximal": 0.5, "inner_steps": 6, "test_inner_steps": 6},
+    "protonet": {
+        "prototypes": True,
+        "adapt": "head",
+        "inner_lr": 0.1,
+        "inner_steps": 0,
+        "test_inner_steps": 0,
+    },
+    "proto_maml": {"prototypes": True, "inner_lr": 0.01, "test_inner_steps": 1},
 }
 RECIPES = {name: replace(_MAML, name=name, **settings) for name, settings in _SETTINGS.items()}  # type: ignore[arg-type]

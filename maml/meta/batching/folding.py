@@ -20,6 +20,7 @@ from maml.errors import NotBatchable
 from maml.kernels.layout import KNOWN_DEVICES, dense
 from maml.meta.batching import vmap_faults
 from maml.meta.batching.autocasting import may_cast, with_casts
+from maml.meta.batching.branches import Branches
 from maml.ops.norm.calls import BATCH_NORMS, BatchNormCall
 from maml.ops.substitution import every_spelling, with_usual_names
 from maml.policy.held_state import modules_behind
@@ -35,9 +36,15 @@ class TaskAxis(TorchFunctionMode):
         assert level is not None
         self.tasks, self.level = tasks, level
         self._read_only: list[tuple[Tensor, int, str]] = []
+        self._branches = Branches(level)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self._branches.concern(func):
+            return self._branches.call(self._cast_and_call, func, args, kwargs)
+        return self._cast_and_call(func, args, kwargs)
+
+    def _cast_and_call(self, func: Any, args: Any, kwargs: Any) -> Any:
         return (
             with_casts(self._call, func, args, kwargs) if may_cast(func) else self._call(func, args, kwargs)
         )
@@ -60,7 +67,9 @@ class TaskAxis(TorchFunctionMode):
     def forbid_writes(self, tensor: Tensor, description: str) -> None:
         self._read_only.append((tensor, torch_private.version(tensor), description))
 
-    def check_writes(self) -> None:
+    def check(self) -> None:
+        """Raise if the pass that has ended cannot stand."""
+        self._branches.check()
         for tensor, version, description in self._read_only:
             if torch_private.version(tensor) != version:
                 raise NotBatchable(f"the model writes in place to {description}")

@@ -142,7 +142,7 @@ class BatchedTasks:
                 forward = partial(evaluate, model.model, loss_fn, rebuild_data(tensors))
                 loss, outputs = model.run(self._shared | weights, buffers, forward)
             loss, outputs, buffers = axis.finish((loss, outputs, buffers))
-            axis.check_writes()
+            axis.check()
             self._common = {name: buffers[name] for name in self._common}
             if any(map(axis.is_mapped, self._common.values())):
                 raise NotBatchable("the model stores a task's values in a buffer that tasks share")
@@ -184,7 +184,7 @@ def _for_each_task(tasks: int, fn: Callable[..., Any], *arguments: Any) -> Any:
         nonlocal rebuild_result
         with TaskAxis(tasks) as axis:
             result = fn(*rebuild_arguments(tensors))
-        axis.check_writes()
+        axis.check()
         tensors, rebuild_result = split_tensors(result)
         return tensors
 

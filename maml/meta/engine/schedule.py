@@ -1,7 +1,7 @@
 """Decide how the next batch of tasks runs, and what to try when it fails.
 
 A batch that raises is run again with the next `Strategy`. One that runs out of memory is run again with fewer
-tasks, and then with fewer inner steps' graphs and states.
+tasks, and then with fewer inner steps' graphs and states. One whose tasks take different branches is divided.
 """
 
 import gc
@@ -17,6 +17,7 @@ from maml.functional.objective import has_side_effects
 from maml.kernels.layout import KNOWN_DEVICES
 from maml.kernels.refusals import Refusal, classify
 from maml.kernels.vectorised.buffers import release_blocks
+from maml.meta.batching.branches import TasksDiffer
 from maml.meta.batching.runners import Strategy, TaskRunner
 from maml.meta.engine.memory import LONG_LOOP, BatchPlan, Limits, choose_plan, footprint_of, task_bytes
 from maml.meta.engine.problem import Problem
@@ -36,7 +37,8 @@ class BatchSchedule:
     """For tasks of equal shapes. What it learns about the model lasts in the model's `Footprint`."""
 
     def __init__(self, problem: Problem, tasks: list[int], limits: Limits) -> None:
-        self.waiting, self._limits = tasks, limits
+        #: Groups of tasks. No batch takes from two of them.
+        self.waiting, self._limits = [tasks], limits
         self._only_once = has_side_effects(problem.loss_fn, problem.query_loss_fn)
         if self._only_once:  # Whether the tasks can be batched is for a trial to tell, or else for the user.
             limits = replace(limits, tasks_per_batch=limits.tasks_per_batch or 1)
@@ -70,7 +72,7 @@ class BatchSchedule:
         """Gives the next batch. If the block raises and there is another way, the batch stays `waiting`."""
         if self._after_failure is not None:
             self._take_back(*self._after_failure)
-        batch = self.waiting[: 1 if self._strategies[0] is Strategy.SINGLE else self.plan.tasks]
+        batch = self.waiting[0][: 1 if self._strategies[0] is Strategy.SINGLE else self.plan.tasks]
         with unintercepted():
             streams = torch_streams(self.problem.parameters.values())
         # Other threads may draw from Python's and NumPy's, so those are rewound only for a model that does.
@@ -81,15 +83,19 @@ class BatchSchedule:
             yield batch
         except Exception as error:
             ran_out = classify(error, self.problem.device) is Refusal.OUT_OF_MEMORY
-            if interrupt_behind(error) or not self._find_another_way(error, len(batch), ran_out=ran_out):
+            if interrupt_behind(error) or not self._find_another_way(error, batch, ran_out=ran_out):
                 raise
             self._after_failure = random, buffers, ran_out
         else:
-            self.waiting = self.waiting[len(batch) :]
+            self._replace(batch)
             if self._footprint is not None and self._strategies[0] is Strategy.FOLDED:
                 self._footprint.look_ahead = False
             self._note_tasks(len(batch))
             self._note_memory()
+
+    def _replace(self, batch: list[int], *groups: list[int]) -> None:
+        """Take `batch` from the front of what is waiting, and put `groups` there."""
+        self.waiting[:1] = filter(None, (*groups, self.waiting[0][len(batch) :]))
 
     def _take_back(self, random: RandomState, buffers: SavedBuffers, ran_out: bool) -> None:
         """Undo a failed attempt. This waits until its error, which holds the failed graph, is gone."""
@@ -99,7 +105,7 @@ class BatchSchedule:
         random.restore()
         buffers.restore()
 
-    def _find_another_way(self, error: Exception, tasks: int, *, ran_out: bool) -> bool:
+    def _find_another_way(self, error: Exception, batch: list[int], *, ran_out: bool) -> bool:
         if self._only_once:
             if self._strategies[0] is not Strategy.SINGLE:
                 error.add_note(
@@ -114,7 +120,16 @@ class BatchSchedule:
             self._note("memory", f"kept every inner step's graph, over budget: {error}", warn=True)
             return True
         if ran_out:
-            return self._shrink(error, tasks)
+            return self._shrink(error, len(batch))
+        if isinstance(error, TasksDiffer) and len(error.answers) == len(batch):
+            sides: dict[bool, list[int]] = {}
+            for task, answer in zip(batch, error.answers, strict=True):
+                sides.setdefault(answer, []).append(task)
+            self._replace(batch, *sides.values())
+            self._note(
+                "branches", "divided a batch of tasks, as they differ in a test of a mask or an integer"
+            )
+            return True
         if self._strategies.pop(0) is Strategy.FOLDED:
             # If the fault is the user's, one task alone meets it again and raises it undisguised.
             self._obstacle = _first_sentence(error)

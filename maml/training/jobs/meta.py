@@ -1,5 +1,6 @@
 """Meta-learning as a job for the loop, with the landscapes of its tasks."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from itertools import chain
 from operator import itemgetter
@@ -11,15 +12,15 @@ from torch import Tensor, nn
 from maml.data.own.table_tasks import in_table_format
 from maml.data.sampling.classes import ClassSampler
 from maml.data.sampling.episodes import Episodes, TableFormat, TaskSampler, TaskSet
+from maml.data.sampling.features import is_cached, with_features
 from maml.diagnosis.checking.batching import compare_batching
-from maml.errors import UserError
 from maml.functional.buffers import SavedBuffers
 from maml.functional.objective import Loss, evaluate, has_side_effects
 from maml.functional.profiling import phase
 from maml.functional.trees import map_tensors, upload
 from maml.functional.weights import copy_module
+from maml.meta.algorithm.baking import add_offsets, with_values
 from maml.meta.algorithm.batch_norm import batch_norms
-from maml.meta.algorithm.learnt import MetaParameters
 from maml.meta.algorithm.recipes import Recipe
 from maml.meta.algorithm.update_rules import InnerOptimizer
 from maml.meta.engine.driver import Estimator
@@ -27,11 +28,14 @@ from maml.meta.engine.memory import Limits
 from maml.meta.engine.problem import Problem
 from maml.meta.engine.result import MetaResult
 from maml.meta.meta_learner import MetaLearner, plan_backward
+from maml.models.pretrained import Pretrained
 from maml.policy.policy import Policy, chooser_of
 from maml.randomness import seeded, stream
 from maml.training.distributed.processes import ALONE, Processes
 from maml.training.job import Evaluation
-from maml.training.jobs.task_scores import Scoring, accuracies, targets_of
+from maml.training.jobs.baseline import choose_baseline, frozen_encoder
+from maml.training.jobs.learner_state import learner_state, load_learner
+from maml.training.jobs.task_scores import Scoring, accuracies, first_outputs, logits_of, targets_of
 from maml.training.landscape import Landscape, repeating
 from maml.training.precision import computing_in
 from maml.training.step_compiler import StepCompiler
@@ -69,6 +73,8 @@ class MetaJob:
     batch_norm: str | None = None
     compiler: StepCompiler = field(default_factory=StepCompiler)
     scoring: Scoring = field(default_factory=Scoring)
+    #: For a pretrained model, the same tasks with its backbone's published features as their inputs.
+    _frozen: TaskSet | None = field(default=None, init=False)
 
     unit = "tasks"
     divergence_advice = "Lower algorithm.inner_lr or optimizer.lr."
@@ -76,6 +82,8 @@ class MetaJob:
     def __post_init__(self) -> None:
         self.scoring.check(self.tasks)
         self.processes.copy_first(self.learner)
+        if isinstance(self.model, Pretrained):
+            self._frozen = with_features(self.tasks, frozen_encoder(self.model, self.device, self.precision))
         # Several processes meet between the passes and the update, which a replay cannot.
         if self.processes.count == 1:
             self._learn = self.compiler(self._learn, "the step", self.policy)  # type: ignore[method-assign]
@@ -91,6 +99,14 @@ class MetaJob:
         return self.learner.recipe
 
     @property
+    def _fed(self) -> TaskSet:
+        """What the model gets. A backbone that stays as it is need not see an image twice."""
+        if self._frozen is None or not self.model.is_as_published:
+            return self.tasks
+        mode = self.batch_norm or self.algorithm.batch_norm
+        return self._frozen if mode == "frozen" or not batch_norms(self.model) else self.tasks
+
+    @property
     def units_per_step(self) -> int:
         return self.tasks_per_step
 
@@ -98,19 +114,24 @@ class MetaJob:
     def description(self) -> str:
         size = sum(parameter.numel() for parameter in self.model.parameters())
         name = self.algorithm.name if type(self.learner) is MetaLearner else type(self.learner).__name__
-        return (
-            f"{name} on {self.tasks.label}: {type(self.model).__name__} with {size:,} "
-            f"parameters, {self.tasks_per_step} task{'s' * (self.tasks_per_step > 1)} a step"
-        )
+        model = f"{type(self.model).__name__} with {size:,} parameters"
+        if isinstance(self.model, Pretrained):
+            learning = sum(p.numel() for p in self.model.parameters() if p.requires_grad)
+            model = f"{self.model.source.id} at {self.model.size} pixels"
+            model += f", where {learning:,} of {size:,} parameters learn"
+        count = self.tasks_per_step
+        return f"{name} on {self.tasks.label}: {model}, {count} task{'s' * (count > 1)} a step"
 
     def prepare(self) -> str:
         """Compare the batched meta-gradient with the plain loop's, and on a mismatch keep to the loop."""
+        if self._fed is self._frozen and not is_cached(self.tasks.train):
+            print("Training images are changed or made as they are drawn, so their features are not cached.")
         if self.tasks_per_batch == 1 or self.policy.route == "stock":
             return ""
         if has_side_effects(*self.losses("train")):
             return "First-step check: not made, as the loss has side effects" * bool(self.tasks_per_batch)
         step = self.algorithm.first_order_until + 1  # The first that is of second order, if any is.
-        drawn = self.tasks.train.sample(_TASKS_COMPARED, stream(self.seed, "comparison")).to(self.device)
+        drawn = self._fed.train.sample(_TASKS_COMPARED, stream(self.seed, "comparison")).to(self.device)
         support_loss, query_loss = self.losses("train", drawn.ways)
         tasks = [map_tensors(itemgetter(i), (drawn.support, drawn.query)) for i in range(_TASKS_COMPARED)]
 
@@ -138,7 +159,7 @@ class MetaJob:
         share = self.processes.share(self.tasks_per_step)
         with phase("sampling"):
             # Every process draws them all, so that the tasks do not depend on how many there are.
-            episodes = self.tasks.train.sample(self.tasks_per_step, stream(self.seed, "train", step))
+            episodes = self._fed.train.sample(self.tasks_per_step, stream(self.seed, "train", step))
             own = episodes[share.rows]
             support, query = upload((own.support, own.query), self.device)
         self.updater.clear()
@@ -178,17 +199,22 @@ class MetaJob:
 
     def _metrics(self, result: MetaResult, targets: Tensor, ways: int | None) -> dict[str, Tensor]:
         metrics = {"loss": result.loss}
-        if self.tasks.classification and isinstance(result.outputs, Tensor):
-            metrics["accuracy"] = accuracies(result.outputs[..., :ways], targets).mean()
+        if self.tasks.classification and isinstance(logits := logits_of(result.outputs), Tensor):
+            metrics["accuracy"] = accuracies(logits[..., :ways], targets).mean()
         for inner_step, loss in enumerate(result.support_losses.mean(dim=1)):
             metrics[f"support_loss_after_{inner_step}"] = loss
         return metrics
 
     def validate(self) -> Evaluation:
-        return self._evaluate("validation", self.tasks.validation, self.validation_tasks)
+        return self._evaluate("validation", self._fed.validation, self.validation_tasks)
 
     def test(self) -> Evaluation:
-        return self._evaluate("test", self.tasks.test, self.test_tasks)
+        test = self._evaluate("test", self._fed.test, self.test_tasks)
+        if (baseline := choose_baseline(self.tasks, self._frozen, self.learner, self.scoring.loss)) is None:
+            return test
+        return baseline.added_to(
+            test, self._scores("test", baseline.sampler, self.test_tasks, baseline.measure)
+        )
 
     def pictures(self) -> dict[str, Tensor]:
         # Importing matplotlib takes half a second, which the first step should not wait for.
@@ -201,7 +227,7 @@ class MetaJob:
             name, draw, episodes = "fit", draw_fits, sampler.sample_curves(_CURVES_PICTURED, generator)
         else:
             return {}
-        outputs = self._adapt(episodes.to(self.device)).step_outputs
+        outputs = list(map(logits_of, self._adapt(episodes.to(self.device)).step_outputs))
         if not isinstance(outputs[0], Tensor):  # A loss of the user's may take any kind.
             return {}
         return {name: draw(episodes, [output.cpu().float() for output in outputs], self.tasks.label)}
@@ -253,12 +279,17 @@ class MetaJob:
                 tasks_per_batch=self.tasks_per_batch,
                 memory_budget=self.memory_budget,
             )
-        if not (self.tasks.classification and isinstance(result.outputs, Tensor)):
+        if not self.tasks.classification:
             return result
         ways = episodes.ways or self.ways
-        return replace(result, step_outputs=[logits[..., :ways] for logits in result.step_outputs])
+        return replace(result, step_outputs=[first_outputs(outputs, ways) for outputs in result.step_outputs])
 
-    def _scores(self, split: str, sampler: TaskSampler, count: int) -> dict[str, Tensor]:
+    def _measure(self, episodes: Episodes) -> dict[str, Tensor]:
+        return self.scoring.measure(self.tasks, self._adapt(episodes), episodes.query)
+
+    def _scores(
+        self, split: str, sampler: TaskSampler, count: int, measure: Callable[[Episodes], dict[str, Tensor]]
+    ) -> dict[str, Tensor]:
         """Each measure on each task's queries, before and after each inner step: (steps + 1, tasks)."""
         own, parts = self.processes.own(count), []
         for draw, start in enumerate(range(0, count, _TASKS_PER_DRAW)):
@@ -267,7 +298,7 @@ class MetaJob:
             if first >= last:
                 continue
             episodes = sampler.sample(size, stream(self.seed, split, draw))[first:last].to(self.device)
-            parts.append(self.scoring.measure(self.tasks, self._adapt(episodes), episodes.query))
+            parts.append(measure(episodes))
         on_cpu = [{name: values.cpu().double() for name, values in part.items()} for part in parts]
         parts = list(chain(*self.processes.gather(on_cpu)))
         return {name: torch.cat([part[name] for part in parts], dim=1) for name in parts[0]}
@@ -281,30 +312,8 @@ class MetaJob:
             "tasks": count,
             "inner_steps": self.algorithm.test_inner_steps,
         }
-        measures = self._scores(split, sampler, count)
+        measures = self._scores(split, sampler, count, self._measure)
         return self.scoring.evaluation(self.tasks, measures, self.ways or self.tasks.outputs, conditions)
-
-
-def learner_state(learner: MetaLearner) -> dict[str, Any]:
-    """Its part of a checkpoint."""
-    state = {"model": learner.model.state_dict(), "algorithm": learner.learnt.state_dict()}
-    return state | ({"learner": own} if (own := _of_subclass(learner)) else {})
-
-
-def load_learner(learner: MetaLearner, state: dict[str, Any]) -> None:
-    learner.model.load_state_dict(state["model"])
-    learner.learnt.load_state_dict(state["algorithm"])
-    stored = state.get("learner", {})
-    if odd := sorted(stored.keys() ^ _of_subclass(learner).keys()):
-        raise UserError(f"The run's algorithm and {type(learner).__name__} differ: only one has {odd[0]}.")
-    if stored:
-        learner.load_state_dict(stored, strict=False)
-
-
-def _of_subclass(learner: MetaLearner) -> dict[str, Any]:
-    if type(learner) is MetaLearner:
-        return {}
-    return {key: v for key, v in learner.state_dict().items() if not key.startswith(("model.", "learnt."))}
 
 
 def task_landscape(
@@ -323,12 +332,10 @@ def task_landscape(
     if moved := steps or job.learner.learnt.start is not None:
         with seeded(job.device, seed, "adapting", index), torch.no_grad():
             fast = job.learner.adapt(support_loss, support, steps=steps)
-            model, values = copy_module(model), fast.params | fast.buffers
-            for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-                tensor.copy_(values[name])
+            model = with_values(model, fast.params | fast.buffers)
     if recipe.norms_per_step:
         model = model if moved else copy_module(model)
-        _add_offsets(model, job.learner.learnt, steps)
+        add_offsets(model, job.learner.learnt, steps)
     loss = repeating(lambda model, batch: evaluate(model, loss_fn, batch)[0], job.device, seed, index)
     # The limit of 2 is that of plain steps at one rate, on this loss alone.
     learns = recipe.learn_lr != "none" or recipe.learn_curvature or job.learner.learnt.optimizer is not None
@@ -337,12 +344,3 @@ def task_landscape(
     landscape = Landscape(model, loss, support, recipe.inner_lr if plain else None, moving)
     # No inner step descends the query loss.
     return landscape if examples == "support" else replace(landscape, batch=query, inner_lr=None)
-
-
-def _add_offsets(model: nn.Module, learnt: MetaParameters, steps: int) -> None:
-    """Give batch norm the scale and shift that it has after ``steps`` inner steps."""
-    with torch.no_grad():
-        for name, layer in batch_norms(model).items():
-            if (tables := learnt.norm(name)) is not None:
-                for key, offset in tables.offsets(steps).items():
-                    getattr(layer, key).add_(offset)

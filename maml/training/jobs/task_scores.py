@@ -53,7 +53,8 @@ class Scoring:
         The inner rate is meant for a mean over ``rate_ways`` classes. The support loss is scaled so that each
         example moves the weights as far as it does there.
         """
-        loss = (F.cross_entropy if tasks.classification else F.mse_loss) if self.loss is None else self.loss
+        usual = _cross_entropy if tasks.classification else _squared_error
+        loss = usual if self.loss is None else self.loss
         if isinstance(loss, Objective) or not tasks.classification or ways == tasks.outputs == rate_ways:
             return loss, loss
         return partial(_of_classes, loss, ways, ways / rate_ways), partial(_of_classes, loss, ways, 1.0)
@@ -61,25 +62,24 @@ class Scoring:
     def measure(self, tasks: TaskSet, result: MetaResult, query: Any) -> dict[str, Tensor]:
         """Each measure on each task's queries, before and after each inner step: (steps + 1, tasks)."""
         scores, targets, steps = {}, targets_of(query), result.step_outputs
-        if isinstance(result.outputs, Tensor):
+        if isinstance(logits_of(result.outputs), Tensor):
+            values = torch.stack([logits_of(step) for step in steps])
             if tasks.classification:
-                scores["accuracy"] = accuracies(torch.stack(steps), targets)
+                scores["accuracy"] = accuracies(values, targets)
             elif self.loss is None:
                 scores[_IGNORANT] = targets.square().flatten(1).mean(1)[None]
             if tasks.table_format:
-                scores[_ERROR] = (torch.stack(steps) - targets).abs().mean(
-                    (-2, -1)
-                ) * tasks.table_format.scales[-1]
+                scores[_ERROR] = (values - targets).abs().mean((-2, -1)) * tasks.table_format.scales[-1]
         scores["loss"] = result.step_losses
         for name, metric in self.metrics.items():
-            values = [
+            numbers = [
                 [
                     _number(name, metric, *map_tensors(itemgetter(task), (step, targets)))
                     for task in range(len(result.losses))
                 ]
                 for step in steps
             ]
-            scores[name] = torch.tensor(values, dtype=torch.float64)
+            scores[name] = torch.tensor(numbers, dtype=torch.float64)
         return scores
 
     def evaluation(
@@ -92,7 +92,7 @@ class Scoring:
         for name, scores in measures.items():
             means = scores.mean(dim=1).tolist()
             metrics[name] = means[-1]
-            metrics[f"{name}_ci95"] = _half_interval(scores[-1])
+            metrics[f"{name}_ci95"] = half_interval(scores[-1])
             metrics.update((f"{name}_after_{inner_step}", mean) for inner_step, mean in enumerate(means))
         first = "accuracy" if "accuracy" in measures else "loss"
         chosen = self.score or ("accuracy" if first == "accuracy" else "-loss")
@@ -120,13 +120,35 @@ def targets_of(batch: Any) -> Any:
     return batch[1] if isinstance(batch, tuple | list) and len(batch) == 2 else batch
 
 
+def logits_of(outputs: Any) -> Any:
+    """Those in a Hugging Face model's `ModelOutput`. Any other outputs are their own."""
+    return outputs["logits"] if isinstance(outputs, Mapping) and "logits" in outputs else outputs
+
+
 def accuracies(logits: Tensor, labels: Tensor) -> Tensor:
     """(..., tasks, queries, classes) and (tasks, queries) -> (..., tasks)."""
     return (logits.argmax(dim=-1) == labels).float().mean(dim=-1)
 
 
-def _of_classes(loss: Metric, ways: int, scale: float, logits: Tensor, labels: Tensor) -> Tensor:
-    return scale * loss(logits[:, :ways], labels)  # type: ignore[no-any-return]
+def first_outputs(outputs: Any, ways: int | None) -> Any:
+    """With only the logits that stand for a task's classes."""
+    if isinstance(outputs, Tensor):
+        return outputs[..., :ways]
+    if not isinstance(logits := logits_of(outputs), Tensor):
+        return outputs
+    return map_tensors(lambda tensor: tensor[..., :ways] if tensor is logits else tensor, outputs)
+
+
+def _cross_entropy(outputs: Any, labels: Tensor) -> Tensor:
+    return F.cross_entropy(logits_of(outputs), labels)
+
+
+def _squared_error(outputs: Any, targets: Tensor) -> Tensor:
+    return F.mse_loss(logits_of(outputs), targets)
+
+
+def _of_classes(loss: Metric, ways: int, scale: float, outputs: Any, labels: Tensor) -> Tensor:
+    return scale * loss(first_outputs(outputs, ways), labels)  # type: ignore[no-any-return]
 
 
 def _number(name: str, metric: Metric, outputs: Any, targets: Any) -> float:
@@ -154,6 +176,6 @@ def _explain_divergence(losses: Tensor, ignorant: float) -> str:
     return f"{fault}. It is far off from inner step {first} on. Train with a lower algorithm.inner_lr{fewer}."
 
 
-def _half_interval(values: Tensor) -> float:
+def half_interval(values: Tensor) -> float:
     """Half the width of the 95 % interval of the mean over tasks. One task gives none."""
     return 1.96 * values.std().item() / math.sqrt(len(values)) if len(values) > 1 else math.nan

@@ -1,5 +1,6 @@
 """Everything that a run writes. Of many processes, only the first has a ``Record``."""
 
+import copy
 import json
 import os
 import shlex
@@ -56,6 +57,9 @@ class Record:
         self._folder, self._job, self._origin = folder, job, origin
         self._callbacks = callbacks or Callbacks()
         self._result: Result | None = None
+        # The weights of step 0, while they are the best. They are written with the first other checkpoint,
+        # so that a run which fails before then leaves its folder free for the corrected command.
+        self._best_start: dict[str, Any] | None = None
         # Entries that start non-finite, such as attention masks, are exempt from the divergence check.
         self._never_finite = non_finite_entries(job.state_dict())
         step = saved["step"] if saved else 0
@@ -129,9 +133,14 @@ class Record:
                 "kernel_plan": plan_of(self._job.policy),
             }
             self.board.sync()
-            if best:
+            waiting, self._best_start = self._best_start, None
+            if best and position["step"] == 0:
+                self._best_start = copy.deepcopy(state)
+            elif best:
                 save_checkpoint(folder.best, state)
             else:
+                if waiting is not None:
+                    save_checkpoint(folder.best, waiting)
                 save_checkpoint(folder.last, state, keep_as=folder.previous if is_new else None)
 
     def test(self, step: int, test: Evaluation, result: Result) -> None:

@@ -1,16 +1,16 @@
 """The config of a meta-learning run."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Annotated, Any, ClassVar
 
 import torch
 from torch import nn
 
 from maml.app.config.model_fit import Fit
-from maml.app.config.schema.meta_data import DATA_VARIANTS, DataConfig
-from maml.app.config.schema.meta_model import MODEL_VARIANTS, CustomModelConfig, ModelConfig
+from maml.app.config.schema.meta_data import DATA_VARIANTS, DataConfig, FewShotSetConfig, FolderConfig
+from maml.app.config.schema.meta_model import MODEL_VARIANTS, CustomModelConfig, ModelConfig, PretrainedConfig
 from maml.app.config.schema.optimizer import OPTIMIZERS
-from maml.app.config.schema.run import RunConfig, TrainerConfig, Variants, read_bytes
+from maml.app.config.schema.run import Data, RunConfig, TrainerConfig, Variants, read_bytes
 from maml.app.config.targets import (
     check_target,
     gather_arguments,
@@ -101,6 +101,20 @@ class MetaConfig(RunConfig):
         if self.loss is not None:
             check_target("loss", self.loss)
         named_targets("metrics", self.metrics, listed=False)
+        if self._takes_models_size and not isinstance(self.model, PretrainedConfig):
+            raise UserError(
+                "data.size must be a number of pixels. Only model=pretrained has a size of its own."
+            )
+
+    @property
+    def _takes_models_size(self) -> bool:
+        return isinstance(self.data, FolderConfig | FewShotSetConfig) and self.data.size is None
+
+    def load_data(self, seed: int | None = None) -> Data:
+        if not (self._takes_models_size and isinstance(self.model, PretrainedConfig)):
+            return super().load_data(seed)
+        sized = replace(self.data, size=self.model.source.preprocessing.size)  # type: ignore[call-arg]
+        return replace(self, data=sized).load_data(seed)
 
     def build(self, device: torch.device, processes: Processes = ALONE, data: Any = None) -> MetaJob:
         tasks: Any = data or self.load_data()
@@ -125,7 +139,7 @@ class MetaConfig(RunConfig):
         own = (
             own_algorithm
             or self.loss
-            or isinstance(self.model, CustomModelConfig)
+            or isinstance(self.model, CustomModelConfig | PretrainedConfig)
             or self.data.name == "custom"
         )
         return MetaJob(

@@ -127,9 +127,11 @@ class OmniglotConfig(ClassesConfig):
 
 @dataclass
 class FewShotSetConfig(ClassesConfig):
-    size: Annotated[int, Size(1, 4_096)]
+    # None stands for a pretrained model's own.
+    size: Annotated[int, Size(1, 4_096)] | None
 
     def load(self) -> TaskSet:
+        assert self.size is not None
         load = load_cifar_fs if self.name == "cifar_fs" else load_mini_imagenet
         return load(as_path(self.root), **self._episode(), size=self.size)
 
@@ -149,7 +151,8 @@ class OwnDataConfig(ClassesConfig):
 
 @dataclass
 class FolderConfig(OwnDataConfig):
-    size: Annotated[int, Size(1, 4_096)]
+    # None stands for a pretrained model's own.
+    size: Annotated[int, Size(1, 4_096)] | None
     channels: int
 
     def __post_init__(self) -> None:
@@ -157,6 +160,7 @@ class FolderConfig(OwnDataConfig):
         check_channels(self.channels)
 
     def load(self) -> TaskSet:
+        assert self.size is not None
         return load_folder(as_path(self.root), **self._episode(), size=self.size, channels=self.channels)
 
 

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Annotated, Any
 
 import torch
@@ -15,8 +16,11 @@ from maml.app.config.targets import check_target, gather_arguments, instantiate_
 from maml.data.sampling.episodes import TaskSet
 from maml.errors import UserError
 from maml.models import LSTM, MLP, Conv4, ResNet12
+from maml.models.backbone import Backbone
+from maml.models.pretrained import LEARNING, Pretrained
 from maml.validation import (
     NonNegative,
+    Range,
     Size,
 )
 
@@ -33,7 +37,7 @@ class ModelConfig(ABC):
 
     @abstractmethod
     def build(self, input_shape: Sequence[int], outputs: int) -> nn.Module:
-        """With fresh weights, on the CPU. It needs no data and no file."""
+        """With fresh weights or a backbone's, on the CPU. It needs no data."""
 
     def prepare(self, tasks: TaskSet, device: torch.device, fit: Fit = "outputs") -> nn.Module:
         """As training starts: on ``device``, tried on the data, and with the starting weights."""
@@ -46,6 +50,10 @@ class ModelConfig(ABC):
         if self.state_dict is not None:
             load_starting_weights(model, as_path(self.state_dict), tasks.outputs)
         return model
+
+    def follow(self, checkpoint: dict[str, Any]) -> None:
+        """For a model that will get this checkpoint's weights, and so needs no others."""
+        self.state_dict = None
 
     def _require_images(self, input_shape: Sequence[int]) -> None:
         if len(input_shape) != 3:
@@ -101,6 +109,32 @@ class LSTMConfig(ModelConfig):
 
 
 @dataclass
+class PretrainedConfig(ModelConfig):
+    id: str
+    revision: str | None
+    learn: Annotated[str, LEARNING]
+    blocks: Annotated[int, Range(1, 10_000)]
+    lora_rank: Annotated[int, Size(1, 4_096)]
+
+    @cached_property
+    def source(self) -> Backbone:
+        return Backbone.find(self.id, self.revision)
+
+    def build(self, input_shape: Sequence[int], outputs: int) -> nn.Module:
+        self._require_images(input_shape)
+        size = input_shape[-1]
+        return Pretrained(
+            self.source, size, outputs, learn=self.learn, blocks=self.blocks, rank=self.lora_rank
+        )
+
+    def follow(self, checkpoint: dict[str, Any]) -> None:
+        super().follow(checkpoint)
+        pin = checkpoint.get("backbone", {})
+        if pin.get("id") == self.id:  # The hub's main branch may have moved on.
+            self.revision = pin["revision"]
+
+
+@dataclass
 class CustomModelConfig(ModelConfig):
     _target_: Any
     arguments: Any
@@ -117,6 +151,7 @@ MODEL_VARIANTS: dict[str, type] = {
     "mlp": MLPConfig,
     "resnet12": ResNet12Config,
     "lstm": LSTMConfig,
+    "pretrained": PretrainedConfig,
     "custom": CustomModelConfig,
 }
 

@@ -1,0 +1,122 @@
+"""The same tasks, with a fixed network's features in the place of each image."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from maml.data.io.cache import Arrays, cached, digest
+from maml.data.sampling.classes import ClassSampler
+from maml.data.sampling.episodes import Episodes, TaskSampler, TaskSet
+from maml.data.sampling.samples import SPLITS
+from maml.data.sampling.training_episodes import Varied
+
+# Of the images in one call of the network: 16 of 224 pixels a side.
+_PIXELS_AT_ONCE = 16 * 224**2
+
+
+@dataclass(frozen=True)
+class Encoder:
+    #: From a batch of images to their features, both on the CPU.
+    network: Callable[[Tensor], Tensor]
+    #: Changes whenever the features would.
+    stamp: str
+
+    def batches(self, count: int, shape: tuple[int, ...]) -> list[slice]:
+        most = max(_PIXELS_AT_ONCE // (shape[-2] * shape[-1]), 1)
+        return [slice(start, start + most) for start in range(0, count, most)]
+
+    def __call__(self, images: Tensor) -> Tensor:
+        return torch.cat([self.network(images[part]) for part in self.batches(len(images), images.shape)])
+
+
+def with_features(tasks: TaskSet, encoder: Encoder) -> TaskSet:
+    """A generator draws the same tasks from both."""
+    samplers = {split: _encoded(getattr(tasks, split), encoder, split) for split in SPLITS}
+    return replace(tasks, **samplers)  # type: ignore[arg-type]
+
+
+def is_cached(sampler: object) -> bool:
+    """Images that are rotated, transformed or made on demand differ from draw to draw."""
+    if isinstance(sampler, Varied):
+        return is_cached(sampler.sampler)
+    return (
+        isinstance(sampler, ClassSampler)
+        and isinstance(sampler.examples, Tensor | np.ndarray)
+        and not sampler.rotate
+    )
+
+
+def _encoded(sampler: TaskSampler, encoder: Encoder, split: str) -> TaskSampler:
+    if not is_cached(sampler):
+        return _EachDraw(sampler, encoder)
+    if isinstance(sampler, Varied):
+        return Varied(_encoded(sampler.sampler, encoder, split), sampler.ranges)
+    assert isinstance(sampler, ClassSampler)
+    rows = torch.cat(list(sampler.members)).unique()
+    return replace(sampler, examples=_Cached(sampler.examples, rows, encoder, split))  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class _EachDraw:
+    sampler: TaskSampler
+    encoder: Encoder
+
+    def sample(self, tasks: int, generator: torch.Generator) -> Episodes:
+        drawn = self.sampler.sample(tasks, generator)
+        support, query = (
+            (self.encoder(images.flatten(0, 1)).unflatten(0, images.shape[:2]), targets)
+            for images, targets in (drawn.support, drawn.query)
+        )
+        return Episodes(support, query, drawn.ways)
+
+
+@dataclass(frozen=True, eq=False)
+class _Cached:
+    """The features of one split's `rows`, made at the first draw and kept on disk for later runs."""
+
+    images: Tensor | np.ndarray
+    rows: Tensor
+    encoder: Encoder
+    split: str
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.images),)
+
+    def read(self, rows: Tensor, generator: torch.Generator) -> Tensor:
+        return self._features[torch.searchsorted(self.rows, rows)]
+
+    @cached_property
+    def _features(self) -> Tensor:
+        batches = [self.rows[part] for part in self.encoder.batches(len(self.rows), self.images.shape)]
+        contents = hashlib.sha256()
+        for rows in batches:
+            contents.update(self._images(rows).numpy().data)
+
+        def encode() -> Arrays:
+            parts, label = [], f"Features of the {self.split} images"
+            with tqdm(desc=label, total=len(self.rows), leave=False, disable=None) as bar:
+                for rows in batches:
+                    images = self._images(rows)
+                    parts.append(
+                        self.encoder(images.float().div_(255) if images.dtype == torch.uint8 else images)
+                    )
+                    bar.update(len(rows))
+            return {"features": torch.cat(parts).numpy()}
+
+        stamp = digest([self.encoder.stamp, str(tuple(self.images.shape[1:])), contents.hexdigest()])
+        return torch.from_numpy(cached(f"features-{stamp[:24]}", stamp, encode)["features"])
+
+    def _images(self, rows: Tensor) -> Tensor:
+        images = self.images
+        return (
+            images[rows].contiguous()
+            if isinstance(images, Tensor)
+            else torch.from_numpy(images[rows.numpy()])
+        )

@@ -1,0 +1,82 @@
+"""An adapted model as an ordinary module, whose batch norms need no batch."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from maml.errors import PolicyWarning
+from maml.functional.weights import Tensors, copy_module
+from maml.meta.algorithm.batch_norm import batch_norms, by_batch_statistics, has_statistics
+from maml.meta.algorithm.learnt import MetaParameters
+from maml.observing import observing
+from maml.ops.norm.channelwise import other_axes, wide_dtype
+from maml.policy.custody import with_edits
+from maml.randomness import RandomState, torch_streams
+
+
+def with_values(model: nn.Module, values: Tensors) -> nn.Module:
+    """A copy of `model` that holds `values` by name, and shares nothing with either."""
+    module = copy_module(model)
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        # Not copied into, since a buffer may have been replaced by one of another shape.
+        tensor.data = values.get(name, tensor).detach().clone(memory_format=torch.contiguous_format)
+    return module
+
+
+@torch.no_grad()
+def add_offsets(module: nn.Module, learnt: MetaParameters, steps: int) -> None:
+    """Give batch norm the scale and shift that it has after `steps` inner steps."""
+    for name, layer in batch_norms(module).items():
+        if (tables := learnt.norm(name)) is not None:
+            for key, offset in tables.offsets(steps).items():
+                getattr(layer, key).add_(offset)
+
+
+def bake_running(module: nn.Module, learnt: MetaParameters, steps: int) -> None:
+    for name, layer in batch_norms(module).items():
+        if (tables := learnt.norm(name)) is not None:
+            _keep(layer, *tables.statistics(steps))
+
+
+def bake_support(module: nn.Module, run_support: Callable[[nn.Module], object], *, every_layer: bool) -> None:
+    """Make the support set's statistics the running ones: of every layer, or of those that have none."""
+    layers = [layer for layer in batch_norms(module).values() if every_layer or not has_statistics(layer)]
+    if not layers:
+        return
+    called: list[nn.Module] = []
+    faults: set[str] = set()
+
+    def measure(layer: nn.Module, args: Any, kwargs: Any) -> None:
+        x = (*args, *kwargs.values())[0].detach()
+        var, mean = torch.var_mean(x.to(wide_dtype(x)), other_axes(x), correction=0)
+        _keep(layer, mean, var)
+        if layer in called:
+            faults.add("a batch norm layer is called more than once, and keeps its last call's statistics")
+        called.append(layer)
+
+    def watch(func: Any, args: Any, kwargs: Any) -> None:
+        if by_batch_statistics(func, args, kwargs):
+            faults.add("the model calls batch_norm itself, which still uses each batch's statistics")
+
+    with ExitStack() as stack:
+        for layer in layers:
+            stack.enter_context(layer.register_forward_pre_hook(measure, with_kwargs=True))
+        stack.enter_context(observing(watch))
+        stack.enter_context(RandomState(torch_streams(module.parameters())).replayed())
+        with_edits(
+            [(vars(part), "training", False) for part in module.modules()], lambda: run_support(module)
+        )
+    for fault in sorted(faults):
+        warnings.warn(f"The module differs from the adapted model: {fault}.", PolicyWarning, stacklevel=4)
+
+
+def _keep(layer: Any, mean: Tensor, var: Tensor) -> None:
+    like = next(layer.parameters(), mean)
+    layer.running_mean, layer.running_var = (value.detach().to(like, copy=True) for value in (mean, var))
+    layer.track_running_stats = True
+    if layer.num_batches_tracked is None:
+        layer.num_batches_tracked = torch.ones((), dtype=torch.long, device=mean.device)

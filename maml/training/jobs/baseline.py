@@ -1,0 +1,105 @@
+"""What a classification run has to beat: the nearest centroid, with nothing meta-learnt."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+from operator import itemgetter
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from maml.data.sampling.episodes import Episodes, TaskSampler, TaskSet
+from maml.data.sampling.features import Encoder
+from maml.functional.objective import Loss, Objective, call
+from maml.functional.trees import map_tensors, upload
+from maml.functional.weights import copy_module
+from maml.meta.algorithm.head import find_head
+from maml.meta.algorithm.prototypes import prototype_head
+from maml.meta.meta_learner import MetaLearner
+from maml.models.pretrained import Pretrained
+from maml.training.job import Evaluation
+from maml.training.jobs.task_scores import accuracies, half_interval, targets_of
+
+_KEY = "nearest_centroid"
+
+
+def frozen_encoder(model: Pretrained, device: torch.device, precision: str) -> Encoder:
+    """The backbone as it was published. If the model's own learns, another is loaded when it is needed."""
+
+    @cache
+    def published() -> nn.Module:
+        return model.backbone if model.is_as_published else model.source.load(model.size).to(device)
+
+    @torch.no_grad()
+    def network(images: Tensor) -> Tensor:
+        return published()(images.to(device)).cpu()  # type: ignore[no-any-return]
+
+    return Encoder(network, f"{model.source.sha256} {device.type} {precision == 'tf32'}")
+
+
+@dataclass(frozen=True)
+class Baseline:
+    sampler: TaskSampler
+    #: From one set's inputs to the vectors that are compared, and a name for those.
+    vectors: Callable[[Any], Tensor]
+    name: str
+
+    @torch.no_grad()
+    def measure(self, episodes: Episodes) -> dict[str, Tensor]:
+        scores = []
+        for task in range(len(episodes)):
+            (support, labels), (queries, answers) = map_tensors(
+                itemgetter(task), (episodes.support, episodes.query)
+            )
+            known, asked = (self.vectors(x).double() for x in (support, queries))
+            head = prototype_head(known, labels, int(labels.max()) + 1)
+            scores.append(accuracies(F.linear(asked, *head), answers))
+        return {_KEY: torch.stack(scores)[None]}
+
+    def added_to(self, test: Evaluation, measures: dict[str, Tensor]) -> Evaluation:
+        mean, half = measures[_KEY].mean().item(), half_interval(measures[_KEY][0])
+        figure = f"{100 * mean:.2f} +/- {100 * half:.2f} %"
+        return replace(
+            test,
+            metrics=test.metrics | {_KEY: mean, f"{_KEY}_ci95": half},
+            baseline=f"Nearest centroid of {self.name}, on the same tasks: {figure}",
+        )
+
+
+def choose_baseline(
+    tasks: TaskSet, frozen: TaskSet | None, learner: MetaLearner, loss: Loss | None
+) -> Baseline | None:
+    """None if the tasks have no labels, or if nothing is known that could stand for an example."""
+    if not tasks.classification:
+        return None
+    if frozen is not None:
+        return Baseline(frozen.test, F.normalize, "the frozen features")
+    batch = map_tensors(itemgetter(0), tasks.test.sample(1, torch.Generator()).support)
+    labels = targets_of(batch)
+    if not (
+        isinstance(labels, Tensor) and labels.ndim == 1 and labels.dtype == torch.long and labels.min() >= 0
+    ):
+        return None
+    if isinstance(batch[0], Tensor) and batch[0].is_floating_point():
+        return Baseline(tasks.test, lambda inputs: inputs.reshape(len(inputs), -1), "the raw inputs")
+    if type(learner) is not MetaLearner or isinstance(
+        loss, Objective
+    ):  # These may call the model in any way.
+        return None
+    # Tokens have no distance of their own.
+    model = copy_module(learner.model).eval()
+    head, given = find_head(find_head(model, learner.recipe.head), None), []
+    head.register_forward_pre_hook(lambda layer, args: given.append(args))
+
+    def head_inputs(inputs: Any) -> Any:
+        given.clear()
+        call(model, inputs)
+        return given[0][0] if len(given) == 1 and given[0] else None
+
+    with torch.no_grad():
+        tried = head_inputs(upload(batch[0], next(model.parameters()).device))
+    if not (isinstance(tried, Tensor) and tried.shape[:-1] == labels.shape):
+        return None
+    return Baseline(tasks.test, head_inputs, "the trained features")
