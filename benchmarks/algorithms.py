@@ -1,4 +1,4 @@
-"""The nine algorithms on Omniglot, each trained for the same seconds of processor time.
+"""The algorithms on Omniglot, each trained for the same seconds of processor time.
 
 python -m benchmarks.algorithms --seconds 60 --plot algorithms.png
 """

@@ -1,9 +1,9 @@
 """Meta-train LoRA on few-shot text: which module of the standard library is this docstring from?
 
-The encoder is a pretrained Hugging Face model, as it is. Inner steps move its LoRA weights and a head that starts
-at zero. The outer loop learns where LoRA starts, and the test has modules that it never saw.
+The encoder is a pretrained Hugging Face model, as it is. Inner steps move its LoRA weights and a head that
+starts at zero. The outer loop learns where LoRA starts, and the test has modules that it never saw.
 
-    pip install "maml-trainer[pretrained,lora]"
+    pip install ".[pretrained,lora]"
     python examples/lora_text.py
 """
 

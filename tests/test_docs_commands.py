@@ -15,7 +15,7 @@ from maml.app.config.validate import check_config
 from maml.app.runs.stored import open_run
 from tests.test_docs import PAGES, ROOT, name, tokens
 
-COMMANDS = ("train", "evaluate", "predict", "sample", "hessian", "doctor")
+COMMANDS = ("train", "evaluate", "predict", "export", "sample", "hessian", "doctor")
 OURS = re.compile(r"(?:^|-m )maml (\w+)(.*)|^python scripts/(\w+)\.py(.*)")
 PLACEHOLDER = re.compile(r"\b(ARGS|NAME|KEY)\b|\.\.\.")
 STORED_RUNS = ROOT / "tests" / "fixtures" / "format_1"
@@ -89,10 +89,9 @@ def accepts(tmp_path, monkeypatch):
         "runs.resume.train": train,
         "commands.train.sweep": sweep,
         "commands.doctor.examine": examine,
-        **{
-            f"commands.{command}.open_run": open_and_stop
-            for command in ("evaluate", "predict", "sample", "hessian")
-        },
+        "prediction.options.open_run": open_and_stop,
+        **{f"commands.{command}.open_run": open_and_stop for command in ("evaluate", "sample", "hessian")},
+        **{f"commands.{command}.FrozenBackbone": examine for command in ("predict", "export")},
         "commands.doctor.choose_device": lambda device: torch.device("cpu"),
     }
     for place, stand_in in stand_ins.items():

@@ -1,6 +1,6 @@
 """PyTorch's walk over nested containers, extended to the mappings that nobody has registered with it.
 
-A mapping that holds tensors, such as a tokenizer's `BatchEncoding`, is opened like a dict and keeps its class.
+A mapping that holds tensors, such as a tokenizer's `BatchEncoding`, opens like a dict and keeps its class.
 Other objects stay whole, as they may have a life of their own. The exception is a record of results: a dict
 that is also a dataclass, such as a `ModelOutput`. All in it is data, so its key/value cache is opened too.
 """

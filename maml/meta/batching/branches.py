@@ -1,7 +1,7 @@
 """Let a batch of tasks through an `if` on a mask or on whole numbers, such as `if attention_mask.all()`.
 
 `vmap` refuses every such question. But if all tasks give the same answer, each takes the path that it would
-take alone. If they differ, nothing is guessed: the batch is given up, and each side runs as a batch of its own.
+take alone. If they differ, nothing is guessed: the batch is given up, and each side runs as its own batch.
 
 A comparison of floating-point values is left to `vmap`'s refusal. Its answer tends to move with the weights,
 so the tasks would part again at every step, and each time all their work would be lost.
