@@ -8,7 +8,7 @@ model:
   id: facebook/dinov2-small # A name on Hugging Face, or a folder.
   revision: null
   learn: last
-  blocks: 2
+  blocks: 4
   lora_rank: 8
   state_dict: null
 data:
@@ -16,5 +16,7 @@ data:
 algorithm:
   batch_norm: frozen
 optimizer:
-  lr: 0.0001
+  lr: 0.0003
   schedule: cosine
+trainer:
+  steps: 1000

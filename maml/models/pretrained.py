@@ -36,7 +36,7 @@ class Pretrained(nn.Module):
     """
 
     def __init__(
-        self, source: Backbone, size: int, outputs: int, *, learn: str, blocks: int = 2, rank: int = 8
+        self, source: Backbone, size: int, outputs: int, *, learn: str, blocks: int = 4, rank: int = 8
     ) -> None:
         super().__init__()
         self.source, self.size = source, size
@@ -94,13 +94,10 @@ def feature_width(backbone: Features, size: int, id: str) -> int:
 
 
 def _unfreeze_last(backbone: nn.Module, count: int, id: str) -> None:
-    """The last `count` blocks, and whatever follows them."""
-    blocks = _blocks(backbone)
-    if count > len(blocks):
-        raise UserError(
-            f"model.blocks is {count}, and {id} has {len(blocks)}. Lower it, or use model.learn=all."
-        )
-    parameters, first = list(backbone.parameters()), next(blocks[-count].parameters())
+    """The last `count` blocks, or as many as there are, and whatever follows them."""
+    if not (blocks := _blocks(backbone)[-count:]):
+        raise UserError(f"No blocks were found in {id}. Use model.learn=all or model.learn=lora.")
+    parameters, first = list(backbone.parameters()), next(blocks[0].parameters())
     for parameter in parameters[[p is first for p in parameters].index(True) :]:
         parameter.requires_grad_()
 

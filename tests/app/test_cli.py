@@ -60,7 +60,7 @@ def test_the_route_reaches_the_kernels():
 
 def test_a_pin_reaches_only_its_own_calls():
     pins = "policy.pins=[{route: native, direction: weight_gradient, input: [null, null, 28, 28]}]"
-    assert main(["train", *TINY, pins, "hydra.run.dir=run"]) == 0
+    assert main(["train", *TINY, pins, "deterministic=true", "hydra.run.dir=run"]) == 0
     lines = [line.split()[:2] for line in Path("run/kernels.txt").read_text().splitlines()]
     assert {words[0] for words in lines if "native" in words} == {"weight_gradient"}
     assert ["weight_gradient", "cudnn"] in lines

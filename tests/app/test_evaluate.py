@@ -16,7 +16,7 @@ SMALL = ["trainer.steps=2", "trainer.tasks_per_step=2", "trainer.validation_task
 
 
 def trained(folder, *arguments):
-    assert main(["train", *SMALL, "deterministic=true", f"hydra.run.dir={folder}", *arguments]) == 0
+    assert main(["train", *SMALL, "seed=1", "deterministic=true", f"hydra.run.dir={folder}", *arguments]) == 0
     return folder
 
 
@@ -49,6 +49,7 @@ def own_result(run):
 def test_without_overrides_it_repeats_the_runs_own_test(run, per_step_run, evaluate, tmp_path):
     for folder in (run, per_step_run, trained(tmp_path / "sinusoid", "task=sinusoid")):
         assert evaluate(folder) == own_result(folder)
+        assert own_result(folder)["best_step"] == 2, "untrained weights would not show that any were loaded"
 
 
 def test_the_runs_files_stay_as_they_are(run, capsys):
@@ -61,7 +62,7 @@ def test_the_runs_files_stay_as_they_are(run, capsys):
 @pytest.mark.parametrize(
     ("override", "conditions"),
     [
-        ("seed=1", {}),
+        ("seed=2", {}),
         ("data.shots=3", {}),
         ("trainer.test_tasks=3", {"tasks": 3}),
         ("algorithm.test_inner_steps=1", {"inner_steps": 1}),

@@ -32,6 +32,7 @@ CONFIGS = [
     "task=cifar_fs model=lstm",
     f"task=folder model=custom model.{OWN}",
     f"task=folder data=dataset data.dataset.{OWN}",
+    "task=folder model=pretrained",
     "task=sinusoid",
     "task=gan_toy",
     "task=gan_omniglot",

@@ -39,8 +39,8 @@ def train(tmp_path, monkeypatch):
     sys.modules.pop("my_nets", None)
 
 
-def weights(folder):
-    return torch.load(folder / "checkpoints" / "last.pt")["model"]
+def weights(folder, name="last"):
+    return torch.load(folder / "checkpoints" / f"{name}.pt")["model"]
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ def test_a_run_starts_from_another_and_opens_without_it(train, tmp_path, capsys)
     again = ["model.filters=4", "model.state_dict=first", "trainer.steps=0", "seed=1", "data.ways=3"]
     assert train(*again, folder="second") == 0
     assert "but for the head" in capsys.readouterr().out
-    first, second = weights(tmp_path / "first"), weights(tmp_path / "second")
+    first, second = weights(tmp_path / "first", "best"), weights(tmp_path / "second")
     assert torch.equal(first["conv2.weight"], second["conv2.weight"])
     assert second["head.weight"].shape == (3, 4)
 

@@ -117,7 +117,9 @@ def test_an_own_loss_and_metric_are_those_of_a_loop_written_out(loss):
         torch.stack(errors).amax((1, 2)).square().mean().item(), rel=1e-5
     )
     board = EventAccumulator("run").Reload()
-    assert result["validation/score"] == pytest.approx(-board.Scalars("validation/worst")[-1].value)
+    assert result["validation/score"] == pytest.approx(
+        -min(p.value for p in board.Scalars("validation/worst"))
+    )
 
 
 def test_an_own_loss_sees_only_the_classes_of_its_task():
@@ -149,7 +151,8 @@ def test_dict_inputs_reach_the_model_as_keywords(as_dict):
     data = ["data=dataset", f"data.dataset._target_={OWN}.texts", "data.queries=2"]
     model = ["model=custom", f"model._target_={OWN}.TextModel", f"+model.as_dict={as_dict}"]
     result = train(*data, *model, *BRIEF, *[f"loss._target_={OWN}.loss_of_logits"] * as_dict)
-    assert ("test/accuracy" in result) != as_dict
+    assert result["test/accuracy"] > 0.3
+    assert result["test/nearest_centroid"] > 0.3
     assert result["test/loss_after_2"] < result["test/loss_after_0"]
 
 

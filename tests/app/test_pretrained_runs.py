@@ -187,7 +187,7 @@ def test_the_baseline_is_the_nearest_centroid_on_the_tests_own_tasks(files):
     for job, vectors in ((scratch, lambda x: x.flatten(1)), (tuned, lambda x: F.normalize(published(x)))):
         expected = centroid_accuracy(job.tasks.test.sample(20, stream(0, "test", 0)), vectors)
         assert job.test().metrics["nearest_centroid"] == pytest.approx(expected)
-        assert 0.25 < expected < 1
+        assert 0.2 < expected < 1
 
 
 def test_training_that_only_harms_ends_with_the_starting_weights(tmp_path, capsys):

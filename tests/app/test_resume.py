@@ -132,7 +132,8 @@ def test_a_contradiction_is_refused_by_name(run, capsys, override, expected):
 def test_every_free_key_exists(run):
     assert main(["train", *GAN, "trainer.steps=0", "hydra.run.dir=gan"]) == 0
     keys = flatten(checkpoint(run, "last")["config"]) | flatten(checkpoint(Path("gan"), "last")["config"])
-    assert set(FREE_KEYS) <= keys.keys()
+    assert set(FREE_KEYS) - keys.keys() == {"model.id"}
+    assert "id" in maml.compose_config(["model=pretrained"]).model
 
 
 @pytest.mark.parametrize("names", [["last"], ["last", "previous"], ["last", "best"], ["best"]], ids="+".join)

@@ -168,7 +168,7 @@ def test_a_compiled_step_is_replayed_with_its_cache():
 
     compiled = maml.compile(step, backend="graph")
     with maml.Policy() as policy:
-        for _ in range(3):
+        for _ in range(4):  # The first call may set something up.
             sets = [stacked([batch_for("gpt2") for _ in range(2)]) for _ in range(2)]
             ours = compiled(*sets), [p.grad for p in trainable(model)]
             theirs = step(*sets), [p.grad for p in trainable(model)]

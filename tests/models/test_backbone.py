@@ -146,7 +146,7 @@ def test_a_missing_extra_is_named_with_its_command(tmp_path, monkeypatch, save, 
 def test_what_learns_is_what_is_stored(tmp_path, save, learn, parts):
     save(tmp_path)
     source = Backbone.find(str(tmp_path))
-    model = Pretrained(source, 16, 5, learn=learn).train()
+    model = Pretrained(source, 16, 5, learn=learn, blocks=2).train()
     torch.testing.assert_close(model.backbone(IMAGES), source.load()(IMAGES))
     chosen = {
         name for name, _ in model.backbone.named_parameters("backbone") if any(p in name for p in parts)
@@ -168,9 +168,12 @@ def test_loaded_weights_that_differ_are_stored_though_they_are_frozen(tmp_path):
     assert not model.is_as_published
 
 
-def test_too_many_blocks_and_too_few_pixels_are_refused(tmp_path):
+def test_more_blocks_than_there_are_mean_all_of_them_and_too_few_pixels_are_refused(tmp_path):
     save_transformers(tmp_path)
-    with pytest.raises(UserError, match=r"model\.blocks is 4, and .* has 3"):
-        Pretrained(Backbone.find(str(tmp_path)), 16, 5, learn="last", blocks=4)
+    two, three, four = (
+        Pretrained(Backbone.find(str(tmp_path)), 16, 5, learn="last", blocks=n).changes().keys()
+        for n in (2, 3, 4)
+    )
+    assert two < three == four
     with pytest.raises(UserError, match="cannot take images of 4 pixels"):
         Pretrained(Backbone.find(str(tmp_path)), 4, 5, learn="last")

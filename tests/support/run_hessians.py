@@ -10,7 +10,7 @@ from maml.randomness import stream
 
 
 def _job(run):
-    state = torch.load(run / "checkpoints" / "last.pt")
+    state = torch.load(run / "checkpoints" / "best.pt")
     job = check_config(state["config"]).build(torch.device("cpu"))
     job.load_state_dict(state)
     return job

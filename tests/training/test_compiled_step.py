@@ -15,6 +15,7 @@ from maml.training.step_compiler import STEPS_FOR_A_GRAPH, STEPS_FOR_INDUCTOR, S
 from maml.training.updates import NonFinite
 from tests.app.test_config import checked
 from tests.support import small_runs
+from tests.support.meta_oracle import FOR_REGRESSION
 from tests.support.process_cases import numbers
 from tests.support.replays import replays
 
@@ -26,7 +27,8 @@ META += ["algorithm.inner_lr=0.01"]
 CONV = ["task=glyphs", "model.filters=4", "data.ways=2", "trainer.tasks_per_step=2"]
 GAN = ["task=gan_toy", "model.width=8", "trainer.batch_size=4", "algorithm.critic_steps=2"]
 JOBS = {
-    **{name: [*META, f"algorithm={name}"] for name in RECIPES if name != "maml_pp"},
+    **{name: [*META, f"algorithm={name}"] for name in FOR_REGRESSION if name != "maml_pp"},
+    **{name: [*CONV, f"algorithm={name}"] for name in RECIPES if name not in FOR_REGRESSION},
     "pooling": [*CONV, "model=conv4_pool", "optimizer.clip_norm=0.1"],
     "strided": CONV,
     "bf16": [*META, "precision=bf16"],

@@ -102,7 +102,7 @@ def test_the_test_matches_a_plain_loop_over_tasks():
 
     accuracies = [
         [(output.argmax(1) == episodes.query[1][task]).double().mean().item() for output in outputs]
-        for episodes in job.tasks.test.drawn
+        for episodes in job.tasks.test.drawn[1:]  # The first shows the baseline what an input is.
         for task in range(len(episodes))
         for outputs in [unrolled(job.model, episodes, task, 3)]
     ]

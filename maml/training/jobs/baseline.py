@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from maml.data.sampling.episodes import Episodes, TaskSampler, TaskSet
+from maml.data.sampling.episodes import Episodes, TaskSet
 from maml.data.sampling.features import Encoder
 from maml.functional.objective import Loss, Objective, call
 from maml.functional.trees import map_tensors, upload
@@ -22,7 +22,7 @@ from maml.models.pretrained import Pretrained
 from maml.training.job import Evaluation
 from maml.training.jobs.task_scores import accuracies, half_interval, targets_of
 
-_KEY = "nearest_centroid"
+NEAREST_CENTROID = "nearest_centroid"
 
 
 def frozen_encoder(model: Pretrained, device: torch.device, precision: str) -> Encoder:
@@ -41,7 +41,6 @@ def frozen_encoder(model: Pretrained, device: torch.device, precision: str) -> E
 
 @dataclass(frozen=True)
 class Baseline:
-    sampler: TaskSampler
     #: From one set's inputs to the vectors that are compared, and a name for those.
     vectors: Callable[[Any], Tensor]
     name: str
@@ -56,26 +55,24 @@ class Baseline:
             known, asked = (self.vectors(x).double() for x in (support, queries))
             head = prototype_head(known, labels, int(labels.max()) + 1)
             scores.append(accuracies(F.linear(asked, *head), answers))
-        return {_KEY: torch.stack(scores)[None]}
+        return {NEAREST_CENTROID: torch.stack(scores)[None]}
 
-    def added_to(self, test: Evaluation, measures: dict[str, Tensor]) -> Evaluation:
-        mean, half = measures[_KEY].mean().item(), half_interval(measures[_KEY][0])
+    def added_to(self, test: Evaluation, scores: Tensor) -> Evaluation:
+        mean, half = scores.mean().item(), half_interval(scores)
         figure = f"{100 * mean:.2f} +/- {100 * half:.2f} %"
         return replace(
             test,
-            metrics=test.metrics | {_KEY: mean, f"{_KEY}_ci95": half},
+            metrics=test.metrics | {NEAREST_CENTROID: mean, f"{NEAREST_CENTROID}_ci95": half},
             baseline=f"Nearest centroid of {self.name}, on the same tasks: {figure}",
         )
 
 
-def choose_baseline(
-    tasks: TaskSet, frozen: TaskSet | None, learner: MetaLearner, loss: Loss | None
-) -> Baseline | None:
+def choose_baseline(tasks: TaskSet, learner: MetaLearner, loss: Loss | None) -> Baseline | None:
     """None if the tasks have no labels, or if nothing is known that could stand for an example."""
     if not tasks.classification:
         return None
-    if frozen is not None:
-        return Baseline(frozen.test, F.normalize, "the frozen features")
+    if isinstance(learner.model, Pretrained):  # It is given tasks of features.
+        return Baseline(F.normalize, "the frozen features")
     batch = map_tensors(itemgetter(0), tasks.test.sample(1, torch.Generator()).support)
     labels = targets_of(batch)
     if not (
@@ -83,10 +80,9 @@ def choose_baseline(
     ):
         return None
     if isinstance(batch[0], Tensor) and batch[0].is_floating_point():
-        return Baseline(tasks.test, lambda inputs: inputs.reshape(len(inputs), -1), "the raw inputs")
-    if type(learner) is not MetaLearner or isinstance(
-        loss, Objective
-    ):  # These may call the model in any way.
+        return Baseline(lambda inputs: inputs.reshape(len(inputs), -1), "the raw inputs")
+    # These may call the model in any way.
+    if type(learner) is not MetaLearner or isinstance(loss, Objective):
         return None
     # Tokens have no distance of their own.
     model = copy_module(learner.model).eval()
@@ -102,4 +98,4 @@ def choose_baseline(
         tried = head_inputs(upload(batch[0], next(model.parameters()).device))
     if not (isinstance(tried, Tensor) and tried.shape[:-1] == labels.shape):
         return None
-    return Baseline(tasks.test, head_inputs, "the trained features")
+    return Baseline(head_inputs, "the trained features")

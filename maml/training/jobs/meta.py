@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from itertools import chain
 from operator import itemgetter
 from typing import Any
@@ -33,7 +34,7 @@ from maml.policy.policy import Policy, chooser_of
 from maml.randomness import seeded, stream
 from maml.training.distributed.processes import ALONE, Processes
 from maml.training.job import Evaluation
-from maml.training.jobs.baseline import choose_baseline, frozen_encoder
+from maml.training.jobs.baseline import NEAREST_CENTROID, choose_baseline, frozen_encoder
 from maml.training.jobs.learner_state import learner_state, load_learner
 from maml.training.jobs.task_scores import Scoring, accuracies, first_outputs, logits_of, targets_of
 from maml.training.landscape import Landscape, repeating
@@ -206,15 +207,19 @@ class MetaJob:
         return metrics
 
     def validate(self) -> Evaluation:
-        return self._evaluate("validation", self._fed.validation, self.validation_tasks)
+        measures = self._scores("validation", self._fed.validation, self._measure, self.validation_tasks)
+        return self._evaluation(measures, self.validation_tasks)
 
     def test(self) -> Evaluation:
-        test = self._evaluate("test", self._fed.test, self.test_tasks)
-        if (baseline := choose_baseline(self.tasks, self._frozen, self.learner, self.scoring.loss)) is None:
-            return test
-        return baseline.added_to(
-            test, self._scores("test", baseline.sampler, self.test_tasks, baseline.measure)
-        )
+        scores = partial(self._scores, "test", count=self.test_tasks)
+        if (baseline := choose_baseline(self.tasks, self.learner, self.scoring.loss)) is None:
+            return self._evaluation(scores(self._fed.test, self._measure), self.test_tasks)
+        if self._frozen is None or self._fed is self._frozen:
+            measures = scores(self._fed.test, lambda drawn: self._measure(drawn) | baseline.measure(drawn))
+        else:
+            measures = scores(self.tasks.test, self._measure) | scores(self._frozen.test, baseline.measure)
+        of_baseline = measures.pop(NEAREST_CENTROID)
+        return baseline.added_to(self._evaluation(measures, self.test_tasks), of_baseline[0])
 
     def pictures(self) -> dict[str, Tensor]:
         # Importing matplotlib takes half a second, which the first step should not wait for.
@@ -288,7 +293,7 @@ class MetaJob:
         return self.scoring.measure(self.tasks, self._adapt(episodes), episodes.query)
 
     def _scores(
-        self, split: str, sampler: TaskSampler, count: int, measure: Callable[[Episodes], dict[str, Tensor]]
+        self, split: str, sampler: TaskSampler, measure: Callable[[Episodes], dict[str, Tensor]], count: int
     ) -> dict[str, Tensor]:
         """Each measure on each task's queries, before and after each inner step: (steps + 1, tasks)."""
         own, parts = self.processes.own(count), []
@@ -303,7 +308,7 @@ class MetaJob:
         parts = list(chain(*self.processes.gather(on_cpu)))
         return {name: torch.cat([part[name] for part in parts], dim=1) for name in parts[0]}
 
-    def _evaluate(self, split: str, sampler: TaskSampler, count: int) -> Evaluation:
+    def _evaluation(self, measures: dict[str, Tensor], count: int) -> Evaluation:
         conditions: dict[str, str | int] = {
             "data": self.tasks.label,
             "batch_norm": (self.batch_norm or self.algorithm.batch_norm)
@@ -312,7 +317,6 @@ class MetaJob:
             "tasks": count,
             "inner_steps": self.algorithm.test_inner_steps,
         }
-        measures = self._scores(split, sampler, count, self._measure)
         return self.scoring.evaluation(self.tasks, measures, self.ways or self.tasks.outputs, conditions)
 
 
