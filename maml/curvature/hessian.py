@@ -1,46 +1,36 @@
 """The Hessian and the Gauss-Newton matrix of a loss over some batches, without forming either."""
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from math import inf
 from typing import TYPE_CHECKING, Any, overload
 
 import torch
 from torch import Tensor, nn
 
-from maml.curvature import density, hutchinson, lanczos
+from maml.curvature import density, hutchinson, lanczos, systems
 from maml.curvature.basis import norm
 from maml.curvature.batched_loss import BatchedLoss
 from maml.curvature.batches import Batches, BatchSize
 from maml.curvature.graphs import Build, gauss_newton_graph, hessian_graph
 from maml.curvature.products import Products, Progress
-from maml.curvature.solver import conjugate_gradients
 from maml.curvature.space import checked, unstacked
+from maml.curvature.systems import Solution
 from maml.errors import UserError
 from maml.functional.objective import Loss
 from maml.functional.trees import recording
 from maml.functional.weights import Tensors
 from maml.policy.borrowing import borrowing
-from maml.validation import Range, check_count, check_number
+from maml.validation import Range, check_choice, check_count, check_number
 
 if TYPE_CHECKING:
     from scipy.sparse.linalg import LinearOperator
 
+Vectors = Mapping[str, Tensor] | Sequence[Mapping[str, Tensor]]
+
 
 class ConvergenceWarning(UserWarning):
     """An iteration stopped short of its tolerance. Its result says so too, in `converged`."""
-
-
-@dataclass(frozen=True)
-class Solution:
-    """`residual` is ‖b - (H + damping I) x‖ / ‖b‖, measured by one more product."""
-
-    solution: Tensors
-    residual: float
-    converged: bool
-    negative_curvature: bool
-    iterations: int
 
 
 class _Matrix:
@@ -97,28 +87,27 @@ class _Matrix:
         """Times a dict of tensors, a list of such dicts, or a dict of tensors stacked along a first axis."""
         with borrowing(self._model), recording():
             matrix = self._current()
-            space = matrix.space
-            listed = isinstance(vector, (list, tuple)) and all(hasattr(entry, "keys") for entry in vector)
-            stacked = unstacked(vector, space.parameters)
-            vectors = stacked or (vector if listed else [vector])
-            vectors = [checked(entry, matrix.batched.model, space.parameters) for entry in vectors]
-            products = [space.like_parameters(product) for product in matrix.multiply(vectors)]
-            if stacked:
-                return {name: torch.stack([product[name] for product in products]) for name in products[0]}
-            return products if listed else products[0]
+            vectors, as_given = _read_vectors(vector, matrix)
+            return as_given([matrix.space.like_parameters(product) for product in matrix.multiply(vectors)])
 
     def top_eigenpairs(
         self,
         k: int = 1,
         *,
+        which: lanczos.Which = "largest",
+        start: Vectors | None = None,
         tolerance: float | None = None,
         max_products: int | None = None,
         seed: int = 0,
         progress: Progress | None = None,
     ) -> lanczos.Eigenpairs:
-        """The `k` eigenvalues of largest magnitude, repeated ones as often as they occur, with vectors.
+        """The `k` most extreme eigenvalues, repeated ones as often as they occur, with vectors.
 
         Args:
+            which: "largest" in magnitude, "highest", or "lowest", which are the most negative.
+            start: One vector or several near the wanted ones, such as the `vectors` of an earlier result.
+                This saves products, but may miss that another eigenvalue has overtaken theirs by less than
+                about 30 tolerances.
             tolerance: For ‖Hv - λv‖ / |λ|, which bounds the relative error of λ. By default 1e-3 in
                 float32 and 1e-8 in float64.
             max_products: Give up after this many, with a `ConvergenceWarning`. By default 500 + 20 k.
@@ -128,16 +117,18 @@ class _Matrix:
             matrix = self._current()
             if check_count("k", k) > matrix.space.size:
                 raise UserError(f"k is {k}, but the matrix has only {matrix.space.size} eigenvalues.")
+            check_choice("which", which, lanczos.RANKS)
             tolerance = _tolerance(tolerance, matrix, 1e-3)
             most = 500 + 20 * k if max_products is None else check_count("max_products", max_products, k)
+            rank, near = lanczos.RANKS[which], None if start is None else _unit_rows(start, matrix)
             pairs = lanczos.top_eigenpairs(
-                matrix, int(k), tolerance, most, _generator(seed), _callback(progress)
+                matrix, int(k), rank, near, tolerance, most, _generator(seed), _callback(progress)
             )
         if not pairs.converged:
             warnings.warn(
                 f"The eigenvalues did not converge to {tolerance:g} in {pairs.products} products; the "
                 f"largest residual is {pairs.residuals.max():.2g}. "
-                + ("Raise max_products." if pairs.products + k > most else _ROUNDING),
+                + ("Raise max_products." if pairs.products + k > most else systems.ROUNDING),
                 ConvergenceWarning,
                 stacklevel=2,
             )
@@ -186,54 +177,62 @@ class _Matrix:
             rule = density.quadrature(self._current(), steps, probes, _generator(seed), _callback(progress))
             return density.blurred(*rule, width, points)
 
+    @overload
     def solve(
         self,
         vector: Mapping[str, Tensor],
         *,
+        damping: float = ...,
+        indefinite: bool = ...,
+        tolerance: float | None = ...,
+        max_iterations: int = ...,
+        progress: Progress | None = ...,
+    ) -> Solution[Tensors]: ...
+    @overload
+    def solve(
+        self,
+        vector: Sequence[Mapping[str, Tensor]],
+        *,
+        damping: float = ...,
+        indefinite: bool = ...,
+        tolerance: float | None = ...,
+        max_iterations: int = ...,
+        progress: Progress | None = ...,
+    ) -> Solution[list[Tensors]]: ...
+
+    def solve(
+        self,
+        vector: Vectors,
+        *,
         damping: float = 0.0,
+        indefinite: bool = False,
         tolerance: float | None = None,
         max_iterations: int = 500,
         progress: Progress | None = None,
-    ) -> Solution:
-        """Solve (H + damping I) x = vector by conjugate gradients, which stop at negative curvature.
+    ) -> Solution[Any]:
+        """Solve (H + damping I) x = vector, for one vector or for several in either form that `@` takes.
 
-        `tolerance` is for the relative residual, by default 1e-4 in float32 and 1e-8 in float64. A solve
-        that misses it gives its last iterate and a `ConvergenceWarning`.
+        A solve that misses its tolerance gives its last iterate and a `ConvergenceWarning`.
+
+        Args:
+            indefinite: Use MINRES, which takes eigenvalues of both signs. Otherwise conjugate gradients
+                are used, which stop at negative curvature.
+            tolerance: For each vector's relative residual. By default 1e-4 in float32 and 1e-8 in float64.
+            max_iterations: For each vector.
         """
         damping = check_number("damping", damping, Range())
-        iterations, progress = check_count("max_iterations", max_iterations), _callback(progress)
+        if not isinstance(indefinite, bool):
+            raise UserError(f"indefinite must be True or False, not {indefinite!r}.")
+        most, progress = check_count("max_iterations", max_iterations), _callback(progress)
         with borrowing(self._model), recording():
             matrix = self._current()
-            space, tolerance = matrix.space, _tolerance(tolerance, matrix, 1e-4)
-            b = space.empty(1)
-            space.write(checked(vector, matrix.batched.model, space.parameters), b[0])
-            if not b.isfinite().all():
-                raise UserError("The vector has entries that are not finite.")
-
-            def multiply(x: Tensors) -> Tensors:
-                return {"flat": matrix.multiply_rows(x["flat"], space.empty(1), progress)}
-
-            # With room for the drift between the recurrence's residual and the true one.
-            solved = conjugate_gradients(
-                multiply, {"flat": b}, iterations=iterations, damping=damping, tolerance=tolerance / 2
-            )
-            x, scale = solved.solution["flat"], float(b.abs().max()) or 1.0
-            error = multiply(solved.solution)["flat"].add_(x, alpha=damping).sub_(b)
-            residual = norm(error[0] / scale) / (norm(b[0] / scale) or 1.0)
-        negative, taken = bool(solved.negative_curvature), int(solved.iterations)
-        result = Solution(
-            space.unflatten(x[0]), residual, residual <= tolerance and not negative, negative, taken
-        )
+            tolerance = _tolerance(tolerance, matrix, 1e-4)
+            vectors, as_given = _read_vectors(vector, matrix)
+            _require_finite("The vector", vectors)
+            found = systems.Solver(matrix, damping, indefinite, tolerance, most, progress).solve(vectors)
+            result = systems.gathered(found, as_given([each.solution for each in found]))
         if not result.converged:
-            advice = "Raise max_iterations or the damping." if taken == iterations else _ROUNDING
-            if negative:
-                advice = "It met zero or negative curvature: raise the damping, or use maml.GaussNewton."
-            warnings.warn(
-                f"The solve did not converge: the residual is {residual:.2g} after {taken} iterations. "
-                + advice,
-                ConvergenceWarning,
-                stacklevel=2,
-            )
+            warnings.warn(systems.explain_failure(found), ConvergenceWarning, stacklevel=2)
         return result
 
     def to_scipy(self) -> "LinearOperator":
@@ -297,7 +296,44 @@ class GaussNewton(_Matrix):
     _build = staticmethod(gauss_newton_graph)
 
 
-_ROUNDING = "Rounding stands in the way: raise the tolerance, or use float64."
+def _read_vectors(
+    given: Any, matrix: Products
+) -> tuple[list[Tensors], Callable[[list[Tensors]], Tensors | list[Tensors]]]:
+    """The vectors in a dict, a list or a stack, and a function that gives as many results the same form."""
+    parameters = matrix.space.parameters
+    listed = isinstance(given, (list, tuple)) and all(hasattr(entry, "keys") for entry in given)
+    stacked = unstacked(given, parameters)
+
+    def as_given(results: list[Tensors]) -> Tensors | list[Tensors]:
+        if stacked:
+            return {name: torch.stack([result[name] for result in results]) for name in parameters}
+        return results if listed else results[0]
+
+    vectors = stacked or (given if listed else [given])
+    return [checked(vector, matrix.batched.model, parameters) for vector in vectors], as_given
+
+
+def _require_finite(subject: str, vectors: list[Tensors]) -> None:
+    for place, vector in enumerate(vectors):
+        if not all(entry.isfinite().all() for entry in vector.values()):
+            where = f" at index {place}" if len(vectors) > 1 else ""
+            raise UserError(f"{subject}{where} has entries that are not finite.")
+
+
+def _unit_rows(start: Any, matrix: Products) -> Tensor:
+    if isinstance(start, lanczos.Eigenpairs):
+        raise UserError("start takes vectors. Pass those of the earlier result, as in start=pairs.vectors.")
+    vectors, _ = _read_vectors(start, matrix)
+    if not vectors:
+        raise UserError("start is empty. Pass None to start from random vectors.")
+    _require_finite("The start vector", vectors)
+    rows = matrix.space.stacked(vectors)
+    for row in rows:
+        if not row.any():
+            raise UserError("start holds a vector of zeros. Pass None to start from random vectors.")
+        row /= row.abs().max()  # Or tiny squares would vanish.
+        row /= norm(row)
+    return rows
 
 
 def _tolerance(given: float | None, matrix: Products, in_float32: float) -> float:

@@ -1,10 +1,13 @@
-"""The eigenpairs of largest magnitude, by block Lanczos with thick restarts.
+"""The eigenpairs at an end of the spectrum, by block Lanczos with thick restarts.
 
 SciPy's ARPACK would hold its basis on the host and take one vector per pass over the data. Like any
 single-vector Lanczos, it can also miss the copies of a repeated eigenvalue.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from math import sqrt
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -19,11 +22,19 @@ _ROOMY_BASIS = 96
 # A random vector nearly is an eigenvector of a large matrix that is mostly weight decay.
 _FEWEST_STEPS = 5
 _ROUNDINGS_IN_A_PRODUCT = 100
+# How much a warm start outweighs any other direction. An eigenvalue that has overtaken it by less than about
+# this many tolerances can hide in the residual, so a start is never taken as it is.
+_HEAD_START = 30
+
+Which = Literal["largest", "highest", "lowest"]
+Rank = Callable[[Tensor], Tensor]
+# The eigenvalues for which this is greatest come first.
+RANKS: dict[Which, Rank] = {"largest": torch.abs, "highest": torch.positive, "lowest": torch.neg}
 
 
 @dataclass(frozen=True)
 class Eigenpairs:
-    """`values` by falling magnitude with their signs, unit `vectors`, and each pair's ‖Hv - λv‖."""
+    """`values` with their signs and the most extreme first, unit `vectors`, and each pair's ‖Hv - λv‖."""
 
     values: Tensor
     vectors: list[Tensors]
@@ -40,38 +51,46 @@ class _Ritz:
     residuals: Tensor
     # The share of each residual that more steps can remove. The rest is rounding.
     removable: Tensor
+    # The largest magnitude seen so far, to which the rounding of a product is in proportion.
+    scale: float
 
 
 def top_eigenpairs(
     matrix: Products,
     k: int,
+    rank: Rank,
+    start: Tensor | None,
     tolerance: float,
     most: int,
     generator: torch.Generator,
     progress: Progress | None,
 ) -> Eigenpairs:
-    """A block of b vectors sees b copies of an eigenvalue at most, so it widens on seeing that many."""
+    """A block of b vectors sees b copies of an eigenvalue at most, so it widens on seeing that many.
+
+    The rows of `start` are unit vectors that may be near the wanted ones.
+    """
     space, rounding = matrix.space, matrix.batched.rounding
     width, products = min(k, 2), 0
     while True:
-        krylov, steps = _Krylov(matrix, k, width, generator), 0
+        krylov, steps = _Krylov(matrix, k, width, rank, start, generator), 0
         while True:
             products += krylov.step(most - products, progress)
             steps += 1
             if krylov.done < k:
                 continue
             ritz = krylov.ritz()
-            sizes = ritz.values[:k].abs()
             # An eigenvalue near zero cannot be known better than the largest one is rounded.
-            limits = (tolerance * sizes).clamp(
-                min=min(tolerance, _ROUNDINGS_IN_A_PRODUCT * rounding) * sizes[0]
+            limits = (tolerance * ritz.values[:k].abs()).clamp(
+                min=min(tolerance, _ROUNDINGS_IN_A_PRODUCT * rounding) * ritz.scale
             )
             met = ritz.residuals[:k] <= limits
             ripe = steps >= _FEWEST_STEPS or krylov.done == space.size
-            if products >= most or (ripe and (met | (ritz.removable[:k] <= rounding / 10 * sizes[0])).all()):
+            if products >= most or (
+                ripe and (met | (ritz.removable[:k] <= rounding / 10 * ritz.scale)).all()
+            ):
                 break
             krylov.make_room(ritz)
-        complete = krylov.done == space.size or not _may_hide_copies(ritz, k, width, rounding)
+        complete = krylov.done == space.size or not _may_hide_copies(ritz, k, width, rank, rounding)
         if complete or most - products < k:
             break
         width = min(k, 2 * width)
@@ -86,26 +105,35 @@ def top_eigenpairs(
     )
 
 
-def _may_hide_copies(ritz: _Ritz, k: int, width: int, rounding: float) -> bool:
+def _may_hide_copies(ritz: _Ritz, k: int, width: int, rank: Rank, rounding: float) -> bool:
     """Whether a value fills the block, and another copy of it would push out the last."""
     values = ritz.values[:k]
-    blur = ritz.residuals[:k] + 10 * rounding * values[0].abs()
+    blur = ritz.residuals[:k] + 10 * rounding * ritz.scale
     copies = ((values[:, None] - values).abs() <= 2 * (blur[:, None] + blur)).sum(1)
-    return width < k and bool(((copies >= width) & (values.abs() - values[-1].abs() > blur + blur[-1])).any())
+    return width < k and bool(((copies >= width) & (rank(values) - rank(values[-1]) > blur + blur[-1])).any())
 
 
 class _Krylov:
     """An orthonormal basis V of `size` rows, the first `done` of them multiplied: H V[j] = Σ T[j, i] V[i]."""
 
-    def __init__(self, matrix: Products, k: int, width: int, generator: torch.Generator) -> None:
+    def __init__(
+        self,
+        matrix: Products,
+        k: int,
+        width: int,
+        rank: Rank,
+        start: Tensor | None,
+        generator: torch.Generator,
+    ) -> None:
         space = matrix.space
         self._matrix, self._k, self._width, self._generator = matrix, k, width, generator
+        self._rank, self._scale = rank, 0.0
         rows = max(2 * k + 4 * width + 4, min(_ROOMY_BASIS + 2 * k, _BASIS_BYTES // space.bytes))
         self.basis = space.empty(min(rows, space.size + width))
         self._t = torch.zeros(len(self.basis), len(self.basis), dtype=torch.float64, device="cpu")
         self.done = self.size = 0
         for _ in range(width):
-            self._append_random()
+            self._append_random(start)
 
     def step(self, most: int, progress: Progress | None) -> int:
         """Multiply the waiting rows, and append what is new in the products. Returns their number."""
@@ -135,12 +163,13 @@ class _Krylov:
         t = self._t[: self.done, : self.size]
         square = t[:, : self.done]
         values, vectors = torch.linalg.eigh((square + square.T) / 2)
-        order = values.abs().argsort(descending=True, stable=True)
+        order = self._rank(values).argsort(descending=True, stable=True)
         values, vectors = values[order], vectors.T[order]
         errors = vectors @ t
         errors[:, : self.done] -= values[:, None] * vectors
-        floor = self._matrix.batched.rounding * values[0].abs()
-        return _Ritz(values, vectors, errors.norm(dim=1).clamp(min=floor), errors[:, self.done :].norm(dim=1))
+        self._scale = max(self._scale, float(values.abs().max()))  # A restart may drop that end.
+        residuals = errors.norm(dim=1).clamp(min=self._matrix.batched.rounding * self._scale)
+        return _Ritz(values, vectors, residuals, errors[:, self.done :].norm(dim=1), self._scale)
 
     def make_room(self, ritz: _Ritz) -> None:
         """Once the basis is full, shrink it to the best Ritz vectors and the waiting rows."""
@@ -173,12 +202,19 @@ class _Krylov:
             before = length
         return False
 
-    def _append_random(self) -> None:
+    def _append_random(self, near: Tensor | None = None) -> None:
         """Not signs, which can be exactly orthogonal to an eigenvector."""
         row = self.basis[self.size]
         while True:
             draw = torch.rand(len(row), generator=self._generator, dtype=torch.float32, device="cpu")
             before = norm(row.copy_(draw).sub_(0.5))
+            if near is not None:
+                # A random vector's part along any one direction, times the head start.
+                length = _HEAD_START * before / sqrt(len(row))
+                mix = torch.randn(len(near), generator=self._generator, dtype=torch.float64, device="cpu")
+                for vector, share in zip(near, (length * mix / mix.norm()).tolist(), strict=True):
+                    row.add_(vector, alpha=share)
+                before = norm(row)
             if self.size:
                 project_out(self.basis[: self.size], row[None])
             if self._append(before, torch.zeros_like(self._t[0])):

@@ -42,6 +42,12 @@ class Space:
         for name, view in self.views(flat).items():
             view.copy_(vector[name])
 
+    def stacked(self, vectors: list[Tensors]) -> Tensor:
+        rows = self.empty(len(vectors))
+        for vector, row in zip(vectors, rows, strict=True):
+            self.write(vector, row)
+        return rows
+
 
 def select(model: Rebindable, patterns: Iterable[str] | None = None) -> Tensors:
     """The trainable parameters that a name, a module's name or a glob pattern picks, in the model's order."""

@@ -47,6 +47,14 @@ def test_eigenpairs(case):
     close(vectors @ case.dense, pairs.values[:, None] * vectors)
 
 
+@pytest.mark.parametrize("name", cases.MODELS)
+def test_the_most_negative_eigenvalues(name):
+    case = cases.case(name, maml.Hessian)
+    pairs = case.matrix.top_eigenpairs(2, which="lowest")
+    assert pairs.converged
+    close(pairs.values, torch.linalg.eigvalsh(case.dense)[:2])
+
+
 def test_trace_and_diagonal(case):
     probes, diagonal = 40, case.dense.diagonal()
     close(flat(case.matrix.diagonal(exact=True).estimate), diagonal)

@@ -4,10 +4,11 @@ import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import maml
 from maml.curvature import basis, lanczos
-from tests.curvature.cases import flat, with_spectrum
+from tests.curvature.cases import flat, labelled, mlp, with_spectrum
 from tests.support.live_bytes import LiveBytes
 
 BULK = torch.linspace(-1, 1, 150).tolist()
@@ -16,8 +17,9 @@ BULK = torch.linspace(-1, 1, 150).tolist()
 def assert_top(values, k, dtype=torch.float64, **options):
     matrix, dense = with_spectrum(values, dtype)
     pairs = matrix.top_eigenpairs(k, **options)
-    expected = torch.tensor(sorted(values, key=abs, reverse=True)[:k], dtype=dtype)
-    error = (1e-7 if dtype == torch.float64 else 1e-3) * expected[0].abs().item()
+    key = {"largest": abs, "highest": float, "lowest": lambda value: -value}[options.get("which", "largest")]
+    expected = torch.tensor(sorted(values, key=key, reverse=True)[:k], dtype=dtype)
+    error = (1e-7 if dtype == torch.float64 else 1e-3) * max(map(abs, values))
     assert pairs.converged
     torch.testing.assert_close(pairs.values, expected, rtol=0, atol=error)
     vectors = torch.stack([flat(vector) for vector in pairs.vectors])
@@ -50,14 +52,67 @@ def test_top_eigenpairs(values, k, dtype):
     assert_top(values, k, dtype)
 
 
-def test_random_spectra_with_restarts_and_short_stretches(monkeypatch):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("which", "sign"), [("lowest", 1), ("highest", -1)])
+@pytest.mark.parametrize(
+    ("values", "k"),
+    [
+        ([90, 50, -3, -2, -1.5, *BULK], 3),
+        ([9] + [-2] * 4 + [-1.5, -1.2, *BULK], 5),
+        ([5, 4, 3] + [0] * 30, 2),
+        ([1, 2, 3, 4, 50], 2),
+        ([-1, 0, 2], 3),
+    ],
+)
+def test_one_end_of_the_spectrum(values, k, which, sign, dtype):
+    assert_top([sign * value for value in values], k, dtype, which=which)
+
+
+def test_a_warm_start_saves_products_while_a_model_trains():
+    model, (x, y) = mlp(), labelled(30)
+    matrix, optimizer = (
+        maml.Hessian(model, F.cross_entropy, (x, y)),
+        torch.optim.SGD(model.parameters(), 0.01),
+    )
+    warm, saved = matrix.top_eigenpairs(tolerance=1e-3), 0
+    for _ in range(4):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+        cold, warm = (matrix.top_eigenpairs(tolerance=1e-3, start=start) for start in (None, warm.vectors))
+        assert warm.values.item() == pytest.approx(cold.values.item(), rel=1e-3)
+        saved += cold.products - warm.products
+    assert saved >= 4
+
+
+@pytest.mark.parametrize("k", [1, 3])
+@pytest.mark.parametrize("rows", [1, [1, 2, 3], [2, 2], [9]], ids=["one", "overtaken", "twice", "unrelated"])
+def test_a_start_at_other_eigenvectors_still_ends_at_the_top(rows, k):
+    matrix, _ = with_spectrum([5, 4, 3, 2, *BULK], torch.float32, rotate=False)
+    pairs = matrix.top_eigenpairs(k, start={"w": 1e-30 * torch.eye(154)[rows]})
+    assert pairs.converged
+    assert pairs.values.tolist() == pytest.approx([5, 4, 3][:k], rel=1e-3)
+
+
+def test_a_warm_start_does_not_hide_a_slightly_higher_eigenvalue_of_a_large_matrix():
+    values = torch.cat([torch.tensor([1, 1.1, 0.8, 0.7, 0.6]), 0.1 * torch.randn(300_000)])
+    matrix, _ = with_spectrum(values, torch.float32, rotate=False)
+    assert matrix.top_eigenpairs(start={"w": values == 1}).values.item() == pytest.approx(1.1, rel=1e-3)
+
+
+def test_a_warm_start_finds_every_copy_of_an_eigenvalue():
+    assert_top([5] * 4 + [4, 3, *BULK], 5, start={"w": torch.ones(156)})
+
+
+@pytest.mark.parametrize("which", ["largest", "lowest"])
+def test_random_spectra_with_restarts_and_short_stretches(which, monkeypatch):
     monkeypatch.setattr(lanczos, "_BASIS_BYTES", 0)
     monkeypatch.setattr(basis, "_CPU_STRETCH", 32)
     draw = random.Random(0)
     for seed in range(15):
         levels = [draw.choice((-1, 1)) * 0.8**power for power in range(draw.randint(1, 20))] + [0]
         values = [level for level in levels for _ in range(draw.choice((1, 1, 1, 2, 3, 5)))]
-        assert_top(values, draw.randint(1, min(9, len(values))), seed=seed)
+        assert_top(values, draw.randint(1, min(9, len(values))), seed=seed, which=which)
 
 
 def test_a_spike_on_a_wide_flat_spectrum_is_found_in_bounded_memory(monkeypatch):
@@ -135,6 +190,11 @@ def test_progress_is_called_once_per_product_and_seeds_repeat():
         ("top_eigenpairs", {"k": 4}),
         ("top_eigenpairs", {"tolerance": float("nan")}),
         ("top_eigenpairs", {"max_products": 1, "k": 2}),
+        ("top_eigenpairs", {"which": "smallest"}),
+        ("top_eigenpairs", {"start": []}),
+        ("top_eigenpairs", {"start": {"w": torch.zeros(3)}}),
+        ("top_eigenpairs", {"start": {"w": torch.full((3,), torch.nan)}}),
+        ("top_eigenpairs", {"start": lanczos.Eigenpairs(*[None] * 5)}),
         ("trace", {"probes": 2.5}),
         ("trace", {"progress": True}),
         ("diagonal", {"seed": "a"}),
