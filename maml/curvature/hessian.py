@@ -177,29 +177,6 @@ class _Matrix:
             rule = density.quadrature(self._current(), steps, probes, _generator(seed), _callback(progress))
             return density.blurred(*rule, width, points)
 
-    @overload
-    def solve(
-        self,
-        vector: Mapping[str, Tensor],
-        *,
-        damping: float = ...,
-        indefinite: bool = ...,
-        tolerance: float | None = ...,
-        max_iterations: int = ...,
-        progress: Progress | None = ...,
-    ) -> Solution[Tensors]: ...
-    @overload
-    def solve(
-        self,
-        vector: Sequence[Mapping[str, Tensor]],
-        *,
-        damping: float = ...,
-        indefinite: bool = ...,
-        tolerance: float | None = ...,
-        max_iterations: int = ...,
-        progress: Progress | None = ...,
-    ) -> Solution[list[Tensors]]: ...
-
     def solve(
         self,
         vector: Vectors,
@@ -209,7 +186,7 @@ class _Matrix:
         tolerance: float | None = None,
         max_iterations: int = 500,
         progress: Progress | None = None,
-    ) -> Solution[Any]:
+    ) -> Solution:
         """Solve (H + damping I) x = vector, for one vector or for several in either form that `@` takes.
 
         A solve that misses its tolerance gives its last iterate and a `ConvergenceWarning`.

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from math import inf
-from typing import Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,8 +12,6 @@ from maml.curvature.minres import minres
 from maml.curvature.products import Products, Progress
 from maml.curvature.solver import Solved, conjugate_gradients
 from maml.functional.weights import Tensors
-
-V = TypeVar("V")
 
 ROUNDING = "Rounding stands in the way: raise the tolerance, or use float64."
 _SINGULAR = (
@@ -27,14 +25,14 @@ _TOO_FEW = "Raise max_iterations or the damping."
 
 
 @dataclass(frozen=True)
-class Solution(Generic[V]):
-    """`solution` has the form in which the vectors were given.
+class Solution:
+    """`solution` is a dict, a list of dicts or a dict of stacks, as the vectors were.
 
     `residuals` has each one's ‖b - (H + damping I) x‖ / ‖b‖, measured by one more product. The other
     fields tell the worst case among them.
     """
 
-    solution: V
+    solution: Any
     residual: float
     converged: bool
     negative_curvature: bool
@@ -129,7 +127,7 @@ class Solver:
         return ROUNDING if drifted else _SINGULAR
 
 
-def gathered(outcomes: list[Outcome], solution: V) -> Solution[V]:
+def gathered(outcomes: list[Outcome], solution: Tensors | list[Tensors]) -> Solution:
     residuals = [each.residual for each in outcomes]
     return Solution(
         solution,
