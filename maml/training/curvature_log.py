@@ -10,9 +10,9 @@ from maml.policy.policy import scratch_copy
 from maml.randomness import seeded
 from maml.training.job import Job
 from maml.training.landscape import (
-    STABILITY_LIMIT,
     Effort,
     Spectrum,
+    explain_overshoot,
     mean_estimate,
     measure,
     stability_numbers,
@@ -56,10 +56,12 @@ class CurvatureLog:
         if numbers := stability_numbers(spectra):
             values["inner_lr_times_top_eigenvalue"] = fmean(numbers)
             values["inner_lr_times_top_eigenvalue_worst"] = max(numbers)
-            self._check_stability(step, numbers)
+        if overshoot := explain_overshoot(spectra):
+            self._say_once("overshoot", f"step {step}: {overshoot[0].lower()}{overshoot[1:]}")
         self._record.scalars("curvature", values, step)
 
     def _measure(self) -> list[Spectrum]:
+        """From random vectors. No checkpoint holds the last ones, so a warm start would not resume."""
         with seeded(self._device, self._seed, "curvature"), self._policy:
             landscapes = self._job.landscapes()
             effort = _EFFORT.shared_among(len(landscapes))
@@ -67,15 +69,6 @@ class CurvatureLog:
                 measure(landscape, effort, seed=self._seed, index=index)
                 for index, landscape in enumerate(landscapes)
             ]
-
-    def _check_stability(self, step: int, numbers: list[float]) -> None:
-        if above := sum(number > STABILITY_LIMIT for number in numbers):
-            self._say_once(
-                "stability",
-                f"step {step}: inner rate times top eigenvalue is above {STABILITY_LIMIT:g} on {above} of "
-                f"{len(numbers)} tasks (worst {max(numbers):.3g}), so an inner step overshoots in the "
-                "sharpest direction. If adapting fails to lower the loss, lower algorithm.inner_lr.",
-            )
 
     def _say_once(self, topic: str, line: str) -> None:
         if topic not in self._said:

@@ -13,8 +13,10 @@ from torch import Tensor, nn
 
 from maml.curvature.hessian import ConvergenceWarning, Hessian
 from maml.curvature.hutchinson import Estimate
-from maml.curvature.lanczos import Eigenpairs
+from maml.curvature.lanczos import Eigenpairs, Which
+from maml.curvature.space import select
 from maml.functional.objective import Objective
+from maml.functional.weights import Rebindable
 from maml.randomness import RandomState, seeded, stream
 
 #: Gradient descent on a quadratic diverges once its rate times the top eigenvalue passes this.
@@ -31,16 +33,17 @@ class Landscape:
     inner_lr: float | None = None
     #: The parameters that those steps move. None means every trainable one.
     parameters: tuple[str, ...] | None = None
+    #: Gives the loss where that inner loop ends.
+    adapted_loss: Callable[[], float] | None = None
 
-    def hessian(self, parameters: Sequence[str] | None = None, *, shift: float = 0.0) -> Hessian:
-        """Plus ``shift`` times the identity."""
+    def value(self) -> float:
+        """It may not be finite, which a `Hessian` refuses. The model's buffers stay as they are."""
+        model = Rebindable(self.model)
+        loss = model.run(model.trainable, model.copy_buffers(), lambda: self.loss.fn(self.model, self.batch))
+        return float(loss.detach())
 
-        def shifted(model: nn.Module, batch: Any) -> Tensor:
-            loss: Tensor = self.loss.fn(model, batch)
-            return loss + shift / 2 * sum(parameter.square().sum() for parameter in model.parameters())
-
-        loss = Objective(shifted) if shift else self.loss
-        return Hessian(self.model, loss, [self.batch], parameters=parameters or self.parameters)
+    def hessian(self, parameters: Sequence[str] | None = None) -> Hessian:
+        return Hessian(self.model, self.loss, [self.batch], parameters=parameters or self.parameters)
 
 
 def repeating(fn: Callable[[Any, Any], Tensor], device: torch.device, seed: int, index: int = 0) -> Objective:
@@ -79,6 +82,18 @@ class Effort:
 
 
 @dataclass(frozen=True)
+class Descent:
+    """An inner loop of plain gradient steps, and the curvature in just the parameters that it moves."""
+
+    rate: float
+    size: int
+    top: float
+    #: Whether these are the parameters of the spectrum too.
+    in_spectrum: bool
+    adapted_loss: float | None
+
+
+@dataclass(frozen=True)
 class Spectrum:
     size: int
     loss: float
@@ -92,7 +107,7 @@ class Spectrum:
     layers: dict[str, Estimate]
     grid: list[float]
     density: list[float]
-    inner_lr: float | None
+    descent: Descent | None
 
 
 def measure(
@@ -108,27 +123,36 @@ def measure(
     hessian, seed = landscape.hessian(parameters), stream(seed, "probes", index).initial_seed()
     size, grid, density = hessian.shape[0], [], []
 
-    def eigenpairs(matrix: Hessian, count: int) -> Eigenpairs:
+    def eigenpairs(matrix: Hessian, count: int, which: Which) -> Eigenpairs:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ConvergenceWarning)  # The result says so.
-            return matrix.top_eigenpairs(count, tolerance=effort.tolerance, seed=seed, progress=progress)
+            return matrix.top_eigenpairs(
+                count, which=which, tolerance=effort.tolerance, seed=seed, progress=progress
+            )
 
-    pairs = eigenpairs(hessian, min(effort.eigenvalues, size))
+    pairs = eigenpairs(hessian, min(effort.eigenvalues, size), "largest")
     top, converged = pairs.values.max().item(), pairs.converged
     if top < 0 and len(pairs.values) < size:
-        # Shifted until none is negative, the highest eigenvalue is also the largest in magnitude.
-        shift = -pairs.values.min().item()
-        highest = eigenpairs(landscape.hessian(parameters, shift=shift), 1)
-        top, converged = highest.values.item() - shift, converged and highest.converged
+        highest = eigenpairs(hessian, 1, "highest")
+        top, converged = highest.values.item(), converged and highest.converged
     trace = hessian.trace(probes=effort.probes, seed=seed, progress=progress)
     if effort.density_steps:
         found = hessian.density(
             steps=effort.density_steps, probes=effort.density_probes, seed=seed, progress=progress
         )
         grid, density = found.grid.tolist(), found.density.tolist()
+    loss, names, descent = hessian.loss, hessian.parameter_names, None
+    del hessian  # Its graph need not be held beside the next.
+    if landscape.inner_lr is not None:
+        moving, moving_top = select(Rebindable(landscape.model), landscape.parameters), top
+        if not (same := list(moving) == names):
+            highest = eigenpairs(landscape.hessian(), 1, "highest")
+            moving_top, converged = highest.values.item(), converged and highest.converged
+        end = landscape.adapted_loss() if landscape.adapted_loss else None
+        descent = Descent(landscape.inner_lr, sum(p.numel() for p in moving.values()), moving_top, same, end)
     return Spectrum(
         size=size,
-        loss=hessian.loss,
+        loss=loss,
         eigenvalues=pairs.values.tolist(),
         residuals=pairs.residuals.tolist(),
         top=top,
@@ -137,7 +161,7 @@ def measure(
         layers=trace.per_layer,
         grid=grid,
         density=density,
-        inner_lr=landscape.inner_lr,
+        descent=descent,
     )
 
 
@@ -163,4 +187,25 @@ def mean_density(spectra: Sequence[Spectrum]) -> tuple[list[float], list[float]]
 
 def stability_numbers(spectra: Sequence[Spectrum]) -> list[float]:
     """Inner rate times top eigenvalue, of each landscape that an inner loop descends."""
-    return [s.inner_lr * s.top for s in spectra if s.inner_lr is not None]
+    return [s.descent.rate * s.descent.top for s in spectra if s.descent]
+
+
+def explain_overshoot(spectra: Sequence[Spectrum]) -> str:
+    """Empty unless the rate is above the limit and adapting does raise the loss.
+
+    The limit alone is that of a quadratic. Healthy runs pass it many times over, as cross-entropy flattens.
+    """
+    numbers = stability_numbers(spectra)
+    ends = [s.descent.adapted_loss for s in spectra if s.descent and s.descent.adapted_loss is not None]
+    above = sum(number > STABILITY_LIMIT for number in numbers)
+    if not above or not ends:
+        return ""
+    before, after = fmean(s.loss for s in spectra), sum(ends) / len(ends)
+    if after <= before:
+        return ""
+    end = f"to {after:.3g}" if math.isfinite(after) else "until it is not finite"
+    return (
+        f"The inner loop overshoots: adapting raises the mean support loss from {before:.3g} {end}, and "
+        f"inner rate times top eigenvalue is above {STABILITY_LIMIT:g} on {above} of {len(numbers)} tasks "
+        f"(worst {max(numbers):.3g}). Lower algorithm.inner_lr."
+    )

@@ -73,6 +73,19 @@ def test_a_meta_run_logs_each_tasks_values_and_says_once_that_it_is_unstable(rat
     )
 
 
+def test_a_rate_above_the_limit_that_lowers_the_loss_is_logged_without_an_alarm(capsys):
+    scalars = train("run", *META, "model.filters=2", "trainer.steps=1", "trainer.curvature_every=1")
+    assert scalars["curvature/inner_lr_times_top_eigenvalue_worst"][1] > 2
+    assert "overshoot" not in capsys.readouterr().out
+
+
+def test_a_resumed_run_logs_the_curvature_of_an_unbroken_one():
+    run = [*SINUSOID, "deterministic=true", "trainer.curvature_every=1", "resume=auto"]
+    train("parts", *run, "trainer.steps=1")
+    resumed, whole = (train(folder, *run, "trainer.steps=2") for folder in ("parts", "whole"))
+    assert resumed["curvature/top_eigenvalue"][2] == whole["curvature/top_eigenvalue"][2]
+
+
 def test_a_gan_run_logs_its_critics_values():
     scalars = train("run", *GAN, "model.width=4", "trainer.steps=2", "trainer.curvature_every=2")
     hessian = wgan_gp_hessian(Path("run"), 8)

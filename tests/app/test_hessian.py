@@ -15,6 +15,7 @@ import torch
 from PIL import Image
 
 from maml.app.cli import main
+from maml.app.commands.hessian_plot import draw_spectra
 from maml.app.commands.hessian_report import as_tables, summarise
 from maml.training.landscape import Effort, measure
 from tests.support.run_hessians import by_magnitude, highest, task_hessians, wgan_gp_hessian
@@ -113,13 +114,48 @@ def test_eigenvalues_of_opposite_signs_do_not_cancel_in_the_mean():
     assert "8 (negative on 1)" in as_tables({"sections": {"tasks": section}, "failures": {}})
 
 
-def test_the_remark_on_stability_follows_the_rate(sinusoid, capsys):
-    limit = 2 / highest(task_hessians(sinusoid, 1)[0][0])
-    for share in (0.95, 1.05):
-        analyse(
-            sinusoid, *ROUGH, "tasks=1", f"algorithm.inner_lr={share * limit}", "algorithm.test_inner_steps=1"
+def test_the_alarm_starts_where_a_quadratic_loss_begins_to_rise(sinusoid, capsys):
+    """The mean squared error is quadratic in the head."""
+    (hessian,), names = task_hessians(sinusoid, 1)
+    head = [row for row, name in enumerate(names) if name.startswith("head")]
+    limit = 2 / highest(hessian[head][:, head])
+    for share in (0.95, 1.3):
+        report = analyse(
+            sinusoid, *ROUGH, "tasks=1", "algorithm.adapt=head", f"algorithm.inner_lr={share * limit}"
         )
-        assert ("above 2 on 1 of 1" in capsys.readouterr().out) == (share > 1)
+        before, after = report["sections"].values()
+        assert ("overshoots" in capsys.readouterr().out) == (after["loss"] > before["loss"]) == (share > 1)
+    assert f"from {before['loss']:.3g} to {after['loss']:.3g}" in before["overshoot"]
+    assert "above 2 on 1 of 1 tasks (worst 2.6)" in before["overshoot"]
+
+
+def test_a_rate_above_the_limit_that_lowers_the_loss_raises_no_alarm(glyphs, capsys):
+    before, after = analyse(glyphs, *ROUGH, "tasks=1", "algorithm.inner_lr=1")["sections"].values()
+    assert before["inner_lr_times_top_eigenvalue"] > 2
+    assert after["loss"] < before["loss"]
+    assert before["overshoot"] is None
+    assert "overshoot" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("parameters", ["*", "head.bias", "head"])
+def test_the_inner_rate_goes_with_the_parameters_that_adapt_whichever_are_chosen(
+    sinusoid, parameters, capsys
+):
+    (hessian,), names = task_hessians(sinusoid, 1)
+    head = [row for row, name in enumerate(names) if name.startswith("head")]
+    report = analyse(sinusoid, *ROUGH, "tasks=1", "algorithm.adapt=head", f"parameters={parameters}")
+    section, top, same = (
+        report["sections"]["before_adapting"],
+        highest(hessian[head][:, head]),
+        parameters == "head",
+    )
+    assert section["inner_lr_times_top_eigenvalue"] == pytest.approx(report["inner_lr"] * top, rel=2e-3)
+    assert (section["top_eigenvalue"] == pytest.approx(top, rel=2e-3)) == same
+    output = capsys.readouterr().out
+    assert ("in the 7 that adapt" in output) != same
+    assert "other parameters" not in output
+    labels = [line.get_label() for line in draw_spectra(report | {"inner_lr": 2 / top}, "").axes[0].lines]
+    assert any("inner rate" in label for label in labels) == same
 
 
 def test_the_critics_curvature_includes_its_penalty(gan):
@@ -210,7 +246,7 @@ def test_an_inner_loop_that_diverges_still_gets_its_curvature_before_adapting(si
     assert (list(report["sections"]), list(report["failures"])) == (["before_adapting"], ["after_adapting"])
     output = capsys.readouterr().out
     assert "after adapting could not be measured" in output
-    assert "lower algorithm.inner_lr" in output
+    assert "Lower algorithm.inner_lr" in " ".join(output.split())
 
 
 def test_more_eigenvalues_than_parameters_gives_them_all(sinusoid):

@@ -1,9 +1,11 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
-from maml import Objective
+from maml import MetaLearner, Objective
 from maml.training.jobs.meta import task_landscape
 from maml.training.landscape import Effort, Landscape, mean_density, measure, stability_numbers
 from tests.training.test_meta_job import SHAPE, WAYS, make_job
@@ -48,3 +50,16 @@ def test_a_task_with_dropout_and_running_statistics_repeats_and_leaves_the_model
     torch.testing.assert_close(job.model.state_dict(), before, rtol=0, atol=0)
     assert torch.equal(torch.get_rng_state(), stream)
     assert all(module.training for module in job.model.modules())
+
+
+@pytest.mark.parametrize(("mode", "training"), [("frozen", True), ("transductive", False)])
+@pytest.mark.filterwarnings("ignore::maml.PolicyWarning")
+def test_a_task_has_the_batch_statistics_of_its_inner_loop(mode, training):
+    layers = nn.Conv2d(1, 2, SHAPE[1] - 1), nn.BatchNorm2d(2), nn.Flatten(), nn.Linear(8, WAYS)
+    job = make_job(model=nn.Sequential(*layers).double())
+    job.learner = MetaLearner(job.model, replace(job.algorithm, batch_norm=mode)).train(training)
+    landscape = task_landscape(job, 0, seed=0)
+    tasks = [landscape.batch]
+    first, *_, last = job.learner.evaluate(job.losses("train")[0], tasks, tasks).step_losses[:, 0].tolist()
+    assert (landscape.hessian().loss, landscape.adapted_loss()) == pytest.approx((first, last))
+    assert job.model[1].training == training

@@ -39,7 +39,8 @@ adapting, or a GAN critic's with its penalty.
   probes        random vectors for the trace, in all (default: 128)
   density_steps, density_probes
                 Lanczos steps per random vector, and such vectors in all (default: 40 and 4)
-  parameters    names or patterns, as in 'parameters=conv*,head.*'. By default all
+  parameters    names or patterns, as in 'parameters=conv*,head.*'. By default those that adapt
+                or, for a GAN, all of the critic's
   tasks         meta-learning: how many tasks (default: 8)
   examples      meta-learning: the loss on the support (default) or the query set
   samples       GAN: how many real samples, and as many generated. By default the run's batch size
@@ -77,7 +78,7 @@ class _Options:
 
     def __post_init__(self) -> None:
         if self.patterns == []:
-            raise UserError("parameters names nothing. Leave it out to take them all.")
+            raise UserError("parameters names nothing. Leave it out, or take them all with 'parameters=*'.")
 
     @property
     def patterns(self) -> list[str] | None:

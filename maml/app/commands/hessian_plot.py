@@ -39,7 +39,8 @@ def _draw_section(axes: Axes, section: dict[str, Any], inner_lr: float | None) -
     axes.plot(
         found, [0.025] * len(found), "k|", markersize=9, transform=axes.get_xaxis_transform(), label=label
     )
-    if inner_lr and "inner_lr_times_top_eigenvalue" in section:
+    # The limit says nothing about the spectrum of other parameters than those that adapt.
+    if inner_lr and "adapting" in section and section["adapting"]["same_parameters"]:
         limit = STABILITY_LIMIT / inner_lr
         # A limit far to the right would squeeze the spectrum into a line.
         if limit < grid[-1] + (grid[-1] - grid[0]):

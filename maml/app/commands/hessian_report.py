@@ -1,21 +1,28 @@
 """What ``maml hessian`` found, as plain values for its JSON file and as tables."""
 
+import textwrap
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
 from maml.curvature.hutchinson import Estimate
 from maml.tables import text_table
-from maml.training.landscape import STABILITY_LIMIT, Spectrum, mean_density, mean_estimate, stability_numbers
+from maml.training.landscape import (
+    Spectrum,
+    explain_overshoot,
+    mean_density,
+    mean_estimate,
+    stability_numbers,
+)
 
 FORMAT = "maml hessian 1"
 _STABILITY = "inner_lr_times_top_eigenvalue"
 _LAYERS_SHOWN = 12
+_LINE = 100
 
 
 def summarise(spectra: Sequence[Spectrum]) -> dict[str, Any]:
     """One section of the report: the means over its landscapes, and each one's own values."""
-    numbers = stability_numbers(spectra)
     grid, density = mean_density(spectra)
     return {
         "size": spectra[0].size,
@@ -25,7 +32,7 @@ def summarise(spectra: Sequence[Spectrum]) -> dict[str, Any]:
             fmean(map(abs, rank)) for rank in zip(*(s.eigenvalues for s in spectra), strict=True)
         ],
         "top_eigenvalue": fmean(s.top for s in spectra),
-        **({_STABILITY: fmean(numbers), f"{_STABILITY}_worst": max(numbers)} if numbers else {}),
+        **_inner_loop(spectra),
         "converged": all(s.converged for s in spectra),
         **_trace(mean_estimate([s.trace for s in spectra])),
         "layers": {
@@ -46,6 +53,22 @@ def summarise(spectra: Sequence[Spectrum]) -> dict[str, Any]:
     }
 
 
+def _inner_loop(spectra: Sequence[Spectrum]) -> dict[str, Any]:
+    if not (descents := [s.descent for s in spectra if s.descent]):
+        return {}
+    numbers = stability_numbers(spectra)
+    return {
+        _STABILITY: fmean(numbers),
+        f"{_STABILITY}_worst": max(numbers),
+        "adapting": {
+            "size": descents[0].size,
+            "top_eigenvalue": fmean(descent.top for descent in descents),
+            "same_parameters": descents[0].in_spectrum,
+        },
+        "overshoot": explain_overshoot(spectra) or None,
+    }
+
+
 def _trace(trace: Estimate) -> dict[str, float]:
     return {"trace": trace.estimate, "trace_standard_error": trace.standard_error}
 
@@ -61,7 +84,12 @@ def as_tables(report: dict[str, Any]) -> str:
     rows.append(["trace", *map(_with_error, sections)])
     rows.append(["top (highest) eigenvalue", *(_number(s["top_eigenvalue"]) for s in sections)])
     if _STABILITY in first:
-        rows.append(["inner rate x top eigenvalue", *(f"{s[_STABILITY]:.3g}" for s in sections)])
+        product = "inner rate x top eigenvalue"
+        if not first["adapting"]["same_parameters"]:
+            product = "inner rate x that eigenvalue"
+            label = f"top eigenvalue in the {first['adapting']['size']:,} that adapt"
+            rows.append([label, *(_number(s["adapting"]["top_eigenvalue"]) for s in sections)])
+        rows.append([product, *(f"{s[_STABILITY]:.3g}" for s in sections)])
         rows.append(["  on the worst task", *(f"{s[f'{_STABILITY}_worst']:.3g}" for s in sections)])
     subject = f"{first['size']:,} parameters" + (", mean over tasks" if len(first["each"]) > 1 else "")
 
@@ -108,15 +136,6 @@ def _remarks(report: dict[str, Any]) -> list[str]:
             "Some eigenvalues did not converge; the JSON file has their residuals. "
             "Raise tolerance, or ask for fewer eigenvalues."
         )
-    before = report["sections"].get("before_adapting", {})
-    if _STABILITY in before:
-        rate, tasks = report["inner_lr"], before["each"]
-        if above := sum(rate * task["top_eigenvalue"] > STABILITY_LIMIT for task in tasks):
-            remarks.append(
-                f"Inner rate times top eigenvalue is above {STABILITY_LIMIT:g} on {above} of {len(tasks)} "
-                f"tasks, so the first inner step (at rate {rate:g})\novershoots in the sharpest direction. "
-                "If adapting fails to lower the loss, lower algorithm.inner_lr."
-            )
-        if report["parameters"]:
-            remarks.append("The inner loop moves other parameters too, so its own product may be higher.")
+    if overshoot := report["sections"].get("before_adapting", {}).get("overshoot"):
+        remarks.append(textwrap.fill(overshoot, _LINE))
     return remarks

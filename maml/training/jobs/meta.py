@@ -30,6 +30,7 @@ from maml.meta.engine.problem import Problem
 from maml.meta.engine.result import MetaResult
 from maml.meta.meta_learner import MetaLearner, plan_backward
 from maml.models.pretrained import Pretrained
+from maml.policy.custody import with_edits
 from maml.policy.policy import Policy, chooser_of
 from maml.randomness import seeded, stream
 from maml.training.distributed.processes import ALONE, Processes
@@ -340,11 +341,23 @@ def task_landscape(
     if recipe.norms_per_step:
         model = model if moved else copy_module(model)
         add_offsets(model, job.learner.learnt, steps)
-    loss = repeating(lambda model, batch: evaluate(model, loss_fn, batch)[0], job.device, seed, index)
+
+    def as_in_the_inner_loop(model: nn.Module, batch: Any) -> Tensor:
+        """The recipe decides which statistics batch norm takes, whatever mode the layers are in."""
+        own = recipe.batch_norm != "frozen"
+        modes = [(vars(layer), "training", own) for layer in batch_norms(model).values()]
+        return with_edits(modes, lambda: evaluate(model, loss_fn, batch)[0])
+
+    def adapted_loss() -> float:
+        return task_landscape(job, index, seed=seed, split=split, steps=recipe.test_inner_steps).value()
+
+    loss = repeating(as_in_the_inner_loop, job.device, seed, index)
     # The limit of 2 is that of plain steps at one rate, on this loss alone.
     learns = recipe.learn_lr != "none" or recipe.learn_curvature or job.learner.learnt.optimizer is not None
     plain = recipe.optimizer() == InnerOptimizer() and not learns and not recipe.proximal
     moving = None if recipe.adapt == "all" and recipe.adapt_norms else job.learner.adapting
-    landscape = Landscape(model, loss, support, recipe.inner_lr if plain else None, moving)
-    # No inner step descends the query loss.
-    return landscape if examples == "support" else replace(landscape, batch=query, inner_lr=None)
+    if examples == "query":  # No inner step descends this loss.
+        return Landscape(model, loss, query, None, moving)
+    return Landscape(
+        model, loss, support, recipe.inner_lr if plain else None, moving, None if steps else adapted_loss
+    )
