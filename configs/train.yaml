@@ -7,6 +7,8 @@ defaults:
   - inner_loop: ???
   - trainer: ???
   - model: ???
+  # What one algorithm needs on one kind of data. It is picked by these two, not by the user.
+  - optional tuning: ${algorithm}_${inner_loop}
   # A user's own algorithm once more, so that its values beat those of inner_loop.
   - optional own_algorithm: ${algorithm}
   - task: glyphs
@@ -67,6 +69,7 @@ hydra:
         maml train task=table data.root=FILE.csv data.task_column=NAME data.target_column=NAME
         maml train task=gan_toy                    WGAN-GP on 8 Gaussians; needs no download
         maml train task=gan_folder data.root=DIR   WGAN-GP on your own images
+        maml train task=gan_table data.root=FILE.csv
         maml train experiment=maml_sinusoid        a paper's whole protocol
 
       Go on with a run, or make it longer:

@@ -13,7 +13,8 @@ def require(package: str, extra: str, purpose: str) -> Any:
     except ModuleNotFoundError as error:
         if error.name != package:
             raise
+        name = package.replace("_", "-")
         raise UserError(
-            f"{purpose} needs {package}, which is not installed. Run: pip install {package}\n"
+            f"{purpose} needs {name}, which is not installed. Run: pip install {name}\n"
             f'Or, in a clone of this project: pip install ".[{extra}]"'
         ) from None

@@ -5,3 +5,5 @@ dataset:
 classes: null
 size: null
 value_range: [0.0, 1.0]
+images: null
+standardise: null

@@ -3,3 +3,4 @@ latent: 2
 width: 128
 conditional: false
 layer_norm: false
+state_dict: null

@@ -3,3 +3,4 @@ latent: 128
 width: 128
 conditional: false
 layer_norm: false
+state_dict: null

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -41,6 +42,18 @@ def call(model: Callable[..., Any], inputs: Any) -> Any:
     return model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
 
 
+def logits_of(outputs: Any) -> Any:
+    """Those in a Hugging Face model's `ModelOutput`. Any other outputs are their own."""
+    return outputs["logits"] if isinstance(outputs, Mapping) and "logits" in outputs else outputs
+
+
+def score(loss_fn: Callable[[Any, Any], Any], outputs: Any, targets: Any) -> Any:
+    """PyTorch's own losses take only tensors, so they get the logits. Any other gets all the outputs."""
+    home = getattr(loss_fn.func if isinstance(loss_fn, partial) else loss_fn, "__module__", None)
+    is_stock = home in ("torch.nn.functional", "torch.nn.modules.loss")
+    return loss_fn(logits_of(outputs) if is_stock else outputs, targets)
+
+
 def evaluate(model: nn.Module, loss_fn: Loss, batch: Any) -> tuple[Tensor, Any]:
     """The loss as a scalar, and the model's outputs (None if an `Objective` keeps them to itself)."""
     if isinstance(loss_fn, Objective):
@@ -57,7 +70,7 @@ def evaluate(model: nn.Module, loss_fn: Loss, batch: Any) -> tuple[Tensor, Any]:
                 "For any other structure, pass maml.Objective(fn) in place of loss_fn."
             )
         outputs = call(model, batch[0])
-        loss = loss_fn(outputs, batch[1])
+        loss = score(loss_fn, outputs, batch[1])
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         raise UserError(
             f"The loss must be one number in a tensor, the batch's mean, but it is {_describe(loss)}."

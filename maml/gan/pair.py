@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,35 +11,48 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from maml.errors import UserError
+from maml.gan.augment import augment
+from maml.gan.penalty import outputs_in
 
-LOSSES = ("wasserstein", "non_saturating")
+LOSSES = ("wasserstein", "non_saturating", "relativistic")
 
 
-def critic_loss(kind: str, real_scores: Tensor, fake_scores: Tensor) -> Tensor:
-    """The mean over fake scores plus the mean over real ones, without a penalty.
+def critic_loss(kind: str, real_scores: Any, fake_scores: Any) -> Tensor:
+    """Without a penalty. Each output of a critic that has several counts the same.
 
     The Wasserstein loss is minus the critic's estimate of the distance. The non-saturating one is the
-    logistic loss of telling real from fake.
+    logistic loss of telling real from fake, and the relativistic one that of ranking each pair.
     """
-    return _cost_of_low(kind, real_scores) + _cost_of_low(kind, -_widened(fake_scores))
+    reals, fakes = _widened(real_scores), _widened(fake_scores)
+    if kind == "relativistic":
+        return _cost_of_low(kind, [real - fake for real, fake in zip(reals, fakes, strict=True)])
+    return _cost_of_low(kind, reals) + _cost_of_low(kind, [-fake for fake in fakes])
 
 
-def generator_loss(kind: str, fake_scores: Tensor) -> Tensor:
-    """The mean cost of the fakes' not being taken for real."""
-    return _cost_of_low(kind, fake_scores)
+def generator_loss(kind: str, fake_scores: Any, real_scores: Any = None) -> Tensor:
+    """The mean cost of the fakes' not being taken for real. Only the relativistic loss needs real ones."""
+    if kind == "relativistic":
+        return critic_loss(kind, fake_scores, real_scores)
+    return _cost_of_low(kind, _widened(fake_scores))
 
 
-def _cost_of_low(kind: str, scores: Tensor) -> Tensor:
+def sample_scores(scores: Any, count: int = 1) -> Tensor:
+    """The mean score of each of `count` equal parts of the batch."""
+    return _mean([output.reshape(count, -1).mean(dim=1) for output in _widened(scores)])
+
+
+def _cost_of_low(kind: str, outputs: list[Tensor]) -> Tensor:
     if kind not in LOSSES:
         raise UserError(f"There is no adversarial loss {kind!r}. Choose one of {', '.join(LOSSES)}.")
-    scores = _widened(scores)
-    return -scores.mean() if kind == "wasserstein" else F.softplus(-scores).mean()
+    return _mean([-x.mean() if kind == "wasserstein" else F.softplus(-x).mean() for x in outputs])
 
 
-def _widened(scores: Tensor) -> Tensor:
-    if not isinstance(scores, Tensor):
-        raise UserError(f"The critic must return a tensor of scores, not a {type(scores).__name__}.")
-    return scores.to(torch.promote_types(scores.dtype, torch.float32))
+def _mean(terms: list[Tensor]) -> Tensor:
+    return terms[0] if len(terms) == 1 else torch.stack(terms).mean(dim=0)
+
+
+def _widened(scores: Any) -> list[Tensor]:
+    return [output.to(torch.promote_types(output.dtype, torch.float32)) for output in outputs_in(scores)]
 
 
 # Samples per call where no gradient is needed. A constant, so that a sample does not depend on the count.
@@ -54,6 +68,10 @@ class Pair:
     shape: tuple[int, ...]
     #: The names of the classes that both networks are told. Empty if they are not conditional.
     classes: tuple[str, ...]
+
+    def networks(self) -> nn.Module:
+        """Both, under the names that a checkpoint has."""
+        return nn.ModuleDict({"generator": self.generator, "critic": self.critic})
 
     def conditions(self, labels: Tensor) -> tuple[Tensor, ...]:
         """What both networks take after their first argument."""
@@ -76,9 +94,14 @@ class Pair:
             )
         return samples
 
-    def score(self, samples: Tensor, labels: Tensor) -> Tensor:
+    def score(self, samples: Tensor, labels: Tensor, draws: Tensor | None = None) -> Any:
         # A copy, as the critic's first layer may work in place.
-        return self.critic(samples.clone(), *self.conditions(labels))  # type: ignore[no-any-return]
+        return self.critic_through(draws)(samples.clone(), *self.conditions(labels))
+
+    def critic_through(self, draws: Tensor | None) -> Callable[..., Any]:
+        """The critic behind the augmentation that `draws` decide, if any."""
+        critic = self.critic
+        return critic if draws is None else lambda images, *labels: critic(augment(images, draws), *labels)
 
     def size_lazy_layers(self, device: torch.device) -> None:
         """Lazy layers get their weights in a first call. In eval mode, that call moves no statistics."""
@@ -95,16 +118,20 @@ class Pair:
         random: torch.Generator,
         device: torch.device,
         choose: Callable[[int], range] = range,
+        given: Tensor | None = None,
     ) -> Iterator[Tensor]:
-        """One float32 CPU sample per label, in chunks. Given their number, `choose` names those to make."""
+        """One float32 CPU sample per label, in chunks. Given their number, `choose` names those to make.
+
+        The latents are those `given`, or else random.
+        """
         chunks = labels.split(_CHUNK)
         chosen = choose(len(chunks))
         for index, chunk in enumerate(chunks):
-            latents = self.draw_latents(_CHUNK, random)[: len(chunk)]
+            latents = self.draw_latents(_CHUNK, random) if given is None else given[index * _CHUNK :]
             if index not in chosen:
                 continue
             with torch.no_grad():
-                samples = self.generate(latents.to(device), chunk.to(device))
+                samples = self.generate(latents[: len(chunk)].to(device), chunk.to(device))
             yield samples.float().cpu().contiguous()
 
     def each_class_in_turn(self, count: int) -> Tensor:

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from maml import torch_private
 from maml.errors import PolicyWarning, UserError
-from maml.functional.trees import map_tensors, recordable, recording, upload
+from maml.functional.trees import map_tensors, recordable, recording, split_tensors, upload
 from maml.gan.coupling import describe_coupling, watching_coupling
 from maml.gan.flat_slopes import without_flat_slopes
 from maml.gan.input_gradient import input_gradient
@@ -32,7 +32,7 @@ KINDS = tuple(_NEEDS)
 
 @overload
 def gradient_penalty(
-    critic: Callable[..., Tensor],
+    critic: Callable[..., Any],
     real: Tensor | None = None,
     fake: Tensor | None = None,
     *,
@@ -42,22 +42,11 @@ def gradient_penalty(
     patches: str = "sum",
     generator: torch.Generator | None = None,
     return_norms: Literal[False] = False,
+    return_scores: Literal[False] = False,
 ) -> Tensor: ...
 @overload
 def gradient_penalty(
-    critic: Callable[..., Tensor],
-    real: Tensor | None = None,
-    fake: Tensor | None = None,
-    *,
-    kind: str = "two_sided",
-    args: Sequence[Any] = (),
-    kwargs: Mapping[str, Any] | None = None,
-    patches: str = "sum",
-    generator: torch.Generator | None = None,
-    return_norms: Literal[True],
-) -> tuple[Tensor, Tensor]: ...
-def gradient_penalty(
-    critic: Callable[..., Tensor],
+    critic: Callable[..., Any],
     real: Tensor | None = None,
     fake: Tensor | None = None,
     *,
@@ -67,7 +56,21 @@ def gradient_penalty(
     patches: str = "sum",
     generator: torch.Generator | None = None,
     return_norms: bool = False,
-) -> Tensor | tuple[Tensor, Tensor]:
+    return_scores: bool = False,
+) -> Any: ...
+def gradient_penalty(
+    critic: Callable[..., Any],
+    real: Tensor | None = None,
+    fake: Tensor | None = None,
+    *,
+    kind: str = "two_sided",
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    patches: str = "sum",
+    generator: torch.Generator | None = None,
+    return_norms: bool = False,
+    return_scores: bool = False,
+) -> Any:
     """The unweighted mean, over samples, of a cost of the norm of the critic's input gradient.
 
     It can be differentiated to any order in the critic's weights, and not at all in `real` or `fake`.
@@ -75,7 +78,8 @@ def gradient_penalty(
 
     Args:
         critic: Any callable that scores each sample on its own; batch statistics get a `PolicyWarning`.
-            It is called once, as it is: `critic(points, *args, **kwargs)`.
+            It is called once, as it is: `critic(points, *args, **kwargs)`. It returns a tensor, or a list or
+            dict of them, all of which count.
         real: Samples of any rank, along the first axis. "r2" ignores them.
         fake: Samples of the same shape. "r1" and "dragan" ignore them.
         kind: "two_sided" is WGAN-GP's (norm - 1)^2 at random points between real and fake, and "one_sided"
@@ -84,9 +88,12 @@ def gradient_penalty(
         args: More arguments for the critic, such as labels. Tensors other than `nn.Parameter`s are
             detached, so compute a learnt embedding inside `critic`.
         kwargs: Keywords for the critic, treated likewise.
-        patches: Whether a sample with several scores counts as their "sum" or their "mean".
+        patches: Whether a sample with several scores counts as their "sum" or their "mean". In a
+            mean, each of several outputs has the same weight.
         generator: The source of random numbers, on any device. By default PyTorch's global one.
         return_norms: Return `(penalty, norms)`, with each sample's norm, detached.
+        return_scores: Also return, last, what the critic gave at the points, with its graph. For "r1" and
+            "r2" those are the samples' own scores, so the loss needs no second pass over them.
 
     Example:
         >>> gradient_penalty(lambda x: 3 * x[:, 0], torch.randn(8, 2), torch.randn(8, 2))
@@ -98,20 +105,21 @@ def gradient_penalty(
     # Under autocast the generator's samples are narrower than the real ones.
     noise = draw_noise(kind, real, torch.promote_types(real.dtype, fake.dtype), generator)
     points = mix_points(kind, real, fake, noise)
-    penalty, norms = penalty_at(critic, points, kind=kind, args=args, kwargs=kwargs, patches=patches)
-    return (penalty, norms) if return_norms else penalty
+    penalty, norms, scores = penalty_at(critic, points, kind=kind, args=args, kwargs=kwargs, patches=patches)
+    extras = [norms] * bool(return_norms) + [scores] * bool(return_scores)
+    return (penalty, *extras) if extras else penalty
 
 
 def penalty_at(
-    critic: Callable[..., Tensor],
+    critic: Callable[..., Any],
     points: Tensor,
     *,
     kind: str,
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
     patches: str = "sum",
-) -> tuple[Tensor, Tensor]:
-    """The penalty and each sample's norm, at points from `mix_points`."""
+) -> tuple[Tensor, Tensor, Any]:
+    """The penalty, each sample's norm and the critic's result, at points from `mix_points`."""
     differentiable = torch.is_grad_enabled()
     data_parallel = differentiable and _is_data_parallel(critic)
     with borrowing(critic), recording():
@@ -123,8 +131,8 @@ def penalty_at(
         with Policy.current():
             coupled: list[str] = []
             with watching_coupling(points, coupled):
-                scores = critic(copy, *args, **(kwargs or {}))
-            _check_scores(scores, count)
+                result = critic(copy, *args, **(kwargs or {}))
+            scores, divisor = _joined(outputs_in(result), count, patches)
             if coupled:
                 warnings.warn(describe_coupling(coupled), PolicyWarning, stacklevel=3)
             gradient = input_gradient(scores, points, create_graph=differentiable)
@@ -133,11 +141,11 @@ def penalty_at(
         # Many small calls, none of which a policy needs to see.
         with torch_private.unintercepted():
             flat = gradient.reshape(count, -1)
-            penalty, norms = _cost(flat / (scores.numel() // count) if patches == "mean" else flat, kind)
+            penalty, norms = _cost(flat / divisor if patches == "mean" else flat, kind)
         if data_parallel:
             # It averages only once every parameter has a gradient, and a penalty gives the last bias none.
             penalty = penalty + scores.reshape(-1)[:0].sum()
-        return penalty, norms.detach()
+        return penalty, norms.detach(), result if differentiable else map_tensors(Tensor.detach, result)
 
 
 def _cost(flat: Tensor, kind: str) -> tuple[Tensor, Tensor]:
@@ -253,15 +261,30 @@ def _checked_samples(kind: str, given: dict[str, Tensor | None]) -> list[Tensor]
     return needed
 
 
-def _check_scores(scores: object, count: int) -> None:
-    if not isinstance(scores, Tensor):
+def outputs_in(scores: Any) -> list[Tensor]:
+    """The tensors of scores in what a critic returns."""
+    found = [scores] if isinstance(scores, Tensor) else split_tensors(scores)[0]
+    if not (outputs := [tensor for tensor in found if tensor.is_floating_point() or tensor is scores]):
         raise UserError(
-            f"The critic must return a tensor of scores, not a {type(scores).__name__}. "
-            "Pass a function that picks them, such as lambda x: critic(x)[0]."
+            "The critic must return a tensor of scores, or a list or dict of them. "
+            f"Its {type(scores).__name__} holds none."
         )
-    # `squeeze()` takes the first axis off a batch of one, and `view(-1)` merges patches into it.
-    if count > 1 and (scores.ndim == 0 or len(scores) % count):
-        raise UserError(
-            f"The critic must return a score for each of the {count} samples, but its output has shape "
-            f"{tuple(scores.shape)}. Do not average over the batch."
-        )
+    return outputs
+
+
+def _joined(outputs: list[Tensor], count: int, patches: str) -> tuple[Tensor, int]:
+    """One tensor of scores, and what its sum is divided by to give the sum of the samples' scores."""
+    for output in outputs:
+        # `squeeze()` takes the first axis off a batch of one, and `view(-1)` merges patches into it.
+        if count > 1 and (output.ndim == 0 or len(output) % count):
+            raise UserError(
+                f"The critic must return a score for each of the {count} samples, but its output has shape "
+                f"{tuple(output.shape)}. Do not average over the batch."
+            )
+    most = max(output.numel() for output in outputs)
+    divisor = len(outputs) * most // count if patches == "mean" else 1
+    if len(outputs) == 1:
+        return outputs[0], divisor
+    # In a mean, a coarse scale counts as much as a fine one.
+    parts = [x.reshape(-1) * (most / x.numel() if patches == "mean" else 1) for x in outputs]
+    return torch.cat(parts), divisor

@@ -50,8 +50,8 @@ class Adapted:
     def to_module(self) -> nn.Module:
         """An ordinary, independent copy of the model with these weights, to save, export or train on.
 
-        Where batch norm would use a batch's statistics in eval mode, the support set's become the running
-        ones, so that one example at a time works. The copy from a `MetaLearner` is in eval mode.
+        Where batch norm used a batch's statistics, the support set's become the running ones, so that in eval
+        mode one example at a time works. The copy has the model's mode, or from a `MetaLearner` eval mode.
 
         Example:
             >>> x, y = torch.randn(8, 3), torch.randn(8, 1)

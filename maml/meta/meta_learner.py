@@ -221,7 +221,8 @@ class MetaLearner(nn.Module):
             module = with_values(self.model, values).eval()
             add_offsets(module, self.learnt, loop.steps)
             if passes.mode == "running":
-                bake_running(module, self.learnt, loop.steps)
+                # By the tables as they were on adapting, like `call`.
+                whole.run(fast, buffers, partial(bake_running, module, self.learnt, loop.steps))
             elif passes.mode != "frozen":
                 bake_support(module, on_support, every_layer=True)
             return module
@@ -229,7 +230,7 @@ class MetaLearner(nn.Module):
         return Adapted(params, own_buffers, self, call, bake)
 
     def _loop(self, steps: int, order: Order) -> InnerLoop:
-        recipe, adapting = self.recipe, _adapting(self.model, self.recipe)
+        recipe, adapting = self.recipe, _adapting(self.model, self.recipe, steps)
         self.learnt.check_covers(adapting)
         rates = {name: self.learnt.rate(name, recipe.inner_lr) for name in adapting}
         per_step = recipe.learn_lr == "layer_step"
@@ -344,12 +345,13 @@ def _check_own_parts(recipe: Recipe, optimizer: UpdateRule | None, start: Start 
         raise UserError(f"start needs estimator=unrolled: {recipe.estimator} differentiates no inner step.")
 
 
-def _adapting(model: nn.Module, recipe: Recipe) -> Tensors:
+def _adapting(model: nn.Module, recipe: Recipe, steps: int = 0) -> Tensors:
     chosen = choose_adapting(model, recipe.adapt, recipe.head)
     if not recipe.adapt_norms:
         in_norms = {id(p) for layer in batch_norms(model).values() for p in layer.parameters()}
         chosen = {name: p for name, p in chosen.items() if id(p) not in in_norms}
-    if not chosen:
+    # ProtoNet takes no step, so its head may be frozen, as it is under LoRA.
+    if not chosen and (steps or recipe.inner_steps or recipe.test_inner_steps):
         raise UserError(f"With adapt={recipe.adapt}, the model has no trainable parameter to adapt.")
     return chosen
 

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from maml.errors import UserError
@@ -25,7 +26,8 @@ from maml.extras import require
 DEFAULT_BACKBONE = "facebook/dinov2-small"
 
 _CONFIG, _PROCESSOR, _WEIGHTS = "config.json", "preprocessor_config.json", "model*.safetensors"
-_FILES = (_CONFIG, _PROCESSOR, _WEIGHTS, "model.safetensors.index.json")
+_INDEX = "model.safetensors.index.json"
+_FILES = (_CONFIG, _PROCESSOR, _WEIGHTS, _INDEX)
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 log = logging.getLogger(__name__)
@@ -38,6 +40,8 @@ class Preprocessing:
     size: int
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    #: Of red, green and blue. Some networks take blue first.
+    order: tuple[int, ...] = (0, 1, 2)
 
 
 class Features(nn.Module):
@@ -49,7 +53,7 @@ class Features(nn.Module):
     def __init__(self, network: nn.Module, preprocessing: Preprocessing, output: str | None = None) -> None:
         """`output` is the entry of a transformers model's result that holds the features."""
         super().__init__()
-        self.network, self._output = network, output
+        self.network, self._output, self._order = network, output, list(preprocessing.order)
         takes = inspect.signature(network.forward).parameters
         # Or a vision transformer takes only the size that it was trained at.
         self._options = {key: True for key in ("interpolate_pos_encoding",) if key in takes}
@@ -58,6 +62,8 @@ class Features(nn.Module):
             self.register_buffer(name, values[:, None, None], persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
+        if images.shape[1] == 3 and self._order != [0, 1, 2]:
+            images = images[:, self._order]
         result = self.network((images - self.mean) / self.std, **self._options)
         if self._output is None:
             return result  # type: ignore[no-any-return]
@@ -148,10 +154,14 @@ class Backbone:
 
     def _load_transformers(self) -> tuple[nn.Module, str]:
         transformers, config = self._transformers_config()
+        self._refuse_other_weights()
+        if hasattr(config, "mask_ratio"):  # A masked autoencoder hides random patches even in eval mode.
+            config.mask_ratio = 0.0
         kind = transformers.MODEL_MAPPING[type(config)]
         with _quiet(transformers):
             network, report = transformers.AutoModel.from_pretrained(
                 self.folder,
+                config=config,
                 trust_remote_code=False,
                 use_safetensors=True,
                 # A config could otherwise name a kernel on the hub, which is code.
@@ -173,6 +183,19 @@ class Backbone:
         with torch.no_grad():
             result = network(torch.zeros(1, 3, size, size, device="cpu"))
         return network, "pooler_output" if "pooler_output" in result else "last_hidden_state"
+
+    def _refuse_other_weights(self) -> None:
+        """transformers would read these files, which are not pinned and may be pickles."""
+        named = [self._config().get("transformers_weights")]
+        if (index := self.folder / _INDEX).is_file():
+            named += json.loads(index.read_bytes())["weight_map"].values()
+        own = {_INDEX, None, *(path.name for path in self.folder.glob(_WEIGHTS))}
+        adapters = [path.name for path in self.folder.glob("adapter_config.json")]
+        if others := [name for name in named if name not in own] + adapters:
+            raise UserError(
+                f"The backbone {self.id} also takes weights through {others[0]}, and only {_WEIGHTS} is "
+                "read. Load it yourself, merge any adapter, and save_pretrained it into a new folder."
+            )
 
     def _transformers_config(self) -> tuple[Any, Any]:
         transformers = require("transformers", "pretrained", f"The backbone {self.id}")
@@ -196,12 +219,14 @@ class Backbone:
             return Preprocessing(size, _IMAGENET_MEAN, _IMAGENET_STD)
         with _quiet(transformers):
             processor = transformers.AutoImageProcessor.from_pretrained(self.folder, trust_remote_code=False)
-        own = processor.to_dict()
-        sides = own["crop_size" if own.get("do_center_crop") else "size"]
-        size = sides.get("shortest_edge") or sides["height"]
-        if not own.get("do_normalize"):
-            return Preprocessing(size, (0.0,) * 3, (1.0,) * 3)
-        return Preprocessing(size, tuple(own["image_mean"]), tuple(own["image_std"]))
+        # Families differ in their settings, so see what it makes of black, red, green and blue.
+        colours = [Image.new("RGB", (32, 32), rgb) for rgb in ("#000", "#f00", "#0f0", "#00f")]
+        made = processor(colours, return_tensors="pt")["pixel_values"]
+        size = made.shape[-1]
+        black, *others = made[:, :, size // 2, size // 2].double()
+        slopes, order = (torch.stack(others) - black).max(dim=0)
+        mean, std = (-black / slopes).tolist(), slopes.reciprocal().tolist()
+        return Preprocessing(size, tuple(mean), tuple(std), tuple(order.tolist()))
 
     def _takes_no_images(self) -> UserError:
         return UserError(

@@ -27,14 +27,14 @@ class Evaluation:
     histograms: dict[str, Tensor] = field(default_factory=dict)
     #: Why the metrics are not to be trusted, and what to change.
     warning: str = ""
-    #: A line on what a method without training reaches.
-    baseline: str = ""
+    #: More lines for a person, such as what a method without training reaches.
+    details: str = ""
 
     def as_test_report(self, step: int | None) -> str:
         """Lines for a person, on the weights of ``step``."""
         conditions = ", ".join(f"{name}: {value}" for name, value in self.conditions.items())
         warning = f"\nWarning: {self.warning}" if self.warning else ""
-        details = "".join(f"\n  {line}" for line in (conditions, self.baseline) if line)
+        details = "".join(f"\n  {line}" for line in (conditions, self.details) if line)
         return f"Test {self.summary}, with the weights of step {step}{details}{warning}"
 
     def as_test_result(self) -> dict[str, float | int | str | None]:

@@ -62,9 +62,8 @@ def test_the_estimate_names_weak_labels_or_says_that_there_is_none(files, tmp_pa
     save_photos(tmp_path / "few", {"ant": 4, "bee": 4})
     (tmp_path / "few/ant/3.png").rename(tmp_path / "few/bee/ant.png")
     assert main(command) == 0
-    assert (
-        "87.5 % (7 of 8 examples)\n  Weakest: bee (4 of 5)\nWrote predictions.csv" in capsys.readouterr().out
-    )
+    estimate = "87.5 % (7 of 8 examples; 90.0 % if each label counts the same)"
+    assert f"{estimate}\n  Weakest: bee (4 of 5)\nWrote predictions.csv" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -147,8 +146,8 @@ def test_an_exported_file_gives_predicts_labels_at_any_batch_size(files, tmp_pat
     assert sorted(path.name for path in output.parent.iterdir()) == [output.name, f"{output.name}.json"]
     about = json.loads(output.with_name(f"{output.name}.json").read_text(encoding="utf-8"))
     images = np.stack([as_described(files / "query" / row["path"], about["preprocessing"]) for row in rows])
+    assert b"site-packages" not in output.read_bytes()
     if suffix == ".onnx":
-        assert b"site-packages" not in output.read_bytes()
         session = onnxruntime.InferenceSession(output)
         parts = [session.run(None, {about["input"]["name"]: part})[0] for part in np.split(images, [1, 4])]
         logits = torch.from_numpy(np.concatenate(parts))

@@ -37,6 +37,7 @@ CONFIGS = [
     "task=gan_toy",
     "task=gan_omniglot",
     "task=gan_folder",
+    "task=gan_table",
     f"task=gan_toy data=gan_dataset data.dataset.{OWN}",
     f"task=gan_toy model=gan_custom model.generator.{OWN} model.critic.{OWN}",
 ]

@@ -35,7 +35,7 @@ JOBS = {
         ),
     ],
     "ranges": [*GLYPHS, "data.min_ways=2", "data.train_shots=2", "data.min_shots=1"],
-    **{name: [*TOY, f"algorithm={name}"] for name in ("wgan_gp", "wgan_lp", "r1", "r2", "dragan")},
+    **{name: [*TOY, f"algorithm={name}"] for name in ("wgan_gp", "wgan_lp", "r1", "r2", "dragan", "r3gan")},
 }
 
 

@@ -62,3 +62,16 @@ def test_the_trainer_batches_them(data, tmp_path):
     )
     assert json.loads((tmp_path / "run/result.json").read_text())["test/loss"] > 0
     assert "2 per kernel call" in (tmp_path / "run/kernels.txt").read_text()
+
+
+@pytest.mark.parametrize(
+    ("model", "more"), [("classifier", ["loss._target_=torch.nn.CrossEntropyLoss"]), ("decoder", [])]
+)
+def test_a_stock_loss_reads_the_logits_and_the_baseline_the_heads_features(model, more, tmp_path, capsys):
+    data = ["data=dataset", f"data.dataset._target_={OWN}.texts", "data.ways=3", "data.queries=2"]
+    brief = [f"trainer.{key}=2" for key in ("steps", "tasks_per_step", "validation_tasks", "test_tasks")]
+    parts = ["model=custom", f"model._target_={OWN}.{model}", "algorithm.inner_lr=0.01", *more]
+    assert main(["train", *data, *parts, *brief, f"hydra.run.dir={tmp_path}/run"]) == 0
+    said = capsys.readouterr().out
+    assert "Test accuracy" in said
+    assert "Nearest centroid of the trained features" in said

@@ -27,11 +27,11 @@ def test_large_half_scores_do_not_overflow(kind):
     scores = torch.full((8,), -60000.0, dtype=torch.float16)
     with torch.autocast("cpu", torch.float16):
         assert critic_loss(kind, scores, -scores).item() == 120000
-        assert generator_loss(kind, scores).dtype == torch.float32
+        assert generator_loss(kind, scores, -scores).dtype == torch.float32
 
 
 def test_bad_input_is_named():
     with pytest.raises(UserError, match=r"'hinge'.*wasserstein, non_saturating"):
         generator_loss("hinge", torch.ones(2))
-    with pytest.raises(UserError, match="not a tuple"):
-        critic_loss("wasserstein", torch.ones(2), (torch.ones(2),))
+    with pytest.raises(UserError, match="tuple holds none"):
+        critic_loss("wasserstein", torch.ones(2), (None,))

@@ -125,7 +125,7 @@ def test_inside_an_inner_loop_it_matches_differences():
         (torch.sin, torch.ones(4), torch.ones(4, device="meta"), "on one device"),
         (torch.ones(4), torch.ones(4), torch.ones(4), "must be a module or a function"),
         (torch.mean, torch.ones(4), torch.ones(4), "a score for each of the 4 samples"),
-        (lambda x: (x, x), torch.ones(4), torch.ones(4), "not a tuple"),
+        (lambda x: (x.long(), None), torch.ones(4), torch.ones(4), "tuple holds none"),
         (torch.detach, torch.ones(4), torch.ones(4), "do not depend on its input"),
     ],
 )

@@ -1,9 +1,11 @@
 """Hugging Face models run as they are, with their tasks batched, and agree with a loop over the tasks."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import maml
@@ -122,6 +124,41 @@ def test_a_learner_takes_an_encoding_as_it_takes_a_dict(algorithm, stack):
         ours = backward(transformers.BatchEncoding)
     assert batching(policy) == ["2 per kernel call"]
     torch.testing.assert_close(ours, backward(dict), **TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    "stock", [F.cross_entropy, torch.nn.CrossEntropyLoss(), partial(F.cross_entropy, reduction="mean")]
+)
+def test_a_stock_loss_gets_the_logits(stock):
+    model, sets = tiny("bert"), [[as_pair(batch_for("bert")) for _ in range(2)] for _ in range(2)]
+    ours, expected = (
+        gradient_of(model, partial(maml.meta_backward, model, loss, *sets)) for loss in (stock, on_logits)
+    )
+    torch.testing.assert_close(ours, expected, **TOLERANCE)
+
+
+def test_prototypes_replace_a_head_that_lora_has_frozen():
+    model, batch = tiny("bert", lora=True), batch_for("bert", examples=3)
+    batch["labels"] = torch.arange(3)
+    sets, learning = [[as_pair(batch)] * 2] * 2, trainable(model)
+
+    def gradients():
+        model.zero_grad()
+        maml.MetaLearner(model, "protonet").backward(F.cross_entropy, *sets)
+        return [p.grad for p in learning]
+
+    frozen = gradients()
+    assert trainable(model) == learning
+    assert any(gradient.any() for gradient in frozen)
+    learner, (inputs, _) = maml.MetaLearner(model, "protonet"), sets[0][0]
+    assert learner.adapt(F.cross_entropy, sets[0][0]).to_module()(**inputs).logits.argmax(1).tolist() == [
+        0,
+        1,
+        2,
+    ]
+    assert learner.evaluate(F.cross_entropy, *sets).loss < 1.1
+    model.classifier.requires_grad_()
+    torch.testing.assert_close(frozen, gradients(), **TOLERANCE)
 
 
 def test_a_new_encoding_for_each_step():

@@ -56,8 +56,15 @@ def test_a_plain_adapted_model_keeps_its_modes_ties_and_frozen_parts(training):
     assert module[2].weight is module[0].weight
     assert [p.requires_grad for p in module.parameters()] == [p.requires_grad for p in model.parameters()]
     assert not any(p.is_inference() or p.grad_fn for p in module.parameters())
-    torch.testing.assert_close(dict(module.named_buffers()), fast.buffers, rtol=0, atol=0)
+    torch.testing.assert_close(one_at_a_time(fast.to_module().eval(), x), fast(x), **TOLERANCE)
     torch.testing.assert_close(module(x.sin()), fast(x.sin()), **TOLERANCE)
+
+
+def test_training_on_does_not_change_the_module_of_an_earlier_task():
+    (support, query), learner = regression_tasks((2, 4, 4)), maml.MetaLearner(network(), "maml_pp")
+    fast, x = learner.adapt(mse, (support[0][0], support[1][0])), query[0][0]
+    learner.backward(mse, support, query)
+    torch.testing.assert_close(fast.to_module()(x), fast(x), **TOLERANCE)
 
 
 def test_layers_without_running_statistics_get_the_support_sets():

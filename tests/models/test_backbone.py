@@ -5,9 +5,10 @@ import sys
 
 import pytest
 import torch
+from PIL import Image
 
 from maml import UserError
-from maml.models.backbone import Backbone
+from maml.models.backbone import Backbone, Features
 from maml.models.pretrained import Pretrained
 from tests.support.backbones import MEAN, STD, save_timm, save_transformers, transformers
 
@@ -65,6 +66,25 @@ def test_without_its_preprocessing_a_warning_says_what_is_assumed(tmp_path, capl
     assert caplog.text.count("16 pixels and ImageNet's") == 1
 
 
+@pytest.mark.parametrize("family", ["MobileViT", "EfficientNet", "ConvNext"])
+def test_the_network_gets_what_its_own_processor_would_give_it(tmp_path, family):
+    save_transformers(tmp_path, processor=False)
+    processor = getattr(transformers, f"{family}ImageProcessor")()
+    processor.save_pretrained(tmp_path)
+    expected = processor(Image.new("RGB", (50, 40), (230, 120, 20)), return_tensors="pt")["pixel_values"]
+    own = Backbone.find(str(tmp_path)).preprocessing
+    photo = torch.tensor([230, 120, 20]).div(255)[None, :, None, None].expand(1, 3, own.size, own.size)
+    torch.testing.assert_close(Features(torch.nn.Identity(), own)(photo)[..., 99, 99], expected[..., 99, 99])
+    assert own.size == expected.shape[-1]
+
+
+def test_a_masked_autoencoder_sees_every_patch(tmp_path):
+    save_transformers(tmp_path, "ViTMAEModel")
+    network = Backbone.find(str(tmp_path)).load()
+    with torch.random.fork_rng(devices=[]):
+        torch.testing.assert_close(network(IMAGES), network(IMAGES))
+
+
 def edit_config(folder, **changes):
     (folder / "config.json").write_text(
         json.dumps(json.loads((folder / "config.json").read_text()) | changes)
@@ -106,6 +126,12 @@ def test_pickled_weights_are_not_read(tmp_path, save, monkeypatch):
             "lacks 18 of its",
         ),
         (lambda f: save_transformers(f, "BertModel", vocab_size=5, **TINY), "takes no images"),
+        (lambda f: edit_config(f, transformers_weights="adapter_model.bin"), "through adapter_model.bin"),
+        (lambda f: (f / "adapter_config.json").write_text("{}"), "through adapter_config.json"),
+        (
+            lambda f: (f / "model.safetensors.index.json").write_text('{"weight_map": {"a": "a.bin"}}'),
+            "through a.bin",
+        ),
     ],
 )
 def test_a_faulty_folder_is_explained(tmp_path, spoil, message):

@@ -87,6 +87,11 @@ def classifier():
     return tiny("bert").float()
 
 
+def decoder():
+    config = transformers.GPT2Config(**FAMILIES["gpt2"][1], num_labels=LABELS)
+    return transformers.GPT2ForSequenceClassification(config)
+
+
 def on_logits(output, targets):
     return torch.nn.functional.cross_entropy(output.logits, targets)
 

@@ -35,6 +35,14 @@ def texts():
     return [{"ids": torch.tensor([n % 12, n % 5]), "mask": [1.0, n % 2], "label": n % 12} for n in range(96)]
 
 
+def signals(peak=1.35):
+    return peak * (torch.arange(64) / 5 + torch.arange(50)[:, None, None]).sin()
+
+
+def pictures():
+    return torch.rand(30, 3, 8, 8, generator=torch.Generator())
+
+
 def readings():
     return [(torch.tensor([n / 50, 1.0]), n / 50 * (n % 10) + 0.25, f"site {n % 10}") for n in range(100)]
 

@@ -33,7 +33,11 @@ JOBS = {
     "strided": CONV,
     "bf16": [*META, "precision=bf16"],
     "sgd": [*META, "optimizer=sgd", "optimizer.momentum=0.9", "optimizer.lr=0.001"],
-    **{name: [*GAN, f"algorithm={name}"] for name in ("wgan_gp", "r1", "dragan")},
+    **{name: [*GAN, f"algorithm={name}"] for name in ("wgan_gp", "r1", "dragan", "r3gan")},
+    "augmented": [
+        *(*GAN, "algorithm=r3gan", "algorithm.augment=true", "model=gan_dcgan_small", "data=gan_dataset"),
+        "data.dataset._target_=tests.support.own_parts.pictures",
+    ],
     "conditional": [*GAN, "model.conditional=true", "model.layer_norm=true"],
 }
 

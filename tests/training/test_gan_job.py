@@ -2,13 +2,16 @@
 
 import copy
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn, optim
+from torch.nn.functional import softplus
 
 from maml import Policy
 from maml.data.sampling.samples import SampleSet
+from maml.gan.augment import DRAWS, augment
 from maml.gan.pair import Pair
 from maml.randomness import stream
 from maml.training.jobs.gan import GanAlgorithm, GanJob
@@ -108,6 +111,43 @@ def test_steps_equal_those_written_by_hand(every):
         "input_gradient",
         "weight_gradient",
     }
+
+
+@pytest.mark.parametrize("augmented", [False, True])
+def test_r3gans_steps_equal_those_written_by_hand(augmented):
+    job = make_job(GanAlgorithm("r3gan", "relativistic", "r1_r2", 0.3, 1, 1, 0.0, augmented))
+    generator, critic = copy.deepcopy((job.pair.generator, job.pair.critic))
+    calls = []
+    job.pair.critic.register_forward_hook(lambda *_: calls.append(1))
+
+    def scored(random):
+        real = Noise().sample(BATCH, random)[0].requires_grad_()
+        sets = real, generator(torch.randn(BATCH, 3, 1, 1, generator=random))
+        seen = map(augment, sets, torch.rand(3, BATCH, DRAWS, generator=random)) if augmented else sets
+        return sets, list(map(critic, seen))
+
+    for step in range(1, 4):
+        job.step(step)
+        random = stream(0, "train", step)
+        sets, (real, fake) = scored(random)
+        slopes = torch.autograd.grad((real + fake).sum(), sets, create_graph=True)
+        descend(critic, softplus(fake - real).mean() + 0.3 * sum(s.square().sum() for s in slopes) / BATCH)
+        _, (real, fake) = scored(random)
+        descend(generator, softplus(real - fake).mean())
+    assert len(calls) == 3 * 4, "R1 and R2 share the loss's passes"
+    for ours, theirs in ((job.pair.critic, critic), (job.pair.generator, generator)):
+        torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=1e-9, atol=1e-11)
+
+
+def test_a_critic_that_memorises_shows_in_the_validation():
+    job = make_job()
+    bright = SimpleNamespace(
+        size=None, sample=lambda n, g: (torch.ones(n, 1, 8, 8).double(), torch.zeros(n).long())
+    )
+    job.data = replace(job.data, train=bright)
+    metrics = job.validate().metrics
+    assert metrics["critic_on_training"] == pytest.approx(job.pair.critic(bright.sample(1, None)[0]).item())
+    assert metrics["critic_on_held_out"] != pytest.approx(metrics["critic_on_training"], abs=0.01)
 
 
 def test_looking_changes_nothing_and_a_loaded_job_goes_on_alike():

@@ -3,7 +3,7 @@ import math
 import torch
 
 from maml.data import load_toy
-from maml.training.jobs.gan import score_samples
+from maml.training.jobs.gan_scores import score_samples
 
 
 def test_samples_that_are_not_finite_get_a_warning():

@@ -48,6 +48,7 @@ def test_two_processes_meta_learn_as_one(peer, algorithm, tasks):
         ({}, 5, False),
         ({"penalty_every": 3, "penalty": "one_sided"}, 4, False),
         *(({"penalty": kind, "loss": "non_saturating"}, 5, False) for kind in ("r1", "r2", "dragan")),
+        ({"penalty": "r1_r2", "loss": "relativistic", "augment": True}, 5, False),
         ({}, 3, True),  # Too few to part, so even batch statistics are the whole batch's.
     ],
 )

@@ -4,10 +4,13 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from maml.app.config.arguments import read_arguments, rename_keys, wants_help
 from maml.app.config.device import choose_device
@@ -15,17 +18,24 @@ from maml.app.config.overrides import split_overrides
 from maml.app.config.schema.meta import MetaConfig
 from maml.app.config.sizes import naming_sizes
 from maml.app.output import check_output, writing
+from maml.app.prediction.scores import encode
 from maml.app.runs.stored import StoredRun, open_run
 from maml.data.sampling.episodes import TaskSet, with_each_set
 from maml.errors import UserError
+from maml.gan.fidelity import FEWEST, check_installed
+from maml.models.backbone import Backbone
 from maml.randomness import seeded
 from maml.training.job import Evaluation, Job
+from maml.training.jobs.gan import GanJob
+from maml.training.jobs.gan_scores import with_feature_scores
+from maml.training.jobs.pictures import is_images, to_bytes
 from maml.training.precision import check_precision, deterministic_algorithms, rounding_as
 from maml.training.progress import policy_warnings_as_lines
 from maml.training.storage.record import Result, check_finite
 from maml.training.storage.run_folder import replace_text
 
-_HELP = """Usage: maml evaluate run=RUN [output=FILE.json] [KEY=VALUE ...]
+_FEATURES = "timm/resnet18.a1_in1k"
+_HELP = f"""Usage: maml evaluate run=RUN [output=FILE.json] [KEY=VALUE ...]
 
 Test a run again. Without overrides, this repeats the test at the end of its training.
 
@@ -33,13 +43,15 @@ Test a run again. Without overrides, this repeats the test at the end of its tra
   checkpoint   best or last
   device       auto, cpu, cuda or cuda:N
   trust        true lets the run import the classes that its config names
+  features     for a GAN's images: the backbone whose features give KID, FID, precision and recall, or none
+               (default: {_FEATURES})
 
 Any other key overrides the run's config:
 
   data.shots=5 data.queries=15        other episodes
   seed=1 trainer.test_tasks=2000      other test tasks, or more
   algorithm.test_inner_steps=10       other inner steps
-  algorithm.batch_norm=support        transductive, support or running
+  algorithm.batch_norm=support        transductive, support, running or frozen
   data=folder data.root=DIR           the test classes of other data
   accept_changed_data=true            the run's own data, though it has changed"""
 
@@ -58,6 +70,7 @@ class _Options:
     checkpoint: str = "best"
     device: str = "auto"
     trust: bool = False
+    features: str | None = None
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -79,7 +92,7 @@ def main(arguments: Sequence[str]) -> None:
     ):
         job = _restore(run, device)
         with seeded(device, run.config.seed, "test"), rounding_as(run.config.precision, device):
-            test = job.test()
+            test = _test(job, options.features, device)
     try:
         if options.output is not None:
             with writing(options.output):
@@ -89,6 +102,35 @@ def main(arguments: Sequence[str]) -> None:
     if options.output is not None:
         print(f"Wrote {options.output}")
     check_finite(test.as_test_result())
+
+
+def _test(job: Job, features: str | None, device: torch.device) -> Evaluation:
+    if not (isinstance(job, GanJob) and is_images(job.data.shape)):
+        if features not in (None, "none"):
+            raise UserError("features is for a GAN on grey or colour images, and this run is none.")
+        return job.test()
+    sets = job.compared("test", job.test_samples)
+    test = job.score(sets, with_controls=True)
+    if features == "none":
+        return test
+    try:
+        if len(sets.fake) < FEWEST:
+            raise UserError(f"They need {FEWEST} held-out images, and there are {len(sets.fake)}.")
+        check_installed()
+        backbone = Backbone.find(features or _FEATURES)
+        network, size = backbone.load().to(device), backbone.preprocessing.size
+    except UserError as error:
+        if features is not None:
+            raise
+        return replace(test, details=f"KID, FID, precision and recall are left out. {error}")
+
+    def of_batch(images: Tensor) -> Tensor:
+        # As bytes, since real images are, and as other tools would get them from maml sample.
+        pixels = to_bytes(images).to(device).float() / 255
+        return network(F.interpolate(pixels, size, mode="bicubic", antialias=True).clamp(0, 1))  # type: ignore[no-any-return]
+
+    of_all = partial(encode, of_batch, batch_size=len(sets.fake), label="Features")
+    return with_feature_scores(test, sets, of_all, f"{backbone.id} at {size} pixels")
 
 
 def _restore(run: StoredRun, device: torch.device) -> Job:

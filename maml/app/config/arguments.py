@@ -78,3 +78,8 @@ def _convert(key: str, text: str, annotation: Any) -> Any:
         return as_path(text) if kind is Path else kind(text)
     except (KeyError, ValueError):
         raise UserError(f"{key} must be {KIND_WORDS[kind]}, not {text!r}.") from None
+
+
+def as_names(value: object) -> list[str]:
+    """Of a key that takes a name, or a list of them."""
+    return [str(name) for name in (value if isinstance(value, list) else [value]) if name is not None]

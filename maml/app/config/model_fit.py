@@ -9,12 +9,11 @@ from torch import Tensor, nn
 
 from maml.data.sampling.episodes import TaskSet
 from maml.errors import UserError
-from maml.functional.objective import call
+from maml.functional.objective import call, logits_of
 from maml.functional.trees import map_tensors
 from maml.functional.weights import Rebindable
 from maml.kernels.refusals import is_out_of_memory
 from maml.policy.custody import undoing
-from maml.training.jobs.task_scores import logits_of
 
 _TORCH = Path(torch.__file__).parent
 

@@ -1,4 +1,4 @@
-"""``model.state_dict``: the weights that meta-training starts from."""
+"""``model.state_dict``: the weights that training starts from."""
 
 import pickle
 from pathlib import Path

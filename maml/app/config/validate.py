@@ -98,7 +98,7 @@ def explain_unknown_key(key: str) -> str:
     if key.startswith(("metrics.", "callbacks.", "data.transform.", "data.train_transform.")):
         return f"{key} is not a key of this config. Add it as +{key}."
     if key == "model.state_dict":
-        return f"{key} goes with a meta-learning task. With a model file of your own, add it as +{key}."
+        return f"{key} is not in your model file. Add it as +{key}."
     owners = _owners()
     argument = f" To pass it to a model._target_, write +{key}." if key.startswith("model.") else ""
     if owners.get(key):

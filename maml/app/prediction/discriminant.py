@@ -1,8 +1,8 @@
-"""A linear classifier on frozen features, in closed form: the nearest centroid, with two corrections.
+"""A linear classifier on frozen features, in closed form: the nearest centroid by cosine, with a correction.
 
-Directions in which examples of one class differ count for less. And a centroid of few examples is noisy, so
-it seems far from everything, which is taken off its distance. With one example a class neither can be
-estimated, and this is the nearest centroid itself.
+Directions in which examples of one class differ count for less. With one example a class there are none, and
+this is the nearest centroid itself. A distance would make a noisy centroid of few examples seem far from
+everything, which the cosine does not.
 """
 
 import torch
@@ -10,9 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from tqdm import tqdm
 
-# A direction counts half once the classes' scatter along it is this many times the features' whole variance.
-_SHRINKAGE = 2.0
-# Logits per squared distance, in units of that variance. It sets the probabilities, and changes no label.
+# Logits per cosine, in units of the features' variance. It sets the probabilities, and changes no label.
 _SHARPNESS = 20.0
 # Each takes a fit of its own.
 _MOST_LEFT_OUT = 500
@@ -23,13 +21,11 @@ class DiscriminantHead(nn.Module):
 
     def __init__(self, features: Tensor, labels: Tensor) -> None:
         super().__init__()
-        self.centre, self.weight, self.bias = (
-            nn.Parameter(part.float().contiguous(), requires_grad=False)
-            for part in _fit(F.normalize(features.double()), labels)
-        )
+        weight = _fit(F.normalize(features.double()), labels)
+        self.weight = nn.Parameter(weight.float().contiguous(), requires_grad=False)
 
     def forward(self, features: Tensor) -> Tensor:
-        return F.linear(F.normalize(features) - self.centre, self.weight, self.bias)
+        return F.linear(F.normalize(features), self.weight)
 
 
 def left_out_labels(features: Tensor, labels: Tensor) -> Tensor:
@@ -44,23 +40,18 @@ def left_out_labels(features: Tensor, labels: Tensor) -> Tensor:
     chosen = order[labels.bincount()[labels[order]] > 1][:_MOST_LEFT_OUT]
     for left in tqdm(chosen.tolist(), desc="Leaving one out", leave=False, disable=None):
         kept = torch.arange(len(labels)) != left
-        centre, weight, bias = _fit(unit[kept], labels[kept])
-        found[left] = F.linear(unit[left] - centre, weight, bias).argmax()
+        found[left] = F.linear(unit[left], _fit(unit[kept], labels[kept])).argmax()
     return found
 
 
-def _fit(rows: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The centre to subtract, the weight and the bias."""
-    centre, variance = rows.mean(dim=0), rows.var(dim=0).sum().clamp(min=1e-12)
-    rows, counts = rows - centre, labels.bincount()
+def _fit(rows: Tensor, labels: Tensor) -> Tensor:
+    """The weight, for rows of unit length."""
+    variance, counts = rows.var(dim=0).sum().clamp(min=1e-12), labels.bincount()
     centroids = rows.new_zeros(len(counts), rows.shape[1]).index_add_(0, labels, rows) / counts[:, None]
-    residuals, shrinkage = rows - centroids[labels], _SHRINKAGE * variance
-    identity = torch.eye(rows.shape[1], dtype=rows.dtype)
-    metric = torch.cholesky_inverse(torch.linalg.cholesky(identity + residuals.T @ residuals / shrinkage))
-    # An example's squared distance from its class's true mean. The metric was fitted to these residuals and
-    # makes them look small, so the directions that it has used up do not count as evidence.
-    used = (identity - metric).trace()
-    noise = shrinkage * used / (len(rows) - len(counts) - used).clamp(min=1e-3)
-    weight = centroids @ metric
-    bias = (noise / counts - (weight * centroids).sum(dim=1)) / 2
-    return centre, weight * _SHARPNESS / variance, bias * _SHARPNESS / variance
+    residuals = rows - centroids[labels]
+    # A direction counts half once the classes' scatter along it equals the features' whole variance.
+    scatter = torch.eye(rows.shape[1], dtype=rows.dtype) + residuals.T @ residuals / variance
+    weight = torch.cholesky_solve(centroids.T, torch.linalg.cholesky(scatter)).T
+    weight = weight / (weight * centroids).sum(dim=1, keepdim=True).sqrt().clamp(min=1e-12)
+    # What all classes share would only cost float32 its digits.
+    return (weight - weight.mean(dim=0)) * _SHARPNESS / variance

@@ -81,6 +81,8 @@ def _as_onnx(program: Any) -> tuple[bytes, Callable[[Tensor], Tensor]]:
 
 def _as_pt2(program: Any) -> tuple[bytes, Callable[[Tensor], Tensor]]:
     program.example_inputs = None  # They are the user's images.
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # It names this machine's paths.
     content = io.BytesIO()
     torch.export.save(program, content)
     return content.getvalue(), torch.export.load(io.BytesIO(content.getvalue())).module()

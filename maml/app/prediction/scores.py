@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from maml.data.sampling.episodes import Batch
+from maml.functional.objective import logits_of
 from maml.functional.weights import copy_module
 from maml.meta.algorithm.batch_norm import batch_norms
 from maml.meta.meta_learner import MetaLearner
 from maml.models.pretrained import Pretrained
-from maml.training.jobs.task_scores import logits_of
 
 # From a loss and a support set to the adapted model.
 Adapt = Callable[[Callable[[Any, Tensor], Tensor], Batch], Any]

@@ -21,6 +21,7 @@ from maml.app.prediction.exporting import check_export, export
 from maml.app.prediction.files import open_queries, open_support
 from maml.app.prediction.regression import Estimates, estimate
 from maml.app.prediction.scores import Adapting, Inputs
+from maml.app.prediction.trained_gan import TrainedGan
 from maml.app.runs.stored import StoredRun, open_run
 from maml.data.io.images import ImageFormat
 from maml.data.sampling.episodes import Batch, TableFormat
@@ -57,8 +58,8 @@ def load_run(
     device: str | torch.device = "auto",
     trust: bool = False,
     overrides: Sequence[str] = (),
-) -> "TrainedRun":
-    """Open a meta-learning run, to adapt it to new tasks. Its training data is not needed.
+) -> Any:
+    """Open a run without its training data: a `TrainedRun` to adapt, or a `TrainedGan` to draw samples from.
 
     Args:
         run: The run's folder, or one of its checkpoints.
@@ -73,11 +74,12 @@ def load_run(
     """
     overrides = [overrides] if isinstance(overrides, str) else overrides
     stored = open_run(Path(run).expanduser(), overrides, checkpoint=checkpoint, trust=trust)
-    return TrainedRun(stored, choose_device(str(device)))
+    kind = TrainedRun if isinstance(stored.config, MetaConfig) else TrainedGan
+    return kind(stored, choose_device(str(device)))
 
 
 class TrainedRun:
-    """What `load_run` gives.
+    """What `load_run` gives for a meta-learning run.
 
     Attributes:
         learner: The `MetaLearner`, with the run's weights. `learner.model` is the plain model.

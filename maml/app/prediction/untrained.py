@@ -56,6 +56,9 @@ def describe_left_out(found: Tensor, targets: Tensor, classes: list[str]) -> str
         return "No label has two examples, so the accuracy cannot be estimated."
     hits, single = int(right.sum()), int((targets.bincount() == 1).sum())
     line = f"Leave-one-out accuracy: {100 * hits / total:.1f} % ({hits:,} of {total:,} examples"
+    # Large classes would hide a small one that fails.
+    if abs((even := float((right / counts).nanmean())) - hits / total) > 0.01:
+        line += f"; {100 * even:.1f} % if each label counts the same"
     line += f"; {single:,} label{'s have' if single > 1 else ' has'} only one)" if single else ")"
     tried = [place for place in range(len(classes)) if right[place] < counts[place]]
     worst = sorted(tried, key=lambda place: float(right[place] / counts[place]))[:_WORST_NAMED]

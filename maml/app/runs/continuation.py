@@ -7,7 +7,6 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from maml.app.config.schema.meta import MetaConfig
 from maml.app.config.schema.run import RunConfig
 from maml.app.config.validate import check_config
 from maml.app.runs.stored import StoredRun
@@ -90,10 +89,9 @@ def check_continues(
 def restore(job: Job, config: RunConfig, saved: dict[str, Any], run: RunFolder) -> None:
     fresh = job.state_dict()
     if missing := sorted(fresh.keys() - saved.keys()):
-        advice = f" To start a new run from its weights, use model.state_dict={run.path}."
         raise UserError(
-            f"The checkpoint in {run.path} has no {' or '.join(missing)}, so it cannot be resumed."
-            f"{advice if isinstance(config, MetaConfig) else ''}"
+            f"The checkpoint in {run.path} has no {' or '.join(missing)}, so it cannot be resumed. "
+            f"To start a new run from its weights, use model.state_dict={run.path}."
         )
     stored = StoredRun(run, config, saved, {})
     stored.check_data_fits(fresh["data"])

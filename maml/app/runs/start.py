@@ -136,8 +136,8 @@ def _build(
     run: RunFolder,
     saved: dict[str, Any] | None,
 ) -> tuple[Job, Inventory | None]:
-    if saved and isinstance(config, MetaConfig):
-        config.model.follow(saved)
+    if saved:
+        config.follow(saved)
     with _collector_paused():
         own = data_of_run(
             config, config.load_data(), Inventory.read((saved or {}).get("inventory")), run.path

@@ -82,7 +82,7 @@ class StoredRun:
         may_change = ["size", "table_format", *["classes"] * (not conditional)] if settled else []
         before = self.state.get("data", {})
         for key, value in now.items():
-            if key not in ("label", *may_change) and before.get(key, value) != value:
+            if key not in ("label", "units", *may_change) and before.get(key, value) != value:
                 way_on = " To use it all the same, add accept_changed_data=true." * (key == "size")
                 raise UserError(
                     f"The data is not what the run in {self.folder.path} was trained on: "
@@ -117,8 +117,7 @@ def open_run(
     stored, replaced = stored_config(
         state["config"], file, overrides, state.get("working_folder"), trust=trust
     )
-    if isinstance(stored, MetaConfig):
-        stored.model.follow(state)
+    stored.follow(state)
     config = _overridden(stored, overrides, state) if overrides else stored
     folder = file.parent.parent if file.parent.name == "checkpoints" else file.parent
     asks = not _OTHER_DATA_KEYS.isdisjoint(map(key_of, overrides))
@@ -157,11 +156,11 @@ def _overridden(stored: RunConfig, overrides: Sequence[str], state: dict[str, An
     """Refuses an override that the checkpoint's values would undo."""
     image_format = state.get("data", {}).get("image_format") or {}
     config = check_config(apply_overrides(asdict(stored), overrides, image_format))
+    if asdict(config)["model"]["state_dict"] is not None:
+        raise UserError(
+            "model.state_dict starts a new run. For other weights, give their checkpoint as run=."
+        )
     if isinstance(config, MetaConfig) and isinstance(stored, MetaConfig):
-        if config.model.state_dict is not None:
-            raise UserError(
-                "model.state_dict starts a new run. For other weights, give their checkpoint as run=."
-            )
         has_rates = any(name.startswith("rates.") for name in state.get("algorithm", ()))
         if has_rates and config.algorithm.inner_lr != stored.algorithm.inner_lr:
             raise UserError(

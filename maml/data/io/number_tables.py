@@ -18,6 +18,7 @@ from maml.errors import UserError
 from maml.validation import suggest
 
 DECIMALS = ("auto", "point", "comma")
+IGNORING_ADVICE = " To leave a column out, set data.ignore_columns=[NAME]."
 # How far down a heading is looked for.
 _TOP_ROWS = 50
 _MARKS = {"point": ".", "comma": ","}
@@ -61,6 +62,11 @@ class Table:
             if _NO_NAME.fullmatch(cell) and any(cells[place] for _, cells in self.rows):
                 log.warning("Column %d of %s has no heading, so it is left out.", place + 1, self.name)
         return [cell for cell in self.heading if not _NO_NAME.fullmatch(cell)]
+
+    def check_has_heading(self, columns: Sequence[str]) -> None:
+        """Where no column is asked for by name, a first row of numbers would pass for one."""
+        if all(any(not math.isnan(read_number(cell, mark)) for mark in _NUMBERS) for cell in columns):
+            raise UserError(f"{self.name} starts with numbers. Put a row above them that names each column.")
 
     def texts(self, column: str) -> list[str]:
         place = self.heading.index(column)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from maml.data.io.marks import marks_of_rows
-from maml.data.io.number_tables import DECIMALS, read_table
+from maml.data.io.number_tables import DECIMALS, IGNORING_ADVICE, read_table
 from maml.data.sampling.class_splits import UNSPLIT, EpisodePlan, grouped
 from maml.data.sampling.episodes import Batch, TableFormat, TaskSet, with_each_set
 from maml.data.sampling.samples import SPLITS
@@ -52,7 +52,7 @@ def load_table(
     if not inputs:
         raise UserError(f"{path} has no column left for the inputs.")
     columns, names = [*inputs, target], table.texts(task)
-    values = table.numbers(columns, decimal, " To leave a column out, set data.ignore_columns=[NAME].")
+    values = table.numbers(columns, decimal, IGNORING_ADVICE)
 
     splits = plan.divide(grouped((UNSPLIT, name, row) for row, name in enumerate(names)), str(path))
     trained = values[sorted(row for rows in splits["train"].values() for row in rows)]

@@ -18,7 +18,7 @@ from maml.data.io.marks import marks_of_rows
 from maml.data.io.text_files import as_typed
 from maml.data.sampling.classes import ClassSampler
 from maml.data.sampling.episodes import TaskSet
-from maml.data.sampling.samples import SPLITS, DatasetSampler, ImageSampler, SampleSet
+from maml.data.sampling.samples import SPLITS, DatasetSampler, ImageSampler, RowSampler, SampleSet
 from maml.errors import UserError
 
 # By class: the number of examples, the digest of all their marks, and the lowest marks, parted by spaces.
@@ -159,6 +159,8 @@ def _classes(data: TaskSet | SampleSet, split: str) -> Iterator[tuple[str, int, 
     assert isinstance(data, SampleSet)
     if isinstance(sampler, DatasetSampler):
         return iter([("all samples", sampler.size, sampler.reader.marks([sampler.rows.tolist()])[0])])
+    if isinstance(sampler, RowSampler):
+        return iter([("all rows", sampler.size, marks_of_rows(sampler.values, [sampler.rows.tolist()])[0])])
     assert isinstance(sampler, ImageSampler)
     labels = sampler.labels[sampler.rows]
     groups = [sampler.rows[labels == label].tolist() for label in np.unique(labels)]

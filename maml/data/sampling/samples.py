@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -42,7 +42,8 @@ class Sampler(Protocol):
 class SampleSet:
     """Three disjoint splits of one distribution, and what a model must know to fit it.
 
-    `classes` names each label, and is empty for unlabelled data. `centres` holds a mixture's modes.
+    `classes` names each label, and is empty for unlabelled data. `centres` holds a mixture's modes, and
+    `columns` a table's headings.
     """
 
     name: str
@@ -53,11 +54,54 @@ class SampleSet:
     classes: tuple[str, ...]
     synthetic: bool
     centres: Tensor | None = None
+    columns: tuple[str, ...] = ()
 
     @property
     def label(self) -> str:
         """The name to show beside a result, so that generated data is never taken for real data."""
         return f"{self.name} (synthetic)" if self.synthetic else self.name
+
+
+@dataclass(frozen=True, eq=False)
+class Units:
+    """The mean and the deviation of each element of a sample, in float64 on the CPU."""
+
+    means: Tensor
+    #: 0 for an element that never varies. It is then restored exactly.
+    scales: Tensor
+
+    @classmethod
+    def of(cls, samples: Tensor) -> "Units":
+        samples = samples.double()
+        varies = (samples != samples[0]).any(dim=0)
+        return cls(samples.mean(dim=0).where(varies, samples[0]), samples.std(dim=0, correction=0) * varies)
+
+    @classmethod
+    def read(cls, stored: Mapping[str, Any]) -> "Units | None":
+        """From a checkpoint's `data`."""
+        return cls(**stored["units"]) if "units" in stored else None
+
+    def standardise(self, samples: Tensor) -> Tensor:
+        return ((samples - self.means) / self.scales.where(self.scales > 0, 1)).float()
+
+    def restore(self, samples: Tensor) -> Tensor:
+        return samples * self.scales + self.means
+
+
+@dataclass(frozen=True, eq=False)
+class RowSampler:
+    """Draws from some `rows` of a table. They stay float64 until standardised, as a timestamp needs."""
+
+    values: np.ndarray
+    rows: np.ndarray
+
+    @property
+    def size(self) -> int:
+        return len(self.rows)
+
+    def sample(self, count: int, generator: torch.Generator) -> Batch:
+        values = torch.from_numpy(self.values[_draw(self.rows, count, generator)])
+        return values, values.new_zeros(count, dtype=torch.int64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,19 +146,23 @@ def from_dataset(
     value_range: Sequence[float] = (0, 1),
     size: int | None = None,
     name: str | None = None,
+    images: bool | None = None,
 ) -> SampleSet:
     """Samples from anything with a length and an index, such as a `torch.utils.data.Dataset`.
 
     An item is an input, an `(input, label)` pair, or a dict with "image" and perhaps "label". An input is
-    a tensor, an array or a PIL image. One with two or three axes is an image; any other is left as it is.
+    a tensor, an array or a PIL image. Images are scaled to [-1, 1], and anything else is left as it is.
 
     Args:
         classes: The number of classes, or their names; 0 ignores labels. By default `dataset.classes`,
             and without that attribute 0.
         value_range: The values of black and white in images that are not bytes.
         size: Crop images to their central square and resize them to this many pixels a side.
+        images: Whether an input with two axes is a grey image, and not a signal. By default it is if it
+            holds bytes, if `size` is given, or if neither side is more than four times the other. An input
+            with three axes always is an image.
     """
-    reader = DatasetReader(dataset, classes=classes, value_range=value_range, size=size)
+    reader = DatasetReader(dataset, classes=classes, value_range=value_range, size=size, images=images)
     held_out = held_out_count(len(dataset), "The data set")
     # NumPy promises that RandomState's stream never changes.
     rows = _cut(np.random.RandomState(0).permutation(len(dataset)), held_out)

@@ -1,5 +1,6 @@
 """Read a user's `Dataset`, whatever its items are made of, as batches of one form."""
 
+import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Number, Real
@@ -24,6 +25,11 @@ LABEL_KEYS = ("label", "labels", "target", "y")
 _CHANNELS = (1, 3, 4)
 # Bicubic resizing overshoots black and white by up to about this share of the range.
 _OVERSHOOT = 0.2
+_ROUNDING = 1e-5
+# Of an image's sides. Anything longer with two axes is taken for a signal.
+_WIDEST = 4
+
+log = logging.getLogger(__name__)
 
 
 class Indexable(Protocol):
@@ -42,6 +48,7 @@ class DatasetReader:
         classes: int | Sequence[str] | None,
         value_range: Sequence[float],
         size: int | None,
+        images: bool | None = None,
     ) -> None:
         check_indexable(dataset)
         ends = list(value_range) if isinstance(value_range, Iterable) else []
@@ -51,6 +58,7 @@ class DatasetReader:
             check_count("size", size)
         self.dataset, self.value_range, self.size = dataset, ends, size
         self.classes = _class_names(getattr(dataset, "classes", 0) if classes is None else classes)
+        self.images, self._has_clipped = images, False
         self.shape: tuple[int, ...] = ()
         self.shape = tuple(self.read([0], seed=0)[0].shape[1:])
 
@@ -74,6 +82,7 @@ class DatasetReader:
 
     def _input(self, value: Any) -> Tensor:
         if isinstance(value, Image.Image):
+            self._check_may_be_image()
             grey = Image.getmodebase(value.mode) == "L"
             channels = 1 if (self.shape[0] == 1 if self.shape else grey) else 3
             tensor = torch.from_numpy(to_pixels(value, self.size, channels) / 127.5 - 1).float()
@@ -81,7 +90,7 @@ class DatasetReader:
             tensor = as_tensor(value)
             if not tensor.isfinite().all():
                 raise UserError("it holds NaN or infinity.")
-            tensor = self._image(tensor) if tensor.ndim in (2, 3) else torch.atleast_1d(tensor).float()
+            tensor = self._image(tensor) if self._is_image(tensor) else torch.atleast_1d(tensor).float()
         if self.shape and tensor.shape != self.shape:
             raise UserError(
                 f"its shape is {tuple(tensor.shape)}, but item 0 has {self.shape}. "
@@ -89,7 +98,22 @@ class DatasetReader:
             )
         return tensor
 
+    def _is_image(self, tensor: Tensor) -> bool:
+        if tensor.ndim == 3:
+            self._check_may_be_image()
+        if tensor.ndim != 2:
+            return tensor.ndim == 3
+        if self.images is None:  # The first item decides for all.
+            short, long = sorted(tensor.shape)
+            self.images = tensor.dtype == torch.uint8 or bool(self.size) or long <= _WIDEST * short
+        return self.images
+
+    def _check_may_be_image(self) -> None:
+        if self.images is False:
+            raise UserError("it is an image or has three axes, and images is false. Flatten one of its axes.")
+
     def _image(self, image: Tensor) -> Tensor:
+        way_out = " If these are signals, set images to false." * (image.ndim == 2)
         if image.ndim == 2:
             image = image[None]
         elif has_channels_last(image.shape):
@@ -97,11 +121,17 @@ class DatasetReader:
         low, high = (0, 255) if image.dtype == torch.uint8 else self.value_range
         image = image.float()
         least, most = map(float, image.aminmax())
-        if max(low - least, most - high) > _OVERSHOOT * (high - low):
-            raise UserError(
-                f"its values run from {least:g} to {most:g}, but value_range is ({low:g}, {high:g}). "
-                "Set value_range to the values of black and white, or take normalisation out of the data set."
+        if (excess := max(low - least, most - high) / (high - low)) > _ROUNDING:
+            fault = (
+                f"values run from {least:g} to {most:g}, but value_range is ({low:g}, {high:g}). Set "
+                "value_range to the values of black and white, or take normalisation out of the data set."
+                f"{way_out}"
             )
+            if excess > _OVERSHOOT:
+                raise UserError(f"its {fault}")
+            if not self._has_clipped:
+                log.warning("The data set's images are clipped: one's %s", fault)
+            self._has_clipped = True
         if self.size is not None and image.shape[1:] != (self.size, self.size):
             side = min(image.shape[1:])
             top, left = ((length - side) // 2 for length in image.shape[1:])

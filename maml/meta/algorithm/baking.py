@@ -43,8 +43,9 @@ def bake_running(module: nn.Module, learnt: MetaParameters, steps: int) -> None:
 
 
 def bake_support(module: nn.Module, run_support: Callable[[nn.Module], object], *, every_layer: bool) -> None:
-    """Make the support set's statistics the running ones: of every layer, or of those that have none."""
-    layers = [layer for layer in batch_norms(module).values() if every_layer or not has_statistics(layer)]
+    """Make the support set's statistics the running ones: of every layer, or of those that use a batch's."""
+    norms = batch_norms(module).values()
+    layers = [layer for layer in norms if every_layer or layer.training or not has_statistics(layer)]
     if not layers:
         return
     called: list[nn.Module] = []

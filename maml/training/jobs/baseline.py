@@ -1,6 +1,6 @@
 """What a classification run has to beat: the nearest centroid, with nothing meta-learnt."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from operator import itemgetter
@@ -63,7 +63,7 @@ class Baseline:
         return replace(
             test,
             metrics=test.metrics | {NEAREST_CENTROID: mean, f"{NEAREST_CENTROID}_ci95": half},
-            baseline=f"Nearest centroid of {self.name}, on the same tasks: {figure}",
+            details=f"Nearest centroid of {self.name}, on the same tasks: {figure}",
         )
 
 
@@ -92,7 +92,14 @@ def choose_baseline(tasks: TaskSet, learner: MetaLearner, loss: Loss | None) -> 
     def head_inputs(inputs: Any) -> Any:
         given.clear()
         call(model, inputs)
-        return given[0][0] if len(given) == 1 and given[0] else None
+        features = given[0][0] if len(given) == 1 and given[0] else None
+        if not isinstance(features, Tensor) or features.ndim != 3:
+            return features
+        # A decoder's head sees every token.
+        mask = inputs.get("attention_mask") if isinstance(inputs, Mapping) else None
+        if mask is None or mask.shape != features.shape[:2]:
+            return features.mean(dim=1)
+        return (features * mask[..., None]).sum(dim=1) / mask.sum(dim=1, keepdim=True)
 
     with torch.no_grad():
         tried = head_inputs(upload(batch[0], next(model.parameters()).device))

@@ -2,25 +2,27 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from itertools import chain
 from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from maml.data.sampling.samples import Sampler, SampleSet
+from maml.data.sampling.samples import Sampler, SampleSet, Units
+from maml.errors import UserError
 from maml.functional.buffers import SavedBuffers
 from maml.functional.profiling import phase
 from maml.functional.trees import upload
 from maml.functional.weights import Rebindable, copy_module
-from maml.gan.pair import LOSSES, Pair, critic_loss, generator_loss, in_eval_mode
+from maml.gan.augment import DRAWS
+from maml.gan.pair import LOSSES, Pair, critic_loss, generator_loss, in_eval_mode, sample_scores
 from maml.gan.penalty import KINDS, draw_noise, mix_points, penalty_at
-from maml.gan.quality import controls, distances, mode_coverage
 from maml.policy.policy import Policy
 from maml.randomness import seeded, stream
 from maml.training.distributed.processes import ALONE, Processes, Share
 from maml.training.job import Evaluation
+from maml.training.jobs.gan_scores import Compared, score_samples
 from maml.training.landscape import Landscape, repeating
 from maml.training.precision import computing_in
 from maml.training.step_compiler import StepCompiler
@@ -29,22 +31,29 @@ from maml.validation import Count, Fraction, NonNegative, Range
 
 _PICTURED_IMAGES = 64
 _PICTURED_POINTS = 1024
-_NORMS_IN_HISTOGRAM = 256
+_SHOWN_TO_CRITIC = 256
 # Batch norm has no statistics for one sample.
 _SMALLEST_SHARE = 2
+# The kinds of `gradient_penalty` that each choice adds up.
+_PENALTIES = {**{kind: (kind,) for kind in KINDS}, "r1_r2": ("r1", "r2")}
 
 
 @dataclass
 class GanAlgorithm:
     name: str
     loss: Annotated[str, LOSSES]
-    penalty: Annotated[str, KINDS]
+    penalty: Annotated[str, tuple(_PENALTIES)]
     penalty_weight: NonNegative
     #: Above 1, the penalty gets an update of its own after every so many of the critic's.
     penalty_every: Count
     critic_steps: Annotated[int, Range(1, 1_000)]
     #: How much of the averaged generator a step keeps. At 0 it is the generator itself.
     average: Fraction
+    augment: bool = False
+
+
+Draws = tuple[Tensor | None, Tensor | None, Tensor | None]
+_PLAIN: Draws = (None, None, None)
 
 
 class _Batch(NamedTuple):
@@ -55,6 +64,8 @@ class _Batch(NamedTuple):
     latents: Tensor
     #: For the penalty, or None if none is due.
     noise: list[Tensor] | None
+    #: How this process's real samples, fake ones and points between are augmented, if they are.
+    draws: Draws
 
 
 Metrics = dict[str, Tensor]
@@ -79,6 +90,8 @@ class GanJob:
     precision: str = "fp32"
     processes: Processes = ALONE
     compiler: StepCompiler = field(default_factory=StepCompiler)
+    #: If given, the networks see the data standardised, and it is scored so.
+    units: Units | None = None
     averaged: Pair = field(init=False)
 
     unit = "samples"
@@ -106,7 +119,8 @@ class GanJob:
             for network in (self.pair.generator, self.pair.critic)
         )
         classes = f", {len(self.pair.classes)} classes" if self.pair.classes else ""
-        return f"{self.algorithm.name} on {self.data.label}: {sizes} parameters{classes}"
+        remarks = ", augmented" * self.algorithm.augment + ", standardised" * (self.units is not None)
+        return f"{self.algorithm.name} on {self.data.label}{remarks}: {sizes} parameters{classes}"
 
     def prepare(self) -> str:
         return ""  # A GAN batches no tasks.
@@ -127,45 +141,55 @@ class GanJob:
         return metrics
 
     def validate(self) -> Evaluation:
-        evaluation = self._evaluate("validation", self.data.validation, self.validation_samples)
+        evaluation = self.score(self.compared("validation", self.validation_samples), with_controls=False)
         random = stream(self.seed, "gradient norms")
-        real, labels, latents = self.draw(self.data.validation, _NORMS_IN_HISTOGRAM, random)
+        real, labels, latents = self.draw(self.data.validation, _SHOWN_TO_CRITIC, random)
+        noise, seen = self.draw_noise(real, random), self.draw(self.data.train, _SHOWN_TO_CRITIC, random)[:2]
         with self._looking():
             fake = self.averaged.generate(latents, labels)
-            _, norms = self.penalty(real, fake, labels, self.draw_noise(real, random))
-        return replace(evaluation, histograms={"input_gradient_norms": norms.float().cpu()})
+            norms = self.penalty(real, fake, labels, noise)[1]
+            # A critic that memorises scores its training data above the rest.
+            sets = {"training": seen, "held_out": (real, labels), "generated": (fake, labels)}
+            scores = {
+                f"critic_on_{name}": sample_scores(self.pair.score(*batch)).mean().item()
+                for name, batch in sets.items()
+            }
+        histograms = {"input_gradient_norms": norms.float().cpu()}
+        return replace(evaluation, metrics=evaluation.metrics | scores, histograms=histograms)
 
     def test(self) -> Evaluation:
-        return self._evaluate("test", self.data.test, self.test_samples)
+        return self.score(self.compared("test", self.test_samples), with_controls=True)
 
     def pictures(self) -> dict[str, Tensor]:
         # Importing matplotlib takes half a second, which the first step should not wait for.
-        from maml.training.jobs.pictures import draw_contours, draw_grid, is_images
+        from maml.training.jobs.pictures import draw_contours, draw_grid, draw_side_by_side, is_images
 
         random, pair = stream(self.seed, "pictures"), self.averaged
         if is_images(pair.shape):
             columns = len(pair.classes) if 2 <= len(pair.classes) <= 16 else 8
             labels = pair.each_class_in_turn(_PICTURED_IMAGES // 8 * columns)
             return {"samples": draw_grid(self._samples(labels, random), columns)}
-        if pair.shape != (2,):
-            return {}
         real, labels = self.data.validation.sample(_PICTURED_POINTS, random)
+        fake = self._samples(labels, random)
+        real, fake = real.double(), (self.units.restore(fake) if self.units else fake).double()
+        if pair.shape != (2,) or self.data.columns:
+            return {"samples": draw_side_by_side(real, fake, self.data.columns, self.data.label)}
 
         def critic(points: Tensor) -> Tensor:
             # A conditional critic is shown for the class of the nearest real point.
-            nearest = labels[torch.cdist(points, real).argmin(dim=1)] if pair.classes else labels
+            nearest = labels[torch.cdist(points, real.float()).argmin(dim=1)] if pair.classes else labels
             with self._looking():
-                scores = pair.score(points.to(self.device), nearest.to(self.device))
-            return scores.float().reshape(len(points), -1).mean(dim=1).cpu()
+                scores = pair.score(self._standard(points).to(self.device), nearest.to(self.device))
+            return sample_scores(scores, len(points)).cpu()
 
-        return {"samples": draw_contours(real, self._samples(labels, random), critic, self.data.label)}
+        return {"samples": draw_contours(real, fake, critic, self.data.label)}
 
     def landscapes(self) -> list[Landscape]:
         return [critic_landscape(self, self.batch_size, seed=self.seed)]
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "model": self._stored_networks().state_dict(),
+            "model": self.averaged.networks().state_dict(),
             "unaveraged_generator": self.pair.generator.state_dict(),
             "generator_optimizer": self.generator_updater.optimizer.state_dict(),
             "critic_optimizer": self.critic_updater.optimizer.state_dict(),
@@ -174,24 +198,33 @@ class GanJob:
                 "shape": list(self.data.shape),
                 "classes": list(self.data.classes),
                 "size": self.data.train.size,
+                **({"columns": list(self.data.columns)} if self.data.columns else {}),
+                **({"units": asdict(self.units)} if self.units else {}),
             },
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._stored_networks().load_state_dict(state["model"])
+        data = state.get("data", {})
+        if (columns := tuple(data.get("columns", ()))) != self.data.columns:
+            raise UserError(
+                f"The run has the columns {list(columns)}, and {self.data.name} has "
+                f"{list(self.data.columns)}. Put them in the run's order, or set data.ignore_columns."
+            )
+        self.units = Units.read(data)  # Changed data must not move them.
+        self.averaged.networks().load_state_dict(state["model"])
         self.pair.generator.load_state_dict(state["unaveraged_generator"])
         self.generator_updater.load_state_dict(state["generator_optimizer"])
         self.critic_updater.load_state_dict(state["critic_optimizer"])
-
-    def _stored_networks(self) -> nn.Module:
-        return nn.ModuleDict({"generator": self.averaged.generator, "critic": self.pair.critic})
 
     def draw(self, sampler: Sampler, count: int, random: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
         """Real samples, their labels, and a latent for each."""
         with phase("sampling"):
             real, labels = sampler.sample(count, random)
             latents = self.pair.draw_latents(count, random)
-            return upload((real, labels, latents), self.device)  # type: ignore[no-any-return]
+            return upload((self._standard(real), labels, latents), self.device)  # type: ignore[no-any-return]
+
+    def _standard(self, samples: Tensor) -> Tensor:
+        return self.units.standardise(samples) if self.units else samples
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
@@ -205,15 +238,53 @@ class GanJob:
             yield
 
     def draw_noise(self, real: Tensor, random: torch.Generator) -> list[Tensor]:
-        return draw_noise(self.algorithm.penalty, real, real.dtype, random)
+        return draw_noise(_PENALTIES[self.algorithm.penalty][0], real, real.dtype, random)
+
+    def draw_augmentation(self, count: int, random: torch.Generator, rows: slice = slice(None)) -> Draws:
+        if not self.algorithm.augment:
+            return _PLAIN
+        draws = torch.rand((len(_PLAIN), count, DRAWS), generator=random, device="cpu")
+        return upload(tuple(part[rows] for part in draws), self.device)  # type: ignore[no-any-return]
 
     def penalty(
-        self, real: Tensor, fake: Tensor, labels: Tensor, noise: list[Tensor], rows: slice = slice(None)
-    ) -> tuple[Tensor, Tensor]:
-        """On ``rows`` of the batch ``real``. ``fake`` and ``labels`` hold those rows alone."""
-        kind, args = self.algorithm.penalty, self.pair.conditions(labels)
-        points = mix_points(kind, real, fake, noise, rows)
-        return penalty_at(self.pair.critic, points, kind=kind, args=args, patches="mean")
+        self,
+        real: Tensor,
+        fake: Tensor,
+        labels: Tensor,
+        noise: list[Tensor],
+        draws: Draws = _PLAIN,
+        rows: slice = slice(None),
+    ) -> tuple[Tensor, Tensor, dict[str, Any]]:
+        """On ``rows`` of the batch ``real``. The other tensors hold those rows alone.
+
+        Gives the penalty, the norms, and the critic's scores by the kind of penalty that took them.
+        """
+        found = {}
+        for kind in _PENALTIES[self.algorithm.penalty]:
+            critic = self.pair.critic_through(draws[{"r1": 0, "r2": 1}.get(kind, 2)])
+            points = mix_points(kind, real, fake, noise, rows)
+            found[kind] = penalty_at(
+                critic, points, kind=kind, args=self.pair.conditions(labels), patches="mean"
+            )
+        penalties, norms, scores = zip(*found.values(), strict=True)
+        return sum(penalties[1:], penalties[0]), torch.cat(norms), dict(zip(found, scores, strict=True))
+
+    def critic_terms(self, batch: _Batch, fake: Tensor, rows: slice = slice(None)) -> Metrics:
+        """The critic's loss, and the penalty if the batch has noise for it, with what is logged of them."""
+        (real, labels, _, noise, draws), terms = batch, {}
+        scores: dict[str, Any] = {}
+        if noise is not None:
+            with phase("penalty"):
+                penalty, norms, scores = self.penalty(real, fake, labels, noise, draws, rows)
+            terms = {"penalty": penalty, "input_gradient_norm": norms.mean()}
+        with phase("critic"):
+            # R1 and R2 have scored these very samples.
+            of_real = scores["r1"] if "r1" in scores else self.pair.score(real[rows], labels, draws[0])
+            of_fake = scores["r2"] if "r2" in scores else self.pair.score(fake, labels, draws[1])
+            loss = critic_loss(self.algorithm.loss, of_real, of_fake)
+            with torch.no_grad():
+                distance = sample_scores(of_real).mean() - sample_scores(of_fake).mean()
+        return {"critic_loss": loss, "wasserstein": distance} | terms
 
     @property
     def _share(self) -> Share:
@@ -223,9 +294,9 @@ class GanJob:
         """All processes draw alike. A fake sample has its real partner's class, as the points between do."""
         (real, labels, latents), rows = self.draw(self.data.train, self.batch_size, random), self._share.rows
         with phase("sampling"):
-            return _Batch(
-                real, labels[rows], latents[rows], self.draw_noise(real, random) if penalised else None
-            )
+            noise = self.draw_noise(real, random) if penalised else None
+            draws = self.draw_augmentation(self.batch_size, random, rows)
+            return _Batch(real, labels[rows], latents[rows], noise, draws)
 
     def _learn(
         self, batches: list[_Batch], critic_rate: Rate, generator_rate: Rate
@@ -254,35 +325,31 @@ class GanJob:
         return metrics | {"critic_loss": adversarial, "critic_gradient_norm": norm}
 
     def _critic_passes(self, batch: _Batch) -> tuple[Metrics, Tensor]:
-        pair, (real, labels, latents, noise) = self.pair, batch
-        with phase("critic"), self._computing():
-            with torch.no_grad():
-                fake = pair.generate(latents, labels)
-            real_scores, fake_scores = pair.score(real[self._share.rows], labels), pair.score(fake, labels)
-            loss = critic_loss(self.algorithm.loss, real_scores, fake_scores)
-            distance = real_scores.detach().float().mean() - fake_scores.detach().float().mean()
-        metrics = {"critic_loss": loss.detach(), "wasserstein": distance}
-        if noise is not None:
-            term, measured = self._weighted_penalty(batch, fake)
-            loss, metrics = loss + term, metrics | measured
+        with self._computing():
+            with phase("critic"), torch.no_grad():
+                fake = self.pair.generate(batch.latents, batch.labels)
+            terms = self.critic_terms(batch, fake, self._share.rows)
+        loss = terms["critic_loss"]
+        if "penalty" in terms:
+            loss = loss + self.algorithm.penalty_weight * terms["penalty"]
         _backward(loss, self.critic_updater)
-        return metrics, fake
+        return {name: term.detach() for name, term in terms.items()}, fake
 
     def _penalty_passes(self, batch: _Batch, fake: Tensor) -> Metrics:
-        term, measured = self._weighted_penalty(batch, fake)
-        _backward(term, self.critic_updater)
-        return measured
-
-    def _weighted_penalty(self, batch: _Batch, fake: Tensor) -> tuple[Tensor, Metrics]:
+        real, labels, _, noise, draws = batch
         with phase("penalty"), self._computing():
-            penalty, norms = self.penalty(batch.real, fake, batch.labels, batch.noise or [], self._share.rows)
-        measured = {"penalty": penalty.detach(), "input_gradient_norm": norms.mean()}
-        return self.algorithm.penalty_weight * self.algorithm.penalty_every * penalty, measured
+            penalty, norms, _ = self.penalty(real, fake, labels, noise or [], draws, self._share.rows)
+        _backward(self.algorithm.penalty_weight * self.algorithm.penalty_every * penalty, self.critic_updater)
+        return {"penalty": penalty.detach(), "input_gradient_norm": norms.mean()}
 
     def _generator_passes(self, batch: _Batch) -> Metrics:
+        pair, (real, labels, latents, _, draws), of_real = self.pair, batch, None
         with phase("generator"), self._computing():
-            scores = self.pair.score(self.pair.generate(batch.latents, batch.labels), batch.labels)
-            loss = generator_loss(self.algorithm.loss, scores)
+            of_fake = pair.score(pair.generate(latents, labels), labels, draws[1])
+            if self.algorithm.loss == "relativistic":
+                with torch.no_grad():
+                    of_real = pair.score(real[self._share.rows], labels, draws[0])
+            loss = generator_loss(self.algorithm.loss, of_fake, of_real)
         _backward(loss, self.generator_updater)
         return {"generator_loss": loss.detach()}
 
@@ -310,22 +377,20 @@ class GanJob:
         with self._computing():
             return torch.cat(list(self.averaged.stream_samples(labels, random, self.device)))
 
-    def _evaluate(self, split: str, sampler: Sampler, count: int) -> Evaluation:
-        random = stream(self.seed, split)
+    def compared(self, split: str, count: int) -> Compared:
+        """At most ``count`` samples of ``split``, and as many others to compare with them."""
+        sampler, random = getattr(self.data, split), stream(self.seed, split)
         count = min(count, sampler.size or count)
         held_out, _ = sampler.sample(count, random)
         seen, labels = self.data.train.sample(count, random)
         with self._computing():
             own = list(self.averaged.stream_samples(labels, random, self.device, self.processes.own))
         fake = torch.cat(list(chain(*self.processes.gather(own))))
+        return Compared(self._standard(held_out), self._standard(seen), fake)
+
+    def score(self, sets: Compared, *, with_controls: bool) -> Evaluation:
         return score_samples(
-            self.data,
-            held_out,
-            seen,
-            fake,
-            self.seed,
-            with_controls=split == "test",
-            processes=self.processes,
+            self.data, *sets, self.seed, with_controls=with_controls, processes=self.processes
         )
 
 
@@ -333,52 +398,6 @@ def _backward(loss: Tensor, updater: Updater) -> None:
     with phase("backward"):
         # Naming the inputs spares the other network's weight gradients.
         torch.autograd.backward(loss, inputs=updater.parameters)
-
-
-_FEWEST_TO_JUDGE = 8
-_TIMES_REAL = 100
-_NOT_FINITE = "some samples are not finite. Check the generator in eval mode, or lower optimizer.lr."
-
-
-def score_samples(
-    data: SampleSet,
-    held_out: Tensor,
-    seen: Tensor,
-    fake: Tensor,
-    seed: int,
-    *,
-    with_controls: bool,
-    processes: Processes = ALONE,
-) -> Evaluation:
-    """``seen`` is as much training data as there is ``fake``: what a perfect generator would give."""
-    spoilt = controls(seen, stream(seed, "controls")) if with_controls and len(data.shape) == 3 else {}
-    sets = [fake, seen, *spoilt.values()]
-    # Every set is measured on equal patches and directions, so that scores compare.
-    own = [
-        distances(held_out, sets[index], stream(seed, "projections")) for index in processes.own(len(sets))
-    ]
-    metrics, *others = chain(*processes.gather(own))
-    metrics |= {f"swd_{name}": other["swd"] for name, other in zip(["floor", *spoilt], others, strict=True)}
-    summary = f"sliced Wasserstein distance {metrics['swd']:.4f} (real data {metrics['swd_floor']:.4f}"
-    summary += "".join(f", {name} {metrics[f'swd_{name}']:.4f}" for name in spoilt)
-    if len(held_out) < _FEWEST_TO_JUDGE:
-        summary += f"; unreliable with only {len(held_out)} held out"
-    summary += ")"
-    headline: tuple[str, ...] = ("swd", "swd_floor")
-    if data.centres is not None:
-        metrics |= mode_coverage(fake, data.centres)
-        headline += ("modes_covered", "near_a_mode")
-        summary += (
-            f", {metrics['modes_covered']:.0f} of {metrics['modes']:.0f} modes, "
-            f"{100 * metrics['near_a_mode']:.1f} % of samples near one"
-        )
-    conditions: dict[str, str | int] = {"data": data.label, "samples": len(fake)}
-    warning = ""
-    if not fake.isfinite().all():
-        warning = _NOT_FINITE
-    elif (largest := fake.abs().max()) > _TIMES_REAL * seen.abs().max():
-        warning = f"the samples have diverged: they reach {largest:.3g}. Lower optimizer.lr."
-    return Evaluation(metrics, -metrics["swd"], summary, conditions, headline, warning=warning)
 
 
 def critic_landscape(job: GanJob, count: int, *, seed: int, split: str = "train") -> Landscape:
@@ -392,12 +411,11 @@ def critic_landscape(job: GanJob, count: int, *, seed: int, split: str = "train"
 
     def loss(critic: nn.Module, batch: tuple[Tensor, Tensor, Tensor]) -> Tensor:
         real, fake, labels = batch  # The critic is the pair's own, with other weights bound.
-        scores = (pair.score(samples, labels) for samples in (real, fake))
-        adversarial = critic_loss(algorithm.loss, *scores)
-        if not algorithm.penalty_weight:
-            return adversarial
+        random = stream(seed, "landscape penalty")
+        noise = job.draw_noise(real, random) if algorithm.penalty_weight else None
+        draws = job.draw_augmentation(len(real), random)
+        terms = job.critic_terms(_Batch(real, labels, latents, noise, draws), fake)
         # A lazy penalty has this weight on average.
-        penalty, _ = job.penalty(real, fake, labels, job.draw_noise(real, stream(seed, "landscape penalty")))
-        return adversarial + algorithm.penalty_weight * penalty
+        return terms["critic_loss"] + algorithm.penalty_weight * terms.get("penalty", 0)
 
     return Landscape(pair.critic, repeating(loss, job.device, seed), (real, fake, labels))

@@ -16,7 +16,7 @@ from maml.data.sampling.episodes import Episodes, TableFormat, TaskSampler, Task
 from maml.data.sampling.features import is_cached, with_features
 from maml.diagnosis.checking.batching import compare_batching
 from maml.functional.buffers import SavedBuffers
-from maml.functional.objective import Loss, evaluate, has_side_effects
+from maml.functional.objective import Loss, evaluate, has_side_effects, logits_of
 from maml.functional.profiling import phase
 from maml.functional.trees import map_tensors, upload
 from maml.functional.weights import copy_module
@@ -37,7 +37,7 @@ from maml.training.distributed.processes import ALONE, Processes
 from maml.training.job import Evaluation
 from maml.training.jobs.baseline import NEAREST_CENTROID, choose_baseline, frozen_encoder
 from maml.training.jobs.learner_state import learner_state, load_learner
-from maml.training.jobs.task_scores import Scoring, accuracies, first_outputs, logits_of, targets_of
+from maml.training.jobs.task_scores import Scoring, accuracies, first_outputs, targets_of
 from maml.training.landscape import Landscape, repeating
 from maml.training.precision import computing_in
 from maml.training.step_compiler import StepCompiler

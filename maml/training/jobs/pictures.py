@@ -115,6 +115,8 @@ def render(figure: Figure) -> Tensor:
 _GAP = 2
 _SMALLEST_TILE = 56
 _CONTOUR_POINTS = 96
+_MOST_COLUMNS, _SIGNALS, _SHORTEST_SIGNAL = 11, 6, 17
+_KINDS = {"real": "#e69f00", "generated": "#0072b2"}
 
 
 def is_images(shape: tuple[int, ...]) -> bool:
@@ -156,6 +158,61 @@ def draw_contours(real: Tensor, fake: Tensor, critic: Callable[[Tensor], Tensor]
     axes.set(xlim=(float(low[0]), float(high[0])), ylim=(float(low[1]), float(high[1])))
     add_legend(figure, axes, marker_scale=4)
     return render(figure)
+
+
+def draw_side_by_side(real: Tensor, fake: Tensor, columns: Sequence[str], title: str) -> Tensor:
+    """Samples that are no images: the columns of a table or of short vectors, or else some signals."""
+    sets = dict(zip(_KINDS, (real, fake.nan_to_num(posinf=0, neginf=0)), strict=True))
+    if columns or real[0].numel() < _SHORTEST_SIGNAL:
+        names = columns or [f"element {place}" for place in range(real[0].numel())]
+        return _draw_columns({kind: rows.flatten(1).numpy() for kind, rows in sets.items()}, names, title)
+    figure = card(0.6 * _SIGNALS + 0.6, title)
+    panels = figure.subplots(_SIGNALS, 2, sharex=True, sharey=True)
+    for (kind, samples), side in zip(sets.items(), panels.T, strict=True):
+        side[0].set_title(kind, size=FONT_SIZE)
+        for axes, sample in zip(side, samples, strict=False):
+            # Time runs along the longest axis, and each channel is a line.
+            lines = sample.movedim(int(np.argmax(sample.shape)), 0).reshape(max(sample.shape), -1)
+            axes.plot(lines[:, :_MOST_COLUMNS].numpy(), linewidth=0.8)
+            axes.tick_params(labelsize=FONT_SIZE - 2)
+    return render(figure)
+
+
+def _draw_columns(sets: dict[str, np.ndarray], names: Sequence[str], title: str) -> Tensor:
+    """A histogram of each column, and a plot of the two that are most correlated in the real data."""
+    real, count = sets["real"], min(len(names), _MOST_COLUMNS)
+    rows = -(-(count + (len(names) > 1)) // 2)
+    figure = card(1.1 * rows + 0.6, title + f", {count} of {len(names)} columns" * (count < len(names)))
+    panels = [figure.add_subplot(rows, 2, place + 1) for place in range(count + (len(names) > 1))]
+    for place, axes in enumerate(panels[:count]):
+        low, high = np.quantile(
+            np.concatenate([values[:, place] for values in sets.values()]), [0.002, 0.998]
+        )
+        margin = max(abs(low), 1) / 100 * (high - low <= 1e-12 * abs(low))  # A constant has no width.
+        edges = np.linspace(low - margin, high + margin, 31).tolist()
+        for kind, values in sets.items():
+            axes.hist(values[:, place], edges, color=_KINDS[kind], alpha=0.55, label=kind)
+        axes.set_yticks([])
+        _name(axes.set_xlabel, names[place])
+    if len(names) > 1:
+        standard = (real - real.mean(axis=0)) / np.where(np.ptp(real, axis=0) > 0, real.std(axis=0), 1)
+        ties = np.triu(abs(standard.T @ standard) + 1, k=1)
+        x, y = np.unravel_index(ties.argmax(), ties.shape)
+        for kind, values in reversed(sets.items()):
+            panels[-1].scatter(values[:, x], values[:, y], s=1.5, color=_KINDS[kind], linewidths=0)
+        _name(panels[-1].set_xlabel, names[x])
+        _name(panels[-1].set_ylabel, names[y])
+    for axes in panels:
+        axes.tick_params(labelsize=FONT_SIZE - 2)
+        axes.locator_params(axis="x", nbins=3)
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.get_offset_text().set_fontsize(FONT_SIZE - 2)
+    add_legend(figure, panels[0])
+    return render(figure)
+
+
+def _name(label: Callable[..., object], heading: str) -> None:
+    label(textwrap.fill(heading, 24, max_lines=1, placeholder="…"), size=FONT_SIZE - 1, parse_math=False)
 
 
 def draw_points(points: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from maml.data.sampling.episodes import TaskSet
 from maml.errors import UserError
-from maml.functional.objective import Loss, Objective
+from maml.functional.objective import Loss, Objective, logits_of, score
 from maml.functional.trees import map_tensors
 from maml.meta.engine.result import MetaResult
 from maml.training.job import Evaluation
@@ -53,7 +53,7 @@ class Scoring:
         The inner rate is meant for a mean over ``rate_ways`` classes. The support loss is scaled so that each
         example moves the weights as far as it does there.
         """
-        usual = _cross_entropy if tasks.classification else _squared_error
+        usual: Any = F.cross_entropy if tasks.classification else F.mse_loss
         loss = usual if self.loss is None else self.loss
         if isinstance(loss, Objective) or not tasks.classification or ways == tasks.outputs == rate_ways:
             return loss, loss
@@ -98,14 +98,14 @@ class Scoring:
         chosen = self.score or ("accuracy" if first == "accuracy" else "-loss")
         if chosen.removeprefix("-") not in metrics:
             raise UserError(f"trainer.score is {chosen}, which needs outputs that are one tensor.")
-        score = -metrics[chosen[1:]] if chosen.startswith("-") else metrics[chosen]
+        merit = -metrics[chosen[1:]] if chosen.startswith("-") else metrics[chosen]
         shown = list(dict.fromkeys([first, *(name for name in measures if name != "loss")]))
         summary = ", ".join(
             self._words(tasks, name, metrics[name], metrics[f"{name}_ci95"]) for name in shown
         )
         headline = tuple(name + suffix for name in shown for suffix in ("", "_ci95"))
         warning = _explain_divergence(measures["loss"], ignorant)
-        return Evaluation(metrics, score, f"{summary} (95 % interval)", conditions, headline, warning=warning)
+        return Evaluation(metrics, merit, f"{summary} (95 % interval)", conditions, headline, warning=warning)
 
     def _words(self, tasks: TaskSet, name: str, mean: float, half: float) -> str:
         if name == "accuracy" and name not in self.metrics:
@@ -118,11 +118,6 @@ class Scoring:
 def targets_of(batch: Any) -> Any:
     """The batch of an ``Objective`` need not be a pair."""
     return batch[1] if isinstance(batch, tuple | list) and len(batch) == 2 else batch
-
-
-def logits_of(outputs: Any) -> Any:
-    """Those in a Hugging Face model's `ModelOutput`. Any other outputs are their own."""
-    return outputs["logits"] if isinstance(outputs, Mapping) and "logits" in outputs else outputs
 
 
 def accuracies(logits: Tensor, labels: Tensor) -> Tensor:
@@ -139,20 +134,12 @@ def first_outputs(outputs: Any, ways: int | None) -> Any:
     return map_tensors(lambda tensor: tensor[..., :ways] if tensor is logits else tensor, outputs)
 
 
-def _cross_entropy(outputs: Any, labels: Tensor) -> Tensor:
-    return F.cross_entropy(logits_of(outputs), labels)
-
-
-def _squared_error(outputs: Any, targets: Tensor) -> Tensor:
-    return F.mse_loss(logits_of(outputs), targets)
-
-
 def _of_classes(loss: Metric, ways: int, scale: float, outputs: Any, labels: Tensor) -> Tensor:
-    return scale * loss(first_outputs(outputs, ways), labels)  # type: ignore[no-any-return]
+    return scale * score(loss, first_outputs(outputs, ways), labels)  # type: ignore[no-any-return]
 
 
 def _number(name: str, metric: Metric, outputs: Any, targets: Any) -> float:
-    value = metric(outputs, targets)
+    value = score(metric, outputs, targets)
     try:
         return float(value)
     except (TypeError, ValueError, RuntimeError):

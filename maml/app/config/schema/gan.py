@@ -2,27 +2,31 @@
 
 import inspect
 import math
+import sys
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
 import torch
 from torch import nn
 
 from maml import models
-from maml.app.config.arguments import as_path
+from maml.app.config.arguments import as_names, as_path
 from maml.app.config.schema.optimizer import OPTIMIZERS, AdamConfig, OptimizerConfig
 from maml.app.config.schema.run import RunConfig, TrainerConfig, Variants, check_channels
+from maml.app.config.starting_weights import load_starting_weights
 from maml.app.config.targets import check_target, instantiate, instantiate_network
+from maml.data.io.number_tables import DECIMALS
 from maml.data.own.image_folder import load_image_folder
-from maml.data.sampling.samples import SampleSet, from_dataset
+from maml.data.own.table_samples import load_table_rows
+from maml.data.sampling.samples import SampleSet, Units, from_dataset
 from maml.data.sets.cifar10 import load_cifar10
 from maml.data.sets.fashion_mnist import load_fashion_mnist
 from maml.data.sets.omniglot import load_omniglot_images
 from maml.data.sets.toy import DISTRIBUTIONS, load_toy
 from maml.errors import UserError
 from maml.gan.pair import Pair
-from maml.randomness import seeded
+from maml.randomness import seeded, stream
 from maml.training.distributed.processes import ALONE, Processes
 from maml.training.jobs.gan import GanAlgorithm, GanJob
 from maml.validation import (
@@ -41,6 +45,8 @@ _PAIRS = {
     "gan_dcgan": (models.DCGANGenerator, models.DCGANCritic),
     "gan_resnet": (models.ResNetGenerator, models.ResNetCritic),
 }
+# The most training samples that a data set's mean and deviation are taken from.
+_MEASURED = 10_000
 
 
 @dataclass
@@ -50,6 +56,14 @@ class SamplesConfig(ABC):
 
     @abstractmethod
     def load(self) -> SampleSet: ...
+
+    def units(self, data: SampleSet, *, own_networks: bool) -> Units | None:
+        """How to standardise it, if at all."""
+        return None
+
+
+def _training_samples(data: SampleSet, most: int) -> torch.Tensor:
+    return data.train.sample(min(data.train.size or most, most), stream(0, "units"))[0]
 
 
 @dataclass
@@ -88,6 +102,8 @@ class SampleDatasetConfig(SamplesConfig):
     classes: Annotated[int, Size(0, 100_000)] | None
     value_range: list[float]
     size: Annotated[int, Size(1, 4_096)] | None
+    images: bool | None = None
+    standardise: bool | None = None
 
     def __post_init__(self) -> None:
         check_target("data.dataset", self.dataset)
@@ -97,13 +113,42 @@ class SampleDatasetConfig(SamplesConfig):
     def load(self) -> SampleSet:
         lowest, highest = self.value_range
         dataset = instantiate("data.dataset", self.dataset)
-        return from_dataset(dataset, classes=self.classes, value_range=(lowest, highest), size=self.size)
+        return from_dataset(
+            dataset, classes=self.classes, value_range=(lowest, highest), size=self.size, images=self.images
+        )
+
+    def units(self, data: SampleSet, *, own_networks: bool) -> Units | None:
+        if len(data.shape) == 3 and self.standardise:
+            raise UserError(
+                "data.standardise is for data that is not images. For those, set data.value_range."
+            )
+        if len(data.shape) == 3 or self.standardise is False:
+            return None
+        samples = _training_samples(data, _MEASURED)
+        # A user's generator for such data may well end in tanh, and could not reach standardised values.
+        is_fit = self.standardise is None and own_networks and samples.abs().max() <= 1
+        return None if is_fit else Units.of(samples)
+
+
+@dataclass
+class TableRowsConfig(SamplesConfig):
+    # A name, or a list of them.
+    ignore_columns: Any
+    decimal: Annotated[str, DECIMALS]
+
+    def load(self) -> SampleSet:
+        ignored = as_names(self.ignore_columns)
+        return load_table_rows(as_path(self.root), ignore_columns=ignored, decimal=self.decimal)
+
+    def units(self, data: SampleSet, *, own_networks: bool) -> Units:
+        return Units.of(_training_samples(data, sys.maxsize))
 
 
 @dataclass
 class PairConfig(ABC):
     name: str
     conditional: bool
+    state_dict: str | None = field(default=None, kw_only=True)
 
     def build(self, shape: tuple[int, ...], classes: tuple[str, ...], device: torch.device) -> Pair:
         if self.conditional and len(classes) < 2:
@@ -115,6 +160,8 @@ class PairConfig(ABC):
         pair.generator.to(device)
         pair.critic.to(device)
         pair.size_lazy_layers(device)
+        if self.state_dict is not None:
+            load_starting_weights(pair.networks(), as_path(self.state_dict), outputs=0)
         return pair
 
     @abstractmethod
@@ -196,8 +243,17 @@ class GanConfig(RunConfig):
     algorithm: GanAlgorithm
     trainer: GanTrainerConfig
 
+    def follow(self, checkpoint: dict[str, Any]) -> None:
+        self.model.state_dict = None
+        # Format 1 began with every input of two axes as an image.
+        if isinstance(self.data, SampleDatasetConfig) and len(checkpoint["data"]["shape"]) == 3:
+            self.data.images = True
+
     def build(self, device: torch.device, processes: Processes = ALONE, data: Any = None) -> GanJob:
         data = data or self.load_data()
+        if self.algorithm.augment and len(data.shape) != 3:
+            raise UserError(f"algorithm.augment is for images, and {data.label} has shape {data.shape}.")
+        built_in = isinstance(self.model, BuiltInPairConfig)
         with seeded(device, self.seed, "model"):
             pair = self.model.build(data.shape, data.classes, device)
         steps = self.trainer.steps
@@ -215,7 +271,8 @@ class GanConfig(RunConfig):
             test_samples=self.trainer.test_samples,
             precision=self.precision,
             processes=processes,
-            compiler=self.trainer.compiler(built_in=isinstance(self.model, BuiltInPairConfig)),
+            compiler=self.trainer.compiler(built_in=built_in),
+            units=self.data.units(data, own_networks=not built_in),
         )
 
     def _critic_optimizer(self) -> OptimizerConfig:
@@ -233,9 +290,10 @@ GAN_VARIANTS: Variants = {
         "gan_toy": ToyConfig,
         **dict.fromkeys(_NAMED_IMAGES, NamedImagesConfig),
         "gan_folder": ImageFolderConfig,
+        "gan_table": TableRowsConfig,
         "gan_dataset": SampleDatasetConfig,
     },
     "model": {**dict.fromkeys(_PAIRS, BuiltInPairConfig), "gan_custom": CustomPairConfig},
-    "algorithm": dict.fromkeys(("wgan_gp", "wgan_lp", "r1", "r2", "dragan"), GanAlgorithm),
+    "algorithm": dict.fromkeys(("wgan_gp", "wgan_lp", "r1", "r2", "dragan", "r3gan"), GanAlgorithm),
     "optimizer": OPTIMIZERS,
 }

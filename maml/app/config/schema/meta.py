@@ -110,6 +110,9 @@ class MetaConfig(RunConfig):
     def _takes_models_size(self) -> bool:
         return isinstance(self.data, FolderConfig | FewShotSetConfig) and self.data.size is None
 
+    def follow(self, checkpoint: dict[str, Any]) -> None:
+        self.model.follow(checkpoint)
+
     def load_data(self, seed: int | None = None) -> Data:
         if not (self._takes_models_size and isinstance(self.model, PretrainedConfig)):
             return super().load_data(seed)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from functools import reduce
 from typing import Annotated, Any
 
-from maml.app.config.arguments import as_path
+from maml.app.config.arguments import as_names, as_path
 from maml.app.config.schema.run import check_channels
 from maml.app.config.targets import (
     arguments_of,
@@ -216,11 +216,10 @@ class TableConfig(RegressionConfig):
     min_examples: Annotated[int, Range(0, 1_000_000)]
 
     def load(self) -> TaskSet:
-        ignored = self.ignore_columns if isinstance(self.ignore_columns, list) else [self.ignore_columns]
         keys = ("task_column", "target_column", "shots", "queries", "decimal", "min_examples")
         return load_table(
             as_path(self.root),
-            ignore_columns=[str(name) for name in ignored if name is not None],
+            ignore_columns=as_names(self.ignore_columns),
             **{key: getattr(self, key) for key in keys},
         )
 

@@ -52,7 +52,6 @@ class ModelConfig(ABC):
         return model
 
     def follow(self, checkpoint: dict[str, Any]) -> None:
-        """For a model that will get this checkpoint's weights, and so needs no others."""
         self.state_dict = None
 
     def _require_images(self, input_shape: Sequence[int]) -> None:

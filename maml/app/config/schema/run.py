@@ -122,6 +122,10 @@ class RunConfig(ABC):
         specs = named_targets("callbacks", self.callbacks)
         return Callbacks({key: instantiate(key, spec) for key, spec in specs.items()})
 
+    @abstractmethod
+    def follow(self, checkpoint: dict[str, Any]) -> None:
+        """For a job that will get this checkpoint's weights, and so needs no others."""
+
     def load_data(self, seed: int | None = None) -> Data:
         """``seed``, by default the config's own, is for a user's ``Dataset`` that draws as it is made."""
         with seeded(torch.device("cpu"), self.seed if seed is None else seed, "data"):

@@ -1,0 +1,4 @@
+name: gan_table
+root: null # A CSV file.
+ignore_columns: []
+decimal: auto

@@ -1,0 +1,2 @@
+# @package algorithm
+penalty_weight: 0.025 # Half of the paper's gamma for CIFAR-10.

@@ -1,0 +1,138 @@
+"""GANs on tables and signals, which keep their shapes and their units."""
+
+import csv
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import maml
+from maml.app.cli import main
+from maml.app.config.validate import check_config
+from maml.app.runs.stored import open_run
+from maml.data import from_dataset
+from tests.support.own_parts import signals
+
+QUICK = [
+    "trainer.batch_size=32",
+    "trainer.validation_samples=32",
+    "trainer.test_samples=32",
+    "model.width=16",
+]
+HEADING = ["income, €", "age", "stamp", "flag"]
+SIGNALS = ["task=gan_toy", "data=gan_dataset", "data.dataset._target_=tests.support.own_parts.signals"]
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def save_table(path="people.csv", shift=0, order=slice(None)):
+    noise = np.random.default_rng(0).normal(size=(200, 4)) * [9000, 10, 3, 0]
+    values = noise + np.array([50_000 + shift, 40, 1.7e9, 0.1])
+    with open(path, "w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([["name", *HEADING[order]], *(["A", *row[order]] for row in values)])
+    return values
+
+
+def train(*words, steps=2):
+    return main(["train", *QUICK, f"trainer.steps={steps}", *words, "hydra.run.dir=run"])
+
+
+TABLE = ["task=gan_table", "data.root=people.csv", "data.ignore_columns=name"]
+
+
+@pytest.mark.renders
+def test_a_tables_samples_have_its_headings_and_its_units():
+    real = save_table()
+    assert train(*TABLE, "optimizer.lr=0.003", steps=60) == 0
+    Path("people.csv").unlink()
+    assert main(["sample", "run=run", "count=500"]) == 0
+    with open("run/samples.csv", encoding="utf-8", newline="") as file:
+        heading, *rows = csv.reader(file)
+    fake = np.array(rows, dtype=float)
+    assert heading == HEADING
+    assert (abs(fake.mean(0) - real.mean(0))[:3] < real.std(0)[:3]).all()
+    assert (abs(np.log(fake.std(0)[:3] / real.std(0)[:3])) < 1.5).all()
+    assert (fake[:, 3] == 0.1).all()
+    assert np.array_equal(maml.load_run("run").sample(500), fake)
+    assert EventAccumulator("run").Reload().Tags()["images"] == ["validation/samples"]
+
+
+def test_a_run_keeps_its_units_and_columns_when_its_table_changes(capsys):
+    save_table()
+    assert train(*TABLE) == 0
+    resume = ["train", "resume=run", "trainer.steps=3"]
+    save_table(shift=1e6)
+    assert main(resume) == 2
+    assert main([*resume, "accept_changed_data=true"]) == 0
+    assert maml.load_run("run", checkpoint="last").sample(100)[:, 0].mean() < 2e5
+    save_table(order=slice(None, None, -1))
+    assert main(["evaluate", "run=run", "accept_changed_data=true"]) == 2
+    assert "Put them in the run's order" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("text", "more", "message"),
+    [
+        ("a,b\n1,x\n2,y\n3,z\n", [], "data.ignore_columns"),
+        ("1,2\n3,4\n5,6\n7,8\n", [], "names each column"),
+        ("a,b\n1,2\n3,4\n", [], "3 samples"),
+        ("a,b\n1,2\n3,4\n5,6\n", ["algorithm.augment=true"], "is for images"),
+    ],
+)
+def test_an_unusable_table_is_refused(capsys, text, more, message):
+    Path("t.csv").write_text(text)
+    assert train("task=gan_table", "data.root=t.csv", *more) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.renders
+def test_a_signal_keeps_its_shape_and_its_peak():
+    drawn = from_dataset(signals()).train.sample(8, torch.Generator())[0]
+    assert (drawn.shape, drawn.max()) == ((8, 1, 64), pytest.approx(1.35, abs=0.01))
+    assert train(*SIGNALS) == 0
+    assert main(["sample", "run=run", "trust=true"]) == 0
+    assert np.load("run/samples.npy").shape == (64, 1, 64)
+    assert EventAccumulator("run").Reload().Tags()["images"] == ["validation/samples"]
+
+
+def test_clipping_an_image_is_said_once(caplog):
+    samples = from_dataset(torch.linspace(0, 1.1, 64).expand(20, 64, 64))
+    assert samples.train.sample(8, torch.Generator())[0].shape == (8, 1, 64, 64)
+    assert len(caplog.messages) == 1
+    assert "clipped" in caplog.text
+    assert from_dataset(torch.full((20, 8, 8), 5.0), images=False).shape == (8, 8)
+
+
+@pytest.mark.parametrize(
+    ("more", "standardised"),
+    [
+        ([], True),
+        (["data.standardise=false"], False),
+        (["model=gan_custom"], True),
+        (["model=gan_custom", "+data.dataset.peak=1"], False),
+        (["model=gan_custom", "+data.dataset.peak=1", "data.standardise=true"], True),
+    ],
+)
+def test_only_own_networks_on_data_that_tanh_reaches_go_unstandardised(more, standardised):
+    own = [f"model.{role}._target_=torch.nn.PReLU" for role in ("generator", "critic")]
+    config = check_config(maml.compose_config([*SIGNALS, *more, *own * ("model=gan_custom" in more)]))
+    assert (config.build(torch.device("cpu")).units is not None) == standardised
+
+
+@pytest.mark.parametrize("then", ["data.images=true", "data.standardise=false"])
+def test_a_run_from_before_these_keys_reads_its_data_as_it_did(then):
+    assert train(*SIGNALS, "+data.dataset.peak=0.1", then) == 0
+    shutil.copy("run/checkpoints/best.pt", "run/checkpoints/last.pt")
+    for file in Path("run/checkpoints").glob("*.pt"):
+        state = torch.load(file)
+        del state["config"]["data"]["images"], state["config"]["data"]["standardise"]
+        torch.save(state, file)
+    assert main(["train", "resume=run", "trainer.steps=3", "trust=true"]) == 0
+    job = open_run(Path("run"), checkpoint="last", trust=True).restore(torch.device("cpu"))
+    assert (job.units, job.data.shape) == (None, (1, 1, 64) if "images" in then else (1, 64))
