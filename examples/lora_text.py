@@ -1,15 +1,14 @@
-"""Meta-train LoRA on few-shot text: which module of the standard library is this docstring from?
+"""Meta-train LoRA on few-shot text: route a customer's message to the branch in the city that it names.
 
-The encoder is a pretrained Hugging Face model, as it is. Inner steps move its LoRA weights and a head that
-starts at zero. The outer loop learns where LoRA starts, and the test has modules that it never saw.
+The encoder is a pretrained Hugging Face model, as it is. It was made to match topics, so at first it goes as
+much by the product and the fault. Inner steps move its LoRA weights and a head that starts at zero. The outer
+loop learns where LoRA starts, and the test has cities that it never saw.
 
     pip install ".[pretrained,lora]"
     python examples/lora_text.py
 """
 
-import ast
-import sysconfig
-from pathlib import Path
+import random
 
 import torch
 import torch.nn.functional as F
@@ -21,8 +20,20 @@ import maml
 from maml.data import tasks_from_dataset
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-WAYS, SHOTS, QUERIES, TOKENS = 5, 1, 3, 24
+WAYS, SHOTS, QUERIES = 5, 1, 3
 INNER = {"steps": 2, "lr": 0.1}
+CITY_NAMES = (
+    "Amsterdam Athens Berlin Boston Brussels Cairo Chicago Dallas Delhi Denver Dublin Geneva Glasgow Hamburg "
+    "Helsinki Houston Istanbul Lagos Lima Lisbon London Lyon Madrid Manila Milan Montreal Mumbai Munich "
+    "Nairobi Oslo Paris Perth Prague Rome Seattle Seoul Sydney Tokyo Toronto Vienna"
+)
+THINGS = ("laptop", "sofa", "bicycle", "kettle", "guitar", "printer", "tent", "watch", "mattress", "camera")
+FAULTS = ("arrived broken", "was never delivered", "is the wrong colour", "smells of smoke", "cost too much")
+FORMS = (
+    "The {thing} that I bought in {city} {fault}.",
+    "Hello from {city}, my new {thing} {fault}!",
+    "Refund please: our {thing} {fault}, {city} store.",
+)
 
 
 class Classifier(nn.Module):
@@ -41,38 +52,29 @@ class Classifier(nn.Module):
         return self.head(20 * F.normalize(words.sum(dim=1), dim=-1))
 
 
-def docstrings(folder: str) -> tuple[list[str], list[str]]:
-    """The first paragraph of each function's and class's docstring, and its module. Nothing is imported."""
-    found: dict[str, str] = {}
-    for path in sorted(Path(folder).glob("[a-z]*.py")):
-        nodes = (
-            n for n in ast.walk(ast.parse(path.read_bytes())) if isinstance(n, ast.FunctionDef | ast.ClassDef)
-        )
-        texts = {(ast.get_docstring(node) or "").split("\n\n")[0] for node in nodes} - found.keys()
-        if len(texts := {text for text in texts if len(text.split()) >= 5}) >= 10:
-            found |= dict.fromkeys(sorted(texts), path.stem)
-    return list(found), list(found.values())
+def messages(each: int = 30) -> tuple[list[str], list[str]]:
+    """Generated (synthetic) messages, and the city of each."""
+    pick, cities = random.Random(0).choice, CITY_NAMES.split() * each
+    return [pick(FORMS).format(city=c, thing=pick(THINGS), fault=pick(FAULTS)) for c in cities], cities
 
 
-def main(
-    steps: int = 120, test_tasks: int = 100, name: str = MODEL, folder: str = sysconfig.get_path("stdlib")
-) -> list[float]:
+def main(steps: int = 30, test_tasks: int = 100, name: str = MODEL) -> list[float]:
     """Returns the query loss on the same unseen tasks, before and after meta-training."""
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    texts, modules = docstrings(folder)
+    texts, cities = messages()
     tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    tokens = tokenizer(texts, padding=True, truncation=True, max_length=TOKENS, return_tensors="pt")
-    tasks = tasks_from_dataset((tokens, modules), ways=WAYS, shots=SHOTS, queries=QUERIES)
+    tokens = tokenizer(texts, padding=True, return_tensors="pt")
+    tasks = tasks_from_dataset((tokens, cities), ways=WAYS, shots=SHOTS, queries=QUERIES)
     generator = torch.Generator().manual_seed(0)
     unseen = tasks.test.sample(test_tasks, generator).to(device)
     model = Classifier(name).to(device).eval()
-    optimizer = torch.optim.Adam(model.encoder.parameters(), lr=3e-3)
+    optimizer = torch.optim.Adam(model.encoder.parameters(), lr=2e-3)
 
     def test(when: str) -> float:
         result = maml.meta_evaluate(model, F.cross_entropy, unseen.support, unseen.query, **INNER)
         accuracy = (result.outputs.argmax(-1) == unseen.query[1]).float().mean()
-        print(f"Unseen modules, {when}: accuracy {accuracy:.1%}, loss {result.loss:.3f}")
+        print(f"Unseen cities, {when}: accuracy {accuracy:.1%}, loss {result.loss:.3f}")
         return result.loss.item()
 
     before = test("at first")

@@ -3,6 +3,7 @@
 import ast
 import csv
 import json
+import re
 import runpy
 from pathlib import Path
 
@@ -34,6 +35,22 @@ def resnet_example():
 def test_the_transformer_learns():
     before, after = runpy.run_path(str(EXAMPLES / "transformer.py"))["main"](15)
     assert after < 0.6 * before
+
+
+def test_the_lora_example_takes_steps_with_a_tiny_encoder(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    example = runpy.run_path(str(EXAMPLES / "lora_text.py"))
+    words = sorted(set(re.findall(r"\w+", " ".join(example["messages"]()[0]).lower())))
+    vocabulary = {
+        word: place for place, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words])
+    }
+    transformers.BertTokenizer(vocab=vocabulary).save_pretrained(tmp_path)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 8}
+    transformers.BertModel(transformers.BertConfig(vocab_size=len(vocabulary), **sizes)).save_pretrained(
+        tmp_path
+    )
+    before, after = example["main"](5, 8, str(tmp_path))
+    assert 0 < after != before < 1.7
 
 
 def test_optuna_is_told_the_validation_score(tmp_path):

@@ -5,8 +5,9 @@ import importlib
 import inspect
 import re
 from dataclasses import MISSING, fields, is_dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from importlib.resources import files
+from operator import or_
 from pathlib import Path
 from typing import get_args
 
@@ -65,12 +66,18 @@ def class_lines(name, kind):
             yield f"  {key}{signature(getattr(kind, key))}"
 
 
+def named(annotation, names):
+    """What a quoted class or union stands for, as far as its module has it."""
+    kinds = [names[name] for name in annotation.split(" | ") if name in names]
+    return reduce(or_, kinds) if kinds else None
+
+
 def returned_classes(thing):
     """Ours that a public function or method gives back: users hold them without importing them."""
     for name, member in members_of(thing).items() if inspect.isclass(thing) else [("", thing)]:
         if not name.startswith("_") and inspect.isfunction(member := getattr(member, "fget", member)):
             result = member.__annotations__.get("return")
-            result = inspect.unwrap(member).__globals__.get(result) if isinstance(result, str) else result
+            result = named(result, inspect.unwrap(member).__globals__) if isinstance(result, str) else result
             yield from (
                 kind for kind in (result, *get_args(result)) if inspect.isclass(kind) and is_ours(kind)
             )

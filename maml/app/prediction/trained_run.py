@@ -58,7 +58,7 @@ def load_run(
     device: str | torch.device = "auto",
     trust: bool = False,
     overrides: Sequence[str] = (),
-) -> Any:
+) -> "TrainedRun | TrainedGan":
     """Open a run without its training data: a `TrainedRun` to adapt, or a `TrainedGan` to draw samples from.
 
     Args:
