@@ -7,8 +7,9 @@ defaults:
   - inner_loop: ???
   - trainer: ???
   - model: ???
-  # What one algorithm needs on one kind of data. It is picked by these two, not by the user.
+  # What one algorithm needs on one kind of data. It is picked by these choices, not by the user.
   - optional tuning: ${algorithm}_${inner_loop}
+  - optional tuning@optimizer: ${algorithm}_${inner_loop}_${optimizer}
   # A user's own algorithm once more, so that its values beat those of inner_loop.
   - optional own_algorithm: ${algorithm}
   - task: glyphs

@@ -90,7 +90,8 @@ class Pair:
             found = f"shape {tuple(samples.shape)}" if isinstance(samples, Tensor) else type(samples).__name__
             raise UserError(
                 f"The generator must return a tensor of shape {(len(latents), *self.shape)}, like the data, "
-                f"but it returned {found}. Change the generator, or data.size and data.channels."
+                f"but it returned {found}. Change the generator, or data.size and data.channels. "
+                "For items with two axes, data.images says whether they get a third."
             )
         return samples
 

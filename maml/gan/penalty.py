@@ -264,7 +264,7 @@ def _checked_samples(kind: str, given: dict[str, Tensor | None]) -> list[Tensor]
 def outputs_in(scores: Any) -> list[Tensor]:
     """The tensors of scores in what a critic returns."""
     found = [scores] if isinstance(scores, Tensor) else split_tensors(scores)[0]
-    if not (outputs := [tensor for tensor in found if tensor.is_floating_point() or tensor is scores]):
+    if not (outputs := [x for x in found if x is scores or (x.is_floating_point() and x.numel())]):
         raise UserError(
             "The critic must return a tensor of scores, or a list or dict of them. "
             f"Its {type(scores).__name__} holds none."

@@ -14,6 +14,7 @@ from maml.app.cli import main
 from maml.app.config.validate import check_config
 from maml.app.runs.stored import open_run
 from maml.data import from_dataset
+from maml.data.own.table_samples import load_table_rows
 from tests.support.own_parts import signals
 
 QUICK = [
@@ -110,19 +111,71 @@ def test_clipping_an_image_is_said_once(caplog):
 
 
 @pytest.mark.parametrize(
+    ("shape", "is_image"), [((2, 4), False), ((12, 500), False), ((4, 4), True), ((8, 40), True)]
+)
+def test_an_oblong_input_is_never_made_an_image_in_silence(shape, is_image, caplog):
+    assert from_dataset(torch.zeros(9, *shape)).shape == (1,) * is_image + shape
+    assert ("data.images" in caplog.text) == (shape == (8, 40))
+
+
+@pytest.mark.parametrize(
     ("more", "standardised"),
     [
         ([], True),
         (["data.standardise=false"], False),
-        (["model=gan_custom"], True),
-        (["model=gan_custom", "+data.dataset.peak=1"], False),
-        (["model=gan_custom", "+data.dataset.peak=1", "data.standardise=true"], True),
+        (["model=gan_custom"], False),
+        (["model=gan_custom", "+data.dataset.peak=500"], False),
+        (["model=gan_custom", "data.standardise=true"], True),
     ],
 )
-def test_only_own_networks_on_data_that_tanh_reaches_go_unstandardised(more, standardised):
+def test_own_networks_get_standardised_data_only_on_request(more, standardised, caplog):
     own = [f"model.{role}._target_=torch.nn.PReLU" for role in ("generator", "critic")]
     config = check_config(maml.compose_config([*SIGNALS, *more, *own * ("model=gan_custom" in more)]))
     assert (config.build(torch.device("cpu")).units is not None) == standardised
+    assert ("Add data.standardise=true" in caplog.text) == ("+data.dataset.peak=500" in more)
+
+
+def test_starting_weights_keep_their_units_and_their_columns(capsys):
+    assert train(*SIGNALS, "+data.dataset.peak=9", "data.standardise=false") == 0
+    Path("run").rename("raw")
+    assert train(*SIGNALS, "+data.dataset.peak=9", "model.state_dict=raw", steps=0) == 0
+    old, new = (maml.load_run(name, trust=True).sample(3) for name in ("raw", "run"))
+    assert torch.equal(old, new)
+    shutil.rmtree("run")
+    save_table()
+    assert train(*TABLE) == 0
+    Path("run").rename("table")
+    save_table(order=slice(None, None, -1))
+    assert train(*TABLE, "model.state_dict=table") == 2
+    assert "in another order" in capsys.readouterr().err
+
+
+def rows_in(text):
+    Path("t.csv").write_text(text)
+    return load_table_rows(Path("t.csv"), ignore_columns=[], decimal="auto")
+
+
+def test_copies_of_a_row_are_spread_over_the_splits():
+    data = rows_in("a,b\n" + "0,0\n1,0\n" * 500)
+    for split in (data.train, data.validation, data.test):
+        assert 0.3 < split.sample(split.size, torch.Generator())[0][:, 0].mean() < 0.7
+
+
+@pytest.mark.parametrize(
+    ("top", "row", "columns", "values"),
+    [
+        ("Weight, kg;Height, cm", "60,5;150", ("Weight, kg", "Height, cm"), [60.5, 150]),
+        ("Sales by year,,\n\nall,2019,2020", "1,2,3", ("all", "2019", "2020"), [1, 2, 3]),
+        ("Exported by Lab, Tuesday\na,b,c", "1,2,3", ("a", "b", "c"), [1, 2, 3]),
+        ("temp,400,410", "1,2e-05,3e-05", ("temp", "400", "410"), [1, 2e-5, 3e-5]),
+        (",0,1", "7,0.5,0.25", ("0", "1"), [0.5, 0.25]),
+        ("# A remark\nweight", "60,5", ("weight",), [60.5]),
+    ],
+)
+def test_the_heading_is_found_without_any_columns_name(top, row, columns, values):
+    data = rows_in("\n".join([top, *[row] * 9]))
+    assert (data.columns, data.train.size) == (columns, 7)
+    assert data.train.sample(1, torch.Generator())[0][0].tolist() == values
 
 
 @pytest.mark.parametrize("then", ["data.images=true", "data.standardise=false"])

@@ -109,6 +109,24 @@ def test_evaluate_scores_features_beside_their_floor(files, tmp_path, capsys):
     )
 
 
+def test_other_images_get_the_runs_size(files):
+    other = ["data=gan_folder", f"data.root={files / 'photos'}", "features=none"]
+    assert main(["evaluate", f"run={files / 'run'}", *other]) == 0
+
+
+@pytest.mark.parametrize(
+    ("words", "weight", "rate"),
+    [
+        ("task=gan_toy", 0.02, 0.003),
+        ("task=gan_toy optimizer=gan_adam", 0.02, 1e-4),
+        ("task=gan_folder", 0.025, 1e-3),
+    ],
+)
+def test_r3gan_has_its_own_weight_and_yields_to_a_chosen_optimiser(words, weight, rate):
+    config = maml.compose_config([*words.split(), "algorithm=r3gan"])
+    assert (config.algorithm.penalty_weight, config.optimizer.lr) == (weight, rate)
+
+
 def test_without_the_extra_evaluate_says_what_is_left_out(files, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_fidelity", None)
     assert main(["evaluate", f"run={files / 'run'}"]) == 0

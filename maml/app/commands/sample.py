@@ -114,6 +114,8 @@ def _write(
 
 def _list_labels(path: Path, key: str, names: Iterable[object], labels: list[str]) -> Path | None:
     if not labels:
+        if path.exists():
+            print(f"Warning: {path} is from earlier samples. These have no labels.")
         return None
     write_csv(path, (key, "label"), zip(names, labels, strict=True))
     return path

@@ -18,10 +18,14 @@ _WRAPPERS = ("module.", "_orig_mod.")
 _NAMED = 4
 
 
-def load_starting_weights(model: nn.Module, path: Path, outputs: int) -> None:
-    """Load every tensor, or say which do not fit. Only the head may be absent or of another size."""
-    own = model.state_dict()
-    saved = _unwrapped(_read(path, model), own)
+def load_starting_weights(model: nn.Module, path: Path, outputs: int) -> dict[str, Any] | None:
+    """Load every tensor, or say which do not fit. Only the head may be absent or of another size.
+
+    If they are a run's, this gives what its checkpoint says of its data.
+    """
+    own, (saved, data) = model.state_dict(), _read(path, model)
+    saved = _unwrapped(saved, own)
+    kind = "these networks" if type(model) is nn.ModuleDict else type(model).__name__
     if isinstance(model, Pretrained):  # Such a run holds only its changes to the backbone.
         saved = model.backbone.state_dict(prefix="backbone.") | saved
     misfits = {
@@ -43,7 +47,7 @@ def load_starting_weights(model: nn.Module, path: Path, outputs: int) -> None:
     }
     if lines := [f"  {kind} ({len(names)}): {_some(names)}\n" for kind, names in faults.items() if names]:
         raise UserError(
-            f"model.state_dict={path} does not fit {type(model).__name__}.\n{''.join(lines)}"
+            f"model.state_dict={path} does not fit {kind}.\n{''.join(lines)}"
             "Choose the model and the arguments that the file was saved with."
         )
     try:
@@ -52,9 +56,10 @@ def load_starting_weights(model: nn.Module, path: Path, outputs: int) -> None:
         raise UserError(f"model.state_dict={path} cannot be loaded. {error}") from error
     note = f", but for the head, which starts afresh: {resized[0] if resized else 'the file has none'}"
     print(f"Starting from the weights in {path}{note if skipped else ''}.", flush=True)
+    return data
 
 
-def _read(path: Path, model: nn.Module) -> dict[str, Any]:
+def _read(path: Path, model: nn.Module) -> tuple[dict[str, Any], dict[str, Any] | None]:
     file = RunFolder(path).best if path.is_dir() else path
     advice = "Give a run, or a file written by torch.save(model.state_dict(), FILE)."
     try:
@@ -67,12 +72,14 @@ def _read(path: Path, model: nn.Module) -> dict[str, Any]:
             f"whole pickled model does. {advice}"
         ) from error
     if isinstance(content, dict):
+        data = None
         if {"format_version", "step", "config"} <= content.keys():
             content = load_checkpoint(file)  # A run's own, so its checksums and its format are checked.
             check_backbone(model, content)
+            data = content.get("data")
         for state in (*(content.get(key) for key in ("model", "state_dict", "model_state_dict")), content):
             if isinstance(state, dict) and any(isinstance(value, Tensor) for value in state.values()):
-                return {str(name): value for name, value in state.items()}
+                return {str(name): value for name, value in state.items()}, data
     raise UserError(f"model.state_dict: {file} holds no state dict. {advice}")
 
 

@@ -99,6 +99,8 @@ def explain_unknown_key(key: str) -> str:
         return f"{key} is not a key of this config. Add it as +{key}."
     if key == "model.state_dict":
         return f"{key} is not in your model file. Add it as +{key}."
+    if key == "algorithm.augment":
+        return f"{key} goes with a GAN task. With an algorithm file of your own, add it as +{key}."
     owners = _owners()
     argument = f" To pass it to a model._target_, write +{key}." if key.startswith("model.") else ""
     if owners.get(key):

@@ -57,6 +57,8 @@ class TrainedGan:
             labels: A class for each sample or one for all, by name or by number. By default sample i has
                 class i modulo their number.
         """
+        if isinstance(count, Tensor) and count.ndim:
+            raise UserError("The first argument is a count. Give latents by name: sample(latents=z).")
         if latents is not None:
             latents = torch.as_tensor(latents).detach().float()
             if latents.shape[1:] != self.latent_shape:

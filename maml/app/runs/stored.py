@@ -155,6 +155,8 @@ def code_in(config: Any) -> str | None:
 def _overridden(stored: RunConfig, overrides: Sequence[str], state: dict[str, Any]) -> RunConfig:
     """Refuses an override that the checkpoint's values would undo."""
     image_format = state.get("data", {}).get("image_format") or {}
+    if len(shape := state.get("data", {}).get("shape", ())) == 3:  # A GAN's images.
+        image_format = {"channels": shape[0], "size": shape[2]}
     config = check_config(apply_overrides(asdict(stored), overrides, image_format))
     if asdict(config)["model"]["state_dict"] is not None:
         raise UserError(

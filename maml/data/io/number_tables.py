@@ -63,9 +63,9 @@ class Table:
                 log.warning("Column %d of %s has no heading, so it is left out.", place + 1, self.name)
         return [cell for cell in self.heading if not _NO_NAME.fullmatch(cell)]
 
-    def check_has_heading(self, columns: Sequence[str]) -> None:
+    def check_has_heading(self) -> None:
         """Where no column is asked for by name, a first row of numbers would pass for one."""
-        if all(any(not math.isnan(read_number(cell, mark)) for mark in _NUMBERS) for cell in columns):
+        if _is_data(self.heading):
             raise UserError(f"{self.name} starts with numbers. Put a row above them that names each column.")
 
     def texts(self, column: str) -> list[str]:
@@ -137,8 +137,36 @@ def read_number(text: str, decimal: str) -> float:
     return value if math.isfinite(value) else math.nan
 
 
+def _is_number(text: str) -> bool:
+    return any(not math.isnan(read_number(text, mark)) for mark in _NUMBERS)
+
+
+def _is_data(cells: list[str]) -> bool:
+    """Numbers after a blank are the headings that pandas gives to unnamed columns."""
+    return bool(cells[0]) and all(map(_is_number, filter(None, cells)))
+
+
+def _first_full_row(top: str) -> tuple[str, int, list[str]] | None:
+    """Under the delimiter that gives the most numbers. A title leaves cells empty, and so may an index."""
+    tables = {delimiter: split_rows(top, delimiter) for delimiter in DELIMITERS}
+    delimiter = max(tables, key=lambda d: sum(_is_number(cell) for _, cells in tables[d] for cell in cells))
+    rows = [
+        (row, cells) for row, cells in tables[delimiter] if any(cells[1:]) or not cells[0].startswith("#")
+    ]
+    shapes = [{place for place, cell in enumerate(cells) if cell and place} for _, cells in rows]
+    usual = Counter(map(frozenset, shapes)).most_common(1)
+    for index, shape in enumerate(shapes):
+        if shape >= usual[0][0]:
+            # Numbers alone are no heading. A lone column may have been split at its decimal commas.
+            return delimiter, *rows[max(index - _is_data(rows[index][1]), 0)]
+    return None
+
+
 def read_table(path: Path, expected: Sequence[str]) -> Table:
-    """The heading is the row that has most of the `expected` columns, so a title may stand above it."""
+    """The heading is the row that has most of the `expected` columns, or without any the first full one.
+
+    So a title may stand above it.
+    """
     if path.is_dir():
         raise UserError(f"{path} is a folder, and a table must be a CSV file.")
     name = str(path)
@@ -151,10 +179,10 @@ def read_table(path: Path, expected: Sequence[str]) -> Table:
 
     def fit(candidate: tuple[str, int, list[str]]) -> tuple[int, int]:
         cells = candidate[2]
-        words = sum(any(map(str.isalpha, cell)) for cell in cells)
+        words = sum(any(map(str.isalpha, cell)) and not _is_number(cell) for cell in cells)
         return len(keys & set(map(heading_key, filter(None, cells)))), words
 
-    delimiter, start, heading = max(candidates, key=fit)
+    delimiter, start, heading = (not expected and _first_full_row(top)) or max(candidates, key=fit)
     if len(heading) == 1:  # A comma in a lone column is part of a number.
         delimiter = ";" if re.search(r"\d,\d", text) else delimiter
     with _naming(name):

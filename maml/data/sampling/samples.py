@@ -159,8 +159,8 @@ def from_dataset(
         value_range: The values of black and white in images that are not bytes.
         size: Crop images to their central square and resize them to this many pixels a side.
         images: Whether an input with two axes is a grey image, and not a signal. By default it is if it
-            holds bytes, if `size` is given, or if neither side is more than four times the other. An input
-            with three axes always is an image.
+            holds bytes, if `size` is given, or if it is shaped like one: square, or at least 7 by 7 and at
+            most 8 times as long as wide. An input with three axes always is an image.
     """
     reader = DatasetReader(dataset, classes=classes, value_range=value_range, size=size, images=images)
     held_out = held_out_count(len(dataset), "The data set")

@@ -26,8 +26,8 @@ _CHANNELS = (1, 3, 4)
 # Bicubic resizing overshoots black and white by up to about this share of the range.
 _OVERSHOOT = 0.2
 _ROUNDING = 1e-5
-# Of an image's sides. Anything longer with two axes is taken for a signal.
-_WIDEST = 4
+# An oblong input with two axes is taken for a signal if it is thinner, or more times as long as wide.
+_THINNEST, _LONGEST = 7, 8
 
 log = logging.getLogger(__name__)
 
@@ -105,7 +105,14 @@ class DatasetReader:
             return tensor.ndim == 3
         if self.images is None:  # The first item decides for all.
             short, long = sorted(tensor.shape)
-            self.images = tensor.dtype == torch.uint8 or bool(self.size) or long <= _WIDEST * short
+            self.images = tensor.dtype == torch.uint8 or bool(self.size) or long == short
+            if not self.images and short >= _THINNEST and long <= _LONGEST * short:
+                self.images = True
+                log.warning(
+                    "The data set's items of shape %s are taken for grey images. Say whether they are: "
+                    "data.images=true or data.images=false.",
+                    tuple(tensor.shape),
+                )
         return self.images
 
     def _check_may_be_image(self) -> None:

@@ -1,6 +1,7 @@
 """The config of a GAN run."""
 
 import inspect
+import logging
 import math
 import sys
 from abc import ABC, abstractmethod
@@ -47,6 +48,9 @@ _PAIRS = {
 }
 # The most training samples that a data set's mean and deviation are taken from.
 _MEASURED = 10_000
+_LARGE = 10
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -57,8 +61,8 @@ class SamplesConfig(ABC):
     @abstractmethod
     def load(self) -> SampleSet: ...
 
-    def units(self, data: SampleSet, *, own_networks: bool) -> Units | None:
-        """How to standardise it, if at all."""
+    def units(self, data: SampleSet, *, in_own_units: bool) -> Units | None:
+        """How to standardise it, if at all. Networks that are `in_own_units` may not expect that."""
         return None
 
 
@@ -117,7 +121,7 @@ class SampleDatasetConfig(SamplesConfig):
             dataset, classes=self.classes, value_range=(lowest, highest), size=self.size, images=self.images
         )
 
-    def units(self, data: SampleSet, *, own_networks: bool) -> Units | None:
+    def units(self, data: SampleSet, *, in_own_units: bool) -> Units | None:
         if len(data.shape) == 3 and self.standardise:
             raise UserError(
                 "data.standardise is for data that is not images. For those, set data.value_range."
@@ -125,9 +129,15 @@ class SampleDatasetConfig(SamplesConfig):
         if len(data.shape) == 3 or self.standardise is False:
             return None
         samples = _training_samples(data, _MEASURED)
-        # A user's generator for such data may well end in tanh, and could not reach standardised values.
-        is_fit = self.standardise is None and own_networks and samples.abs().max() <= 1
-        return None if is_fit else Units.of(samples)
+        if self.standardise or not in_own_units:
+            return Units.of(samples)
+        if (largest := samples.abs().max()) > _LARGE:
+            log.warning(
+                "The data reaches %.4g, which few networks can learn as it is. Add data.standardise=true, or "
+                "data.standardise=false if yours are built for these values.",
+                largest,
+            )
+        return None
 
 
 @dataclass
@@ -140,7 +150,7 @@ class TableRowsConfig(SamplesConfig):
         ignored = as_names(self.ignore_columns)
         return load_table_rows(as_path(self.root), ignore_columns=ignored, decimal=self.decimal)
 
-    def units(self, data: SampleSet, *, own_networks: bool) -> Units:
+    def units(self, data: SampleSet, *, in_own_units: bool) -> Units:
         return Units.of(_training_samples(data, sys.maxsize))
 
 
@@ -160,8 +170,6 @@ class PairConfig(ABC):
         pair.generator.to(device)
         pair.critic.to(device)
         pair.size_lazy_layers(device)
-        if self.state_dict is not None:
-            load_starting_weights(pair.networks(), as_path(self.state_dict), outputs=0)
         return pair
 
     @abstractmethod
@@ -256,7 +264,8 @@ class GanConfig(RunConfig):
         built_in = isinstance(self.model, BuiltInPairConfig)
         with seeded(device, self.seed, "model"):
             pair = self.model.build(data.shape, data.classes, device)
-        steps = self.trainer.steps
+        steps, earlier = self.trainer.steps, self._start(pair, data)
+        in_own_units = not built_in if earlier is None else "units" not in earlier
         return GanJob(
             pair=pair,
             generator_updater=self.optimizer.build(pair.generator.parameters(), steps),
@@ -272,8 +281,18 @@ class GanConfig(RunConfig):
             precision=self.precision,
             processes=processes,
             compiler=self.trainer.compiler(built_in=built_in),
-            units=self.data.units(data, own_networks=not built_in),
+            units=self.data.units(data, in_own_units=in_own_units),
         )
+
+    def _start(self, pair: Pair, data: SampleSet) -> dict[str, Any] | None:
+        """Load the starting weights, if any. Gives the `data` of the run that they are from."""
+        if self.model.state_dict is None:
+            return None
+        earlier = load_starting_weights(pair.networks(), as_path(self.model.state_dict), outputs=0)
+        columns = (earlier or {}).get("columns", [])
+        if columns != list(data.columns) and sorted(columns) == sorted(data.columns):
+            raise UserError(f"model.state_dict has these columns in another order. Use its own: {columns}.")
+        return earlier
 
     def _critic_optimizer(self) -> OptimizerConfig:
         """A lazy penalty adds updates, so Adam's rate and memory are scaled to match (Karras et al. 2020)."""
