@@ -7,6 +7,7 @@ train_ways: null
 train_queries: null
 train_shift: 0
 train_mirror: false
+train_warp: 0.0
 train_shots: null
 min_ways: null
 min_shots: null

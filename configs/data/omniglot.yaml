@@ -7,6 +7,7 @@ train_ways: null
 train_queries: null
 train_shift: 0
 train_mirror: false
+train_warp: 0.0
 train_shots: null
 min_ways: null
 min_shots: null
@@ -14,3 +15,4 @@ transform: null
 train_transform: null
 rotate: true
 split: characters # Or alphabets, or lake.
+within_alphabet: false

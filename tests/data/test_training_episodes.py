@@ -27,7 +27,7 @@ def images(episodes):
 
 
 def test_only_training_tasks_change(tasks):
-    changes = {"ways": 7, "queries": 3, "shift": 2, "mirror": True}
+    changes = {"ways": 7, "queries": 3, "shift": 2, "mirror": True, "warp": 0.1}
     assert vary_training(tasks, **changes).outputs == 7
     assert draw(tasks, **changes).query[0].shape == (8, 21, *tasks.input_shape)
     for split in ("validation", "test"):
@@ -51,6 +51,20 @@ def test_a_class_is_mirrored_as_a_whole(tasks):
     assert 10 < mirrored[:, :5].sum() < 30
 
 
+def test_a_warp_moves_each_image_by_itself_and_by_at_most_its_share_of_the_side():
+    line = torch.linspace(0, 1, 21)
+    places = torch.stack(torch.meshgrid(line, line, indexing="xy"))  # Each pixel says where it is.
+    ramps = tasks_from_dataset((places.repeat(120, 1, 1, 1), torch.arange(120) % 40), ways=5, shots=1, queries=1)
+    warped = images(draw(ramps, warp=0.15)).flatten(0, 1)
+    assert (warped.min(), warped.max()) == (0, 1)
+    moves = warped - places
+    assert moves.abs().max() < 0.155
+    centres = moves[:, :, 10, 10]
+    assert len(centres.unique(dim=0)) == len(centres)
+    assert (centres.amin(dim=0) < -0.13).all()
+    assert (centres.amax(dim=0) > 0.13).all()
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [({"ways": 10**5}, "train_ways"), ({"queries": 99}, "train_queries"), ({"shift": 99}, "pixels a side")],
@@ -62,5 +76,5 @@ def test_what_the_data_cannot_give_is_refused(tasks, changes, message):
 
 def test_only_images_are_shifted():
     vectors = tasks_from_dataset((torch.rand(120, 3), torch.arange(120) % 40), ways=5, shots=1, queries=1)
-    with pytest.raises(UserError, match="need images"):
+    with pytest.raises(UserError, match="needs images"):
         draw(vectors, shift=1)

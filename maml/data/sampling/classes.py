@@ -70,15 +70,14 @@ class ClassSampler:
 
     def sample(self, tasks: int, generator: torch.Generator) -> Episodes:
         check_count("tasks", tasks)
-        rows, starts, sizes = self._index
-        classes_TW = _distinct(torch.full((tasks,), len(sizes), device="cpu"), self.ways, generator)
-        places_TWK = _distinct(sizes[classes_TW], self.shots + self.queries, generator)
+        rows, starts, _ = self._index
+        classes_TW, places_TWK = self._choose(tasks, generator)
         rows_TWK = rows[starts[classes_TW, None] + places_TWK]
         inputs_TWK = tree_map(
             lambda t: t.unflatten(0, rows_TWK.shape), self._read(rows_TWK.flatten(), generator)
         )
         if self.rotate:
-            turns_TW = torch.randint(4, classes_TW.shape, generator=generator, device="cpu")
+            turns_TW = self._turns(tasks, generator)
             for turns in (1, 2, 3):
                 chosen = turns_TW == turns
                 inputs_TWK[chosen] = inputs_TWK[chosen].rot90(turns, (-2, -1))
@@ -91,6 +90,15 @@ class ClassSampler:
             for places in (slice(self.shots), slice(self.shots, None))
         )
         return Episodes(support, query)
+
+    def _choose(self, tasks: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        """Each task's classes, and the places of its examples among their members."""
+        sizes = self._index[2]
+        classes_TW = distinct(torch.full((tasks,), len(sizes), device="cpu"), self.ways, generator)
+        return classes_TW, distinct(sizes[classes_TW], self.shots + self.queries, generator)
+
+    def _turns(self, tasks: int, generator: torch.Generator) -> Tensor:
+        return torch.randint(4, (tasks, self.ways), generator=generator, device="cpu")
 
     @functools.cached_property
     def _index(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -153,7 +161,7 @@ def split_classes(
     )
 
 
-def _distinct(sizes: Tensor, count: int, generator: torch.Generator) -> Tensor:
+def distinct(sizes: Tensor, count: int, generator: torch.Generator) -> Tensor:
     """For each of `sizes`, `count` different numbers below it, in random order, along a new last axis."""
     largest = int(sizes.max())
     if largest <= MOST_SCORED:

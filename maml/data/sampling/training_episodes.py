@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from maml.data.sampling.episodes import Batch, Episodes, TaskSampler, TaskSet, with_each_set
@@ -13,6 +14,9 @@ from maml.errors import UserError
 from maml.randomness import seeded_for_transforms
 
 Transform = Callable[[Tensor], Any]
+
+# A warp moves this many points a side, and the pixels between them follow smoothly.
+_WARP_POINTS = 3
 
 
 def resize_training(tasks: TaskSet, sizes: dict[str, int | None], least: dict[str, int | None]) -> TaskSet:
@@ -35,19 +39,20 @@ def resize_training(tasks: TaskSet, sizes: dict[str, int | None], least: dict[st
     return replace(tasks, train=Varied(sampler, ranges) if ranges else sampler, outputs=outputs)
 
 
-def augment_training(tasks: TaskSet, *, shift: int, mirror: bool) -> TaskSet:
-    if not (shift or mirror):
+def augment_training(tasks: TaskSet, *, shift: int, mirror: bool, warp: float = 0.0) -> TaskSet:
+    asked = {"data.train_shift": shift, "data.train_mirror": mirror, "data.train_warp": warp}
+    key, shape = next(filter(asked.get, asked), None), tasks.input_shape
+    if key is None:
         return tasks
-    shape = tasks.input_shape
     if len(shape) != 3:
-        raise UserError(f"data.train_shift and data.train_mirror need images, not inputs of shape {shape}.")
+        raise UserError(f"{key} needs images, not inputs of shape {shape}.")
     if not tasks.classification:
-        raise UserError("data.train_shift and data.train_mirror need classes. Use data.train_transform.")
+        raise UserError(f"{key} needs classes. Use data.train_transform.")
     if shift >= min(shape[1:]):
         raise UserError(
             f"data.train_shift is {shift}, and the images have only {min(shape[1:])} pixels a side."
         )
-    return replace(tasks, train=_Augmented(tasks.train, tasks.outputs, shift, mirror))
+    return replace(tasks, train=_Augmented(tasks.train, tasks.outputs, shift, mirror, warp))
 
 
 def with_transform(tasks: TaskSet, transform: Transform, key: str, splits: Iterable[str]) -> TaskSet:
@@ -111,13 +116,14 @@ class _Augmented:
     ways: int
     shift: int
     mirror: bool
+    warp: float
 
     def sample(self, tasks: int, generator: torch.Generator) -> Episodes:
         episodes = self.sampler.sample(tasks, generator)
         # A whole class at a time, since a mirrored character is another character.
         mirrored = (torch.rand(tasks, self.ways, generator=generator, device="cpu") < 0.5) & self.mirror
         support, query = (
-            (self._moved(images, mirrored.gather(1, labels), generator), labels)
+            (self._warped(self._moved(images, mirrored.gather(1, labels), generator), generator), labels)
             for images, labels in (episodes.support, episodes.query)
         )
         return Episodes(support, query, episodes.ways)
@@ -135,3 +141,19 @@ class _Augmented:
         columns = torch.where(mirrored[..., None], columns.flip(-1), columns)
         images = images.gather(-2, rows[:, :, None, :, None].expand_as(images))
         return images.gather(-1, columns[:, :, None, None, :].expand_as(images))
+
+    def _warped(self, images: Tensor, generator: torch.Generator) -> Tensor:
+        """Each image bent, stretched and slanted by itself, as another hand might have drawn it."""
+        if not self.warp:
+            return images
+        flat = images.flatten(0, 1)
+        size = (len(flat), 2, _WARP_POINTS, _WARP_POINTS)
+        draws = torch.rand(size, generator=generator, dtype=flat.dtype, device="cpu")
+        # In a grid's units, an image's side is 2 long.
+        moves = (2 * draws - 1) * (2 * self.warp)
+        line = torch.linspace(-1, 1, _WARP_POINTS, dtype=flat.dtype, device="cpu")
+        points = torch.stack(torch.meshgrid(line, line, indexing="xy")) + moves
+        grid = F.interpolate(points, flat.shape[-2:], mode="bilinear", align_corners=True).movedim(1, -1)
+        # Bilinear reading would blur the images, which a test's are not. Bicubic overshoots their range.
+        warped = F.grid_sample(flat, grid, mode="bicubic", padding_mode="border", align_corners=True)
+        return warped.clamp_(*flat.aminmax()).view(images.shape)

@@ -18,6 +18,7 @@ from maml.data.io.cache import Arrays, cached, digest
 from maml.data.io.download import data_root, download, writable_root
 from maml.data.io.files import Files, Reader, fingerprint, open_files
 from maml.data.io.images import MAX_BYTES, check_image_shape, to_pixels
+from maml.data.sampling.alphabets import within_alphabets
 from maml.data.sampling.classes import check_episode_fits, split_classes
 from maml.data.sampling.episodes import TaskSet
 from maml.data.sampling.samples import SampleSet, from_images, held_out_count, split_by_name
@@ -116,6 +117,7 @@ def load_omniglot(
     queries: int,
     rotate: bool = True,
     split: str = "characters",
+    within_alphabet: bool = False,
 ) -> TaskSet:
     """Tasks from Omniglot's 1,623 characters, at 28x28 with ink = 1.
 
@@ -126,6 +128,8 @@ def load_omniglot(
         split: "characters" shuffles them into 1,100 for training, 100 for validation and 423 for testing.
             "alphabets" is the split known as Vinyals' (1,028 / 172 / 423). "lake" tests on the 20 evaluation
             alphabets (792 / 172 / 659).
+        within_alphabet: Draw each task from one alphabet, with one drawer for each shot and another for each
+            query, as Lake does. Only training tasks are then rotated.
     """
     if split not in _REMARKS:
         raise UserError(f"split cannot be {split!r}. The choices are: {', '.join(_REMARKS)}.")
@@ -144,7 +148,8 @@ def load_omniglot(
         synthetic=False,
         names=names,
     )
-    return dataclasses.replace(tasks, remark=_REMARKS[split])
+    tasks = dataclasses.replace(tasks, remark=_REMARKS[split])
+    return within_alphabets(tasks) if within_alphabet else tasks
 
 
 def load_omniglot_images(root: str | Path | None = None, *, size: int = SIZE) -> SampleSet:

@@ -28,10 +28,7 @@ from maml.data.sets.glyphs import load_glyphs
 from maml.data.sets.omniglot import load_omniglot
 from maml.data.sets.sinusoid import load_sinusoid
 from maml.errors import UserError
-from maml.validation import (
-    Range,
-    Size,
-)
+from maml.validation import Fraction, Range, Size
 
 
 @dataclass
@@ -79,6 +76,7 @@ class ClassesConfig(SampledConfig):
     train_queries: Annotated[int, Size(1, 100_000)] | None = None
     train_shift: Annotated[int, Range(0, 4_096)] = 0
     train_mirror: bool = False
+    train_warp: Fraction = 0.0
     transform: Any = None
     train_transform: Any = None
 
@@ -96,7 +94,7 @@ class ClassesConfig(SampledConfig):
             raise UserError(f"data.train_ways and data.min_ways need classes, which {tasks.label} has not.")
         sizes = {"ways": self.train_ways, "shots": self.train_shots, "queries": self.train_queries}
         tasks = resize_training(tasks, sizes, {"ways": self.min_ways, "shots": self.min_shots})
-        tasks = augment_training(tasks, shift=self.train_shift, mirror=self.train_mirror)
+        tasks = augment_training(tasks, shift=self.train_shift, mirror=self.train_mirror, warp=self.train_warp)
         if transform := _chained("data.train_transform", self.train_transform):
             return with_transform(tasks, transform, "data.train_transform", ["train"])
         return tasks
@@ -120,9 +118,11 @@ class GlyphsConfig(ClassesConfig):
 class OmniglotConfig(ClassesConfig):
     rotate: bool
     split: Annotated[str, ("characters", "alphabets", "lake")] = "characters"
+    within_alphabet: bool = False
 
     def load(self) -> TaskSet:
-        return load_omniglot(as_path(self.root), **self._episode(), rotate=self.rotate, split=self.split)
+        keys = {key: getattr(self, key) for key in ("rotate", "split", "within_alphabet")}
+        return load_omniglot(as_path(self.root), **self._episode(), **keys)
 
 
 @dataclass
