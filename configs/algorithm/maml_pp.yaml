@@ -11,7 +11,8 @@ algorithm:
   learn_lr: layer_step
   multi_step_until: 500
   first_order_until: 20
-  batch_norm: running
+  # As in the authors' code. The paper's running statistics do not follow a task's adapted weights.
+  batch_norm: transductive
   norms_per_step: true
 optimizer:
   lr: 0.005

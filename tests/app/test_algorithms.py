@@ -16,6 +16,7 @@ TASKS = {
     "glyphs": ["model.filters=2", "data.ways=3", "policy.route=native"],
 }
 MAML_PP = ["algorithm=maml_pp", "algorithm.inner_steps=2", "algorithm.first_order_until=1"]
+MAML_PP += ["algorithm.batch_norm=running"]
 
 
 def build(task, *overrides):

@@ -44,10 +44,9 @@ def test_every_choice_is_valid_survives_storage_and_is_documented(choice):
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_an_algorithm_is_the_same_in_a_config_and_in_python(name):
-    assert asdict(checked("task=omniglot", f"algorithm={name}").algorithm) == asdict(RECIPES[name]) | {
-        "cg_steps": 2,
-        "cg_damping": 5.0,
-    }
+    # Python's maml_pp keeps running statistics, since programs rely on it to take single queries.
+    own = {"cg_steps": 2, "cg_damping": 5.0, "batch_norm": "transductive"}
+    assert asdict(checked("task=omniglot", f"algorithm={name}").algorithm) == asdict(RECIPES[name]) | own
 
 
 def test_omniglot_has_the_papers_episodes_and_the_tuned_network():

@@ -120,7 +120,10 @@ CASES = {
     "a backbone": (None, ["model={files}/resnet"]),
     "a vision transformer": (None, ["model={files}/vit"]),
     "groups and support statistics": (["model.filters=4", "model.head=flatten"], ["rounds=2"]),
-    "running statistics": (["model.filters=4", "algorithm=maml_pp"], ["rounds=1"]),
+    "running statistics": (
+        ["model.filters=4", "algorithm=maml_pp", "algorithm.batch_norm=running"],
+        ["rounds=1"],
+    ),
     "prototypes": (PRETRAINED, []),
     "heads on one backbone": ([*PRETRAINED, "algorithm=anil", "algorithm.inner_lr=5"], []),
     "LoRA": ([*PRETRAINED, "algorithm=proto_maml", "model.learn=lora"], []),

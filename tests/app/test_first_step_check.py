@@ -33,10 +33,11 @@ def test_it_passes(tmp_path, capsys, algorithm):
 
 def test_it_changes_nothing_of_a_run_with_dropout(tmp_path, monkeypatch, capsys):
     append(monkeypatch, nn.Dropout())
-    checked = trained(tmp_path / "checked", "algorithm=maml_pp")
+    keys = ("algorithm=maml_pp", "algorithm.batch_norm=running")
+    checked = trained(tmp_path / "checked", *keys)
     assert "First-step check passed" in capsys.readouterr().out
     monkeypatch.setattr(MetaJob, "prepare", lambda job: "")
-    assert checked == trained(tmp_path / "unchecked", "algorithm=maml_pp")
+    assert checked == trained(tmp_path / "unchecked", *keys)
     reports = [
         (tmp_path / name / "kernels.txt").read_text().splitlines()[0] for name in ("checked", "unchecked")
     ]

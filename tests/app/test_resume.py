@@ -101,6 +101,18 @@ def test_a_finished_run_is_left_as_it_is_also_by_its_own_command(run, capsys):
     assert capsys.readouterr().out.count("has finished its 12 steps") == 2
 
 
+@pytest.mark.parametrize("place", [["hydra.run.dir=runs/0"], ["-m", "hydra.sweep.dir=runs"]])
+def test_a_run_keeps_a_default_that_has_changed_since_unless_it_is_contradicted(finished, capsys, place):
+    folder = shutil.copytree(finished, Path("runs/0"))
+    command = ["train", *(key for key in META if "batch_norm" not in key), *place, "resume=auto"]
+    assert main([*command, "algorithm.batch_norm=transductive"]) == 2
+    assert "algorithm.batch_norm is 'running' there" in capsys.readouterr().err
+    assert main([*command, "trainer.steps=13"]) == 0
+    assert "keeps algorithm.batch_norm=running" in capsys.readouterr().out
+    result = json.loads((folder / "result.json").read_text())
+    assert (result["step"], result["batch_norm"]) == (13, "running")
+
+
 def test_lengthening_says_that_a_schedule_stretches(run, capsys):
     assert main(["train", "resume=run", "trainer.steps=13"]) == 0
     assert "cosine schedule now spans 13 steps, not 12" in capsys.readouterr().out

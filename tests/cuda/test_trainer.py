@@ -26,6 +26,7 @@ GAN = ["trainer.batch_size=4", "trainer.validation_samples=8", "trainer.test_sam
 TOY = ["task=gan_toy", *GAN, "model.width=8"]
 JOBS = {
     **{name: [*GLYPHS, f"algorithm={name}", "algorithm.inner_steps=2"] for name in RECIPES},
+    "maml_pp": [*GLYPHS, "algorithm=maml_pp", "algorithm.inner_steps=2", "algorithm.batch_norm=running"],
     "sinusoid": ["task=sinusoid", *META],
     "own parts": [
         *("task=sinusoid", *META, "loss._target_=torch.nn.L1Loss"),

@@ -54,7 +54,9 @@ def test_a_class_is_mirrored_as_a_whole(tasks):
 def test_a_warp_moves_each_image_by_itself_and_by_at_most_its_share_of_the_side():
     line = torch.linspace(0, 1, 21)
     places = torch.stack(torch.meshgrid(line, line, indexing="xy"))  # Each pixel says where it is.
-    ramps = tasks_from_dataset((places.repeat(120, 1, 1, 1), torch.arange(120) % 40), ways=5, shots=1, queries=1)
+    ramps = tasks_from_dataset(
+        (places.repeat(120, 1, 1, 1), torch.arange(120) % 40), ways=5, shots=1, queries=1
+    )
     warped = images(draw(ramps, warp=0.15)).flatten(0, 1)
     assert (warped.min(), warped.max()) == (0, 1)
     moves = warped - places

@@ -184,6 +184,12 @@ def test_tasks_share_the_convolution_calls():
     assert calls(5) == calls(1) > 0
 
 
+@pytest.mark.parametrize("tasks", [1, 3])
+def test_filters_that_tasks_share_also_see_channels_last_images(tasks):
+    _, policy = check_meta_backward(build(*BODIES["frozen body"]), mse, *regression_tasks(IMAGE, tasks))
+    assert "float64 cpu channels_last" in str(policy.report())
+
+
 def test_torchvision_resnet():
     resnet = pytest.importorskip("torchvision.models.resnet")
     model = resnet.ResNet(resnet.BasicBlock, [1, 1, 1, 1], num_classes=2)

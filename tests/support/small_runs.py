@@ -9,7 +9,7 @@ _BOTH += ["trainer.validate_every=5", "optimizer.schedule=cosine"]
 META = [
     *_BOTH,
     *("algorithm=maml_pp", "algorithm.first_order_until=3", "algorithm.inner_steps=2", "model.filters=4"),
-    *("algorithm.test_inner_steps=2", "trainer.tasks_per_step=2"),
+    *("algorithm.batch_norm=running", "algorithm.test_inner_steps=2", "trainer.tasks_per_step=2"),
     *("trainer.validation_tasks=2", "trainer.test_tasks=2"),
 ]
 GAN = [

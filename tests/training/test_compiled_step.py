@@ -29,6 +29,7 @@ GAN = ["task=gan_toy", "model.width=8", "trainer.batch_size=4", "algorithm.criti
 JOBS = {
     **{name: [*META, f"algorithm={name}"] for name in FOR_REGRESSION if name != "maml_pp"},
     **{name: [*CONV, f"algorithm={name}"] for name in RECIPES if name not in FOR_REGRESSION},
+    "running statistics": [*CONV, "algorithm=maml_pp", "algorithm.batch_norm=running"],
     "pooling": [*CONV, "model=conv4_pool", "optimizer.clip_norm=0.1"],
     "strided": CONV,
     "bf16": [*META, "precision=bf16"],

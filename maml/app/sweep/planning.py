@@ -24,6 +24,7 @@ from maml.app.config.composing import explaining_mistakes
 from maml.app.config.device import choose_device
 from maml.app.config.hydra_private import Callbacks, job_return
 from maml.app.config.validate import check_config
+from maml.app.runs.continuation import keep_former_defaults
 from maml.app.runs.launch import as_literal, choose_folder
 from maml.app.sweep.jobs import (
     JobFailed,
@@ -198,9 +199,10 @@ class _Sweep:
             subdir = str(hydra.sweep.subdir)
             job = SweepJob(number, settings_of(point), config, self.folder / subdir)
             try:
-                job.checked = check_config(
-                    OmegaConf.masked_copy(config, [k for k in map(str, config) if k != "hydra"])
-                )
+                own = OmegaConf.masked_copy(config, [k for k in map(str, config) if k != "hydra"])
+                if self.resume:
+                    keep_former_defaults(own, point, RunFolder(job.folder))
+                job.checked = check_config(own)
                 if not is_slurm(config):
                     choose_device(job.checked.device)
                 job.outcome = job.stored_result()

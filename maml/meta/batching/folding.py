@@ -132,7 +132,12 @@ def _convolution(rank: int, transposed: bool, axis: TaskAxis, func: Any, /, *arg
         if not (axis.is_mapped(w) or axis.is_mapped(bias)):
             if not axis.is_mapped(x):
                 return func(x, w, bias, **settings)
-            return axis.unfold(func(axis.fold(x, 0), w, bias, **settings), 0)
+            x = axis.fold(x, 0)
+            # A norm that follows is vectorised only in this layout. For single images, see `unfold`.
+            if rank == 2 and x.is_cpu and len(x) > axis.tasks:
+                with torch_private.unintercepted():
+                    x = dense(x, channels_last=True)
+            return axis.unfold(func(x, w, bias, **settings), 0)
         settings["groups"] = settings.get("groups", 1) * axis.tasks
         with torch_private.unintercepted():
             x, w = axis.fold(x, 1), axis.fold(w, 0)

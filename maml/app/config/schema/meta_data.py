@@ -94,7 +94,9 @@ class ClassesConfig(SampledConfig):
             raise UserError(f"data.train_ways and data.min_ways need classes, which {tasks.label} has not.")
         sizes = {"ways": self.train_ways, "shots": self.train_shots, "queries": self.train_queries}
         tasks = resize_training(tasks, sizes, {"ways": self.min_ways, "shots": self.min_shots})
-        tasks = augment_training(tasks, shift=self.train_shift, mirror=self.train_mirror, warp=self.train_warp)
+        tasks = augment_training(
+            tasks, shift=self.train_shift, mirror=self.train_mirror, warp=self.train_warp
+        )
         if transform := _chained("data.train_transform", self.train_transform):
             return with_transform(tasks, transform, "data.train_transform", ["train"])
         return tasks
