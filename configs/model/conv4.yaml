@@ -4,4 +4,5 @@ downsample: stride
 head: mean
 normalize: false
 head_std: null
+centre: false
 state_dict: null

@@ -4,10 +4,17 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
-from torch import nn
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from maml.errors import UserError
 from maml.models.stack import Stack, check_sizes
+
+# The ink's root-mean-square distance from its centre, as a share of half the side, once it is centred.
+_SPREAD = 0.55
+# So that a dot is not blown up to fill the image.
+_MOST_ZOOM = 5
 
 
 class Conv4(Stack):
@@ -24,6 +31,7 @@ class Conv4(Stack):
         normalize: Standardise those features over the batch, then give each example's the same length. A
             gradient step on the head then compares examples by their cosine, which is far easier to learn.
         head_std: Draw the head's first weights from a normal distribution this wide, not as Glorot does.
+        centre: First move and scale each drawing to one place and size. Its ground must be zero.
     """
 
     def __init__(
@@ -36,6 +44,7 @@ class Conv4(Stack):
         head: Literal["flatten", "mean"] = "flatten",
         normalize: bool = False,
         head_std: float | None = None,
+        centre: bool = False,
     ) -> None:
         if len(input_shape) != 3:
             raise UserError(
@@ -59,7 +68,7 @@ class Conv4(Stack):
                 "Use downsample='stride'."
             )
 
-        layers: dict[str, nn.Module] = {}
+        layers: dict[str, nn.Module] = {"centre": _Centre()} if centre else {}
         for block in range(1, 5):
             layers[f"conv{block}"] = nn.Conv2d(channels, filters, 3, stride=1 if pool else 2, padding=1)
             layers[f"norm{block}"] = nn.BatchNorm2d(filters, track_running_stats=False)
@@ -80,3 +89,17 @@ class Conv4(Stack):
         super().__init__(layers)
         if head_std is not None:
             nn.init.normal_(last.weight, std=head_std)
+
+
+class _Centre(nn.Module):
+    """Where and how large a person draws says little about the character, and is slow to learn to ignore."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        ink = images.abs().sum(dim=1).to(torch.promote_types(images.dtype, torch.float32))
+        ink = ink / ink.sum(dim=(1, 2), keepdim=True).clamp(min=1e-12)
+        rows, columns = (torch.linspace(-1, 1, n, dtype=ink.dtype, device=ink.device) for n in ink.shape[1:])
+        places = torch.stack(torch.meshgrid(columns, rows, indexing="xy"), dim=-1)
+        centres = (ink[..., None] * places).sum(dim=(1, 2), keepdim=True)
+        variances = (ink[..., None] * (places - centres).square()).sum(dim=(1, 2, 3), keepdim=True)
+        scales = (variances / _SPREAD**2).clamp(min=_MOST_ZOOM**-2).sqrt()
+        return F.grid_sample(images, (centres + scales * places).to(images.dtype), align_corners=True)

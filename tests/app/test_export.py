@@ -124,6 +124,7 @@ CASES = {
         ["model.filters=4", "algorithm=maml_pp", "algorithm.batch_norm=running"],
         ["rounds=1"],
     ),
+    "centred drawings": (["model.filters=4", "model.centre=true"], ["rounds=1"]),
     "prototypes": (PRETRAINED, []),
     "heads on one backbone": ([*PRETRAINED, "algorithm=anil", "algorithm.inner_lr=5"], []),
     "LoRA": ([*PRETRAINED, "algorithm=proto_maml", "model.learn=lora"], []),

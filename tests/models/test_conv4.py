@@ -67,3 +67,19 @@ def test_slices_and_copies():
 def test_bad_arguments_are_named(options, cause):
     with pytest.raises(UserError, match=cause):
         Conv4(**{"input_shape": (1, 28, 28), "outputs": 5, **options})
+
+
+def test_a_drawing_is_centred_to_the_same_image_wherever_and_however_large_it_was():
+    def blots(x, y, size):
+        rows, columns = torch.meshgrid(torch.arange(64.0), torch.arange(64.0), indexing="ij")
+        parts = ((x, y), (x + 3 * size, y + size))
+        return sum((-((columns - a) ** 2 + (rows - b) ** 2) / size**2).exp() for a, b in parts)[None]
+
+    drawings = torch.stack([blots(12, 15, 3), blots(30, 40, 5), torch.zeros(1, 64, 64)])
+    small, large, blank = Conv4((1, 64, 64), 2, centre=True)[0](drawings)
+    assert (small - large).abs().max() < 0.06
+    assert not blank.any()
+    line, shares = torch.linspace(-1, 1, 64), large[0] / large.sum()
+    sides = torch.stack([shares.sum(dim=0), shares.sum(dim=1)])
+    assert (sides @ line).abs().max() < 0.01
+    assert (sides @ line**2).sum().sqrt().item() == pytest.approx(0.55, abs=0.02)

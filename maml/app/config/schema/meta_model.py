@@ -69,11 +69,12 @@ class Conv4Config(ModelConfig):
     head: Annotated[str, ("flatten", "mean")]
     normalize: bool = False
     head_std: NonNegative | None = None
+    centre: bool = False
 
     def build(self, input_shape: Sequence[int], outputs: int) -> nn.Module:
         self._require_images(input_shape)
         options: dict[str, Any] = {"downsample": self.downsample, "head": self.head}
-        options |= {"normalize": self.normalize, "head_std": self.head_std}
+        options |= {"normalize": self.normalize, "head_std": self.head_std, "centre": self.centre}
         return Conv4(input_shape, outputs, filters=self.filters, **options)
 
 
