@@ -6,6 +6,7 @@ python -m benchmarks.algorithms --seconds 60 --plot algorithms.png
 import argparse
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import cycle
 from pathlib import Path
 from time import process_time
 
@@ -67,7 +68,7 @@ def plot(outcomes: Sequence[Outcome], path: Path) -> None:
     axes = figure.add_subplot(xlabel="Processor seconds of training", ylabel="Validation accuracy, %")
     axes.set_title(f"{outcomes[0].test.conditions['data']}: the same time for each algorithm", fontsize=11)
     by_last_point = sorted(outcomes, key=lambda outcome: -outcome.curve[-1][1])
-    for outcome, marker in zip(by_last_point, "os^vDPX<>", strict=False):
+    for outcome, marker in zip(by_last_point, cycle("os^vDPX<>"), strict=False):
         times, accuracies = zip(*outcome.curve, strict=True)
         axes.plot(times, [100 * value for value in accuracies], marker=marker, label=outcome.algorithm)
     axes.grid(alpha=0.3)

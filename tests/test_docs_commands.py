@@ -56,7 +56,8 @@ def provide_runs(arguments, folder):
         if path.startswith("pretrained/"):
             shutil.copytree(ROOT / path, folder / path)
         elif key in ("run", "resume") and path != "auto":
-            shutil.copytree(STORED_RUNS / ("gan" if arguments[0] == "sample" else "meta"), folder / path)
+            kind = "gan" if arguments[0] == "sample" or path == "GAN_RUN" else "meta"
+            shutil.copytree(STORED_RUNS / kind, folder / path)
             shutil.copy(folder / path / "checkpoints" / "best.pt", folder / path / "checkpoints" / "last.pt")
 
 

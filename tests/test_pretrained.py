@@ -1,4 +1,4 @@
-"""The run that comes with the clone."""
+"""The runs that come with the clone."""
 
 import csv
 import json
@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from PIL import Image
 
 import maml
+from benchmarks import lake
 from maml.app.cli import main
 from maml.app.config.validate import check_config
 from maml.data import load_glyphs, load_omniglot
@@ -20,13 +21,15 @@ from maml.training.storage.run_folder import RunFolder
 
 ROOT = Path(__file__).parents[1]
 RUN = RunFolder(ROOT / "pretrained" / "omniglot-5w1s")
+LAKE = RunFolder(ROOT / "pretrained" / "omniglot-lake")
 
 
-def test_it_is_a_small_run_of_its_preset():
-    state = torch.load(RUN.best, weights_only=True)
+@pytest.mark.parametrize(("run", "experiment"), [(RUN, "fast_omniglot_5w1s"), (LAKE, "omniglot_lake")])
+def test_it_is_a_small_run_of_its_preset(run, experiment):
+    state = torch.load(run.best, weights_only=True)
     assert "optimizer" not in state
-    assert sum(file.stat().st_size for file in RUN.path.rglob("*")) < 3e6
-    preset = check_config(maml.compose_config(["experiment=fast_omniglot_5w1s"]))
+    assert sum(file.stat().st_size for file in run.path.rglob("*")) < 3e6
+    preset = check_config(maml.compose_config([f"experiment={experiment}"]))
     stored = check_config(state["config"])
     # Only iMAML reads these.
     stored.algorithm.cg_steps, stored.algorithm.cg_damping = (
@@ -74,6 +77,13 @@ def test_its_test_agrees_with_plain_pytorch_in_float64(tmp_path, real_data_root)
     assert result["test/loss"] == pytest.approx(F.cross_entropy(logits, labels).item(), rel=1e-2)
     assert result["test/accuracy"] == pytest.approx((logits.argmax(dim=1) == labels).double().mean().item())
     assert result["test/accuracy"] > 0.97
+
+
+@pytest.mark.real_data
+@pytest.mark.slow
+def test_the_lake_run_labels_unseen_alphabets_a_query_at_a_time(real_data_root):
+    assert maml.load_run(LAKE.path).default_batch_norm == "support"
+    assert lake.errors(LAKE.path, 30, root=real_data_root).mean() < 0.18
 
 
 def test_it_labels_handwriting_of_another_kind_without_its_data(tmp_path):

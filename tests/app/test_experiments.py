@@ -69,8 +69,8 @@ def test_a_preset_holds_its_papers_numbers(name):
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.slow
-def test_a_preset_takes_a_step(name, photos):
-    """With narrow networks and small batches, on generated images."""
+def test_a_preset_takes_a_step(name, photos, request):
+    """With narrow networks and small batches, on generated images unless it needs alphabets."""
     if name.startswith("wgan"):
         smaller = ["model.width=8", "trainer.batch_size=2"]
         smaller += ["data=gan_folder", f"data.root={photos}", "data.size=32"] if "cifar" in name else []
@@ -78,7 +78,9 @@ def test_a_preset_takes_a_step(name, photos):
         smaller = []
     else:
         smaller = ["model.filters=2", "trainer.tasks_per_step=1"]
-        if "omniglot" in name:
+        if "lake" in name:
+            smaller += [f"data.root={request.getfixturevalue('real_data_root')}"]
+        elif "omniglot" in name:
             smaller += ["data=glyphs"]
         else:
             smaller += [f"data.root={photos}", "data.size=16"]

@@ -1,0 +1,97 @@
+task: omniglot
+seed: 0
+device: auto
+deterministic: false
+precision: fp32
+optimizer:
+  name: adam
+  lr: 0.006
+  weight_decay: 0.0
+  schedule: cosine
+  warmup_steps: 50
+  final_lr: 0.0
+  clip_norm: null
+  clip_value: null
+  beta1: 0.9
+  beta2: 0.999
+  eps: 1.0e-08
+trainer:
+  steps: 24000
+  log_every: 100
+  validate_every: 2000
+  checkpoint_every: 1000
+  skip_limit: 10
+  profile: false
+  curvature_every: 0
+  process_timeout: 600.0
+  compile: auto
+  tasks_per_step: 1
+  validation_tasks: 300
+  test_tasks: 1000
+  tasks_per_batch: null
+  memory_budget: null
+  score: null
+policy:
+  route: auto
+  pins: []
+  plan: null
+accept_changed_data: false
+callbacks: null
+data:
+  name: omniglot
+  root: null
+  ways: 20
+  shots: 1
+  queries: 1
+  train_shots: null
+  min_shots: null
+  train_ways: null
+  min_ways: null
+  train_queries: 3
+  train_shift: 0
+  train_mirror: true
+  train_warp: 0.08
+  transform: null
+  train_transform: null
+  rotate: true
+  split: lake
+  within_alphabet: true
+model:
+  name: conv4
+  state_dict: null
+  filters: 64
+  downsample: pool
+  head: flatten
+  normalize: true
+  head_std: 0.0
+  centre: true
+algorithm:
+  name: anil
+  inner_lr: 3.6
+  inner_steps: 1
+  test_inner_steps: 1
+  adapt: head
+  head: null
+  adapt_norms: true
+  inner_optimizer: sgd
+  inner_momentum: 0.0
+  inner_beta1: 0.9
+  inner_beta2: 0.999
+  inner_eps: 1.0e-08
+  inner_weight_decay: 0.0
+  inner_clip_norm: null
+  inner_clip_value: null
+  learn_lr: none
+  learn_curvature: false
+  proximal: 0.0
+  multi_step_until: 0
+  estimator: unrolled
+  first_order: false
+  first_order_until: 0
+  cg_steps: 2
+  cg_damping: 5.0
+  batch_norm: transductive
+  norms_per_step: false
+  prototypes: false
+loss: null
+metrics: null
