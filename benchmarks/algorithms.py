@@ -20,7 +20,13 @@ from maml.randomness import seeded
 from maml.tables import markdown_table
 from maml.training.job import Evaluation
 
-_SETTINGS = ("task=omniglot", "trainer.tasks_per_step=8", "trainer.validation_tasks=96")
+# A compiled step would be recorded again each time that the schedule's length is corrected.
+_SETTINGS = (
+    "task=omniglot",
+    "trainer.tasks_per_step=8",
+    "trainer.validation_tasks=96",
+    "trainer.compile=false",
+)
 _CPU = torch.device("cpu")
 
 

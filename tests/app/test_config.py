@@ -11,6 +11,7 @@ from maml.meta.algorithm.recipes import RECIPES
 
 ROOT = Path(__file__).parents[2]
 CHOICES = sorted(f"{path.parent.name}={path.stem}" for path in (ROOT / "configs").glob("*/*.yaml"))
+CHOICES = [choice for choice in CHOICES if not choice.startswith("tuning=")]  # Other choices pick those.
 TARGETS = {"model=gan_custom": ("model.generator", "model.critic"), "data=gan_dataset": ("data.dataset",)}
 TARGETS["data=dataset"] = ("data.dataset",)
 TARGETS["model=custom"] = ("model",)

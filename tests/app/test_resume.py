@@ -60,7 +60,8 @@ def edit(path, change):
 @pytest.mark.parametrize("algorithm", RECIPES)
 @pytest.mark.slow
 def test_a_lengthened_run_equals_one_that_was_long_from_the_start(algorithm):
-    start = ["train", *SINUSOID, f"algorithm={algorithm}", "optimizer.schedule=constant"]
+    task = [*SHORT, "model.filters=4"] if RECIPES[algorithm].prototypes else SINUSOID
+    start = ["train", *task, f"algorithm={algorithm}", "optimizer.schedule=constant"]
     assert main([*start, "trainer.steps=4", "hydra.run.dir=long"]) == 0
     assert main([*start, "trainer.steps=2", "hydra.run.dir=run"]) == 0
     assert main(["train", "resume=run", "trainer.steps=4"]) == 0

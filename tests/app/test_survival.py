@@ -73,7 +73,7 @@ def test_a_full_disk_leaves_a_run_that_goes_on(tmp_path, unbroken):
         main, ["train", *arguments, f"hydra.run.dir={folder}"], log=log, killed_at=(folder, 22)
     )
     before = {file: file.read_bytes() for file in RunFolder(folder).checkpoints}
-    half = len(before[RunFolder(folder).last]) // 2
+    half = max(map(len, before.values())) // 2  # The kill may have come while last.pt was being replaced.
 
     assert exit_status(main, ["train", f"resume={folder}"], log=log, largest_file=half) == 2
     assert (
