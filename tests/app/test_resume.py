@@ -73,7 +73,7 @@ def test_a_lengthened_run_equals_one_that_was_long_from_the_start(algorithm):
     assert ours == theirs
     assert json.loads((RUN / "result.json").read_text())["step"] == 4
     assert "steps: 4" in (RUN / "config.yaml").read_text()
-    assert logged_steps(RUN)["test/loss"] == [4]
+    assert logged_steps(RUN)["test/accuracy" if RECIPES[algorithm].prototypes else "test/loss"] == [4]
 
 
 def test_a_model_that_draws_from_python_and_numpy_resumes_exactly_once_trusted(capsys):

@@ -68,12 +68,14 @@ def test_a_run_that_is_killed_again_and_again_ends_bit_for_bit_the_same(tmp_path
 @pytest.mark.slow
 def test_a_full_disk_leaves_a_run_that_goes_on(tmp_path, unbroken):
     arguments, reference = unbroken
-    folder, log = tmp_path / "run", tmp_path / "log"
-    assert exit_status(
-        main, ["train", *arguments, f"hydra.run.dir={folder}"], log=log, killed_at=(folder, 22)
-    )
+    for change in itertools.count(22, 7):  # Until the kill leaves a checkpoint.
+        folder, log = tmp_path / f"run{change}", tmp_path / "log"
+        command = ["train", *arguments, f"hydra.run.dir={folder}"]
+        assert exit_status(main, command, log=log, killed_at=(folder, change)) == -signal.SIGKILL
+        if RunFolder(folder).last.exists():
+            break
     before = {file: file.read_bytes() for file in RunFolder(folder).checkpoints}
-    half = max(map(len, before.values())) // 2  # The kill may have come while last.pt was being replaced.
+    half = len(before[RunFolder(folder).last]) // 2
 
     assert exit_status(main, ["train", f"resume={folder}"], log=log, largest_file=half) == 2
     assert (
