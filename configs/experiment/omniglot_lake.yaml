@@ -8,6 +8,7 @@ defaults:
 
 data: {split: lake, within_alphabet: true, ways: 20, train_queries: 3, train_mirror: true, train_warp: 0.08}
 model: {filters: 64, head_std: 0.0, centre: true}
+# On a mean loss over 20 ways, this rate moves the head as far as 0.9 does over 5.
 algorithm: {inner_lr: 3.6, inner_steps: 1, test_inner_steps: 1}
 optimizer: {lr: 0.006, warmup_steps: 50}
 trainer:
