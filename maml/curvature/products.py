@@ -15,6 +15,7 @@ from maml.curvature.stamp import Stamp
 from maml.errors import UserError
 from maml.functional.profiling import saved_bytes
 from maml.functional.weights import Tensors
+from maml.ops.norm.channelwise import wide_dtype
 from maml.policy.policy import Policy, scratch_copy
 
 Progress = Callable[[], Any]
@@ -84,7 +85,7 @@ class Products:
                     elif share == 1:
                         total[name] = term
                     else:
-                        total[name] = term.to(torch.promote_types(term.dtype, torch.float32)) * share
+                        total[name] = term.to(wide_dtype(term)) * share
                 del terms
             del graph  # Before the next one is made.
         return totals

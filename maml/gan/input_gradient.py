@@ -7,6 +7,7 @@ from torch import Tensor
 
 from maml.errors import UserError
 from maml.ops.context import autocast_enabled, without_autocast
+from maml.ops.norm.channelwise import wide_dtype
 
 # float16 loses digits below 2^-14, and most of a gradient's entries lie well below its largest.
 _LOWEST_PEAK, _RAISED_PEAK = 2.0**-10, 2.0**-8
@@ -41,7 +42,7 @@ def input_gradient(scores: Tensor, points: Tensor, *, create_graph: bool) -> Ten
             raise UserError(
                 "The critic's scores do not depend on its input. Look for detach() or no_grad() in it."
             )
-        return gradient.to(torch.promote_types(gradient.dtype, torch.float32))
+        return gradient.to(wide_dtype(gradient))
 
     gradient = at_scale(1)
     if half and (peak := gradient.detach().abs().max().item()) < _LOWEST_PEAK:

@@ -13,6 +13,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from maml.errors import UserError
 from maml.gan.augment import augment
 from maml.gan.penalty import outputs_in
+from maml.ops.norm.channelwise import wide_dtype
 
 LOSSES = ("wasserstein", "non_saturating", "relativistic")
 
@@ -52,7 +53,7 @@ def _mean(terms: list[Tensor]) -> Tensor:
 
 
 def _widened(scores: Any) -> list[Tensor]:
-    return [output.to(torch.promote_types(output.dtype, torch.float32)) for output in outputs_in(scores)]
+    return [output.to(wide_dtype(output)) for output in outputs_in(scores)]
 
 
 # Samples per call where no gradient is needed. A constant, so that a sample does not depend on the count.

@@ -10,10 +10,9 @@ from torch import Tensor, nn
 
 from maml.errors import PolicyWarning
 from maml.functional.weights import Tensors, copy_module
-from maml.meta.algorithm.batch_norm import batch_norms, by_batch_statistics, has_statistics
+from maml.meta.algorithm.batch_norm import batch_norms, batch_statistics, by_batch_statistics, has_statistics
 from maml.meta.algorithm.learnt import MetaParameters
 from maml.observing import observing
-from maml.ops.norm.channelwise import other_axes, wide_dtype
 from maml.policy.custody import with_edits
 from maml.randomness import RandomState, torch_streams
 
@@ -52,8 +51,7 @@ def bake_support(module: nn.Module, run_support: Callable[[nn.Module], object], 
     faults: set[str] = set()
 
     def measure(layer: nn.Module, args: Any, kwargs: Any) -> None:
-        x = (*args, *kwargs.values())[0].detach()
-        var, mean = torch.var_mean(x.to(wide_dtype(x)), other_axes(x), correction=0)
+        var, mean = batch_statistics((*args, *kwargs.values())[0].detach())
         _keep(layer, mean, var)
         if layer in called:
             faults.add("a batch norm layer is called more than once, and keeps its last call's statistics")

@@ -61,6 +61,11 @@ def has_statistics(layer: Any) -> bool:
     return layer.running_mean is not None and layer.running_var is not None
 
 
+def batch_statistics(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Each channel's variance and mean, by which batch norm would normalise `x`."""
+    return torch.var_mean(x.to(wide_dtype(x)), other_axes(x), correction=0)
+
+
 def check_mode(model: nn.Module, mode: str, *, training: bool) -> None:
     """Refuse a mode that the model cannot have, and warn of one that overrides statistics meant to stay.
 
@@ -220,7 +225,7 @@ class SupportStatistics(TorchFunctionMode):
             return func(*args, **kwargs)
         x = call.input
         if self._recording:
-            var, mean = torch.var_mean(x.to(wide_dtype(x)), other_axes(x), correction=0)
+            var, mean = batch_statistics(x)
             self._statistics.append((var, mean))
         elif self._statistics and len(self._statistics[0][0]) == x.shape[1]:
             var, mean = self._statistics.pop(0)
