@@ -1,4 +1,4 @@
 """One module for each `maml COMMAND`, with a `main(arguments)` that `cli` calls.
 
-Read `train` first. `evaluate` is the shortest of those that open a stored run.
+Read `train` first. All others but `doctor` can open a stored run, as `evaluate` shows.
 """

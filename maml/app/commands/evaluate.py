@@ -83,8 +83,7 @@ def main(arguments: Sequence[str]) -> None:
         check_output(options.output, ".json")
     run = open_run(options.run, overrides, checkpoint=options.checkpoint, trust=options.trust)
     check_precision(run.config.precision, device)
-    for note in filter(None, map(run.replaced.get, ("policy.plan", "data.root"))):
-        print(note)
+    run.say_what_was_replaced()
     with (
         policy_warnings_as_lines(),
         deterministic_algorithms(run.config.deterministic),

@@ -108,8 +108,7 @@ def main(arguments: Sequence[str]) -> None:
     run = open_run(options.run, overrides, checkpoint=options.checkpoint, trust=options.trust)
     _check_kind(options, run)
     report_file, plot_file = _output_files(options.output, run)
-    for note in filter(None, map(run.replaced.get, ("policy.plan", "data.root"))):
-        print(note)
+    run.say_what_was_replaced()
     seed = run.config.seed if options.seed is None else options.seed
     # Curvature is measured in float32, whatever the run trained in.
     with (

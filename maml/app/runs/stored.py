@@ -49,6 +49,11 @@ class StoredRun:
     #: Whether the overrides ask for another data set, or for other splits.
     asks_for_other_data: bool = False
 
+    def say_what_was_replaced(self) -> None:
+        """For a command that loads the data. It has a ``device`` of its own, so the run's does not matter."""
+        for note in filter(None, map(self.replaced.get, ("policy.plan", "data.root"))):
+            print(note)
+
     def load_data(self) -> Data:
         """The run's own data, unless the overrides ask for other data or accept a change."""
         with foreign_root(self.root_is_foreign):

@@ -200,7 +200,7 @@ class _Sweep:
             job = SweepJob(number, settings_of(point), config, self.folder / subdir)
             try:
                 own = OmegaConf.masked_copy(config, [k for k in map(str, config) if k != "hydra"])
-                if self.resume:
+                if self.resume:  # On this copy, for the checks. The job does it again, and tells the user.
                     keep_former_defaults(own, point, RunFolder(job.folder))
                 job.checked = check_config(own)
                 if not is_slurm(config):

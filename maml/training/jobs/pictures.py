@@ -153,8 +153,8 @@ def draw_contours(real: Tensor, fake: Tensor, critic: Callable[[Tensor], Tensor]
     bar.set_label("critic's score", size=FONT_SIZE)
     for scale in (axes, bar.ax):
         scale.tick_params(labelsize=FONT_SIZE)
-    axes.scatter(fake[:, 0], fake[:, 1], s=3, color="#0072b2", linewidths=0, label="generated")
-    axes.scatter(real[:, 0], real[:, 1], s=3, color="#e69f00", linewidths=0, label="real")
+    for kind, points in (("generated", fake), ("real", real)):
+        axes.scatter(points[:, 0], points[:, 1], s=3, color=_KINDS[kind], linewidths=0, label=kind)
     axes.set(xlim=(float(low[0]), float(high[0])), ylim=(float(low[1]), float(high[1])))
     add_legend(figure, axes, marker_scale=4)
     return render(figure)
@@ -217,5 +217,6 @@ def _name(label: Callable[..., object], heading: str) -> None:
 
 def draw_points(points: Tensor) -> Tensor:
     figure = Figure(figsize=(5, 5), layout="constrained")
-    figure.add_subplot(aspect="equal").scatter(points[:, 0], points[:, 1], s=5, color="#0072b2", linewidths=0)
+    axes = figure.add_subplot(aspect="equal")
+    axes.scatter(points[:, 0], points[:, 1], s=5, color=_KINDS["generated"], linewidths=0)
     return render(figure)

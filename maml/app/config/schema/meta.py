@@ -126,11 +126,11 @@ class MetaConfig(RunConfig):
     def build_on(self, tasks: TaskSet, device: torch.device, processes: Processes = ALONE) -> MetaJob:
         if transform := self.data.input_transform():
             tasks = with_transform(tasks, transform, "data.transform", SPLITS)
-        scoring, own_algorithm = self.build_scoring(device), isinstance(self.algorithm, CustomAlgorithmConfig)
+        scoring, own_learner = self.build_scoring(device), isinstance(self.algorithm, CustomAlgorithmConfig)
         fit: Fit = "outputs" if scoring.loss is None else "inputs"
         # Initialised on the CPU, so that a seed gives the same weights on every device.
         with seeded(device, self.seed, "model"):
-            unknown = own_algorithm or isinstance(scoring.loss, Objective)
+            unknown = own_learner or isinstance(scoring.loss, Objective)
             learner = self.algorithm.build(self.model.prepare(tasks, device, "nothing" if unknown else fit))
         weights = list(learner.to(device).model.parameters())
         updater = self.optimizer.build(weights, self.trainer.steps)
@@ -140,7 +140,7 @@ class MetaConfig(RunConfig):
         # A compiled step is recorded for each size of episode.
         varies = any(getattr(self.data, key, None) for key in ("min_ways", "min_shots"))
         own = (
-            own_algorithm
+            own_learner
             or self.loss
             or isinstance(self.model, CustomModelConfig | PretrainedConfig)
             or self.data.name == "custom"
