@@ -1,4 +1,4 @@
-"""The errors and warnings that users can catch or filter by class."""
+"""The errors and warnings that users can catch or filter by class, and how we quote others' errors."""
 
 
 class UserError(ValueError):
@@ -23,3 +23,8 @@ class Stopped(KeyboardInterrupt):
     def __init__(self, signal: int) -> None:
         super().__init__(signal)
         self.signal = signal
+
+
+def one_line(error: BaseException) -> str:
+    """The error's text without its line breaks, to be quoted in a report or a message."""
+    return " ".join(str(error).split())

@@ -21,7 +21,7 @@ from maml.compiling.comparison import Reach, State, agree
 from maml.compiling.structure import Form, is_more_than_data, take_apart
 from maml.compiling.surroundings import Unwatched
 from maml.compiling.trace import Recording, Trace
-from maml.errors import UserError
+from maml.errors import UserError, one_line
 from maml.kernels.layout import KNOWN_DEVICES
 from maml.kernels.refusals import is_out_of_memory
 from maml.kernels.settings import float32_precisions, read_settings
@@ -332,4 +332,4 @@ def _address(thing: Any) -> int:
 
 
 def _summary(error: Exception) -> str:
-    return f"{type(error).__name__} ({' '.join(str(error).split())[:200]})"
+    return f"{type(error).__name__} ({one_line(error)[:200]})"

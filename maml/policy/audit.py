@@ -71,17 +71,9 @@ def _tensors(value: Any) -> list[Tensor]:
 
 def _nodes(outputs: list[Tensor], inputs: list[Tensor]) -> Iterator[Any]:
     """The nodes between the two. Stopping at fast weights spares an inner step the steps before it."""
-    seen = {tensor.grad_fn for tensor in inputs}
-    if None in seen:  # A leaf may lie behind any of the other inputs.
-        seen.clear()
-    seen.add(None)
-    waiting = [tensor.grad_fn for tensor in outputs]
-    while waiting:
-        node = waiting.pop()
-        if node not in seen:
-            seen.add(node)
-            yield node
-            waiting += [source for source, _ in node.next_functions]  # type: ignore[union-attr]
+    ends = {tensor.grad_fn for tensor in inputs}
+    # A leaf may lie behind any of the other inputs.
+    return torch_private.nodes_behind(outputs, () if None in ends else ends)
 
 
 def _watch(chooser: Chooser, node: Any, outputs: list[Tensor]) -> Any:

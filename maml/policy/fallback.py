@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from maml.errors import KernelError
+from maml.errors import KernelError, one_line
 from maml.kernels.refusals import Refusal, classify
 from maml.kernels.routes import Kernel, kernels_for, kernels_in_pieces
 from maml.kernels.vectorised import buffers
@@ -30,7 +30,7 @@ def refused(site: Site, kernel: Kernel, error: Exception) -> Refused | None:
     kind = classify(error, site.key.shape.device)
     if kind is None:
         return None
-    text = " ".join(str(error).split()) or type(error).__name__
+    text = one_line(error) or type(error).__name__
     if kind is Refusal.UNSUPPORTED and not site.forced:
         site.excluded[kernel.name] = text
     if kind is Refusal.OUT_OF_MEMORY:

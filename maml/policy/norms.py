@@ -13,6 +13,7 @@ from time import perf_counter
 import torch
 from torch import Tensor
 
+from maml.errors import one_line
 from maml.kernels.routes import VECTORISED, Kernel
 from maml.kernels.vectorised import launch
 from maml.kernels.vectorised.norm import Block
@@ -87,6 +88,6 @@ def _measure(trial: Callable[[bool], Tensor], tolerance: float) -> tuple[bool, s
             trial(name == "vectorised")
             best[name] = min(best[name], (perf_counter() - start) * 1e3)
     except (MemoryError, RuntimeError) as error:  # A trial is optional.
-        return False, f"on ATen's kernels, as measuring failed: {' '.join(str(error).split())[:120]}"
+        return False, f"on ATen's kernels, as measuring failed: {one_line(error)[:120]}"
     wins = best["vectorised"] < _HEAD_START * best["ATen"]
     return wins, f"{launch.description() if wins else 'ATen'}, measured: {describe_times(best)}"

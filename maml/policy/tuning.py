@@ -6,6 +6,7 @@ from time import perf_counter
 import torch
 from torch import Tensor
 
+from maml.errors import one_line
 from maml.kernels import definition
 from maml.kernels.refusals import is_healthy
 from maml.kernels.routes import CHANNELS_FIRST, CHANNELS_LAST, VECTORISED, VENDOR, Kernel, kernels_for
@@ -65,7 +66,7 @@ def _choose(site: Site, seconds: dict[Kernel, float]) -> None:
 def _give_up(name: str, error: Exception, site: Site, found: Findings) -> None:
     if not is_healthy(site.key.shape.device):  # Then nothing more can run, and the cause must be seen.
         raise error
-    found.failed[name] = " ".join(str(error).split())[:120] or type(error).__name__
+    found.failed[name] = one_line(error)[:120] or type(error).__name__
 
 
 def describe_times(milliseconds: dict[str, float]) -> str:

@@ -24,6 +24,7 @@ from maml.torch_private.graph import (
     is_view,
     next_node_number,
     node_number,
+    nodes_behind,
     nodes_of,
     run_backward,
     saves_tensors,

@@ -1,7 +1,7 @@
 """Autograd's nodes, and what it records about tensors."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
@@ -184,6 +184,17 @@ def nodes_of(tensor: Tensor) -> list[Any]:
         tensor = functorch.get_unwrapped(tensor)
         nodes.append(tensor.grad_fn)
     return [node for node in nodes if node is not None]
+
+
+def nodes_behind(tensors: Iterable[Tensor], stop_at: Iterable[Any] = ()) -> Iterator[Any]:
+    """Each node in the graph of these tensors, once, short of the nodes `stop_at`."""
+    waiting: list[Any] = [tensor.grad_fn for tensor in tensors]
+    seen = {None, *stop_at}
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            yield node
+            waiting += [source for source, _ in node.next_functions]
 
 
 def _copies_many() -> bool:

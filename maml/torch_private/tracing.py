@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils import _python_dispatch
 
+from maml.torch_private.graph import nodes_behind
 from maml.torch_private.proving import answering, holds, leaf, private
 
 T = TypeVar("T")
@@ -166,18 +167,13 @@ def _sees_freed_tensors() -> bool:
 @private(_sees_freed_tensors, answering(False))
 def is_spent(tensor: Tensor) -> bool:
     """Whether a backward pass has freed part of the graph behind `tensor`."""
-    waiting: list[Any] = [tensor.grad_fn]
-    seen: set[Any] = {None}
-    while waiting:
-        if (node := waiting.pop()) not in seen:
-            seen.add(node)
-            waiting += [source for source, _ in node.next_functions]
-            try:
-                for name in dir(node):
-                    if name.startswith("_raw_saved_"):
-                        getattr(node, name.removeprefix("_raw"), None)
-            except RuntimeError:
-                return True
+    for node in nodes_behind([tensor]):
+        try:
+            for name in dir(node):
+                if name.startswith("_raw_saved_"):
+                    getattr(node, name.removeprefix("_raw"), None)
+        except RuntimeError:
+            return True
     return False
 
 

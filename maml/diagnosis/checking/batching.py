@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from maml.diagnosis.checking.differences import Verdict, raised
+from maml.diagnosis.checking.differences import Verdict, off_the_kinks, raised
 from maml.diagnosis.checking.float64 import Widening, run_repeatably, wide_copy
 from maml.functional.trees import map_tensors, recording
 from maml.functional.weights import Rebindable, Tensors
@@ -38,7 +38,6 @@ _GROSS, _TIMES_ROUNDING = 0.1, 10
 # A tensor is held to its own size, down to this share of the whole gradient's.
 _SMALLEST_SHARE = 1e-2
 _ATTEMPTS = 3
-_JITTER, _JITTER_OF_ZERO = 1e-3, 1e-2
 
 
 def compare_batching(
@@ -155,9 +154,8 @@ class _Trial:
 
 
 def _jittered(tensor: Tensor, generator: torch.Generator) -> Tensor:
-    """Zero biases and blank images put ReLUs exactly on their kinks."""
     noise = torch.rand(tensor.shape, generator=generator, dtype=torch.float32, device="cpu").to(tensor)
-    return tensor.copy_(torch.where(tensor == 0, _JITTER_OF_ZERO * noise, tensor * (1 - _JITTER * noise)))
+    return tensor.copy_(off_the_kinks(tensor, noise))
 
 
 class _Noisy(Exception):

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maml.diagnosis.checking.float64 import Widening, run_repeatably
+from maml.errors import one_line
 from maml.functional.weights import Rebindable
 from maml.observing import observing
 from maml.ops.lengths.kinks import AT_ZERO
@@ -146,7 +147,7 @@ def compare(subject: Subject) -> Verdict:
 
 def raised(error: Exception) -> Verdict:
     error = explained(error) or error
-    return Verdict("raises", message=f"{type(error).__name__}: {' '.join(str(error).split())}")
+    return Verdict("raises", message=f"{type(error).__name__}: {one_line(error)}")
 
 
 def _compare_at_random(subject: Subject, generator: torch.Generator) -> Verdict:
@@ -240,9 +241,16 @@ def _compare_at(subject: Subject, point: list[Tensor], direction: list[Tensor]) 
     )
 
 
+def off_the_kinks(weight: Tensor, noise: Tensor) -> Tensor:
+    """`weight`, moved a little by `noise` from 0 to 1.
+
+    Zero biases and blank images put ReLUs exactly on their kinks, and equal pixels do that to pooling.
+    """
+    return torch.where(weight == 0, _JITTER_OF_ZERO * noise, weight * (1 - _JITTER * noise))
+
+
 def _probe(subject: Subject, generator: torch.Generator) -> tuple[list[Tensor], list[Tensor]]:
-    """A point and a direction. The point is a little off the given one, which may lie on a kink:
-    zero biases and blank images put ReLUs there, and equal pixels do that to pooling."""
+    """A point and a direction. The point is a little off the given one, which may lie on a kink."""
 
     def draw(distribution: Callable[..., Tensor], like: Tensor) -> Tensor:
         return distribution(like.shape, generator=generator, dtype=torch.float64, device="cpu").to(
@@ -251,8 +259,7 @@ def _probe(subject: Subject, generator: torch.Generator) -> tuple[list[Tensor], 
 
     point, direction = [], []
     for parameter in map(Tensor.detach, subject.module.trainable.values()):
-        noise = draw(torch.rand, parameter)
-        moved = torch.where(parameter == 0, _JITTER_OF_ZERO * noise, parameter * (1 - _JITTER * noise))
+        moved = off_the_kinks(parameter, draw(torch.rand, parameter))
         point.append(moved)
         direction.append(draw(torch.randn, moved).to(moved) * _finite(moved).abs().mean())
     for tensor in subject.inputs:

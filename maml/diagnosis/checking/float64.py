@@ -1,9 +1,6 @@
 """Run a model repeatably and in float64, whatever it was written for, and leave no trace."""
 
-import random
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +8,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from maml.functional.weights import Rebindable, Tensors
+from maml.randomness import RandomState, foreign_streams
 from maml.torch_private import tree_map
 
 T = TypeVar("T")
@@ -59,18 +57,10 @@ def _widen(value: Any) -> Any:
     return _WIDER.get(value, value) if isinstance(value, torch.dtype) else value
 
 
-@contextmanager
-def _rewinding(model: nn.Module) -> Iterator[None]:
-    """Put every random generator that the model is likely to use back where it was."""
-    generators = [torch.default_generator, *torch.cuda.default_generators]
-    generators += [v for m in model.modules() for v in vars(m).values() if isinstance(v, torch.Generator)]
-    with ExitStack() as restore:
-        restore.callback(random.setstate, random.getstate())
-        if numpy := sys.modules.get("numpy"):  # Not imported here: the library needs only torch.
-            restore.callback(numpy.random.set_state, numpy.random.get_state())
-        for generator in generators:
-            restore.callback(generator.set_state, generator.get_state())
-        yield
+def _rewinding(model: nn.Module) -> RandomState:
+    """A context that puts every random generator that the model is likely to use back where it was."""
+    own = [v for m in model.modules() for v in vars(m).values() if isinstance(v, torch.Generator)]
+    return RandomState([torch.default_generator, *torch.cuda.default_generators, *own, *foreign_streams()])
 
 
 def hold_spectral_norms(model: Rebindable, forward: Callable[[], object]) -> None:

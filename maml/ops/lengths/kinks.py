@@ -12,7 +12,7 @@ from torch import Tensor
 
 from maml import torch_private
 from maml.ops.context import Chooser
-from maml.torch_private import any_of
+from maml.torch_private import any_of, nodes_behind
 
 AT_ZERO = (
     "a second derivative was taken at a zero vector, where the norm has a kink, so its curvature there is "
@@ -161,13 +161,7 @@ def _curvature_lost(kink: Kink, slope: Tensor, moving: Tensor) -> bool:
 
 def _watches_behind(tensor: Tensor) -> list[Any]:
     """Of all norms, since a product of two has its curvature between them."""
-    waiting: list[Any] = [tensor.grad_fn]
-    seen: set[Any] = {None}
-    while waiting:
-        if (node := waiting.pop()) not in seen:
-            seen.add(node)
-            waiting += [source for source, _ in node.next_functions]
-    return [node for node in seen if isinstance(getattr(node, "kink", None), Kink)]
+    return [node for node in nodes_behind([tensor]) if isinstance(getattr(node, "kink", None), Kink)]
 
 
 def uneven(like: Tensor) -> Tensor:

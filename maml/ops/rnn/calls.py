@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from maml import torch_private
+from maml.errors import one_line
 from maml.kernels.refusals import classify
 from maml.ops.context import Chooser, autocast_enabled
 from maml.ops.rnn import flattening, packing, time_loop
@@ -70,7 +71,7 @@ def _layer(cell: Cell, stock: Callable[..., Any], chooser: Chooser, *args: Any, 
         except RuntimeError as error:
             if classify(error, call.x.device) is None:
                 raise
-            said = " ".join(str(error).split()).split(". ")[0]
+            said = one_line(error).split(". ")[0]
             chooser.note(str(call), f"time loop: {_library(call)} refused ({said})", warn=True)
         else:
             chooser.note(str(call), f"kept {_library(call)}: no gradient can be asked for")
