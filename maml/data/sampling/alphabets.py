@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from maml.data.sampling.classes import ClassSampler, distinct
+from maml.data.sampling.classes import ClassSampler, distinct, joined
 from maml.data.sampling.episodes import TaskSet
 from maml.data.sampling.samples import SPLITS
 from maml.errors import UserError
@@ -43,12 +43,14 @@ class AlphabetSampler(ClassSampler):
             classes[name.partition("/")[0]].append(number)
         return list(classes.values())
 
+    @functools.cached_property
+    def _usable(self) -> tuple[Tensor, Tensor, Tensor]:
+        return joined([torch.tensor(one, device="cpu") for one in self._alphabets if len(one) >= self.ways])
+
     def _choose(self, tasks: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-        usable = [torch.tensor(one, device="cpu") for one in self._alphabets if len(one) >= self.ways]
-        sizes = torch.tensor([len(one) for one in usable], device="cpu")
-        alphabets_T = torch.randint(len(usable), (tasks,), generator=generator, device="cpu")
-        starts_T = (sizes.cumsum(0) - sizes)[alphabets_T]
-        classes_TW = torch.cat(usable)[starts_T[:, None] + distinct(sizes[alphabets_T], self.ways, generator)]
+        classes, starts, sizes = self._usable
+        alphabets_T = torch.randint(len(sizes), (tasks,), generator=generator, device="cpu")
+        classes_TW = classes[starts[alphabets_T, None] + distinct(sizes[alphabets_T], self.ways, generator)]
         drawers = torch.full((tasks, 1), len(self.members[0]), device="cpu")
         return classes_TW, distinct(drawers, self.shots + self.queries, generator).expand(-1, self.ways, -1)
 

@@ -102,9 +102,7 @@ class ClassSampler:
 
     @functools.cached_property
     def _index(self) -> tuple[Tensor, Tensor, Tensor]:
-        """All members in one row, and where each class starts in it, and its size."""
-        sizes = torch.tensor([len(members) for members in self.members], device="cpu")
-        return torch.cat(list(self.members)), sizes.cumsum(0) - sizes, sizes
+        return joined(list(self.members))
 
     def _read(self, rows: Tensor, generator: torch.Generator) -> Any:
         if isinstance(self.examples, Tensor):
@@ -159,6 +157,12 @@ def split_classes(
     return TaskSet(
         name, train, validation, test, shape, ways, classification=True, synthetic=synthetic, image_format=ink
     )
+
+
+def joined(groups: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    """The members of all groups in one row, where each group starts in it, and each group's size."""
+    sizes = torch.tensor([len(group) for group in groups], device="cpu")
+    return torch.cat(groups), sizes.cumsum(0) - sizes, sizes
 
 
 def distinct(sizes: Tensor, count: int, generator: torch.Generator) -> Tensor:
