@@ -17,7 +17,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the name `path` only if the block ends normally. Writers may overlap."""
     path.parent.mkdir(parents=True, exist_ok=True)
     # A killed process cannot tidy up after itself. A recent file may belong to a live one.
-    for leftover in path.parent.glob(f".{glob.escape(path.name)}.*.part"):
+    for leftover in partial_files(path):
         with contextlib.suppress(OSError):
             if time.time() - leftover.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
                 leftover.unlink()
@@ -33,6 +33,11 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         sync_folder(path.parent)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def partial_files(path: Path) -> Iterator[Path]:
+    """The unfinished writes of `path`, by live processes and by killed ones."""
+    return path.parent.glob(f".{glob.escape(path.name)}.*.part")
 
 
 def sync_folder(folder: Path) -> None:

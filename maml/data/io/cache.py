@@ -1,7 +1,6 @@
 """Decoded data, kept in the user's cache folder."""
 
 import contextlib
-import glob
 import hashlib
 import logging
 import math
@@ -17,7 +16,7 @@ import filelock
 import numpy as np
 import platformdirs
 
-from maml.atomic import atomic_write
+from maml.atomic import atomic_write, partial_files
 from maml.errors import UserError
 
 Arrays = dict[str, np.ndarray]
@@ -123,7 +122,7 @@ def filling(path: Path) -> Iterator[None]:
 
 def remove_partial_files(path: Path) -> None:
     """What killed jobs wrote of `path`. Once that is whole, no later write would tidy up after them."""
-    for partial in path.parent.glob(f".{glob.escape(path.name)}.*.part"):
+    for partial in partial_files(path):
         with contextlib.suppress(OSError):
             partial.unlink()
 

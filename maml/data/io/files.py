@@ -33,6 +33,15 @@ Files = dict[str, Reader]
 
 
 @contextlib.contextmanager
+def naming(what: str) -> Iterator[None]:
+    """Readers give only the cause of an error. This adds the name of the file or item that they read."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{what} cannot be used: {error}") from error
+
+
+@contextlib.contextmanager
 def open_files(source: Path) -> Iterator[Files]:
     """The files in `source`, less hidden ones and what operating systems leave behind."""
     if source.is_dir():
@@ -51,8 +60,8 @@ def open_files(source: Path) -> Iterator[Files]:
             )
         files: Files = {}
         for member in archive.infolist():
-            # Some Windows tools write backslashes, and some Unix ones a leading "./" or "../".
-            *folders, last = _member_name(member).replace("\\", "/").split("/")
+            # Some Unix tools write a leading "./" or "../".
+            *folders, last = _member_name(member).split("/")
             parts = [*(folder for folder in folders if folder not in ("", ".", "..")), last]
             if last and not any(map(is_litter, parts)):
                 if (name := "/".join(parts)) in files:
@@ -69,11 +78,7 @@ def empty_folders(source: Path, files: Iterable[str]) -> list[str]:
         listed = (entry for folder in filled for entry in _subfolders(source, folder))
     else:
         with zipfile.ZipFile(source) as archive:
-            names = [
-                PurePosixPath(_member_name(one).replace("\\", "/"))
-                for one in archive.infolist()
-                if one.is_dir()
-            ]
+            names = [PurePosixPath(_member_name(one)) for one in archive.infolist() if one.is_dir()]
         listed = (name for name in names if name.parent in filled)
     return sorted(str(name) for name in listed if name not in filled and not is_litter(name.name))
 
@@ -84,7 +89,7 @@ def hidden_files(source: Path) -> list[str]:
         names = [name for name, _ in _walk(source, skip=_is_of_a_program)]
     else:
         with zipfile.ZipFile(source) as archive:
-            names = [_member_name(member).replace("\\", "/") for member in archive.infolist()]
+            names = [_member_name(member) for member in archive.infolist()]
     paths = ([part for part in name.split("/") if part not in ("", ".", "..")] for name in names)
     return [
         "/".join(path) for path in paths if any(map(is_litter, path)) and not any(map(_is_of_a_program, path))
@@ -111,11 +116,12 @@ def fingerprint(source: Path) -> str:
 
 
 def _member_name(member: zipfile.ZipInfo) -> str:
+    name = member.filename
     # macOS and Info-ZIP write UTF-8 without saying so, and zipfile then reads the names as code page 437.
     if not member.flag_bits & _UTF8_FLAG:
         with contextlib.suppress(UnicodeError):
-            return member.filename.encode("cp437").decode()
-    return member.filename
+            name = name.encode("cp437").decode()
+    return name.replace("\\", "/")  # Some Windows tools write backslashes.
 
 
 def _read_file(entry: os.DirEntry[str], limit: int | None = None) -> bytes:

@@ -69,6 +69,11 @@ def warn_of_hidden_images(source: Path) -> None:
         )
 
 
+def images_stamp(source: Path, names: Sequence[str]) -> str:
+    """Changes whenever decoding these images might give other pixels."""
+    return f"{DECODER_VERSION} {fingerprint(source)} {digest(names)}"
+
+
 def read_images(source: Path, names: Sequence[str], *, size: int, channels: int) -> np.ndarray:
     """Read-only, memory-mapped bytes (names, channels, size, size), decoded once and again after a change.
 
@@ -83,7 +88,7 @@ def read_images(source: Path, names: Sequence[str], *, size: int, channels: int)
 
     return cached_rows(
         f"images-{digest([str(source.resolve())])[:16]}-{channels}x{size}",
-        f"{DECODER_VERSION} {fingerprint(source)} {digest(names)}",
+        images_stamp(source, names),
         (len(names), channels, size, size),
         decode,
     )

@@ -4,14 +4,13 @@ import logging
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from maml.data.io.files import single_file
+from maml.data.io.files import naming, single_file
 from maml.data.io.image_files import some_of
 from maml.data.io.text_files import DELIMITERS, as_typed, heading_key, read_text, split_rows
 from maml.errors import UserError
@@ -172,7 +171,7 @@ def read_table(path: Path, expected: Sequence[str]) -> Table:
     name = str(path)
     text = read_text({name: single_file(path)}, name)
     top, keys = "\n".join(text.split("\n", _TOP_ROWS)[:_TOP_ROWS]), set(map(heading_key, expected))
-    with _naming(name):
+    with naming(name):
         candidates = [(delimiter, *row) for delimiter in DELIMITERS for row in split_rows(top, delimiter)]
     if not candidates:
         raise UserError(f"{name} is empty.")
@@ -185,7 +184,7 @@ def read_table(path: Path, expected: Sequence[str]) -> Table:
     delimiter, start, heading = (not expected and _first_full_row(top)) or max(candidates, key=fit)
     if len(heading) == 1:  # A comma in a lone column is part of a number.
         delimiter = ";" if re.search(r"\d,\d", text) else delimiter
-    with _naming(name):
+    with naming(name):
         return Table(name, delimiter, heading, _body(heading, split_rows(text, delimiter), start))
 
 
@@ -206,11 +205,3 @@ def _body(heading: list[str], rows: list[tuple[int, list[str]]], start: int) -> 
     if not body:
         raise UserError("it has a heading and no rows.")
     return [(row, (cells + [""] * len(heading))[: len(heading)]) for row, cells in body]
-
-
-@contextmanager
-def _naming(name: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"{name} cannot be used: {error}") from error

@@ -10,7 +10,7 @@ from typing import Any
 
 from charset_normalizer import from_bytes
 
-from maml.data.io.files import Files
+from maml.data.io.files import Files, naming
 from maml.errors import UserError
 
 MAX_TEXT_BYTES = 500_000_000
@@ -32,12 +32,10 @@ log = logging.getLogger(__name__)
 
 def read_text(files: Files, name: str) -> str:
     """The file's text, with Unix line ends, and spelt `as_typed`."""
-    try:
+    with naming(name):
         data = files[name](MAX_TEXT_BYTES)
         if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
             raise UserError("it is a workbook or an archive under another name. Save it as CSV.")
-    except UserError as error:
-        raise UserError(f"{name} cannot be used: {error}") from error
     return as_typed(decode_text(data, name))
 
 

@@ -2,8 +2,7 @@
 
 import math
 from collections import UserDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +12,14 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 from tqdm import tqdm
 
-from maml.data.sampling.user_dataset import INPUT_KEYS, LABEL_KEYS, as_tensor, check_indexable, unpack_item
+from maml.data.sampling.user_dataset import (
+    INPUT_KEYS,
+    LABEL_KEYS,
+    as_tensor,
+    check_indexable,
+    naming_item,
+    unpack_item,
+)
 from maml.errors import UserError
 from maml.randomness import seeded_for_transforms
 
@@ -147,14 +153,6 @@ class _Columns:
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         return {key: array[index] for key, array in self.arrays.items()}
-
-
-@contextmanager
-def naming_item(index: int) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"Item {index} of the data set cannot be used: {error}") from error
 
 
 def _unpack(item: Any) -> tuple[Any, Any, Any]:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from maml.data.io.files import naming
 from maml.data.io.image_files import some_of
 from maml.data.io.images import is_image_name
 from maml.data.io.text_files import DELIMITERS, heading_key, path_parts, split_rows
@@ -45,7 +46,7 @@ class Entry:
 def read_table(name: str, text: str, split: str = UNSPLIT) -> list[Entry] | None:
     """The table's rows, or None if it names no images. A column of splits counts where `split` is unknown."""
     top = "\n".join(text.lstrip().split("\n", _TOP_ROWS)[:_TOP_ROWS])
-    try:
+    with naming(name):
         tops = {delimiter: split_rows(top, delimiter) for delimiter in (*DELIMITERS, " ")}
         counts = {delimiter: _count_images(rows) for delimiter, rows in tops.items()}
         for strict in (True, False):
@@ -57,8 +58,6 @@ def read_table(name: str, text: str, split: str = UNSPLIT) -> list[Entry] | None
                 best = max(DELIMITERS, key=counts.__getitem__)
                 delimiter = best if counts[best] else " "
                 return _without_heading(name, split_rows(text, delimiter), split)
-    except UserError as error:
-        raise UserError(f"{name} cannot be used: {error}") from error
     return None
 
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from maml.data.io.cache import Arrays, cached, digest
-from maml.data.io.files import fingerprint, open_files
-from maml.data.io.image_files import check_exists, read_images, some_of
-from maml.data.io.images import DECODER_VERSION, ImageFormat, is_image_name
+from maml.data.io.files import open_files
+from maml.data.io.image_files import check_exists, images_stamp, read_images, some_of
+from maml.data.io.images import ImageFormat, is_image_name
 from maml.data.io.marks import Marks, marks_of_files
 from maml.data.io.text_files import path_parts
 from maml.data.own.image_pickles import PickledImages, find_pickles
@@ -173,7 +173,7 @@ def _list_files(source: Path, splits: Splits[str]) -> LabelledImages:
         source,
         {split: {name: rows(found) for name, found in classes.items()} for split, classes in splits.items()},
         names,
-        f"{DECODER_VERSION} {fingerprint(source)} {digest(names)}",
+        images_stamp(source, names),
         lambda form: read_images(source, names, size=form.size, channels=form.channels),
         marks_of_files(source, names),
     )

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from numbers import Number, Real
 from typing import Any, Protocol
 
@@ -13,6 +14,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
+from maml.data.io.files import naming
 from maml.data.io.images import to_pixels
 from maml.data.io.marks import probed_marks
 from maml.data.sampling.episodes import Batch
@@ -69,12 +71,10 @@ class DatasetReader:
             items = [self.dataset[index] for index in indices]
         inputs, labels = [], []
         for index, item in zip(indices, items, strict=True):
-            try:
+            with naming_item(index):
                 value, label = unpack_item(item)
                 inputs.append(self._input(value))
                 labels.append(self._label(label))
-            except UserError as error:
-                raise UserError(f"Item {index} of the data set cannot be used: {error}") from error
         return torch.stack(inputs), torch.tensor(labels, dtype=torch.int64, device="cpu")
 
     def marks(self, groups: list[list[int]]) -> list[list[str]]:
@@ -161,6 +161,10 @@ class DatasetReader:
             f"its label is {label!r}, which is neither a class's name nor a whole number from 0 to "
             f"{len(self.classes) - 1}. Correct classes, or set it to 0 to ignore labels."
         )
+
+
+def naming_item(index: int) -> AbstractContextManager[None]:
+    return naming(f"Item {index} of the data set")
 
 
 def check_indexable(dataset: Indexable) -> None:

@@ -13,6 +13,7 @@ from typing import IO
 import numpy as np
 
 from maml.data.io.download import data_root, download, writable_root
+from maml.data.io.files import naming
 from maml.data.io.images import check_image_shape
 from maml.data.io.pickles import load_plain_pickle
 from maml.data.sampling.samples import Part, SampleSet, from_parts
@@ -113,15 +114,13 @@ def _open(paths: list[Path]) -> Iterator[tuple[str, IO[bytes]]]:
 
 
 def _read_batch(name: str, file: IO[bytes]) -> Part:
-    try:
+    with naming(name):
         data = file.read(_MAX_BYTES + 1)
         if len(data) > _MAX_BYTES:
             raise UserError(f"it is over the limit of {_MAX_BYTES:,} bytes.")
         images, labels = _from_records(data) if name.endswith(".bin") else _from_pickle(data)
         if not len(labels) or not np.isin(labels, range(len(CLASSES))).all():
             raise UserError("it does not hold labels from 0 to 9.")
-    except UserError as error:
-        raise UserError(f"{name} cannot be used: {error}") from error
     return images.reshape(-1, 3, 32, 32), labels.astype(np.int64)
 
 
