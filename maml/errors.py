@@ -2,15 +2,25 @@
 
 
 class UserError(ValueError):
-    """Bad input. The message names the cause and the fix, and the commands show it without a traceback."""
+    """Raised for bad input, or for a request that the library cannot meet.
+
+    The message names the cause and the fix. The commands show it without a traceback.
+    """
 
 
 class PolicyWarning(UserWarning):
-    """The policy did something other than what was expected of it, and says why."""
+    """Warns that the library did something that you may not expect, and says why.
+
+    For example, a kernel refused a call, tasks could not be batched, or a second derivative lacks a term.
+    """
 
 
 class KernelError(RuntimeError):
-    """No kernel that the policy was allowed to try could run a convolution."""
+    """Raised when no kernel that the policy may try can run a convolution.
+
+    The message gives the shape and each kernel's answer. If a kernel lacked memory, the error is also a
+    `torch.OutOfMemoryError`.
+    """
 
 
 class NotBatchable(Exception):

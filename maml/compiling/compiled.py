@@ -39,12 +39,11 @@ _CPU, _CUDA = torch.device("cpu"), torch.device("cuda")
 
 
 def compile(fn: Callable[P, T], *, backend: str = "auto") -> Callable[P, T]:
-    """`torch.compile` for functions that differentiate twice: record `fn` once, then replay it.
+    """Speed up a function that differentiates twice, by recording its operators and replaying them.
 
-    The result returns what `fn` returns, detached, and has the same effects on `.grad`, on tensors and on
-    random streams. It follows weights that change in place. Other shapes, modes or Python values are
-    recorded anew, up to 16 signatures. A function that cannot be replayed runs eagerly, with a
-    `PolicyWarning` that says why. See docs/compile.md.
+    The first two calls run `fn` itself, and later calls are replayed without Python or autograd. A call with
+    other shapes, modes or Python values is recorded anew, up to 16 times. If `fn` cannot be replayed, as when
+    it calls `item()`, it runs eagerly and a `PolicyWarning` says why.
 
     Args:
         fn: Any function of tensors, modules and plain values. It runs under `Policy.current()`, and must
@@ -52,13 +51,18 @@ def compile(fn: Callable[P, T], *, backend: str = "auto") -> Callable[P, T]:
         backend: "auto" uses a CUDA graph on a GPU, and Inductor where that pays on a CPU. "graph" replays
             the recorded operators as they are, which needs no compiler and no waiting.
 
+    Returns:
+        A function with the arguments and results of `fn`, and the same effects on `.grad`, weights, buffers
+        and random streams. Replayed results are detached.
+
     Example:
-        >>> def curvature(x):
+        >>> import torch, maml
+        >>> @maml.compile
+        ... def second_derivative_of_cube(x):
         ...     x = x.detach().requires_grad_()
         ...     (slope,) = torch.autograd.grad(x.pow(3).sum(), x, create_graph=True)
         ...     return torch.autograd.grad(slope.sum(), x)[0]
-        >>> fast = compile(curvature)
-        >>> [fast(torch.tensor([float(x)])).item() for x in range(4)]
+        >>> [second_derivative_of_cube(torch.tensor([float(x)])).item() for x in range(4)]
         [0.0, 6.0, 12.0, 18.0]
     """
     if not callable(fn):

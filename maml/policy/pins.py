@@ -10,17 +10,24 @@ from maml.kernels.shape import DIRECTIONS, ConvShape, Direction
 
 @dataclass(frozen=True)
 class Pin:
-    """Sends the calls that match every given field to `route`, with no fallback.
+    """Forces a route for the convolutions that match every field given. Pass it to `Policy`.
 
-    Sizes are those in the policy's report; `None` within one matches anything.
-
-        Pin("native", direction="weight_gradient", input=(None, 3, 256, 256))
+    A pinned call never falls back to another route. Copy sizes from the policy's report, since batching
+    tasks multiplies the channels.
 
     Args:
         route: "cudnn", "contiguous" or "native".
-        direction: "forward", "input_gradient" or "weight_gradient".
-        input: The size of the layer's input, with its batch axis.
-        weight: The size of the layer's weight.
+        direction: "forward", "input_gradient" or "weight_gradient". The default matches all three.
+        input: The size of the layer's input, with its batch axis. `None` for an axis matches any size.
+        weight: The size of the layer's weight, in the same form.
+
+    Example:
+        >>> import torch, maml
+        >>> pin = maml.Pin("contiguous", direction="forward", input=(None, 3, 8, 8))
+        >>> with maml.Policy(pins=[pin]) as policy:
+        ...     y = torch.nn.Conv2d(3, 4, 3)(torch.randn(2, 3, 8, 8))
+        >>> [(row.direction, row.route, row.reason) for row in policy.report().rows]
+        [('forward', 'contiguous', 'pinned')]
     """
 
     route: str
@@ -48,6 +55,12 @@ class Pin:
             object.__setattr__(self, field, tuple(size))
 
     def matches(self, shape: ConvShape, direction: Direction) -> bool:
+        """Return whether the pin applies to a call. The policy asks this for each new shape.
+
+        Args:
+            shape: The convolution, whose `input` and `weight` sizes are compared.
+            direction: "forward", "input_gradient" or "weight_gradient".
+        """
         sizes = ((self.input, shape.input), (self.weight, shape.weight))
         return self.direction in (None, direction) and all(_fits(*pair) for pair in sizes)
 

@@ -22,20 +22,32 @@ ROUTES = ("auto", *KERNEL_ROUTES, "stock")
 
 
 class Policy:
-    """Routes every convolution in a `with` block, and all of its derivatives, to a kernel.
+    """A context manager that gives unmodified PyTorch code right higher-order derivatives.
 
-    The backward pass follows the policy even if it runs after the block or on another thread. A
-    policy can be entered again and again, and keeps what it learnt. The innermost one rules.
+    Within the `with` block, and in this thread only, the policy replaces the operators whose derivatives
+    PyTorch lacks or gets wrong, and picks a kernel for each convolution. A backward pass follows the policy
+    of its forward pass, even if it runs after the block or on another thread. You can enter a policy many
+    times, and it keeps its measurements. Of nested policies, the innermost applies.
 
     Args:
-        route: "cudnn" (the vendor library on the tensors as they are; oneDNN on a CPU), "contiguous"
-            (the same on fresh dense copies), "native" (no vendor convolution), "auto" (one of these
-            per shape and direction) or "stock" (intercept nothing).
-        pins: Routes forced for some shapes or directions. The first `Pin` that matches a call rules.
-        deterministic: Let no choice depend on a clock. PyTorch's deterministic mode does the same.
+        route: The kind of kernel that convolutions use. "cudnn" is the vendor library (oneDNN on a CPU),
+            "contiguous" is that library on fresh dense copies, and "native" uses no vendor convolution.
+            "auto" times these for each shape that recurs, keeps the fastest, and tries the next if one
+            refuses a call. "stock" changes nothing, and serves as a baseline.
+        pins: `Pin` objects, which force a route for some convolutions. The first that matches applies.
+        deterministic: Choose kernels by fixed rules or a loaded plan, and never by timing. PyTorch's
+            deterministic mode has the same effect.
 
-    `auto` starts from a rule, measures the candidates once a shape recurs, and moves a call that a
-    kernel refuses on to the next. A forced or pinned route never falls back.
+    Example:
+        Stock PyTorch has no second derivative of `hardsigmoid`.
+
+        >>> import torch, maml
+        >>> x = torch.tensor(0.0, requires_grad=True)
+        >>> with maml.Policy():
+        ...     y = torch.nn.functional.hardsigmoid(x) ** 2
+        ...     (slope,) = torch.autograd.grad(y, x, create_graph=True)
+        >>> torch.autograd.grad(slope, x)[0]
+        tensor(0.0556)
     """
 
     def __init__(self, route: str = "auto", *, pins: Iterable[Pin] = (), deterministic: bool = False) -> None:
@@ -52,24 +64,50 @@ class Policy:
 
     @property
     def route(self) -> str:
+        """The route that the policy was made with."""
         return self._router.route
 
     @staticmethod
     def current() -> "Policy":
-        """This thread's innermost active policy, or else the lasting automatic one."""
+        """Return the policy that the library's functions would use here.
+
+        Returns:
+            This thread's innermost active policy. Outside any `with` block, it is an "auto" policy that lasts
+            as long as the process.
+        """
         return _active.entries[-1].policy if _active.entries else _AUTOMATIC
 
     def report(self) -> Report:
-        """Per shape and direction: route, kernel, reason, calls and time."""
+        """Say which kernels have run under this policy, and why.
+
+        Returns:
+            A `Report`, which prints as a table.
+        """
         return self._router.report()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the route, the pins and the kernel chosen for each shape, as JSON."""
+        """Save the route, the pins and the kernel chosen for each shape, as a kernel plan.
+
+        Args:
+            path: The JSON file to write.
+        """
         plan.write(Path(path), plan_of(self))
 
     @staticmethod
     def load(path: str | os.PathLike[str], *, deterministic: bool = False) -> "Policy":
-        """The policy that `save` wrote. A stale or damaged plan gives a warning and a fresh policy."""
+        """Make a policy from a kernel plan, so that its shapes need not be timed again.
+
+        Args:
+            path: A file that `save` wrote.
+            deterministic: As for `Policy`.
+
+        Returns:
+            The saved policy. If the file is damaged, or comes from other hardware or other library versions,
+            you get a `PolicyWarning` and a fresh "auto" policy.
+
+        Raises:
+            UserError: The file cannot be read.
+        """
         try:
             saved = plan.decode(plan.read(Path(path)))
         except plan.UnusablePlan as reason:

@@ -7,7 +7,17 @@ from maml.tables import markdown_table, text_table
 
 @dataclass(frozen=True)
 class Row:
-    """The calls of one shape and direction that one kernel served."""
+    """The calls of one convolution shape and direction that one kernel served.
+
+    Attributes:
+        shape: The convolution's sizes, settings, dtype and device, as text.
+        direction: "forward", "input_gradient" or "weight_gradient".
+        route: "cudnn", "contiguous" or "native".
+        kernel: What really ran, such as "oneDNN" or "patches times a matrix".
+        reason: Why that kernel was chosen.
+        calls: The number of calls.
+        seconds: Their total time. On CUDA it is the time to launch, as the policy does not synchronise.
+    """
 
     shape: str
     direction: str
@@ -15,13 +25,18 @@ class Row:
     kernel: str
     reason: str
     calls: int
-    # On CUDA this is the time to launch: the policy does not synchronise to count.
     seconds: float
 
 
 @dataclass(frozen=True)
 class Note:
-    """Anything that is not a convolution: other operators, and how tasks were batched."""
+    """A line of the report about anything but a convolution's kernel.
+
+    Attributes:
+        subject: What the note is about, such as an operator or the batching of tasks.
+        remark: What the library did.
+        calls: How often it did so.
+    """
 
     subject: str
     remark: str
@@ -30,15 +45,25 @@ class Note:
 
 @dataclass(frozen=True)
 class Report:
-    """A snapshot. `print` it, or read `rows` and `notes`."""
+    """What a policy had done when `Policy.report` was called. It prints as a table.
+
+    Attributes:
+        route: The policy's route.
+        rows: One record for each convolution shape, direction and kernel, with the fields `shape`,
+            `direction`, `route`, `kernel`, `reason`, `calls` and `seconds`.
+        notes: Records about other operators, batching and compiling, with the fields `subject`, `remark`
+            and `calls`.
+        calls_by_route: The number of convolution calls on each route, over the policy's whole life. It
+            includes shapes that have dropped out of `rows`.
+        fallbacks: How many of those calls ran on another kernel because one had refused.
+        tf32: Whether PyTorch's flags let a GPU round float32 convolutions or matrix products to TF32.
+    """
 
     route: str
     rows: tuple[Row, ...]
     notes: tuple[Note, ...]
-    # Over the policy's whole life, also for shapes that have dropped out of `rows`.
     calls_by_route: dict[str, int]
     fallbacks: int
-    # Whether PyTorch's flags let a GPU round float32 convolutions or matrix products to 10 bits.
     tf32: bool = False
 
     def __str__(self) -> str:
@@ -58,7 +83,7 @@ class Report:
         return str(self)
 
     def markdown(self) -> str:
-        """The report's tables in Markdown, for a notebook."""
+        """Return the report's tables as Markdown, for a notebook."""
         rows = [[_code(row.shape), *_cells(row)] for row in self.rows]
         notes = [[_code(note.subject), _code(note.remark), f"{note.calls:,}"] for note in self.notes]
         tables = ((("shape", *_COLUMNS), rows), (("subject", "remark", "calls"), notes))

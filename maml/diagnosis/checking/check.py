@@ -34,13 +34,16 @@ _INNER_RATE = 0.01
 
 @dataclass(frozen=True, repr=False)
 class Check:
-    """What `check` found. Print it.
+    """What `check` found. It prints as a summary, and its truth value is `ok`.
+
+    Each of its three verdicts has a `status` ("ok", "wrong", "raises" or "inconclusive"), the largest
+    relative `error`, a `message` with the reason, and the names of the `layers` at fault.
 
     Attributes:
-        policy: The verdict under the policy, which is what this library's functions compute.
-        stock: The verdict in stock PyTorch.
+        policy: The verdict on second derivatives under the policy, as this library's functions compute them.
+        stock: The verdict on second derivatives in stock PyTorch.
         batched: The verdict on the meta-gradient of batched tasks, against a plain loop over them.
-        kinds: The name and the class of each layer that either verdict blames.
+        kinds: The name and the class name of each layer that `policy` or `stock` blames.
     """
 
     policy: Verdict
@@ -50,7 +53,7 @@ class Check:
 
     @property
     def ok(self) -> bool:
-        """Whether the second derivatives are right under the policy, and batching tasks spoils nothing."""
+        """Whether second derivatives are right under the policy, and batching was not found wrong."""
         return self.policy.ok and self.batched.status != "wrong"
 
     def __bool__(self) -> bool:
@@ -73,21 +76,28 @@ def _line(side: str, verdict: Verdict) -> str:
 
 
 def check(model: nn.Module, loss_fn: Loss, batch: Any) -> Check:
-    """Compare second derivatives with finite differences, with the policy and without, and name the
-    layers at fault. Also compare the meta-gradient of batched tasks with that of a plain loop.
+    """Test a model's second derivatives against finite differences, and name the layers at fault.
 
-    It works on float64 copies, with dropout held fixed, and leaves the model and the random state
-    as they were. An error in the model or the loss is reported in the result, not raised.
+    The test runs in stock PyTorch and under the active policy, or under an "auto" policy if the active one is
+    "stock". It also compares the meta-gradient of batched tasks with that of a plain loop. It works on
+    float64 copies with dropout held fixed, and leaves the model, the batch and the random state as they were.
 
     Args:
         model: Any module, in the mode (train or eval) that you will use.
-        loss_fn: `loss_fn(output, targets)` giving the batch's mean, or an `Objective`.
-        batch: `(inputs, targets)`. A few samples are enough.
+        loss_fn: A function `loss_fn(output, targets)` that returns the batch's mean loss, or an `Objective`.
+        batch: A pair `(inputs, targets)`, or whatever the `Objective` takes. A few samples are enough.
+
+    Returns:
+        A `Check`. An error in the model or the loss is reported there, and is not raised.
+
+    Raises:
+        UserError: The model has nothing to train, the batch is not a pair, or the loss is not one number
+            that depends on the parameters.
 
     Example:
-        >>> import torch
+        >>> import torch, torch.nn as nn, maml
         >>> model = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(3, 2)))
-        >>> result = check(model, nn.MSELoss(), (torch.randn(4, 3), torch.randn(4, 2)))
+        >>> result = maml.check(model, nn.MSELoss(), (torch.randn(4, 3), torch.randn(4, 2)))
         >>> result.ok, result.stock.status, result.stock.layers
         (True, 'wrong', ('0',))
     """

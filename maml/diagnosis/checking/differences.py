@@ -90,6 +90,7 @@ class Verdict:
 
     @property
     def ok(self) -> bool:
+        """Whether the status is "ok"."""
         return self.status == "ok"
 
 
