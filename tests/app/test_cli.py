@@ -227,6 +227,15 @@ def test_every_entry_point_is_the_same_command(monkeypatch, capsys, script, argu
     assert {"gan_toy", "glyphs", "omniglot", "sinusoid"} <= set(tasks.split(", "))
 
 
+def test_the_help_lists_only_groups_that_a_user_chooses(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["train", "task=gan_toy", "algorithm=r3gan", "--help"])
+    groups, values = capsys.readouterr().out.split("Groups and their choices:")[1].split("Keys and their")
+    listed = [line.partition(":")[0] for line in groups.splitlines() if line]
+    assert " ".join(listed) == "algorithm data experiment inner_loop model optimizer task trainer"
+    assert "penalty_weight: 0.02\n" in values  # The hidden group still takes part.
+
+
 @pytest.mark.parametrize("arguments", [["trainer.steps=-1"], ["-m", "trainer.steps=-1,-2"]])
 def test_a_mistake_shows_no_line_of_hydras(arguments, capsys):
     assert main(["train", *arguments]) == 2

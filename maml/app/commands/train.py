@@ -11,7 +11,7 @@ import hydra
 from hydra.types import RunMode
 
 from maml.app.config.composing import BUILT_IN, compose, config_loader, explaining_mistakes, own_hydra
-from maml.app.config.hydra_private import replacing
+from maml.app.config.hydra_private import hiding_group, replacing
 from maml.app.config.overrides import quote_path
 from maml.app.runs.launch import launch
 from maml.app.runs.resume import resume
@@ -102,6 +102,7 @@ def _show(flags: list[str], overrides: list[str]) -> None:
     # Without the variable, Hydra prints errors in its own way.
     with (
         explaining_mistakes(),
+        hiding_group("tuning"),  # The other groups' choices pick its file.
         _as_program([*map(quote_path, overrides), *flags]),
         replacing(os, "environ", os.environ | {"HYDRA_FULL_ERROR": "1"}),
     ):

@@ -29,6 +29,7 @@ __all__ = [
     "FileConfigSource",
     "create_config_search_path",
     "fresh_singletons",
+    "hiding_group",
     "job_return",
     "outcome_of",
     "read_header",
@@ -69,6 +70,18 @@ def reading_files_with(source: type[ConfigSource]) -> Iterator[None]:
     Plugins.instance()  # Fills the registry.
     registry = SourcesRegistry.instance()
     with replacing(registry, "types", registry.types | {"file": source}):
+        yield
+
+
+@contextmanager
+def hiding_group(name: str) -> Iterator[None]:
+    """Within the block, ``--help`` does not list this group. Configs are composed from it as before."""
+    list_groups = ConfigLoaderImpl.list_groups
+
+    def others(loader: ConfigLoaderImpl, parent_name: str) -> list[str]:
+        return [group for group in list_groups(loader, parent_name) if parent_name or group != name]
+
+    with replacing(ConfigLoaderImpl, "list_groups", others):
         yield
 
 
