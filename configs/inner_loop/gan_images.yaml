@@ -1,4 +1,5 @@
 # @package algorithm
+# A GAN has no inner loop. This group holds the algorithm's keys that depend on the data.
 penalty_weight: 10.0
 penalty_every: 1
 average: 0.99

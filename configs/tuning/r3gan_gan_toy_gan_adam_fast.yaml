@@ -1,1 +1,2 @@
+# train.yaml puts this into the optimizer section.
 lr: 0.003

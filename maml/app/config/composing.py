@@ -39,10 +39,28 @@ _EXTRAS = {"joblib": "joblib", "submitit_local": "slurm", "submitit_slurm": "slu
 def compose_config(
     overrides: Sequence[str] = (), config_dir: str | os.PathLike[str] | None = None
 ) -> DictConfig:
-    """The config that ``maml train OVERRIDES`` would run, to change further and pass to ``maml.train``.
+    """Build the config that `maml train` would run with these arguments.
 
-    ``config_dir`` adds your own files, like ``--config-dir``. Your program may use Hydra itself: its
-    state is left as it is.
+    You can change the result further, and then pass it to `maml.train`, which checks its values. Your
+    program may use Hydra itself, as Hydra's state is left as it was.
+
+    Args:
+        overrides: A list of the command's `GROUP=CHOICE` and `KEY=VALUE` arguments. Sweeps and Hydra's own
+            keys, such as `hydra.run.dir`, are not allowed.
+        config_dir: A folder of your own config files, like the command's `--config-dir`.
+
+    Returns:
+        An OmegaConf `DictConfig`, whose keys you can read and set as attributes.
+
+    Raises:
+        UserError: If an override cannot be read, or names an unknown key or choice.
+
+    Example:
+        >>> import maml
+        >>> config = maml.compose_config(["task=omniglot", "algorithm=anil", "data.ways=20"])
+        >>> config.data.ways, config.algorithm.adapt
+        (20, 'head')
+        >>> config.optimizer.lr = 0.01
     """
     if isinstance(overrides, str):
         raise UserError(f"overrides must be a list, as in {overrides.split()!r}.")

@@ -38,9 +38,39 @@ def train(
     resume: bool = False,
     choices: Mapping[str, str] | None = None,
 ) -> Result:
-    """Run the job that ``config`` describes, write it to ``folder``, and return its result.
+    """Train and test a meta-learner or a GAN, as the command `maml train` does.
 
-    With ``resume``, a run of this config that ``folder`` holds already goes on. ``choices`` are Hydra's.
+    The run prints its progress, and writes checkpoints, TensorBoard's data and its result to `folder`. It
+    leaves PyTorch's generators and flags as it found them.
+
+    On the main thread, Ctrl-C or a signal such as SIGTERM makes the run finish its step and save. It then
+    calls your program's own handler for that signal, or raises `KeyboardInterrupt` if there is none.
+
+    Args:
+        config: The result of `maml.compose_config`, or a nested mapping with the same keys.
+        folder: The run's folder, which is created if it does not exist.
+        resume: Whether to go on with a run that `folder` already holds, like the command's `resume=auto`.
+            A finished run then returns its stored result. Without `resume`, such a folder is refused.
+        choices: The choice in each config group, such as `{"model": "conv4_small"}`. They are only
+            recorded, so that a command which resumes the run may repeat them.
+
+    Returns:
+        A flat dict with the contents of the run's `result.json`, such as `"test/loss"` and
+        `"validation/score"`. A figure that is not finite is `None`.
+
+    Raises:
+        UserError: If the config, the data or the folder cannot be used, or if training diverges. When
+            memory runs out, PyTorch's own error is raised, with a note on the keys that set the size.
+
+    Example:
+        >>> import os, maml
+        >>> short = ["trainer.steps=2", "trainer.validation_tasks=4", "trainer.test_tasks=8"]
+        >>> result = maml.train(maml.compose_config(["task=sinusoid", *short]), "run")
+        maml on sinusoid ...
+        >>> result["step"], result["tasks"]
+        (2, 8)
+        >>> sorted(os.listdir("run/checkpoints"))
+        ['best.pt', 'last.pt']
     """
     checked = check_config(config)
     device = choose_device(checked.device)

@@ -1,4 +1,7 @@
-"""The checkpoint format, one dict of CPU tensors and plain values, and finding the newest whole one."""
+"""The checkpoint format, one dict of CPU tensors and plain values, and finding the newest whole one.
+
+docs/resuming.md lists the keys.
+"""
 
 import copy
 import io
