@@ -20,18 +20,28 @@ _MOST_ZOOM = 5
 class Conv4(Stack):
     """Four blocks of 3x3 convolution, batch norm and ReLU, then a linear layer named `head`.
 
-    Batch norm always uses the statistics of the batch in hand, as in Finn et al. (2017).
+    Batch norm always uses the statistics of the batch in hand, as in Finn et al. (2017). The model is an
+    `nn.Sequential` with Glorot-uniform weights and zero biases, and `model[:-1]` is its body.
 
     Args:
         input_shape: (channels, height, width) of one image.
         outputs: The number of classes.
         filters: The channels of every block.
-        downsample: How a block halves the image: a convolution of stride 2, or 2x2 max-pooling.
-        head: Whether the linear layer sees the whole last feature map, or its spatial mean.
+        downsample: How a block halves the image: "stride" for a convolution of stride 2, or "pool" for 2x2
+            max-pooling, which needs images of at least 16x16.
+        head: The head sees the whole last feature map with "flatten", or its spatial mean with "mean".
         normalize: Standardise those features over the batch, then give each example's the same length. A
             gradient step on the head then compares examples by their cosine, which is far easier to learn.
-        head_std: Draw the head's first weights from a normal distribution this wide, not as Glorot does.
-        centre: First move and scale each drawing to one place and size. Its ground must be zero.
+        head_std: If given, the head's first weights are normal with this standard deviation.
+        centre: First move each drawing's ink to the middle and scale it to one size, enlarging it five times
+            at most. The background must be zero.
+
+    Example:
+        >>> import torch
+        >>> from maml.models import Conv4
+        >>> model, images = Conv4((1, 28, 28), 5, filters=8), torch.rand(10, 1, 28, 28)
+        >>> model(images).shape, model[:-1](images).shape
+        (torch.Size([10, 5]), torch.Size([10, 32]))
     """
 
     def __init__(

@@ -26,6 +26,18 @@ class DCGANGenerator(nn.Module):
         latent: The length of the input `z`.
         width: The filters of the layer next to the image. They double with each halving, up to 8 times this.
         classes: If positive, `forward` also takes each sample's class index.
+
+    Attributes:
+        shape, latent, classes: The arguments of those names.
+        code: Joins the latent with a learnt vector for the class.
+        body: The layers before the tanh.
+
+    Example:
+        >>> import torch
+        >>> from maml.models import DCGANGenerator
+        >>> generator = DCGANGenerator((1, 28, 28), latent=16, width=8)
+        >>> generator(torch.randn(4, 16)).shape
+        torch.Size([4, 1, 28, 28])
     """
 
     def __init__(self, shape: Sequence[int], *, latent: int, width: int, classes: int = 0) -> None:
@@ -49,6 +61,7 @@ class DCGANGenerator(nn.Module):
         initialise(self.body, std=0.02)
 
     def forward(self, z: Tensor, labels: Tensor | None = None) -> Tensor:
+        """Map latents of shape (batch, latent), and class indices if there are classes, to samples."""
         check_call(self, z, (self.latent,), labels)
         return self.body(self.code(z, labels)).tanh()
 
@@ -61,6 +74,18 @@ class DCGANCritic(nn.Module):
         width: The filters of the first layer. They double with each halving, up to 8 times this.
         classes: If positive, `forward` also takes each sample's class index.
         layer_norm: Normalise after each convolution but the first.
+
+    Attributes:
+        shape, classes: The arguments of those names.
+        body: The convolutions.
+        head: A linear score. With classes, it adds the features' projection on a learnt vector for the class.
+
+    Example:
+        >>> import torch
+        >>> from maml.models import DCGANCritic
+        >>> critic = DCGANCritic((1, 28, 28), width=8, classes=10)
+        >>> critic(torch.randn(4, 1, 28, 28), torch.tensor([0, 3, 3, 9])).shape
+        torch.Size([4])
     """
 
     def __init__(
@@ -80,6 +105,7 @@ class DCGANCritic(nn.Module):
         self.head = Score(channels[-1], classes, math.prod(sizes[-1]))
 
     def forward(self, x: Tensor, labels: Tensor | None = None) -> Tensor:
+        """Map samples, and class indices if there are classes, to scores of shape (batch,)."""
         check_call(self, x, self.shape, labels)
         return self.head(self.body(x), labels)
 

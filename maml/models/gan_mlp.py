@@ -17,6 +17,18 @@ class MLPGenerator(nn.Module):
         latent: The length of the input `z`.
         width: The units of each hidden layer.
         classes: If positive, `forward` also takes each sample's class index.
+
+    Attributes:
+        shape, latent, classes: The arguments of those names.
+        code: Joins the latent with a learnt vector for the class.
+        body, head: The hidden layers, and the last linear layer.
+
+    Example:
+        >>> import torch
+        >>> from maml.models import MLPGenerator
+        >>> generator = MLPGenerator((2,), latent=16, width=8)
+        >>> generator(torch.randn(4, 16)).shape
+        torch.Size([4, 2])
     """
 
     def __init__(self, shape: Sequence[int], *, latent: int, width: int, classes: int = 0) -> None:
@@ -30,6 +42,7 @@ class MLPGenerator(nn.Module):
         initialise(self.head, nonlinearity="linear")
 
     def forward(self, z: Tensor, labels: Tensor | None = None) -> Tensor:
+        """Map latents of shape (batch, latent), and class indices if there are classes, to samples."""
         check_call(self, z, (self.latent,), labels)
         samples = self.head(self.body(self.code(z, labels))).unflatten(1, self.shape)
         return samples.tanh() if len(self.shape) == 3 else samples
@@ -43,6 +56,18 @@ class MLPCritic(nn.Module):
         width: The units of each hidden layer.
         classes: If positive, `forward` also takes each sample's class index.
         layer_norm: Normalise the second and third hidden layers.
+
+    Attributes:
+        shape, classes: The arguments of those names.
+        body: The hidden layers.
+        head: A linear score. With classes, it adds the features' projection on a learnt vector for the class.
+
+    Example:
+        >>> import torch
+        >>> from maml.models import MLPCritic
+        >>> critic = MLPCritic((2,), width=8, classes=10)
+        >>> critic(torch.randn(4, 2), torch.tensor([0, 3, 3, 9])).shape
+        torch.Size([4])
     """
 
     def __init__(
@@ -55,6 +80,7 @@ class MLPCritic(nn.Module):
         self.head = Score(width, classes)
 
     def forward(self, x: Tensor, labels: Tensor | None = None) -> Tensor:
+        """Map samples, and class indices if there are classes, to scores of shape (batch,)."""
         check_call(self, x, self.shape, labels)
         return self.head(self.body(x.flatten(1)), labels)
 

@@ -27,6 +27,17 @@ class ResNetGenerator(nn.Module):
         width: The filters of every layer.
         classes: If positive, `forward` also takes each sample's class index, and each class has its own
             scales and shifts in the blocks' batch norms.
+
+    Attributes:
+        shape, latent, classes: The arguments of those names.
+        stem, blocks, head: The linear layer, the residual blocks, and the layers that make the image.
+
+    Example:
+        >>> import torch
+        >>> from maml.models import ResNetGenerator
+        >>> generator = ResNetGenerator((3, 16, 16), latent=16, width=8)
+        >>> generator(torch.randn(4, 16)).shape
+        torch.Size([4, 3, 16, 16])
     """
 
     def __init__(self, shape: Sequence[int], *, latent: int, width: int, classes: int = 0) -> None:
@@ -45,6 +56,7 @@ class ResNetGenerator(nn.Module):
             initialise(block.get_submodule("shortcut"), nonlinearity="linear")
 
     def forward(self, z: Tensor, labels: Tensor | None = None) -> Tensor:
+        """Map latents of shape (batch, latent), and class indices if there are classes, to samples."""
         check_call(self, z, (self.latent,), labels)
         x = self.stem(z)
         for block in self.blocks:
@@ -60,6 +72,18 @@ class ResNetCritic(nn.Module):
         width: The filters of every layer.
         classes: If positive, `forward` also takes each sample's class index.
         layer_norm: Normalise before each ReLU, in every block but the first.
+
+    Attributes:
+        shape, classes: The arguments of those names.
+        blocks: The residual blocks.
+        head: A linear score. With classes, it adds the features' projection on a learnt vector for the class.
+
+    Example:
+        >>> import torch
+        >>> from maml.models import ResNetCritic
+        >>> critic = ResNetCritic((3, 16, 16), width=8, classes=10)
+        >>> critic(torch.randn(4, 3, 16, 16), torch.tensor([0, 3, 3, 9])).shape
+        torch.Size([4])
     """
 
     def __init__(
@@ -75,6 +99,7 @@ class ResNetCritic(nn.Module):
         self.head = Score(width, classes)
 
     def forward(self, x: Tensor, labels: Tensor | None = None) -> Tensor:
+        """Map samples, and class indices if there are classes, to scores of shape (batch,)."""
         check_call(self, x, self.shape, labels)
         return self.head(self.blocks(x).relu().mean((2, 3)), labels)
 

@@ -18,6 +18,16 @@ class LSTM(nn.Module):
         outputs: The number of classes, or of values to predict.
         units: The size of the hidden state.
         layers: The number of stacked LSTM layers.
+
+    Attributes:
+        lstm, norm, head: The three layers. The batch norm keeps no running statistics.
+
+    Example:
+        >>> import torch
+        >>> from maml.models import LSTM
+        >>> model = LSTM((20, 3), 5, units=16)
+        >>> model(torch.rand(4, 20, 3)).shape
+        torch.Size([4, 5])
     """
 
     def __init__(
@@ -41,6 +51,7 @@ class LSTM(nn.Module):
         self.head = nn.Linear(units, outputs)
 
     def forward(self, inputs: Tensor) -> Tensor:
+        """Map a batch of sequences or images to a tensor of shape (batch, outputs)."""
         if inputs.ndim == 4:
             inputs = inputs.transpose(1, 2).flatten(2)
         elif inputs.ndim == 2:

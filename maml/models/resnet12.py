@@ -15,12 +15,20 @@ class ResNet12(Stack):
     """Four residual blocks that each halve the image, the spatial mean, and a linear layer named `head`.
 
     A block is three 3x3 convolutions with batch norm and leaky ReLU, a 1x1 shortcut, and 2x2 max-pooling.
-    As in `Conv4`, batch norm keeps no running statistics. There is no DropBlock.
+    As in `Conv4`, batch norm keeps no running statistics. There is no DropBlock. The model is an
+    `nn.Sequential`, and `model[:-1]` is its body.
 
     Args:
         input_shape: (channels, height, width) of one image, of at least 16x16.
         outputs: The number of classes.
         widths: The channels of the four blocks.
+
+    Example:
+        >>> import torch
+        >>> from maml.models import ResNet12
+        >>> model = ResNet12((3, 32, 32), 5, widths=(8, 16, 32, 64))
+        >>> model(torch.rand(2, 3, 32, 32)).shape
+        torch.Size([2, 5])
     """
 
     def __init__(

@@ -22,6 +22,7 @@ class Stack(nn.Sequential):
                     nn.init.zeros_(layer.bias)
 
     def __getitem__(self, index: int | slice) -> Any:
+        """One layer, or for a slice a plain `nn.Sequential` that shares those layers."""
         # Sequential would hand the slice to the subclass's constructor, which takes other arguments.
         if isinstance(index, slice):
             return nn.Sequential(OrderedDict(list(self.named_children())[index]))

@@ -18,11 +18,11 @@ EXAMPLES = 5
 
 @dataclass(frozen=True)
 class Predictions:
-    """A label for each query.
+    """A label for each query, as `TrainedRun.predict` returns it.
 
     Attributes:
         classes: The support set's labels, sorted.
-        probabilities: (queries, classes), on the CPU. Each row sums to 1.
+        probabilities: A CPU tensor of shape (queries, classes), whose rows sum to 1. It is not calibrated.
         paths: Each query's path within its folder, or None if the queries were a tensor.
     """
 
@@ -36,9 +36,13 @@ class Predictions:
         return [self.classes[index] for index in self.probabilities.argmax(dim=1).tolist()]
 
     def write_csv(self, path: str | os.PathLike[str]) -> None:
-        """Write `path,label,probability` in UTF-8. The path of a tensor's row is its index.
+        """Write the columns path, label and probability, in UTF-8 without a byte-order mark.
 
-        Text that a spreadsheet would take for a formula gets an apostrophe before it.
+        If the queries were a tensor, a row's path is its index. Text that starts with `=`, `+`, `-`, `@`, a
+        tab or a line break gets an apostrophe before it, so that a spreadsheet does not run it as a formula.
+
+        Args:
+            path: The file to write.
         """
         paths = range(len(self.probabilities)) if self.paths is None else self.paths
         rows = zip(paths, self.labels, self.probabilities.amax(dim=1).tolist(), strict=True)

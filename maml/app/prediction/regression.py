@@ -22,10 +22,10 @@ _ROLE = "which the run was trained on"
 
 @dataclass(frozen=True)
 class Estimates:
-    """A number for each row of a table.
+    """A number for each query row, as `TrainedRun.predict` returns it for a run on a table.
 
     Attributes:
-        values: (rows,), in the table's own units.
+        values: A float64 tensor of shape (rows,), in the table's own units.
     """
 
     values: Tensor
@@ -33,7 +33,11 @@ class Estimates:
     _rows: list[list[Any]]
 
     def write_csv(self, path: str | os.PathLike[str]) -> None:
-        """Write the query's columns and `prediction`, in UTF-8 and with decimal points."""
+        """Write the query's columns and `prediction`, in UTF-8 and with decimal points.
+
+        Args:
+            path: The file to write.
+        """
         name = "prediction"
         while name in self._heading:
             name += "_"

@@ -16,17 +16,17 @@ from maml.validation import check_choice, check_count
 
 
 class TrainedGan:
-    """What `load_run` gives for a GAN.
+    """A GAN run that is ready to draw samples, as `maml.load_run` returns it.
 
     Attributes:
-        generator: The averaged generator, in eval mode. It takes latents, and class numbers if there are
-            classes. For data that was standardised it gives standardised samples, which `sample` undoes.
+        generator: The generator with its averaged weights, in eval mode. It takes latents, and class numbers
+            if there are classes. If the data was standardised, so is its output, and `sample` undoes that.
         critic: The critic, in eval mode.
         step: The training step that the weights are from.
         latent_shape: The shape of one latent. Latents are standard normal.
         shape: The shape of one sample.
-        classes: The name of each class number. Empty unless the run is conditional.
-        columns: A table's headings. Empty for other data.
+        classes: The name of each class number. It is empty unless the run is conditional.
+        columns: A table's headings. It is empty for other data.
     """
 
     def __init__(self, run: StoredRun, device: torch.device) -> None:
@@ -47,15 +47,18 @@ class TrainedGan:
     def sample(
         self, count: int | None = None, *, latents: Any = None, labels: Any = None, seed: int = 0
     ) -> Tensor:
-        """Samples on the CPU: images from -1 to 1, and anything else in the data's own units.
-
-        They are float32, but for a table's rows, which are float64.
+        """Draw samples from the generator.
 
         Args:
-            count: How many. By default as many as there are latents or labels.
-            latents: (count, *latent_shape). By default they are drawn from `seed`, as by `maml sample`.
-            labels: A class for each sample or one for all, by name or by number. By default sample i has
-                class i modulo their number.
+            count: How many samples to draw. By default there are as many as latents or labels.
+            latents: A tensor of shape `(count, *latent_shape)`. By default they are drawn from `seed`.
+            labels: A class for each sample or one for all, by name or by number. By default the samples take
+                each class in turn.
+            seed: Decides the latents, as it does for the command `maml sample`.
+
+        Returns:
+            A tensor on the CPU. Images run from -1 to 1, and anything else is in the data's own units. It is
+            float64 for a table's rows, and otherwise float32.
         """
         if isinstance(count, Tensor) and count.ndim:
             raise UserError("The first argument is a count. Give latents by name: sample(latents=z).")

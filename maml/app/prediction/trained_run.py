@@ -59,18 +59,29 @@ def load_run(
     trust: bool = False,
     overrides: Sequence[str] = (),
 ) -> "TrainedRun | TrainedGan":
-    """Open a run without its training data: a `TrainedRun` to adapt, or a `TrainedGan` to draw samples from.
+    """Open a trained run, to predict with it or to draw samples. Its training data is not needed.
 
     Args:
         run: The run's folder, or one of its checkpoints.
-        checkpoint: "best" or "last".
-        device: "auto", "cpu", "cuda" or "cuda:N".
-        trust: Let the run import the classes that its config names.
-        overrides: Changes to its config, such as `["algorithm.inner_lr=0.1"]`.
+        checkpoint: "best" for the weights that validated best, or "last" for the latest.
+        device: "auto", "cpu", "cuda" or "cuda:N". "auto" takes CUDA where there is one.
+        trust: Let the run import the classes that its config names, which runs their code.
+        overrides: Changes to the run's config, such as `["algorithm.inner_lr=0.1"]`.
+
+    Returns:
+        A `TrainedRun` for a meta-learning run, or a `TrainedGan` for a GAN.
 
     Example:
-        >>> predictions = load_run("outputs/run").predict("support", "query")  # doctest: +SKIP
-        >>> predictions.write_csv("labels.csv")  # doctest: +SKIP
+        The Omniglot run that comes with a clone learns two new characters from one drawing of each.
+
+        >>> import torch, maml
+        >>> run = maml.load_run("pretrained/omniglot-5w1s")
+        >>> drawings = torch.zeros(2, *run.input_shape)
+        >>> drawings[:, :, 13:15, 4:24] = 1
+        >>> drawings[1, :, 4:24, 13:15] = 1
+        >>> moved = drawings.roll(2, dims=-1)
+        >>> run.predict((drawings, ["minus", "plus"]), moved).labels
+        ['minus', 'plus']
     """
     overrides = [overrides] if isinstance(overrides, str) else overrides
     stored = open_run(Path(run).expanduser(), overrides, checkpoint=checkpoint, trust=trust)
@@ -79,13 +90,17 @@ def load_run(
 
 
 class TrainedRun:
-    """What `load_run` gives for a meta-learning run.
+    """A meta-learning run that is ready for new tasks, as `maml.load_run` returns it.
+
+    `predict` serves classifiers and runs on a table. For other regression, and for inputs that are dicts,
+    use `learner.adapt(loss_fn, (inputs, targets))`.
 
     Attributes:
         learner: The `MetaLearner`, with the run's weights. `learner.model` is the plain model.
         step: The training step that the weights are from.
         input_shape: The shape of one input.
-        image_format: Its `read(file_bytes)` makes an input as training did. None for other data.
+        image_format: An `ImageFormat`, whose `read(file_bytes)` makes an input as training did. It is None
+            if the run was not trained on images.
     """
 
     def __init__(self, run: StoredRun, device: torch.device) -> None:
@@ -119,17 +134,23 @@ class TrainedRun:
     ) -> Predictions | Estimates:
         """Adapt to the labelled examples and label the queries. The run's weights stay as they are.
 
-        For a run on a table, `support` and `query` are CSV files, and the result holds numbers.
+        Inputs that you give as tensors must be on the run's scale, as those of `image_format.read` are. For a
+        run on a table, `support` and `query` are the paths of CSV files.
 
         Args:
             support: A folder or zip with a folder of images for each label, or `(inputs, labels)`. There
                 may be any number of labels from two up, and any number of examples of each.
-            query: A folder or zip of images, one image file, or a tensor of inputs.
-            steps: Inner steps. By default as many as in the run's test.
+            query: A folder or zip of images, one image file, or a tensor of inputs. Files are decoded once
+                into a temporary file, so memory holds only one batch of them, and each query's scores.
+            steps: The number of inner steps. By default there are as many as in the run's test.
             batch_norm: "support", "running", "frozen" or "transductive". The default is the run's own, but
                 "support" for a transductive run, so that no query's label depends on the other queries.
-            rounds: How often to adapt to each class, with other rivals or another output of the head.
+            rounds: How often to adapt to each label, each time in another group of labels or on another
+                output of the head. The time is proportional to it.
             batch_size: The most queries that the model sees at once.
+
+        Returns:
+            `Predictions`, or `Estimates` for a run on a table.
         """
         if not self._data["classification"] and "table_format" not in self._data:
             raise UserError(
@@ -164,9 +185,19 @@ class TrainedRun:
         rounds: int = ROUNDS,
         batch_size: int = BATCH_SIZE,
     ) -> Path:
-        """Write the classifier that `predict` would use, to a file that ends in .onnx or .pt2.
+        """Write the classifier that `predict` would use, as ONNX or as a `torch.export` program.
 
-        Returns the JSON file beside it, which holds the labels and says how to prepare an image.
+        The file takes a batch of float32 images from 0 to 1, and gives a logit for each label. It is written
+        only if it gives the adapted model's logits on some of the support images. Only a classifier of images
+        can be exported, and the run's `data.transform` is not a part of the file.
+
+        Args:
+            support: The labelled examples, as for `predict`.
+            output: A path that ends in .onnx, which needs the `onnx` extra, or in .pt2.
+            steps, batch_norm, rounds, batch_size: As for `predict`, but "transductive" is refused.
+
+        Returns:
+            The path of a JSON file beside `output`, which lists the labels and says how to prepare an image.
         """
         if self.image_format is None or not self._data["classification"]:
             raise UserError(
@@ -216,7 +247,7 @@ class TrainedRun:
 
     @property
     def default_batch_norm(self) -> str:
-        """The mode that `predict` uses unless it is given one."""
+        """The batch norm mode that `predict` uses unless it is given one."""
         trained = self.learner.recipe.batch_norm
         return "support" if trained == "transductive" else trained
 

@@ -33,7 +33,28 @@ _FEWER_BITS = (
 
 @dataclass(frozen=True)
 class ImageFormat:
-    """How an image file becomes a model's input. With `invert`, black is 1 and white is 0."""
+    """How an image file becomes a model's input.
+
+    The image is turned upright by its EXIF orientation, laid over white, cropped to its central square and
+    resized with a Lanczos filter. Grey, palette, CMYK and 16-bit images are converted, and colour profiles
+    are ignored. A 16-bit image that uses only its lowest 8, 10 or 12 bits would be nearly black, so it is
+    read at the least of those depths that holds it, with a warning.
+
+    Attributes:
+        size: The pixels on each side of the input, at most 4,096.
+        channels: 1 for grey, or 3 for colour.
+        invert: If True, black is 1 and white is 0, as suits handwriting.
+
+    Example:
+        >>> import io
+        >>> from PIL import Image
+        >>> from maml.data import ImageFormat
+        >>> file = io.BytesIO()
+        >>> Image.new("RGB", (60, 40), "red").save(file, "PNG")
+        >>> image = ImageFormat(size=8, channels=3).read(file.getvalue())
+        >>> image.shape, image[:, 0, 0].tolist()
+        (torch.Size([3, 8, 8]), [1.0, 0.0, 0.0])
+    """
 
     size: int
     channels: int
@@ -43,7 +64,17 @@ class ImageFormat:
         check_image_shape(self.size, self.channels)
 
     def read(self, data: bytes) -> torch.Tensor:
-        """Float32 (channels, size, size) in [0, 1]. An error gives the cause without the file's name."""
+        """Decode one image.
+
+        Args:
+            data: The bytes of an image file.
+
+        Returns:
+            A float32 tensor of shape (channels, size, size), with values from 0 to 1.
+
+        Raises:
+            UserError: If the image cannot be read. The message gives the cause without a file's name.
+        """
         pixels = decode_image(data, self.size, self.channels)
         return torch.from_numpy(255 - pixels if self.invert else pixels).float().div_(255)
 

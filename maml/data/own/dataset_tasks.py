@@ -41,20 +41,45 @@ def tasks_from_dataset(
     resplit: bool = False,
     name: str | None = None,
 ) -> TaskSet:
-    """Tasks from anything with a length and an index, or from a tuple `(inputs, labels)`.
+    """Make few-shot tasks from a labelled `Dataset`, or from a tuple `(inputs, labels)`.
 
     An item is an `(input, label)` pair, or a dict with "image" or "input", and "label". A label is a whole
-    number or text. PIL images, and bytes with two or three axes, become float32 images in [0, 1]. Any other
-    input keeps its shape and values, as int64 if it holds integers and else as float32. A dict
-    of inputs reaches the model as keywords.
+    number or text. All inputs must have one shape, and are converted as follows:
 
-    For regression, an item is `(input, target, task)` or has the key "task", and the tuple has a third array.
-    Targets that are all whole numbers need `ways=1` too, which other targets imply.
+    - A PIL image, or bytes with two or three axes, becomes a float32 image from 0 to 1 with channels first.
+    - Other integers become int64, and floats and booleans become float32. They keep their shape and values.
+    - A dict of such inputs reaches the model as keywords. So does an item that is a dict without "image" or
+      "input", such as a tokeniser's output, less its label.
+
+    Inputs are read as they are drawn, so a memory-mapped array stays mapped, and the sampler's generator also
+    seeds random transforms. The labels come from `dataset.targets` if a spot check agrees with it. Otherwise
+    every item is read once at the start.
+
+    For regression, each item names its task: it is `(input, target, task)` or has the key "task", or the
+    tuple has a third array. A target is a number or an array. Targets are not standardised, and all of them
+    are read at the start and kept in memory.
 
     Args:
-        validation, test: Sets with other classes. Splits that are not given are made from `dataset`.
+        dataset: Anything with a length and an index, or a tuple of arrays.
+        ways: The number of classes in a task. 1 asks for regression, as do targets that are not all whole.
+        shots, queries: The numbers of support examples and of query examples for each class.
+        validation, test: Sets with other classes. A split that is not given is made from `dataset`. Sets
+            with a list of `classes`, such as torchvision's `ImageFolder`, are compared by those names.
         size: Crop images to their central square and resize them to this many pixels a side.
         rotate, split_ways, min_examples, resplit: As for `load_folder`.
+        name: The name to show beside results. The default is the name of the data set's class.
+
+    Returns:
+        A `TaskSet` whose splits have different classes.
+
+    Example:
+        >>> import torch
+        >>> from maml.data import tasks_from_dataset
+        >>> inputs, labels = torch.randn(200, 12), torch.arange(200) % 20
+        >>> tasks = tasks_from_dataset((inputs, labels), ways=3, shots=2, queries=4)
+        >>> x, y = tasks.train.sample(8, torch.Generator().manual_seed(0)).support
+        >>> x.shape, y[0].tolist()
+        (torch.Size([8, 6, 12]), [0, 0, 1, 1, 2, 2])
     """
     given = dict(zip(SPLITS, (dataset, validation, test), strict=True))
     parts = {split: Items(data) for split, data in given.items() if data is not None}

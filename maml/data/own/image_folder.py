@@ -18,9 +18,18 @@ log = logging.getLogger(__name__)
 
 
 def load_image_folder(root: str | Path | None, *, size: int, channels: int) -> SampleSet:
-    """Every image in a folder or zip archive, at any depth, cropped to its central square and resized.
+    """Make a GAN's samples from every image in a folder or a zip archive, at any depth.
 
-    The classes are the outermost folders that tell images apart, if every image is in one.
+    The classes are the outermost folders that tell the images apart. If some images lie outside them, there
+    are no classes. Folders such as train and test are pooled and split anew. Both cases give a warning.
+
+    Args:
+        root: The folder or the archive.
+        size: Images are cropped to their central square and resized to this many pixels a side.
+        channels: 1 for grey, or 3 for colour.
+
+    Returns:
+        A `SampleSet`. Validation and the test each hold a tenth of the images, and at most 5,000.
     """
     check_image_shape(size, channels)
     if not root:

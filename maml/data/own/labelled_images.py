@@ -89,17 +89,37 @@ def load_folder(
     min_examples: int = 0,
     resplit: bool = False,
 ) -> TaskSet:
-    """Tasks from your own images: in class folders, labelled by CSV files, or pickled.
+    """Make few-shot tasks from your own images: in class folders, labelled by CSV files, or pickled.
+
+    The images are decoded once into the user's cache folder and memory-mapped from there.
 
     Args:
         root: A folder or a zip archive. The layout is recognised, and splits that it lacks are made.
+        ways: The number of classes in a task.
+        shots, queries: The numbers of support examples and of query examples for each class.
         size: Images are cropped to their central square and resized to this many pixels a side.
-        channels: 1 for grey, 3 for colour.
+        channels: 1 for grey, or 3 for colour.
         rotate: Turn each class of each task by a random multiple of 90 degrees.
-        split_ways: A split that is made gets at least this many classes; by default `ways`. To test a model
-            at other ways, give the value that it was trained with, and the splits stay as they were.
+        split_ways: The fewest classes in a split that is made. The default is `ways`. To test a model at
+            other ways, give the value that it was trained with, so that the splits stay as they were.
         min_examples: Leave out classes with fewer examples, with a warning.
         resplit: Pool the splits that come with the data, and divide the classes anew.
+
+    Returns:
+        A `TaskSet` whose splits have different classes.
+
+    Example:
+        >>> import pathlib, tempfile, torch
+        >>> from PIL import Image
+        >>> from maml.data import load_folder
+        >>> with tempfile.TemporaryDirectory() as root:
+        ...     for shade in range(12):  # 6 classes of 2 images
+        ...         folder = pathlib.Path(root, f"class{shade // 2}")
+        ...         folder.mkdir(exist_ok=True)
+        ...         Image.new("L", (20, 20), shade).save(folder / f"{shade}.png")
+        ...     tasks = load_folder(root, ways=2, shots=1, queries=1, size=16)
+        >>> tasks.train.sample(4, torch.Generator().manual_seed(0)).support[0].shape
+        torch.Size([4, 2, 3, 16, 16])
     """
     plan = EpisodePlan(
         ways=ways,

@@ -29,13 +29,37 @@ def load_table(
     decimal: str = "auto",
     min_examples: int = 0,
 ) -> TaskSet:
-    """Regression tasks from a CSV file, split by task, and standardised by the training tasks' rows.
+    """Make few-shot regression tasks from the rows of a CSV file.
+
+    Whole tasks are held out for validation and the test. The inputs and the target are standardised by the
+    mean and the deviation of the training tasks' rows. In a column's name, case and punctuation count only
+    where two headings differ in nothing else.
 
     Args:
-        task_column: Rows with the same text here make one task.
-        target_column: The number to predict. Every other column is an input, but for `ignore_columns`.
-        decimal: "point" or "comma". By default the cells tell.
-        min_examples: Leave out tasks of fewer rows.
+        root: The CSV file.
+        task_column: Rows with the same text in this column make one task.
+        target_column: The column to predict. Every other column is an input.
+        shots, queries: The numbers of support rows and of query rows in a task.
+        ignore_columns: Columns that are not inputs, such as identifiers and remarks.
+        decimal: The decimal mark, "point" or "comma". With "auto" the cells decide. A mark that might part
+            thousands, as in 1,234, is read that way only if three other cells show it, or one such as
+            1,234.5. If no cell decides, the decimal mark is a comma between semicolons and a point between
+            other delimiters. A case that is still unclear is an error.
+        min_examples: Leave out tasks with fewer rows. Otherwise a task that is too small is an error.
+
+    Returns:
+        A `TaskSet`, whose `table_format` holds the columns with their means and scales.
+
+    Example:
+        >>> import pathlib, tempfile
+        >>> from maml.data import load_table
+        >>> rows = [f"site{site},{rain},{site * rain}" for site in range(10) for rain in range(6)]
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     file = pathlib.Path(folder, "trials.csv")
+        ...     _ = file.write_text("\\n".join(["site,rain,yield", *rows]))
+        ...     tasks = load_table(file, task_column="site", target_column="yield", shots=3, queries=3)
+        >>> tasks.table_format.inputs, tasks.input_shape
+        (['rain'], (1,))
     """
     if root is None:
         raise UserError("Set data.root to the table, a CSV file.")

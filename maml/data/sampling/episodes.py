@@ -17,10 +17,22 @@ Batch = tuple[Tensor, Tensor]
 
 @dataclass(frozen=True)
 class Episodes:
-    """Several tasks. Each set is `(inputs, targets)`, and every tensor has a leading task axis.
+    """A batch of few-shot tasks, each with a support set to adapt on and a query set to be scored on.
 
-    Inputs may be a dict of tensors, and for an `Objective` a set may have any structure.
-    `ways` is the number of classes, for a sampler that draws it anew.
+    `len(episodes)` is the number of tasks, and `episodes[start:stop]` selects some of them.
+
+    Attributes:
+        support, query: Each is `(inputs, targets)`, and every tensor has a leading task axis. The inputs may
+            be a dict of tensors. For a `maml.Objective`, a set may have any structure.
+        ways: The number of classes, if the sampler varies it from draw to draw. Otherwise it is None.
+
+    Example:
+        >>> import torch
+        >>> from maml.data import Episodes
+        >>> x = torch.randn(8, 10, 1)  # 8 tasks of 10 points
+        >>> episodes = Episodes(support=(x[:, :3], x[:, :3].sin()), query=(x[:, 3:], x[:, 3:].sin()))
+        >>> len(episodes), episodes[:2].query[0].shape
+        (8, torch.Size([2, 7, 1]))
     """
 
     support: Any
@@ -28,12 +40,15 @@ class Episodes:
     ways: int | None = None
 
     def __len__(self) -> int:
+        """The number of tasks."""
         return next(len(leaf) for leaf in tree_flatten(self.support)[0] if isinstance(leaf, Tensor))
 
     def __getitem__(self, tasks: slice) -> "Episodes":
+        """The tasks in a slice."""
         return self._mapped(lambda tensor: tensor[tasks])
 
     def to(self, device: torch.device | str) -> "Episodes":
+        """The same tasks with every tensor on `device`."""
         return self._mapped(lambda tensor: tensor.to(device))
 
     def _mapped(self, fn: Callable[[Tensor], Tensor]) -> "Episodes":
@@ -44,9 +59,30 @@ class Episodes:
 
 
 class TaskSampler(Protocol):
-    """Draws tasks on the CPU. It keeps no state, so the generator alone decides what is drawn."""
+    """The protocol of a source of tasks: any object with this `sample` method is one.
 
-    def sample(self, tasks: int, generator: torch.Generator) -> Episodes: ...
+    A sampler must keep no state and draw only from the generator that it is given. A resumed run, and each
+    of several processes, relies on that to see the same tasks.
+
+    Example:
+        >>> import torch
+        >>> from maml.data import Episodes
+        >>> class Lines:
+        ...     def sample(self, tasks, generator):
+        ...         slopes = torch.randn(tasks, 1, 1, generator=generator)
+        ...         support, query = torch.randn(2, tasks, 5, 1, generator=generator)
+        ...         return Episodes((support, slopes * support), (query, slopes * query))
+        >>> len(Lines().sample(4, torch.Generator().manual_seed(0)))
+        4
+    """
+
+    def sample(self, tasks: int, generator: torch.Generator) -> Episodes:
+        """Draw a batch of tasks on the CPU.
+
+        Args:
+            tasks: How many tasks to draw.
+            generator: A CPU generator, whose state alone decides what is drawn.
+        """
 
 
 @dataclass(frozen=True)
@@ -78,9 +114,25 @@ class TableFormat:
 class TaskSet:
     """The three splits of a few-shot problem, and what a model must know to fit it.
 
-    `image_format` turns a new image file into an input like those drawn here. It is None for other data.
-    `table_format` does the same for a table's row. `input_shape` is empty if inputs are dicts.
-    `remark` says how the data departs from what its name suggests.
+    The loaders in `maml.data` draw images as float32 from 0 to 1, and never put one example into both sets
+    of a task. They assign labels to classes anew for each task, and order a task's examples by label.
+
+    Attributes:
+        name: The name of the data.
+        train, validation, test: A `TaskSampler` for each split.
+        input_shape: The shape of one input. It is empty if the inputs are dicts.
+        outputs: The number of outputs that a model needs: the ways, or the length of a regression target.
+        classification: True if the targets are class labels, and False for regression.
+        synthetic: Whether the data is generated.
+        image_format: An `ImageFormat` that turns a new image file into an input, or None for other data.
+        remark: How the data departs from what its name suggests, as an incomplete copy does.
+        table_format: A table's columns with their means and scales, or None for other data.
+
+    Example:
+        >>> from maml.data import load_sinusoid
+        >>> tasks = load_sinusoid(shots=10, queries=10)
+        >>> tasks.label, tasks.input_shape, tasks.outputs
+        ('sinusoid (synthetic)', (1,), 1)
     """
 
     name: str

@@ -25,25 +25,47 @@ MOST_HELD_OUT = 5000
 
 
 class Sampler(Protocol):
-    """Draws samples on the CPU. It keeps no state, so the generator alone decides what is drawn."""
+    """The protocol of a source of samples for a GAN: any object with `size` and `sample` is one.
+
+    A sampler must keep no state and draw only from the generator that it is given.
+    """
 
     @property
     def size(self) -> int | None:
         """How many samples there are, or None if there is no end to them."""
 
     def sample(self, count: int, generator: torch.Generator) -> Batch:
-        """Float32 inputs, images in [-1, 1], and int64 labels, which are zeros if there are no classes.
+        """Draw a batch on the CPU. No sample is drawn twice as long as `count` is at most `size`.
 
-        No sample is drawn twice while `count` is at most `size`.
+        Args:
+            count: How many samples to draw.
+            generator: A CPU generator, whose state alone decides what is drawn.
+
+        Returns:
+            Float32 inputs, with images from -1 to 1, and int64 labels, which are zeros without classes.
         """
 
 
 @dataclass(frozen=True, eq=False)
 class SampleSet:
-    """Three disjoint splits of one distribution, and what a model must know to fit it.
+    """Data for a GAN: three disjoint splits of one distribution, and what a model must know to fit it.
 
-    `classes` names each label, and is empty for unlabelled data. `centres` holds a mixture's modes, and
-    `columns` a table's headings.
+    The loaders in `maml.data` make splits that no seed or directory order changes.
+
+    Attributes:
+        name: The name of the data.
+        train, validation, test: A `Sampler` for each split.
+        shape: The shape of one sample.
+        classes: The name of each label. It is empty for unlabelled data.
+        synthetic: Whether the data is generated.
+        centres: The modes of a mixture, one in each row, or None for other data.
+        columns: A table's headings. It is empty for other data.
+
+    Example:
+        >>> from maml.data import load_toy
+        >>> samples = load_toy("25gaussians")
+        >>> samples.label, samples.shape, len(samples.classes)
+        ('25gaussians (synthetic)', (2,), 25)
     """
 
     name: str
@@ -148,19 +170,35 @@ def from_dataset(
     name: str | None = None,
     images: bool | None = None,
 ) -> SampleSet:
-    """Samples from anything with a length and an index, such as a `torch.utils.data.Dataset`.
+    """Make a GAN's samples from anything with a length and an index, such as a PyTorch `Dataset`.
 
-    An item is an input, an `(input, label)` pair, or a dict with "image" and perhaps "label". An input is
-    a tensor, an array or a PIL image. Images are scaled to [-1, 1], and anything else is left as it is.
+    An item is an input, an `(input, label)` pair, or a dict with "image" and perhaps "label". An input is a
+    tensor, an array or a PIL image. Images may have their channels first or last, and are scaled to the range
+    from -1 to 1. Any other input keeps its shape and values. Items are read as they are drawn, and the
+    sampler's generator also seeds their random transforms.
 
     Args:
-        classes: The number of classes, or their names; 0 ignores labels. By default `dataset.classes`,
-            and without that attribute 0.
-        value_range: The values of black and white in images that are not bytes.
+        dataset: The items.
+        classes: The number of classes, or their names. 0 ignores the labels. The default is
+            `dataset.classes`, or 0 without that attribute.
+        value_range: The values of black and white in images that are not bytes. Values outside it are
+            clipped with a warning, and are an error if they exceed it by more than a fifth of its width.
         size: Crop images to their central square and resize them to this many pixels a side.
-        images: Whether an input with two axes is a grey image, and not a signal. By default it is if it
-            holds bytes, if `size` is given, or if it is shaped like one: square, or at least 7 by 7 and at
-            most 8 times as long as wide. An input with three axes always is an image.
+        name: The name to show beside results. The default is the name of the data set's class.
+        images: Whether an input with two axes is a grey image, and not a signal. By default it is an image
+            if it holds bytes, if `size` is given, or if it is square. It is also taken for one, with a
+            warning, if it is at least 7 by 7 and at most 8 times as long as wide. An input with three axes
+            is always an image.
+
+    Returns:
+        A `SampleSet`. Validation and the test each hold a tenth of the items, and at most 5,000.
+
+    Example:
+        >>> import torch
+        >>> from maml.data import from_dataset
+        >>> samples = from_dataset(torch.ones(100, 3, 8, 8))
+        >>> samples.shape, samples.train.size, samples.test.size
+        ((3, 8, 8), 80, 10)
     """
     reader = DatasetReader(dataset, classes=classes, value_range=value_range, size=size, images=images)
     held_out = held_out_count(len(dataset), "The data set")

@@ -35,11 +35,19 @@ log = logging.getLogger(__name__)
 
 
 def load_cifar10(root: str | Path | None = None, *, size: int = 32) -> SampleSet:
-    """Colour photographs of ten classes: 45,000 to train on, 5,000 to validate and the 10,000 test images.
+    """Load CIFAR-10 (Krizhevsky, 2009), colour photographs of ten classes, as samples for a GAN.
+
+    A copy is the six Python or binary batches, loose or in cifar-10-batches-py or cifar-10-batches-bin, or
+    either published archive. It is looked for in `root` and in its subfolders cifar10, cifar-10, CIFAR10,
+    CIFAR-10 and cifar, and downloaded if there is none. No code in a pickled batch is run. A copy with other
+    counts than the published ones is used with a warning.
 
     Args:
-        root: A folder with a copy or to download one to, or the archive itself. By default $MAML_DATA,
-            else the user's cache folder.
+        root: The folder, or the archive itself. By default it is $MAML_DATA, or else the user's cache folder.
+        size: The pixels on each side of an image.
+
+    Returns:
+        A `SampleSet` with 45,000 images for training, 5,000 for validation and the 10,000 test images.
     """
     check_image_shape(size, 3)
     folder = data_root(root)

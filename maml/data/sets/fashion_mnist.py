@@ -39,11 +39,20 @@ log = logging.getLogger(__name__)
 
 
 def load_fashion_mnist(root: str | Path | None = None, *, size: int = 28) -> SampleSet:
-    """Grey garments of ten classes: 55,000 to train on, 5,000 to validate and the 10,000 test images.
+    """Load Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017), grey garments of ten classes, for a GAN.
+
+    A copy is the four IDX files, gzipped or not. It is looked for in the subfolders FashionMNIST/raw,
+    FashionMNIST, fashion-mnist, fashion_mnist and data/fashion of `root`, then in `root` itself and in raw,
+    and downloaded if there is none. MNIST's files have the same names, and are refused. A copy with other
+    counts than the published ones is used with a warning.
 
     Args:
-        root: A folder with a copy, or to download one to. By default $MAML_DATA, else the user's cache
-            folder; Debian's copy is then used if that folder has none.
+        root: The folder. By default it is $MAML_DATA, or else the user's cache folder. If no root is given,
+            the copy from Debian's dataset-fashion-mnist is used before any download.
+        size: The pixels on each side of an image.
+
+    Returns:
+        A `SampleSet` with 55,000 images for training, 5,000 for validation and the 10,000 test images.
     """
     check_image_shape(size, 1)
     folder = data_root(root)

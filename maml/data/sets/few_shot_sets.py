@@ -69,11 +69,22 @@ MINI_IMAGENET = FewShotSet(
 def load_cifar_fs(
     root: str | Path | None = None, *, ways: int, shots: int, queries: int, size: int = CIFAR_FS.size
 ) -> TaskSet:
-    """Tasks from 64 training, 16 validation and 20 test classes of CIFAR-100, in colour.
+    """Make few-shot tasks from your copy of CIFAR-FS (Bertinetto et al., 2019), a split of CIFAR-100.
+
+    Nothing is downloaded. A copy's own splits are used. Without them, classes that have their published
+    names get the published split. CIFAR-100's train and test folders are pooled first.
 
     Args:
-        root: A copy in any layout that `load_folder` reads, or a folder that holds one under a name such as
-            cifar-fs. By default $MAML_DATA, else the user's cache folder. Nothing is downloaded.
+        root: A copy in any layout that `load_folder` reads, or a folder that holds one, directly or one
+            level down, under a name that starts like cifar-fs or cifar100, in any case and punctuation.
+            By default it is $MAML_DATA, or else the user's cache folder.
+        ways: The number of classes in a task.
+        shots, queries: The numbers of support examples and of query examples for each class.
+        size: The pixels on each side of an image.
+
+    Returns:
+        A `TaskSet` of colour images, with 64 training, 16 validation and 20 test classes. Its `label` says
+        how the copy departs from the published counts, split and size. The pixels are not compared.
     """
     return _load(CIFAR_FS, root, EpisodePlan(ways=ways, shots=shots, queries=queries), size)
 
@@ -81,7 +92,23 @@ def load_cifar_fs(
 def load_mini_imagenet(
     root: str | Path | None = None, *, ways: int, shots: int, queries: int, size: int = MINI_IMAGENET.size
 ) -> TaskSet:
-    """Tasks from 64 training, 16 validation and 20 test classes of ImageNet. See `load_cifar_fs` for root."""
+    """Make few-shot tasks from your copy of mini-ImageNet, as split by Ravi and Larochelle (2017).
+
+    Nothing is downloaded. A copy's own splits are used. Without them, classes that have their published
+    names get the published split.
+
+    Args:
+        root: A copy in any layout that `load_folder` reads, or a folder that holds one, directly or one
+            level down, under a name that starts like mini-imagenet, in any case and punctuation.
+            By default it is $MAML_DATA, or else the user's cache folder.
+        ways: The number of classes in a task.
+        shots, queries: The numbers of support examples and of query examples for each class.
+        size: The pixels on each side of an image.
+
+    Returns:
+        A `TaskSet` of colour images, with 64 training, 16 validation and 20 test classes. Its `label` says
+        how the copy departs from the published counts, split and size. The pixels are not compared.
+    """
     return _load(MINI_IMAGENET, root, EpisodePlan(ways=ways, shots=shots, queries=queries), size)
 
 

@@ -26,7 +26,27 @@ _POINTS_PER_ARC = 28
 
 
 def load_glyphs(*, ways: int, shots: int, queries: int) -> TaskSet:
-    """The same 1,100 generated characters on every call, 20 drawings each, split 800 / 100 / 200."""
+    """Make few-shot tasks from generated (synthetic) handwriting in Omniglot's format, with no download.
+
+    Every call gives the same 1,100 characters, with 20 drawings of each. A character is two to four pen
+    strokes made of lines and arcs. Each drawing varies the strokes, and the tilt, slant, size, position and
+    pen width of the whole. Each class of each task is turned by a random multiple of 90 degrees.
+
+    Args:
+        ways: The number of classes in a task.
+        shots, queries: The numbers of support examples and of query examples for each class.
+
+    Returns:
+        A `TaskSet` of 28x28 images in which ink is 1, with 800 training, 100 validation and 200 test classes.
+
+    Example:
+        >>> import torch
+        >>> from maml.data import load_glyphs
+        >>> tasks = load_glyphs(ways=5, shots=1, queries=3)
+        >>> images, labels = tasks.train.sample(32, torch.Generator().manual_seed(0)).query
+        >>> images.shape, labels.shape
+        (torch.Size([32, 15, 1, 28, 28]), torch.Size([32, 15]))
+    """
     classes = {f"the {split} split of glyphs": count for split, count in SPLITS.items()}
     check_episode_fits(ways, shots, queries, classes, DRAWINGS)
     indices = torch.arange(sum(SPLITS.values()), device="cpu").split(list(SPLITS.values()))

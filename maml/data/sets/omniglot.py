@@ -119,17 +119,32 @@ def load_omniglot(
     split: str = "characters",
     within_alphabet: bool = False,
 ) -> TaskSet:
-    """Tasks from Omniglot's 1,623 characters, at 28x28 with ink = 1.
+    """Make few-shot tasks from the 1,623 handwritten characters of Omniglot (Lake et al., 2015).
+
+    A copy is images_background and images_evaluation, each as a zip archive or a folder. They are looked for
+    in `root` and then in its subfolders omniglot-py, omniglot, Omniglot, omniglot/omniglot-py, python and
+    omniglot/python. An archive comes before a folder beside it. A missing part is downloaded from the
+    authors' repository into omniglot-py, or into the cache folder if `root` is read-only.
+
+    A copy is checked by its contents, so a repacked archive works. Its parts must have 964 and 659
+    characters, in folders named alphabet/character, each with 20 readable PNG drawings of 105x105 pixels.
+    Other files are ignored. A copy is never changed or replaced.
 
     Args:
-        root: A folder with a copy, or to download one to. By default $MAML_DATA, else the user's cache
-            folder.
-        rotate: Turn each class of each task by a random multiple of 90 degrees.
-        split: "characters" shuffles them into 1,100 for training, 100 for validation and 423 for testing.
-            "alphabets" is the split known as Vinyals' (1,028 / 172 / 423). "lake" tests on the 20 evaluation
-            alphabets (792 / 172 / 659).
+        root: The folder. By default it is $MAML_DATA, or else the user's cache folder.
+        ways: The number of classes in a task.
+        shots, queries: The numbers of support examples and of query examples for each class.
+        rotate: Turn each class of each task by a random multiple of 90 degrees, in every split.
+        split: "characters" orders them by the SHA-256 of alphabet/character, and takes 1,100 for training,
+            100 for validation and 423 for the test. "alphabets" is the split known as Vinyals'
+            (1,028 / 172 / 423). "lake" tests on the 20 evaluation alphabets (792 / 172 / 659), and validates
+            on the same five alphabets as "alphabets".
         within_alphabet: Draw each task from one alphabet, with one drawer for each shot and another for each
-            query, as Lake does. Only training tasks are then rotated.
+            query, as Lake does. Every alphabet with at least `ways` characters is equally likely. Only
+            training tasks are then rotated, each as a whole.
+
+    Returns:
+        A `TaskSet` of grey 28x28 images in which ink is 1.
     """
     if split not in _REMARKS:
         raise UserError(f"split cannot be {split!r}. The choices are: {', '.join(_REMARKS)}.")
@@ -153,9 +168,15 @@ def load_omniglot(
 
 
 def load_omniglot_images(root: str | Path | None = None, *, size: int = SIZE) -> SampleSet:
-    """All 32,460 drawings as samples for a GAN, with ink = 1 and the 50 alphabets as classes.
+    """Load all 32,460 drawings of Omniglot (Lake et al., 2015) as samples for a GAN.
 
-    Of each character's 20 drawings, 16 are for training, 2 for validation and 2 for testing.
+    Args:
+        root: The folder that has a copy or gets the download, as for `load_omniglot`.
+        size: The pixels on each side of an image.
+
+    Returns:
+        A `SampleSet` in which ink is 1 and the 50 alphabets are the classes. Of each character's 20
+        drawings, 16 are for training, 2 for validation and 2 for the test.
     """
     check_image_shape(size, 1)
     names, images = _load_characters(root, size)

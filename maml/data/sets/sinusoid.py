@@ -50,6 +50,25 @@ class SinusoidSampler:
 
 
 def load_sinusoid(*, shots: int, queries: int) -> TaskSet:
-    """Curves are continuous draws that never repeat, so one sampler serves all three splits."""
+    """Make the generated (synthetic) regression tasks of Finn et al. (2017): y = A sin(x - phase).
+
+    A is uniform from 0.1 to 5, the phase from 0 to pi, and x from -5 to 5. Inputs and targets have the shape
+    (tasks, points, 1). For plots, the sampler's `sample_curves(tasks, generator, points=200)` gives the same
+    tasks as `sample`, with an even grid as the query.
+
+    Args:
+        shots, queries: The numbers of support points and of query points in a task.
+
+    Returns:
+        A `TaskSet`. Curves never repeat, so one sampler serves all three splits.
+
+    Example:
+        >>> import torch
+        >>> from maml.data import load_sinusoid
+        >>> tasks = load_sinusoid(shots=10, queries=5)
+        >>> x, y = tasks.train.sample(25, torch.Generator().manual_seed(0)).support
+        >>> x.shape, bool(y.abs().max() <= 5)
+        (torch.Size([25, 10, 1]), True)
+    """
     sampler = SinusoidSampler(shots, queries)
     return TaskSet("sinusoid", sampler, sampler, sampler, (1,), 1, classification=False, synthetic=True)

@@ -45,7 +45,23 @@ class ToySampler:
 
 
 def load_toy(distribution: str = "8gaussians") -> SampleSet:
-    """Points in the plane. A mixture's labels are its components; the Swiss roll has no classes."""
+    """Make the generated (synthetic) points in the plane of the WGAN-GP paper (Gulrajani et al., 2017).
+
+    Args:
+        distribution: "8gaussians", "25gaussians" or "swiss_roll".
+
+    Returns:
+        A `SampleSet` of endless fresh points. A mixture's labels are its components, and the Swiss roll has
+        no classes.
+
+    Example:
+        >>> import torch
+        >>> from maml.data import load_toy
+        >>> samples = load_toy("8gaussians")
+        >>> points, labels = samples.train.sample(64, torch.Generator().manual_seed(0))
+        >>> points.shape, bool((points - samples.centres[labels]).abs().max() < 0.1)
+        (torch.Size([64, 2]), True)
+    """
     if distribution not in DISTRIBUTIONS:
         raise UserError(f"distribution must be one of {', '.join(DISTRIBUTIONS)}, not {distribution!r}.")
     train, validation, test = (ToySampler(distribution, split) for split in range(len(SPLITS)))
