@@ -41,7 +41,8 @@ def test_a_learners_module_takes_one_example_at_a_time_and_stands_alone(algorith
     for tensor in module.state_dict().values():
         tensor.zero_()
     assert all(p.grad is not None and type(p) is nn.Parameter for p in module.parameters())
-    assert torch.equal(fast(x), own)
+    # Not bit for bit: the policy may have moved to another kernel since.
+    torch.testing.assert_close(fast(x), own, rtol=1e-12, atol=1e-12)
     assert snapshot(model) == before
 
 
