@@ -19,7 +19,15 @@ _WIDTHS_IN_A_MARGIN = 5
 
 @dataclass(frozen=True)
 class Density:
-    """`density` over `grid` has area 1. It is `weights` at `nodes`, blurred by a Gaussian of `width`."""
+    """The density of a matrix's eigenvalues.
+
+    Attributes:
+        grid: Evenly spaced points that cover the spectrum.
+        density: The density at each point of `grid`. Its area is 1.
+        nodes: The quadrature's estimates of where eigenvalues lie, in rising order.
+        weights: The share of the eigenvalues at each node. They add up to 1.
+        width: The standard deviation of the Gaussian that blurs the weights into `density`.
+    """
 
     grid: Tensor
     density: Tensor

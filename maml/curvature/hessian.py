@@ -59,6 +59,7 @@ class _Matrix:
 
     @property
     def shape(self) -> tuple[int, int]:
+        """The matrix's rows and columns. Both are the number of entries in the chosen parameters."""
         size = self._current().space.size
         return size, size
 
@@ -69,13 +70,13 @@ class _Matrix:
 
     @property
     def loss(self) -> float:
-        """The mean loss over the batches."""
+        """The mean of the batches' losses, weighted by their sizes."""
         survey = self._current().survey
         return survey.mean(survey.losses)
 
     @property
     def keeps_graphs(self) -> bool:
-        """Whether products reuse the first-order graphs, or make one at a time."""
+        """Whether the first-order graphs fit the memory budget, and so are kept between products."""
         return self._current().keeps_graphs
 
     @overload
@@ -84,7 +85,15 @@ class _Matrix:
     def __matmul__(self, vector: Sequence[Mapping[str, Tensor]]) -> list[Tensors]: ...
 
     def __matmul__(self, vector: Any) -> Tensors | list[Tensors]:
-        """Times a dict of tensors, a list of such dicts, or a dict of tensors stacked along a first axis."""
+        """Multiply the matrix by one vector, or by several in one pass over the batches.
+
+        Args:
+            vector: A dict with a tensor for each of `parameter_names`, shaped like that parameter. Several
+                vectors are a list of such dicts, or one dict of tensors stacked along a first axis.
+
+        Returns:
+            The products, in the same form.
+        """
         with borrowing(self._model), recording():
             matrix = self._current()
             vectors, as_given = _read_vectors(vector, matrix)
@@ -101,17 +110,29 @@ class _Matrix:
         seed: int = 0,
         progress: Progress | None = None,
     ) -> lanczos.Eigenpairs:
-        """The `k` most extreme eigenvalues, repeated ones as often as they occur, with vectors.
+        """Find the `k` most extreme eigenvalues and their vectors, by block Lanczos with restarts.
+
+        This usually takes some tens of products, and more at an end of the spectrum that lies close to the
+        many eigenvalues near zero. An eigenvalue near zero is resolved only to the rounding of the largest.
+        On rare occasions a random start misses one, which another `seed` or a tighter `tolerance` finds.
+
+        The method's basis takes at most 512 MiB, or 2k + 12 vectors if that is more, which is 1 GB for five
+        eigenvalues of ResNet-18. Repeated eigenvalues can raise that to 6k + 4 vectors.
 
         Args:
+            k: How many to find. A repeated eigenvalue counts as often as it occurs.
             which: "largest" in magnitude, "highest", or "lowest", which are the most negative.
             start: One vector or several near the wanted ones, such as the `vectors` of an earlier result.
                 This saves products, but may miss that another eigenvalue has overtaken theirs by less than
-                about 30 tolerances.
-            tolerance: For ‖Hv - λv‖ / |λ|, which bounds the relative error of λ. By default 1e-3 in
-                float32 and 1e-8 in float64.
+                about 30 times `tolerance`.
+            tolerance: The limit on `‖Hv - λv‖ / |λ|`, which bounds the relative error of λ. By default it is
+                1e-3 in float32 and 1e-8 in float64.
             max_products: Give up after this many, with a `ConvergenceWarning`. By default 500 + 20 k.
-            progress: Called with no arguments after each product.
+            seed: The seed of the random vectors. No global random stream moves.
+            progress: A function that is called after each product, such as a tqdm bar's `update`.
+
+        Returns:
+            An `Eigenpairs`.
         """
         with borrowing(self._model), recording():
             matrix = self._current()
@@ -137,7 +158,15 @@ class _Matrix:
     def trace(
         self, *, probes: int = 100, seed: int = 0, progress: Progress | None = None
     ) -> hutchinson.Trace:
-        """Hutchinson's estimate with its standard error, in all and per layer. One product per probe."""
+        """Estimate the trace, in all and per layer, by Hutchinson's method.
+
+        Args:
+            probes: The number of random vectors. Each takes one product.
+            seed, progress: As for `top_eigenpairs`.
+
+        Returns:
+            A `Trace`, with each estimate's standard error.
+        """
         with borrowing(self._model), recording():
             return hutchinson.trace(
                 self._current(), check_count("probes", probes), _generator(seed), _callback(progress)
@@ -146,7 +175,16 @@ class _Matrix:
     def diagonal(
         self, *, probes: int = 100, exact: bool = False, seed: int = 0, progress: Progress | None = None
     ) -> hutchinson.Diagonal:
-        """An estimate with standard errors at one product per probe, or `exact` at one per entry."""
+        """Estimate the diagonal from random vectors, or compute it exactly.
+
+        Args:
+            probes: The number of random vectors. Each takes one product.
+            exact: Whether to compute every entry exactly, which takes one product per entry.
+            seed, progress: As for `top_eigenpairs`.
+
+        Returns:
+            A `Diagonal`, with each entry's standard error.
+        """
         with borrowing(self._model), recording():
             if exact:
                 return hutchinson.exact_diagonal(self._current(), _callback(progress))
@@ -164,9 +202,19 @@ class _Matrix:
         seed: int = 0,
         progress: Progress | None = None,
     ) -> density.Density:
-        """The density of the eigenvalues on a grid of `points`, from at most `steps * probes` products.
+        """Estimate the density of the eigenvalues, by stochastic Lanczos quadrature.
 
-        `width` is the standard deviation of the blur, by default a hundredth of the spectrum's range.
+        It takes at most `steps * probes` products, and holds only three vectors for each probe.
+
+        Args:
+            steps: The Lanczos steps for each random vector. More steps resolve finer detail.
+            probes: The number of random vectors.
+            width: The standard deviation of the blur, by default a hundredth of the spectrum's range.
+            points: The number of points in the grid.
+            seed, progress: As for `top_eigenpairs`.
+
+        Returns:
+            A `Density`. Plot its `density` over its `grid`.
         """
         width, points = (
             None if width is None else check_number("width", width, Range(above=0)),
@@ -187,15 +235,25 @@ class _Matrix:
         max_iterations: int = 500,
         progress: Progress | None = None,
     ) -> Solution:
-        """Solve (H + damping I) x = vector, for one vector or for several in either form that `@` takes.
+        """Solve (H + damping I) x = vector for x, at about one product per iteration and vector.
 
-        A solve that misses its tolerance gives its last iterate and a `ConvergenceWarning`.
+        A solve that misses its tolerance gives its last iterate and a `ConvergenceWarning`. Where no solution
+        exists, MINRES stops near the least residual, though not always at the shortest x that has it.
 
         Args:
-            indefinite: Use MINRES, which takes eigenvalues of both signs. Otherwise conjugate gradients
-                are used, which stop at negative curvature.
-            tolerance: For each vector's relative residual. By default 1e-4 in float32 and 1e-8 in float64.
-            max_iterations: For each vector.
+            vector: One vector or several, in any form that `@` takes. Each system stops when it is solved,
+                and up to 16 share each pass over the batches.
+            damping: The number added to the diagonal. A network's matrix is usually singular, so most
+                vectors need some.
+            indefinite: Whether to use MINRES, which takes eigenvalues of both signs. Otherwise conjugate
+                gradients are used, which stop at negative curvature.
+            tolerance: The limit on each vector's relative residual. By default it is 1e-4 in float32 and
+                1e-8 in float64.
+            max_iterations: The most iterations for each vector.
+            progress: As for `top_eigenpairs`.
+
+        Returns:
+            A `Solution`.
         """
         damping = check_number("damping", damping, Range())
         if not isinstance(indefinite, bool):
@@ -213,7 +271,12 @@ class _Matrix:
         return result
 
     def to_scipy(self) -> "LinearOperator":
-        """A `scipy.sparse.linalg.LinearOperator` on the parameters, flattened and joined in their order."""
+        """Wrap the matrix for SciPy's solvers.
+
+        Returns:
+            A `scipy.sparse.linalg.LinearOperator` on the parameters, flattened and joined in the order of
+            `parameter_names`.
+        """
         import numpy as np
         from scipy.sparse.linalg import LinearOperator
 
@@ -239,35 +302,68 @@ class _Matrix:
 
 
 class Hessian(_Matrix):
-    """The Hessian of the batch losses' mean, weighted by batch size. Leaves `model` as it was.
+    """The Hessian of a model's loss over some batches, as an operator that never forms the matrix.
 
-    Each call works on the model as it is then: after a change of weights, buffers or mode, the graphs are
-    made anew. A loss that does not repeat raises a `UserError` that names the cause.
+    The loss is the mean of the batches' losses, weighted by their sizes. It must give the same value each
+    time. The batches are read twice to check that, and a `UserError` names the cause if it does not.
+
+    The model is left as it was, and each call works on the model as it is then. A change to the weights,
+    buffers, layers, mode, a loss module, a listed batch or the active policy is noticed. Make a new `Hessian`
+    after changing anything else that the loss reads, such as a loader's data or a variable in a closure.
 
     Args:
-        model: Any module. Frozen parameters are skipped, unused ones get zeros, tied ones stay tied.
-        loss_fn: `loss_fn(output, targets)` giving the batch's mean, or an `Objective`.
-        batches: One `(inputs, targets)`, a list of batches, a `DataLoader` or any other iterable.
-        parameters: Names of parameters or of modules, or glob patterns. By default all trainable ones.
+        model: Any module. Frozen parameters are skipped, unused ones get zeros, and tied ones stay tied.
+        loss_fn: A function `loss_fn(outputs, targets)` that gives a batch's mean loss, or an `Objective`.
+        batches: One `(inputs, targets)`, a list of batches, a `DataLoader` or any other iterable. An
+            iterator that can be read only once is held in memory, up to 1 GiB. Put a single batch in a list
+            if it could be taken for several, as `((x1, x2), (y1, y2))` can, or `[x, y]` of one shape with an
+            `Objective`. Batches on the host are moved to the model's device.
+        parameters: Names of parameters or of modules, or glob patterns. The matrix is then that block of
+            the whole. By default it covers all trainable parameters.
         memory_budget: Bytes for first-order graphs that are kept between products. If they do not all fit,
             each product makes them one at a time. By default a lone batch's graph is kept, and several
             may take 256 MiB, or an eighth of a GPU.
-        batch_size: A function from a batch to its weight. By default the length of its targets.
+        batch_size: A function from a batch to its weight, such as its number of tokens. By default the
+            weight is the length of the targets or, with an `Objective`, the length that most of the batch's
+            tensors share. Where the shapes leave that in doubt, an error asks for this function.
 
     Example:
-        >>> model, x, y = nn.Linear(1, 1, bias=False), torch.tensor([[3.0]]), torch.zeros(1, 1)
-        >>> Hessian(model, nn.MSELoss(), (x, y)).top_eigenpairs(1).values
-        tensor([18.])
+        >>> import torch, maml
+        >>> model = torch.nn.Linear(2, 1, bias=False)
+        >>> x, y = torch.tensor([[1.0, 0.0], [0.0, 2.0]]), torch.zeros(2, 1)
+        >>> hessian = maml.Hessian(model, torch.nn.MSELoss(), (x, y))
+        >>> hessian @ {"weight": torch.ones(1, 2)}
+        {'weight': tensor([[1., 4.]])}
+        >>> hessian.top_eigenpairs(2).values.round(decimals=3)
+        tensor([4., 1.])
+        >>> hessian.trace(probes=10).estimate
+        5.0
     """
 
     _build = staticmethod(hessian_graph)
 
 
 class GaussNewton(_Matrix):
-    """Jᵀ A J, where J is the Jacobian of the model's outputs and A the loss's Hessian in those outputs.
+    """The Gauss-Newton matrix of a model's loss over some batches, with the methods of `Hessian`.
 
-    It has no negative eigenvalue if the loss is convex in the outputs. Arguments and methods are those of
-    `Hessian`. An `Objective` must return `(loss, output)`; terms that bypass `output` do not count.
+    It is Jᵀ A J, where J is the Jacobian of the model's outputs and A is the loss's Hessian in those outputs.
+    That leaves out the model's own curvature, so no eigenvalue is negative if the loss is convex in them.
+
+    Args:
+        model, batches, parameters, memory_budget, batch_size: As for `Hessian`.
+        loss_fn: As for `Hessian`, but an `Objective` must return `(loss, output)` with one tensor as
+            `output`. Terms that bypass `output`, such as weight decay, do not count.
+
+    Example:
+        >>> import torch, maml
+        >>> model = torch.nn.Sequential(torch.nn.Linear(1, 1, bias=False), torch.nn.Linear(1, 1, bias=False))
+        >>> _ = [torch.nn.init.ones_(weight) for weight in model.parameters()]
+        >>> batch = torch.tensor([[1.0]]), torch.tensor([[5.0]])
+        >>> for matrix in maml.Hessian, maml.GaussNewton:
+        ...     pairs = matrix(model, torch.nn.MSELoss(), batch).top_eigenpairs(2, which="highest")
+        ...     print([round(value) for value in pairs.values.tolist()])
+        [8, -4]
+        [4, 0]
     """
 
     _build = staticmethod(gauss_newton_graph)

@@ -20,7 +20,14 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Trace(Estimate):
-    """The whole trace, and that of each diagonal block: by module name and by parameter name."""
+    """An estimate of a matrix's trace, and of the traces of its diagonal blocks.
+
+    Attributes:
+        estimate: The whole trace.
+        standard_error: Its standard error over the random vectors. With a single one it is infinite.
+        per_layer: By module name, an object with the `estimate` and `standard_error` of that block.
+        per_parameter: The same by parameter name.
+    """
 
     per_layer: dict[str, Estimate]
     per_parameter: dict[str, Estimate]
@@ -28,7 +35,12 @@ class Trace(Estimate):
 
 @dataclass(frozen=True)
 class Diagonal:
-    """Both are keyed and shaped like the parameters."""
+    """The diagonal of a matrix, as dicts of tensors that are keyed and shaped like the parameters.
+
+    Attributes:
+        estimate: The entries of the diagonal.
+        standard_error: Each entry's standard error over the random vectors, or zeros if it is exact.
+    """
 
     estimate: Tensors
     standard_error: Tensors

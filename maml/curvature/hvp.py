@@ -17,22 +17,25 @@ from maml.policy.policy import Policy
 
 
 def hvp(model: nn.Module, loss_fn: Loss, batch: Any, vector: Mapping[str, Tensor]) -> Tensors:
-    """The Hessian of the loss in the trainable parameters, times `vector`. Leaves `model` as it was.
+    """Multiply the Hessian of one batch's loss by a vector, and leave `model` as it was.
+
+    It keeps no graph, and does not check that the loss repeats. For many products or batches, use `Hessian`.
 
     Args:
-        model: Any module. Frozen parameters are skipped, unused ones get zeros, tied ones stay tied.
-        loss_fn: `loss_fn(output, targets)` giving the batch's mean, or an `Objective`.
-        batch: `(inputs, targets)`. A tuple of inputs is passed positionally, a dict as keywords.
+        model: Any module. Frozen parameters are skipped, unused ones get zeros, and tied ones stay tied.
+        loss_fn: A function `loss_fn(outputs, targets)` that gives the batch's mean loss, or an `Objective`.
+        batch: `(inputs, targets)`. A tuple of inputs is passed positionally, and a dict as keywords.
         vector: A tensor for each trainable parameter, keyed like `model.named_parameters()`.
 
     Returns:
-        A detached tensor for each trainable parameter, with its dtype, device and layout.
+        A dict with a detached tensor for each trainable parameter, in its dtype, device and layout.
 
     Example:
-        >>> import torch
-        >>> model, x, y = nn.Linear(1, 1, bias=False), torch.tensor([[3.0]]), torch.zeros(1, 1)
-        >>> hvp(model, nn.MSELoss(), (x, y), {"weight": torch.ones(1, 1)})
-        {'weight': tensor([[18.]])}
+        >>> import torch, maml
+        >>> model = torch.nn.Linear(2, 1, bias=False)
+        >>> x, y = torch.tensor([[1.0, 0.0], [0.0, 2.0]]), torch.zeros(2, 1)
+        >>> maml.hvp(model, torch.nn.MSELoss(), (x, y), {"weight": torch.ones(1, 2)})
+        {'weight': tensor([[1., 4.]])}
     """
     with borrowing(model), recording():
         with torch_private.unintercepted():  # Hundreds of small calls, none of which a policy needs to see.

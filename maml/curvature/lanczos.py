@@ -34,7 +34,15 @@ RANKS: dict[Which, Rank] = {"largest": torch.abs, "highest": torch.positive, "lo
 
 @dataclass(frozen=True)
 class Eigenpairs:
-    """`values` with their signs and the most extreme first, unit `vectors`, and each pair's ‖Hv - λv‖."""
+    """The eigenvalues and eigenvectors that `top_eigenpairs` found.
+
+    Attributes:
+        values: The eigenvalues with their signs, the most extreme first.
+        vectors: A unit vector for each, as a dict by parameter name.
+        residuals: Each pair's `‖Hv - λv‖`. An eigenvalue's error is at most that, and usually far less.
+        converged: Whether all pairs met the tolerance.
+        products: The number of matrix-vector products that the search took.
+    """
 
     values: Tensor
     vectors: list[Tensors]

@@ -26,10 +26,16 @@ _TOO_FEW = "Raise max_iterations or the damping."
 
 @dataclass(frozen=True)
 class Solution:
-    """`solution` is a dict, a list of dicts or a dict of stacks, as the vectors were.
+    """What `solve` found for one vector b or for several.
 
-    `residuals` has each one's ‖b - (H + damping I) x‖ / ‖b‖, measured by one more product. The other
-    fields tell the worst case among them.
+    Attributes:
+        solution: Each x, in the form in which the vectors were given.
+        residual: The largest of `residuals`.
+        converged: Whether every system met the tolerance.
+        negative_curvature: Whether any system met a direction whose curvature is not positive. Conjugate
+            gradients stop there, and MINRES goes on.
+        iterations: The most iterations that any system took.
+        residuals: Each system's `‖b - (H + damping I) x‖ / ‖b‖`, measured by one more product.
     """
 
     solution: Any

@@ -12,16 +12,30 @@ from maml.errors import UserError
 
 @dataclass(frozen=True)
 class Objective:
-    """Goes wherever a `loss_fn` does, for losses that need more than the output and the targets.
+    """A loss that needs more than outputs and targets. It goes wherever a `loss_fn` does.
 
-    `fn(model, batch)` gets the model with its current fast weights and a batch of any structure. It
-    returns the batch's mean loss, or `(loss, outputs)` to have the outputs in the result.
+    Each argument is also a read-only attribute.
 
-        Objective(lambda model, batch: model(**batch).loss)
+    Args:
+        fn: A function `fn(model, batch)`. It gets the model with its current adapted weights, and a batch of
+            any structure. It returns the batch's mean loss, or `(loss, outputs)` to have the outputs in the
+            result. For a Hugging Face model, it can be `lambda model, batch: model(**batch).loss`.
+        side_effects: Set this if `fn` makes rollouts or reads a stream. It is then called once for each
+            inner step and each scoring of the queries, and never to measure memory, to recompute a step or
+            after an error. `batch_norm="support"` and the implicit estimator still get the further pass
+            over the support set that they need. No memory budget applies, and tasks run one at a time
+            unless `tasks_per_batch` is given, for which `fn` must be able to run under `vmap`.
 
-    With `side_effects`, such as rollouts in an environment, `fn` is called once for each pass that counts:
-    never as a trial, and never again to save memory or after an error. Tasks then run one at a time,
-    unless `tasks_per_batch` is given, and no memory budget applies.
+    Example:
+        >>> import torch, maml
+        >>> from torch.nn.functional import mse_loss
+        >>> model = torch.nn.Linear(1, 1, bias=False)
+        >>> _ = torch.nn.init.zeros_(model.weight)
+        >>> def with_decay(model, batch):
+        ...     return mse_loss(model(batch["x"]), batch["y"]) + model.weight.square().sum()
+        >>> batch = {"x": torch.tensor([[1.0]]), "y": torch.tensor([[1.0]])}
+        >>> maml.adapt(model, maml.Objective(with_decay), batch, steps=5, lr=0.25).params["weight"].item()
+        0.5
     """
 
     fn: Callable[[Any, Any], Any]

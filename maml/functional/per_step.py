@@ -13,13 +13,27 @@ from maml.policy.policy import note
 
 @dataclass(frozen=True, eq=False)
 class PerStep:
-    """A new batch, or a new rate, for each inner step. It goes wherever one support batch or one rate does.
+    """A new batch, or a new rate, for each inner step. It goes wherever one support set or one rate does.
 
-    `values` is a sequence with an entry for each step, or a function of the step, which counts from 0.
-    A step may be asked for more than once. So a function must give the same value each time, or draw
-    from PyTorch's generators, which are replayed.
+    In the place of one task's support set, each entry is a batch, and the batches may differ in size. In the
+    place of all support sets, each entry holds every task's batch. As `lr`, each entry is a number, a tensor
+    or a dict of them. As a value in a dict `lr`, each entry is that parameter's rate.
 
-        PerStep(lambda step: (images[order[step]], labels[order[step]]))
+    Args:
+        values: A sequence with at least one entry for each step, or a function of the step, which counts
+            from 0. A function keeps only one batch in memory, but it may be asked for a step more than
+            once. So it must give the same value each time, or draw from PyTorch's generators, which are
+            replayed. It is kept as the attribute `values`.
+
+    Example:
+        >>> import torch, maml
+        >>> from torch.nn.functional import mse_loss
+        >>> model = torch.nn.Linear(1, 1, bias=False)
+        >>> _ = torch.nn.init.zeros_(model.weight)
+        >>> x, y = torch.tensor([[1.0]]), torch.tensor([[1.0]])
+        >>> batches, rates = maml.PerStep([(x, y), (x, 3 * y)]), maml.PerStep(lambda step: 0.25 / (step + 1))
+        >>> maml.adapt(model, mse_loss, batches, steps=2, lr=rates).params["weight"].item()
+        1.125
     """
 
     values: Any

@@ -71,33 +71,52 @@ def gradient_penalty(
     return_norms: bool = False,
     return_scores: bool = False,
 ) -> Any:
-    """The unweighted mean, over samples, of a cost of the norm of the critic's input gradient.
+    """Penalise the norm of a critic's gradient in its input, as WGAN-GP, R1, R2 and DRAGAN do.
 
-    It can be differentiated to any order in the critic's weights, and not at all in `real` or `fake`.
-    Under autocast, add it to the loss and scale that as usual: it needs no `GradScaler` of its own.
+    Each sample has one norm, over all its axes. The penalty can be differentiated to any order in the
+    critic's weights, also where the gradient is zero, and not at all in `real` or `fake`. Under
+    `torch.no_grad()` you get its value alone.
+
+    Under autocast, add it to the loss and scale that as usual: it needs no `GradScaler` of its own. In
+    float16 it reads the input gradient's largest entry, which waits for the device. If that is below 2⁻¹⁰,
+    it takes the gradient again from scores scaled by up to 2¹⁵, and backward hooks then fire again.
 
     Args:
-        critic: Any callable that scores each sample on its own; batch statistics get a `PolicyWarning`.
-            It is called once, as it is: `critic(points, *args, **kwargs)`. It returns a tensor, or a list or
-            dict of them, all of which count.
+        critic: Any callable that scores each sample on its own. It is called once, as
+            `critic(points, *args, **kwargs)`. It returns a tensor, or a list, tuple or dict of them, all of
+            which count. Batch norm by batch statistics gets a `PolicyWarning`, which under `torch.compile`
+            cannot name the layer. Statistics that are computed by hand or in TorchScript go unnoticed.
         real: Samples of any rank, along the first axis. "r2" ignores them.
         fake: Samples of the same shape. "r1" and "dragan" ignore them.
         kind: "two_sided" is WGAN-GP's (norm - 1)^2 at random points between real and fake, and "one_sided"
             counts only norms above 1. "r1" and "r2" are norm^2, with no half, at real and at fake samples.
-            "dragan" is (norm - 1)^2 at random points near the real samples.
-        args: More arguments for the critic, such as labels. Tensors other than `nn.Parameter`s are
-            detached, so compute a learnt embedding inside `critic`.
+            "dragan" is (norm - 1)^2 at random points between each real sample and a noisy copy. Its noise
+            is uniform per element, from zero to half the standard deviation of the whole batch.
+        args: More arguments for the critic, such as labels. Tensors other than an `nn.Parameter` are
+            detached, also inside lists and dicts, since they may come from the generator. So compute a
+            learnt embedding inside `critic`.
         kwargs: Keywords for the critic, treated likewise.
         patches: Whether a sample with several scores counts as their "sum" or their "mean". In a
-            mean, each of several outputs has the same weight.
+            mean, each of several outputs has the same weight, whatever its size.
         generator: The source of random numbers, on any device. By default PyTorch's global one.
-        return_norms: Return `(penalty, norms)`, with each sample's norm, detached.
-        return_scores: Also return, last, what the critic gave at the points, with its graph. For "r1" and
-            "r2" those are the samples' own scores, so the loss needs no second pass over them.
+        return_norms: Whether to also return each sample's norm, detached.
+        return_scores: Whether to also return what the critic gave at the points, with its graph. For "r1"
+            and "r2" those are the samples' own scores, so the loss needs no second pass over them. No
+            gradient reaches the generator network through them.
+
+    Returns:
+        The mean cost over the samples, unweighted and in at least float32. With `return_norms` or
+        `return_scores`, it comes first in a tuple, followed by the norms and then the scores.
 
     Example:
-        >>> gradient_penalty(lambda x: 3 * x[:, 0], torch.randn(8, 2), torch.randn(8, 2))
-        tensor(4.)
+        >>> import torch, maml
+        >>> real, fake = torch.randn(8, 2), torch.randn(8, 2)
+        >>> def critic(x):  # Its slope is 3 everywhere.
+        ...     return 3 * x[:, 0]
+        >>> maml.gradient_penalty(critic, real, fake).item()
+        4.0
+        >>> maml.gradient_penalty(critic, real, kind="r1").item()
+        9.0
     """
     _check_options(critic, kind, args, kwargs, patches, generator)
     samples = _checked_samples(kind, {"real": real, "fake": fake})

@@ -21,12 +21,31 @@ _DIRECTIONS_AT_ONCE = 32
 
 
 def distances(real: Tensor, fake: Tensor, generator: torch.Generator) -> dict[str, float]:
-    """Sliced Wasserstein distances between two sets, whose counts may differ. Lower is better.
+    """Measure the sliced Wasserstein distance between two sets of samples. Lower is better.
 
-    "swd" is the headline. For images (samples, channels, height, width) it is the mean of "swd_28",
-    "swd_14" and so on: the distances between patches at each scale of a Laplacian pyramid, in units of the
-    real patches' standard deviation. For other data it is taken between whole samples, in their own units.
-    All are NaN if a sample is not finite. Compare only scores taken at the same counts.
+    Both sets are projected on 256 random unit directions, and the exact Wasserstein-1 distances between the
+    projections are averaged. Compare only scores that were taken at the same counts and image sizes.
+
+    Images, of shape (samples, channels, height, width), are compared by 7x7 patches at each scale of a
+    Laplacian pyramid, which halves them for as long as a patch fits. Each set gives about 32,768 patches a
+    scale, or all that it has, over all channels, from every image and from the same places. Both are divided
+    by the real set's standard deviation at that scale, as normalising each by its own would hide lost
+    contrast. Other samples are compared whole, in their own units.
+
+    Args:
+        real, fake: Samples of one shape, along the first axis. Their counts may differ.
+        generator: The source of the random directions and places.
+
+    Returns:
+        A dict with the distance under "swd". For images, that is the mean of the distances at each scale,
+        which are under "swd_28", "swd_14" and so on. All are NaN if a sample is not finite.
+
+    Example:
+        >>> import torch
+        >>> from maml.gan.quality import distances
+        >>> real = torch.randn(100, 1)
+        >>> round(distances(real, real + 2, torch.Generator())["swd"], 3)
+        2.0
     """
     reals, fakes = _as_array("real", real), _as_array("fake", fake)
     if reals.shape[1:] != fakes.shape[1:]:
@@ -44,11 +63,25 @@ def distances(real: Tensor, fake: Tensor, generator: torch.Generator) -> dict[st
 
 
 def mode_coverage(samples: Tensor, centres: Tensor) -> dict[str, float]:
-    """How many of a mixture's "modes" are covered, and the share of samples within 0.2 of a centre.
+    """Count the modes of a mixture that some samples cover.
 
     A mode is covered if at least a quarter of an equal share of the samples lie within 0.2 of it, and
     these are most of the samples that have it as their nearest centre. Without the second condition, an
     even haze over the 25 Gaussians would cover many of them, since a quarter of it is near a centre.
+
+    Args:
+        samples: Points along the first axis.
+        centres: The centres of the modes, in the same form.
+
+    Returns:
+        A dict with the numbers of "modes_covered" and of "modes", and under "near_a_mode" the share of the
+        samples within 0.2 of a centre.
+
+    Example:
+        >>> import torch
+        >>> from maml.gan.quality import mode_coverage
+        >>> mode_coverage(torch.tensor([[0.0], [0.1], [0.1], [0.5]]), centres=torch.tensor([[0.0], [2.0]]))
+        {'modes_covered': 1.0, 'modes': 2.0, 'near_a_mode': 0.75}
     """
     points, modes = _as_array("samples", samples), _as_array("centres", centres)
     if points.shape[1:] != modes.shape[1:]:
@@ -68,11 +101,24 @@ def mode_coverage(samples: Tensor, centres: Tensor) -> dict[str, float]:
 
 
 def controls(real: Tensor, generator: torch.Generator) -> dict[str, Tensor]:
-    """Three spoilt copies of `real`, on the CPU, that a useful generator must beat.
+    """Make three spoilt copies of real samples, whose `distances` a useful generator must beat.
 
-    "shuffled" has each pixel or coordinate shuffled across the set on its own. "blurred" is a Gaussian blur
-    of 1/28 of an image's side, at least a pixel; other data gets noise of half its standard deviation.
-    "collapsed" is one sample over and over.
+    Args:
+        real: Samples along the first axis.
+        generator: The source of random numbers.
+
+    Returns:
+        A dict of tensors on the CPU. "shuffled" has each pixel or coordinate shuffled across the set on its
+        own. "blurred" has a Gaussian blur whose standard deviation is 1/28 of an image's side, and at least
+        a pixel. Other data gets noise of half its standard deviation there. "collapsed" is one sample over
+        and over.
+
+    Example:
+        >>> import torch
+        >>> from maml.gan.quality import controls
+        >>> spoilt = controls(torch.arange(10.0)[:, None], torch.Generator())
+        >>> {name: len(samples.unique()) for name, samples in spoilt.items()}
+        {'shuffled': 10, 'blurred': 10, 'collapsed': 1}
     """
     reals, random = _as_array("real", real), _random(generator)
     if reals.ndim == 4:

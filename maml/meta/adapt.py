@@ -24,11 +24,14 @@ from maml.policy.policy import Policy
 
 
 class Adapted:
-    """A model with fast weights. Call it like the model; it follows the model's train or eval mode.
+    """A model with weights that are adapted to one task, as `maml.adapt` and `MetaLearner.adapt` return it.
+
+    Call it like the model. From `maml.adapt`, it follows the model's train or eval mode. From a
+    `MetaLearner`, it runs in eval mode and normalises as the `batch_norm` setting says.
 
     Attributes:
-        params: Every parameter by name. Frozen and unused ones are the model's own.
-        buffers: This task's copy of the buffers.
+        params: Every parameter by name, after adapting. Those that did not adapt are the model's own.
+        buffers: This task's copy of the buffers, by name.
     """
 
     def __init__(
@@ -44,19 +47,37 @@ class Adapted:
         self._model, self._call, self._bake = model, call, bake
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the model on these arguments with the adapted weights, and return its output."""
         with borrowing(self._model), Policy.current():
             return self._call(*args, **kwargs)
 
     def to_module(self) -> nn.Module:
-        """An ordinary, independent copy of the model with these weights, to save, export or train on.
+        """Copy the adapted weights into an ordinary module, to save, export or train further.
 
-        Where batch norm used a batch's statistics, the support set's become the running ones, so that in eval
-        mode one example at a time works. The copy has the model's mode, or from a `MetaLearner` eval mode.
+        The copy's batch norm layers get running statistics, so that in eval mode it takes single examples:
+
+        - From `maml.adapt`, a layer that was in train mode, or keeps no statistics, gets those of the
+          support set at the adapted weights. Other layers keep their own.
+        - From a learner with `batch_norm="support"` or `"transductive"`, every layer gets those of the
+          support set. A transductive learner's own result uses those of its input, so the two differ.
+        - From a learner with `"running"` or `"frozen"`, every layer gets those that the queries would.
+
+        No stored statistics can match a model that calls one batch norm layer twice, or that calls
+        `F.batch_norm` itself. Such a model gets a `PolicyWarning`.
+
+        Returns:
+            An independent module of the model's class, with no graph. From `maml.adapt` it has the model's
+            mode, and from a `MetaLearner` it is in eval mode.
 
         Example:
+            >>> import torch, maml
             >>> x, y = torch.randn(8, 3), torch.randn(8, 1)
-            >>> adapt(nn.Linear(3, 1), nn.MSELoss(), (x, y)).to_module()
+            >>> fast = maml.adapt(torch.nn.Linear(3, 1), torch.nn.MSELoss(), (x, y))
+            >>> module = fast.to_module()
+            >>> module
             Linear(in_features=3, out_features=1, bias=True)
+            >>> torch.equal(module.weight, fast.params["weight"])
+            True
         """
         with borrowing(self._model), torch.inference_mode(False):
             return self._bake(self.params | self.buffers)
@@ -75,31 +96,51 @@ def adapt(
     start: Start | None = None,
     progress: bool = False,
 ) -> Adapted:
-    """Take gradient steps on one task, differentiably, and leave `model` as it was.
+    """Take differentiable gradient steps on one task, and leave `model` as it was.
 
-    Under `torch.no_grad()` it still adapts, but keeps no graph: use that to evaluate.
+    A loss of the result can be backpropagated through the steps to the model's own parameters. Under
+    `torch.no_grad()` the function still adapts, but keeps no graph. Use that to evaluate.
 
     Args:
-        model: Any module. Frozen parameters are skipped, and tied ones stay tied.
-        loss_fn: `loss_fn(output, targets)` giving the batch's mean, or an `Objective`.
-        batch: `(inputs, targets)`. A tuple of inputs is passed positionally, a dict as keywords.
-            A `PerStep` gives each step a batch of its own.
+        model: Any module. Its layers behave as its train or eval mode says. Frozen parameters are skipped,
+            and tied ones stay tied.
+        loss_fn: A function `loss_fn(outputs, targets)` that gives the batch's mean loss, or an `Objective`.
+        batch: The support set, as `(inputs, targets)`. A tuple of inputs is passed to the model
+            positionally, and a dict as keywords. A `PerStep` gives each step a batch of its own.
         steps: The number of gradient steps.
-        lr: A number, a tensor (learnt, if it requires grad), or a dict of either by parameter name.
-            A `PerStep` gives each step a rate of its own.
-        first_order: Treat the inner gradients as constants.
-        optimizer: An `InnerOptimizer`, for momentum, Adam or clipping, or any object with `init(params)` and
-            `update(grads, state, params)`. By default plain SGD.
-        adapt: The parameters that the steps move: patterns of their names, or "all", "head" or "body".
-        start: `start(model, batch)` gives a dict of weights that take the place of the model's own.
-        progress: Show a progress bar.
+        lr: The rate of the steps. It is a number, a tensor, or a dict with one of these for every parameter
+            that adapts. A tensor that requires grad gets a gradient, and a rate of 0 keeps a parameter from
+            adapting. A `PerStep`, alone or in the dict, gives each step a rate of its own.
+        first_order: Whether to treat the steps' gradients as constants.
+        optimizer: The update rule, by default plain SGD. An `InnerOptimizer` gives momentum, Adam or
+            clipping. A rule of your own has `init(params)`, which returns a state, and
+            `update(grads, state, params)`, which returns the directions and the next state. Both work on
+            one task's dicts by parameter name, and a step is `params - lr * directions`. `grads` holds
+            zeros for a parameter that the loss did not use, and a parameter that gets no direction stays
+            as it is. The state may hold tensors and numbers in dicts, lists and tuples.
+        adapt: The parameters that the steps move. `"head"` is the layer called `head`, or else the last one
+            with weights, and `"body"` is the rest. A list holds shell-style patterns of names, such as
+            `["*lora*", "head"]`, where a layer's name stands for all that it holds.
+        start: A function `start(model, batch)` that returns some of the task's starting weights by name,
+            whether they adapt or not. It gets the model at its own weights and the support set, or the
+            first batch of a `PerStep`. Gradients flow through it.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        An `Adapted`, which is called like the model and holds the new weights in `params`.
 
     Example:
-        >>> model, x, y = nn.Linear(3, 1), torch.randn(8, 3), torch.randn(8, 1)
-        >>> fast = adapt(model, nn.MSELoss(), (x, y), steps=5, lr=0.1)
-        >>> fast(x).square().mean().backward()
-        >>> model.weight.grad.shape
-        torch.Size([1, 3])
+        >>> import torch, maml
+        >>> from torch.nn.functional import mse_loss
+        >>> model = torch.nn.Linear(1, 1, bias=False)
+        >>> _ = torch.nn.init.zeros_(model.weight)
+        >>> x, y = torch.tensor([[1.0]]), torch.tensor([[1.0]])
+        >>> fast = maml.adapt(model, mse_loss, (x, y), steps=1, lr=0.25)
+        >>> fast.params["weight"].item(), model.weight.item()
+        (0.5, 0.0)
+        >>> mse_loss(fast(x), y).backward()
+        >>> model.weight.grad
+        tensor([[-0.5000]])
     """
     order: Order = 0 if not torch.is_grad_enabled() else 1 if first_order else 2
     with borrowing(model):

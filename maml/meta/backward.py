@@ -40,33 +40,45 @@ def meta_backward(
     """Adapt to each task's support set, and add the gradient of the mean query loss to `.grad`.
 
     Like `backward()`, it reaches every leaf involved: the parameters, a learnt `lr`, a loss's own
-    parameters, the inputs. Unused parameters get zeros. If it raises, no `.grad` has changed.
+    parameters and the inputs. Unused parameters get zeros. If it raises, no `.grad` has changed.
 
-    Many tasks share each kernel call. A model that cannot be batched (it branches on a tensor's value,
-    say) runs one task at a time, with a warning, and `Policy.current().report()` says why.
+    Tasks of equal shapes share each kernel call. A model that cannot be batched (it branches on a tensor's
+    value, say) runs one task at a time, with a warning, and `Policy.current().report()` says why.
 
     Args:
         model: Any module. Its layers behave as its train or eval mode says.
-        loss_fn: `loss_fn(output, targets)` giving a batch's mean, or an `Objective`.
-        support: `(inputs, targets)` with a leading task axis on every tensor, or a list with one batch
-            per task, which may differ in size. A `PerStep` may stand for all, or for one task's.
-        query: The same for the query sets.
-        steps, lr, first_order, optimizer, adapt, start, progress: As for `adapt`.
-        query_loss_fn: The outer loss, if it is not `loss_fn`.
-        update_buffers: Move running statistics once, to their mean over the tasks after the first
-            forward pass (the support set at the model's own weights).
-        tasks_per_batch: The most tasks per kernel call. By default it is chosen for the model. With 1,
-            tasks run in a plain loop, with none of the machinery of batching.
-        memory_budget: Bytes for the tasks in flight. It sets how many are batched, and how many inner
-            steps are recomputed on the way back. By default a third of a GPU, and on a CPU 256 MiB,
-            or for a larger task a third more than the least that it needs.
+        loss_fn: A function `loss_fn(outputs, targets)` that gives a batch's mean loss, or an `Objective`.
+        support: The examples to adapt on. Either `(inputs, targets)` with a leading task axis on every
+            tensor, or a list with one such pair per task, which may differ in size. A tuple of inputs is
+            passed to the model positionally, and a dict as keywords. A `PerStep` may stand for the whole
+            argument, or for one task's entry in the list.
+        query: The examples on which each adapted model is scored, in the same forms but for `PerStep`.
+        steps, lr, first_order, optimizer, adapt, start, progress: As for `maml.adapt`.
+        query_loss_fn: The loss on the query sets, if it is not `loss_fn`.
+        update_buffers: Whether running statistics move. They then move once, to their mean over the tasks
+            after the first forward pass (the support set at the model's own weights). Otherwise each task
+            works on a copy that is thrown away.
+        tasks_per_batch: The most tasks per kernel call. It overrides the default memory budget, but not
+            one that you give. With 1, tasks run in a plain loop, with none of the machinery of batching.
+        memory_budget: Bytes for the weights, graphs and gradients of the tasks that are running. It sets
+            how many tasks are batched, and how many inner steps are recomputed on the way back. The default
+            is a third of a GPU. On a CPU it is 256 MiB, or for a larger task a third more than the least
+            that it needs.
+
+    Returns:
+        A `MetaResult`, with the detached losses and query outputs of every task.
 
     Example:
-        >>> import torch
-        >>> model, xs, ys = nn.Linear(3, 1), torch.randn(4, 10, 3), torch.randn(4, 10, 1)
-        >>> support, query = (xs[:, :5], ys[:, :5]), (xs[:, 5:], ys[:, 5:])
-        >>> meta_backward(model, nn.MSELoss(), support, query, steps=2, lr=0.1).outputs.shape
-        torch.Size([4, 5, 1])
+        >>> import torch, maml
+        >>> from torch.nn.functional import mse_loss
+        >>> model = torch.nn.Linear(1, 1, bias=False)
+        >>> _ = torch.nn.init.zeros_(model.weight)
+        >>> xs, ys = torch.ones(2, 1, 1), torch.tensor([[[1.0]], [[3.0]]])  # Two tasks: y = x and y = 3x.
+        >>> support, query = (xs, ys), (2 * xs, 2 * ys)
+        >>> maml.meta_backward(model, mse_loss, support, query, steps=1, lr=0.25).losses
+        tensor([1., 9.])
+        >>> model.weight.grad
+        tensor([[-4.]])
     """
     with borrowing(model):
         rebindable = within_process(model)
@@ -94,7 +106,26 @@ def meta_evaluate(
 ) -> MetaResult:
     """Adapt to each task, and score its query set before adapting and after every step.
 
-    It builds no second-order graph and touches no `.grad`. The arguments are those of `meta_backward`.
+    It builds no second-order graph, and changes neither `.grad` nor running statistics.
+
+    Args:
+        model, loss_fn, support, query, query_loss_fn: As for `maml.meta_backward`.
+        steps, lr, optimizer, adapt, start, progress: As for `maml.adapt`.
+        tasks_per_batch, memory_budget: As for `maml.meta_backward`.
+
+    Returns:
+        A `MetaResult`, whose `step_losses` and `step_outputs` have `steps + 1` entries.
+
+    Example:
+        >>> import torch, maml
+        >>> from torch.nn.functional import mse_loss
+        >>> model = torch.nn.Linear(1, 1, bias=False)
+        >>> _ = torch.nn.init.zeros_(model.weight)
+        >>> xs, ys = torch.ones(2, 1, 1), torch.tensor([[[1.0]], [[3.0]]])  # Two tasks: y = x and y = 3x.
+        >>> support, query = (xs, ys), (2 * xs, 2 * ys)
+        >>> scores = maml.meta_evaluate(model, mse_loss, support, query, steps=2, lr=0.25)
+        >>> scores.step_losses.mean(dim=1).tolist()
+        [20.0, 5.0, 1.25]
     """
     with borrowing(model):
         rebindable = within_process(model)

@@ -41,23 +41,44 @@ _PREFIX = "model."
 
 
 class MetaLearner(nn.Module):
-    """A model, an algorithm, and what that algorithm learns: rates, curvature, norms per step.
+    """A model together with an algorithm of the MAML family, and whatever else that algorithm learns.
 
-    Give `parameters()` to the outer optimiser. The model is held, not copied or changed.
+    Give `parameters()` to the outer optimiser. The model is held, not copied or changed. Which parameters
+    adapt follows `requires_grad` at each call. An algorithm that learns rates or curvature refuses a
+    parameter that was unfrozen or resized after the learner was built, because it has none for it.
 
     Args:
         model: Any module.
         algorithm: "maml", "fomaml", "reptile", "anil", "boil", "meta_sgd", "meta_curvature", "maml_pp",
-            "imaml", "protonet" or "proto_maml", or another learner's `recipe`.
-        optimizer, start: As for `maml.adapt`. One that is a module is learnt, as a part of `learnt`.
-        **settings: Changes to the algorithm, named like the keys of a config's `algorithm` section.
+            "imaml", "protonet" or "proto_maml", or another learner's `recipe`. Each has its own inner rate
+            and number of steps.
+        optimizer, start: As for `maml.adapt`. One that is a module becomes a part of `learnt`, as does a
+            momentum or weight decay that is an `nn.Parameter`. Such a module's dropout is off in an
+            evaluation, and its batch norms always use the batch's statistics. `start` needs the unrolled
+            estimator, and the implicit one takes no `optimizer`.
+        **settings: Changes to the algorithm, named like the keys of a config's `algorithm` section, such
+            as `inner_lr`, `inner_steps`, `test_inner_steps`, `adapt` and `batch_norm`. The manual's page on
+            the algorithms lists them all.
+
+    Attributes:
+        model: The module that was given.
+        learnt: A module with what the algorithm learns besides the model, such as rates, curvature and
+            batch norm's values per step. Give its parameters no weight decay, since a rate of 0 adapts
+            nothing. The trainer's checkpoints hold it under the key `algorithm`.
+        recipe: The algorithm's settings, as a dataclass with a field for each.
 
     Example:
-        >>> learner = MetaLearner(nn.Linear(3, 1), "meta_sgd", inner_lr=0.1)
-        >>> xs, ys = torch.randn(4, 10, 3), torch.randn(4, 10, 1)
-        >>> result = learner.backward(nn.MSELoss(), (xs[:, :5], ys[:, :5]), (xs[:, 5:], ys[:, 5:]))
-        >>> sum(parameter.grad.numel() for parameter in learner.parameters())
-        8
+        >>> import torch, maml
+        >>> from torch.nn.functional import mse_loss
+        >>> model = torch.nn.Linear(1, 1, bias=False)
+        >>> _ = torch.nn.init.zeros_(model.weight)
+        >>> xs, ys = torch.ones(2, 1, 1), torch.tensor([[[1.0]], [[3.0]]])  # Two tasks: y = x and y = 3x.
+        >>> support, query = (xs, ys), (2 * xs, 2 * ys)
+        >>> learner = maml.MetaLearner(model, "meta_sgd", inner_lr=0.25)
+        >>> learner.backward(mse_loss, support, query).loss
+        tensor(5.)
+        >>> [parameter.grad.item() for parameter in learner.parameters()]  # The weight, and its learnt rate.
+        [-4.0, -40.0]
     """
 
     def __init__(
@@ -95,14 +116,15 @@ class MetaLearner(nn.Module):
         return tuple(_adapting(self.model, self.recipe))
 
     def get_extra_state(self) -> Tensor:
-        """So that a restored learner does not anneal from the start again."""
+        """Give `state_dict` the count of outer steps, so that a restored learner does not anneal again."""
         return torch.tensor(int(self._steps_taken), device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
+        """Take the count of outer steps from `load_state_dict`."""
         self._steps_taken = torch.tensor(int(state), device="cpu")
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """The model, without adapting."""
+        """Call the model on these arguments with its own weights, without adapting."""
         with Turn(self.model.modules()):
             return self.model(*args, **kwargs)
 
@@ -120,9 +142,15 @@ class MetaLearner(nn.Module):
     ) -> MetaResult:
         """Add the algorithm's meta-gradient to `.grad`, and move running statistics once.
 
-        `step` is the number of this outer step, from 1, for the parts of MAML++ that anneal. By default
-        calls are counted. A compiled function takes it as a tensor. The other arguments are those of
-        `meta_backward`.
+        Args:
+            loss_fn, support, query, query_loss_fn: As for `maml.meta_backward`.
+            step: The number of this outer step, from 1, for the parts of MAML++ that anneal. By default
+                the calls are counted, and `state_dict` keeps the count. In a compiled function, pass it as
+                a tensor.
+            tasks_per_batch, memory_budget, progress: As for `maml.meta_backward`.
+
+        Returns:
+            A `MetaResult`, with the detached losses and query outputs of every task.
         """
         limits = Limits(memory_budget, tasks_per_batch)
         return self._learn(loss_fn, support, query, step, query_loss_fn, limits, progress, later=False)
@@ -139,10 +167,22 @@ class MetaLearner(nn.Module):
         memory_budget: float | None = None,
         progress: bool = False,
     ) -> Tensor:
-        """The mean query loss, whose `backward()` adds to `.grad` what `backward` would.
+        """Give the meta-gradient as a loss to backpropagate, such as Lightning's `training_step` returns.
 
-        The work is done here, within the memory budget, and the result holds only the finished gradient.
-        Under `torch.no_grad()` it takes the same inner steps, and neither counts them nor moves statistics.
+        The meta-gradient is computed in this call, within the memory budget, and a backward pass only hands
+        it over. So the loss may be scaled and added to others, but it has no higher derivative, and a
+        `GradScaler` cannot keep it from underflowing. A gradient hook runs both times if its tensor is held
+        by a loss, a rule or a function, and is not given to this call.
+
+        Under `torch.no_grad()` it takes the same inner steps as in training, but does not count the call
+        or move running statistics.
+
+        Args:
+            loss_fn, support, query, step, query_loss_fn: As for `MetaLearner.backward`.
+            tasks_per_batch, memory_budget, progress: As for `maml.meta_backward`.
+
+        Returns:
+            The mean query loss. Its `backward()` adds to `.grad` what `MetaLearner.backward` would.
         """
         limits = Limits(memory_budget, tasks_per_batch)
         return self._learn(loss_fn, support, query, step, query_loss_fn, limits, progress, later=True).loss
@@ -183,7 +223,22 @@ class MetaLearner(nn.Module):
         memory_budget: float | None = None,
         progress: bool = False,
     ) -> MetaResult:
-        """As `meta_evaluate`, with dropout off. By default it takes the algorithm's `test_inner_steps`."""
+        """Adapt to each task, and score its query set before adapting and after every step.
+
+        The model runs in eval mode, apart from batch norm, and nothing about the learner changes.
+
+        Args:
+            loss_fn, support, query, query_loss_fn: As for `maml.meta_backward`.
+            steps: The number of inner steps, by default the algorithm's `test_inner_steps`. Steps beyond
+                those of training repeat the last one's learnt rates, offsets and statistics.
+            batch_norm: Whose statistics normalise the queries, by default as in training. "transductive"
+                takes those of the task's queries, and "support" those of its support set. "running" takes
+                those that training in this mode has kept, and "frozen" the layers' own.
+            tasks_per_batch, memory_budget, progress: As for `maml.meta_backward`.
+
+        Returns:
+            A `MetaResult`, whose `step_losses` and `step_outputs` have `steps + 1` entries.
+        """
         with borrowing(self):
             loop = self._loop(self.recipe.test_inner_steps if steps is None else steps, 0)
             passes = self._passes(batch_norm, evaluating=True)
@@ -200,7 +255,15 @@ class MetaLearner(nn.Module):
         batch_norm: str | None = None,
         progress: bool = False,
     ) -> Adapted:
-        """Adapt to one task as `evaluate` does. Call the result on queries. It keeps no graph."""
+        """Adapt to one task as `evaluate` does, and keep no graph.
+
+        Args:
+            loss_fn, batch, progress: As for `maml.adapt`.
+            steps, batch_norm: As for `MetaLearner.evaluate`.
+
+        Returns:
+            An `Adapted`. Call it on queries like the model.
+        """
         with borrowing(self):
             loop = self._loop(self.recipe.test_inner_steps if steps is None else steps, 0)
             whole, passes = within_process(self), self._passes(batch_norm, evaluating=True)

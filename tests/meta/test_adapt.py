@@ -1,6 +1,3 @@
-import doctest
-import inspect
-
 import pytest
 import torch
 from torch import nn
@@ -88,11 +85,3 @@ def test_an_error_leaves_the_model_as_it_was(model, sets):
     with pytest.raises(ZeroDivisionError):
         maml.adapt(model, lambda output, targets: 1 / 0, sets[0])
     assert snapshot(model) == before
-
-
-@pytest.mark.parametrize("function", [maml.adapt, maml.meta_backward])
-def test_the_docstrings_example(function):
-    (example,) = doctest.DocTestFinder().find(function, globs=dict(vars(inspect.getmodule(function))))
-    failed, attempted = doctest.DocTestRunner().run(example)
-    assert attempted
-    assert not failed

@@ -179,15 +179,31 @@ class Descent:
 
 @dataclass(frozen=True)
 class InnerOptimizer:
-    """Takes the steps that `torch.optim.SGD`, `Adam` or `AdamW` would, starting afresh for each task.
+    """Inner steps like those of `torch.optim.SGD`, `Adam` or `AdamW`, from a fresh state for each task.
 
-    Attributes:
+    Pass it as `optimizer` to `maml.adapt`, `maml.meta_backward` or a `MetaLearner`, which give the rate.
+    The steps can be differentiated. Adam's root has a derivative of 0 at 0, so a zero gradient gives no NaN.
+    Each argument is also a read-only attribute.
+
+    Args:
         name: "sgd", "adam" or "adamw".
-        momentum: For SGD. A tensor of one element is learnt, if it requires grad.
-        betas, eps: For Adam and AdamW.
-        weight_decay: 0 by default, also for AdamW. It may be such a tensor too.
-        clip_norm: As `clip_grad_norm_` before each step, over one task's gradient.
-        clip_value: As `clip_grad_value_`, after that.
+        momentum: SGD's momentum. To learn it, pass a tensor of one element that requires grad. A tensor's
+            range is not checked, so use something like `logit.sigmoid()`.
+        betas, eps: As for `torch.optim.Adam`.
+        weight_decay: It is 0 by default, also for AdamW. It can be learnt like `momentum`.
+        clip_norm: A limit on the norm of one task's gradient in each step, as in `clip_grad_norm_`.
+        clip_value: A limit on each entry after that, as in `clip_grad_value_`.
+
+    Example:
+        >>> import torch, maml
+        >>> from torch.nn.functional import mse_loss
+        >>> model = torch.nn.Linear(1, 1, bias=False)
+        >>> _ = torch.nn.init.zeros_(model.weight)
+        >>> x, y = torch.tensor([[1.0]]), torch.tensor([[1.0]])
+        >>> for optimizer in maml.InnerOptimizer(), maml.InnerOptimizer(momentum=0.5):
+        ...     print(maml.adapt(model, mse_loss, (x, y), steps=2, lr=0.25, optimizer=optimizer)(x).item())
+        0.75
+        1.0
     """
 
     name: Annotated[str, INNER_OPTIMIZERS] = "sgd"
@@ -210,25 +226,63 @@ class InnerOptimizer:
             raise UserError(f"The inner optimiser {self.name} has no momentum. Set its first beta.")
 
     def init(self, params: Tensors) -> Any:
-        """With `update`, it is a rule like a user's own, which may build on it."""
+        """Give the state before the first step. A rule of your own may build on this and `update`.
+
+        Args:
+            params: One task's weights, by name.
+
+        Returns:
+            The state to pass to `update`.
+        """
         return Descent(self).init(params)
 
     def update(self, grads: Tensors, state: Any, params: Tensors) -> tuple[Tensors, Any]:
+        """Turn one task's gradients into the directions of a step, which is `params - lr * directions`.
+
+        Args:
+            grads, params: The task's gradients and weights, by name.
+            state: What `init` or the last `update` returned.
+
+        Returns:
+            The directions by name, and the next state.
+        """
         return Descent(self).update(self.clip(grads, 0), state, params)
 
     # These three take a step piece by piece, with all state in one flat dict.
 
     def clip(self, gradients: Tensors, task_axes: int) -> Tensors:
-        """The gradients after `clip_norm` and `clip_value`."""
+        """Apply `clip_norm` and `clip_value`.
+
+        Args:
+            gradients: Gradients by name.
+            task_axes: 1 if they have tasks along their first axis, and 0 for a single task.
+
+        Returns:
+            The clipped gradients by name.
+        """
         return Clip(self.clip_norm, self.clip_value, task_axes).update(gradients, None, {})[0]
 
     def skip(self, name: str, state: Tensors, index: int) -> None:
-        """Note that `name` has no gradient in step `index`: Adam counts each weight's own steps."""
+        """Note that a weight has no gradient in a step, since Adam counts each weight's own steps.
+
+        Args:
+            name, state, index: As for `direction`.
+        """
         if self.name != "sgd":
             state[f"{name} skipped{index}"] = state[name].new_empty(0)
 
     def direction(self, name: str, gradient: Tensor, state: Tensors, index: int) -> Tensor:
-        """What step `index`, from 0, subtracts at a rate of 1. Writes the moments of `name` to `state`."""
+        """Give one weight's part of a step. `update` does this for all weights at once.
+
+        Args:
+            name: The weight's name.
+            gradient: Its gradient, after `clip`.
+            state: A dict that holds the weight under `name`. Its moments are written there too.
+            index: The number of the step, from 0.
+
+        Returns:
+            What the step subtracts from the weight at a rate of 1.
+        """
         keys = f"{name} mean", f"{name} mean square"
         steps = sum(f"{name} skipped{earlier}" not in state for earlier in range(index))
         moments = Moments(state.get(keys[0]), state.get(keys[1]), steps)

@@ -6,7 +6,11 @@ what its result is for:
 - A norm by batch statistics subtracts the bias of the convolution before it again.
 - Max-pooling commutes with a rectifier and with the norm, which cost a quarter as much after it.
 
-Any other call that could tell first runs what is waiting, so all effects keep their order.
+The bias then gets a gradient of zeros, and the running mean still includes it. Under a negative scale the
+pool keeps the smallest input. Reading that sign would stall a GPU, so there the pool passes only a rectifier.
+
+Any other call that could tell first runs what is waiting, so all effects keep their order. An output that the
+model uses a second time is computed in full then.
 """
 
 from collections.abc import Callable

@@ -1,7 +1,8 @@
 """Measure what one task needs, once per model and shape, and plan how many tasks and graphs fit the budget.
 
 The trial runs apart from the real work and its result depends on shapes alone, so a resumed run
-batches its tasks just as the first one did.
+batches its tasks just as the first one did. It tries each of the three strategies until one runs. If none
+does, as when the model calls `torch.func.grad`, every call tries again and no budget applies.
 """
 
 from collections.abc import Hashable, Iterator

@@ -12,17 +12,17 @@ from maml.functional.weights import Tensors
 
 @dataclass(frozen=True)
 class MetaResult:
-    """Detached values, with tasks in the order given.
+    """The losses and outputs of many tasks. All are detached, and tasks are in the order given.
 
     Attributes:
         loss: The mean query loss after adapting.
-        outputs: Each task's query outputs: with a leading task axis, or a list if the query sets came
-            as one or the outputs differ in shape.
-        losses: (tasks,) query losses.
-        support_losses: (steps, tasks) support losses, before each update.
-        step_outputs: From `meta_evaluate`, `outputs` before adapting and after each step. From
-            `meta_backward`, only after the last.
-        step_losses: (len(step_outputs), tasks) query losses to go with them.
+        outputs: Each task's query outputs after adapting. They have a leading task axis, or form a list if
+            the query sets came as one or the outputs differ in shape.
+        losses: Each task's query loss after adapting, with shape `(tasks,)`.
+        support_losses: The support loss before each inner step, with shape `(steps, tasks)`.
+        step_outputs: A list of values like `outputs`. An evaluation has one from before adapting and one
+            after each step. A meta-gradient has only the last.
+        step_losses: The query losses that go with them, with shape `(len(step_outputs), tasks)`.
     """
 
     loss: Tensor
