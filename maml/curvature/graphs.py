@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from maml.errors import UserError
-from maml.functional.objective import Loss, Objective, evaluate
+from maml.functional.objective import Loss, Objective, evaluate, score
 from maml.functional.trees import split_tensors
 from maml.functional.weights import Tensors
 from maml.policy.audit import raise_explained
@@ -115,6 +115,6 @@ def _split_at_outputs(model: nn.Module, loss_fn: Loss, batch: Any) -> tuple[Tens
             if tensor.requires_grad:
                 outputs[str(place)], arguments[str(place)] = tensor, tensor.detach().requires_grad_()
                 tensors[place] = arguments[str(place)].clone()
-        return loss_fn(rebuild(tensors), targets)
+        return score(loss_fn, rebuild(tensors), targets)
 
     return evaluate(model, cut, batch)[0], outputs, arguments

@@ -217,3 +217,13 @@ def test_a_model_on_a_gpu_with_batches_on_the_host():
     matrix = maml.Hessian(copy.deepcopy(found.model).cuda(), CE, found.batches)
     torch.testing.assert_close(matrix.top_eigenpairs(2).values, found.matrix.top_eigenpairs(2).values)
     assert matrix.trace(probes=3).estimate == pytest.approx(found.matrix.trace(probes=3).estimate)
+
+
+@pytest.mark.parametrize("kind", DENSE)
+def test_a_stock_loss_gets_the_logits_of_a_model_that_returns_a_dict(kind):
+    plain = nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 2)).double()
+    keyed = copy.deepcopy(plain)
+    keyed.register_forward_hook(lambda module, inputs, output: {"logits": output})
+    batches = [(torch.randn(4, 2, dtype=torch.float64), torch.tensor([0, 1, 1, 0]))]
+    vector = {name: torch.randn_like(p) for name, p in plain.named_parameters()}
+    torch.testing.assert_close(kind(keyed, CE, batches) @ vector, kind(plain, CE, batches) @ vector)

@@ -285,3 +285,10 @@ def test_a_fault_only_at_the_given_weights_is_found(cost, reason):
 @pytest.mark.parametrize("cost", [torch.abs, torch.relu, lambda bias: bias.relu() ** 2])
 def test_a_kink_of_single_numbers_at_the_given_weights_is_no_fault(cost):
     assert with_a_cost_of_zero_biases(lambda bias: cost(bias).sum()).ok
+
+
+def test_a_stock_loss_gets_the_logits_of_a_model_that_returns_a_dict():
+    model = nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 2))
+    model.register_forward_hook(lambda module, inputs, output: {"logits": output})
+    batch = torch.linspace(-1, 1, 8).view(4, 2), torch.tensor([0, 1, 1, 0])
+    assert maml.check(model, F.cross_entropy, batch).ok

@@ -12,7 +12,7 @@ from maml.diagnosis.checking.differences import Subject, Verdict, compare, raise
 from maml.diagnosis.checking.float64 import Widening, hold_spectral_norms, run_repeatably, run_wide, wide_copy
 from maml.diagnosis.checking.layers import LayerCalls, at_fault, named_layers, tracing
 from maml.errors import UserError
-from maml.functional.objective import Loss, Objective, evaluate
+from maml.functional.objective import Loss, Objective, evaluate, score
 from maml.functional.trees import map_tensors, recording
 from maml.functional.weights import Rebindable
 from maml.meta.algorithm.inner_loop import plan_inner_loop
@@ -152,7 +152,7 @@ class _LossLayer(nn.Module):
         self.loss_fn = loss_fn
 
     def forward(self, output: Any, targets: Any) -> Tensor:
-        return self.loss_fn(output, targets)
+        return score(self.loss_fn, output, targets)
 
 
 def _verdict(model: Rebindable, loss_fn: Loss, batch: Any) -> Verdict:
