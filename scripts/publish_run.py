@@ -16,7 +16,9 @@ from maml.training.storage.run_folder import RunFolder
 # The others are for resuming, or describe the machine that trained it.
 KEPT = (
     "model",
+    "backbone",
     "algorithm",
+    "learner",
     "data",
     "config",
     "choices",
