@@ -2,12 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install train test test-slow lint wheel bench gpu
+.PHONY: install train test test-slow lint docs wheel bench gpu
 
 install: $(VENV)/.installed-dev
 
 # make train ARGS="task=omniglot trainer.steps=500"
-train: install
+train: $(VENV)/.installed
 	$(BIN)/python scripts/train.py $(ARGS)
 
 test: install
@@ -21,6 +21,10 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The manual as a site, in build/site. A broken link or docstring fails it.
+docs: install
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/site
 
 wheel: install
 	$(BIN)/python scripts/wheel_check.py
@@ -36,7 +40,12 @@ gpu:
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
+# What training needs, and no more.
+$(VENV)/.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --disable-pip-version-check -e .
+	touch $@
+
 # One stamp per extra of pyproject.toml.
 $(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --disable-pip-version-check -e ".[$*]"
-	touch $@
+	touch $@ $(VENV)/.installed

@@ -11,6 +11,7 @@ import torch
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+FRONT = ROOT / "docs" / "index.md"  # The site's copy of the README.
 # Pages show these beside our own code. A block that imports one runs only where it is installed.
 PEERS = ("higher", "learn2learn")
 MarkdownIt = pytest.importorskip("markdown_it").MarkdownIt
@@ -98,7 +99,7 @@ def test_the_source_files_that_a_page_names_exist(page):
 
 def test_the_readme_leads_to_every_page_and_a_page_to_every_example():
     readme, *_ = texts = [page.read_text(encoding="utf-8") for page in PAGES]
-    assert not [name(page) for page in PAGES[1:] if f"]({name(page)})" not in readme]
+    assert not [name(page) for page in PAGES[1:] if f"]({name(page)})" not in readme and page != FRONT]
     assert not [name(file) for file in ROOT.glob("examples/*.py") if f"{name(file)})" not in "".join(texts)]
 
 
@@ -108,5 +109,17 @@ def test_a_missing_file_or_heading_is_found(tmp_path):
     assert list(broken_links(page)) == ["page.md#d", "gone.png"]
 
 
-def test_the_readme_has_an_example():
-    assert examples(ROOT / "README.md")
+def test_the_readmes_first_example_fails_without_its_policy():
+    stock = examples(ROOT / "README.md")[0].replace("maml.Policy()", "torch.enable_grad()")
+    with torch.random.fork_rng(devices=[]), pytest.raises(RuntimeError, match="is not implemented"):
+        exec(stock, {})
+
+
+def test_the_api_reference_has_every_public_name():
+    """Those of `maml.data` and `maml.models` come from their `__all__`."""
+    reference = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/api/*.rst"))
+    listed = set(re.findall(r"^\.\. auto\w+:: (?:\w+\.)*(\w+)", reference, re.M))
+    snapshot = (ROOT / "tests" / "public_names.txt").read_text(encoding="utf-8").partition("# Commands")[0]
+    paths = [path.split(".") for path in re.findall(r"^(?:class )?(\w[\w.]*)", snapshot, re.M)]
+    assert {"meta_backward", "Adapted"} <= {path[-1] for path in paths}
+    assert not [path for path in paths if not listed & set(path[-2:])]

@@ -40,12 +40,12 @@ def arguments_of(line):
     return [found[1] or found[3], *shlex.split(found[2] or found[4] or "", comments=True)]
 
 
-def save_config_files(page, folder):
-    """A YAML block goes to the path that the paragraph before it names."""
+def save_files(page, folder):
+    """A block of YAML, or of Python marked `py`, goes to the path that the paragraph before it names."""
     parsed = tokens(page)
     for index, token in enumerate(parsed):
-        is_yaml = token.type == "fence" and token.info.strip() == "yaml"
-        if is_yaml and (path := re.search(r"`(\S+\.yaml)`", parsed[index - 2].content)):
+        is_file = token.type == "fence" and (kind := token.info.strip()) in ("yaml", "py")
+        if is_file and (path := re.search(rf"`(\S+\.{kind})`", parsed[index - 2].content)):
             (folder / path[1]).parent.mkdir(parents=True, exist_ok=True)
             (folder / path[1]).write_text(token.content, encoding="utf-8")
 
@@ -115,7 +115,7 @@ CASES = {tuple(words): page for page in PAGES for words in map(arguments_of, she
 
 @pytest.mark.parametrize("arguments", CASES, ids=lambda words: f"{name(CASES[words])}: {' '.join(words)}")
 def test_the_command_is_accepted(arguments, accepts, tmp_path):
-    save_config_files(CASES[arguments], tmp_path)
+    save_files(CASES[arguments], tmp_path)
     assert accepts(list(arguments))
 
 
@@ -138,8 +138,10 @@ def test_every_command_has_an_example():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name)
-def test_the_make_targets_and_scripts_exist(page):
+def test_the_make_targets_and_scripts_exist(page, tmp_path):
     text, makefile = (file.read_text(encoding="utf-8") for file in (page, ROOT / "Makefile"))
     lines = "\n".join([*shell_lines(page), *re.findall(r"`(make .*?)`", text)])
     assert set(re.findall(r"^make (\w+)", lines, re.M)) <= set(re.findall(r"^(\w+):", makefile, re.M))
-    assert not [script for script in re.findall(r"python (\S+\.py)", text) if not (ROOT / script).exists()]
+    save_files(page, tmp_path)
+    for script in re.findall(r"python (\S+\.py)", text):
+        assert (ROOT / script).exists() or (tmp_path / script).exists()
