@@ -19,6 +19,7 @@ from maml.meta.algorithm.recipes import RECIPES
 from maml.randomness import seeded
 from maml.tables import markdown_table
 from maml.training.job import Evaluation
+from maml.training.jobs.learner_state import learner_state, load_learner
 
 # A compiled step would be recorded again each time that the schedule's length is corrected.
 _SETTINGS = (
@@ -37,11 +38,14 @@ class Outcome:
     #: Seconds of training, and the validation accuracy by then.
     curve: list[tuple[float, float]]
     test: Evaluation
+    #: The same test, with no query affecting another.
+    alone: Evaluation
 
 
 def train_for(seconds: float, points: int, algorithm: str, overrides: Sequence[str]) -> Outcome:
     """Only steps count towards ``seconds``. The last weights are tested."""
-    config = check_config(maml.compose_config([*_SETTINGS, f"algorithm={algorithm}", *overrides]))
+    settings = [*_SETTINGS, f"algorithm={algorithm}", *overrides]
+    config = check_config(maml.compose_config(settings))
     job = config.build(_CPU)
     step, spent, curve = 0, 0.0, [(0.0, job.validate().score)]
     for point in range(1, points + 1):
@@ -53,7 +57,13 @@ def train_for(seconds: float, points: int, algorithm: str, overrides: Sequence[s
                 job.step(step)
             spent += process_time() - started
         curve.append((spent, job.validate().score))
-    return Outcome(algorithm, step, curve, job.test())
+    alone = check_config(maml.compose_config([*settings, "algorithm.batch_norm=support"])).build(_CPU)
+    load_learner(alone.learner, learner_state(job.learner))
+    return Outcome(algorithm, step, curve, job.test(), alone.test())
+
+
+def _accuracy(test: Evaluation) -> str:
+    return f"{100 * test.score:.1f} ± {100 * test.metrics['accuracy_ci95']:.1f}"
 
 
 def table(outcomes: Sequence[Outcome]) -> str:
@@ -61,12 +71,15 @@ def table(outcomes: Sequence[Outcome]) -> str:
         (
             f"`{outcome.algorithm}`",
             f"{outcome.steps:,}",
-            f"{100 * outcome.test.score:.1f} ± {100 * outcome.test.metrics['accuracy_ci95']:.1f}",
+            _accuracy(outcome.test),
             str(outcome.test.conditions["batch_norm"]),
+            _accuracy(outcome.alone),
         )
         for outcome in sorted(outcomes, key=lambda outcome: -outcome.test.score)
     ]
-    return markdown_table(("Algorithm", "Steps", "Test accuracy, %", "Batch norm"), rows)
+    return markdown_table(
+        ("Algorithm", "Steps", "Test accuracy, %", "Batch norm", "Each query alone, %"), rows
+    )
 
 
 def plot(outcomes: Sequence[Outcome], path: Path) -> None:

@@ -8,11 +8,12 @@ html_show_copyright = False
 # Headings get the anchors that GitHub gives them, so one link works in both places.
 myst_heading_anchors = 4
 
-# `name` in a docstring is code, and a link if the reference has that name.
-default_role = "py:obj"
+# As in Markdown, `name` in a docstring is code.
+default_role = "literal"
 autodoc_default_options = {"members": True, "member-order": "bysource"}
 # Most annotations name private aliases. The docstrings say what each argument takes.
 autodoc_typehints = "none"
 autodoc_preserve_defaults = True
 napoleon_use_ivar = True
+napoleon_use_param = False
 toc_object_entries_show_parents = "hide"
