@@ -86,6 +86,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
     if item.get_closest_marker("gpu") and _is_simulated():
         pytest.skip("needs a real GPU")
+    if item.get_closest_marker("torchscript") and not hasattr(torch.jit, "script"):
+        pytest.skip("needs TorchScript")
     if item.get_closest_marker("real_data") and _REAL_DATA is None:
         pytest.skip(_NO_REAL_DATA)
 

@@ -115,6 +115,8 @@ CASES = {tuple(words): page for page in PAGES for words in map(arguments_of, she
 
 @pytest.mark.parametrize("arguments", CASES, ids=lambda words: f"{name(CASES[words])}: {' '.join(words)}")
 def test_the_command_is_accepted(arguments, accepts, tmp_path):
+    if any(word.endswith(".onnx") for word in arguments):
+        pytest.importorskip("onnxruntime")
     save_files(CASES[arguments], tmp_path)
     assert accepts(list(arguments))
 

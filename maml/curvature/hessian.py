@@ -12,6 +12,7 @@ from maml.curvature import density, hutchinson, lanczos, systems
 from maml.curvature.basis import norm
 from maml.curvature.batched_loss import BatchedLoss
 from maml.curvature.batches import Batches, BatchSize
+from maml.curvature.density import Density
 from maml.curvature.graphs import Build, gauss_newton_graph, hessian_graph
 from maml.curvature.products import Products, Progress
 from maml.curvature.space import checked, unstacked
@@ -201,7 +202,7 @@ class _Matrix:
         points: int = 1024,
         seed: int = 0,
         progress: Progress | None = None,
-    ) -> density.Density:
+    ) -> Density:
         """Estimate the density of the eigenvalues, by stochastic Lanczos quadrature.
 
         It takes at most `steps * probes` products, and holds only three vectors for each probe.

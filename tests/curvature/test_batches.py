@@ -189,6 +189,7 @@ def test_a_loss_that_does_not_repeat_is_named(cause):
     assert random.getstate() == before[1]
 
 
+@pytest.mark.torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_dropout_is_found_in_a_scripted_model():
     with pytest.raises(maml.UserError, match=r"scripted.*model.eval"):

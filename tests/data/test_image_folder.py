@@ -78,7 +78,7 @@ def test_an_archives_way_with_paths_changes_nothing(tmp_path, clean, spell):
 def test_utf8_names_that_an_archive_does_not_declare(tmp_path, clean):
     class Undeclared(zipfile.ZipInfo):
         def _encodeFilenameFlags(self):
-            return self.filename.encode(), self.flag_bits
+            return self.filename.encode(), self.flag_bits & ~0x800  # The flag that declares UTF-8.
 
     path = archive(tmp_path / "mac", {Undeclared(name): data for name, data in FILES.items()})
     with zipfile.ZipFile(path) as packed:

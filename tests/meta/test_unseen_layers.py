@@ -57,7 +57,10 @@ MIDDLES = {
 
 
 @pytest.mark.parametrize("examples", [1, 3])
-@pytest.mark.parametrize("middle", MIDDLES)
+@pytest.mark.parametrize(
+    "middle",
+    [pytest.param(name, marks=pytest.mark.torchscript if "scripted" in name else ()) for name in MIDDLES],
+)
 def test_batched_tasks_give_the_plain_loops_gradient(middle, examples):
     torch.manual_seed(0)
     model = Net(MIDDLES[middle]()).double()

@@ -214,6 +214,7 @@ def test_batched_tasks_draw_their_own_dropout_masks():
     assert_slope(model, lambda m: run(m).loss, [p.grad.clone() for p in model.parameters()])
 
 
+@pytest.mark.torchscript
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
 def test_a_trace_holds_for_other_shapes():
     model, x = nn.Sequential(encoder(dropout=0.0), nn.BatchNorm1d(3)), torch.randn(5, 3, 4)

@@ -122,6 +122,7 @@ def test_an_invalid_call_gets_pytorchs_own_error(call):
     assert not remarks(policy)
 
 
+@pytest.mark.torchscript
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
 def test_a_trace_holds_for_other_lengths():
     layer, longer = nn.GRU(3, 4), torch.ones(5, 2, 3)

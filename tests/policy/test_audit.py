@@ -144,9 +144,10 @@ def test_the_eager_backend_is_right_twice():
     assert_near(actual, by_hand(around(block())), 1e-10)
 
 
+@pytest.mark.torchscript
 @pytest.mark.parametrize("client", CLIENTS[:4])
 @pytest.mark.parametrize(
-    "convert", [torch.jit.script, lambda m: torch.jit.trace(m, X)], ids=["script", "trace"]
+    "convert", [lambda m: torch.jit.script(m), lambda m: torch.jit.trace(m, X)], ids=["script", "trace"]
 )
 def test_scripted_modules_run_on_stock_derivatives(client, convert):
     with Policy() as policy:
@@ -155,6 +156,7 @@ def test_scripted_modules_run_on_stock_derivatives(client, convert):
     assert "ran outside the policy" in str(policy.report())
 
 
+@pytest.mark.torchscript
 @pytest.mark.parametrize(
     ("layer", "name", "order"),
     [
@@ -180,6 +182,7 @@ def test_batch_norm_in_eval_mode_is_not_refused():
     assert_near(actual, by_hand(model, 3), 1e-10)
 
 
+@pytest.mark.torchscript
 def test_a_checkpoint_around_a_scripted_block_recomputes_with_the_fast_weights():
     # As in stock PyTorch, TorchScript cannot be stopped early.
     def wiring(self, x):

@@ -205,6 +205,7 @@ def test_a_selective_checkpoint_stays_right_past_the_call_that_would_measure_ker
     assert "in a selective checkpoint" in str(policy.report())
 
 
+@pytest.mark.torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 def test_a_traced_layer_may_stand_beside_a_checkpointed_block():
     gradients = []

@@ -98,7 +98,7 @@ def test_the_judge_tells_right_from_wrong_and_from_unfit():
     assert set(verdicts("sin", torch.sin).values()) == {"right"}
     assert verdicts("cut", lambda x: x * x.detach())["grad(grad)"] == "wrong"
     assert verdicts("kink", lambda x: (x - 0.1).abs())["jvp(jvp)"] == "unfit"
-    assert verdicts("slogdet", lambda x: x[:, :2].slogdet()[1], "stock")["jvp(jvp)"] == "wrong"
+    assert verdicts("cut", lambda x: x * x.detach(), "stock")["jvp(jvp)"] == "wrong"
 
 
 def test_the_judge_finds_a_wrong_rule_of_vmap(monkeypatch):
