@@ -113,6 +113,7 @@ def accepts(tmp_path, monkeypatch):
 CASES = {tuple(words): page for page in PAGES for words in map(arguments_of, shell_lines(page)) if words}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments", CASES, ids=lambda words: f"{name(CASES[words])}: {' '.join(words)}")
 def test_the_command_is_accepted(arguments, accepts, tmp_path):
     if any(word.endswith(".onnx") for word in arguments):

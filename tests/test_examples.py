@@ -16,6 +16,8 @@ from maml.app.cli import main
 from tests.support.meta_oracle import check_finite_differences
 from tests.support.small_runs import learnt
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 

@@ -9,6 +9,8 @@ import torch
 from scripts import gpu_check
 from scripts.gpu_check import Step
 
+pytestmark = pytest.mark.slow
+
 
 def step(name, code, deadline=60):
     return Step(name, ["-c", code], deadline)

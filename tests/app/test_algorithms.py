@@ -10,6 +10,8 @@ from maml.training.jobs.meta import task_landscape
 from tests.app.test_config import checked
 from tests.support.meta_oracle import FOR_REGRESSION
 
+pytestmark = pytest.mark.slow
+
 SMALL = ["trainer.steps=4", "trainer.tasks_per_step=2", "trainer.validation_tasks=2"]
 TASKS = {
     "sinusoid": ["model.hidden=[6]"],
@@ -36,7 +38,6 @@ def test_a_single_inner_step_trains_every_part(algorithm):
     assert math.isfinite(job.validate().score)
 
 
-@pytest.mark.slow
 def test_each_fix_of_maml_pp_changes_the_result():
     def result(*overrides):
         job = build("glyphs", *MAML_PP, *overrides)

@@ -14,6 +14,8 @@ from maml.app.runs.stored import open_run
 from maml.data.sets import omniglot
 from maml.training.jobs.meta import MetaJob
 
+pytestmark = pytest.mark.slow
+
 SHORT = ["trainer.steps=1", "trainer.tasks_per_step=2", "trainer.validation_tasks=2", "trainer.test_tasks=2"]
 SHORT += ["trainer.tasks_per_batch=1", "data.ways=2", "data.shots=1", "data.queries=1"]
 FOLDER = ["task=folder", "data.root=photos", "data.size=16", "model.filters=2", *SHORT]

@@ -69,6 +69,7 @@ def test_a_pin_reaches_only_its_own_calls():
     assert {tag for tag in tags if tag.startswith("test/")} == {"test/accuracy", "test/accuracy_ci95"}
 
 
+@pytest.mark.slow
 def test_a_run_follows_an_earlier_runs_plan_unless_it_cannot(capsys):
     def warnings_of(folder, *arguments):
         assert main(["train", *TINY, "deterministic=true", *arguments, f"hydra.run.dir={folder}"]) == 0

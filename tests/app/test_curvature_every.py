@@ -17,6 +17,8 @@ from maml.training import curvature_log, loop
 from tests.support.run_hessians import highest, task_hessians, wgan_gp_hessian
 from tests.support.small_runs import learnt
 
+pytestmark = pytest.mark.slow
+
 META = ["trainer.tasks_per_step=2", "trainer.validation_tasks=2", "trainer.test_tasks=2"]
 SINUSOID = ["task=sinusoid", *META, "model.hidden=[6]"]
 GAN = ["task=gan_toy", "trainer.batch_size=8", "trainer.validation_samples=8", "trainer.test_samples=8"]

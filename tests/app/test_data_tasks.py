@@ -13,6 +13,8 @@ from PIL import Image
 from maml.app.cli import main
 from maml.app.config.validate import check_config
 
+pytestmark = pytest.mark.slow
+
 QUICK = ["trainer.steps=1", "trainer.tasks_per_step=2", "trainer.validation_tasks=2", "trainer.test_tasks=2"]
 QUICK += ["data.ways=2", "data.queries=1", "policy.route=native", "hydra.run.dir=run"]
 OWN_CODE = """

@@ -12,6 +12,8 @@ import maml
 from maml.app.cli import main
 from maml.training.jobs.meta import MetaJob
 
+pytestmark = pytest.mark.slow
+
 SMALL = ["trainer.steps=2", "trainer.tasks_per_step=2", "trainer.validation_tasks=2", "trainer.test_tasks=6"]
 
 

@@ -10,6 +10,8 @@ from maml.training.jobs.meta import MetaJob
 from tests.support.misbatched import Misbatched
 from tests.support.small_runs import learnt
 
+pytestmark = pytest.mark.slow
+
 SMALL = ["deterministic=true", "trainer.steps=2", "model.filters=4", "trainer.tasks_per_step=3"]
 SMALL += ["trainer.validation_tasks=2", "trainer.test_tasks=2"]
 
@@ -25,7 +27,6 @@ def append(monkeypatch, layer):
 
 
 @pytest.mark.parametrize("algorithm", RECIPES)
-@pytest.mark.slow
 def test_it_passes(tmp_path, capsys, algorithm):
     trained(tmp_path, f"algorithm={algorithm}", "trainer.steps=1", "algorithm.inner_steps=2")
     assert "First-step check passed" in capsys.readouterr().out

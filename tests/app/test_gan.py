@@ -12,6 +12,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from maml.app.cli import main
 
+pytestmark = pytest.mark.slow
+
 QUICK = ["trainer.steps=2", "trainer.batch_size=4", "trainer.validation_samples=8", "trainer.test_samples=8"]
 OWN_CODE = """
 import torch
@@ -82,7 +84,6 @@ def sample(*arguments):
 
 
 @pytest.mark.renders
-@pytest.mark.slow
 def test_the_toy_task_learns_and_leaves_a_whole_run():
     sizes = ["trainer.batch_size=128", "trainer.validation_samples=512", "trainer.test_samples=1024"]
     result = train(

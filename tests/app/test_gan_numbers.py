@@ -17,6 +17,8 @@ from maml.data import from_dataset
 from maml.data.own.table_samples import load_table_rows
 from tests.support.own_parts import signals
 
+pytestmark = pytest.mark.slow
+
 QUICK = [
     "trainer.batch_size=32",
     "trainer.validation_samples=32",

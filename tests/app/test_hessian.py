@@ -21,6 +21,8 @@ from maml.training.landscape import Effort, measure
 from tests.support.run_hessians import by_magnitude, highest, task_hessians, wgan_gp_hessian
 from tests.training.test_spectra import quadratic
 
+pytestmark = pytest.mark.slow
+
 META = ["trainer.steps=2", "trainer.tasks_per_step=2", "trainer.validation_tasks=2", "trainer.test_tasks=2"]
 GAN = ["trainer.steps=2", "trainer.batch_size=8", "trainer.validation_samples=8", "trainer.test_samples=8"]
 ROUGH = ["eigenvalues=2", "probes=4", "density_steps=4", "density_probes=1"]
@@ -77,7 +79,6 @@ def assert_matches(section, hessians, count):
     assert grid[-1] > 0.98 * max(map(highest, hessians))
 
 
-@pytest.mark.slow
 def test_each_tasks_curvature_before_and_after_adapting_in_float32(glyphs, capsys):
     report = analyse(glyphs, "tasks=2", "eigenvalues=3", "density_probes=2", "algorithm.test_inner_steps=1")
     for name, steps in (("before_adapting", 0), ("after_adapting", 1)):

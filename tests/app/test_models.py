@@ -15,6 +15,8 @@ from maml.data.sets.glyphs import load_glyphs
 from maml.errors import UserError
 from maml.models import MLP, Conv4
 
+pytestmark = pytest.mark.slow
+
 SMALL = ["trainer.steps=1", "trainer.tasks_per_step=2", "trainer.validation_tasks=2", "trainer.test_tasks=2"]
 CPU = torch.device("cpu")
 NETS = """
@@ -52,7 +54,6 @@ def weights(folder, name="last"):
         ("model=custom model._target_=my_nets.Net +model.classes=${data.ways}", "last.weight", (5, 784)),
     ],
 )
-@pytest.mark.slow
 def test_each_model_trains(train, tmp_path, choice, name, shape):
     assert train(*choice.split()) == 0
     assert weights(tmp_path / "run")[name].shape == shape

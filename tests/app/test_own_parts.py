@@ -13,6 +13,8 @@ from maml.app.config.validate import check_config
 from maml.randomness import stream
 from tests.support.small_runs import GAN, learnt
 
+pytestmark = pytest.mark.slow
+
 OWN = "tests.support.own_parts"
 BRIEF = ["deterministic=true", "trainer.steps=4", "trainer.tasks_per_step=2", "trainer.log_every=2"]
 BRIEF += ["trainer.validation_tasks=2", "trainer.test_tasks=3", "algorithm.test_inner_steps=2"]

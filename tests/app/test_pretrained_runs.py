@@ -15,6 +15,8 @@ from maml.randomness import stream
 from tests.support.backbones import save_photos, save_timm, save_transformers
 from tests.support.small_runs import learnt
 
+pytestmark = pytest.mark.slow
+
 CPU = torch.device("cpu")
 SMALL = ["trainer.tasks_per_step=2", "trainer.validation_tasks=2", "trainer.test_tasks=4", "trainer.steps=2"]
 

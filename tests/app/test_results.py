@@ -9,6 +9,8 @@ import pytest
 from maml.app.cli import main
 from maml.training.jobs.meta import MetaJob
 
+pytestmark = pytest.mark.slow
+
 SHORT = ["trainer.steps=4", "trainer.tasks_per_step=2", "trainer.validation_tasks=2", "trainer.test_tasks=2"]
 SINUSOID = ["task=sinusoid", *SHORT, "trainer.checkpoint_every=1", "trainer.validate_every=1"]
 SCRIPT = ["train", *SINUSOID, "hydra.run.dir=run"]

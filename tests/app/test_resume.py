@@ -19,6 +19,8 @@ from maml.training.storage.checkpoint import flatten
 from tests.support.counter import checkpoint, logged_steps
 from tests.support.small_runs import GAN, META, learnt
 
+pytestmark = pytest.mark.slow
+
 SHORT = [
     "deterministic=true",
     "trainer.tasks_per_step=2",
@@ -58,7 +60,6 @@ def edit(path, change):
 
 
 @pytest.mark.parametrize("algorithm", RECIPES)
-@pytest.mark.slow
 def test_a_lengthened_run_equals_one_that_was_long_from_the_start(algorithm):
     task = [*SHORT, "model.filters=4"] if RECIPES[algorithm].prototypes else SINUSOID
     start = ["train", *task, f"algorithm={algorithm}", "optimizer.schedule=constant"]

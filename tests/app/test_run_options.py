@@ -13,6 +13,8 @@ from maml.app.config.schema.run import read_bytes
 from maml.app.runs.start import train
 from maml.errors import UserError
 
+pytestmark = pytest.mark.slow
+
 QUICK = ["trainer.steps=2", "trainer.tasks_per_step=4", "trainer.validation_tasks=2", "trainer.test_tasks=4"]
 SINUSOID = ["task=sinusoid", *QUICK]
 
@@ -43,7 +45,6 @@ def phases(folder):
 @pytest.mark.parametrize(
     "task", ["glyphs", "sinusoid", pytest.param("omniglot", marks=pytest.mark.real_data)]
 )
-@pytest.mark.slow
 def test_bf16_is_used_and_learns(task, monkeypatch, request):
     results = []
 

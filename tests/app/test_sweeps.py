@@ -25,6 +25,8 @@ from maml.training.storage.run_folder import RunFolder
 from tests.support import victim
 from tests.support.small_runs import GAN, learnt
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 SMALL = ["task=sinusoid", "deterministic=true", "trainer.steps=6", "trainer.tasks_per_step=2"]
 SMALL += ["trainer.validation_tasks=2", "trainer.test_tasks=2", "algorithm.test_inner_steps=1"]
@@ -164,7 +166,6 @@ def test_a_job_keeps_its_number_when_others_are_not_launched():
     assert OmegaConf.load(FOLDER / "1" / "config.yaml").seed == 1
 
 
-@pytest.mark.slow
 def test_joblibs_workers_save_on_a_signal_and_outlast_a_fault_and_a_death(monkeypatch, capsys):
     pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
     from joblib.externals.loky import get_reusable_executor
@@ -187,7 +188,6 @@ def test_joblibs_workers_save_on_a_signal_and_outlast_a_fault_and_a_death(monkey
     assert learnt(FOLDER / "0") == unbroken()
 
 
-@pytest.mark.slow
 def test_submitit_requeues_a_signalled_job_and_outlasts_a_fault_and_a_death(monkeypatch, capsys):
     submitit = pytest.importorskip("submitit")
     monkeypatch.setattr(submitit.Job, "_results_timeout_s", 0)  # It waits for a network's file system.

@@ -10,6 +10,8 @@ import pytest
 import maml
 from maml.app.cli import main
 
+pytestmark = pytest.mark.slow
+
 HEADING = ["site", "dose (mg)", "noise", "yield"]
 KEYS = ["task=table", "data.task_column=site", "data.target_column=yield"]
 

@@ -54,6 +54,7 @@ def test_a_meta_gradient_with_dropout_and_running_statistics(clearing):
     assert replays(assert_like_eager(scenario, calls=8)) >= 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("explicit", [False, True])
 @pytest.mark.parametrize("name", FOR_REGRESSION)
 def test_a_learner_counts_its_steps_and_anneals(name, explicit):

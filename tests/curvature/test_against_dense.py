@@ -55,6 +55,7 @@ def test_the_most_negative_eigenvalues(name):
     close(pairs.values, torch.linalg.eigvalsh(case.dense)[:2])
 
 
+@pytest.mark.slow
 def test_trace_and_diagonal(case):
     probes, diagonal = 40, case.dense.diagonal()
     close(flat(case.matrix.diagonal(exact=True).estimate), diagonal)

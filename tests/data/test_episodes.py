@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import pytest
 import torch
 
 from maml.data import load_sinusoid
@@ -16,6 +17,7 @@ def test_episodes_slice_and_move_as_one():
     assert all(tensor.is_meta for tensor in (*moved.support, *moved.query))
 
 
+@pytest.mark.slow
 def test_importing_data_and_models_leaves_torchvision_out():
     code = "import sys, maml.data, maml.models; sys.exit('torchvision' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -121,6 +121,7 @@ def test_a_hessian_of_zero_is_right():
     assert_healthy(nn.Linear(4, 4), lambda output, _: output.mean(), rows())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTY)
 def test_a_faulty_function_deep_in_a_model_is_named(fault):
     result = maml.check(resnet(Apply(FAULTY[fault])), F.cross_entropy, strokes())

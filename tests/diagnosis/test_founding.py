@@ -33,6 +33,7 @@ def run(case, route, dtype=torch.float32, size=SIZE, device="cpu"):
     return max(relative_errors(results, expected(case, size)).values()), policy.report()
 
 
+@pytest.mark.slow
 @cases(*CASES)
 @each_route
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.float32, 1e-4)], ids=str)

@@ -154,6 +154,7 @@ def u_net():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "kind"),
     [

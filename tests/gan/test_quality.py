@@ -38,6 +38,7 @@ def test_controls_score_far_worse_than_the_floor_on_glyphs(glyphs):
     assert_controls_fail(*glyphs, factor=6)
 
 
+@pytest.mark.slow
 @pytest.mark.real_data
 def test_controls_score_far_worse_than_the_floor_on_omniglot(real_data_root):
     omniglot = load_omniglot_images(real_data_root)

@@ -26,6 +26,7 @@ def test_like_the_plain_twin(check, times):
     run()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_norm", BATCH_NORM_MODES)
 @pytest.mark.parametrize("name", RECIPES)
 @pytest.mark.parametrize("examples", [1, pytest.param(12, marks=pytest.mark.slow)])

@@ -95,6 +95,7 @@ def decayed(model, batch):
     return mse(outputs, batch[1]) + 0.1 * sum(p.pow(4).sum() for p in model.parameters()), outputs
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*not batched")
 @pytest.mark.parametrize(
     ("case", "variant"),

@@ -14,7 +14,7 @@ from maml.functional.trees import split_tensors
 from tests.support.hugging_face import FAMILIES, batch_for, on_logits, own_loss, stacked, tiny, transformers
 from tests.support.meta_oracle import TOLERANCE, assert_batched, batching, reference, trainable
 
-pytestmark = pytest.mark.filterwarnings("error::maml.PolicyWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::maml.PolicyWarning")]
 TEXT = [family for family in FAMILIES if family not in ("vit", "dinov2")]
 
 

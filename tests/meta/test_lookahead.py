@@ -327,6 +327,7 @@ NORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NORMS)
 def test_running_statistics(name):
     wiring, norm, expected = NORMS[name]

@@ -207,6 +207,7 @@ def test_the_head_alone_still_runs_the_body_once_after_a_start():
     assert_gradient(loss / 3, [*model.parameters(), start.scale])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("plan", PLANS)
 @pytest.mark.parametrize(("name", "momentum"), [("sgd", 0.0), ("sgd", 0.8), ("adam", None), ("adamw", None)])
 def test_momentum_and_decay_are_learnt_even_from_zero(follow, plan, name, momentum):

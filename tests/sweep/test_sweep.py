@@ -51,6 +51,7 @@ def share_right(checks):
     return sum(check.verdict.startswith("right") for check in checks) / len(checks)
 
 
+@pytest.mark.slow
 def test_a_few_operators():
     names = [
         *("cumprod", "index_fill", "linalg.slogdet", "linalg.solve"),

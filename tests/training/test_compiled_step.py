@@ -19,7 +19,7 @@ from tests.support.meta_oracle import FOR_REGRESSION
 from tests.support.process_cases import numbers
 from tests.support.replays import replays
 
-pytestmark = pytest.mark.filterwarnings("error::maml.PolicyWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::maml.PolicyWarning")]
 
 CPU = torch.device("cpu")
 META = ["task=sinusoid", "model.hidden=[4]", "trainer.tasks_per_step=2", "algorithm.inner_steps=2"]
@@ -84,7 +84,6 @@ def test_a_replayed_update_that_is_not_finite_is_skipped(name):
     assert replays(jobs[0].policy) == 2
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("run", [small_runs.META, small_runs.GAN], ids=["annealed", "lazy penalty"])
 def test_a_compiled_run_resumes_bit_for_bit(run, tmp_path):
     whole, resumed = tmp_path / "whole", tmp_path / "resumed"

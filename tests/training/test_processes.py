@@ -17,6 +17,8 @@ from tests.support import process_cases as cases
 from tests.support.process_cases import CPU, WGAN_GP, gan_job, meta_job
 from tests.support.process_pair import Peer, agent_store, as_rank
 
+pytestmark = pytest.mark.slow
+
 EXACT, ROUNDING = {"rtol": 0, "atol": 0}, {"rtol": 1e-9, "atol": 1e-11}
 WITH_BUFFERS = [(meta_job, "maml_pp"), (gan_job, WGAN_GP, 5, True)]
 

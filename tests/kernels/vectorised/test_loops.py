@@ -155,6 +155,7 @@ def test_every_processors_tiles_with_every_access_checked(processor):
     subprocess.run(command, env=os.environ | {"NUMBA_BOUNDSCHECK": "1"}, check=True)
 
 
+@pytest.mark.slow
 def test_a_checked_loop_does_notice_an_access_out_of_bounds():
     code = """
 import torch

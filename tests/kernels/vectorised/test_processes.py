@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("numba")
 PRELUDE = """
 import sys, torch, maml, torch.nn.functional as F
