@@ -1,5 +1,7 @@
 """A run's error on Lake's task, through `predict` with its defaults, so that each query is labelled alone.
 
+The run must have been trained with `data.split=lake`, or it has seen some of the test's alphabets.
+
 python -m benchmarks.lake pretrained/omniglot-lake
 """
 
