@@ -58,7 +58,7 @@ def images_seen(monkeypatch):
         ("vit", "lora", "proto_maml"),
         ("resnet", "nothing", "anil"),
         *(
-            pytest.param(backbone, learn, algorithm, marks=pytest.mark.slow)
+            (backbone, learn, algorithm)
             for backbone in ("resnet", "vit")
             for learn, algorithm in (("all", "maml"), ("lora", "maml_pp"), ("nothing", "proto_maml"))
         ),

@@ -18,10 +18,6 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::maml.PolicyWa
 TEXT = [family for family in FAMILIES if family not in ("vit", "dinov2")]
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
 def as_pair(batch, kind=transformers.BatchEncoding):
     return kind({key: value for key, value in batch.items() if key != "labels"}), batch["labels"]
 
@@ -49,7 +45,7 @@ def compare_with_loop(model, support, query, *, stack=False, steps=2):
 
 
 @pytest.mark.parametrize(
-    ("attention", "lora"), [("sdpa", True), slow("sdpa", False), slow("eager", True), slow("eager", False)]
+    ("attention", "lora"), [("sdpa", True), ("sdpa", False), ("eager", True), ("eager", False)]
 )
 @pytest.mark.parametrize("family", FAMILIES)
 def test_padded_tasks_share_each_kernel_call(family, attention, lora):
@@ -58,13 +54,13 @@ def test_padded_tasks_share_each_kernel_call(family, attention, lora):
     assert remarks == ["3 per kernel call"]
 
 
-@pytest.mark.parametrize("family", ["bert", "llama", slow("gpt2"), slow("t5")])
+@pytest.mark.parametrize("family", ["bert", "llama", "gpt2", "t5"])
 def test_tasks_without_padding_form_a_batch_of_their_own(family):
     support, query = ([batch_for(family, padding=p) for p in ("right", None) * 2] for _ in range(2))
     assert compare_with_loop(tiny(family), support, query, stack=True) == ["2 per kernel call"]
 
 
-@pytest.mark.parametrize("seed", [*range(4), *map(slow, range(4, 60))])
+@pytest.mark.parametrize("seed", range(60))
 def test_generated_tasks(seed):
     draw = random.Random(seed)
     family, tasks = draw.choice(TEXT), draw.choice([1, 2, 3, 5])
@@ -106,9 +102,7 @@ def test_the_cache_comes_back_detached_with_a_task_axis(family, limit):
     torch.testing.assert_close(keys(before), torch.stack(list(map(keys, alone))), rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.parametrize(
-    "algorithm", ["maml", *map(slow, ["fomaml", "reptile", "anil", "imaml", "meta_sgd"])]
-)
+@pytest.mark.parametrize("algorithm", ["maml", "fomaml", "reptile", "anil", "imaml", "meta_sgd"])
 @pytest.mark.parametrize("stack", [False, True])
 def test_a_learner_takes_an_encoding_as_it_takes_a_dict(algorithm, stack):
     learner, batches = maml.MetaLearner(tiny("bert"), algorithm), [batch_for("bert") for _ in range(4)]
@@ -190,7 +184,7 @@ def test_curvature_takes_an_encoding_as_it_takes_a_dict():
     )
 
 
-@pytest.mark.parametrize("family", ["bert", slow("gpt2")])
+@pytest.mark.parametrize("family", ["bert", "gpt2"])
 def test_check(family):
     found = maml.check(tiny(family, "eager").float(), own_loss, batch_for(family))
     assert (found.policy.status, found.batched.status) == ("ok", "ok")
