@@ -64,6 +64,11 @@ def pytest_pycollect_makemodule(module_path, parent):
     return _Module.from_parent(parent, path=module_path)
 
 
+def pytest_itemcollected(item):
+    if item.get_closest_marker("real_data"):  # Whichever comes first must decode all of Omniglot.
+        item.add_marker(pytest.mark.slow)
+
+
 def pytest_collection_finish():
     """PyTorch and the collected tests are a million objects, which every full collection would walk."""
     gc.collect()

@@ -4,6 +4,8 @@ import pytest
 
 from benchmarks import algorithms
 
+pytestmark = pytest.mark.slow
+
 
 def test_each_algorithm_gets_the_same_time(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(algorithms, "process_time", itertools.count().__next__)

@@ -12,6 +12,8 @@ import maml
 from maml.app.config.validate import check_config
 from maml.training.storage.checkpoint import flatten
 
+pytestmark = pytest.mark.slow
+
 META_KEYS = ("data.ways", "data.shots", "algorithm.inner_lr", "algorithm.inner_steps")
 META_KEYS += ("algorithm.test_inner_steps", "trainer.tasks_per_step", "trainer.steps", "optimizer.lr")
 GAN_KEYS = (
@@ -68,7 +70,6 @@ def test_a_preset_holds_its_papers_numbers(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.slow
 def test_a_preset_takes_a_step(name, photos, request):
     """With narrow networks and small batches, on generated images unless it needs alphabets."""
     if name.startswith("wgan"):

@@ -15,6 +15,8 @@ from maml.app.cli import main
 from maml.app.prediction.discriminant import DiscriminantHead, left_out_labels
 from tests.support.backbones import save_photos, save_timm, save_transformers
 
+pytestmark = pytest.mark.slow
+
 onnxruntime = pytest.importorskip("onnxruntime")
 
 SHOTS = {"ant": 3, "bee": 1, "café": 2, "dog": 4, "=eel": 1, "fox": 2, "gnu": 1}

@@ -15,6 +15,8 @@ from maml.app.cli import main
 from maml.gan.fidelity import fidelity
 from tests.support.backbones import save_photos, save_timm
 
+pytestmark = pytest.mark.slow
+
 QUICK = ["trainer.batch_size=4", "trainer.validation_samples=8", "trainer.test_samples=8", "model.width=4"]
 CLASSES = ("007", "=cat", "猫")
 

@@ -18,6 +18,8 @@ from maml.app.config.schema.meta import META_VARIANTS
 from maml.app.config.validate import check_config
 from maml.errors import UserError
 
+pytestmark = pytest.mark.slow
+
 ODD = 'Zoë\'s "set", [a=1] (b)'
 QUICK = ["trainer.steps=0", "trainer.validation_tasks=1", "trainer.test_tasks=2", "model.filters=2"]
 QUICK_GAN = ["task=gan_toy", "trainer.steps=0", "trainer.validation_samples=8", "trainer.test_samples=8"]

@@ -17,6 +17,8 @@ from maml.app.prediction.classifier import Predictions
 from maml.app.runs.stored import open_run
 from maml.meta.algorithm.recipes import RECIPES
 
+pytestmark = pytest.mark.slow
+
 SMALL = ["trainer.tasks_per_step=2", "trainer.validation_tasks=2", "trainer.test_tasks=2"]
 
 
@@ -137,7 +139,6 @@ def test_every_start_of_a_formula_is_guarded(tmp_path):
 
 
 @pytest.mark.parametrize("algorithm", RECIPES)
-@pytest.mark.slow
 def test_every_algorithm_predicts_with_what_it_has_learnt(tmp_path, algorithm):
     steps = ["algorithm.inner_steps=2", "algorithm.test_inner_steps=2"]
     folder = trained(tmp_path / "run", f"algorithm={algorithm}", "model.filters=4", *steps)

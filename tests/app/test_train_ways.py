@@ -11,6 +11,8 @@ from maml.app.cli import main
 from maml.app.config.validate import check_config
 from maml.randomness import stream
 
+pytestmark = pytest.mark.slow
+
 WIDE = ["data.ways=3", "data.train_ways=6", "model.filters=4", "model.normalize=true", "trainer.steps=1"]
 WIDE += ["algorithm.test_inner_steps=1", "trainer.tasks_per_step=1", "trainer.validation_tasks=1"]
 WIDE += ["trainer.test_tasks=1"]

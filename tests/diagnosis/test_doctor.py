@@ -31,6 +31,7 @@ def examine(capsys, *arguments):
     return status, results, text
 
 
+@pytest.mark.slow
 def test_a_healthy_machine_passes_every_case_on_every_route(capsys):
     before = torch.get_rng_state()
     status, results, text = examine(capsys)

@@ -8,6 +8,8 @@ import pytest
 from maml.diagnosis.doctor import machine
 from maml.diagnosis.doctor.worker import Worker, WorkerLost
 
+pytestmark = pytest.mark.slow
+
 MIB = 2**20
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 

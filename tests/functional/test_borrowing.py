@@ -88,6 +88,7 @@ def traced(call, interrupt_at=None):
     return files
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [25, pytest.param(800, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.filterwarnings("ignore::maml.PolicyWarning", "ignore::pytest.PytestUnraisableExceptionWarning")

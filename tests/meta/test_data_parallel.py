@@ -8,6 +8,8 @@ from maml.training.distributed.processes import ALONE
 from tests.support import ddp_cases
 from tests.support.process_pair import Peer, agent_store
 
+pytestmark = pytest.mark.slow
+
 OPTIONS = [{}, {"find_unused_parameters": True}, {"gradient_as_bucket_view": True, "static_graph": True}]
 
 

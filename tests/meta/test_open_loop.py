@@ -118,6 +118,7 @@ def follow(monkeypatch):
     return follow
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(24))
 def test_any_mix_of_parts_gives_the_written_out_gradient(follow, seed):
     choose = random.Random(seed).choice
@@ -316,6 +317,7 @@ def test_a_rule_that_reads_values_runs_task_by_task():
     )
 
 
+@pytest.mark.slow
 def test_thinned_steps_replay_adam_dropout_and_drawn_batches_exactly():
     model, (x, y), own, query = (
         network(nn.BatchNorm2d(3), nn.Dropout(0.3)),

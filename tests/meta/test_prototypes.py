@@ -141,6 +141,7 @@ def test_frozen_statistics_are_the_layers_own_and_never_move(training):
     assert model[1].training == training
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["transductive", "support", "running"])
 @pytest.mark.parametrize("freeze", [nn.Module.eval, lambda layer: layer.requires_grad_(False)])
 def test_a_mode_that_overrides_frozen_statistics_warns(mode, freeze):

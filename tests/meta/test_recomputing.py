@@ -156,6 +156,7 @@ def seeded_run(model, sets, generator, route="auto"):
     return policy, (loss, [p.grad for p in trainable(model)], streams)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:tasks of")
 @pytest.mark.parametrize("route", ["auto", "stock"])
 @pytest.mark.parametrize("kind", ["dropout", "checkpointed dropout", "own generator", "global by name"])

@@ -26,6 +26,7 @@ def assert_ran(policy):
     assert {row.route for row in policy.report().rows} == {policy.route}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.float32, 1e-5)], ids=str)
 @settings(max_examples=120)
 @given(case=conv_cases())

@@ -90,6 +90,7 @@ def test_a_long_sum_of_equal_terms_keeps_its_digits():
     torch.testing.assert_close(total, torch.full_like(total, 64**3 * 0.01), rtol=1e-4, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "window"),
     [(torch.float64, None), (torch.float64, (2, 2)), (torch.float64, (3, 2)), (torch.float32, (2, 2))],
