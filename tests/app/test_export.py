@@ -131,17 +131,10 @@ CASES = {
     "heads on one backbone": ([*PRETRAINED, "algorithm=anil", "algorithm.inner_lr=5"], []),
     "LoRA": ([*PRETRAINED, "algorithm=proto_maml", "model.learn=lora"], []),
 }
-QUICK = {("a backbone", ".onnx"), ("groups and support statistics", ".pt2"), ("prototypes", ".pt2")}
 
 
-@pytest.mark.parametrize(
-    ("case", "suffix"),
-    [
-        pytest.param(case, suffix, marks=[] if (case, suffix) in QUICK else [pytest.mark.slow])
-        for case in CASES
-        for suffix in (".onnx", ".pt2")
-    ],
-)
+@pytest.mark.parametrize("suffix", [".onnx", ".pt2"])
+@pytest.mark.parametrize("case", CASES)
 def test_an_exported_file_gives_predicts_labels_at_any_batch_size(files, tmp_path, case, suffix):
     training, words = (part and [word.format(files=files) for word in part] for part in CASES[case])
     if training:
