@@ -118,7 +118,8 @@ def used_batch_statistics(node: Any) -> bool:
 def _numbers_nodes() -> bool:
     before = leaf().clone().grad_fn
     mark = next_node_number()
-    return node_number(before) < mark <= node_number(_Double.apply(leaf()).grad_fn) < next_node_number()
+    after = _Double.apply(leaf())  # Held, since in PyTorch 2.11 a Function's node dies with its output.
+    return node_number(before) < mark <= node_number(after.grad_fn) < next_node_number()
 
 
 @private(_numbers_nodes, answering(0))
