@@ -10,6 +10,7 @@ from torch import Tensor
 
 from maml.observing import describe_layer, observing, running_modules
 from maml.ops.norm.calls import BATCH_NORMS, BatchNormCall
+from maml.torch_private import nodes_behind
 
 
 def watching_coupling(points: Tensor, layers: list[str]) -> observing:
@@ -37,16 +38,7 @@ def describe_coupling(layers: list[str]) -> str:
 
 
 def _depends_on(x: Tensor, leaf: Tensor) -> bool:
-    waiting: list[Any] = [x.grad_fn]
-    seen = {None}
-    while waiting:
-        node = waiting.pop()
-        if node not in seen:
-            if getattr(node, "variable", None) is leaf:
-                return True
-            seen.add(node)
-            waiting += [source for source, _ in node.next_functions]
-    return False
+    return any(getattr(node, "variable", None) is leaf for node in nodes_behind([x]))
 
 
 def _running_layer() -> str:

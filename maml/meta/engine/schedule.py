@@ -12,6 +12,7 @@ from math import ceil
 
 import torch
 
+from maml.errors import one_line
 from maml.functional.buffers import SavedBuffers
 from maml.functional.objective import has_side_effects
 from maml.kernels.layout import KNOWN_DEVICES
@@ -209,5 +210,5 @@ def _describe(plan: BatchPlan, steps: int) -> str:
 
 
 def _first_sentence(error: Exception) -> str:
-    text = " ".join(str(error).split())
+    text = one_line(error)
     return (text.split(". ")[0] or type(error).__name__)[:300]
