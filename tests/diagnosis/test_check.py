@@ -178,7 +178,7 @@ def test_a_straight_through_estimator_is_explained():
 def test_an_error_in_the_forward_pass_is_reported():
     result = maml.check(around(nn.Linear(3, 4)), F.mse_loss, rows())
     assert (result.policy.status, result.policy.layers) == ("raises", ("1",))
-    assert re.search("RuntimeError: .*mat1 and mat2", str(result))
+    assert re.search("RuntimeError: (addmm: )?mat1 and mat2", str(result))
 
 
 def test_a_loss_that_does_not_repeat_is_inconclusive():
