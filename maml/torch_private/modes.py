@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from maml.torch_private.proving import answering, leaf, private
 
 _C: Any = torch._C
+_NESTINGS = {"Vmap": "vmap", "Grad": "grad", "Jvp": "jvp", "Functionalize": "func"}
 
 
 class _Counting(TorchFunctionMode):
@@ -61,6 +62,9 @@ def _unwinds() -> bool:
     mode = _Counting().__enter__()
     torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone).__enter__()
     _C._functorch._vmap_increment_nesting(2, "error")
+    _C._functorch._grad_increment_nesting()
+    _C._functorch._jvp_increment_nesting()
+    _C._functorch._func_increment_nesting(False)
     unwind()
     hooks = _C._autograd._top_saved_tensors_default_hooks(True)
     return leaf().requires_grad and not (mode.calls or hooks or _C._are_functorch_transforms_active())
@@ -80,7 +84,10 @@ def stack_unwinder() -> Callable[[], None]:
             _C._pop_torch_function_stack()
         for mode in modes:
             _C._push_on_torch_function_stack(mode)
-        functorch.pop_dynamic_layer_stack_and_undo_to_depth(transforms)
+        # One by one, since PyTorch 2.11's own call for this removes two transforms for each that it should.
+        while functorch.get_dynamic_layer_stack_depth() > transforms:
+            kind = _NESTINGS[functorch.peek_interpreter_stack().key().name]
+            getattr(functorch, f"_{kind}_decrement_nesting")()
         while autograd._top_saved_tensors_default_hooks(True) not in (hooks, None):
             autograd._pop_saved_tensors_default_hooks()
 
