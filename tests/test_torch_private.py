@@ -288,3 +288,17 @@ def test_without_a_listener_a_compiled_function_runs_eagerly(lose_private_calls)
     lose_private_calls()
     with pytest.warns(maml.PolicyWarning, match="cannot be recorded with PyTorch"):
         assert [maml.compile(torch.neg)(torch.tensor(2)).item() for _ in range(3)] == [-2] * 3
+
+
+def test_unwinding_ends_only_the_transforms_that_began_later():
+    def function(x):
+        unwind = torch_private.stack_unwinder()
+        torch._C._functorch._grad_increment_nesting()
+        torch._C._functorch._vmap_increment_nesting(2, "error")
+        assert torch_private.differentiating()
+        unwind()
+        assert torch_private.transform_kinds() == ["Vmap"]
+        assert not torch_private.differentiating()
+        return x + 1
+
+    assert torch.vmap(function)(torch.zeros(2)).tolist() == [1, 1]

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
+from maml.errors import UserError
 from maml.ops.context import Chooser
 from maml.ops.formulas.attention import is_causal_bias
 from maml.ops.lengths.squares import ROOTS, follow
@@ -17,6 +18,8 @@ from maml.policy.audit import BACKWARD_PASSES, audited, raise_explained
 from maml.policy.recomputation import bind_checkpoints, notice_start
 from maml.torch_private import (
     FUNCTION_CALL,
+    INPUT_MARKERS,
+    differentiating,
     functionalizing,
     maybe_checkpointing,
     transforms_active,
@@ -33,7 +36,7 @@ _PLAIN_ACCESSORS = frozenset(
         Tensor.size,
     )
 )
-_WATCHED = frozenset((*SUBSTITUTES, *BACKWARD_PASSES, FUNCTION_CALL))
+_WATCHED = frozenset((*SUBSTITUTES, *BACKWARD_PASSES, *INPUT_MARKERS, FUNCTION_CALL))
 _PLAIN_HANDLER = Tensor.__torch_function__.__func__  # type: ignore[attr-defined]
 _NO_HANDLER = torch.nn.Parameter.__torch_function__
 
@@ -72,6 +75,12 @@ def _dispatch(chooser: Chooser, func: Any, types: Any, /, *args: Any, **kwargs: 
         return audited(chooser, func, args, kwargs)
     if func is FUNCTION_CALL:
         return func(with_outer_tangents(chooser, args[0]), *args[1:], **kwargs)
+    # Later versions of PyTorch have left inference mode by this point.
+    if func in INPUT_MARKERS and torch.is_inference_mode_enabled() and differentiating():
+        raise UserError(
+            f"Under torch.inference_mode(), the torch.func of PyTorch {torch.__version__} gives zero for "
+            "every derivative. Use torch.no_grad() instead, or PyTorch 2.14 or later."
+        )
     if func in SUBSTITUTES:
         subclasses = [kind for kind in types if not _is_transparent(kind)] if types else []
         if obstacle := _obstacle(subclasses):

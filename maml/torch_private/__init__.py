@@ -72,7 +72,9 @@ from maml.torch_private.tracing import (
 )
 from maml.torch_private.transforms import (
     FUNCTION_CALL,
+    INPUT_MARKERS,
     any_of,
+    differentiating,
     forward_mode_active,
     forward_mode_on,
     functionalizing,

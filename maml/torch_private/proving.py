@@ -77,7 +77,7 @@ def refusing(ability: str, advice: str = "") -> Callable[..., NoReturn]:
     def refuse(*args: Any) -> NoReturn:
         raise UserError(
             f"With PyTorch {torch.__version__}, this library cannot {ability}, as a private interface has "
-            f"changed. {advice}Use a newer maml-trainer, or PyTorch 2.11 to 2.14."
+            f"changed. {advice}Use a newer maml-trainer, or PyTorch 2.11 to 2.16."
         )
 
     return refuse

@@ -109,11 +109,23 @@ class outside_transform:
 
 def functionalizing() -> bool:
     """Whether `torch.func.functionalize` is running. Way out: no, and then that raises by itself."""
+    return _running("Functionalize")
+
+
+def differentiating() -> bool:
+    """Whether a transform takes a derivative. Way out: no, since only older versions need to know."""
+    return _running("Grad", "Jvp")
+
+
+def _running(*kinds: str) -> bool:
     try:
-        stack = _C._functorch.get_interpreter_stack() or ()
-        return any(layer.key() == _C._functorch.TransformType.Functionalize for layer in stack)
+        return any(kind in kinds for kind in transform_kinds())
     except AttributeError:
         return False
+
+
+# How `torch.func` marks the inputs of a derivative, in sight of a function mode.
+INPUT_MARKERS = frozenset((Tensor.requires_grad_, getattr(torch, "_make_dual", Tensor.requires_grad_)))
 
 
 def forward_mode_on() -> Any:

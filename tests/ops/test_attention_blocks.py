@@ -19,7 +19,7 @@ from maml.ops.formulas import attending
 from maml.ops.formulas.attention import IN_BLOCKS
 from maml.ops.substitution import WRITTEN_OUT
 from tests.ops.test_attention import CASES, MODELS, NAME, QKV, encoder, padded
-from tests.support.derivatives import assert_near, derivative
+from tests.support.derivatives import assert_near, derivative, stock_differentiates_in_inference_mode
 from tests.support.live_bytes import LiveBytes
 from tests.support.meta_oracle import Wired, assert_batched, mse
 from tests.support.replays import assert_like_eager, replays
@@ -162,14 +162,21 @@ def test_every_nesting_of_forward_and_reverse_mode(case, tiny_blocks):
     assert_transforms(function, leaves(*shapes))
 
 
-def test_dual_tensors_and_inference_mode(tiny_blocks):
+def test_dual_tensors(tiny_blocks):
     q, k, v, tangent = (t.detach() for t in leaves(*QKV, QKV[0]))
     _, expected = torch.func.jvp(lambda q: plain_twin(q, k, v), (q,), (tangent,))
     with maml.Policy(), forward_ad.dual_level():
         dual = forward_ad.unpack_dual(attention(forward_ad.make_dual(q, tangent), k, v)).tangent
+    assert_near([dual], [expected], 1e-12)
+
+
+@pytest.mark.skipif(not stock_differentiates_in_inference_mode(), reason="the policy refuses this")
+def test_forward_mode_in_inference_mode(tiny_blocks):
+    q, k, v, tangent = (t.detach() for t in leaves(*QKV, QKV[0]))
+    _, expected = torch.func.jvp(lambda q: plain_twin(q, k, v), (q,), (tangent,))
     with maml.Policy(), torch.inference_mode():
         _, inferred = torch.func.jvp(lambda q: attention(q, k.clone(), v), (q.clone(),), (tangent,))
-    assert_near([dual, inferred], [expected] * 2, 1e-12)
+    assert_near([inferred], [expected], 1e-12)
 
 
 @pytest.mark.parametrize(

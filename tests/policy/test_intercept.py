@@ -1,6 +1,7 @@
 """Hooks, tensor subclasses, grad modes, autocast and threads under a policy."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -9,9 +10,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import maml
-from maml import Policy
+from maml import Policy, UserError
 from tests.support.conv_case import PLAIN, random_tensor
-from tests.support.derivatives import assert_near, derivative
+from tests.support.derivatives import assert_near, derivative, stock_differentiates_in_inference_mode
 from tests.support.meta_oracle import Wired, check_meta_backward, mse
 
 X = random_tensor((3, 2, 4), 0)
@@ -160,3 +161,44 @@ def test_a_counter_lasts_from_step_to_step_only_as_a_buffer():
     maml.adapt(model, mse, (X, X), steps=2)(X)
     assert seen == [(1, 1), (1, 2), (1, 3)]
     assert (model.plain, model.kept) == (0, 0)
+
+
+DERIVATIVES = {
+    "grad": lambda f, x: torch.func.grad(f)(x),
+    "vjp": lambda f, x: torch.func.vjp(f, x)[1](torch.ones(()))[0],
+    "jvp": lambda f, x: torch.func.jvp(f, (x,), (torch.ones(()),))[1],
+    "jacrev": lambda f, x: torch.func.jacrev(f)(x),
+    "jacfwd": lambda f, x: torch.func.jacfwd(f)(x),
+    "vmap of grad": lambda f, x: torch.vmap(torch.func.grad(f))(x[None])[0],
+}
+
+
+@pytest.mark.parametrize("name", DERIVATIVES)
+def test_a_derivative_in_inference_mode_is_right_or_refused(name):
+    stock_is_right = stock_differentiates_in_inference_mode()
+    with Policy(), torch.inference_mode():
+        if stock_is_right:
+            assert DERIVATIVES[name](torch.square, torch.tensor(3.0)) == 6
+        else:
+            with pytest.raises(UserError, match="gives zero for every derivative"):
+                DERIVATIVES[name](torch.square, torch.tensor(3.0))
+
+
+def test_a_transform_that_stays_in_inference_mode_is_refused(monkeypatch):
+    # As PyTorch 2.11 does.
+    monkeypatch.setattr(torch, "inference_mode", lambda mode: nullcontext())
+    monkeypatch.setattr(torch, "is_inference_mode_enabled", lambda: True)
+    with Policy(), pytest.raises(UserError, match=r"Use torch\.no_grad\(\) instead"):
+        torch.func.grad(torch.square)(torch.tensor(3.0))
+
+
+def test_inference_mode_is_no_obstacle_inside_a_derivative_or_without_one():
+    def scaled(x):
+        with torch.inference_mode():
+            factor = float(torch.ones(2).sum())
+        return x * factor
+
+    with Policy():
+        assert torch.func.grad(scaled)(torch.tensor(3.0)) == 2
+        with torch.inference_mode():
+            assert torch.vmap(torch.square)(torch.tensor([3.0]).requires_grad_(False)) == 9

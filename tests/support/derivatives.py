@@ -51,3 +51,9 @@ def assert_near(actual, expected, tolerance):
         assert error <= tolerance * max(1.0, e.detach().abs().max().item()), (
             f"tensor {index} is off by {error}"
         )
+
+
+def stock_differentiates_in_inference_mode():
+    """PyTorch 2.11 gives zeros instead."""
+    with torch.inference_mode():
+        return torch.func.grad(torch.square)(torch.tensor(3.0)) == 6
