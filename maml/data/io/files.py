@@ -124,12 +124,13 @@ def _member_name(member: zipfile.ZipInfo) -> str:
     return name.replace("\\", "/")  # Some Windows tools write backslashes.
 
 
-def _read_file(entry: os.DirEntry[str], limit: int | None = None) -> bytes:
+def _read_file(file: Path | os.DirEntry[str], limit: int | None = None) -> bytes:
     try:
-        _check_size(entry.stat().st_size, limit)
-        if not entry.is_file():
+        _check_size(file.stat().st_size, limit)
+        # A user may name a pipe, but one that lies in a folder would block for ever.
+        if isinstance(file, os.DirEntry) and not file.is_file():
             raise UserError("it is not a regular file.")
-        return Path(entry).read_bytes()
+        return Path(file).read_bytes()
     except OSError as error:
         raise UserError(f"it cannot be read ({error.strerror}).") from error
 
@@ -176,13 +177,4 @@ def _walk(
 
 def single_file(path: Path) -> Reader:
     """An entry of `Files`, for a file that the user has named."""
-
-    def read(limit: int | None = None) -> bytes:
-        try:
-            if limit is not None and path.stat().st_size > limit:
-                raise UserError(f"it is over the limit of {limit:,} bytes.")
-            return path.read_bytes()
-        except OSError as error:
-            raise UserError(f"it cannot be read ({error.strerror}).") from error
-
-    return read
+    return functools.partial(_read_file, path)
