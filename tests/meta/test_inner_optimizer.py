@@ -100,3 +100,18 @@ def test_a_vanishing_gradient_gives_no_nan(ours, theirs, scale):
 def test_a_bad_setting_is_named(settings, message):
     with pytest.raises(maml.UserError, match=message):
         InnerOptimizer(**settings)
+
+
+@pytest.mark.parametrize("case", ["momentum", "adam", "adamw"])
+def test_steps_taken_weight_by_weight_are_those_of_torch_optim(case):
+    ours, theirs = CASES[case]
+    stock = nn.Parameter(torch.randn(3))
+    optimizer, state = theirs([stock], lr=0.05), {"w": stock.detach().clone()}
+    for index, gradient in enumerate([torch.randn(3), None, torch.randn(3), torch.randn(3)]):
+        if gradient is None:
+            ours.skip("w", state, index)
+        else:
+            state["w"] = state["w"] - 0.05 * ours.direction("w", gradient, state, index)
+        stock.grad = gradient
+        optimizer.step()
+        torch.testing.assert_close(state["w"], stock.detach(), rtol=1e-12, atol=1e-12)

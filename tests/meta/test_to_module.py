@@ -22,9 +22,16 @@ def one_at_a_time(module, inputs):
     return torch.cat([module(x[None]) for x in inputs])
 
 
+@pytest.fixture
+def fixed_kernels():
+    """An automatic policy may move to another kernel between two calls, which changes their last bits."""
+    with maml.Policy(deterministic=True):
+        yield
+
+
 @pytest.mark.parametrize("mode", BATCH_NORM_MODES)
 @pytest.mark.parametrize("algorithm", ["maml", "anil", "maml_pp"])
-def test_a_learners_module_takes_one_example_at_a_time_and_stands_alone(algorithm, mode):
+def test_a_learners_module_takes_one_example_at_a_time_and_stands_alone(algorithm, mode, fixed_kernels):
     model, (support, query) = network(), regression_tasks((2, 4, 4))
     learner = maml.MetaLearner(model, algorithm, batch_norm=mode, inner_lr=0.1)
     learner.backward(mse, support, query)
@@ -41,8 +48,7 @@ def test_a_learners_module_takes_one_example_at_a_time_and_stands_alone(algorith
     for tensor in module.state_dict().values():
         tensor.zero_()
     assert all(p.grad is not None and type(p) is nn.Parameter for p in module.parameters())
-    # Not bit for bit: the policy may have moved to another kernel since.
-    torch.testing.assert_close(fast(x), own, rtol=1e-12, atol=1e-12)
+    assert torch.equal(fast(x), own)
     assert snapshot(model) == before
 
 
