@@ -55,7 +55,8 @@ class Curve:
             raise Unfit("stock PyTorch rejects it") from error
         self.random = not torch.equal(state, torch.get_rng_state())
         # Some operators also return constants, such as a norm's statistics.
-        self.kept = [i for i, t in enumerate(results) if t.requires_grad] or range(len(results))
+        varying = [i for i, t in enumerate(results) if t.requires_grad] or range(len(results))
+        self.kept = [i for i in varying if results[i].numel()]
         self.centres = [results[i].detach() for i in self.kept]
         if not self.directions or not self.centres:
             raise Unfit("no operand or no result in double precision")
@@ -71,7 +72,7 @@ class Curve:
         leaves = torch_private.tree_flatten(self.sample.function(*operands))[0]
         results = [t if t.layout == torch.strided else t.to_dense() for t in leaves if isinstance(t, Tensor)]
         parts = [torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in results]
-        return [t for t in parts if t.dtype == torch.float64 and t.numel()]
+        return [t for t in parts if t.dtype == torch.float64]
 
     def score(self, operands):
         """Curved, so that a second derivative also tests how the first depends on the incoming gradient."""

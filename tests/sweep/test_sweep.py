@@ -82,10 +82,10 @@ def test_the_sweep_finds_the_faults_of_stock_pytorch():
     known = {
         ("as_strided_scatter", "grad(grad)"),
         ("nn.functional.layer_norm", "grad(jvp)"),
-        ("linalg.solve", "jvp(jvp)"),
-        ("triangular_solve", "jvp(grad)"),
         ("nn.LayerNorm", "jvp(jvp)"),
     }
+    if torch.__version__ < "2.15":
+        known |= {("linalg.solve", "jvp(jvp)"), ("triangular_solve", "jvp(grad)")}
     checks = sweep("--most", SAMPLES_EACH, "--route", "stock", *(name for name, _ in known))
     assert known <= {(check.name, check.mode) for check in faults(checks)}
 
@@ -100,6 +100,12 @@ def test_the_judge_tells_right_from_wrong_and_from_unfit():
     assert verdicts("cut", lambda x: x * x.detach())["grad(grad)"] == "wrong"
     assert verdicts("kink", lambda x: (x - 0.1).abs())["jvp(jvp)"] == "unfit"
     assert verdicts("cut", lambda x: x * x.detach(), "stock")["jvp(jvp)"] == "wrong"
+
+
+def test_the_judge_leaves_constants_out_even_beside_an_empty_result():
+    assert verdicts("constant", lambda x: (x.sin(), x.detach()))["grad(grad)"] == "right"
+    assert verdicts("constant", lambda x: (x[:0], x.detach()))["grad(grad)"] == "unfit"
+    assert verdicts("constant", lambda x: x.detach())["grad(grad)"] == "wrong"
 
 
 def test_the_judge_finds_a_wrong_rule_of_vmap(monkeypatch):
