@@ -29,6 +29,16 @@ def dense(tensor: Tensor, channels_last: bool = False) -> Tensor:
     return ordered.movedim(-1, 1) if channels_last else ordered
 
 
+def dense_result(result: Tensor, channels_last: bool) -> Tensor:
+    """`dense`, for what a kernel returns. A recorded call is replayed with whichever kernel is then chosen.
+
+    So all must give the very same strides. Autograd forbids in-place writes to a view made out of its
+    sight, so this makes none.
+    """
+    usual = dense(result, channels_last)
+    return result if usual is result else usual.detach()
+
+
 def dense_like(tensor: Tensor, other: Tensor) -> Tensor:
     """`dense`, in the layout that the elements of `other` lie in, or lie nearest to."""
     return dense(tensor, lies_channels_last(other))

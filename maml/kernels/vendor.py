@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from maml import torch_private
-from maml.kernels.layout import dense
+from maml.kernels.layout import dense, dense_result
 from maml.kernels.shape import ConvShape, Direction
 
 _convolution_backward = torch.ops.aten.convolution_backward.default
@@ -34,7 +34,7 @@ def as_given(shape: ConvShape, direction: Direction, a: Tensor, b: Tensor, bias:
         if force_onednn:
             y, x = _to_onednn(y), _to_onednn(x)
         result = _convolution_backward(y, x, w, None, *geometry, (index == 0, index == 1, False))[index]
-    return (result.to_dense() if force_onednn else result).contiguous(memory_format=shape.memory_format)
+    return dense_result(result.to_dense() if force_onednn else result, shape.channels_last)
 
 
 def _overruns(shape: ConvShape) -> bool:
@@ -45,10 +45,10 @@ def _overruns(shape: ConvShape) -> bool:
 
 def both_gradients(shape: ConvShape, y: Tensor, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
     """The input gradient and the weight gradient in one call. Not for a CPU."""
-    last, layout = shape.channels_last, shape.memory_format
+    last = shape.channels_last
     operands = dense(y, last), dense(x, last), dense(w, last)
     dx, dw, _ = _convolution_backward(*operands, None, *_geometry(shape), (True, True, False))
-    return dx.contiguous(memory_format=layout), dw.contiguous(memory_format=layout)
+    return dense_result(dx, last), dense_result(dw, last)
 
 
 def on_copies(
@@ -57,7 +57,7 @@ def on_copies(
     """The vendor library on fresh dense copies, which the allocator aligns."""
     copied = shape._replace(channels_last=channels_last)
     a, b = copied.empty(tuple(a.shape)).copy_(a), copied.empty(tuple(b.shape)).copy_(b)
-    return as_given(copied, direction, a, b, bias).contiguous(memory_format=shape.memory_format)
+    return dense_result(as_given(copied, direction, a, b, bias), shape.channels_last)
 
 
 def library(shape: ConvShape) -> str:

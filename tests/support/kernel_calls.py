@@ -27,6 +27,7 @@ def check(run, arguments, expected):
     result = run(*arguments)
     assert_near([result], [expected], TOLERANCE[shape.dtype])
     assert result.dtype == shape.dtype
-    assert result.is_contiguous(memory_format=shape.memory_format)
+    # On axes of size one too, or a compiled call would depend on which kernel is chosen.
+    assert result.stride() == shape.empty(tuple(result.shape)).stride()
     result.zero_()
     assert_near((a, b), before, 0)
