@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from maml.kernels.layout import dense_result
+from maml.kernels.layout import dense
 from maml.kernels.shape import ConvShape, Direction, Size, untransposed
 
 # Computes one piece: an ordinary convolution with no padding, no remainder and no bias.
@@ -53,7 +53,7 @@ def in_pieces(
             result = part.to(wide) if result is None else result.add_(part)
     assert result is not None
     # Autograd forbids in-place writes to a view made out of its sight, and a piece may be one.
-    result = dense_result(result.to(shape.dtype).detach(), shape.channels_last)
+    result = dense(result.to(shape.dtype), shape.channels_last).detach()
     return result if bias is None else result.add_(bias.reshape(-1, *(1,) * shape.rank))
 
 

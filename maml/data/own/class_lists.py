@@ -1,8 +1,8 @@
 """Lists that name the class folders of each split, one a line."""
 
 import difflib
-import itertools
 import logging
+import posixpath
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -107,9 +107,8 @@ def _class_name(found: list[Folder]) -> str:
 
 def _named_briefly(splits: Splits[str]) -> Splits[str]:
     """Drop the folders that all classes share from their names."""
-    parents = [name.split("/")[:-1] for classes in splits.values() for name in classes]
-    levels = itertools.takewhile(lambda level: len(set(level)) == 1, zip(*parents, strict=False))
-    shared = "".join(f"{level[0]}/" for level in levels)
+    parents = [posixpath.dirname(name) for classes in splits.values() for name in classes]
+    shared = posixpath.commonpath(parents) + "/"
     return {
         split: {name.removeprefix(shared): images for name, images in classes.items()}
         for split, classes in splits.items()
