@@ -38,8 +38,10 @@ class Moved(Exception):
     """A tensor is no longer where a CUDA graph expects it. Nothing has run."""
 
 
-def choose(program: Program, *, inductor: bool, cuda_graph: bool) -> tuple[str, str]:
-    """The backend, and if that is the cleaned graph, why."""
+def choose(program: Program, *, inductor: bool, cuda_graph: bool, shared: bool = False) -> tuple[str, str]:
+    """The backend, and if that is the cleaned graph, why. `shared`: a written input overlaps another."""
+    if shared:  # A CUDA graph works on copies of its inputs, and Inductor puts off its writes to the end.
+        return GRAPH, "it writes to a tensor that shares memory with another that it reads"
     devices = {device for step in program.steps for device in _devices(step)}
     if any(value.layout is None for value in program.inputs):
         return GRAPH, "it draws from a generator of its own"
