@@ -5,9 +5,12 @@ The copy has no optimiser state, so it can be evaluated and adapted but not resu
 
 import argparse
 import shutil
+import sys
 from pathlib import Path
 
 from omegaconf import OmegaConf
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # The checkout need not be installed.
 
 from maml.errors import UserError
 from maml.training.storage.checkpoint import load_checkpoint, save_checkpoint

@@ -118,6 +118,14 @@ def _private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _checkout_on_the_path(pytestconfig):
+    """For the processes that tests start, since the checkout need not be installed."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(pytestconfig.rootpath), prepend=os.pathsep)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _proofs_made():
     """Or a proof would first run inside whichever test comes first, with whatever that one has patched."""

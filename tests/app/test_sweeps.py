@@ -27,7 +27,6 @@ from tests.support.small_runs import GAN, learnt
 
 pytestmark = pytest.mark.slow
 
-ROOT = Path(__file__).parents[2]
 SMALL = ["task=sinusoid", "deterministic=true", "trainer.steps=6", "trainer.tasks_per_step=2"]
 SMALL += ["trainer.validation_tasks=2", "trainer.test_tasks=2", "algorithm.test_inner_steps=1"]
 FOLDER = Path("Zoë's sweep (a=1, b)")
@@ -38,7 +37,6 @@ OWN = ["--config-dir", "mine", *SMALL, "model=moody"]
 @pytest.fixture(autouse=True)
 def _a_users_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     monkeypatch.setattr("maml.training.jobs.meta.MetaJob.pictures", lambda job: {})  # They are slow.
     Path("mine/model").mkdir(parents=True)
     model = "name: custom\n_target_: tests.support.moody.Moody\nstate_dict: null\nmood: fine\n"
