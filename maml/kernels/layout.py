@@ -19,7 +19,11 @@ KNOWN_DEVICES = ("cpu", "cuda")
 
 def dense(tensor: Tensor, channels_last: bool = False) -> Tensor:
     """`tensor` with exactly the strides of a fresh one: itself, a view or a copy. It is differentiable."""
-    if _is_usual(tensor.shape, tensor.stride(), channels_last):
+    try:
+        usual = _is_usual(tensor.shape, tensor.stride(), channels_last)
+    except TypeError:  # A symbolic size is no key for the cache.
+        usual = _is_usual.__wrapped__(tensor.shape, tensor.stride(), channels_last)
+    if usual:
         return tensor
     ordered = tensor.movedim(1, -1) if channels_last else tensor
     if tensor.numel() == 1:  # A view would keep its stride.

@@ -33,6 +33,11 @@ def is_dense_float(tensor: Any) -> bool:
     return is_dense(tensor) and tensor.is_floating_point()
 
 
+def is_symbolic(*sizes: Any) -> bool:
+    """Whether `make_fx` keeps one of these sizes open. A loop over it, or `len`, would fix it."""
+    return any(isinstance(size, torch.SymInt) for size in sizes)
+
+
 def widened(value: Any) -> Any:
     """Fused kernels compute half-precision operands in float32, so the formulas do too."""
     narrow = isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)

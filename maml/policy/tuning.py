@@ -14,6 +14,7 @@ from maml.kernels.settings import float32_precisions
 from maml.kernels.shape import ConvShape
 from maml.policy.fallback import refused
 from maml.policy.site import Operands, Site
+from maml.torch_private import fx_tracing
 
 # A challenger must win by more than the clock's noise, and a hopeless one is not timed again.
 _MARGIN = 0.9
@@ -21,7 +22,7 @@ _HOPELESS = (3.0, 1.5, 1.2, 1.2, 1.0)  # After each round.
 
 
 def can_measure(shape: ConvShape, result: Tensor) -> bool:
-    if shape.device.type not in ("cpu", "cuda") or type(result) is not Tensor:
+    if shape.device.type not in ("cpu", "cuda") or type(result) is not Tensor or fx_tracing():
         return False
     return not (shape.device.type == "cuda" and torch.cuda.is_current_stream_capturing())
 

@@ -37,6 +37,7 @@ from maml.torch_private.graph import (
 from maml.torch_private.modes import (
     dispatch_modes,
     foreign_dispatch_modes,
+    fx_tracing,
     innermost_function_mode,
     stack_unwinder,
     unintercepted,

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils import _python_dispatch
 
 from maml.torch_private.proving import answering, leaf, private
 
@@ -55,6 +56,34 @@ def foreign_dispatch_modes() -> tuple[type, ...]:
     return (
         tuple(mode for mode in modes if not mode.__module__.startswith(("torch.", "maml."))) if modes else ()
     )
+
+
+def _sees_tracers() -> bool:
+    # Not the real modes, whose import takes a second.
+    class Tracer(_python_dispatch.TorchDispatchMode):
+        _mode_key = _C._TorchDispatchModeKey.PROXY
+
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            raise NotImplementedError
+
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            return False
+
+    _C._push_on_torch_dispatch_stack(Tracer())
+    return fx_tracing() and _C._unset_dispatch_mode(Tracer._mode_key) is not None and not fx_tracing()
+
+
+@private(_sees_tracers, lambda: any("Proxy" in m.__name__ or "Fake" in m.__name__ for m in dispatch_modes()))
+def fx_tracing() -> bool:
+    """Whether `make_fx` or a fake mode is running. Way out: the modes' names.
+
+    Nothing checks their graph again, so only what holds for all values may run, in ATen's operators alone.
+    """
+    if _C._dispatch_tls_is_dispatch_key_included(_C.DispatchKey.PreDispatch):
+        return True
+    keys = _C._TorchDispatchModeKey
+    return bool(_C._len_torch_dispatch_stack()) and any(map(_C._get_dispatch_mode, (keys.PROXY, keys.FAKE)))
 
 
 def _unwinds() -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 
+from maml.torch_private.modes import fx_tracing
 from maml.torch_private.proving import answering, leaf, private, refusing
 from maml.torch_private.tracing import surely
 
@@ -203,7 +204,9 @@ def unwrapped(tensor: Tensor) -> Tensor:
 
 
 def any_of(tensor: Tensor) -> bool:
-    """`tensor.any()`, over all mapped samples too. False for a tensor that has no values."""
+    """`tensor.any()`, over all mapped samples too. False where values cannot be read."""
+    if fx_tracing():
+        return False
     plain = unwrapped(tensor != 0)
     return not (plain.is_meta or isinstance(plain, torch._subclasses.FakeTensor)) and not surely(
         plain.any(), False

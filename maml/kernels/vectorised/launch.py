@@ -39,7 +39,7 @@ class Processor(NamedTuple):
 
 def obstacle(*tensors: Tensor | None) -> str | None:
     """Why a loop cannot take these tensors, if it cannot. Asking loads Numba."""
-    if torch_private.dispatch_modes() or torch.jit.is_tracing():
+    if torch_private.dispatch_modes() or torch_private.fx_tracing() or torch.jit.is_tracing():
         return "a tracer or a dispatch mode would not see a vectorised kernel"
     if not torch_private.have_plain_memory(*tensors):
         return "a vectorised kernel needs plain tensors"

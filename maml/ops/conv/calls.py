@@ -17,7 +17,7 @@ from maml.kernels.shape import ConvShape, Size, is_channels_last
 from maml.kernels.vendor import keeps_channels_last
 from maml.ops.context import Chooser, autocast_enabled, to_autocast_dtype
 from maml.ops.conv.functions import convolve
-from maml.torch_private import replaying_operators
+from maml.torch_private import fx_tracing, replaying_operators
 
 
 def conv(
@@ -111,10 +111,6 @@ def _per_axis(value: Any, rank: int) -> Size:
 def _apply(chooser: Chooser, rank: int, x: Tensor, w: Tensor, bias: Tensor | None, geometry: Any) -> Any:
     if x.layout != torch.strided or w.layout != torch.strided:
         return NotImplemented
-    if replaying_operators():
-        # It matches results by their order, which measuring or changing a kernel would upset.
-        chooser.note("convolution", "left to stock PyTorch, in a selective checkpoint")
-        return NotImplemented
     if x.ndim == rank + 1:
         result = _apply(chooser, rank, x.unsqueeze(0), w, bias, geometry)
         return result if result is NotImplemented else result.squeeze(0)
@@ -183,12 +179,23 @@ def _shape(
     return shape._replace(channels_last=False) if last and not keeps_channels_last(shape) else shape
 
 
+def _unless_recorded(substitute: Callable[..., Any], chooser: Chooser, /, *args: Any, **kwargs: Any) -> Any:
+    if fx_tracing():  # A kernel is chosen for one shape, and the graph may meet others.
+        chooser.note("convolution", "left to stock PyTorch, under make_fx")
+    elif replaying_operators():
+        # It matches results by their order, which measuring or changing a kernel would upset.
+        chooser.note("convolution", "left to stock PyTorch, in a selective checkpoint")
+    else:
+        return substitute(chooser, *args, **kwargs)
+    return NotImplemented
+
+
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {
-    torch.conv1d: partial(conv, 1),
-    torch.conv2d: partial(conv, 2),
-    torch.conv3d: partial(conv, 3),
-    torch.conv_transpose1d: partial(conv_transpose, 1),
-    torch.conv_transpose2d: partial(conv_transpose, 2),
-    torch.conv_transpose3d: partial(conv_transpose, 3),
-    torch.convolution: convolution,
+    torch.conv1d: partial(_unless_recorded, partial(conv, 1)),
+    torch.conv2d: partial(_unless_recorded, partial(conv, 2)),
+    torch.conv3d: partial(_unless_recorded, partial(conv, 3)),
+    torch.conv_transpose1d: partial(_unless_recorded, partial(conv_transpose, 1)),
+    torch.conv_transpose2d: partial(_unless_recorded, partial(conv_transpose, 2)),
+    torch.conv_transpose3d: partial(_unless_recorded, partial(conv_transpose, 3)),
+    torch.convolution: partial(_unless_recorded, convolution),
 }

@@ -233,7 +233,7 @@ def is_all_zero(gradient: Tensor) -> bool:
     """
     if not gradient.is_cpu or gradient.numel() < _SMALLEST or torch.is_grad_enabled():
         return False
-    if type(gradient) is not Tensor or torch_private.transformed():
+    if type(gradient) is not Tensor or torch_private.transformed() or torch_private.fx_tracing():
         return False
     looks = (lambda: _glance(gradient).any(), gradient.amax, gradient.amin)
     return all(torch_private.surely(look(), False) for look in looks)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from maml.ops.context import without_autocast
 from maml.ops.formulas.blockwise import Blocks, blockwise
-from maml.ops.substitution import widened
+from maml.ops.substitution import is_symbolic, widened
 
 # Up to this many scores for each head, holding them is cheap and recomputing them is slower.
 _MOST_WHOLE_SCORES = 512 * 512
@@ -27,6 +27,8 @@ _SEEDS = 2**32
 
 def is_long(queries: int, keys: int) -> bool:
     """By lengths alone, so that a seed gives the same dropout masks with and without gradients."""
+    if is_symbolic(queries, keys):
+        return False
     return queries * keys > _MOST_WHOLE_SCORES and min(queries, keys) > _FEWEST_ROWS
 
 
@@ -124,7 +126,7 @@ def _formula(
     causal: int | None,
     scale: float | None,
 ) -> Tensor:
-    scores = (q * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)) @ k.mT
+    scores = (q * (1 / torch.sym_sqrt(q.shape[-1]) if scale is None else scale)) @ k.mT
     bias, blind = _bias(mask, causal, scores), None
     if bias is not None and (mask is not None or (causal or 0) < 0):
         # Unmask such rows and clear them afterwards: a softmax of nothing has NaN derivatives.

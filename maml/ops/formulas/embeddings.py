@@ -78,14 +78,14 @@ def embedding_bag(
         )
     if torch_private.transforms_active():
         sparse = False  # `torch.func` has no sparse gradients.
-    else:
+    elif not torch_private.fx_tracing():  # A graph would keep this call.
         call_on(detached, F.embedding_bag, input, weight, offsets, *settings)  # Rejects bad offsets.
     chooser.note("embedding_bag", WRITTEN_OUT)
 
     indices = input.reshape(-1)
     bags, count = _bag_of_each_entry(input, offsets, include_last_offset)
     if padding_idx is not None:
-        bags = bags.masked_fill(indices == padding_idx % len(weight), count)
+        bags = bags.masked_fill(indices == padding_idx % weight.shape[0], count)
     # Unlike `embedding`, `index_select` checks its bounds task by task under `vmap`.
     rows = (
         F.embedding(indices, weight, padding_idx, sparse=True) if sparse else weight.index_select(0, indices)
@@ -109,7 +109,7 @@ def _valid(
         and (input.ndim == 2 if offsets is None else input.ndim == offsets.ndim == 1)
         and (mode in ("sum", "mean") or (mode == "max" and not sparse))
         and (factors is None or (mode == "sum" and factors.shape == input.shape))
-        and (padding_idx is None or -len(weight) <= padding_idx < len(weight))
+        and (padding_idx is None or -weight.shape[0] <= padding_idx < weight.shape[0])
     )
 
 
@@ -117,23 +117,24 @@ def _bag_of_each_entry(
     input: Tensor, offsets: Tensor | None, include_last_offset: bool
 ) -> tuple[Tensor, int]:
     """Each entry's bag, and the number of bags. Entries of no bag go to an extra one, to be thrown away."""
+    size = input.shape[0]
     if offsets is None:
-        return torch.arange(len(input), device=input.device).repeat_interleave(input.shape[1]), len(input)
+        return torch.arange(size, device=input.device).repeat_interleave(input.shape[1]), size
     starts = offsets.long()
-    opened = starts.new_zeros(len(input) + 1).scatter_add(0, starts, torch.ones_like(starts))
-    return opened.cumsum(0)[:-1] - 1, len(offsets) - include_last_offset
+    opened = starts.new_zeros(size + 1).scatter_add(0, starts, torch.ones_like(starts))
+    return opened.cumsum(0)[:-1] - 1, offsets.shape[0] - include_last_offset
 
 
 def _reduce(rows: Tensor, bags: Tensor, count: int, mode: str) -> Tensor:
     """One row per bag, of zeros where the bag is empty."""
     zeros, index = rows.new_zeros(count, rows.shape[1]), bags.unsqueeze(1).expand_as(rows)
     if mode == "max":
-        values = rows.detach()
+        values, size = rows.detach(), rows.shape[0]
         largest = zeros.scatter_reduce(0, index, values, "amax", include_self=False)
         # Of equal entries the first gets the gradient, as in stock PyTorch.
-        position = torch.arange(len(rows), device=rows.device).unsqueeze(1)
-        candidates = torch.where(values < largest.gather(0, index), len(rows), position)
-        first = index.new_full(zeros.shape, len(rows)).scatter_reduce(0, index, candidates, "amin")
+        position = torch.arange(size, device=rows.device).unsqueeze(1)
+        candidates = torch.where(values < largest.gather(0, index), size, position)
+        first = index.new_full(zeros.shape, size).scatter_reduce(0, index, candidates, "amin")
         return F.pad(rows, (0, 0, 0, 1)).gather(0, first)
     totals = zeros.scatter_add(0, index, rows)
     if mode == "sum":

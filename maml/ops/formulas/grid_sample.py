@@ -61,7 +61,9 @@ def grid_sample(
     align_corners: bool | None = None,
 ) -> Any:
     rank = input.ndim - 2
-    if rank not in (2, 3) or grid.ndim != input.ndim or grid.shape[-1] != rank or len(grid) != len(input):
+    if rank not in (2, 3) or grid.ndim != input.ndim or grid.shape[-1] != rank:
+        return NotImplemented
+    if grid.shape[0] != input.shape[0]:
         return NotImplemented
     modes = ("bilinear", "nearest", "bicubic") if rank == 2 else ("bilinear", "nearest")
     if mode not in modes or padding_mode not in ("zeros", "border", "reflection"):

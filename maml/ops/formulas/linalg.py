@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
@@ -21,6 +22,7 @@ from maml.ops.substitution import (
     gradient_possible,
     in_forward_mode,
     is_dense,
+    is_symbolic,
     spellings,
     usual_names,
 )
@@ -29,7 +31,10 @@ from maml.ops.substitution import (
 def det(input: Tensor | None = None, A: Any = None) -> Tensor:
     """Right at singular matrices too, where stock's gradient is zero, and at repeated singular values."""
     A = A if input is None else input
-    if A.shape[-1] <= 3:
+    if is_symbolic(size := A.shape[-1]):
+        # With more ones on the diagonal, no block below has a size that the tracer treats specially.
+        A = F.pad(A, (0, 4, 0, 4)) + torch.diag_embed(torch.arange(size + 4, device=A.device) >= size)
+    elif size <= 3:
         return _small_det(A)
     # Rows and columns of very different sizes would drown the small singular values in rounding.
     rows = _largest(A, -1)
@@ -37,7 +42,9 @@ def det(input: Tensor | None = None, A: Any = None) -> Tensor:
     A, scales = A / rows / columns, rows.squeeze(-1) * columns.squeeze(-2)
     # Constant rotations move the three smallest singular values into a corner, which is never divided by.
     # If a fourth is zero, so are three derivatives, and the shift of the other block keeps them near that.
-    U, S, Vh = torch.linalg.svd(A.detach().nan_to_num(0, 0, 0))
+    constant = A.detach().nan_to_num(0, 0, 0)
+    # `make_fx` drops `detach` from its graph, whereas a view as a dtype never has a derivative.
+    U, S, Vh = torch.linalg.svd(constant.view(A.dtype) if torch_private.fx_tracing() else constant)
     floor = S[..., :1].clamp(min=1) * torch.finfo(S.dtype).eps
     B = U.mH @ A @ Vh.mH
     block = B[..., :-3, :-3] + torch.diag_embed(2 * floor * (S[..., :-3] <= floor))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from maml import torch_private
 from maml.ops.context import Chooser
-from maml.ops.substitution import by_formula, gradient_possible, in_forward_mode
+from maml.ops.substitution import by_formula, gradient_possible, in_forward_mode, is_symbolic
 
 # The log-probability of what cannot happen. With -inf, derivatives would be NaN.
 _IMPOSSIBLE = -1e30
@@ -96,6 +96,8 @@ def ctc_loss(
     zero_infinity: bool = False,
 ) -> Any:
     """The forward recursion of Graves et al. (2006), over each target with blanks around its labels."""
+    if is_symbolic(log_probs.shape[0]):
+        return NotImplemented
     frames = log_probs if log_probs.ndim == 3 else log_probs.unsqueeze(1)
     durations, lengths = (
         torch.as_tensor(t, device=frames.device).long().reshape(frames.shape[1], 1)
@@ -123,8 +125,9 @@ def ctc_loss(
 
 def _padded_labels(targets: Tensor, lengths: Tensor, blank: int, frames: int) -> Tensor:
     """One row per sample, filled up with blanks, from padded or concatenated targets."""
-    # `vmap` cannot read the lengths. A target with more labels than there are frames is impossible anyway.
-    width = min(targets.shape[-1], frames + 1) if torch_private.transforms_active() else int(lengths.max())
+    # A target with more labels than there are frames is impossible anyway.
+    unreadable = torch_private.transforms_active() or torch_private.fx_tracing()
+    width = min(targets.shape[-1], frames + 1) if unreadable else int(lengths.max())
     position = torch.arange(width, device=targets.device)
     if targets.ndim == 1:
         targets = targets[(lengths.cumsum(0) - lengths + position).clamp(max=len(targets) - 1)]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from maml.ops.substitution import by_derivatives_of, every_spelling, in_forward_mode, spellings
+from maml.ops.substitution import by_derivatives_of, every_spelling, in_forward_mode, is_symbolic, spellings
 
 # Enough for a third derivative to double precision, where the series' argument is below 1.
 _TERMS = range(11)
@@ -41,7 +41,7 @@ def _series_near_zero(
 
 def _scan(combine: Callable[[Tensor, Tensor], Tensor], input: Tensor, dim: int) -> Any:
     """The running results of `combine`, by doubling."""
-    if not isinstance(dim, int) or input.ndim == 0:
+    if not isinstance(dim, int) or input.ndim == 0 or is_symbolic(input.shape[dim]):
         return NotImplemented
     total, reach = input.movedim(dim, 0), 1
     while reach < len(total):

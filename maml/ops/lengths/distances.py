@@ -10,7 +10,7 @@ from torch import Tensor
 from maml.ops.context import Chooser, without_autocast
 from maml.ops.lengths.kinks import Kink, uneven, watched
 from maml.ops.lengths.squares import differentiating, rooted, surely_none
-from maml.ops.substitution import by_formula, widened
+from maml.ops.substitution import by_formula, is_symbolic, widened
 
 # Above this many rows, stock PyTorch too computes Euclidean distances from a matrix product.
 _PRODUCT_ROWS = 25
@@ -20,14 +20,19 @@ def _power(base: Tensor, exponent: float, zero: Tensor) -> Tensor:
     return base.masked_fill(zero, 1).pow(exponent).masked_fill(zero, 0)
 
 
+def _size(x: Tensor) -> Tensor:
+    """`abs`, whose own second derivative would fix symbolic sizes."""
+    return x * x.detach().sign() if is_symbolic(*x.shape) else x.abs()
+
+
 def _length(differences: Tensor, p: float) -> Tensor:
     if p == 0:
-        return differences.sign().abs().sum(-1)
+        return _size(differences.sign()).sum(-1)
     if p == 1:
-        return differences.abs().sum(-1)
+        return _size(differences).sum(-1)
     if p == math.inf:
-        return differences.abs().amax(-1)
-    total = (differences.square() if p == 2 else _power(differences.abs(), p, differences == 0)).sum(-1)
+        return _size(differences).amax(-1)
+    total = (differences.square() if p == 2 else _power(_size(differences), p, differences == 0)).sum(-1)
     return _power(total, 1 / p, total == 0)
 
 
@@ -60,10 +65,19 @@ def cdist(
     return _length(x1.unsqueeze(-2) - x2.unsqueeze(-3), p)
 
 
+def _pairs(points: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices above the diagonal. `triu_indices` would fix a symbolic size."""
+    count = points.shape[0]
+    total, rows = count * (count - 1) // 2, torch.arange(count, device=points.device)
+    later = count - 1 - rows
+    first = rows.repeat_interleave(later, output_size=total)
+    return first, torch.arange(total, device=points.device) + (count - later.cumsum(0))[first]
+
+
 def pdist(input: Tensor, p: float = 2.0) -> Any:
     if input.ndim != 2 or p < 0:
         return NotImplemented
-    first, second = torch.triu_indices(len(input), len(input), 1, device=input.device)
+    first, second = _pairs(input)
     return _length(input.index_select(0, first) - input.index_select(0, second), p)
 
 
@@ -73,12 +87,8 @@ def _cdist(chooser: Chooser, x1: Tensor, x2: Tensor, p: float = 2.0, *args: Any,
 
 
 def _pdist(chooser: Chooser, input: Tensor, p: float = 2.0) -> Any:
-    def upper(table: Tensor) -> Tensor:
-        first, second = torch.triu_indices(len(input), len(input), 1, device=input.device)
-        return table[first, second]
-
     distances = by_formula(torch.pdist, pdist)(chooser, input, p)
-    return _at_zero(chooser, "pdist", distances, input, input, p, upper)
+    return _at_zero(chooser, "pdist", distances, input, input, p, lambda table: table[_pairs(input)])
 
 
 def _at_zero(

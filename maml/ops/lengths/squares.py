@@ -63,7 +63,9 @@ def differentiating() -> bool:
 
 
 def surely_none(zero: Tensor) -> bool:
-    """Only on a CPU, where looking stalls nothing."""
+    """Only on a CPU, where looking stalls nothing, and not for a graph that will meet other values."""
+    if torch_private.fx_tracing():
+        return False
     plain = unwrapped(zero)
     return plain.is_cpu and type(plain) is Tensor and torch_private.surely(plain.any(), False)
 

@@ -49,7 +49,7 @@ def normalize(
     pool: MaxPool | None = None,
 ) -> Tensor:
     """Normalise each channel (axis 1) of `x` over all other axes."""
-    if torch_private.transformed() or not has_fused_kernels(x.device):
+    if torch_private.transformed() or torch_private.fx_tracing() or not has_fused_kernels(x.device):
         y = _written_out(x, scale, shift, eps, running)
         return y if pool is None else pool(y)[0]
     if scale is None:

@@ -46,7 +46,7 @@ def _block(
     """None if the loops cannot take the call."""
     if not (x.is_cpu and x.ndim == 4 and x.dtype in launch.DTYPES and lies_channels_last(x)):
         return None
-    if torch_private.transformed() or eps <= 0:
+    if torch_private.transformed() or torch_private.fx_tracing() or eps <= 0:
         return None
     if not all(t is None or (t.is_cpu and t.dtype == x.dtype) for t in per_channel):
         return None

@@ -146,7 +146,7 @@ def _cell(
     tensors = (input, *state, *(weight for weight in weights if weight is not None))
     if len(state) != cell.states or not _compatible(tensors) or any(t.ndim != 2 for t in (input, *state)):
         return NotImplemented
-    batch, size = len(input), state[0].shape[1]
+    batch, size = input.shape[0], state[0].shape[1]
     if any(t.shape != (batch, size) for t in state) or not _fits(cell, weights, input.shape[1], size, size):
         return NotImplemented
     subject, reason = f"{cell.name}Cell {input.shape[1]} -> {size}", _why_differentiable(*tensors)
