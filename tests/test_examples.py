@@ -6,6 +6,7 @@ import json
 import re
 import runpy
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ import torch.nn.functional as F
 import maml
 from maml.app.cli import main
 from tests.support.meta_oracle import check_finite_differences
+from tests.support.replays import assert_like_eager, replays
 from tests.support.small_runs import learnt
 
 pytestmark = pytest.mark.slow
@@ -185,3 +187,50 @@ def test_wrong_labels_are_found_and_retraining_is_predicted():
     auc, correlation = study((images[:1000], labels[:1000]), (images[1000:], labels[1000:]), 150, 6)
     assert auc > 0.9
     assert correlation > 0.9
+
+
+@pytest.fixture
+def force_field():
+    return SimpleNamespace(**runpy.run_path(str(EXAMPLES / "force_field.py")))
+
+
+def in_float64(batch):
+    return type(batch)(*(t.double() if t.is_floating_point() else t for t in batch))
+
+
+def test_padding_changes_neither_the_force_loss_nor_its_gradient(force_field):
+    model, shapes, padded_shapes = force_field.Energy().double(), set(), set()
+
+    def loss_and_gradients(batch):
+        loss = force_field.force_loss(model, batch)
+        return loss, *torch.autograd.grad(loss, list(model.parameters()))
+
+    for _ in range(30):
+        batch = in_float64(force_field.draw())
+        padded = force_field.pad(batch)
+        torch.testing.assert_close(loss_and_gradients(padded), loss_and_gradients(batch), rtol=0, atol=1e-12)
+        shapes.add((len(batch.real), batch.edges.shape[1]))
+        padded_shapes.add((len(padded.real), padded.edges.shape[1]))
+    assert len(shapes) > 20
+    assert padded_shapes == set(force_field.SIZES)
+
+
+def test_padded_molecules_are_replayed_like_the_eager_step(force_field):
+    def scenario(wrap):
+        model = force_field.Energy().double()
+        step = wrap(lambda batch: force_field.force_loss(model, batch).backward())
+
+        def call(index):
+            model.zero_grad()
+            step(force_field.pad(in_float64(force_field.draw())))
+
+        return model, call
+
+    assert replays(assert_like_eager(scenario, calls=40)) >= 30
+
+
+def test_the_force_field_learns_by_replays(force_field):
+    with maml.Policy() as policy:
+        before, after = force_field.main(100)
+    assert after < 0.2 * before
+    assert replays(policy) >= 80
