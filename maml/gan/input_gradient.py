@@ -1,17 +1,17 @@
 """A critic's gradient in its input, kept clear of float16's underflow."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from maml.errors import UserError
 from maml.ops.context import autocast_enabled, without_autocast
 from maml.ops.norm.channelwise import wide_dtype
+from maml.torch_private import surely
 
 # float16 loses digits below 2^-14, and most of a gradient's entries lie well below its largest.
 _LOWEST_PEAK, _RAISED_PEAK = 2.0**-10, 2.0**-8
-_LARGEST_SCALE = 2.0**15
+# The largest scale is 2^15. One that overflows is divided by 8, and so is 1 after five tries.
+_MOST_DOUBLINGS, _TRIES = 15, 5
 
 
 def input_gradient(scores: Tensor, points: Tensor, *, create_graph: bool) -> Tensor:
@@ -25,7 +25,7 @@ def input_gradient(scores: Tensor, points: Tensor, *, create_graph: bool) -> Ten
     autocast = autocast_enabled(device)
     half = torch.float16 in (scores.dtype, points.dtype, autocast and torch.get_autocast_dtype(device.type))
 
-    def at_scale(scale: float) -> Tensor:
+    def weighted_by(weights: Tensor) -> Tensor:
         gradient = None
         if scores.requires_grad:
             # Autocast would also narrow the backward pass of what the critic chose to keep wide.
@@ -33,7 +33,7 @@ def input_gradient(scores: Tensor, points: Tensor, *, create_graph: bool) -> Ten
                 (gradient,) = torch.autograd.grad(
                     scores,
                     points,
-                    torch.full_like(scores, scale),
+                    weights,
                     retain_graph=create_graph or half,
                     create_graph=create_graph,
                     allow_unused=True,
@@ -44,12 +44,22 @@ def input_gradient(scores: Tensor, points: Tensor, *, create_graph: bool) -> Ten
             )
         return gradient.to(wide_dtype(gradient))
 
-    gradient = at_scale(1)
-    if half and (peak := gradient.detach().abs().max().item()) < _LOWEST_PEAK:
-        # A power of two changes no digits.
-        scale = 2.0 ** math.ceil(math.log2(_RAISED_PEAK / max(peak, _RAISED_PEAK / _LARGEST_SCALE)))
-        while scale > 1:
-            if (scaled := at_scale(scale)).isfinite().all():
-                return scaled / scale
-            scale /= 8  # A hidden layer's gradient has overflowed.
-    return gradient
+    def at_scale(scale: Tensor) -> Tensor:
+        return weighted_by(torch.empty_like(scores).copy_(scale)) / scale
+
+    gradient = weighted_by(torch.ones_like(scores))
+    if not half:
+        return gradient
+    peak = gradient.detach().abs().max()
+    if surely(small := peak < _LOWEST_PEAK, False):
+        return gradient
+    # A compiled call replays what follows for any gradient, so tensors choose the scale, and not Python.
+    # A power of two changes no digits.
+    powers = peak.new_full((_MOST_DOUBLINGS,), 2).cumprod(0)
+    scale = powers.masked_fill(~small | (peak * powers >= 2 * _RAISED_PEAK), 1).max()
+    for _ in range(_TRIES):
+        gradient = at_scale(scale)
+        if surely(done := gradient.isfinite().all() | (scale == 1)):
+            return gradient
+        scale = torch.where(done, scale, (scale / 8).clamp(min=1))  # A hidden layer's gradient overflowed.
+    return at_scale(scale)

@@ -6,6 +6,7 @@ from torch import nn
 
 import maml
 from maml.gan.penalty import KINDS
+from tests.support.replays import assert_like_eager, replays
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
@@ -90,6 +91,48 @@ def test_only_a_small_float16_gradient_is_taken_twice(dtype, slope, passes):
     real = torch.ones(3, dtype=dtype)
     assert maml.gradient_penalty(critic, real, real) == 1 - slope
     assert len(seen) == passes
+
+
+# What a hidden layer's gradient is, and what share of that reaches the input, as powers of two.
+REGIMES = {
+    "large": (0, -2),
+    "small": (-6, -6),
+    "flushed to zero": (-14, -14),
+    "overflows once": (2, -28),
+    "overflows thrice": (8, -28),
+    "overflows at every scale": (15, -28),
+    "overflows unscaled": (17, -2),
+}
+
+
+@pytest.mark.parametrize("first", REGIMES)
+def test_a_compiled_float16_penalty_is_right_whatever_gradient_it_was_recorded_with(first):
+    regimes = [REGIMES[first]] * 4 + [regime for regime in REGIMES.values() for _ in range(3)]
+    seen = []
+
+    def scenario(wrap):
+        layer = nn.PReLU(init=1.0).half()
+
+        @wrap
+        def step(x, outer, inner):
+            layer.zero_grad()
+            penalty, norms = maml.gradient_penalty(
+                lambda x: layer(x) * inner * inner * outer, x, kind="r1", return_norms=True
+            )
+            penalty.backward()
+            return norms
+
+        def call(index):
+            hidden, share = regimes[index]
+            factors = torch.tensor([2.0**hidden, 2.0 ** (share / 2)], dtype=torch.float16)
+            seen.append(step(-torch.ones(3, dtype=torch.float16), *factors))
+            return seen[-1]
+
+        return layer, call
+
+    assert replays(assert_like_eager(scenario, calls=len(regimes), tolerance=0)) >= 12
+    for norms, (hidden, share) in zip(seen, 2 * regimes, strict=True):
+        assert norms.tolist() == [2.0 ** (hidden + share)] * 3 if hidden < 16 else not norms.isfinite().any()
 
 
 def test_a_critic_that_turns_autocast_off_keeps_its_precision():
