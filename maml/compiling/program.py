@@ -1,6 +1,6 @@
 """A recorded call as a flat list of operators, and the FX graph that runs it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from operator import getitem
 from typing import Any, NamedTuple
@@ -11,6 +11,9 @@ from torch import Tensor, fx
 from maml.torch_private import facts_of, is_operator
 
 _aten = torch.ops.aten
+
+# Takes a program's inputs, and gives its outputs.
+Run = Callable[..., Sequence[Tensor]]
 
 
 class Layout(NamedTuple):
@@ -65,6 +68,14 @@ class Step:
     @property
     def makes(self) -> list[Value]:
         return list(values_in(self.result))
+
+    @property
+    def devices(self) -> set[torch.device]:
+        return {value.layout.device for value in (*self.reads, *self.makes) if value.layout}
+
+    @property
+    def name(self) -> str:
+        return facts_of(self.operator).name if is_operator(self.operator) else self.operator.__name__
 
 
 @dataclass(frozen=True)
@@ -129,7 +140,7 @@ class Program:
     def as_graph(self, callee: Callable[[Any], Any] = lambda operator: operator) -> fx.GraphModule:
         """It takes the inputs, and returns a tuple of the outputs. `callee` may respell ATen's operators."""
         graph = fx.Graph()
-        nodes = {value: graph.placeholder(f"input_{value.number}") for value in self.inputs}
+        nodes = {value: graph.placeholder(f"input_{place}") for place, value in enumerate(self.inputs)}
         for step in self.steps:
             if is_operator(step.operator):
                 node = graph.call_function(
@@ -141,9 +152,13 @@ class Program:
         graph.output(tuple(nodes[value] for value in self.outputs))
         return fx.GraphModule(torch.nn.Module(), graph)
 
+    def as_function(self) -> Run:
+        """The quickest way to run the operators as they are."""
+        return self.with_fewer_views().as_graph(_quickest_spelling).forward  # type: ignore[no-any-return]
+
     def names(self) -> set[str]:
         """Of ATen's operators in it."""
-        return {facts_of(step.operator).name for step in self.steps if is_operator(step.operator)}
+        return {step.name for step in self.steps if is_operator(step.operator)}
 
 
 def values_in(tree: Any) -> Iterator[Value]:
@@ -161,6 +176,10 @@ def substituted(tree: Any, fn: Callable[[Any], Any], kind: Any = Value) -> Any:
     if type(tree) is dict:
         return {key: substituted(item, fn, kind) for key, item in tree.items()}
     return type(tree)([substituted(item, fn, kind) for item in tree]) if type(tree) in (list, tuple) else tree
+
+
+def _quickest_spelling(operator: Any) -> Any:
+    return torch.as_strided if operator is _aten.as_strided.default else operator
 
 
 def _name_results(graph: fx.Graph, node: fx.Node, result: Any, nodes: dict[Value, fx.Node]) -> None:

@@ -3,7 +3,9 @@
 import pytest
 import torch
 
+from maml.compiling import cuda_graph
 from maml.training.precision import rounding_as
+from tests.conftest import _is_simulated
 
 
 @pytest.fixture(autouse=True)
@@ -11,3 +13,15 @@ def _float32_means_float32():
     """It also puts back the flags that a test sets."""
     with rounding_as("fp32", torch.device("cuda")):
         yield
+
+
+@pytest.fixture
+def working_graphs(monkeypatch):
+    """A simulated device's replay does nothing. There, one reruns the operators into the captured outputs."""
+
+    def capture(run, inputs, stream):
+        outputs = run(*inputs)
+        return outputs, lambda: [old.copy_(new) for old, new in zip(outputs, run(*inputs), strict=True)]
+
+    if _is_simulated():
+        monkeypatch.setattr(cuda_graph, "capture", capture)

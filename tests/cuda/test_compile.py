@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import maml
-from maml.compiling import backends
 from tests.conftest import _is_simulated
 from tests.support.replays import assert_like_eager, remarks, replays
 from tests.support.waits import counting_waits
@@ -45,14 +44,7 @@ def test_a_cuda_graph_is_replayed_if_it_gives_the_eager_result_and_never_otherwi
     assert replays(policy, "a CUDA graph") == (0 if warns else 3)
 
 
-def test_a_cuda_graphs_copies_in_and_out(monkeypatch):
-    """With a capture that reruns the operators and writes their results where the first run put them."""
-
-    def capture(run, inputs):
-        outputs = run(*inputs)
-        return outputs, lambda: [old.copy_(new) for old, new in zip(outputs, run(*inputs), strict=True)]
-
-    monkeypatch.setattr(backends, "_capture", capture)
+def test_a_cuda_graphs_copies_in_and_out(working_graphs):
     assert replays(assert_like_eager(scenario, calls=7, backend="auto", tolerance=1e-9), "a CUDA graph") == 3
 
     weight = torch.ones(2, device="cuda")
@@ -76,10 +68,3 @@ def test_a_replay_does_not_wait():
         with counting_waits() as waits:
             step(x)
     assert (waits, replays(policy)) == ([], 1)
-
-
-def test_a_function_that_uploads_keeps_the_cleaned_graph():
-    step = maml.compile(lambda x: 2 * x.cuda())
-    with maml.Policy() as policy:
-        assert [step(torch.full((1,), n)).item() for n in range(3)] == [0, 2, 4]
-    assert "moves tensors between devices" in next(iter(remarks(policy, "made")))

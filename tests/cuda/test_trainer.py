@@ -2,6 +2,7 @@
 
 import json
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,12 +15,14 @@ from maml.meta.engine.memory import _default_budget
 from maml.training.precision import check_precision
 from maml.training.updates import NonFinite
 from tests.app.test_config import checked
-from tests.support.replays import remarks
+from tests.conftest import _is_simulated
+from tests.support.replays import remarks, replays
 from tests.support.waits import counting_waits
 
 pytestmark = pytest.mark.cuda
 
 CUDA = torch.device("cuda")
+PRESETS = Path(__file__).parents[2] / "configs" / "experiment"
 META = ["trainer.tasks_per_step=2", "trainer.validation_tasks=2", "trainer.test_tasks=2", "trainer.steps=3"]
 GLYPHS = ["task=glyphs", *META, "model.filters=4", "data.ways=3"]
 GAN = ["trainer.batch_size=4", "trainer.validation_samples=8", "trainer.test_samples=8", "trainer.steps=3"]
@@ -131,12 +134,47 @@ def test_jobs_side_by_side_get_the_cards_in_turn_and_share_their_budgets(monkeyp
 
 
 @pytest.mark.parametrize("name", ["maml", "maml_pp", "wgan_gp"])
-@pytest.mark.filterwarnings("ignore:.*replayed as a CUDA graph")
-def test_a_compiled_step_follows_the_eager_one(name):
-    """On a simulated device the CUDA graph is made, found wanting, and dropped."""
+def test_a_compiled_step_follows_the_eager_one(name, working_graphs):
+    """MAML++ weighs its steps' losses by a number from the host, which here changes fast."""
+    schedule = ["algorithm.multi_step_until=6"] * (name == "maml_pp")
     jobs = [
-        build(*JOBS[name], "trainer.steps=6", f"trainer.compile={choice}") for choice in ("true", "false")
+        build(*JOBS[name], *schedule, "trainer.steps=6", f"trainer.compile={choice}")
+        for choice in ("true", "false")
     ]
-    for step in range(1, 6):
+    for step in range(1, 7):
         torch.testing.assert_close(*(job.step(step) for job in jobs), rtol=1e-3, atol=1e-4)
-    assert remarks(jobs[0].policy, "made a cleaned graph" if name == "maml_pp" else "made a CUDA graph")
+    assert replays(jobs[0].policy, "a CUDA graph") >= 2
+
+
+def assert_gets_a_cuda_graph(*overrides):
+    job = build(*overrides, "trainer.compile=true")
+    for step in range(1, 4):
+        job.step(step)
+    assert remarks(job.policy, "made a CUDA graph"), remarks(job.policy, "")
+    assert not remarks(job.policy, "ran eagerly, as")
+
+
+@pytest.mark.parametrize("name", sorted(JOBS.keys() - {"ranges"}))
+def test_every_algorithm_gets_a_cuda_graph(name, working_graphs):
+    assert_gets_a_cuda_graph(*JOBS[name])
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in PRESETS.glob("*.yaml")))
+def test_every_preset_gets_a_cuda_graph(name, working_graphs, monkeypatch):
+    """With its own algorithm, layers and optimiser, but narrow, on noise, and with few inner steps."""
+    if "gan" in name:
+        noise = [
+            "data=gan_dataset",
+            f"data.dataset._target_={__name__}.noise",
+            "+data.dataset.shape=[3,32,32]",
+        ]
+        small = [*GAN, "model.width=4", "algorithm.critic_steps=2", *noise * ("cifar" in name)]
+    else:
+        small = [*META, f"algorithm.inner_steps={2 if 'maml_pp' in name else 1}"]
+    if "gan" not in name and "sinusoid" not in name:
+        small += ["data=glyphs", "model.filters=4", "data.shots=1", "data.queries=1", "data.train_queries=1"]
+    if "lake" in name:
+        small += ["~data.split", "~data.within_alphabet"]
+        # A simulated device lacks cuDNN's grid sampler.
+        monkeypatch.setattr(torch.backends.cudnn, "enabled", not _is_simulated())
+    assert_gets_a_cuda_graph(f"experiment={name}", *small, "optimizer.warmup_steps=0")

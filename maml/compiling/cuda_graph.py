@@ -1,0 +1,158 @@
+"""A program as a CUDA graph. Its steps on the host run before each replay, and upload what the GPU reads."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from maml import torch_private
+from maml.compiling.capture import capture, warm_up
+from maml.compiling.program import Layout, Program, Step, Value, substituted
+
+# Like pointwise operators, these take a tensor on the GPU wherever they take one on the host.
+_UPLOADING = {"_to_copy", "copy_", "fill_", "rsub", "index", "index_put", "index_put_", "_index_put_impl_"}
+# Given a number on the host, these multiply by its reciprocal or take a root, which rounds differently.
+_ROUNDING = {"div", "div_", "pow", "pow_"}
+
+
+class Moved(Exception):
+    """A tensor is no longer where a CUDA graph expects it. Nothing has run."""
+
+
+def obstacle(program: Program) -> str | None:
+    """Why the program can have no CUDA graph, as far as its steps show."""
+    on_gpu = [step for step in program.steps if _gpus(step)]
+    if len({device for step in on_gpu for device in _gpus(step)}) > 1:
+        return "it uses several GPUs, which a CUDA graph cannot"
+    for step in on_gpu:
+        if len(step.devices) > 1 and not _can_upload(step):
+            return f"it moves tensors between devices in {step.name}, which a CUDA graph cannot"
+        if step.result is None and not step.writes:
+            return f"it waits for the device to check a result in {step.name}, which a CUDA graph cannot"
+    return None
+
+
+def _gpus(step: Step) -> set[torch.device]:
+    return {device for device in step.devices if device.type == "cuda"}
+
+
+def _layouts(values: Sequence[Value]) -> list[Layout]:
+    return [value.layout for value in values if value.layout]
+
+
+def _can_upload(step: Step) -> bool:
+    """Whether a step on the GPU does the same if what it reads from the host is uploaded first."""
+    results, name = _layouts([*step.makes, *step.writes]), step.name.removeprefix("aten::")
+    if not torch_private.is_operator(step.operator) or any(r.device.type != "cuda" for r in results):
+        return False
+    if name in _ROUNDING and torch.are_deterministic_algorithms_enabled():
+        return False
+    dtypes = {layout.dtype for layout in _layouts(step.reads)}
+    if "index_put" in name and torch.bool in dtypes:  # With its value on the GPU, `x[mask] = 0` would wait.
+        return False
+    # Beside half precision, a number from the host stays in float32, and one on the GPU is narrowed.
+    half = dtypes & {torch.float16, torch.bfloat16}
+    pointwise = torch.Tag.pointwise in step.operator.tags  # type: ignore[attr-defined]
+    return not half if pointwise or name == "rsub" else name in _UPLOADING
+
+
+class CudaGraph:
+    """Making one runs the program, with its writes and its random draws.
+
+    Inputs that are `settled`, such as parameters, are used where they lie. The others are copied in.
+    """
+
+    def __init__(self, program: Program, inputs: list[Tensor], settled: list[bool]) -> None:
+        on_device, on_host = _split(program)
+        self._order = [[*on_device.outputs, *on_host.outputs].index(value) for value in program.outputs]
+        self._on_host, self._lock = on_host.as_function(), threading.Lock()
+        self._uploads = [
+            torch.empty_strided(layout.size, layout.stride, dtype=layout.dtype, device=layout.device)
+            for layout in _layouts(on_device.inputs[len(inputs) :])
+        ]
+        cuda = [place for place, tensor in enumerate(inputs) if tensor.is_cuda]
+        self._addresses = {place: inputs[place].data_ptr() for place in cuda if settled[place]}
+        self._copied = {place: _stand_in(inputs[place]) for place in cuda if not settled[place]}
+        self._written = [place for place in program.written if place in self._copied]
+        self._static = [self._copied.get(place, tensor) for place, tensor in enumerate(inputs)]
+        self._static += self._uploads
+        self._on_host(*inputs, *self._uploads)
+        with torch.cuda.device(next((gpu for step in program.steps for gpu in _gpus(step)), None)):
+            stream = warm_up(on_device, self._static)
+            outputs, self._replay = capture(on_device.as_function(), self._static, stream)
+        self._outputs = dict(enumerate(outputs))
+        for output in self._outputs.values():
+            output.zero_()  # So that a replay which does nothing cannot pass for a right one.
+
+    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+        if any(inputs[place].data_ptr() != address for place, address in self._addresses.items()):
+            raise Moved
+        with self._lock:
+            from_host = self._on_host(*inputs, *self._uploads)
+            for place, static in self._copied.items():
+                _without_repeats(static).copy_(_without_repeats(inputs[place]))
+            self._replay()
+            for place in self._written:
+                inputs[place].copy_(self._copied[place])
+            # The next replay overwrites the graph's own.
+            outputs = [*torch_private.copies(self._outputs).values(), *from_host]
+        return [outputs[place] for place in self._order]
+
+
+def _split(program: Program) -> tuple[Program, Program]:
+    """The steps on the GPU, and those on the host. Both take the inputs, then a buffer for each upload."""
+    inputs = set(program.inputs)
+    on_device: list[Step] = []
+    on_host: list[Step] = []
+    buffers: list[Value] = []
+    current: dict[Value, Value] = {}
+
+    def uploaded(value: Value) -> Value:
+        if value.layout is None or value.layout.device.type == "cuda":
+            return value
+        if value not in current:
+            layout = value.layout._replace(offset=0, device=_gpus(step).pop(), lazy=False)
+            current[value] = buffer = Value(-1 - len(buffers), layout)
+            buffers.append(buffer)
+            on_host.append(Step(_upload, (buffer, value), {}, None, (buffer,)))
+        return current[value]
+
+    for step in program.steps:
+        if not _gpus(step):
+            on_host.append(step)
+            if step.writes:
+                current.clear()
+            continue
+        args, kwargs = substituted((step.args, step.kwargs), uploaded)
+        on_device.append(replace(step, args=args, kwargs=kwargs))
+        # A result that is a view of an input must be one of the caller's tensor, and not of the graph's copy.
+        if step.makes and all(value.root in inputs for value in step.makes):
+            on_host.append(step)
+    computed = {value for step in on_device for value in step.makes if value.root not in inputs}
+    given = [*program.inputs, *buffers]
+    return (
+        Program(given, on_device, [value for value in program.outputs if value in computed]).cleaned(),
+        Program(given, on_host, [value for value in program.outputs if value not in computed]).cleaned(),
+    )
+
+
+def _upload(buffer: Tensor, tensor: Tensor) -> None:
+    """Through pinned memory of its own, so the host need not wait, and may write to `tensor` at once."""
+    tensor = _without_repeats(tensor)
+    pinned = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+    _without_repeats(buffer).copy_(pinned, non_blocking=True)
+
+
+def _stand_in(tensor: Tensor) -> Tensor:
+    copy = tensor.new_empty_strided(tensor.shape, tensor.stride())
+    _without_repeats(copy).copy_(_without_repeats(tensor))
+    return copy
+
+
+def _without_repeats(tensor: Tensor) -> Tensor:
+    """Nothing can be copied into an expanded tensor."""
+    if 0 not in tensor.stride():
+        return tensor
+    return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
