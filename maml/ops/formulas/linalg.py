@@ -43,7 +43,7 @@ def det(input: Tensor | None = None, A: Any = None) -> Tensor:
     # Constant rotations move the three smallest singular values into a corner, which is never divided by.
     # If a fourth is zero, so are three derivatives, and the shift of the other block keeps them near that.
     constant = A.detach().nan_to_num(0, 0, 0)
-    # `make_fx` drops `detach` from its graph, whereas a view as a dtype never has a derivative.
+    # `make_fx` may drop `detach` from its graph, whereas a view as a dtype never has a derivative.
     U, S, Vh = torch.linalg.svd(constant.view(A.dtype) if torch_private.fx_tracing() else constant)
     floor = S[..., :1].clamp(min=1) * torch.finfo(S.dtype).eps
     B = U.mH @ A @ Vh.mH
