@@ -229,7 +229,8 @@ def test_padded_molecules_are_replayed_like_the_eager_step(force_field):
     assert replays(assert_like_eager(scenario, calls=40)) >= 30
 
 
-def test_the_force_field_learns_by_replays(force_field):
+def test_the_force_field_learns_by_replays(force_field, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # A simulated device replays nothing.
     with maml.Policy() as policy:
         before, after = force_field.main(100)
     assert after < 0.2 * before
