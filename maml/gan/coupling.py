@@ -24,7 +24,11 @@ def watching_coupling(points: Tensor, layers: list[str]) -> observing:
         else:
             return
         # Instance norm is often written as a batch norm of one long sample.
-        if call.training and min(len(call.input), len(points)) > 1 and _depends_on(call.input, points):
+        if (
+            call.training
+            and min(call.input.shape[0], points.shape[0]) > 1
+            and _depends_on(call.input, points)
+        ):
             layers.append(_running_layer())
 
     return observing(notice)

@@ -6,7 +6,7 @@ from torch import Tensor
 from maml.errors import UserError
 from maml.ops.context import autocast_enabled, without_autocast
 from maml.ops.norm.channelwise import wide_dtype
-from maml.torch_private import surely
+from maml.torch_private import fx_tracing, surely
 
 # float16 loses digits below 2^-14, and most of a gradient's entries lie well below its largest.
 _LOWEST_PEAK, _RAISED_PEAK = 2.0**-10, 2.0**-8
@@ -51,7 +51,8 @@ def input_gradient(scores: Tensor, points: Tensor, *, create_graph: bool) -> Ten
     if not half:
         return gradient
     peak = gradient.detach().abs().max()
-    if surely(small := peak < _LOWEST_PEAK, False):
+    small, may_look = peak < _LOWEST_PEAK, not fx_tracing()
+    if may_look and surely(small, False):
         return gradient
     # A compiled call replays what follows for any gradient, so tensors choose the scale, and not Python.
     # A power of two changes no digits.
@@ -59,7 +60,8 @@ def input_gradient(scores: Tensor, points: Tensor, *, create_graph: bool) -> Ten
     scale = powers.masked_fill(~small | (peak * powers >= 2 * _RAISED_PEAK), 1).max()
     for _ in range(_TRIES):
         gradient = at_scale(scale)
-        if surely(done := gradient.isfinite().all() | (scale == 1)):
+        done = gradient.isfinite().all() | (scale == 1)
+        if may_look and surely(done):
             return gradient
         scale = torch.where(done, scale, (scale / 8).clamp(min=1))  # A hidden layer's gradient overflowed.
     return at_scale(scale)

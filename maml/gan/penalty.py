@@ -144,7 +144,7 @@ def penalty_at(
     with borrowing(critic), recording():
         points.requires_grad_()
         first = torch_private.next_node_number()
-        count, copy = len(points), points.clone()  # The critic's first layer may work in place.
+        count, copy = points.shape[0], points.clone()  # The critic's first layer may work in place.
         if args or kwargs:
             args, kwargs = recordable(map_tensors(_as_condition, (tuple(args), dict(kwargs or {}))))
         with Policy.current():
@@ -192,11 +192,13 @@ def draw_noise(
     kind: str, real: Tensor, dtype: torch.dtype, generator: torch.Generator | None
 ) -> list[Tensor]:
     """The uniform numbers that `mix_points` needs for all of `real`."""
-    shares = (len(real),) + (1,) * (real.ndim - 1)
+    shares = (real.shape[0],) + (1,) * (real.ndim - 1)
     shapes = [] if kind in ("r1", "r2") else [shares, real.shape] if kind == "dragan" else [shares]
     device = real.device if generator is None else generator.device
+    # Given a generator, even None, `rand` takes no symbolic size.
+    source: dict[str, Any] = {} if generator is None else {"generator": generator}
     with recording():
-        drawn = [torch.rand(shape, dtype=dtype, device=device, generator=generator) for shape in shapes]
+        drawn = [torch.rand(shape, dtype=dtype, device=device, **source) for shape in shapes]
         return drawn if generator is None else upload(drawn, real.device)  # type: ignore[no-any-return]
 
 
@@ -295,7 +297,7 @@ def _joined(outputs: list[Tensor], count: int, patches: str) -> tuple[Tensor, in
     """One tensor of scores, and what its sum is divided by to give the sum of the samples' scores."""
     for output in outputs:
         # `squeeze()` takes the first axis off a batch of one, and `view(-1)` merges patches into it.
-        if count > 1 and (output.ndim == 0 or len(output) % count):
+        if count > 1 and (output.ndim == 0 or output.shape[0] % count):
             raise UserError(
                 f"The critic must return a score for each of the {count} samples, but its output has shape "
                 f"{tuple(output.shape)}. Do not average over the batch."

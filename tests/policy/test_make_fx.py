@@ -229,11 +229,21 @@ def test_a_backward_pass_is_traced_with_no_trial_and_no_shortcut_for_zeros():
 
 
 @pytest.mark.parametrize("mode", ["real", "fake", "symbolic"])
-def test_a_penaltys_gradient(mode):
+@pytest.mark.parametrize("kind", ["r1", "two_sided"])
+def test_a_penaltys_gradient(kind, mode):
     layer = nn.Linear(7, 2) if mode == "symbolic" and NO_SYMBOLIC_SECOND else nn.Conv2d(4, 2, 3, padding=1)
     critic = nn.Sequential(layer, nn.LeakyReLU(), nn.Tanh())
 
     def gradients(real):
-        return torch.autograd.grad(maml.gradient_penalty(critic, real, kind="r1"), critic[0].weight)
+        return torch.autograd.grad(maml.gradient_penalty(critic, real, real, kind=kind), critic[0].weight)
 
-    assert_like_eager(traced(gradients, mode, images()), gradients, images())
+    other = images(6, 4, 6, 7) if mode == "symbolic" else images()
+    assert_like_eager(traced(gradients, mode, images()), gradients, other)
+
+
+def test_a_float16_penalty_scales_a_small_gradient_that_the_trace_did_not_meet():
+    def penalty(real):
+        return maml.gradient_penalty(lambda x: (x * x / 64).sum(1) / 64, real, kind="r1")
+
+    graph, small = traced(penalty, "real", torch.randn(3, 5).half() * 16), torch.randn(3, 5).half() / 4096
+    torch.testing.assert_close(graph(small), penalty(small.float()), rtol=1e-2, atol=0)
