@@ -10,6 +10,7 @@ import torch
 import maml
 from benchmarks.measure import BURST, Measurement, burst, interleaved, on_one_thread
 from benchmarks.tables import compile_time, milliseconds
+from benchmarks.workload import CALLS_BEFORE_THE_BEST_REPLAY
 from maml.randomness import seeded
 from maml.tables import markdown_table
 
@@ -37,7 +38,7 @@ def run(device: torch.device, rounds: int) -> None:
             for choice in ("false", "auto", "true"):
                 step = _stepper([override, f"trainer.compile={choice}"], device)
                 steps[choice], start = partial(burst, step), perf_counter()
-                burst(step)
+                burst(step, CALLS_BEFORE_THE_BEST_REPLAY + 2)  # The optimiser's first step only sets up.
                 results[choice] = Measurement(
                     compile_seconds=None if choice == "false" else perf_counter() - start
                 )

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import maml
+from maml.compiling.compiled import STEADY_REPLAYS_FOR_INDUCTOR
 
 # One timed unit of work. It returns the gradient that it computed, one tensor per parameter.
 Step = Callable[[], list[Tensor]]
@@ -16,8 +17,9 @@ COMPILED = "maml.compile"
 PLAIN = "plain PyTorch"
 JAX = "JAX"
 FORCED = {f"{OURS}, {route}": route for route in ("cudnn", "contiguous", "native")}
-# The first call finds no .grad, so it has a signature of its own. The next two record and compare.
-_CALLS_BEFORE_A_REPLAY = 3
+# The first call finds no .grad, so it has a signature of its own. The next two record and compare, and
+# Inductor builds once enough replays have followed.
+CALLS_BEFORE_THE_BEST_REPLAY = 3 + STEADY_REPLAYS_FOR_INDUCTOR + 1
 
 
 @dataclass(frozen=True)
@@ -58,8 +60,11 @@ def _on_route(route: str, contender: Contender, setting: Setting) -> Step:
 
 def _compiled(contender: Contender, setting: Setting) -> Step:
     """The contender's step, called until it is replayed."""
-    step = under(maml.Policy(), maml.compile(contender(setting)))
-    for _ in range(_CALLS_BEFORE_A_REPLAY):
+    policy = maml.Policy()
+    step = under(policy, maml.compile(contender(setting)))
+    for call in range(CALLS_BEFORE_THE_BEST_REPLAY):
+        if call == 3 and "Inductor waits" not in str(policy.report()):
+            break
         step()
     return step
 

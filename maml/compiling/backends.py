@@ -64,7 +64,7 @@ def choose(program: Program, *, inductor: bool, cuda_graph: bool, shared: bool =
         return GRAPH, "its time goes to convolutions or large tensors, where Inductor gains nothing"
     if not _FEWEST_STEPS <= len(steps) <= _MOST_STEPS:
         return GRAPH, f"Inductor does not pay for {len(steps):,} operators"
-    return (INDUCTOR, "") if torch_private.has_cpp_compiler() else (GRAPH, "Inductor finds no C++ compiler")
+    return INDUCTOR, ""
 
 
 def as_graph(program: Program) -> Run:

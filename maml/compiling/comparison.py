@@ -1,6 +1,7 @@
 """Take a replay back, and compare one with the eager call."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -14,26 +15,21 @@ _TOLERANCE = {torch.float64: 1e-7, torch.complex128: 1e-7, torch.float16: 1e-1, 
 _USUAL_TOLERANCE = 1e-2
 # A gradient that should be zero is all rounding, so each tensor is also allowed this share of the others'.
 _SHARE_OF_ALL = 0.1
+# A replay may differ from the eager call by this many times the spread of the reference runs.
+_NOISE_MARGIN = 3
+
+#: What a call has made or changed, in groups of like scale: results, stored tensors, and writes to inputs.
+Effects = list[list[Tensor]]
 
 
-class Reach:
-    """All that a program can change: some of its inputs, and the random streams."""
+class SavedState:
+    """A copy of all that a program can change: the inputs that it writes to, and the random streams."""
 
-    def __init__(self, program: Program) -> None:
-        self.written = program.written
-        self.generators = [place for place, value in enumerate(program.inputs) if value.layout is None]
-        drawing = (v for step in program.steps if step.lasting for v in (*step.makes, *step.writes))
-        devices = {value.layout.device for value in drawing if value.layout}
-        self.devices = [*{torch.device("cpu"), *devices} - {torch.device("meta")}]
-
-
-class State:
-    """A copy of that, as it is now."""
-
-    def __init__(self, reach: Reach, inputs: list[Any]) -> None:
-        self._tensors = [inputs[place] for place in reach.written]
+    def __init__(self, program: Program, inputs: list[Any]) -> None:
+        written, generators, devices = program.mutated
+        self._tensors = [inputs[place] for place in written]
         self.values = [tensor.clone() for tensor in self._tensors]
-        streams: list[Stream] = [*reach.devices, *(inputs[place] for place in reach.generators)]
+        streams: list[Stream] = [*devices, *(inputs[place] for place in generators)]
         self.random = RandomState(streams)
 
     def restore(self) -> None:
@@ -41,26 +37,69 @@ class State:
             tensor.copy_(value)
         self.random.restore()
 
-    def changes_since(self, earlier: "State") -> list[Tensor]:
-        """A small step of a large weight would otherwise pass for no step at all."""
+    def changes_since(self, earlier: "SavedState") -> list[Tensor]:
+        """How far each written input has moved. A small step of a large weight would pass for none."""
         pairs = zip(self.values, earlier.values, strict=True)
         return [now - before.nan_to_num(0, 0, 0) if now.is_floating_point() else now for now, before in pairs]
 
 
-def agree(replayed: Sequence[Tensor], eager: Sequence[Tensor], program: Program) -> bool:
-    """To within the rounding of the program's narrowest dtype."""
+def perturbed(inputs: list[Any], generator: torch.Generator) -> list[Any]:
+    """`inputs`, with each tensor that takes a gradient replaced by a copy that differs in its last bits."""
+
+    def perturb(tensor: Any) -> Any:
+        if not (isinstance(tensor, Tensor) and tensor.requires_grad and tensor.is_floating_point()):
+            return tensor
+        signs = torch.randint(-1, 2, tensor.shape, generator=generator, device="cpu").to(tensor)
+        copy = tensor.detach().clone().mul_(1 + torch.finfo(tensor.dtype).eps * signs)
+        return copy if copy.stride() == tensor.stride() else tensor
+
+    return list(map(perturb, inputs))
+
+
+def agree(
+    replayed: Effects, eager: Effects, program: Program, references: Callable[[], list[Effects]]
+) -> bool:
+    """Whether a replay had the eager call's effects, to within rounding or else within the call's own noise.
+
+    A GPU's sums do not repeat, and a step such as Adam's first magnifies the difference. `references` gives
+    the effects of a few more runs, whose spread measures that noise for each tensor.
+    """
     dtypes = {v.layout.dtype for step in program.steps for v in step.makes if v.layout and v.layout.size}
     inexact = [dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex]
     tolerance = max((_TOLERANCE.get(dtype, _USUAL_TOLERANCE) for dtype in inexact), default=_USUAL_TOLERANCE)
-    errors, sizes = [], []
-    for ours, theirs in zip(replayed, eager, strict=True):
-        if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
-            return False
-        ours, theirs = (t.cpu().to(torch.promote_types(t.dtype, torch.float64)) for t in (ours, theirs))
-        finite = theirs.isfinite()
-        if not torch.equal(ours.isfinite(), finite):
-            return False
-        errors.append(float(torch.linalg.vector_norm((ours - theirs)[finite])))
-        sizes.append(float(torch.linalg.vector_norm(theirs[finite])))
-    floor = _SHARE_OF_ALL * max(sizes, default=0.0)
-    return all(error <= tolerance * (size + floor) for error, size in zip(errors, sizes, strict=True))
+    references = cache(references)
+    for group, (ours, theirs) in enumerate(zip(replayed, eager, strict=True)):
+        sizes = list(map(_norm, theirs))
+        floor = _SHARE_OF_ALL * max(sizes, default=0.0)
+        for place, error in enumerate(map(_distance, ours, theirs)):
+            if error <= (allowed := tolerance * (sizes[place] + floor)):
+                continue
+            runs = [effects[group][place] for effects in references()]
+            noise = max((d for d in _spread(runs) if d < float("inf")), default=0.0)
+            # However noisy a tensor is, zeros do not stand for it: they are what an idle replay leaves.
+            is_idle = not _norm(ours[place]) and all(map(_norm, runs))
+            if is_idle or error > allowed + _NOISE_MARGIN * noise:
+                return False
+    return True
+
+
+def _spread(runs: Sequence[Tensor]) -> Iterator[float]:
+    return (_distance(run, other) for place, run in enumerate(runs) for other in runs[:place])
+
+
+def _distance(ours: Tensor, theirs: Tensor) -> float:
+    """Infinite unless both have the same shape and dtype, and are finite in the same places."""
+    if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+        return float("inf")
+    ours, theirs = _widened(ours), _widened(theirs)
+    return _norm(ours - theirs) if torch.equal(ours.isfinite(), theirs.isfinite()) else float("inf")
+
+
+def _norm(tensor: Tensor) -> float:
+    """The norm of the finite values."""
+    tensor = _widened(tensor)
+    return float(torch.linalg.vector_norm(tensor[tensor.isfinite()]))
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.cpu().to(torch.promote_types(tensor.dtype, torch.float64))

@@ -1,32 +1,31 @@
-"""The life of a signature: its first call is recorded, its second is compared, and the rest are replayed.
+"""Decide, for each call, whether it is replayed, recorded, or only run.
 
-Until a replay has proved itself, the function itself runs, exactly once for each call.
+A signature's first call is recorded, its second is compared with a replay, and the rest are replayed. Until
+a replay has passed that comparison, the function itself runs, exactly once for each call.
 """
 
 import functools
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
-from operator import and_, eq
+from collections import Counter
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any, ParamSpec, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from maml import torch_private
 from maml.compiling import backends
-from maml.compiling.comparison import Reach, State, agree
+from maml.compiling.comparison import SavedState
+from maml.compiling.python_state import Unguarded
+from maml.compiling.signature import Signature, replaying
 from maml.compiling.structure import Form, is_more_than_data, take_apart
-from maml.compiling.surroundings import Unwatched
 from maml.compiling.trace import Recording, Trace
 from maml.errors import UserError, one_line
 from maml.kernels.layout import KNOWN_DEVICES
-from maml.kernels.refusals import is_out_of_memory
 from maml.kernels.settings import float32_precisions, read_settings
 from maml.policy.borrowing import borrowing
-from maml.policy.custody import Turn, undoing
+from maml.policy.custody import Turn
 from maml.policy.ledger import warn_at_user
 from maml.policy.policy import Policy, note
 from maml.validation import check_choice
@@ -35,6 +34,16 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 MOST_SIGNATURES = 16
+# A recording costs as much as some 40 eager calls. So only this many are made on trust, and each further
+# one is earned by replays, or slowly by eager calls. Arguments that keep coming back are always worth one.
+FREE_RECORDINGS = 6
+_REPLAYS_PER_RECORDING, _EAGER_CALLS_PER_RECORDING, _CALLS_THAT_SHOW_RECURRENCE = 8, 1000, 8
+# A recording that has not recurred within this many calls is no longer worth its guard's time.
+_PATIENCE = 64
+# An Inductor build takes as long as thousands of replays save. One is made sooner, for calls in a row.
+REPLAYS_FOR_INDUCTOR, STEADY_REPLAYS_FOR_INDUCTOR = 2000, 50
+# A kernel may still be tuned, or an optimiser take its first step, so one failed comparison says little.
+_COMPARISONS = 3
 _CPU, _CUDA = torch.device("cpu"), torch.device("cuda")
 
 
@@ -42,14 +51,14 @@ def compile(fn: Callable[P, T], *, backend: str = "auto") -> Callable[P, T]:
     """Speed up a function that differentiates twice, by recording its operators and replaying them.
 
     The first two calls run `fn` itself, and later calls are replayed without Python or autograd. A call with
-    other shapes, modes or Python values is recorded anew, up to 16 times. If `fn` cannot be replayed, as when
-    it calls `item()`, it runs eagerly and a `PolicyWarning` says why.
+    other shapes, modes or Python values is recorded anew, for as long as replays repay that. If `fn` cannot
+    be replayed, as when it calls `item()` or writes a file, it runs eagerly and a `PolicyWarning` says why.
 
     Args:
         fn: Any function of tensors, modules and plain values. It runs under `Policy.current()`, and must
             call `backward()` or `autograd.grad` itself.
-        backend: "auto" uses a CUDA graph on a GPU, and Inductor where that pays on a CPU. "graph" replays
-            the recorded operators as they are, which needs no compiler and no waiting.
+        backend: "auto" uses a CUDA graph on a GPU, and on a CPU Inductor for a call that keeps recurring.
+            "graph" replays the recorded operators as they are, which needs no compiler and no waiting.
 
     Returns:
         A function with the arguments and results of `fn`, and the same effects on `.grad`, weights, buffers
@@ -78,18 +87,7 @@ def compile(fn: Callable[P, T], *, backend: str = "auto") -> Callable[P, T]:
     return call
 
 
-@dataclass(eq=False)
-class _Signature:
-    trace: Trace
-    reach: Reach
-    #: Where each input lay in the first call.
-    addresses: list[int]
-    #: Both are set once a replay has been compared.
-    run: backends.Run | None = None
-    backend: str = ""
-
-
-class Compiled(Unwatched):
+class Compiled(Unguarded):
     """`say` shows a line to the user. The flags say which backends may be used beside the cleaned graph."""
 
     def __init__(
@@ -103,10 +101,12 @@ class Compiled(Unwatched):
     ) -> None:
         self._function, self._inductor, self._cuda_graph, self._say = function, inductor, cuda_graph, say
         self._name = name or getattr(function, "__name__", type(function).__name__)
-        # By the arguments' form and the modes. The latest to be proven comes first, and the unproven last.
-        self._signatures: dict[Any, list[_Signature]] = {}
-        self._recorded = 0
-        self._was_setting_up = False
+        # By the arguments' form and shapes, and the modes. Those that are not confirmed yet come last.
+        self._signatures: dict[Any, list[Signature]] = {}
+        self._calls, self._credit = 0, float(FREE_RECORDINGS)
+        # By a key's hash: its calls that were not recorded, and its recordings in a row that were of no use.
+        self._passed_over, self._useless = Counter[int](), Counter[int]()
+        self._has_built = False
         self._obstacle: str | None = None
         self._warned: set[str] = set()
 
@@ -115,52 +115,85 @@ class Compiled(Unwatched):
             return self._eagerly(self._obstacle, args, kwargs)
         if torch_private.listener() is not None:  # It becomes part of the function that is being recorded.
             return self._function(*args, **kwargs)
-        if not torch_private.can_listen():
-            return self._eagerly(f"cannot be recorded with PyTorch {torch.__version__}", args, kwargs)
-        if torch_private.transformed() or torch_private.dispatch_modes() or torch.compiler.is_compiling():
-            return self._eagerly(
-                "was called under a transform, a dispatch mode or torch.compile", args, kwargs
-            )
+        if reason := _why_not_here():
+            return self._eagerly(reason, args, kwargs)
+        self._calls += 1
+        can_record = sys.getprofile() is None
         with torch_private.unintercepted():
             arguments: list[Tensor] = []
             form = take_apart((args, kwargs), arguments, is_more_than_data)
-            key, novelty, unproven = (form, _modes()), "a Python argument or a mode", None
+            key = form, _modes(), *map(_shape, arguments)
+            novelty, match = "an argument's shape, a Python argument or a mode", None
             for signature in self._signatures.get(key, []).copy():
                 with Turn(signature.trace.modules):
-                    tensors = signature.trace.guard.gather(arguments)
-                    if isinstance(tensors, str):
+                    if isinstance(tensors := signature.gather(arguments), str):
                         novelty = tensors
-                    elif signature.run is None:
-                        unproven = signature, signature.trace.inputs(tensors)
+                    elif signature.run is None or (can_record and self._is_due(signature)):
+                        match = (
+                            (signature, tensors) if signature.run or self._credit > -FREE_RECORDINGS else None
+                        )
                         break
-                    elif (outputs := _replay(signature, tensors)) is not None:
-                        note(f"compile of {self._name}", f"replayed {signature.backend}")
-                        return signature.trace.finish(tensors, outputs)
+                    elif (outputs := signature.replay(tensors)) is not None:
+                        return self._finish(signature, tensors, outputs)
                     else:
-                        novelty = "a value that the library takes a shortcut for, or a tensor's address"
-        if unproven is None and self._recorded >= MOST_SIGNATURES:
-            limit = f"has been recorded for {MOST_SIGNATURES} signatures, and now {novelty} has changed again"
-            return self._eagerly(f"{limit}. Pass numbers that vary as tensors", args, kwargs)
-        if sys.getprofile() is not None:
+                        novelty = "a value that the recorded call's way depends on, or a tensor's address"
+        if not can_record:
             return self._eagerly("cannot be recorded while a Python profiler runs", args, kwargs)
+        if match is None and not self._may_record(key):
+            advice = "Pass numbers that vary as tensors, and pad sizes that vary to a few"
+            return self._eagerly(
+                f"is seldom called twice alike: {novelty} keeps changing. {advice}", args, kwargs
+            )
         with borrowing():
-            return self._record(key, arguments, unproven, args, kwargs)
+            return self._record(key, arguments, match, args, kwargs)
 
     def _eagerly(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._tell(f"ran eagerly, as it {reason}")
         with borrowing(), Policy.current():
             return self._function(*args, **kwargs)
 
+    def _finish(self, signature: Signature, tensors: list[Any], outputs: Any) -> Any:
+        note(f"compile of {self._name}", f"replayed {signature.backend}")
+        signature.count_replay(self._calls)
+        self._credit = min(self._credit + 1 / _REPLAYS_PER_RECORDING, MOST_SIGNATURES)
+        return signature.trace.finish(tensors, outputs)
+
+    def _may_record(self, key: Any) -> bool:
+        for signature in self._signatures.get(key, []).copy():
+            if signature.run is None and self._calls - signature.last_call > _PATIENCE:
+                self._drop(key, signature)
+        if self._credit >= 1:
+            self._credit -= 1
+            return True
+        self._credit += 1 / _EAGER_CALLS_PER_RECORDING
+        if self._passed_over.total() > _CALLS_THAT_SHOW_RECURRENCE * MOST_SIGNATURES:  # It must recur soon.
+            self._passed_over.clear()
+        self._passed_over[hash(key)] += 1
+        has_room = sum(map(len, self._signatures.values())) < MOST_SIGNATURES
+        return has_room and self._passed_over[hash(key)] == _CALLS_THAT_SHOW_RECURRENCE
+
+    def _is_due(self, signature: Signature) -> bool:
+        """Whether a call that could be replayed is recorded again instead."""
+        return self._wants_inductor(signature) or signature.needs_check()
+
+    def _wants_inductor(self, signature: Signature) -> bool:
+        is_steady = signature.streak >= STEADY_REPLAYS_FOR_INDUCTOR and not self._has_built
+        return signature.best == backends.INDUCTOR != signature.backend and (
+            is_steady or signature.replays >= REPLAYS_FOR_INDUCTOR or signature.candidate is not None
+        )
+
     def _record(
         self,
-        key: tuple[Form, Any],
+        key: tuple[Form, ...],
         arguments: list[Tensor],
-        unproven: tuple[_Signature, list[Any]] | None,
+        match: tuple[Signature, list[Any]] | None,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
-        with _replaying():
-            before = unproven and State(unproven[0].reach, unproven[1])
+        """Run the function itself. `match` is the signature that this call has, with its guard's tensors."""
+        start = perf_counter()
+        with replaying():
+            before = match and SavedState(match[0].trace.program, match[0].trace.inputs(match[1]))
             recording = Recording(self._function, key[0], arguments)
         with Policy.current(), recording.watching():
             result = self._function(*args, **kwargs)
@@ -170,101 +203,110 @@ class Compiled(Unwatched):
                 ours is not theirs for ours, theirs in zip(arguments, afterwards, strict=True)
             ):
                 recording.recorder.refuse("changes a list, a dict or a dataclass that it is given")
+            if _modes() != key[1]:
+                recording.refuse("changes one of PyTorch's settings, and leaves it so")
             trace = recording.trace(result)
-            # A first call may be setting up, as an optimiser does. A second one in a row is not.
-            if recording.changed and self._was_setting_up:
-                recording.recorder.refuse(
-                    f"changes {recording.changed} in each call, which a replay would not"
-                )
-            self._was_setting_up = bool(recording.changed)
-            if unproven and not (trace and trace.answers == unproven[0].trace.answers):
-                self._signatures[key].remove(unproven[0])
-                unproven = None
-            if obstacle := recording.recorder.obstacle:
-                self._give_up(obstacle)
-            elif trace and unproven and before:
-                self._signatures[key].remove(unproven[0])
-                self._signatures[key].insert(0, unproven[0])
-                self._prove(*unproven, before, trace, recording)
-            else:
+            if match is None or before is None or not self._confirms(key, *match, trace, recording):
                 self._keep(key, trace, recording)
+                return result
+            signature, tensors = match
+            signature.checked(self._calls, perf_counter() - start)
+            if signature.run is None or self._wants_inductor(signature):
+                self._prove(signature, recording, before)
+            # The clock decides when a check is made, so the result must not show whether one was.
+            elif (outputs := signature.replay_from(before, tensors)) is not None:
+                note(f"compile of {self._name}", "checked its replays against the function")
+                return self._finish(signature, tensors, outputs)
         return result
 
-    def _keep(self, key: Any, trace: Trace | None, recording: Recording) -> None:
-        self._recorded += 1
-        note(f"compile of {self._name}", "recorded a signature" if trace else "ran eagerly, to set up")
-        if trace:
-            addresses = list(map(_address, recording.inputs))
-            self._signatures.setdefault(key, []).append(_Signature(trace, Reach(trace.program), addresses))
-
-    def _prove(
-        self, signature: _Signature, inputs: list[Any], before: State, again: Trace, recording: Recording
-    ) -> None:
-        """Replay the call that has just been made, from the state `before` it, and leave no trace of that."""
-        trace, read = signature.trace, recording.inputs
-        same_tensors = len(inputs) == len(read) and all(
-            ours is theirs or type(source) is not int
-            for source, ours, theirs in zip(trace.sources, inputs, read, strict=True)
-        )
-        if not (same_tensors and trace.repeats(again)):
-            return self._give_up(
-                "did other work in its second call than in its first, so it depends on something outside "
-                "PyTorch, such as an iterator"
+    def _confirms(
+        self, key: Any, signature: Signature, tensors: list[Any], trace: Trace | None, recording: Recording
+    ) -> bool:
+        """Whether a new recording repeats the signature's. If not, the signature is dropped."""
+        self._drop(key, signature)
+        if trace and signature.is_repeated_by(trace, tensors, recording.inputs):
+            del self._useless[hash(key)]
+            self._signatures.setdefault(key, []).insert(0, signature)
+            return True
+        if trace and trace.answers != signature.trace.answers:  # The call took another branch.
+            self._credit -= 1
+            return False
+        if signature.run is not None:
+            self._tell(
+                f"did other work in call {self._calls:,} than its recording does, so its replays since call "
+                f"{signature.last_check:,} may have been stale. It depends on something that the guard "
+                "cannot see, and has been recorded anew"
             )
-        with _replaying():
-            after, expected = State(signature.reach, inputs), [tensor.clone() for tensor in recording.outputs]
-        backend = backends.GRAPH
+        elif trace:
+            recording.refuse(
+                "did other work in its second call than in its first, for a cause that the guard cannot see"
+            )
+        return False
 
-        def compare() -> backends.Run | None:
-            nonlocal backend
-            backend, run = self._build(signature, inputs)
-            with _replaying():
-                before.restore()
-                outputs = run(*inputs)
-                changes = State(signature.reach, inputs).changes_since(before)
-                groups = (slice(trace.results), slice(trace.results, len(expected)))
-                right = (
-                    all(agree(outputs[group], expected[group], trace.program) for group in groups)
-                    and agree(changes, after.changes_since(before), trace.program)
-                    and not after.random.has_moved()
-                )
-            return run if right else None
+    def _keep(self, key: Any, trace: Trace | None, recording: Recording) -> None:
+        if recording.unrepeatable:
+            self._useless[hash(key)] += 1
+        # One such call may be setting up, as an optimiser's first does. A second one in a row is not.
+        obstacle = recording.recorder.obstacle or (self._useless[hash(key)] > 1 and recording.unrepeatable)
+        if obstacle:
+            return self._give_up(obstacle)
+        note(f"compile of {self._name}", "recorded a signature" if trace else "ran eagerly, to set up")
+        if trace is None:
+            return None
+        if not recording.unrepeatable:
+            del self._useless[hash(key)]
+        kept = [
+            (other, signature) for other, signatures in self._signatures.items() for signature in signatures
+        ]
+        if len(kept) >= MOST_SIGNATURES:
+            self._drop(*min(kept, key=lambda pair: (pair[1].run is not None, pair[1].last_call)))
+        self._signatures.setdefault(key, []).append(Signature(trace, recording.inputs, self._calls))
 
-        def put_back() -> None:
-            with _replaying():
-                after.restore()
+    def _drop(self, key: Any, signature: Signature) -> None:
+        others = [other for other in self._signatures.pop(key, []) if other is not signature]
+        if others:
+            self._signatures[key] = others
 
+    def _prove(self, signature: Signature, recording: Recording, before: SavedState) -> None:
+        """Compare a backend with the call that has just been made, and adopt it if they agree."""
+        if not signature.best:
+            signature.best, signature.why = backends.choose(
+                signature.trace.program,
+                inductor=self._inductor,
+                cuda_graph=self._cuda_graph,
+                shared=signature.shared,
+            )
+        early = signature.best == backends.INDUCTOR and signature.run is None
+        backend = backends.GRAPH if early else signature.best
+        if backend == backends.INDUCTOR and signature.candidate is None:
+            if not torch_private.has_cpp_compiler():  # Asked no sooner, as this imports Inductor.
+                note(f"compile of {self._name}", f"kept {backends.GRAPH}, as Inductor finds no C++ compiler")
+                return signature.settle_for_graph("")
+            self._say(f"Compiling {self._name} with Inductor. That may take minutes, and is cached on disk.")
         try:
-            signature.run = undoing(put_back, compare)
+            start, is_new = perf_counter(), signature.candidate is None
+            agrees = signature.compare(backend, recording, before)
         except Exception as error:
-            return self._give_up(f"raised {_summary(error)} when it was replayed as {backend}")
-        signature.backend = backend
+            fault = f"it raised {_summary(error)} when it was replayed as {backend}"
+            if signature.candidate is None:
+                fault = f"making {backend} raised {_summary(error)}"
+        else:
+            if is_new:
+                why = "Inductor waits for the call to recur" if early else signature.why
+                made = f"made {backend} of {len(signature.trace.program.steps):,} operators"
+                made += f" in {perf_counter() - start:.1f} s"
+                note(f"compile of {self._name}", f"{made}, as {why}" if why else made)
+            self._has_built |= backend == backends.INDUCTOR
+            if agrees or signature.failures < _COMPARISONS:
+                return None
+            fault = f"it gave another result when it was replayed as {backend}"
+        if backend == backends.GRAPH:
+            return self._give_up(f"cannot be replayed: {fault}")
+        self._has_built |= backend == backends.INDUCTOR
+        self._tell(f"is replayed as {backends.GRAPH}, as {fault}")
+        signature.settle_for_graph(f"{backend} could not be made")
         if signature.run is None:
-            self._give_up(f"gave another result when it was replayed as {backend}")
-
-    def _build(self, signature: _Signature, inputs: list[Any]) -> tuple[str, backends.Run]:
-        program, start = signature.trace.program, perf_counter()
-        backend, why = backends.choose(program, inductor=self._inductor, cuda_graph=self._cuda_graph)
-        run: backends.Run | None = None
-        try:
-            if backend == backends.INDUCTOR:
-                self._say(
-                    f"Compiling {self._name} with Inductor. That may take minutes, and is cached on disk."
-                )
-                with _replaying(below_autograd=False):
-                    run = backends.by_inductor(program, inputs)
-            elif backend == backends.CUDA_GRAPH:
-                unmoved = map(eq, map(_address, inputs), signature.addresses)
-                settled = list(map(and_, unmoved, signature.trace.held))
-                with _replaying():
-                    run = backends.CudaGraph(program, inputs, settled)
-        except Exception as error:
-            self._tell(f"is replayed as {backends.GRAPH}, as making {backend} raised {_summary(error)}")
-            backend, why = backends.GRAPH, f"{backend} could not be made"
-        run = run or backends.as_graph(program)
-        made = f"made {backend} of {len(program.steps):,} operators in {perf_counter() - start:.1f} s"
-        note(f"compile of {self._name}", f"{made}, as {why}" if why else made)
-        return backend, run
+            self._prove(signature, recording, before)
 
     def _give_up(self, obstacle: str) -> None:
         self._obstacle = obstacle
@@ -278,42 +320,19 @@ class Compiled(Unwatched):
             warn_at_user(f"maml.compile: {self._name} {remark}.")
 
 
-def _replay(signature: _Signature, tensors: list[Any]) -> Any:
-    """The outputs, or None if the signature no longer holds. Then nothing has changed."""
-    trace, inputs = signature.trace, signature.trace.inputs(tensors)
-    assert signature.run is not None
-    with _replaying():
-        before = State(signature.reach, inputs) if trace.assumed else None
-        try:
-            outputs = signature.run(*inputs)
-        except backends.Moved:
-            return None
-        except (RuntimeError, IndexError) as error:
-            if before is None or is_out_of_memory(error):
-                raise
-            # The recorded branch may be closed to these values. If not, the call itself will raise.
-            before.restore()
-            return None
-        if before is None or trace.holds(outputs):
-            return outputs
-        before.restore()
-        return None
+def _why_not_here() -> str | None:
+    """Why no call can be recorded or replayed in this thread just now."""
+    if not torch_private.can_listen():
+        return f"cannot be recorded with PyTorch {torch.__version__}"
+    if torch_private.transformed() or torch_private.dispatch_modes() or torch.compiler.is_compiling():
+        return "was called under a transform, a dispatch mode or torch.compile"
+    if torch_private.has_foreign_function_mode() or torch_private.maybe_checkpointing():
+        return "was called under a function mode, a checkpoint or hooks for saved tensors"
+    return None
 
 
-@contextmanager
-def _replaying(*, below_autograd: bool = True) -> Iterator[None]:
-    """A program holds its casts and its backward passes already."""
-    with ExitStack() as stack:
-        if torch.is_inference_mode_enabled():
-            stack.enter_context(torch.inference_mode(False))
-        for device in filter(torch.is_autocast_enabled, KNOWN_DEVICES):
-            stack.enter_context(torch.autocast(device, enabled=False))
-        with (
-            torch.no_grad(),
-            torch_private.unintercepted(),
-            torch_private.below_autograd() if below_autograd else nullcontext(),
-        ):
-            yield
+def _shape(tensor: Tensor) -> Any:
+    return tensor.is_nested or nn.parameter.is_lazy(tensor) or tensor.shape
 
 
 def _modes() -> tuple[Any, ...]:
@@ -323,16 +342,13 @@ def _modes() -> tuple[Any, ...]:
         Policy.current(),
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
+        torch.is_anomaly_enabled(),
         torch.get_default_dtype(),
         torch.get_default_device(),
         *(torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in KNOWN_DEVICES),
         *map(read_settings, devices),
         *map(float32_precisions, devices[1:]),
     )
-
-
-def _address(thing: Any) -> int:
-    return thing.data_ptr() if isinstance(thing, Tensor) else 0
 
 
 def _summary(error: Exception) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from operator import getitem
 from typing import Any, NamedTuple
 
@@ -78,6 +79,14 @@ class Step:
         return facts_of(self.operator).name if is_operator(self.operator) else self.operator.__name__
 
 
+class Mutated(NamedTuple):
+    """All that a program can change: places among its inputs, and the devices on which it draws."""
+
+    written: list[int]
+    generators: list[int]
+    devices: list[torch.device]
+
+
 @dataclass(frozen=True)
 class Program:
     inputs: list[Value]
@@ -89,6 +98,13 @@ class Program:
         """The places of the inputs that it writes to."""
         roots = {value.root for step in self.steps for value in step.writes}
         return [place for place, value in enumerate(self.inputs) if value in roots]
+
+    @cached_property
+    def mutated(self) -> Mutated:
+        generators = [place for place, value in enumerate(self.inputs) if value.layout is None]
+        drawing = (value for step in self.steps if step.lasting for value in (*step.makes, *step.writes))
+        devices = {torch.device("cpu"), *(value.layout.device for value in drawing if value.layout)}
+        return Mutated(self.written, generators, [*devices - {torch.device("meta")}])
 
     def cleaned(self) -> "Program":
         """Without the steps that nothing depends on."""
@@ -104,6 +120,13 @@ class Program:
                 needed.update(step.reads)
                 memory.update(value.root for value in step.reads)
         return replace(self, steps=kept[::-1])
+
+    def slice(self) -> "Program":
+        """Only the steps that the outputs depend on, without the program's other effects."""
+        steps = [replace(step, lasting=False) for step in self.steps]
+        steps = Program([], steps, self.outputs).cleaned().steps
+        read = {*self.outputs, *(value for step in steps for value in step.reads)}
+        return Program([value for value in self.inputs if value in read], steps, self.outputs)
 
     def tidied(self) -> "Program":
         """Cleaned, without unused inputs, and numbered in order. So equal work has an equal `repr`."""

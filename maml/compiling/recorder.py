@@ -4,25 +4,23 @@
 that it cannot follow. Here the call always runs to its end, once, so a failed recording costs nothing.
 """
 
-import os
 from collections.abc import Callable
-from inspect import currentframe
 from itertools import count
-from traceback import walk_stack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from maml.compiling.program import Layout, Step, Value, substituted, values_in
-from maml.compiling.surroundings import is_library
+from maml.compiling.program import Layout, Program, Step, Value, substituted, values_in
+from maml.compiling.python_tracer import located
 from maml.torch_private import Listener, facts_of, generator_identity, is_control_flow, is_operator
 
 _aten = torch.ops.aten
 _PLAIN = (Tensor, nn.Parameter)
 # They size their results by values, and have no tag that says so.
 _UNTAGGED = {"aten::_pack_padded_sequence", "aten::_nested_tensor_from_mask_left_aligned"}
+_READS_VALUE = "reads a tensor's value in Python, as item(), float() and `if tensor` do"
 
 
 class Recorder(Listener):
@@ -33,17 +31,21 @@ class Recorder(Listener):
         self.steps: list[Step] = []
         #: What the call read and did not make.
         self.inputs: dict[Value, Tensor | torch.Generator] = {}
-        #: What `surely` said each time, and for each yes the flag with the value that it must keep.
+        #: The answer to each question about a value, and the flags with the values that they must keep.
         self.answers: list[bool] = []
         self.assumptions: list[tuple[Value, bool]] = []
+        #: For each branch on a mask, the program that computes its condition, and the way that was taken.
+        self.branches: list[tuple[Program, bool]] = []
         #: Why the call cannot be replayed. It completes "It ...".
         self.obstacle: str | None = None
         self._meet, self._numbers = meet, count()
         self._values = WeakIdKeyDictionary()
+        # Values that were computed from floating-point or random ones.
+        self._inexact: set[Value] = set()
         self._generators: dict[int, Value] = {}
 
     def refuse(self, reason: str) -> None:
-        self.obstacle = self.obstacle or f"{reason}{_users_line()}"
+        self.obstacle = self.obstacle or located(reason)
 
     def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.obstacle or getattr(operator, "namespace", None) == "profiler":
@@ -52,8 +54,14 @@ class Recorder(Listener):
             self._add_literal(args[0])
             return operator(*args, **kwargs)
         given, keywords = substituted((args, kwargs), self.value_of, (Tensor, torch.Generator))
-        result = operator(*args, **kwargs)
-        if is_operator(operator):
+        try:
+            result = operator(*args, **kwargs)
+        except Exception:  # If the call goes on, then its way depends on whether the operator raises.
+            self.refuse(f"catches an error of {getattr(operator, '__name__', 'an operator')}")
+            raise
+        if operator is _aten._local_scalar_dense.default and self._is_mask(given[0]):
+            self._add_branch(given[0], result)
+        elif is_operator(operator):
             self._add_operator(operator, given, keywords, result)
         elif is_control_flow(operator):
             self.refuse(f"calls the control-flow operator {operator.name()}")
@@ -121,7 +129,30 @@ class Recorder(Listener):
                 if writes
                 else self._new(result, args[0].root if facts.is_view else None)
             )
-            self.steps.append(Step(operator, args, kwargs, made, writes, lasting))
+            step = Step(operator, args, kwargs, made, writes, lasting)
+            self.steps.append(step)
+            if lasting or not all(map(self._is_exact, step.reads)):
+                self._inexact.update(value.root for value in (*step.makes, *writes))
+
+    def _add_branch(self, flag: Value, answer: bool) -> None:
+        condition = Program(list(self.inputs), self.steps, [flag]).slice()
+        if condition.written:
+            self.refuse(_READS_VALUE)
+        self.answers.append(answer)
+        self.branches.append((condition, answer))
+
+    def _is_mask(self, flag: Value) -> bool:
+        """Whether `if flag` asks about a mask or whole numbers, as `if attention_mask.all()` does.
+
+        Such an answer seldom changes, so it is checked before each replay. One that follows from weights or
+        random numbers would keep changing.
+        """
+        return self._is_exact(flag) and flag.layout is not None and flag.layout.dtype is torch.bool
+
+    def _is_exact(self, value: Value) -> bool:
+        return not (
+            value.layout is None or value.layout.dtype.is_floating_point or value.root in self._inexact
+        )
 
     def _made(self, result: Any, writes: tuple[Value, ...]) -> Any:
         """An operator returns the tensors that it wrote to, and those are not new."""
@@ -136,7 +167,7 @@ class Recorder(Listener):
     def _unrepeatable(self, operator: Any, named: dict[str, Any]) -> str | None:
         name, tags = facts_of(operator).name, operator.tags
         if torch.Tag.data_dependent_output in tags:
-            return "reads a tensor's value in Python, as item(), float() and `if tensor` do"
+            return _READS_VALUE
         if name == "aten::index":
             masks = (torch.bool, torch.uint8)
             if any(index.layout and index.layout.dtype in masks for index in values_in(named["indices"])):
@@ -152,16 +183,3 @@ class Recorder(Listener):
             if foreign or name in ("aten::resize_", "aten::resize_as_", "aten::set_"):
                 return f"rearranges a tensor's memory with {name}"
         return None
-
-
-def _users_line() -> str:
-    """Where the call is, as far as the user's code goes."""
-    for frame, line in walk_stack(currentframe()):
-        home = frame.f_globals.get("__name__", "")
-        if home.startswith("torch.optim."):
-            return " (in the optimiser: make that with fused=True, or step it outside the function)"
-        if home == "maml.compiling.compiled":
-            break
-        if not is_library(home):
-            return f" ({os.path.basename(frame.f_code.co_filename)}, line {line})"
-    return ""

@@ -1,42 +1,24 @@
 """One recorded call: when it holds for another, and how to have that call's effects without making it."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from functools import partial
-from itertools import chain, compress, count
-from operator import call, is_not
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from maml import torch_private
-from maml.compiling.program import Program
+from maml.compiling.guard import Guard, describe, grad_of, ties
+from maml.compiling.program import Program, Run
+from maml.compiling.python_state import PythonState
+from maml.compiling.python_tracer import PythonTracer, located
 from maml.compiling.recorder import Recorder
-from maml.compiling.structure import Form, notes_in, objects_in, put_together, take_apart
-from maml.compiling.surroundings import Surroundings, Table, is_same
+from maml.compiling.structure import Form, classes_in, notes_in, objects_in, put_together, take_apart
 from maml.randomness import RandomState, foreign_streams
 
-
-def describe(tensor: Any) -> tuple[Any, ...] | None:
-    """All about a tensor, but for its values, that a call may depend on."""
-    if not isinstance(tensor, Tensor):
-        return None
-    if tensor.layout is not torch.strided or tensor.is_nested or nn.parameter.is_lazy(tensor):
-        return type(tensor), tensor.layout
-    graph = tensor.requires_grad and (tensor.is_leaf, torch_private.hooks_of(tensor))
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, graph, tensor.is_conj(), type(tensor)
-
-
-def _grad_of(tensor: Any) -> Tensor | None:
-    return tensor.grad if isinstance(tensor, Tensor) and tensor.is_leaf else None
-
-
-def _ties(things: Iterable[Any]) -> list[int]:
-    """For each, the place where it first appears."""
-    first: dict[int, int] = {}
-    return list(map(first.setdefault, map(id, things), count()))
+# The guard checks every tensor that the call could reach. Beyond these, that costs more than a replay saves.
+_SPARE_TENSORS, _SPARE_TENSORS_PER_OPERATOR = 2000, 4
 
 
 class _Met(NamedTuple):
@@ -50,36 +32,13 @@ class _Met(NamedTuple):
     version: int
 
 
-@dataclass
-class Guard:
-    """Whether things stand as they did before a recorded call. Tensors may be others of the same kind."""
+class Branch(NamedTuple):
+    """An `if` on a mask. It is checked before a replay, as the wrong way may hit a fatal GPU assertion."""
 
-    readers: list[Callable[[], Iterable[Any]]]
-    names: list[str]
-    #: For each value that the readers give, whether it was a tensor, and whether not. Then those others.
-    is_tensor: list[bool]
-    is_other: list[bool]
-    others: list[Any]
-    #: Tensors that the call read from places that cannot change, or that the search did not reach.
-    fixed: list[Tensor]
-    descriptions: list[Any] = field(default_factory=list)
-    ties: list[int] = field(default_factory=list)
-
-    def gather(self, arguments: list[Tensor]) -> list[Any] | str:
-        """The arguments, the other tensors, and then the `.grad` of each. Or else what has changed."""
-        values = list(chain.from_iterable(map(call, self.readers)))
-        others = list(compress(values, self.is_other))
-        for place in compress(count(), map(is_not, others, self.others)):
-            if not is_same(others[place], self.others[place]):
-                return f"`{self.names[place]}`"
-        tensors = [*arguments, *compress(values, self.is_tensor), *self.fixed]
-        tensors += list(map(_grad_of, tensors))
-        if _ties(tensors) != self.ties or list(map(describe, self._each_once(tensors))) != self.descriptions:
-            return "the shape, dtype, strides, requires_grad or .grad of a tensor"
-        return tensors
-
-    def _each_once(self, tensors: list[Any]) -> Iterable[Any]:
-        return map(tensors.__getitem__, dict.fromkeys(self.ties))
+    condition: Run
+    #: For each of the condition's inputs, its place among the guard's tensors, or the tensor itself.
+    sources: list[Any]
+    taken: bool
 
 
 @dataclass
@@ -104,9 +63,15 @@ class Trace:
     touched: list[int]
     #: Flags that the call sets, such as a module's mode: a container, a key and the value.
     switches: list[tuple[Any, Any, bool]]
+    #: Whether the function could catch an error that an operator raises for other values.
+    catches: bool
+    branches: list[Branch]
 
     def inputs(self, tensors: list[Any]) -> list[Any]:
-        return [tensors[source] if type(source) is int else source for source in self.sources]
+        return _picked(tensors, self.sources)
+
+    def takes_same_branches(self, tensors: list[Any]) -> bool:
+        return all(bool(b.condition(*_picked(tensors, b.sources))[0]) is b.taken for b in self.branches)
 
     def holds(self, outputs: Sequence[Tensor]) -> bool:
         """Whether the shortcuts that the recorded call took were open to the replay too."""
@@ -137,6 +102,10 @@ class Trace:
         )
 
 
+def _picked(tensors: list[Any], sources: list[Any]) -> list[Any]:
+    return [tensors[source] if type(source) is int else source for source in sources]
+
+
 def _same_constant(ours: Any, theirs: Any) -> bool:
     if isinstance(ours, torch.Generator):
         return torch_private.generator_identity(ours) == torch_private.generator_identity(theirs)
@@ -151,28 +120,35 @@ class Recording:
     def __init__(self, function: Callable[..., Any], form: Form, arguments: list[Tensor]) -> None:
         self._arguments, self._met, self._hooks = arguments, dict[int, _Met](), ExitStack()
         self.recorder = Recorder(self._meet)
-        self._surroundings = Surroundings(self._meet, self.recorder.refuse, notes_in(form))
-        #: Python state that the call changed in a way that no replay can. A first call may be setting up.
-        self.changed: str | None = None
+        #: Why this call cannot be replayed though the next may be, as a first call often sets things up.
+        #: It completes "It ...".
+        self.unrepeatable: str | None = None
+        self._state = PythonState(self._meet, self.refuse)
+        self._tracer = PythonTracer(self._state, self.refuse, notes_in(form))
         #: What the program's inputs and outputs stood for in this call.
         self.inputs: list[Any] = []
         self.outputs: list[Tensor] = []
-        for value in (function, *objects_in(form), *arguments):
-            self._surroundings.explore("an argument", value)
+        self._state.explore("the function", function)
+        self._state.explore("a global hook", torch_private.global_hooks())
+        for value in (*objects_in(form), *classes_in(form), *arguments):
+            self._state.explore("an argument", value)
+
+    def refuse(self, reason: str) -> None:
+        self.unrepeatable = self.unrepeatable or located(reason)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         foreign = RandomState(foreign_streams())
-        with self._hooks, self._surroundings.following(), self.recorder:
+        with self._hooks, self._tracer.tracing(), self.recorder:
             yield
         if foreign.has_moved():
-            self.recorder.refuse("draws random numbers from Python or NumPy")
+            self.refuse("draws random numbers from Python or NumPy")
 
     def _meet(self, tensor: Tensor) -> None:
         if id(tensor) in self._met:
             return
         with torch_private.unintercepted():
-            grad, description = _grad_of(tensor), describe(tensor)
+            grad, description = grad_of(tensor), describe(tensor)
             self._met[id(tensor)] = _Met(tensor, description, tensor.requires_grad, grad, *_marks(tensor))
             if tensor.grad_fn is not None:
                 reason = "differentiates through a graph that was built before the call"
@@ -182,20 +158,23 @@ class Recording:
             self._meet(grad)
 
     def trace(self, result: Any) -> Trace | None:
-        """None if the recorder has an obstacle, or if something has `changed`."""
+        """None if the recorder has an obstacle, or if the call is `unrepeatable`."""
         recorder = self.recorder
-        form = take_apart(result, self.outputs, self._surroundings.knows)
+        form = take_apart(result, self.outputs, self._state.knows)
         results = len(self.outputs)
         for found in objects_in(form):
-            if not self._surroundings.knows(found):
+            if not self._state.knows(found):
                 recorder.refuse(
                     f"returns a {type(found).__name__}, not tensors in tuples, dicts or dataclasses"
                 )
+        if recorder.obstacle or self.unrepeatable:
+            return None
+        self._state.read_holders({key for key in self._met if not self._state.knows(self._met[key].tensor)})
         entries, switches = self._changed_entries()
         guard, tensors = self._guard()
         places = {id(tensor): place for place, tensor in reversed(list(enumerate(tensors)))}
         met = [(places[key], was) for key, was in self._met.items()]
-        regraded = [(place, now) for place, was in met if (now := _grad_of(was.tensor)) is not was.grad]
+        regraded = [(place, now) for place, was in met if (now := grad_of(was.tensor)) is not was.grad]
         stores: list[tuple[Any, Tensor]] = [
             *entries,
             *((p, grad) for p, grad in regraded if grad is not None),
@@ -212,18 +191,27 @@ class Recording:
                     "Call backward() inside it, or detach() that tensor"
                 )
         if any(_marks(was.tensor)[0] != was.address for _, was in met):
-            self.changed = self.changed or "a tensor's .data"
+            self.refuse("changes a tensor's .data")
+        if len(self._met) > len(recorder.inputs) + _SPARE_TENSORS + _SPARE_TENSORS_PER_OPERATOR * len(
+            recorder.steps
+        ):
+            self.refuse(f"can reach {len(self._met):,} tensors, too many to check in every call")
         outputs = [*map(recorder.value_of, self.outputs), *(flag for flag, _ in recorder.assumptions)]
-        if recorder.obstacle or self.changed:
+        if recorder.obstacle or self.unrepeatable:
             return None
+
+        def sources_of(program: Program) -> list[Any]:
+            return [places.get(id(thing), thing) for thing in map(recorder.inputs.get, program.inputs)]
+
+        # Before `tidied` numbers the values anew.
+        branches = [Branch(part.as_function(), sources_of(part), taken) for part, taken in recorder.branches]
         program = Program(list(recorder.inputs), recorder.steps, outputs).tidied()
-        self.inputs = [recorder.inputs[value] for value in program.inputs]
-        sources: list[Any] = [places.get(id(thing), thing) for thing in self.inputs]
+        self.inputs, sources = [recorder.inputs[value] for value in program.inputs], sources_of(program)
         held = range(len(self._arguments), len(tensors) // 2)
         return Trace(
             program,
             guard,
-            self._surroundings.modules,
+            self._state.modules,
             sources,
             [type(source) is not int or source in held for source in sources],
             form,
@@ -235,41 +223,33 @@ class Recording:
             [(p, not was.requires_grad) for p, was in met if was.tensor.requires_grad != was.requires_grad],
             [place for place, was in met if _marks(was.tensor)[1] != was.version],
             switches,
+            self._tracer.catches,
+            branches,
         )
 
     def _changed_entries(self) -> tuple[list[tuple[Any, Tensor]], list[tuple[Any, Any, bool]]]:
         """The tensors and the flags that the call has stored in place of others."""
         tensors, flags = [], []
-        for table, key, before, after in self._surroundings.changes():
-            target = _target(table, key)
-            if target and isinstance(before, Tensor) and isinstance(after, Tensor):
-                tensors.append((target, after))
-            elif target and type(before) is bool and type(after) is bool:
-                flags.append((*target, after))
+        for change in self._state.changes():
+            if change.target and isinstance(change.before, Tensor) and isinstance(change.after, Tensor):
+                tensors.append((change.target, change.after))
+            elif change.target and type(change.before) is bool and type(change.after) is bool:
+                flags.append((*change.target, change.after))
             else:
-                self.changed = self.changed or f"`{table.name(key)}`"
+                self.refuse(f"changes `{change.name}` in each call, which a replay would not")
         return tensors, flags
 
     def _guard(self) -> tuple[Guard, list[Any]]:
         """With the tensors that it would have gathered before the call."""
-        # Most containers are a module's empty tables of hooks, and one reader takes all their lengths.
-        empty = [table for table in self._surroundings.tables if table.label and len(table.before) == 1]
-        full = [table for table in self._surroundings.tables if len(table.before) > bool(table.label)]
-        tables = [*full, *empty]
-        values = [value for table in tables for value in table.before.values()]
-        names = [table.name(key) for table in tables for key in table.before]
-        is_tensor = [isinstance(value, Tensor) for value in values]
-        is_other = [not flag for flag in is_tensor]
-        tensors: list[Any] = [*self._arguments, *compress(values, is_tensor)]
+        guard, held = Guard.of(self._state, self._tracer.getters)
+        for tensor in held:
+            self._meet(tensor)
+        tensors: list[Any] = [*self._arguments, *held]
         placed = {*map(id, tensors), *(id(was.grad) for was in self._met.values())}
-        fixed = [was.tensor for key, was in self._met.items() if key not in placed]
-        tensors += fixed
+        guard.fixed = [was.tensor for key, was in self._met.items() if key not in placed]
+        tensors += guard.fixed
         tensors += [self._met[id(tensor)].grad for tensor in tensors]
-        readers = [table.reader() for table in full]
-        readers.append(partial(map, len, [table.container for table in empty]))
-        others = list(compress(values, is_other))
-        guard = Guard(readers, list(compress(names, is_other)), is_tensor, is_other, others, fixed)
-        guard.ties = _ties(tensors)
+        guard.ties = ties(tensors)
         once = (tensors[place] for place in dict.fromkeys(guard.ties))
         guard.descriptions = [None if t is None else self._met[id(t)].description for t in once]
         return guard, tensors
@@ -280,15 +260,3 @@ def _marks(tensor: Tensor) -> tuple[int, int]:
     if len(describe(tensor) or ()) == 2 or type(tensor) not in (Tensor, nn.Parameter):
         return 0, 0
     return tensor.data_ptr(), 0 if tensor.is_inference() else torch_private.version(tensor)
-
-
-def _target(table: Table, key: Any) -> tuple[Any, Any] | None:
-    """The container and key under which to store an entry of `table`, if it can be stored."""
-    container = table.container
-    if table.label is None:
-        return (container, key) if hasattr(container, "__setitem__") else None
-    # The entries are the length, the items and, of a dict, the values.
-    size = table.before[0]
-    if isinstance(container, dict):
-        return (container, table.before[key - size]) if key > size else None
-    return (container, key - 1) if isinstance(container, list) else None

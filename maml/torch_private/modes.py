@@ -42,6 +42,13 @@ def unintercepted() -> AbstractContextManager[Any]:
     return _C.DisableTorchFunction()  # type: ignore[no-any-return]
 
 
+@private(_knows_function_modes, answering(False))
+def has_foreign_function_mode() -> bool:
+    """Whether a `TorchFunctionMode` is active that is neither PyTorch's own nor ours."""
+    modes = map(_C._get_function_stack_at, range(_C._len_torch_function_stack()))
+    return not all(type(mode).__module__.startswith(("torch.", "maml.")) for mode in modes)
+
+
 def dispatch_modes() -> list[type]:
     """The class of each active dispatch mode. Way out: none."""
     try:

@@ -4,6 +4,8 @@
 so wherever the library does that, it says what it means through `surely`, `as_one_step` or `untraced`.
 """
 
+import re
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
@@ -14,6 +16,7 @@ from torch import Tensor
 from torch.utils import _python_dispatch
 
 from maml.torch_private.graph import nodes_behind
+from maml.torch_private.modes import dispatch_modes
 from maml.torch_private.proving import answering, holds, leaf, private
 
 T = TypeVar("T")
@@ -54,11 +57,14 @@ def _listens() -> bool:
     x = leaf().detach()
     with Log():
         x.neg_()
+        listening = [is_listening()]
         with untraced():
             x.abs()
+            listening.append(is_listening())
         as_one_step(torch.sin, x)
     write = facts_of(heard[0])
-    return heard[1:] == [torch.sin] and write.writes == ((0, "self"),) and write.call(x) is x
+    hears = heard[1:] == [torch.sin] and listening == [True, False]
+    return hears and write.writes == ((0, "self"),) and write.call(x) is x
 
 
 def can_listen() -> bool:
@@ -74,6 +80,12 @@ def listener() -> Listener | None:
     except AttributeError:
         return None
     return mode if isinstance(mode, Listener) else None
+
+
+def is_listening() -> bool:
+    """Whether a listener would hear the next operator. Not so within an operator, or within `untraced`."""
+    has_listener = any(issubclass(mode, Listener) for mode in dispatch_modes())
+    return has_listener and not _C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.Python)
 
 
 def untraced() -> AbstractContextManager[Any]:
@@ -186,8 +198,25 @@ def _counts_hooks() -> bool:
 
 @private(_counts_hooks, answering(()))
 def hooks_of(tensor: Tensor) -> tuple[Any, ...]:
-    """The keys of the hooks on a tensor's gradient. Given none, a hook is fixed at tracing."""
-    return (*(tensor._backward_hooks or ()), *(tensor._post_accumulate_grad_hooks or ()))
+    """The hooks on a tensor's gradient. Given none, a hook is fixed at tracing."""
+    before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return (*(before or {}).values(), *(after or {}).values()) if before or after else ()
+
+
+def _finds_global_hooks() -> bool:
+    names = [name for name, _ in _global_hooks()]
+    return "_global_forward_hooks" in names and "_global_optimizer_pre_hooks" in names
+
+
+def _global_hooks() -> list[tuple[str, Any]]:
+    homes = (sys.modules["torch.nn.modules.module"], sys.modules["torch.optim.optimizer"])
+    return [(n, table) for home in homes for n, table in vars(home).items() if re.match("_global_.*hooks", n)]
+
+
+@private(_finds_global_hooks, answering([]))
+def global_hooks() -> list[Any]:
+    """The tables of hooks for all modules and all optimisers. Given none, those are fixed at tracing."""
+    return [table for _, table in _global_hooks()]
 
 
 def has_cpp_compiler() -> bool:

@@ -7,6 +7,7 @@ from torch import nn
 
 import maml
 from maml import torch_private
+from maml.compiling import compiled
 from maml.compiling.optimizers import written_out
 from maml.training.precision import deterministic_algorithms
 from tests.support.replays import assert_like_eager, remarks, replays
@@ -19,9 +20,9 @@ def chain(x, length=50):
 
 
 def made(function, x):
-    compiled = maml.compile(function)
+    step = maml.compile(function)
     with maml.Policy() as policy:
-        results = [compiled(x) for _ in range(3)]
+        results = [step(x) for _ in range(3)]
     torch.testing.assert_close(results[2], results[0])
     assert replays(policy, "a cleaned graph") == 1
     (remark,) = remarks(policy, "made")
@@ -44,15 +45,54 @@ def test_nor_is_it_used_in_deterministic_mode_or_without_a_compiler(monkeypatch)
     with deterministic_algorithms():
         assert "deterministic mode" in made(chain, torch.randn(2))
     monkeypatch.setattr(torch_private, "has_cpp_compiler", lambda: False)
-    assert "no C++ compiler" in made(chain, torch.randn(2))
+    step = maml.compile(chain)
+    with maml.Policy() as policy:
+        for _ in range(55):
+            step(torch.ones(2))
+    assert "no C++ compiler" in next(iter(remarks(policy, "kept")))
+    assert replays(policy, "a cleaned graph") == 52
 
 
-def test_if_inductor_fails_the_cleaned_graph_is_used(monkeypatch, capsys):
+@pytest.fixture
+def builds(monkeypatch):
+    """The inputs of each Inductor build, whose code is the graph itself."""
+    found = []
     monkeypatch.setattr(torch_private, "has_cpp_compiler", lambda: True)
-    monkeypatch.setattr(torch_private, "run_inductor", lambda *_: 1 / 0)
-    with pytest.warns(maml.PolicyWarning, match="making Inductor's code raised ZeroDivisionError"):
-        assert "could not be made" in made(chain, torch.randn(2))
-    assert "Compiling chain with Inductor" in capsys.readouterr().err
+    monkeypatch.setattr(torch_private, "run_inductor", lambda graph, inputs, _: found.append(inputs) or graph)
+    return found
+
+
+def test_inductor_builds_only_for_a_signature_that_has_recurred(builds, monkeypatch):
+    monkeypatch.setattr(compiled, "REPLAYS_FOR_INDUCTOR", 100)
+    step = maml.compile(chain)
+
+    def built_after(sizes):
+        for size in sizes:
+            torch.testing.assert_close(step(torch.ones(size)), chain(torch.ones(size)))
+        return [len(inputs[0]) for inputs in builds]
+
+    with maml.Policy() as policy:
+        assert built_after([1, 2, 3] * 5) == []
+        assert built_after([1] * 55) == [1]
+        assert built_after([2] * 55) == [1]
+        assert built_after([2, 3] * 50) == [1, 2]
+    assert replays(policy, "Inductor") > 0
+
+
+@pytest.mark.parametrize(
+    ("build", "fault"),
+    [
+        (lambda *_: 1 / 0, "making Inductor's code raised ZeroDivisionError"),
+        (lambda *_: lambda x: [x], "another result when it was replayed as Inductor's code"),
+    ],
+)
+def test_if_inductor_fails_the_cleaned_graph_goes_on(build, fault, builds, monkeypatch, capsys):
+    monkeypatch.setattr(torch_private, "run_inductor", build)
+    step, x = maml.compile(chain), torch.ones(2)
+    with maml.Policy() as policy, pytest.warns(maml.PolicyWarning, match=fault):
+        assert all(torch.equal(step(x), chain(x)) for _ in range(60))
+    assert replays(policy, "a cleaned graph") == replays(policy) >= 55
+    assert capsys.readouterr().err.count("Compiling chain with Inductor") == 1
 
 
 def test_dead_operators_and_chains_of_views_do_not_run():
@@ -60,10 +100,10 @@ def test_dead_operators_and_chains_of_views_do_not_run():
         x.exp()
         return (x + 1).view(2, 3).T.unsqueeze(0).detach().transpose(1, 2)[0].reshape(6).sum()
 
-    compiled, x = maml.compile(function), torch.randn(6)
-    compiled(x), compiled(x)
+    step, x = maml.compile(function), torch.randn(6)
+    step(x), step(x)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        result = compiled(x)
+        result = step(x)
     assert result == function(x)
     assert [event.name for event in profile.events() if event.cpu_parent is None] == [
         "aten::add",
@@ -129,7 +169,8 @@ def test_inductors_code_has_the_eager_effects_and_is_cached(tmp_path, monkeypatc
         return model, call
 
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(compiled, "STEADY_REPLAYS_FOR_INDUCTOR", 1)
     for hits in (0, 1):
         before = counters["inductor"]["fxgraph_cache_hit"]
-        assert replays(assert_like_eager(scenario, backend="auto", tolerance=1e-9), "Inductor") == 3
+        assert replays(assert_like_eager(scenario, calls=8, backend="auto", tolerance=1e-9), "Inductor") == 3
         assert counters["inductor"]["fxgraph_cache_hit"] - before == hits

@@ -7,8 +7,7 @@ import torch
 from torch import nn
 
 import maml
-from maml.compiling.compiled import MOST_SIGNATURES
-from tests.support.replays import assert_like_eager, recordings, replays
+from tests.support.replays import assert_like_eager, recordings, remarks, replays
 
 SCALE = 1.0
 
@@ -132,6 +131,30 @@ def test_signatures_that_alternate_are_all_kept():
     assert (recordings(policy), replays(policy)) == (5, 8)
 
 
+def test_a_branch_on_a_mask_is_replayed_either_way():
+    def scenario(wrap):
+        model = nn.Sequential(nn.BatchNorm1d(1), nn.Dropout())
+
+        @wrap
+        def step(x, mask):
+            y = model(x).detach()
+            return y if mask.all() else y * mask
+
+        return model, lambda index: step(torch.randn(3, 1), torch.tensor([[1], [index % 6 < 3], [1]]))
+
+    policy = assert_like_eager(scenario, calls=12)
+    assert (recordings(policy), replays(policy)) == (2, 8)
+
+
+def test_the_branch_that_a_mask_closes_does_not_run():
+    table = torch.arange(3.0)
+    step = maml.compile(lambda index: table[index] if (index < 3).all() else -table[:1])
+    assert [step(torch.tensor([1])) for _ in range(3)] == [1] * 3
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        assert step(torch.tensor([7])) == 0
+    assert "aten::index" not in {event.name for event in profile.events()}
+
+
 def test_one_tensor_in_two_places_is_a_signature_of_its_own():
     subtract, x, y = maml.compile(lambda a, b: a - b), torch.randn(3), torch.randn(3)
     for a, b in [(x, x)] * 3 + [(x, y)] * 3:
@@ -148,17 +171,50 @@ def test_a_batch_in_a_closure_and_a_counter_beside_it_may_change_freely():
     assert (recordings(policy), replays(policy)) == (1, 3)
 
 
-def test_beyond_the_limit_new_signatures_run_eagerly_and_old_ones_are_still_replayed():
-    rate, x = 0, torch.ones(2)
-    scale = maml.compile(lambda: rate * x)
+def test_a_value_that_keeps_changing_stops_the_recording_and_old_signatures_are_still_replayed():
+    schedule, x = types.SimpleNamespace(), torch.ones(())
+    scale = maml.compile(lambda: schedule.rate * x)
+
+    def run(rates):
+        return [scale().item() for schedule.rate in rates]
+
     with maml.Policy() as policy:
-        for rate in (0, 0, *range(1, MOST_SIGNATURES)):
-            assert scale()[0] == rate
-        rate = 100
-        with pytest.warns(
-            maml.PolicyWarning, match=f"{MOST_SIGNATURES} signatures, and now `rate` has changed"
-        ):
-            assert scale()[0] == rate
-        rate = 0
-        assert scale()[0] == 0
-    assert (recordings(policy), replays(policy)) == (MOST_SIGNATURES, 1)
+        with pytest.warns(maml.PolicyWarning, match="`rate` keeps changing"):
+            assert run([0, 0, *range(1, 100)]) == [0, 0, *range(1, 100)]
+        assert run([0]) == [0]
+    assert recordings(policy) < 10
+    assert replays(policy) == 1
+
+
+@pytest.mark.filterwarnings("error::maml.PolicyWarning")
+def test_a_value_that_changes_now_and_then_is_recorded_anew_without_limit():
+    schedule = types.SimpleNamespace()
+    scale = maml.compile(lambda x: schedule.rate * x)
+    with maml.Policy() as policy:
+        for schedule.rate in range(30):
+            assert [scale(torch.ones(())) for _ in range(12)] == [schedule.rate] * 12
+    assert (recordings(policy), replays(policy)) == (30, 300)
+
+
+@pytest.mark.filterwarnings("ignore::maml.PolicyWarning")
+@pytest.mark.parametrize(("sizes", "fewest_replays"), [(12, 330), (1000, 0)])
+def test_sizes_that_vary_are_recorded_only_as_far_as_they_recur(sizes, fewest_replays):
+    total, generator = maml.compile(lambda x: x.sum()), torch.Generator().manual_seed(0)
+    with maml.Policy() as policy:
+        for size in torch.randint(sizes, (400,), generator=generator).tolist():
+            assert total(torch.ones(size)) == size
+    assert recordings(policy) <= 12
+    assert replays(policy) >= fewest_replays
+
+
+@pytest.mark.parametrize("second", [torch.Tensor.detach, lambda x: torch.from_numpy(x.numpy())])
+def test_arguments_that_share_memory_are_a_signature_of_their_own(second):
+    step = maml.compile(lambda weight, anchor: weight.add_(1) - anchor)
+    with maml.Policy() as policy:
+        for _ in range(3):
+            assert step(torch.zeros(1), torch.zeros(1)) == 1
+        for _ in range(3):
+            x = torch.zeros(1)
+            assert step(x, second(x)) == 0
+    assert (recordings(policy), replays(policy)) == (2, 2)
+    assert any("shares memory" in remark for remark in remarks(policy, "made"))

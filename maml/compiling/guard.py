@@ -1,0 +1,139 @@
+"""Check, before each replay, that tensors and Python state are as the recorded call found them."""
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain, compress, count
+from operator import call, is_not
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from maml import torch_private
+from maml.compiling.python_state import Contents, PythonState
+from maml.compiling.structure import is_constant, is_same, take_apart
+from maml.policy.custody import ABSENT
+
+
+def describe(tensor: Any) -> tuple[Any, ...] | None:
+    """All about a tensor, but for its values, that a call may depend on."""
+    if not isinstance(tensor, Tensor):
+        return None
+    if tensor.layout is not torch.strided or tensor.is_nested or nn.parameter.is_lazy(tensor):
+        return type(tensor), tensor.layout
+    graph = tensor.requires_grad and (tensor.is_leaf, torch_private.hooks_of(tensor))
+    attributes = tensor.__dict__ and _identities(tensor.__dict__)
+    layout = tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+    return layout, graph, tensor.is_conj(), type(tensor), attributes or None
+
+
+def _identities(attributes: dict[str, Any]) -> Any:
+    tensors: list[Tensor] = []
+    return take_apart(attributes, tensors, lambda value: True), tuple(map(id, tensors))
+
+
+def grad_of(tensor: Any) -> Tensor | None:
+    return tensor.grad if isinstance(tensor, Tensor) and tensor.is_leaf else None
+
+
+def ties(things: Iterable[Any]) -> list[int]:
+    """For each thing, the place where it first appears."""
+    first: dict[int, int] = {}
+    return list(map(first.setdefault, map(id, things), count()))
+
+
+@dataclass
+class Guard:
+    """Whether things stand as they did before a recorded call. Tensors may be others of the same kind."""
+
+    readers: list[Callable[[], Iterable[Any]]]
+    #: For each value that the readers give, whether it was a tensor, and whether not.
+    is_tensor: list[bool]
+    is_other: list[bool]
+    #: The values that were no tensors, and their names.
+    others: list[Any]
+    names: list[str]
+    #: Tensors that the call read from places that cannot change, such as a tuple.
+    fixed: list[Tensor] = field(default_factory=list)
+    descriptions: list[Any] = field(default_factory=list)
+    ties: list[int] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, state: PythonState, getters: Iterable[Any]) -> tuple["Guard", list[Tensor]]:
+        """A guard of the Python state, and the tensors that this state held before the call."""
+        readers: list[Callable[[], Iterable[Any]]] = []
+        named: list[tuple[str, Any]] = []
+        # Like things are read by one `map`, which runs no Python: a large model has thousands of them.
+        for kind, group in _grouped(state.entries, lambda entries: type(entries.namespace)):
+            namespaces = [entries.namespace for entries in group for _ in entries.before]
+            keys = [key for entries in group for key in entries.before]
+            readers.append(partial(map, kind.get, namespaces, keys, [ABSENT] * len(keys)))
+            named += [item for entries in group for item in entries.before.items()]
+        for read, group in _grouped(state.contents, lambda held: len if _is_empty(held) else held.read):
+            owners = [held.owner for held in group]
+            readers.append(partial(map, len, owners) if read is len else partial(_read_each, read, owners))
+            named += [(held.label, value) for held in group for value in held.before]
+        readers.append(partial(iter, [ABSENT]))  # Something follows the last container, should that grow.
+        named.append(("a container", ABSENT))
+        for getter in getters:
+            with suppress(TypeError, RuntimeError):  # It needs arguments, so it reads no single setting.
+                if is_constant(value := getter()):
+                    readers.append(partial(map, call, [getter]))
+                    named.append((getter.__name__, value))
+        is_tensor = [issubclass(type(value), Tensor) for _, value in named]
+        is_other = [not flag for flag in is_tensor]
+        names, values = [name for name, _ in named], [value for _, value in named]
+        others = list(compress(values, is_other))
+        guard = cls(readers, is_tensor, is_other, others, list(compress(names, is_other)))
+        return guard, list(compress(values, is_tensor))
+
+    def gather(self, arguments: list[Tensor]) -> list[Any] | str:
+        """The arguments, the other tensors, and then the `.grad` of each. Or else what has changed."""
+        values = list(chain.from_iterable(map(call, self.readers)))
+        others = list(compress(values, self.is_other))
+        for place in compress(count(), map(is_not, others, self.others)):
+            if not is_same(others[place], self.others[place]):
+                return f"`{self.names[place]}`"
+        tensors = [*arguments, *compress(values, self.is_tensor), *self.fixed]
+        tensors += list(map(grad_of, tensors))
+        once = map(tensors.__getitem__, dict.fromkeys(self.ties))
+        if ties(tensors) != self.ties or list(map(describe, once)) != self.descriptions:
+            return "the shape, dtype, strides, requires_grad or .grad of a tensor"
+        return tensors
+
+
+def _grouped(things: Iterable[Any], key: Callable[[Any], Any]) -> Iterable[tuple[Any, list[Any]]]:
+    groups = defaultdict(list)
+    for thing in things:
+        groups[key(thing)].append(thing)
+    return groups.items()
+
+
+def _read_each(read: Callable[[Any], Iterable[Any]], owners: list[Any]) -> Iterable[Any]:
+    return chain.from_iterable(map(read, owners))
+
+
+def _is_empty(held: Contents) -> bool:
+    """Most containers are a module's empty tables of hooks."""
+    return (
+        type(held.owner) in (dict, OrderedDict, list, set)
+        and held.read is not tuple
+        and len(held.before) == 1
+    )
+
+
+def shares_memory(inputs: Sequence[Any], extents: Sequence[int], written: Sequence[int]) -> bool:
+    """Whether an input that is written to overlaps another. `extents` are the inputs' lengths in bytes."""
+    writes = set(written)
+    spans = sorted([(inputs[p].data_ptr(), size, p in writes) for p, size in enumerate(extents) if size])
+    end_of_any = end_of_written = 0
+    for start, size, is_written in spans:
+        if start < (end_of_any if is_written else end_of_written):
+            return True
+        end_of_any = max(end_of_any, start + size)
+        if is_written:
+            end_of_written = max(end_of_written, start + size)
+    return False

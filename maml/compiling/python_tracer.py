@@ -1,0 +1,189 @@
+"""Follow a call's Python code as it runs: the names that each line reads, and the C functions it calls."""
+
+import gc
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.util import resolve_name
+from traceback import walk_stack
+from types import CodeType, FrameType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from maml import torch_private
+from maml.compiling import trust
+from maml.compiling.bytecode import ATTRIBUTES_WHOLE, Line, Variable, lines_of, may_catch
+from maml.compiling.python_state import PythonState
+from maml.compiling.structure import is_constant
+from maml.compiling.trust import Origin, origin_of
+from maml.policy.custody import ABSENT
+
+# The module whose frames call the user's function.
+_CALLER = "maml.compiling.compiled"
+# Methods that no operator shows, and that no replay can skip even if a library calls them.
+_UNSEEN = {
+    **{name: (Tensor, f"reads a tensor's values in Python, with {name}()") for name in ("tolist", "numpy")},
+    **dict.fromkeys(("manual_seed", "seed"), (torch.Generator, "seeds a random generator")),
+}
+
+
+class PythonTracer:
+    """Tells `state` what the call reads, and `refuse` of each effect that a replay would not have.
+
+    `unchecked` names attributes of the arguments that no guard checks, so that the call must not read them.
+    """
+
+    def __init__(self, state: PythonState, refuse: Callable[[str], None], unchecked: set[str]) -> None:
+        self._state, self._refuse, self._unchecked = state, refuse, unchecked
+        #: Whether the user's code could catch an operator's error, and go another way.
+        self.catches = False
+        #: The functions by which the user's code read PyTorch's settings.
+        self.getters: dict[Any, None] = {}
+        # By `id`: all code that has run, and the libraries' code, whose later calls tell nothing new.
+        self._codes: dict[int, CodeType] = {}
+        self._finished: set[int] = set()
+        self._lines: set[tuple[int, int, int]] = set()
+        self._on_line = self._line  # One bound method, which then marks the frames of the user's code.
+
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        """Follow this thread. No profiler may be running, and a debugger or coverage tool is paused."""
+        collecting, paused = gc.isenabled(), sys.gettrace()
+        try:
+            gc.disable()  # A collection runs other people's callbacks, which are no part of the call.
+            # A GPU's backward pass would run the user's hooks on a thread that is not traced.
+            with torch.autograd.set_multithreading_enabled(False):
+                sys.setprofile(self._c_call)
+                sys.settrace(self._call)
+                yield
+        finally:
+            sys.settrace(paused)
+            sys.setprofile(None)
+            if collecting:
+                gc.enable()
+
+    def _call(self, frame: FrameType, event: str, argument: Any) -> Any:
+        if id(code := frame.f_code) in self._finished:
+            return None
+        home, caller = frame.f_globals.get("__name__") or "", frame.f_back
+        origin = origin_of(home)
+        is_ours = home.startswith("maml.compiling.")
+        # A replay runs an operator's Python too, and skips a trial's.
+        if not (is_ours or torch_private.is_listening()):
+            return None
+        if origin is Origin.LIBRARY:
+            self._finished.add(id(code))
+        elif origin is Origin.HELPER and caller is not None:
+            called_by_user = caller.f_trace is self._on_line or caller.f_globals.get("__name__") == _CALLER
+            origin = Origin.USER if called_by_user else Origin.LIBRARY
+        is_new, self._codes[id(code)] = id(code) not in self._codes, code
+        # A mapping's `__getitem__` may name them too, and runs in every call.
+        if not (is_ours or self._unchecked.isdisjoint(code.co_names) or code.co_name.startswith("__")):
+            self._refuse(f"reads more of a mapping than its tensors, with {code.co_name}")
+        if origin is Origin.USER:
+            self.catches = self.catches or may_catch(code)
+            self._state.read_defaults(code)
+            return self._on_line
+        if is_new and not is_ours:
+            self._state.read_names("library", code.co_names)
+        return None
+
+    def _line(self, frame: FrameType, event: str, argument: Any) -> Any:
+        code = frame.f_code
+        if event == "line" and (line := lines_of(code, code.co_firstlineno).get(frame.f_lineno)):
+            if (key := (id(code), frame.f_lineno, id(frame.f_globals))) not in self._lines:
+                self._lines.add(key)
+                self._read_names(frame, line)
+            for owner, name in line.lookups:
+                self._read_computed(frame, owner, name)
+        return self._on_line
+
+    def _read_names(self, frame: FrameType, line: Line) -> None:
+        state, modules = self._state, []
+        for name in line.globals:
+            if (value := state.read_global(frame.f_globals, name)) is ABSENT:
+                state.explore(name, frame.f_builtins.get(name))
+            modules.append(value)
+        for name in line.imports:  # Whether it is relative is not known, so each reading counts.
+            for module in filter(None, map(sys.modules.get, _readings(name, frame.f_globals))):
+                state.explore(name, module)
+                modules.append(module)
+        state.read_names("cell", line.cells)
+        state.read_names("user", line.attributes)
+        # A library's module has too many names to refuse by any of them, so only `os.name` itself counts.
+        seen = set()
+        while modules:
+            if isinstance(module := modules.pop(), ModuleType) and id(module) not in seen:
+                seen.add(id(module))
+                state.read_attributes(module, line.attributes)
+                modules += map(vars(module).get, line.attributes)
+
+    def _read_computed(self, frame: FrameType, owner: Variable | None, name: Variable | None) -> None:
+        if isinstance(text := _evaluate(frame, name), str) and text not in ATTRIBUTES_WHOLE:
+            self._state.read_names("user", [text])
+        elif (value := _evaluate(frame, owner)) is ABSENT:
+            self._state.read_everything()
+        elif not is_constant(value):
+            self._state.read_attributes(value)
+
+    def _c_call(self, frame: FrameType, event: str, function: Any) -> None:
+        if event != "c_call":
+            return
+        if (hidden := _UNSEEN.get(function.__name__)) and isinstance(function.__self__, hidden[0]):
+            if torch_private.is_listening():
+                self._refuse(hidden[1])
+        elif frame.f_trace is self._on_line:
+            if effect := trust.effect_of(function):
+                self._refuse(effect)
+            elif trust.is_torch_getter(function):
+                self.getters[function] = None
+
+
+def located(reason: str) -> str:
+    """`reason`, with the user's line that is running, and the helper that it called, if any."""
+    helper = None
+    for frame, line in walk_stack(sys._getframe()):
+        home = frame.f_globals.get("__name__", "")
+        if home.startswith("torch.optim."):
+            return f"{reason} (in the optimiser: make that with fused=True, or step it outside the function)"
+        if home == _CALLER:
+            break
+        if origin_of(home) is Origin.USER:
+            if helper is not None:  # What went wrong deep inside it would mean nothing to the user.
+                package, name = helper.f_globals["__name__"], helper.f_code.co_qualname
+                reason = trust.effect_of_package(package) or f"calls {package}.{name}, which {reason}"
+            return f"{reason} ({os.path.basename(frame.f_code.co_filename)}, line {line})"
+        if home != "contextlib":
+            helper = frame if origin_of(home) is Origin.HELPER and frame.f_trace is not None else None
+    return reason
+
+
+def _evaluate(frame: FrameType, variable: Variable | None) -> Any:
+    """The value of `variable`, or `ABSENT` if it takes running code to find it."""
+    if variable is None:
+        return ABSENT
+    code = frame.f_code
+    is_local = variable.name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
+    value = (frame.f_locals if is_local else frame.f_globals).get(variable.name, ABSENT)
+    for name in variable.attributes:
+        children = dict(value.named_children()) if isinstance(value, nn.Module) else {}
+        value = children[name] if name in children else _stored(value, name)
+    return value
+
+
+def _stored(owner: Any, name: str) -> Any:
+    """An attribute of an instance, unless a property or other code computes it."""
+    descriptor = getattr(type(owner), name, None)
+    if type(descriptor).__name__ == "member_descriptor":
+        return getattr(owner, name, ABSENT)
+    return ABSENT if hasattr(descriptor, "__set__") else getattr(owner, "__dict__", {}).get(name, ABSENT)
+
+
+def _readings(name: str, namespace: dict[str, Any]) -> list[str]:
+    """The modules that `import name` or `from .name import` may give."""
+    package = namespace.get("__package__") or ""
+    levels = range(1, package.count(".") + 2) if package else ()
+    return [name, name.partition(".")[0], *(resolve_name("." * level + name, package) for level in levels)]
