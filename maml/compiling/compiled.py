@@ -38,7 +38,7 @@ MOST_SIGNATURES = 16
 # one is earned by replays, or slowly by eager calls. Arguments that keep coming back are always worth one.
 FREE_RECORDINGS = 6
 _REPLAYS_PER_RECORDING, _EAGER_CALLS_PER_RECORDING, _CALLS_THAT_SHOW_RECURRENCE = 8, 1000, 8
-# A recording that has not recurred within this many calls is no longer worth its guard's time.
+# A recorded call must recur within this many, or its second recording has to be earned too.
 _PATIENCE = 64
 # An Inductor build takes as long as thousands of replays save. One is made sooner, for calls in a row.
 REPLAYS_FOR_INDUCTOR, STEADY_REPLAYS_FOR_INDUCTOR = 2000, 50
@@ -129,9 +129,7 @@ class Compiled(Unguarded):
                     if isinstance(tensors := signature.gather(arguments), str):
                         novelty = tensors
                     elif signature.run is None or (can_record and self._is_due(signature)):
-                        match = (
-                            (signature, tensors) if signature.run or self._credit > -FREE_RECORDINGS else None
-                        )
+                        match = signature, tensors
                         break
                     elif (outputs := signature.replay(tensors)) is not None:
                         return self._finish(signature, tensors, outputs)
@@ -139,7 +137,7 @@ class Compiled(Unguarded):
                         novelty = "a value that the recorded call's way depends on, or a tensor's address"
         if not can_record:
             return self._eagerly("cannot be recorded while a Python profiler runs", args, kwargs)
-        if match is None and not self._may_record(key):
+        if not (match and self._is_paid_for(match[0])) and not self._may_record(key):
             advice = "Pass numbers that vary as tensors, and pad sizes that vary to a few"
             return self._eagerly(
                 f"is seldom called twice alike: {novelty} keeps changing. {advice}", args, kwargs
@@ -158,13 +156,18 @@ class Compiled(Unguarded):
         self._credit = min(self._credit + 1 / _REPLAYS_PER_RECORDING, MOST_SIGNATURES)
         return signature.trace.finish(tensors, outputs)
 
+    def _is_paid_for(self, signature: Signature) -> bool:
+        """Whether it may be recorded again at no charge: it has been replayed, or has recurred soon."""
+        is_recent = self._calls - signature.last_call <= _PATIENCE
+        return signature.run is not None or (is_recent and self._credit > -FREE_RECORDINGS)
+
     def _may_record(self, key: Any) -> bool:
-        for signature in self._signatures.get(key, []).copy():
-            if signature.run is None and self._calls - signature.last_call > _PATIENCE:
-                self._drop(key, signature)
         if self._credit >= 1:
             self._credit -= 1
             return True
+        for signature in self._signatures.get(key, []).copy():
+            if not self._is_paid_for(signature):  # Its guard would only cost time.
+                self._drop(key, signature)
         self._credit += 1 / _EAGER_CALLS_PER_RECORDING
         if self._passed_over.total() > _CALLS_THAT_SHOW_RECURRENCE * MOST_SIGNATURES:  # It must recur soon.
             self._passed_over.clear()
