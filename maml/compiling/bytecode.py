@@ -36,7 +36,8 @@ class Lookup(NamedTuple):
 class Line:
     globals: list[str] = field(default_factory=list)
     cells: list[str] = field(default_factory=list)
-    attributes: list[str] = field(default_factory=list)
+    #: Each attribute that the bytecode names, after its owner if that is a variable.
+    attributes: list[tuple[Variable | None, str]] = field(default_factory=list)
     imports: list[str] = field(default_factory=list)
     lookups: list[Lookup] = field(default_factory=list)
 
@@ -47,13 +48,12 @@ def lines_of(code: CodeType, first_line: int) -> dict[int | None, Line]:
     lines: dict[int | None, Line] = defaultdict(Line)
     steps = [step for step in dis.get_instructions(code) if step.opname not in _NO_OPERATION]
     assigned: dict[int | None, set[str]] = defaultdict(set)
-    for step in steps:
-        if step.opname.startswith("STORE_"):
-            assigned[_line_of(step)].update(_names(step))
     for place, step in enumerate(steps):
         line, operation, name = lines[_line_of(step)], step.opname, step.argval
-        # A line is looked at before it runs, so a variable that it assigns has no known value.
+        # A line is looked at before it runs, so a variable that it has assigned has no known value.
         unknown = assigned[_line_of(step)]
+        if operation.startswith("STORE_") and operation != "STORE_ATTR":
+            unknown.update(_names(step))
         if operation.endswith(("_GLOBAL", "_NAME", "_GLOBALS")) and operation != "IMPORT_NAME":
             if name in BY_NAME | WHOLE and dis.stack_effect(step.opcode, step.arg) == 2:  # It is called.
                 owner, key, *_ = *_arguments(steps[place + 1 :], unknown), None, None
@@ -63,10 +63,9 @@ def lines_of(code: CodeType, first_line: int) -> dict[int | None, Line]:
         elif operation.endswith("DEREF"):
             line.cells.append(name)
         elif operation.endswith(("_ATTR", "_METHOD", "IMPORT_FROM")):
-            line.attributes.append(name)
-            if name in ATTRIBUTES_WHOLE:
-                _add_lookup(line, _receiver(steps[: place + 1], unknown), None)
-            elif name in _METHODS_BY_NAME:  # The name comes first, or second after `self`.
+            is_plain = operation not in ("IMPORT_FROM", "LOAD_SUPER_ATTR")
+            _add_lookup(line, _receiver(steps[: place + 1], unknown) if is_plain else None, name)
+            if name in _METHODS_BY_NAME:  # The name comes first, or second after `self`.
                 given = _arguments(steps[place + 1 :], unknown)[: -1 if name == "__setattr__" else None]
                 _add_lookup(line, None, given[-1] if given else None)
         elif operation == "IMPORT_NAME":
@@ -84,10 +83,11 @@ def may_catch(code: CodeType) -> bool:
 
 
 def _add_lookup(line: Line, owner: Any, key: Any) -> None:
+    owner = owner if isinstance(owner, Variable) else None
     if isinstance(key, str) and key not in ATTRIBUTES_WHOLE:
-        line.attributes.append(key)
+        line.attributes.append((owner, key))
     else:
-        line.lookups.append(Lookup(*(part if isinstance(part, Variable) else None for part in (owner, key))))
+        line.lookups.append(Lookup(owner, key if isinstance(key, Variable) else None))
 
 
 def _arguments(steps: Sequence[dis.Instruction], unknown: set[str]) -> list[Variable | str | None]:

@@ -6,12 +6,14 @@ wanders through a data set, and a step counter that the call does not read is fr
 """
 
 import builtins
+import importlib
+import inspect
 import operator
 import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ContextDecorator, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MemberDescriptorType, ModuleType
@@ -35,7 +37,7 @@ _REFLECTIVE = {
     id(function)
     for function in (
         *(vars(builtins)[name] for name in bytecode.BY_NAME | bytecode.WHOLE),
-        *(operator.attrgetter, operator.methodcaller),
+        *(operator.attrgetter, operator.methodcaller, inspect.getmembers, inspect.getattr_static),
     )
 }
 
@@ -131,6 +133,7 @@ class PythonState:
         # The user's code that has run, and the default arguments of the functions that have some code.
         self._running: set[CodeType] = set()
         self._defaults: dict[CodeType, list[Any]] = defaultdict(list)
+        self._read: set[tuple[int, str | None]] = set()
         self._reads_everything = False
         self._queue: list[tuple[str, Any, bool]] = []
         self._values = 0
@@ -167,13 +170,18 @@ class PythonState:
         self._search()
         return entries.before[name]
 
-    def read_attributes(self, owner: Any, names: Iterable[str] | None = None) -> None:
-        """Guard these attributes of one object, or all of them. An object that the call made has none."""
-        for holder in (owner, *(owner if isinstance(owner, type) else type(owner)).__mro__):
-            if id(holder) in self._found and (holder is owner or _origin(holder) is Origin.USER):
-                for entries in self._found[id(holder)][2]:
-                    for name in entries.found if names is None else entries.found.keys() & names:
-                        self._watch(entries, name, names is not None or _origin(holder) is not Origin.LIBRARY)
+    def read_attributes(self, owner: Any, name: str | None) -> None:
+        """Guard one attribute of an object, or all. Of one that the call has made, only the class counts."""
+        subject = owner if self.knows(owner) or isinstance(owner, type) else type(owner)
+        if (id(subject), name) in self._read or not self.knows(subject):
+            return
+        self._read.add((id(subject), name))
+        for holder in (subject, *(subject if isinstance(subject, type) else type(subject)).__mro__):
+            # A library's class may be patched, but is not read whole, and is trusted with what it holds.
+            strict = _is_users(holder) or (holder is owner and name is not None)
+            for entries in self._found[id(holder)][2] if self.knows(holder) and (strict or name) else ():
+                for key in entries.found if name is None else entries.found.keys() & {name}:
+                    self._watch(entries, key, strict)
         self._search()
 
     def read_everything(self) -> None:
@@ -218,7 +226,12 @@ class PythonState:
     def _search(self) -> None:
         while self._queue:
             label, value, strict = self._queue.pop()
-            if is_constant(value) or value is sys.modules or id(value) in self._strict:
+            if is_constant(value) or id(value) in self._strict:
+                continue
+            if value is sys.modules or value is importlib.import_module:  # A module is looked up by its name.
+                if strict:
+                    self._strict.add(id(value))
+                    self._queue += [(label, module, False) for module in _own_modules()]
                 continue
             if id(value) not in self._found:
                 self._found[id(value)] = value, [], []
@@ -256,10 +269,12 @@ class PythonState:
         if issubclass(kind, Tensor):
             self._meet(value)
             held += [*torch_private.hooks_of(value), *vars(value).values()]
+            self._queue.append((label, kind, False))
             return
         if issubclass(kind, Policy | Unguarded) or (issubclass(kind, type) and trust.is_native(value)):
             return
-        if (read := trust.reader_of(value)) is None:
+        is_trusted = kind is FunctionType and not value.__closure__ and not _is_users(value)
+        if is_trusted or (read := trust.reader_of(value)) is None:
             return
         if read is not trust.nothing:
             held += self._keep(value, read, label)
@@ -274,7 +289,7 @@ class PythonState:
             self._queue += [(base.__name__, base, False) for base in kind.__mro__]
         if issubclass(kind, type):
             self._queue += [(base.__name__, base, False) for base in value.__mro__]
-        if any("__dict__" in vars(base) for base in kind.__mro__) or issubclass(kind, threading.local):
+        if has_dict(kind):
             # An attribute that appears later may hide one of the class, or answer a `hasattr`.
             if _is_users(value):
                 self._keep(vars(value), tuple, label)
@@ -324,8 +339,7 @@ class PythonState:
             is_special = is_class and name.startswith("__") and callable(value)
             if is_special or self._reads_everything or isinstance(owner, Mapping):
                 self._watch(entries, name, self._reads_everything and _is_users_instance(owner))
-            # As a decorator, a context manager holds a generator that never runs: each call makes its own.
-            self._wait("user", entries, name, not (name == "gen" and isinstance(owner, ContextDecorator)))
+            self._wait("user", entries, name, True)
             if known is None or name in known or is_class or callable(value):
                 self._wait("library", entries, name, holds_users)
 
@@ -333,9 +347,9 @@ class PythonState:
         """A library's module or class has state of its own, which changes and is trusted not to matter."""
         entries.is_complete = False
         for name, value in entries.found.items():
-            if isinstance(owner, type) and callable(value):  # A method may be patched.
+            if isinstance(owner, type) and owner is not Tensor and callable(value):  # It may be patched.
                 self._wait("library", entries, name, False)
-            if _origin(owner) is Origin.HELPER or (isinstance(owner, type) and callable(value)):
+            if _origin(owner) is Origin.HELPER or isinstance(owner, type):
                 self._wait("user", entries, name, False)
 
     def _wait(self, reader: str, entries: Entries, name: str, strict: bool) -> None:
@@ -343,6 +357,19 @@ class PythonState:
             self._watch(entries, name, strict)
         else:
             self._waiting[reader, name].append((entries, strict))
+
+
+@per_class
+def has_dict(kind: type) -> bool:
+    return any("__dict__" in vars(base) for base in kind.__mro__) or issubclass(kind, threading.local)
+
+
+def _own_modules() -> list[ModuleType]:
+    """The user's own modules, as against installed packages and the standard library."""
+    modules = [module for module in list(sys.modules.values()) if type(module) is ModuleType]
+    return [
+        m for m in modules if _origin(m) is Origin.USER and "-packages" not in str(vars(m).get("__file__"))
+    ]
 
 
 def _origin(value: Any) -> Origin:

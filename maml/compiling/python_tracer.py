@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.util import resolve_name
 from traceback import walk_stack
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -16,9 +16,11 @@ from torch import Tensor, nn
 from maml import torch_private
 from maml.compiling import trust
 from maml.compiling.bytecode import ATTRIBUTES_WHOLE, Line, Variable, lines_of, may_catch
-from maml.compiling.python_state import PythonState
+from maml.compiling.python_state import PythonState, has_dict
 from maml.compiling.structure import is_constant
 from maml.compiling.trust import Origin, origin_of
+from maml.errors import one_line
+from maml.observing import observing
 from maml.policy.custody import ABSENT
 
 # The module whose frames call the user's function.
@@ -27,6 +29,14 @@ _CALLER = "maml.compiling.compiled"
 _UNSEEN = {
     **{name: (Tensor, f"reads a tensor's values in Python, with {name}()") for name in ("tolist", "numpy")},
     **dict.fromkeys(("manual_seed", "seed"), (torch.Generator, "seeds a random generator")),
+}
+_CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new}
+_CONVERSIONS = {Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__complex__, Tensor.__bool__}
+# What helps where one of PyTorch's own modules reads a value.
+_ADVICE = {
+    "torch.optim.": "in the optimiser: make that with fused=True, or step it outside the function",
+    "torch.distributions.": "in a distribution: make that with validate_args=False",
+    "torch.nn.modules.transformer": "in a transformer: say whether its mask is causal, with is_causal=",
 }
 
 
@@ -55,7 +65,7 @@ class PythonTracer:
         try:
             gc.disable()  # A collection runs other people's callbacks, which are no part of the call.
             # A GPU's backward pass would run the user's hooks on a thread that is not traced.
-            with torch.autograd.set_multithreading_enabled(False):
+            with torch.autograd.set_multithreading_enabled(False), observing(self._torch_function):
                 sys.setprofile(self._c_call)
                 sys.settrace(self._call)
                 yield
@@ -94,40 +104,53 @@ class PythonTracer:
     def _line(self, frame: FrameType, event: str, argument: Any) -> Any:
         code = frame.f_code
         if event == "line" and (line := lines_of(code, code.co_firstlineno).get(frame.f_lineno)):
-            if (key := (id(code), frame.f_lineno, id(frame.f_globals))) not in self._lines:
-                self._lines.add(key)
-                self._read_names(frame, line)
-            for owner, name in line.lookups:
-                self._read_computed(frame, owner, name)
+            try:
+                self._read_line(frame, line)
+            except Exception as error:  # It would surface in the user's code, at the line being traced.
+                self._refuse(f"uses an object whose state cannot be read ({one_line(error)})")
         return self._on_line
 
+    def _read_line(self, frame: FrameType, line: Line) -> None:
+        code = frame.f_code
+        if (key := (id(code), frame.f_lineno, id(frame.f_globals))) not in self._lines:
+            self._lines.add(key)
+            self._read_names(frame, line)
+        variables = frame.f_locals
+        for owner, name in line.attributes:
+            self._read(_evaluate(frame, variables, owner), name)
+        for owner, holder in line.lookups:
+            text = _evaluate(frame, variables, holder)
+            is_name = isinstance(text, str) and text not in ATTRIBUTES_WHOLE
+            self._read(_evaluate(frame, variables, owner), text if is_name else None)
+
     def _read_names(self, frame: FrameType, line: Line) -> None:
-        state, modules = self._state, []
+        state = self._state
         for name in line.globals:
-            if (value := state.read_global(frame.f_globals, name)) is ABSENT:
-                state.explore(name, frame.f_builtins.get(name))
-            modules.append(value)
+            if state.read_global(frame.f_globals, name) is ABSENT:
+                state.explore(name, state.read_global(frame.f_builtins, name))
         for name in line.imports:  # Whether it is relative is not known, so each reading counts.
             for module in filter(None, map(sys.modules.get, _readings(name, frame.f_globals))):
                 state.explore(name, module)
-                modules.append(module)
         state.read_names("cell", line.cells)
-        state.read_names("user", line.attributes)
-        # A library's module has too many names to refuse by any of them, so only `os.name` itself counts.
-        seen = set()
-        while modules:
-            if isinstance(module := modules.pop(), ModuleType) and id(module) not in seen:
-                seen.add(id(module))
-                state.read_attributes(module, line.attributes)
-                modules += map(vars(module).get, line.attributes)
 
-    def _read_computed(self, frame: FrameType, owner: Variable | None, name: Variable | None) -> None:
-        if isinstance(text := _evaluate(frame, name), str) and text not in ATTRIBUTES_WHOLE:
-            self._state.read_names("user", [text])
-        elif (value := _evaluate(frame, owner)) is ABSENT:
-            self._state.read_everything()
-        elif not is_constant(value):
-            self._state.read_attributes(value)
+    def _read(self, owner: Any, name: str | None) -> None:
+        """An owner that is `ABSENT` may be any object, and no name stands for every attribute."""
+        if owner is ABSENT:
+            return self._state.read_everything() if name is None else self._state.read_names("user", [name])
+        if not is_constant(owner):
+            self._state.read_attributes(owner, name)
+
+    def _torch_function(self, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        """Constructors read the values of tensors in a list with dispatch switched off."""
+        if torch_private.listener() is None:
+            return
+        if function in _CONSTRUCTORS:
+            lists = [given for given in (*args, *kwargs.values()) if isinstance(given, list | tuple)]
+            is_hidden = any(isinstance(item, Tensor) for item in torch_private.tree_flatten(lists)[0])
+        else:
+            is_hidden = function in _CONVERSIONS and not torch_private.is_listening()
+        if is_hidden or function is Tensor.__dlpack__:
+            self._refuse("reads a tensor's value in Python, to make another of it (torch.stack does not)")
 
     def _c_call(self, frame: FrameType, event: str, function: Any) -> None:
         if event != "c_call":
@@ -147,8 +170,9 @@ def located(reason: str) -> str:
     helper = None
     for frame, line in walk_stack(sys._getframe()):
         home = frame.f_globals.get("__name__", "")
-        if home.startswith("torch.optim."):
-            return f"{reason} (in the optimiser: make that with fused=True, or step it outside the function)"
+        advice = next((text for prefix, text in _ADVICE.items() if home.startswith(prefix)), None)
+        if advice and reason.startswith("reads a tensor's value"):
+            return f"{reason} ({advice})"
         if home == _CALLER:
             break
         if origin_of(home) is Origin.USER:
@@ -161,16 +185,15 @@ def located(reason: str) -> str:
     return reason
 
 
-def _evaluate(frame: FrameType, variable: Variable | None) -> Any:
+def _evaluate(frame: FrameType, variables: Any, variable: Variable | None) -> Any:
     """The value of `variable`, or `ABSENT` if it takes running code to find it."""
     if variable is None:
         return ABSENT
     code = frame.f_code
     is_local = variable.name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
-    value = (frame.f_locals if is_local else frame.f_globals).get(variable.name, ABSENT)
+    value = (variables if is_local else frame.f_globals).get(variable.name, ABSENT)
     for name in variable.attributes:
-        children = dict(value.named_children()) if isinstance(value, nn.Module) else {}
-        value = children[name] if name in children else _stored(value, name)
+        value = _stored(value, name)
     return value
 
 
@@ -179,7 +202,12 @@ def _stored(owner: Any, name: str) -> Any:
     descriptor = getattr(type(owner), name, None)
     if type(descriptor).__name__ == "member_descriptor":
         return getattr(owner, name, ABSENT)
-    return ABSENT if hasattr(descriptor, "__set__") else getattr(owner, "__dict__", {}).get(name, ABSENT)
+    if hasattr(descriptor, "__set__") or not has_dict(type(owner)):
+        return ABSENT
+    tables = [vars(owner)]
+    if isinstance(owner, nn.Module) and descriptor is None and "training" in tables[0]:
+        tables += [*torch_private.tensor_tables(owner), dict(owner.named_children())]
+    return next((table[name] for table in tables if name in table), ABSENT)
 
 
 def _readings(name: str, namespace: dict[str, Any]) -> list[str]:

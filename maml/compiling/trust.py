@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from contextvars import ContextVar
 from enum import Enum, auto
@@ -45,7 +45,8 @@ _TORCH_PARTS = (
     *("utils._pytree", "utils._contextlib", "utils.checkpoint", "utils.hooks", "utils._foreach_utils"),
 )
 _LIBRARIES = (
-    *("maml", "abc", "enum", "importlib", "inspect", "re", "typing", "typing_extensions", "_collections_abc"),
+    *("maml", "abc", "_collections_abc", "enum", "importlib", "inspect", "re", "typing", "typing_extensions"),
+    *("warnings", "_py_warnings"),
     *(f"torch.{part}" for part in _TORCH_PARTS),
     # The parser of OmegaConf's interpolations, whose caches change with every use.
     *("antlr4", "omegaconf.grammar", "omegaconf.grammar_parser", "omegaconf.vendor"),
@@ -60,7 +61,7 @@ _PURE = {
 }
 _IMPURE = {
     *("print", "input", "open", "breakpoint", "eval", "exec", "globals", "__import__"),
-    *("now", "today", "utcnow", "fromfile", "tofile", "dump"),
+    *("now", "today", "utcnow", "fromfile", "tofile", "dump", "__subclasses__"),
 }
 # Harmless functions of other modules.
 _HARMLESS = {
@@ -72,7 +73,11 @@ _HARMLESS = {
         "posix.fspath",
         "nt.fspath",
     ),
-    *("_thread.get_ident", "_thread.allocate_lock", "torch._C._log_api_usage_once"),
+    *(
+        "_thread.get_ident",
+        "_thread.allocate_lock",
+        "torch._C._log_api_usage_once",
+    ),
 }
 _LOCKS = ("lock", "RLock")
 # Through these, Python reads a tensor's memory or learns where it lies, and no operator shows it.
@@ -190,6 +195,7 @@ _READERS: dict[type, Callable[[Any], tuple[Any, ...]]] = {
     # A function of a module has that module, or pybind11's record, in the place of an instance.
     BuiltinFunctionType: lambda function: () if function.__module__ else (function.__self__,),
     MethodWrapperType: lambda method: (method.__self__,),
+    defaultdict: lambda table: (*_entries(table), table.default_factory),
     FunctionType: attrgetter("__code__", "__defaults__", "__kwdefaults__"),
     MethodType: attrgetter("__self__", "__func__"),
     property: attrgetter("fget", "fset"),

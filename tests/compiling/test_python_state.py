@@ -1,16 +1,20 @@
 """Python state of every ordinary kind is replayed, and followed when it changes."""
 
 import argparse
+import builtins
 import collections
 import contextvars
 import copy
 import dataclasses
 import enum
 import functools
+import importlib
+import inspect
 import logging
 import operator
 import os
 import random
+import sys
 import threading
 import types
 import weakref
@@ -94,6 +98,10 @@ def matched(owner):
             return rate
 
 
+def own_module():
+    return with_rate(sys.modules["maml_test_settings"])
+
+
 def imported(owner):
     from os import environ
 
@@ -134,6 +142,9 @@ STATES = {
     "getattr with a default": (types.SimpleNamespace, lambda o: getattr(o, "rate", 1.0), assign),
     "vars": (lambda: argparse.Namespace(rate=1.0), lambda o: vars(o)[NAME], assign),
     "a module's new attribute": (nn.Identity, lambda o: o.rate if hasattr(o, "rate") else 1.0, assign),
+    "a module by its name": (own_module, lambda o: sys.modules["maml_test_settings"].rate, assign),
+    "import_module": (own_module, lambda o: importlib.import_module("maml_test_settings").rate, assign),
+    "getmembers": (Data, lambda o: dict(inspect.getmembers(o))[NAME], assign),
     "a Python module": (lambda: with_rate(types.ModuleType("settings")), read, assign),
     "a function's attribute": (lambda: with_rate(lambda: None), read, assign),
     "a tensor's attribute": (lambda: with_rate(torch.ones(1)), read, assign),
@@ -163,6 +174,11 @@ STATES = {
     ),
     "UserDict": (lambda: collections.UserDict(rate=1.0), lambda o: o[NAME], put(NAME)),
     "ChainMap": (lambda: collections.ChainMap({}, {"rate": 1.0}), lambda o: o[NAME], put(NAME)),
+    "a default factory": (
+        lambda: collections.defaultdict(Data),
+        lambda o: o.default_factory().rate,
+        lambda o, v: setattr(o, "default_factory", functools.partial(Data, v)),
+    ),
     "a deque": (lambda: collections.deque([1.0], 1), lambda o: o[0], lambda o, v: o.append(v)),
     "a set": (lambda: {1.0}, max, lambda o, v: (o.clear(), o.add(v))),
     "a long list": (lambda: [1.0] * 3000, lambda o: o[2500], put(2500)),
@@ -190,6 +206,7 @@ STATES = {
 @pytest.fixture(autouse=True)
 def variable(monkeypatch):
     monkeypatch.setenv("MAML_TEST_RATE", "1")
+    monkeypatch.setitem(sys.modules, "maml_test_settings", types.ModuleType("maml_test_settings"))
 
 
 @pytest.mark.parametrize("as_argument", [False, True])
@@ -211,10 +228,13 @@ def test_a_change_takes_effect_and_replays_go_on(kind, as_argument):
 @pytest.mark.filterwarnings("ignore:.*keeps changing")
 @pytest.mark.parametrize("seed", range(8))
 def test_random_changes_to_random_state_between_calls(seed):
+    # A logger outlasts the run. Looking up any module, beside reading any attribute, reaches pytest's files.
+    apart = {"a logger's level", "a module by its name", "import_module"}
+
     def scenario(wrap):
         draw = random.Random(seed)
         os.environ["MAML_TEST_RATE"] = "1"
-        kinds = [STATES[kind] for kind in draw.sample(sorted(STATES.keys() - {"a logger's level"}), 5)]
+        kinds = [STATES[kind] for kind in draw.sample(sorted(STATES.keys() - apart), 5)]
         model = nn.Sequential(nn.Linear(2, 3), nn.Dropout(), nn.Tanh(), nn.Linear(3, 1)).double()
         holder = draw.choice([model, model[1], types.SimpleNamespace(), Plain()])
         holder.parts = [(make(), get) for make, get, _ in kinds]
@@ -256,6 +276,32 @@ def test_what_the_call_does_not_read_is_free_to_change_and_may_be_anything(tmp_p
         for trainer.step in range(5):
             trainer.losses.append(step(torch.tensor(next(trainer.batches))))
     assert (trainer.losses, recordings(policy), replays(policy)) == ([0, 2, 4, 6, 8], 1, 3)
+
+
+def test_an_attribute_does_not_count_for_having_the_name_of_anothers():
+    state = types.SimpleNamespace(weight=nn.Parameter(torch.ones(1)), data=iter([]), log=sys.stderr)
+    state.optimizer = torch.optim.SGD([state.weight], 0.0)
+
+    @maml.compile
+    def step(x):
+        state.optimizer.zero_grad()
+        x = x.log() * state.weight
+        x.backward()
+        state.optimizer.step()
+        return x.data
+
+    with maml.Policy() as policy:
+        assert [step(torch.ones(1)) for state.step in range(6)] == [0] * 6
+    assert replays(policy) >= 2
+
+
+@pytest.mark.parametrize("home", [nn.Module, torch.Tensor, builtins])
+def test_a_value_that_is_kept_on_a_librarys_class_or_module(home, monkeypatch):
+    reads = {nn.Module: lambda x: x * layer.own_rate, torch.Tensor: lambda x: x * x.own_rate}
+    step, layer = maml.compile(reads.get(home, lambda x: x * own_rate)), nn.Identity()  # noqa: F821
+    for rate in (1, 2):
+        monkeypatch.setattr(home, "own_rate", rate, raising=False)
+        assert [step(torch.ones(())) for _ in range(3)] == [rate] * 3
 
 
 def test_a_setting_of_pytorchs_that_the_function_reads(monkeypatch):
