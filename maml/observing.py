@@ -8,13 +8,14 @@ from typing import Any
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
-from torch.overrides import TorchFunctionMode
+
+from maml.torch_private import Mode
 
 # Gets a function, its arguments and its keywords.
 Observer = Callable[[Any, tuple[Any, ...], dict[str, Any]], None]
 
 
-class observing(TorchFunctionMode):
+class observing(Mode):
     """Within this, `before` and `after` are told of each call in this thread. Either may raise."""
 
     def __init__(self, before: Observer | None = None, *, after: Observer | None = None) -> None:

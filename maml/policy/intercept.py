@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.overrides import TorchFunctionMode
 
 from maml.errors import UserError
 from maml.ops.context import Chooser
@@ -19,6 +18,7 @@ from maml.policy.recomputation import bind_checkpoints, notice_start
 from maml.torch_private import (
     FUNCTION_CALL,
     INPUT_MARKERS,
+    Mode,
     differentiating,
     functionalizing,
     maybe_checkpointing,
@@ -41,7 +41,7 @@ _PLAIN_HANDLER = Tensor.__torch_function__.__func__  # type: ignore[attr-defined
 _NO_HANDLER = torch.nn.Parameter.__torch_function__
 
 
-class Interceptor(TorchFunctionMode):
+class Interceptor(Mode):
     """Passes everything through while `chooser` is None: the stock route, or an inner policy rules."""
 
     def __init__(self) -> None:

@@ -35,11 +35,13 @@ from maml.torch_private.graph import (
     wrap_backward,
 )
 from maml.torch_private.modes import (
+    Mode,
     dispatch_modes,
     foreign_dispatch_modes,
     fx_tracing,
     has_foreign_function_mode,
     innermost_function_mode,
+    skipped_by_dynamo,
     stack_unwinder,
     unintercepted,
 )

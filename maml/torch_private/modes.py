@@ -1,17 +1,55 @@
 """This thread's stacks of modes, hooks and transforms."""
 
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, Self, TypeVar
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _python_dispatch
 
-from maml.torch_private.proving import answering, leaf, private
+from maml.torch_private.proving import answering, leaf, private, refusing
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _C: Any = torch._C
 _NESTINGS = {"Vmap": "vmap", "Grad": "grad", "Jvp": "jvp", "Functionalize": "func"}
+
+
+def skipped_by_dynamo(function: F) -> F:
+    """Keep Dynamo from compiling `function`, or what it calls, as a frame of its own. It may still inline it.
+
+    `torch.compiler.disable` would import Dynamo, which takes seconds, and break the graph at every call.
+    Way out: `function` is left as it is, and `Mode` refuses to run once Dynamo is loaded.
+    """
+    try:
+        frames = _C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    except (AttributeError, TypeError):
+        _exposed.append(function)
+    return function
+
+
+_exposed: list[Callable[..., Any]] = []
+
+
+class Mode(TorchFunctionMode):
+    """The base of all our function modes.
+
+    Where Dynamo gives up on a user's frame, as at a graph break in a loop, it compiles the frames below.
+    It would compile a mode's handler for one tensor method, and then run that code for other methods too.
+    """
+
+    def __init_subclass__(cls) -> None:
+        skipped_by_dynamo(cls.__torch_function__)
+
+    def __enter__(self) -> Self:
+        if _exposed and "torch._dynamo" in sys.modules:
+            refusing("keep torch.compile out of its own code")()
+        super().__enter__()
+        return self
 
 
 class _Counting(TorchFunctionMode):

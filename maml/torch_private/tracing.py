@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils import _python_dispatch
 
 from maml.torch_private.graph import nodes_behind
-from maml.torch_private.modes import dispatch_modes
+from maml.torch_private.modes import dispatch_modes, skipped_by_dynamo
 from maml.torch_private.proving import answering, holds, leaf, private
 
 T = TypeVar("T")
@@ -33,6 +33,7 @@ class Listener(_python_dispatch.TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # Or the first operator would import PyTorch's compiler, which takes seconds.
 
+    @skipped_by_dynamo
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with _C.DisableTorchFunction():
             return self.run(func, args, kwargs or {})

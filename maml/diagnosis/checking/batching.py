@@ -15,7 +15,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from maml.diagnosis.checking.differences import Verdict, off_the_kinks, raised
 from maml.diagnosis.checking.float64 import Widening, run_repeatably, wide_copy
@@ -27,6 +26,7 @@ from maml.meta.engine.problem import Problem
 from maml.policy.borrowing import borrowing, interrupt_behind
 from maml.policy.policy import Policy, scratch_copy
 from maml.randomness import RandomState, torch_streams
+from maml.torch_private import Mode
 
 # From the support and query sets of some tasks to the work. It reads the model's tensors when it is called.
 Planner = Callable[[Any, Any], tuple[Problem, Estimator]]
@@ -162,7 +162,7 @@ class _Noisy(Exception):
     """The two sides would see other random numbers."""
 
 
-class _WithoutNoise(TorchFunctionMode):
+class _WithoutNoise(Mode):
     """Turns dropout off, and gives every task the same fixed pattern in place of other common draws."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

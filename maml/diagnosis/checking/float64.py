@@ -5,11 +5,10 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from maml.functional.weights import Rebindable, Tensors
 from maml.randomness import RandomState, foreign_streams
-from maml.torch_private import tree_map
+from maml.torch_private import Mode, tree_map
 
 T = TypeVar("T")
 
@@ -38,7 +37,7 @@ def run_repeatably(model: Rebindable, weights: Tensors, fn: Callable[[], T]) -> 
         return model.run(weights, model.copy_buffers(), fn)
 
 
-class Widening(TorchFunctionMode):
+class Widening(Mode):
     """Widens what copying the weights cannot: `x.float()`, a fresh hidden state, a loss's class weights."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

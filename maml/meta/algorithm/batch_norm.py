@@ -15,7 +15,6 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from maml.errors import PolicyWarning, UserError
 from maml.functional.objective import Loss, Objective, evaluate
@@ -25,7 +24,7 @@ from maml.ops.norm.calls import BATCH_NORMS, BatchNormCall
 from maml.ops.norm.channelwise import other_axes, wide_dtype
 from maml.policy import recomputation
 from maml.policy.custody import Edit, with_edits
-from maml.torch_private import tensor_tables
+from maml.torch_private import Mode, tensor_tables
 
 
 @dataclass(frozen=True)
@@ -194,7 +193,7 @@ def _row(table: Tensor, index: int) -> Tensor:
     return table[min(index, len(table) - 1)]
 
 
-class SupportStatistics(TorchFunctionMode):
+class SupportStatistics(Mode):
     """Normalises the queries by the statistics of the support set, which stay differentiable.
 
     Calls are matched by their order, so functional ones and layers that are used twice work too.

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from maml import torch_private
 from maml.errors import NotBatchable
@@ -27,7 +26,7 @@ from maml.policy.held_state import modules_behind
 from maml.torch_private import FUNCTION_CALL
 
 
-class TaskAxis(TorchFunctionMode):
+class TaskAxis(torch_private.Mode):
     """Enter this inside the `vmap` over tasks."""
 
     def __init__(self, tasks: int) -> None:

@@ -79,6 +79,7 @@ class Placeholder(Tensor):
     value: Tensor | None
 
     @classmethod
+    @torch_private.skipped_by_dynamo
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return func(*resolve(args), **resolve(kwargs or {}))
 
