@@ -1,5 +1,6 @@
 import io
 import os
+import time
 import unicodedata
 import zipfile
 from unittest.mock import Mock
@@ -155,3 +156,14 @@ def test_the_cache_is_used_until_a_file_changes(tmp_path, clean, monkeypatch):
     assert any((200, 0) in split for split in contents(root)[1])
     (root / "007/0.png").unlink()
     assert sum(map(len, contents(root)[1])) == 29
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows reports no change time.")
+def test_an_image_of_the_same_size_and_date_is_decoded_again(tmp_path):
+    for shade in (10, 200):
+        Image.new("L", (4, 4), shade).save(tmp_path / "new.bmp")
+        (root := tmp_path / "images").mkdir(exist_ok=True)
+        (root / "a.bmp").write_bytes((tmp_path / "new.bmp").read_bytes())
+        os.utime(root / "a.bmp", (1e9, 1e9))
+        assert (image_files.read_images(root, ["a.bmp"], size=4, channels=1) == shade).all()
+        time.sleep(0.02)  # A file system's clock ticks coarsely.

@@ -1,6 +1,7 @@
 import io
 import struct
 import zlib
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -125,3 +126,51 @@ def declaring(side):
 def test_the_cause_is_given(data, cause):
     with pytest.raises(UserError, match=cause):
         decoded(data)
+
+
+def deep_png(values):
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    header = struct.pack(">IIBBBBB", 8, 8, 16, {2: 4, 3: 2, 4: 6}[values.shape[2]], 0, 0, 0)
+    rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in values))
+    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b"")
+
+
+def deep_tiff(values, order="<", planes=False, packed=False, photometric=2):
+    strips = [
+        part.astype(f"{order}u2").tobytes() for part in (values.transpose(2, 0, 1) if planes else [values])
+    ]
+    strips = [zlib.compress(strip) if packed else strip for strip in strips]
+    sizes = list(map(len, strips))
+    tags = {256: [8], 257: [8], 258: [16], 259: [8 if packed else 1], 262: [photometric]}
+    tags |= {273: np.cumsum([8, *sizes[:-1]]), 277: values.shape[2:], 278: [8], 279: sizes, 284: [1 + planes]}
+    body, entries = b"".join(strips), b""
+    for tag, numbers in tags.items():
+        place = numbers[0] if len(numbers) == 1 else 8 + len(body)
+        entries += struct.pack(f"{order}HHII", tag, 4, len(numbers), place)
+        body += struct.pack(f"{order}{len(numbers)}I", *numbers)
+    start = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HI", 42, 8 + len(body))
+    return start + body + struct.pack(f"{order}H", len(tags)) + entries + bytes(4)
+
+
+@pytest.mark.parametrize("white", [255, 1023, 4095, 65535])
+def test_deep_colour_at_any_depth(white):
+    values, opaque = np.rint(COLOUR / 255 * white), np.full((8, 8), 65535)
+    coloured = [deep_png(values), *(deep_png(np.dstack([values, a])) for a in (opaque, opaque & white))]
+    coloured += [deep_tiff(values, order, *how) for order in "<>" for how in ((), (True,), (False, True))]
+    grey = [deep_png(np.dstack([values[..., 0], opaque])), deep_tiff(white - values[..., :1], photometric=0)]
+    for files, wanted in ((coloured, COLOUR), (grey, np.dstack([GREY] * 3))):
+        for data in files:
+            with pytest.warns(UserWarning, match="lowest 8") if white < 65535 else nullcontext():
+                np.testing.assert_array_equal(decoded(data), wanted)
+
+
+def test_deep_colour_that_pillow_would_spoil_is_refused():
+    np.testing.assert_array_equal(decoded(deep_tiff(COLOUR * np.uint16(257), "<", True, True)), COLOUR)
+    jpeg = bytearray(saved(COLOUR, "JPEG2000"))
+    np.testing.assert_array_equal(decoded(bytes(jpeg)), COLOUR)
+    jpeg[jpeg.index(b"\xff\x4f\xff\x51") + 42] = 15
+    for data in (deep_tiff(COLOUR, planes=True, packed=True), bytes(jpeg)):
+        with pytest.raises(UserError, match="Save it as a PNG"):
+            decoded(data)

@@ -142,3 +142,29 @@ def test_mistakes(tmp_path, changes, message):
     write(tmp_path / "t.csv")
     with pytest.raises(UserError, match=message):
         load(tmp_path / "t.csv", **changes)
+
+
+@pytest.mark.parametrize(
+    ("text", "known", "wanted"),
+    [
+        ('dose\n"1,200"', ["point", None], 1200),
+        ("dose\n1,200", [None, "point"], 1200),
+        ("dose\n1,200", ["comma"], 1.2),
+        ("dose\n1.200", ["comma"], 1200),
+        ("dose\n1.200", [], 1.2),
+        ("dose\n1,200\n0,5", ["point"], 1.2),
+        ("dose;site\n1,200;a", ["point", "point"], 1200),
+        ("dose,site\n1.200,a", ["comma", "point"], 1.2),
+        ('dose\n"1,200"', [], None),
+        ("dose\n1.200", ["point", "comma"], None),
+        ("dose;site\n1,200;a", ["point", None], None),
+    ],
+)
+def test_related_tables_settle_a_mark_or_it_is_refused(tmp_path, text, known, wanted):
+    (tmp_path / "t.csv").write_text(text)
+    table = read_table(tmp_path / "t.csv", ["dose"])
+    if wanted is None:
+        with pytest.raises(UserError, match="row 2.*data.decimal=point"):
+            table.numbers(["dose"], known=known)
+    else:
+        assert table.numbers(["dose"], known=known)[0, 0] == wanted

@@ -106,11 +106,16 @@ def _subfolders(source: Path, folder: PurePosixPath) -> list[PurePosixPath]:
 
 
 def fingerprint(source: Path) -> str:
-    """A digest of names, sizes and modification times: it notices a change without reading any file."""
+    """A digest that notices a change without reading any file.
+
+    Archives and copies restore a file's modification time, but not its inode or that one's change time.
+    """
     entries = _walk(source) if source.is_dir() else [("", source)]
     try:
         stats = ((name, entry.stat()) for name, entry in entries)
-        return digest(sorted(f"{name} {stat.st_size} {stat.st_mtime_ns}" for name, stat in stats))
+        return digest(
+            sorted(f"{name} {s.st_size} {s.st_mtime_ns} {s.st_ctime_ns} {s.st_ino}" for name, s in stats)
+        )
     except OSError as error:
         raise UserError(f"{error.filename} cannot be read: {error.strerror}.") from error
 

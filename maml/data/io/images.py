@@ -2,8 +2,10 @@
 
 import functools
 import io
+import sys
 import warnings
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +18,7 @@ MAX_PIXELS = 80_000_000
 MAX_BYTES = 500_000_000
 MAX_SIZE = 4096
 # Raise this whenever decoding changes, so that older caches are rebuilt.
-DECODER_VERSION = 2
+DECODER_VERSION = 3
 
 # Pillow knows more, but it hands some, such as EPS, to other programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000", "TGA")
@@ -104,7 +106,7 @@ def decode_image(data: bytes, size: int, channels: int) -> np.ndarray:
                 )
             # A large JPEG decodes several times faster at a fraction of its size.
             image.draft(None, (8 * size, 8 * size))
-            return to_pixels(image, size, channels)
+            return to_pixels(image, size, channels, _deep_colour(image, data))
     except (UserError, MemoryError):
         raise
     except Image.DecompressionBombError as error:
@@ -125,12 +127,50 @@ def _open(data: bytes) -> Image.Image:
     return Image.open(io.BytesIO(data), formats=_available_formats())
 
 
-def to_pixels(image: Image.Image, size: int | None, channels: int) -> np.ndarray:
-    """Turn upright, lay over white and, unless `size` is None, resize the central square."""
+def _deep_colour(image: Any, data: bytes) -> np.ndarray | None:
+    """The values of a 16-bit image of several channels, of which Pillow alone keeps only the high bytes."""
+    if len(image.getbands()) == 1:
+        return None
+    # The codestream's header has the depth. Pillow's rounding turns such a file's white into black.
+    if image.format == "JPEG2000" and data[data.index(b"\xff\x4f\xff\x51") + 42] & 0x7F > 7:
+        raise UserError("it is a JPEG 2000 file with over 8 bits a colour. Save it as a PNG.")
+    tags = getattr(image, "tag_v2", {})
+    if not (data[24] == 16 if image.format == "PNG" else 16 in tags.get(ExifTags.Base.BitsPerSample, ())):
+        return None
+    planes = tags.get(ExifTags.Base.PlanarConfiguration) == 2
+    # Pillow picks the bytes of compressed planes itself, and divides premultiplied colours by alpha.
+    if (planes and image.tile[0].codec_name != "raw") or 1 in tags.get(ExifTags.Base.ExtraSamples, ()):
+        if (planes and image.tile[0].codec_name == "raw") or np.asarray(image)[..., :3].max() < 16:
+            raise UserError("its 16-bit colours are laid out in a way that cannot be read. Save it as a PNG.")
+        return None
+    if image.tile[0].args == "LA;16B":  # Its four bytes a pixel can pass for four channels.
+        image.tile = [image.tile[0]._replace(args="RGBA")]
+        return np.asarray(image).view(">u2")[..., [0, 0, 0, 1]]
+
+    def bytes_of(opened: Any, order: str) -> np.ndarray:
+        for place, tile in enumerate(opened.tile):
+            mode, *rest = (tile.args,) if isinstance(tile.args, str) else tile.args
+            opened.tile[place] = tile._replace(args=(f"{mode.partition(';')[0]};16{order}", *rest))
+        return np.asarray(opened).astype(np.uint16)
+
+    # Read in the wrong byte order, the low bytes pass for the high ones. libtiff gives the machine's order.
+    little = sys.byteorder == "little" if image.tile[0].codec_name == "libtiff" else data[:2] == b"II"
+    high, low = "LB" if little else "BL"
+    with _open(data) as again:
+        return bytes_of(image, high) << 8 | bytes_of(again, low)
+
+
+def to_pixels(
+    image: Image.Image, size: int | None, channels: int, deep: np.ndarray | None = None
+) -> np.ndarray:
+    """Turn upright, lay over white and, unless `size` is None, resize the central square.
+
+    `deep` has the 16-bit values of a colour image.
+    """
     # Loading a TIFF already turns it upright, and removes the tag.
     image.load()
     orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
-    image = _eight_bits(image)
+    image = _eight_bits(image, deep)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     # Before resizing, because Pillow resizes 1-bit and palette images by nearest neighbour whatever is asked.
@@ -146,11 +186,12 @@ def to_pixels(image: Image.Image, size: int | None, channels: int) -> np.ndarray
     return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1).copy()
 
 
-def _eight_bits(image: Image.Image) -> Image.Image:
+def _eight_bits(image: Image.Image, deep: np.ndarray | None) -> Image.Image:
     """Pillow's own conversion clips deep grey images at 255, which turns nearly every pixel white."""
-    if not image.mode.startswith(("I", "F")):
+    if deep is None and not image.mode.startswith(("I", "F")):
         return image
-    values = np.asarray(image)
+    values = np.atleast_3d(np.asarray(image) if deep is None else deep)
+    values, alpha = np.split(values, [3 if image.mode == "RGBA" else 4], axis=2)
     least, most = values.min(), values.max()
     white = 1 if image.mode == "F" else 65535
     # Pillow opens some 16-bit files as 32-bit. In a true 32-bit file, small values may well mean 8 bits.
@@ -164,10 +205,15 @@ def _eight_bits(image: Image.Image) -> Image.Image:
     if white == 65535 and image.format != "PPM" and 0 < most < 2**12:
         white = next(2**bits - 1 for bits in (8, 10, 12) if most < 2**bits)
         warnings.warn(_FEWER_BITS, stacklevel=1)
-    grey = np.rint(values * np.float32(255 / white)).astype(np.uint8)
+    scaled = values * np.float32(255 / white)
+    if getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:  # White is zero.
+        scaled = 255 - scaled
     if "transparency" in image.info:
-        grey[values == image.info["transparency"]] = 255
-    return Image.fromarray(grey)
+        scaled[(values == image.info["transparency"]).all(axis=2)] = 255
+    # Alpha may use all 16 bits where the colours do not.
+    alpha = alpha * np.float32(255 / (white if alpha.max(initial=0) <= white else 65535))
+    pixels = np.rint(np.dstack([scaled, alpha])).astype(np.uint8)
+    return Image.frombytes("L" if deep is None else image.mode, pixels.shape[1::-1], pixels.tobytes())
 
 
 @functools.cache

@@ -74,8 +74,22 @@ class Table:
         )
         return [cells[place] for _, cells in self.rows]
 
-    def numbers(self, columns: Sequence[str], decimal: str = "auto", advice: str = "") -> np.ndarray:
-        """(rows, columns), in float64."""
+    def shown_decimal(self, columns: Sequence[str]) -> str | None:
+        """The decimal mark of the first cell that is a number under only one."""
+        places = [self.heading.index(column) for column in columns]
+        for text in (cells[place] for _, cells in self.rows for place in places):
+            if len(marks := [mark for mark in _NUMBERS if not math.isnan(read_number(text, mark))]) == 1:
+                return marks[0]
+        return None
+
+    def numbers(
+        self,
+        columns: Sequence[str],
+        decimal: str = "auto",
+        advice: str = "",
+        known: Sequence[str | None] = (),
+    ) -> np.ndarray:
+        """(rows, columns), in float64. `known` has the decimal marks that related tables have shown."""
         places = [self.heading.index(column) for column in columns]
         texts = [cells[place] for _, cells in self.rows for place in places]
         readings = {mark: np.array([read_number(text, mark) for text in texts]) for mark in _NUMBERS}
@@ -103,17 +117,19 @@ class Table:
         unclear = np.flatnonzero(abs(readings["point"] - readings["comma"]) > 0).tolist()
         if decimal == "auto" and unclear:
             telling = [texts[index] for indices in faults.values() for index in indices]
-            if not telling and self.delimiter == ";":  # As where the comma is the decimal mark.
+            # Semicolons part the cells where the comma is the decimal mark. A lone column shows neither.
+            usual = {";": "comma", ",": "point"}.get(self.delimiter) if len(self.heading) > 1 else None
+            lead = [*known, usual].count("comma") - [*known, usual].count("point")
+            if not telling and lead > 0:
                 mark = "comma"
             thousands = [index for index in unclear if _MARKS[mark] not in texts[index]]
             # One or two cells may be slips, unless they part thousands themselves.
-            if (
-                thousands
-                and len(telling) < 3
-                and not any(_NUMBERS[mark].sub(r"\1", text) for text in telling)
-            ):
+            shown = len(telling) >= 3 or any(_NUMBERS[mark].sub(r"\1", text) for text in telling)
+            disputed = any(known) and not (telling or lead)
+            if disputed or (thousands and not shown and mark not in known):
+                first = (thousands or unclear)[0]
                 raise UserError(
-                    f"In {self.name}, {cell(thousands[0])} holds {texts[thousands[0]]}, and too few cells "
+                    f"In {self.name}, {cell(first)} holds {texts[first]}, and too few cells "
                     "show whether that mark starts the decimals or parts thousands. "
                     "Name the decimal mark: data.decimal=point or data.decimal=comma."
                 )

@@ -82,7 +82,8 @@ def load_table(
     trained = values[sorted(row for rows in splits["train"].values() for row in rows)]
     # The deviation of equal values is rounding, and no scale.
     scales = np.where(np.ptp(trained, axis=0) > 0, trained.std(axis=0), 1.0)
-    form = TableFormat(task, inputs, target, trained.mean(axis=0).tolist(), scales.tolist())
+    means = trained.mean(axis=0).tolist()
+    form = TableFormat(task, inputs, target, means, scales.tolist(), table.shown_decimal(columns))
     standard = form.standardise(torch.from_numpy(values))
     # In an order that moving a column does not change.
     marks = partial(marks_of_rows, values[:, np.argsort(columns)])

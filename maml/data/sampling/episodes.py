@@ -1,7 +1,7 @@
 """What every source of tasks hands to the trainer."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
@@ -94,6 +94,8 @@ class TableFormat:
     target: str
     means: list[float]
     scales: list[float]
+    #: The decimal mark that the table's cells showed, if any did.
+    decimal: str | None = field(default=None, compare=False)
 
     def standardise(self, values: Tensor) -> Tensor:
         """From the table's units to the model's, in float32. The target may be left out."""
