@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 # Apostrophes before the sign count too, so that the one we add can always be told from the user's own.
 _FORMULA = re.compile(r"'*(?:[\t\r\n]|\s*[=+\-@])")
+# A signed number is no formula, with either decimal mark and with groups of digits.
+_NUMBER = re.compile(r" *[+-][.,]?\d+(?:[.,'\u2019 \xa0\u202f]\d+)*\.?(?:[eE][+-]?\d+)?%? *")
 
 
 def text_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -19,7 +21,7 @@ def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 def csv_text(value: object) -> str:
     text = str(value)
-    return f"'{text}" if _FORMULA.match(text) else text
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
 
 def _aligned(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[list[str]]:

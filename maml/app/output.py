@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 
+from maml.app.runs.stored import StoredRun
 from maml.atomic import atomic_write
 from maml.errors import UserError
 from maml.tables import csv_text
@@ -20,6 +21,24 @@ def check_output(path: Path, suffix: str) -> None:
         raise UserError(f"output must be a {suffix} file, not {path}.")
     with writing(path):
         try_writing(path)
+
+
+def check_keeps_inputs(path: Path, run: StoredRun | None, *inputs: Path) -> None:
+    """Refuse to replace, under any of its names, one of `inputs`, the run's data or the run's own records."""
+    place = Path(os.path.realpath(path))
+    if not os.path.isfile(place):
+        return
+    kept = [(place, one) for one in inputs]
+    if run is not None:
+        kept += [(place, one) for one in (run.folder.result, run.folder.inventory, run.folder.kernel_plan)]
+        root = getattr(getattr(run.config, "data", None), "root", None)
+        # The run's folder may lie within its data's.
+        around = () if place.parent == run.folder.path.resolve() else place.parents
+        kept += [(part, Path(root).expanduser()) for part in (place, *around) if root]
+    for part, one in kept:
+        if os.path.exists(one) and part.samefile(one):
+            what = "the input" if part == place else "a file in the run's data,"
+            raise UserError(f"Writing {path} would replace {what} {one}. Choose another output.")
 
 
 def try_writing(path: Path) -> None:

@@ -126,12 +126,14 @@ def test_labels_and_paths_stay_text(run, tmp_path):
     (tmp_path / "query" / "4.png").rename(tmp_path / "query" / "@SUM(1).PNG")
     assert command(run, tmp_path) == 0
     assert [row[:2] for row in rows(tmp_path)] == [
-        *(["0.png", "007"], ["1.png", "NA"], ["2.png", "猫, é"], ["3.png", "'=1+1"], ["'@SUM(1).PNG", "'-5"])
+        *(["0.png", "007"], ["1.png", "NA"], ["2.png", "猫, é"], ["3.png", "'=1+1"], ["'@SUM(1).PNG", "-5"])
     ]
 
 
 def test_every_start_of_a_formula_is_guarded(tmp_path):
     guarded, plain = ["=a", "+a", "-a", "@a", "\ta", "\ra", " =a", "'=a"], ["a=b", "'a", 'a"\n=b', "1e3"]
+    guarded += ["-1-1", "-1+A1", "+1e", "-2+3+cmd|' /C calc'!A0", "-1\n=a", "\t-1", "-", "=1", "'-1"]
+    plain += ["-3.5", "+2", "-3,5", "-1,200.5", "-1 200,5", "-.5", "-1e-3", "-5%"]
     texts = [*guarded, *plain, os.fsdecode(b"\xff.png")]
     Predictions(texts, torch.eye(len(texts)), texts).write_csv(tmp_path / "labels.csv")
     wanted = [*(f"'{text}" for text in guarded), *plain, "\\udcff.png"]

@@ -107,3 +107,47 @@ def test_changed_data_keeps_the_runs_splits_columns_and_units(run, capsys):
         json.loads(path.read_text())["test/loss"] for path in (run / "result.json", Path("a.json"))
     )
     assert after == pytest.approx(before, rel=1e-3)
+
+
+def test_unclear_cells_have_the_runs_decimal_mark(run):
+    save("s.csv", [["a", 1, 0, 5000], ["a", 2, 1, 4997]])
+    Path("q.csv").write_text("dose (mg)\tnoise\tplace\n1,200\t1.500\t-3,5")
+    assert predict(run) == 0
+    assert list(csv.reader(Path("out.csv").read_text().splitlines()))[1][:3] == ["1.2", "1500", "-3,5"]
+
+
+def test_a_task_far_from_the_training_data_gets_smaller_steps(run, caplog):
+    far = [["far", dose, 0, 5000 + dose] for dose in range(500, 3000, 500)]
+    save("s.csv", far)
+    values = maml.load_run(run).predict("s.csv", "s.csv").values
+    assert values.tolist() == pytest.approx([row[3] for row in far], abs=5000)
+    assert "the task 'far' raised its loss" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "output", ["s.csv", "q.csv", "new/../s.csv", "link.csv", "hard.csv", "here/s.csv", None]
+)
+def test_no_input_is_overwritten(run, capsys, output):
+    for name in ("s.csv", "q.csv"):
+        save(name, rows(NEW, 5))
+    Path("link.csv").symlink_to("s.csv")
+    Path("hard.csv").hardlink_to("s.csv")
+    Path("here").symlink_to(".")
+    inputs = [Path("s.csv"), Path("q.csv"), run.parent / "t.csv"]
+    before = [path.read_bytes() for path in inputs]
+    assert (
+        main(["predict", f"run={run}", "support=s.csv", "query=q.csv", f"output={output or inputs[2]}"]) == 2
+    )
+    assert "would replace the input" in capsys.readouterr().err
+    assert [path.read_bytes() for path in inputs] == before
+
+
+def test_other_commands_keep_the_data_and_the_result(run, capsys):
+    save("t.csv", rows(SITES, 12), columns=slice(1, None))
+    keys = ["task=gan_table", "data.root=t.csv", "trainer.steps=1"]
+    maml.train(maml.compose_config(keys), "gan")
+    for command, folder, kept in (("sample", "gan", Path("t.csv")), ("evaluate", run, run / "result.json")):
+        before = kept.read_bytes()
+        assert main([command, f"run={folder}", f"output={kept}"]) == 2
+        assert "would replace the input" in capsys.readouterr().err
+        assert kept.read_bytes() == before

@@ -7,6 +7,7 @@ from pathlib import Path
 from maml.app.config.arguments import wants_help
 from maml.app.config.device import choose_device
 from maml.app.config.sizes import naming_sizes
+from maml.app.output import check_keeps_inputs
 from maml.app.prediction.exporting import check_export, export
 from maml.app.prediction.options import AdaptOptions, read_options
 from maml.app.prediction.trained_run import ROUNDS, TrainedRun
@@ -41,6 +42,7 @@ def main(arguments: Sequence[str]) -> None:
     options, stored = read_options(_Options, arguments)
     device = choose_device(options.device)
     check_export(options.output)
+    check_keeps_inputs(options.output, stored, options.support)
     with policy_warnings_as_lines(), naming_sizes(options):
         if stored is None:
             classifier, trust = FrozenBackbone(options.backbone, device, options.batch_size).fit(

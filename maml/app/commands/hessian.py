@@ -15,7 +15,7 @@ from maml.app.config.device import choose_device
 from maml.app.config.overrides import split_overrides
 from maml.app.config.schema.meta import MetaConfig
 from maml.app.config.sizes import naming_sizes
-from maml.app.output import try_writing, writing
+from maml.app.output import check_keeps_inputs, try_writing, writing
 from maml.app.runs.stored import StoredRun, open_run
 from maml.atomic import atomic_write
 from maml.errors import UserError
@@ -223,6 +223,7 @@ def _output_files(output: Path | None, run: StoredRun) -> tuple[Path, Path]:
         raise UserError(f"output must be a folder, FILE.json or FILE.png, not a {suffix} file.")
     named = place if suffix in (".json", ".png") else place / "hessian"
     report, plot = (named if suffix == kind else named.with_suffix(kind) for kind in (".json", ".png"))
+    check_keeps_inputs(plot, run)
     with writing(report, _OTHER_OUTPUT):
         try_writing(report)
         if report.exists() and not _is_report(report):

@@ -7,7 +7,7 @@ from pathlib import Path
 from maml.app.config.arguments import wants_help
 from maml.app.config.device import choose_device
 from maml.app.config.sizes import naming_sizes
-from maml.app.output import check_output, writing
+from maml.app.output import check_keeps_inputs, check_output, writing
 from maml.app.prediction.classifier import Predictions
 from maml.app.prediction.options import AdaptOptions, read_options
 from maml.app.prediction.regression import Estimates
@@ -55,6 +55,7 @@ def main(arguments: Sequence[str]) -> None:
     device = choose_device(options.device)
     output = options.output or (stored.folder.path if stored else Path()) / "predictions.csv"
     check_output(output, ".csv")
+    check_keeps_inputs(output, stored, options.support, options.query)
     predictions: Predictions | Estimates
     with policy_warnings_as_lines(), naming_sizes(options):
         if stored is None:

@@ -18,7 +18,7 @@ from maml.app.config.arguments import read_arguments, wants_help
 from maml.app.config.device import choose_device
 from maml.app.config.schema.gan import GanConfig
 from maml.app.config.sizes import naming_sizes
-from maml.app.output import write_csv, writing
+from maml.app.output import check_keeps_inputs, write_csv, writing
 from maml.app.prediction.trained_gan import TrainedGan, class_numbers, draw_chunks
 from maml.app.runs.stored import open_run
 from maml.atomic import atomic_write
@@ -69,6 +69,8 @@ def main(arguments: Sequence[str]) -> None:
         numbers = class_numbers(gan, options.label, count)
         suffix = ".csv" if gan.columns else ".png" if is_images(gan.shape) or gan.shape == (2,) else ".npy"
         output = options.output or run.folder.path / f"samples{suffix}"
+        for path in (output, _labels_file(output)):
+            check_keeps_inputs(path, run)
         labels = [gan.classes[number] for number in numbers.tolist()] if gan.classes else []
         with writing(output), closing(draw_chunks(gan, numbers, options.seed)) as chunks:
             listed = _write(output, gan, count, labels, chunks)
@@ -84,7 +86,7 @@ def _write(
     suffix = output.suffix.lower()
     if suffix == ".npy":
         _write_array(output, (count, *gan.shape), "<f8" if gan.columns else "<f4", chunks)
-        return _list_labels(output.with_suffix(".labels.csv"), "index", range(count), labels)
+        return _list_labels(_labels_file(output), "index", range(count), labels)
     if suffix == ".csv" and len(gan.shape) == 1:
         heading = [
             *(gan.columns or (f"x{place}" for place in range(gan.shape[0]))),
@@ -106,10 +108,15 @@ def _write(
     elif (suffix in _OTHER_FILES or suffix in Image.registered_extensions()) and not output.is_dir():
         raise UserError(f"output must be FILE.png, FILE.npy or a folder, not a {suffix} file.")
     else:
-        names, folder = _write_folder(output, count, chunks), output.resolve()
-        # Beside the folder, which must hold nothing but images.
-        return _list_labels(folder.with_name(f"{folder.name}.labels.csv"), "filename", names, labels)
+        return _list_labels(_labels_file(output), "filename", _write_folder(output, count, chunks), labels)
     return None
+
+
+def _labels_file(output: Path) -> Path:
+    """Beside an array, or beside a folder, which must hold nothing but images."""
+    if output.suffix.lower() == ".npy":
+        return output.with_suffix(".labels.csv")
+    return Path(f"{output.resolve()}.labels.csv")
 
 
 def _list_labels(path: Path, key: str, names: Iterable[object], labels: list[str]) -> Path | None:

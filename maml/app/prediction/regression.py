@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,7 @@ class Estimates:
 
 
 def estimate(
-    adapt: Callable[[Batch], Callable[[Tensor], Tensor]],
+    adapt: Callable[[Batch, str], Callable[[Tensor], Tensor]],
     support: Any,
     query: Any,
     form: TableFormat,
@@ -54,22 +55,24 @@ def estimate(
 ) -> Estimates:
     """Adapt to each task's rows of the file `support`, and predict that task's rows of `query`."""
     known, asked = (_read(role, path, form) for role, path in (("support", support), ("query", query)))
-    examples = known.numbers([known.column(name, _ROLE) for name in (*form.inputs, form.target)], decimal)
+    given = [known.column(name, _ROLE) for name in (*form.inputs, form.target)]
+    examples = known.numbers(given, decimal, known=[form.decimal])
+    read = partial(asked.numbers, decimal=decimal, known=[form.decimal, known.shown_decimal(given)])
     columns = [asked.column(name, _ROLE) for name in form.inputs]
-    inputs = asked.numbers(columns, decimal)
+    inputs = read(columns)
     standard, queries = (form.standardise(torch.from_numpy(values)) for values in (examples, inputs))
     outputs = torch.empty(len(queries), 1)
     for task, own, rows in _tasks(known, asked, form.task):
-        outputs[rows] = adapt((standard[own, :-1], standard[own, -1:]))(queries[rows]).float()
+        which = f"the task {task!r}" if task else "this support set"
+        outputs[rows] = adapt((standard[own, :-1], standard[own, -1:]), which)(queries[rows]).float()
         if not outputs[rows].isfinite().all():
-            which = f"the task {task!r}" if task else "this support set"
-            raise UserError(f"Adapting to {which} diverged. Lower steps or algorithm.inner_lr.")
+            raise UserError(f"A prediction for {which} is not finite. Check the units of {asked.name}.")
     values = form.restore(torch.cat([queries, outputs], dim=1))[:, -1]
     # No more digits than the model has.
     places = 6 - math.floor(math.log10(form.scales[-1]))
     values = torch.tensor([round(value, places) for value in values.tolist()], dtype=torch.float64)
     return Estimates(
-        values, asked.heading, _cells(asked, dict(zip(columns, inputs.T, strict=True)), form, decimal)
+        values, asked.heading, _cells(asked, dict(zip(columns, inputs.T, strict=True)), form, read)
     )
 
 
@@ -104,11 +107,13 @@ def _by_task(table: Table, column: str) -> dict[str, list[int]]:
     return tasks
 
 
-def _cells(table: Table, numbers: dict[str, Any], form: TableFormat, decimal: str) -> list[list[Any]]:
+def _cells(
+    table: Table, numbers: dict[str, Any], form: TableFormat, read: Callable[..., Any]
+) -> list[list[Any]]:
     """The inputs as numbers, and the target too if the query has all of it. The rest stays text."""
     if target := table.find(form.target):
         with suppress(UserError):
-            numbers = numbers | {target: table.numbers([*numbers, target], decimal)[:, -1]}
+            numbers = numbers | {target: read([*numbers, target])[:, -1]}
     return [
         [
             _plain(numbers[name][place]) if name in numbers else cell

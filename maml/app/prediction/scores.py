@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from maml.app.prediction.backtracking import Backtracking
 from maml.data.sampling.episodes import Batch
 from maml.functional.objective import logits_of
 from maml.functional.weights import copy_module
@@ -34,6 +35,20 @@ class Inputs(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self, rows: slice, /) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Transformed:
+    """Inputs that go through `transform` as they are fetched."""
+
+    inputs: Inputs
+    transform: Callable[[Tensor], Tensor]
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def __getitem__(self, rows: slice) -> Tensor:
+        return self.transform(self.inputs[rows])
 
 
 @dataclass(frozen=True)
@@ -63,7 +78,7 @@ class Adapting:
     """A learner and a support set. One adapted model and one batch of queries are held at a time."""
 
     adapt: Adapt
-    support: Batch
+    support: tuple[Inputs, Tensor]
     groups: Sequence[Group]
     device: torch.device
     batch_size: int
@@ -76,7 +91,7 @@ class Adapting:
     def plan(
         cls,
         learner: MetaLearner,
-        support: Batch,
+        support: tuple[Inputs, Tensor],
         *,
         steps: int,
         batch_norm: str,
@@ -98,17 +113,15 @@ class Adapting:
             inputs = encode(
                 lambda x: model.backbone(x.to(device)), inputs, batch_size, "Reading the examples"
             )
-        adapt = partial(learner.adapt, steps=steps, batch_norm=batch_norm)
+        adapt = Backtracking(learner, steps, batch_norm)
         groups = choose_groups(classes, ways, rounds, generator)
         return cls(adapt, (inputs, labels), groups, device, batch_size, rate_ways, backbone)
 
     @torch.no_grad()
-    def score(self, queries: Inputs, prepare: Callable[[Tensor], Tensor] = lambda inputs: inputs) -> Tensor:
-        """Logits of shape (queries, classes), on the CPU. ``prepare`` makes the model's inputs."""
+    def score(self, queries: Inputs) -> Tensor:
+        """Logits of shape (queries, classes), on the CPU."""
         if (backbone := self.backbone) is not None:
-            features = encode(
-                lambda x: backbone(prepare(x).to(self.device)), queries, self.batch_size, "Predicting"
-            )
+            features = encode(lambda x: backbone(x.to(self.device)), queries, self.batch_size, "Predicting")
             return replace(self, backbone=None).score(features)
         merging = self._merging()
         totals = torch.zeros(len(queries), len(merging), dtype=torch.float64)
@@ -117,7 +130,7 @@ class Adapting:
             for group in self.groups:
                 adapted = self._adapted(group)
                 for batch in batches:
-                    logits = logits_of(adapted(prepare(queries[batch]).to(self.device)))
+                    logits = logits_of(adapted(queries[batch].to(self.device)))
                     logits = logits.cpu()[:, group.outputs].double()
                     totals[batch, group.classes] += logits - logits.mean(dim=1, keepdim=True)
                     bar.update()
@@ -141,7 +154,7 @@ class Adapting:
         weights /= min(len(weights), self.rate_ways or len(weights))
         outputs, weights = group.outputs.to(self.device), weights.to(self.device)
         # The labels are the head's outputs, since a learner may start each row from that label's examples.
-        batch = inputs[rows].to(self.device), outputs[places]
+        batch = torch.cat([inputs[row : row + 1] for row in rows.tolist()]).to(self.device), outputs[places]
         return self.adapt(partial(_balanced_loss, outputs=outputs, weights=weights), batch)
 
     def _merging(self) -> Tensor:
@@ -180,12 +193,16 @@ class _Sum(nn.ModuleList):
 @torch.no_grad()
 def encode(network: Callable[[Tensor], Tensor], inputs: Inputs, batch_size: int, label: str) -> Tensor:
     """A row of floats on the CPU for each image, with a progress bar."""
-    parts = []
+    result = torch.empty(0)
     with tqdm(desc=label, total=len(inputs), unit="image", leave=False, disable=None) as bar:
         for rows in _even_slices(len(inputs), min(batch_size, _IMAGES_AT_ONCE)):
-            parts.append(network(inputs[rows]).float().cpu())
-            bar.update(len(parts[-1]))
-    return torch.cat(parts)
+            part = network(inputs[rows])
+            if not rows.start:
+                result = torch.empty(len(inputs), *part.shape[1:], dtype=torch.float32)
+            # A copy, as a feature may be a view that keeps all of an image's tokens in memory.
+            result[rows] = part
+            bar.update(len(part))
+    return result
 
 
 def _only_ends_adapt(learner: MetaLearner, batch_norm: str) -> bool:

@@ -16,15 +16,16 @@ from torch import Tensor
 from maml.app.config.device import choose_device
 from maml.app.config.model_fit import has_lazy_layers, shape_lazy_layers
 from maml.app.config.schema.meta import MetaConfig
+from maml.app.prediction.backtracking import Backtracking
 from maml.app.prediction.classifier import EXAMPLES, Classifier, Predictions, number_labels
 from maml.app.prediction.exporting import check_export, export
 from maml.app.prediction.files import open_queries, open_support
 from maml.app.prediction.regression import Estimates, estimate
-from maml.app.prediction.scores import Adapting, Inputs
+from maml.app.prediction.scores import Adapting, Inputs, Transformed
 from maml.app.prediction.trained_gan import TrainedGan
 from maml.app.runs.stored import StoredRun, open_run
 from maml.data.io.images import ImageFormat
-from maml.data.sampling.episodes import Batch, TableFormat
+from maml.data.sampling.episodes import TableFormat
 from maml.data.sampling.training_episodes import transformed
 from maml.errors import UserError
 from maml.functional.trees import upload
@@ -135,7 +136,8 @@ class TrainedRun:
         """Adapt to the labelled examples and label the queries. The run's weights stay as they are.
 
         Inputs that you give as tensors must be on the run's scale, as those of `image_format.read` are. For a
-        run on a table, `support` and `query` are the paths of CSV files.
+        run on a table, `support` and `query` are the paths of CSV files. If the inner steps raise the support
+        loss, their rate is halved until they do not, and a warning is logged.
 
         Args:
             support: A folder or zip with a folder of images for each label, or `(inputs, labels)`. There
@@ -159,19 +161,23 @@ class TrainedRun:
             )
         steps, batch_norm = self._settings(steps, batch_norm, rounds, batch_size)
         if "table_format" in self._data:
-            adapt = partial(self.learner.adapt, steps=steps, batch_norm=batch_norm)
+            adapt = Backtracking(self.learner, steps, batch_norm)
             with self._running():
                 return self._estimate(adapt, support, query, batch_size)
-        inputs, labels = self._read_support(support)
-        classes, targets = number_labels(labels)
-        with self._running(), self._open_queries(query) as (queries, paths):
+        with (
+            self._open_support(support) as (inputs, labels),
+            self._running(),
+            self._open_queries(query) as (queries, paths),
+        ):
+            classes, targets = number_labels(labels)
             if batch_norm == "transductive" and min(len(queries), batch_size) == 1:
                 raise UserError(
                     "batch_norm=transductive needs several queries at once. Use batch_norm=support."
                 )
-            prepare = self._preparation()
-            adapting = self._adapting((prepare(inputs), targets), steps, batch_norm, rounds, batch_size)
-            logits = adapting.score(queries, prepare)
+            adapting = self._adapting(
+                (self._prepared(inputs), targets), steps, batch_norm, rounds, batch_size
+            )
+            logits = adapting.score(self._prepared(queries))
         _check_finite(logits)
         return Predictions(classes, logits.softmax(dim=1).float(), paths)
 
@@ -208,15 +214,15 @@ class TrainedRun:
         steps, batch_norm = self._settings(steps, batch_norm, rounds, batch_size)
         if batch_norm == "transductive":
             raise UserError("An exported model labels each image by itself. Use batch_norm=support.")
-        inputs, labels = self._read_support(support)
-        classes, targets = number_labels(labels)
-        with self._running():
-            inputs = self._preparation()(inputs)
+        with self._open_support(support) as (inputs, labels), self._running():
+            classes, targets = number_labels(labels)
+            inputs = self._prepared(inputs)
+            examples = inputs[:EXAMPLES]
             module = self._adapting((inputs, targets), steps, batch_norm, rounds, batch_size).module()
         with torch.no_grad():
-            _check_finite(module(inputs[:EXAMPLES].to(self._device)))
+            _check_finite(module(examples.to(self._device)))
         transform = getattr(self._config.data, "transform", None)
-        return export(Classifier(module, classes, self.image_format, inputs[:EXAMPLES], transform), path)
+        return export(Classifier(module, classes, self.image_format, examples, transform), path)
 
     def _settings(
         self, steps: int | None, batch_norm: str | None, rounds: int, batch_size: int
@@ -230,7 +236,7 @@ class TrainedRun:
         return self._config.algorithm.test_inner_steps if steps is None else steps, batch_norm
 
     def _adapting(
-        self, support: Batch, steps: int, batch_norm: str, rounds: int, batch_size: int
+        self, support: tuple[Inputs, Tensor], steps: int, batch_norm: str, rounds: int, batch_size: int
     ) -> Adapting:
         shape_lazy_layers(self.learner.model, support[0][:2].to(self._device))
         return Adapting.plan(
@@ -264,20 +270,18 @@ class TrainedRun:
         ):
             yield
 
-    def _preparation(self) -> Callable[[Tensor], Tensor]:
+    def _prepared(self, inputs: Inputs) -> Inputs:
         transform = self._config.data.input_transform()
-        return (
-            (lambda inputs: inputs)
-            if transform is None
-            else partial(transformed, transform=transform, key="data.transform")
-        )
+        if transform is None:
+            return inputs
+        return Transformed(inputs, partial(transformed, transform=transform, key="data.transform"))
 
-    def _estimate(self, adapt: Callable[..., Any], support: Any, query: Any, batch_size: int) -> Estimates:
+    def _estimate(self, adapt: Backtracking, support: Any, query: Any, batch_size: int) -> Estimates:
         device = self._device
         loss = self._config.build_scoring(device).loss
 
-        def fit(batch: Any) -> Callable[[Tensor], Tensor]:
-            adapted = adapt(F.mse_loss if loss is None else loss, upload(batch, device))
+        def fit(batch: Any, task: str) -> Callable[[Tensor], Tensor]:
+            adapted = adapt(F.mse_loss if loss is None else loss, upload(batch, device), task)
             return lambda rows: torch.cat([adapted(part.to(device)).cpu() for part in rows.split(batch_size)])
 
         form, decimal = (
@@ -287,17 +291,19 @@ class TrainedRun:
         with torch.no_grad():
             return estimate(fit, support, query, form, decimal)
 
-    def _read_support(self, support: Any) -> tuple[Tensor, list[Any]]:
+    @contextmanager
+    def _open_support(self, support: Any) -> Iterator[tuple[Inputs, list[Any]]]:
         if isinstance(support, str | os.PathLike):
-            with open_support(Path(support).expanduser(), self._require_image_format()) as (images, names):
-                return images[:], names
+            with open_support(Path(support).expanduser(), self._require_image_format()) as opened:
+                yield opened
+            return
         if not isinstance(support, tuple | list) or len(support) != 2:
             raise UserError("support must be a folder, or a pair (inputs, labels).")
         inputs = self._as_inputs("support", support[0])
         labels = _as_labels(support[1])
         if len(labels) != len(inputs):
             raise UserError(f"support has {len(inputs)} inputs and {len(labels)} labels.")
-        return inputs, labels
+        yield inputs, labels
 
     @contextmanager
     def _open_queries(self, query: Any) -> Iterator[tuple[Inputs, list[str] | None]]:
