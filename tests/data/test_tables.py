@@ -164,7 +164,7 @@ def test_related_tables_settle_a_mark_or_it_is_refused(tmp_path, text, known, wa
     (tmp_path / "t.csv").write_text(text)
     table = read_table(tmp_path / "t.csv", ["dose"])
     if wanted is None:
-        with pytest.raises(UserError, match="row 2.*data.decimal=point"):
+        with pytest.raises(UserError, match=r"row 2.*data.decimal=point"):
             table.numbers(["dose"], known=known)
     else:
         assert table.numbers(["dose"], known=known)[0, 0] == wanted

@@ -17,7 +17,7 @@ from maml.app.config.device import choose_device
 from maml.app.config.overrides import split_overrides
 from maml.app.config.schema.meta import MetaConfig
 from maml.app.config.sizes import naming_sizes
-from maml.app.output import check_output, writing
+from maml.app.output import check_keeps_inputs, check_output, writing
 from maml.app.prediction.scores import encode
 from maml.app.runs.stored import StoredRun, open_run
 from maml.data.sampling.episodes import TaskSet, with_each_set
@@ -82,6 +82,8 @@ def main(arguments: Sequence[str]) -> None:
     if options.output is not None:
         check_output(options.output, ".json")
     run = open_run(options.run, overrides, checkpoint=options.checkpoint, trust=options.trust)
+    if options.output is not None:
+        check_keeps_inputs(options.output, run)
     check_precision(run.config.precision, device)
     run.say_what_was_replaced()
     with (
