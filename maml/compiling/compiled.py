@@ -24,7 +24,7 @@ from maml.compiling.trace import Recording, Trace
 from maml.errors import UserError, one_line
 from maml.kernels.layout import KNOWN_DEVICES
 from maml.kernels.settings import float32_precisions, read_settings
-from maml.policy.borrowing import borrowing
+from maml.policy.borrowing import borrowing, is_exact
 from maml.policy.custody import Turn
 from maml.policy.ledger import warn_at_user
 from maml.policy.policy import Policy, note
@@ -343,6 +343,7 @@ def _modes() -> tuple[Any, ...]:
     devices = (_CPU, _CUDA) if torch.cuda.is_initialized() else (_CPU,)
     return (
         Policy.current(),
+        is_exact(),
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
         torch.is_anomaly_enabled(),

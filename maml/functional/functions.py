@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from maml import torch_private
-from maml.policy.borrowing import borrowing
+from maml.policy.borrowing import borrowing, is_exact
 from maml.policy.custody import Edit, Snapshot, Turn, with_edits
 from maml.policy.held_state import modules_behind, objects_behind
 from maml.policy.policy import Policy
@@ -21,13 +21,13 @@ from maml.policy.policy import Policy
 
 def bind_functions(result: Any, first: int, modules: list[nn.Module], edits: list[Edit]) -> None:
     """Have each Function behind `result`, from node number `first` on, run its backward with `edits`."""
-    policy, thread = Policy.current(), threading.get_ident()
+    policy, thread, exact = Policy.current(), threading.get_ident(), is_exact()
     made = [(table, key, v) for table, key, v in edits if isinstance(v, Tensor) and v.grad_fn is not None]
 
     def around(own: list[Edit], reached: list[nn.Module], backward: Callable[[], Any]) -> Any:
         def as_in_forward() -> Any:
             start = torch_private.next_node_number()
-            with borrowing(), policy:
+            with borrowing(exact=exact), policy:
                 gradients = with_edits(own, backward)
                 if torch.is_grad_enabled():  # It may have applied Functions itself.
                     bind_functions(gradients, start, modules, own)

@@ -1,4 +1,4 @@
-"""The user's process-wide flags that bear on a kernel. They are read, and never written."""
+"""The user's process-wide flags that bear on a kernel. They are only read here."""
 
 from functools import cache
 from typing import Any, NamedTuple

@@ -44,6 +44,11 @@ class ConvShape(NamedTuple):
         return self.weight[2:]
 
     @property
+    def may_round(self) -> bool:
+        """Whether TF32 can apply."""
+        return self.dtype == torch.float32 and self.device.type == "cuda"
+
+    @property
     def reach(self) -> Size:
         """The width of the window that one application of the dilated kernel covers."""
         return tuple(d * (k - 1) + 1 for d, k in zip(self.dilation, self.kernel, strict=True))

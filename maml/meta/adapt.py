@@ -1,20 +1,21 @@
 """Adapt a model to one task."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from maml.functional.objective import Loss, evaluate
-from maml.functional.per_step import check_covers, value_at
+from maml.functional.per_step import PerStep, check_covers, value_at
 from maml.functional.profiling import progress_bar
-from maml.functional.trees import map_tensors, recordable, recording
-from maml.functional.weights import Rebindable, Tensors
+from maml.functional.trees import map_tensors, recording
+from maml.functional.weights import Rebindable, Tensors, widened
 from maml.meta.algorithm.adapting import Adapt, Start, starting_weights
 from maml.meta.algorithm.baking import bake_support, with_values
 from maml.meta.algorithm.batch_norm import Passes
+from maml.meta.algorithm.head import find_head
 from maml.meta.algorithm.inner_loop import InnerLoop, Order, plan_inner_loop
 from maml.meta.algorithm.rates import LearningRate
 from maml.meta.algorithm.update_rules import UpdateRule
@@ -31,6 +32,7 @@ class Adapted:
 
     Attributes:
         params: Every parameter by name, after adapting. Those that did not adapt are the model's own.
+            Those that adapted are float32 if the model's are bfloat16 or float16.
         buffers: This task's copy of the buffers, by name.
     """
 
@@ -79,7 +81,7 @@ class Adapted:
             >>> torch.equal(module.weight, fast.params["weight"])
             True
         """
-        with borrowing(self._model), torch.inference_mode(False):
+        with borrowing(self._model), torch.inference_mode(False), Policy.current():
             return self._bake(self.params | self.buffers)
 
 
@@ -118,8 +120,8 @@ def adapt(
             one task's dicts by parameter name, and a step is `params - lr * directions`. `grads` holds
             zeros for a parameter that the loss did not use, and a parameter that gets no direction stays
             as it is. The state may hold tensors and numbers in dicts, lists and tuples.
-        adapt: The parameters that the steps move. `"head"` is the layer called `head`, or else the last one
-            with weights, and `"body"` is the rest. A list holds shell-style patterns of names, such as
+        adapt: The parameters that the steps move. `"head"` is the layer that produces the output, which a
+            trial call finds, and `"body"` is the rest. A list holds shell-style patterns of names, such as
             `["*lora*", "head"]`, where a layer's name stands for all that it holds.
         start: A function `start(model, batch)` that returns some of the task's starting weights by name,
             whether they adapt or not. It gets the model at its own weights and the support set, or the
@@ -145,48 +147,55 @@ def adapt(
     order: Order = 0 if not torch.is_grad_enabled() else 1 if first_order else 2
     with borrowing(model):
         rebindable = Rebindable(model)
-        loop = plan_inner_loop(rebindable, steps, lr, order, optimizer, adapt, start)
-        params, buffers = take_steps(rebindable, loop, Passes(), loss_fn, batch, progress)
+        head = partial(find_head, model, loss_fn, map(value_at, [batch], [0]))
+        loop = plan_inner_loop(rebindable, steps, lr, order, optimizer, adapt, start, head)
+        params, buffers, support = take_steps(rebindable, loop, Passes(), loss_fn, batch, progress)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return rebindable.run(params, buffers, lambda: model(*args, **kwargs))
 
     def bake(values: Tensors) -> nn.Module:
         module = with_values(model, values)
-        bake_support(module, partial(run_support, loss_fn, batch, steps), every_layer=False)
+        bake_support(module, partial(run_support, loss_fn, support), every_layer=False)
         return module
 
     return Adapted(params, buffers, model, call, bake)
 
 
-def run_support(loss_fn: Loss, batches: Any, steps: int, model: nn.Module) -> None:
+def run_support(loss_fn: Loss, batch: Any, model: nn.Module) -> None:
     """One more pass over the last step's batch. It gets a copy, as the model may write to its inputs."""
-    evaluate(model, loss_fn, map_tensors(Tensor.clone, value_at(batches, max(steps - 1, 0))))
+    evaluate(model, loss_fn, map_tensors(Tensor.clone, batch))
 
 
 def take_steps(
     model: Rebindable, loop: InnerLoop, passes: Passes, loss_fn: Loss, batches: Any, progress: bool
-) -> tuple[Tensors, Tensors]:
-    """Every parameter after the loop, and the task's copy of the buffers."""
+) -> tuple[Tensors, Tensors, Any]:
+    """Every parameter after the loop, and the task's copies of the buffers and of the last step's batch."""
+
+    def fetch(index: int) -> Any:
+        # A copy, as the graph and the result outlast this call, and the caller may refill its tensors.
+        # The cache keeps a tensor that occurs twice one tensor.
+        return map_tensors(cache(lambda tensor: tensor.clone()), value_at(batches, index))
 
     def run(weights: Tensors, buffers: Tensors, loss: Loss, index: int) -> tuple[Tensor, Any]:
-        batch = value_at(batches, index)
-        if not index or batch is not batches:
+        if not index or isinstance(batches, PerStep):
             check_not_empty(batch, "The support set")
         return model.run(weights, buffers, partial(evaluate, model.model, passes.support(loss, index), batch))
 
     check_covers(batches, loop.steps, "The support set")
     with recording(), Policy.current(), progress_bar(max(loop.steps, 1), progress) as show:
-        batches, buffers = recordable(batches), model.copy_buffers()
+        batch, buffers = fetch(0), model.copy_buffers()
         # Copies, so that the inner gradient is of these weights alone, not also of the parameters
         # behind the batch or in a closure of the loss.
-        own = {name: model.parameters[name].clone() for name in loop.rates}
+        own = {name: widened(model.parameters[name].clone()) for name in loop.rates}
         given = (
             {} if loop.start is None else run({}, model.copy_buffers(), starting_weights(loop.start), 0)[1]
         )
         state = loop.begin(own, given)
         for index in range(loop.steps):
+            if index and isinstance(batches, PerStep):
+                batch = fetch(index)
             state = loop.step(state, run(state.weights, buffers, loss_fn, index)[0])
             show(index + 1)
     params = model.parameters | {name: w for name, w in state.weights.items() if w is not own.get(name)}
-    return params if loop.order else {name: p.detach() for name, p in params.items()}, buffers
+    return params if loop.order else {name: p.detach() for name, p in params.items()}, buffers, batch

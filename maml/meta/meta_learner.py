@@ -1,5 +1,6 @@
 """Any algorithm of the MAML family on any module."""
 
+from collections.abc import Iterable
 from dataclasses import fields, replace
 from functools import partial
 from typing import Any
@@ -9,21 +10,22 @@ from torch import Tensor, nn
 
 from maml.errors import UserError
 from maml.functional.objective import Loss, Objective
-from maml.functional.per_step import PerStep
+from maml.functional.per_step import PerStep, value_at
 from maml.functional.trees import split_tensors
 from maml.functional.weights import Rebindable, Tensors
 from maml.meta.adapt import Adapted, run_support, take_steps
 from maml.meta.algorithm.adapting import Start, check_start, choose_adapting
 from maml.meta.algorithm.baking import add_offsets, bake_running, bake_support, with_values
-from maml.meta.algorithm.batch_norm import BATCH_NORM_MODES, NormPasses, batch_norms, check_mode
-from maml.meta.algorithm.head import find_head, why_not_last
+from maml.meta.algorithm.batch_norm import BATCH_NORM_MODES, NormPasses, batch_norms, check_mode, scripted_norms
+from maml.meta.algorithm.head import DECLARED_LAST, checked_head, declared_layer, why_not_last
 from maml.meta.algorithm.inner_loop import InnerLoop, Order
 from maml.meta.algorithm.learnt import MetaParameters
+from maml.meta.algorithm.output_layer import announce, ask_for_head, called_layer, evident_layer, whole_head
 from maml.meta.algorithm.own_rule import check_rule
 from maml.meta.algorithm.prototypes import Prototypes
 from maml.meta.algorithm.recipes import RECIPES, Recipe, is_within
 from maml.meta.algorithm.update_rules import InnerOptimizer, UpdateRule
-from maml.meta.batching.task_data import Changing
+from maml.meta.batching.task_data import Changing, first_batches
 from maml.meta.engine import estimators
 from maml.meta.engine.data_parallel import within_process
 from maml.meta.engine.driver import Estimator, backward_over_tasks, evaluate_tasks
@@ -99,21 +101,33 @@ class MetaLearner(nn.Module):
         self.recipe = replace(algorithm, **settings)
         _check_own_parts(self.recipe, optimizer, start)
         with borrowing(model):
-            adapting = _adapting(Rebindable(model).model, self.recipe)
+            self.model = Rebindable(model).model
+            # The head, the layer in it that produces the output, and whether no call can change them.
+            self._head, self._layer, self._settled = _known_head(model, self.recipe)
+            adapting = self._adapting()
             check_mode(model, self.recipe.batch_norm, training=True)
-            if self.recipe.prototypes:
-                start = Prototypes.of(model, self.recipe.head)
-            self.model = model
+            if self.recipe.prototypes and self._layer is not None:
+                start = Prototypes.of(model, self._layer)
             self.learnt = MetaParameters(model, adapting, self.recipe, optimizer, start)
         # A tensor, so that a compiled step counts too.
         self._steps_taken = torch.tensor(0, device="cpu")
         # By the head, whether it is for an evaluation, and each layer's mode.
         self._why_not_last: dict[tuple[object, ...], str | None] = {}
+        # The batch norm functions that a model without such layers has been seen to call.
+        self._norm_calls: set[Any] = set()
+
+    @property
+    def head(self) -> str | None:
+        """The name of the head. It is None until a call has found it, or if the algorithm needs none."""
+        return self._head
 
     @property
     def adapting(self) -> tuple[str, ...]:
-        """The names of the model's parameters that the inner loop moves, as they are frozen just now."""
-        return tuple(_adapting(self.model, self.recipe))
+        """The names of the model's parameters that the inner loop moves, as they are frozen just now.
+
+        Until a call has found the `head`, the layer that was declared last stands in for it.
+        """
+        return tuple(self._adapting())
 
     def get_extra_state(self) -> Tensor:
         """Give `state_dict` the count of outer steps, so that a restored learner does not anneal again."""
@@ -231,20 +245,30 @@ class MetaLearner(nn.Module):
             loss_fn, support, query, query_loss_fn: As for `maml.meta_backward`.
             steps: The number of inner steps, by default the algorithm's `test_inner_steps`. Steps beyond
                 those of training repeat the last one's learnt rates, offsets and statistics.
-            batch_norm: Whose statistics normalise the queries, by default as in training. "transductive"
-                takes those of the task's queries, and "support" those of its support set. "running" takes
-                those that training in this mode has kept, and "frozen" the layers' own.
+            batch_norm: Whose statistics normalise the queries, "transductive" takes those of the task's
+                queries, and "support" those of its support set. "running" takes those that training in this
+                mode has kept, and "frozen" the layers' own. By default no query affects another: the mode is
+                that of training, but "support" in place of "transductive".
             tasks_per_batch, memory_budget, progress: As for `maml.meta_backward`.
 
         Returns:
             A `MetaResult`, whose `step_losses` and `step_outputs` have `steps + 1` entries.
         """
         with borrowing(self):
-            loop = self._loop(self.recipe.test_inner_steps if steps is None else steps, 0)
             passes = self._passes(batch_norm, evaluating=True)
-            problem = self._problem(loop, loss_fn, support, query_loss_fn, query, passes)
-            problem, limits = replace(problem, progress=progress), Limits(memory_budget, tasks_per_batch)
-            return self.learnt.using(partial(evaluate_tasks, problem, limits), evaluating=True)
+            self._find_head(loss_fn, first_batches(support, loss_fn, query, query_loss_fn), passes)
+            loop = self._loop(self.recipe.test_inner_steps if steps is None else steps, 0)
+
+            def score(passes: NormPasses) -> MetaResult:
+                problem = self._problem(loop, loss_fn, support, query_loss_fn, query, passes)
+                problem, limits = replace(problem, progress=progress), Limits(memory_budget, tasks_per_batch)
+                return self.learnt.using(partial(evaluate_tasks, problem, limits), evaluating=True)
+
+            result = score(passes)
+            # Only running a model shows that it calls `F.batch_norm` itself.
+            if batch_norm is None and passes.seen:
+                return score(self._passes(None, evaluating=True))
+            return result
 
     def adapt(
         self,
@@ -265,12 +289,15 @@ class MetaLearner(nn.Module):
             An `Adapted`. Call it on queries like the model.
         """
         with borrowing(self):
-            loop = self._loop(self.recipe.test_inner_steps if steps is None else steps, 0)
             whole, passes = within_process(self), self._passes(batch_norm, evaluating=True)
+            self._find_head(loss_fn, map(value_at, [batch], [0]), passes)
+            loop = self._loop(self.recipe.test_inner_steps if steps is None else steps, 0)
             adapting = partial(take_steps, whole, loop, passes, loss_fn, batch, progress)
-            fast, buffers = self.learnt.using(adapting, evaluating=True)
+            fast, buffers, last_batch = self.learnt.using(adapting, evaluating=True)
+            if batch_norm is None and passes.seen:
+                passes = self._passes(None, evaluating=True)
         params, own_buffers = _of_model(fast), _of_model(buffers)
-        on_support = partial(run_support, loss_fn, batch, loop.steps)
+        on_support = partial(run_support, loss_fn, last_batch)
 
         def call(*args: Any, **kwargs: Any) -> Any:
             support, query = partial(on_support, self.model), partial(self.model, *args, **kwargs)
@@ -292,8 +319,43 @@ class MetaLearner(nn.Module):
 
         return Adapted(params, own_buffers, self, call, bake)
 
+    def _find_head(self, loss_fn: Loss, batches: Iterable[Any], passes: NormPasses) -> None:
+        if self._settled:
+            return
+        named = self.recipe.head
+
+        def around(fn: Any) -> Any:
+            whole = within_process(self)
+            return whole.run({}, whole.copy_buffers(), partial(passes.in_layers, self, 0, fn))
+
+        layer, settled = called_layer(self.model, loss_fn, batches, named or "", around)
+        head = whole_head(layer) if named is None else named
+        if self._layer is None:
+            before = self.adapting
+            start = Prototypes.of(self.model, layer) if self.recipe.prototypes else self.learnt.start
+            if not (self.learnt.fits_any_parameter or self._adapting(head=head).keys() <= set(before)):
+                raise ask_for_head(f"The head is {head!r}, which learnt rates and curvature must know at once")
+            self._head, self._layer, self.learnt.start = head, layer, start
+            announce(self.model, head)
+        elif head != self._head:
+            raise ask_for_head(f"The output came from {self._head!r} before, and now comes from {head!r}")
+        self._settled = settled
+
+    def _adapting(self, steps: int = 0, head: str | None = None) -> Tensors:
+        model, recipe, head = self.model, self.recipe, self._head if head is None else head
+        name = partial(checked_head, model, DECLARED_LAST if head is None else head)
+        chosen = choose_adapting(model, recipe.adapt, name)
+        if not recipe.adapt_norms:
+            in_norms = {id(p) for layer in batch_norms(model).values() for p in layer.parameters()}
+            chosen = {name: p for name, p in chosen.items() if id(p) not in in_norms}
+        is_known = head is not None or recipe.adapt not in ("head", "body")
+        # ProtoNet takes no step, so its head may be frozen, as it is under LoRA.
+        if not chosen and is_known and (steps or recipe.inner_steps or recipe.test_inner_steps):
+            raise UserError(f"With adapt={recipe.adapt}, the model has no trainable parameter to adapt.")
+        return chosen
+
     def _loop(self, steps: int, order: Order) -> InnerLoop:
-        recipe, adapting = self.recipe, _adapting(self.model, self.recipe, steps)
+        recipe, adapting = self.recipe, self._adapting(steps)
         self.learnt.check_covers(adapting)
         rates = {name: self.learnt.rate(name, recipe.inner_lr) for name in adapting}
         per_step = recipe.learn_lr == "layer_step"
@@ -311,7 +373,8 @@ class MetaLearner(nn.Module):
         )
 
     def _passes(self, mode: str | None, *, evaluating: bool) -> NormPasses:
-        mode = self.recipe.batch_norm if mode is None else mode
+        if mode is None:
+            mode = mode_alone(self) if evaluating else self.recipe.batch_norm
         check_choice("batch_norm", mode, BATCH_NORM_MODES)
         check_mode(self.model, mode, training=self.training and not evaluating)
         has_norms = bool(batch_norms(self.model))
@@ -320,7 +383,8 @@ class MetaLearner(nn.Module):
                 "batch_norm=running needs statistics that only training with it keeps. Use support."
             )
         lasting = tuple(name for name, _ in self.learnt.norms.named_buffers("learnt.norms"))
-        return NormPasses(mode == "support", lasting, mode, evaluating)
+        watches = evaluating and mode == "transductive" and not has_batch_norm(self)
+        return NormPasses(mode == "support", lasting, mode, evaluating, self._norm_calls if watches else None)
 
     def _problem(
         self,
@@ -336,7 +400,7 @@ class MetaLearner(nn.Module):
         problem = replace(problem, passes=passes, learnt=learnt)
         if self.recipe.adapt != "head" or not loop.steps:
             return problem
-        head = find_head(self.model, self.recipe.head)
+        head = self.model.get_submodule(self._head or "")
         if any(isinstance(loss, Objective) for loss in (loss_fn, query_loss_fn)):
             obstacle: str | None = "the loss is an Objective"
         elif self.recipe.estimator != "unrolled" and not passes.evaluating:
@@ -380,9 +444,31 @@ def plan_backward(
     elif recipe.estimator == "implicit":
         order = 0
         estimator = partial(estimators.implicit, iterations=recipe.cg_steps, damping=recipe.cg_damping)
-    loop = replace(learner._loop(recipe.inner_steps, order), earlier_weights=recipe.earlier_weights(step))
     passes = learner._passes(None, evaluating=False)
+    learner._find_head(loss_fn, first_batches(support, loss_fn, query, query_loss_fn), passes)
+    loop = replace(learner._loop(recipe.inner_steps, order), earlier_weights=recipe.earlier_weights(step))
     return learner._problem(loop, loss_fn, support, query_loss_fn, query, passes), estimator
+
+
+def has_batch_norm(learner: MetaLearner) -> bool:
+    """Whether the model has such layers, or an evaluation has seen it call the function."""
+    return bool(learner._norm_calls or batch_norms(learner.model) or scripted_norms(learner.model))
+
+
+def mode_alone(learner: MetaLearner) -> str:
+    """The batch norm mode in which no query affects another. Without batch norm, it needs no further pass."""
+    trained = learner.recipe.batch_norm
+    return "support" if trained == "transductive" and has_batch_norm(learner) else trained
+
+
+def _known_head(model: nn.Module, recipe: Recipe) -> tuple[str | None, str | None, bool]:
+    """The head and its output layer, as far as they are known without a call, and whether that is enough."""
+    if recipe.head is None:
+        layer = evident_layer(model) if recipe.has_head else None
+        return None if layer is None else whole_head(layer), layer, layer is not None or not recipe.has_head
+    head = checked_head(model, recipe.head)
+    layer = declared_layer(model, head) if recipe.head == DECLARED_LAST else evident_layer(model, head)
+    return head, layer, layer is not None or not recipe.prototypes
 
 
 def _checked_step(step: Any) -> Tensor:
@@ -406,17 +492,6 @@ def _check_own_parts(recipe: Recipe, optimizer: UpdateRule | None, start: Start 
         raise UserError("start takes the place of prototypes. Use an algorithm without them.")
     if start is not None and recipe.estimator != "unrolled":
         raise UserError(f"start needs estimator=unrolled: {recipe.estimator} differentiates no inner step.")
-
-
-def _adapting(model: nn.Module, recipe: Recipe, steps: int = 0) -> Tensors:
-    chosen = choose_adapting(model, recipe.adapt, recipe.head)
-    if not recipe.adapt_norms:
-        in_norms = {id(p) for layer in batch_norms(model).values() for p in layer.parameters()}
-        chosen = {name: p for name, p in chosen.items() if id(p) not in in_norms}
-    # ProtoNet takes no step, so its head may be frozen, as it is under LoRA.
-    if not chosen and (steps or recipe.inner_steps or recipe.test_inner_steps):
-        raise UserError(f"With adapt={recipe.adapt}, the model has no trainable parameter to adapt.")
-    return chosen
 
 
 def _of_learner(by_name: dict[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from traceback import walk_tb
 from types import TracebackType
 from typing import Any
@@ -11,9 +11,14 @@ import torch
 from torch import nn
 
 from maml import torch_private
+from maml.errors import UserError
 from maml.kernels.vectorised import buffers
 from maml.policy.custody import Turn
 
+SHARDED = (
+    "The model is sharded by FSDP, which swaps its parameters around each pass, so it supports neither fast "
+    "weights nor second derivatives. Give each process the whole model, as DistributedDataParallel does."
+)
 _DEVICES = ("cpu", "cuda")
 # For each stack that the policy keeps per thread: gives a function that puts it back as it is now.
 UNWINDERS: list[Callable[[], Callable[[], None]]] = []
@@ -21,6 +26,7 @@ UNWINDERS: list[Callable[[], Callable[[], None]]] = []
 
 class _Local(threading.local):
     call: object | None = None
+    exact = False
 
 
 _local = _Local()
@@ -31,18 +37,40 @@ def current_call() -> object | None:
     return _local.call
 
 
-class borrowing:
-    """Other threads that want `model` wait, and an interrupt leaves no mode or flag of ours switched on."""
+def is_exact() -> bool:
+    """Whether a policy that is entered here keeps cuDNN's default from rounding float32 to TF32."""
+    return _local.exact
 
-    def __init__(self, model: Any = None) -> None:
-        self._turn = Turn(model.modules() if isinstance(model, nn.Module) else ())
+
+def forget_cached_weights(modules: Iterable[nn.Module] = ()) -> None:
+    """Autocast and `parametrize.cached()` keep what they derive from a weight, even after it has changed."""
+    torch.clear_autocast_cache()
+    torch_private.forget_parametrized(modules)
+
+
+class borrowing:
+    """Other threads that want `model` wait, and an interrupt leaves no mode or flag of ours switched on.
+
+    No cached weight gets into the call or out of it, unless it is `recomputing` a checkpoint, which must
+    take the way of its first pass. It is `exact` by default if it has a model, or is within a call that is.
+    """
+
+    def __init__(self, model: Any = None, *, exact: bool | None = None, recomputing: bool = False) -> None:
+        modules = list(model.modules()) if isinstance(model, nn.Module) else []
+        if any(map(torch_private.is_sharded, modules)):
+            raise UserError(SHARDED)
+        self._turn, self._modules, self._recomputing = Turn(modules), modules, recomputing
+        self._exact = (model is not None or _local.exact) if exact is None else exact
 
     def __enter__(self) -> None:
+        if not self._recomputing:
+            forget_cached_weights(self._modules)
         self._unwinders = [torch_private.stack_unwinder(), *(unwinder() for unwinder in UNWINDERS)]
         self._grad, self._cache = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
         self._autocast = [torch.is_autocast_enabled(device) for device in _DEVICES]
         self._turn.__enter__()
         self._outer, _local.call = _local.call, _local.call or object()
+        self._was_exact, _local.exact = _local.exact, self._exact
         buffers.set_lending(True)
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: TracebackType | None) -> None:
@@ -52,9 +80,11 @@ class borrowing:
                 if interrupt is not error:
                     raise interrupt from None
         finally:
-            _local.call = self._outer
+            _local.call, _local.exact = self._outer, self._was_exact
             buffers.set_lending(self._outer is not None)
             self._turn.__exit__()
+            if not self._recomputing:
+                forget_cached_weights()
 
     def _unwind(self, error: BaseException | None) -> None:
         while error is not None:

@@ -4,6 +4,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -12,11 +13,12 @@ from maml.errors import PolicyWarning, UserError
 from maml.kernels.routes import KERNEL_ROUTES
 from maml.ops.context import Chooser
 from maml.policy import plan, recomputation
-from maml.policy.borrowing import UNWINDERS, borrowing
+from maml.policy.audit import raise_explained
+from maml.policy.borrowing import UNWINDERS, borrowing, is_exact
 from maml.policy.intercept import Interceptor
 from maml.policy.pins import Pin
 from maml.policy.report import Report
-from maml.policy.router import Router
+from maml.policy.router import ExactRouter, Router
 
 ROUTES = ("auto", *KERNEL_ROUTES, "stock")
 
@@ -120,7 +122,8 @@ class Policy:
         return _unpickle, (self.route, self._router.pins, self._router.deterministic, plan_of(self))
 
     def __enter__(self) -> Self:
-        recomputation.enter(lambda reentrant: self._run)
+        exact = is_exact()
+        recomputation.enter(lambda reentrant: partial(self._run, exact))
         self._router.notice_flags()
         entries = _active.entries
         outer = entries[-1].interceptor if entries else None
@@ -129,7 +132,8 @@ class Policy:
         # Every mode on the stack costs time on every call, so nested policies share one if they can.
         shared = outer is not None and torch_private.innermost_function_mode() is outer
         interceptor = outer if outer is not None and shared else Interceptor().__enter__()
-        entries.append(_Entry(self, interceptor, shared))
+        chooser: Chooser = ExactRouter(self._router) if exact else self._router
+        entries.append(_Entry(self, interceptor, shared, chooser))
         entries[-1].take_over()
         return self
 
@@ -141,9 +145,11 @@ class Policy:
             entry.interceptor.__exit__(None, None, None)
         if entries:
             entries[-1].take_over()
+        if isinstance(exception[1], NotImplementedError):  # Python code raises some where no mode sees them.
+            raise_explained(exception[1])
 
-    def _run(self, fn: Callable[[], Any]) -> Any:
-        with borrowing(), self:
+    def _run(self, exact: bool, fn: Callable[[], Any]) -> Any:
+        with borrowing(exact=exact, recomputing=True), self:
             return fn()
 
     def __repr__(self) -> str:
@@ -215,9 +221,10 @@ class _Entry(NamedTuple):
     policy: Policy
     interceptor: Interceptor
     shared: bool
+    chooser: Chooser
 
     def take_over(self) -> None:
-        self.interceptor.chooser = None if self.policy.route == "stock" else chooser_of(self.policy)
+        self.interceptor.chooser = None if self.policy.route == "stock" else self.chooser
 
 
 class _Active(threading.local):

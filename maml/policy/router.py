@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -22,6 +23,7 @@ from maml.policy.norms import NormChoices
 from maml.policy.pins import Pin
 from maml.policy.report import Report
 from maml.policy.site import Key, Operands, Site
+from maml.policy.tf32 import without_tf32
 from maml.torch_private import as_one_step, listener, tf32_allowed
 
 # One Hessian-vector product of a deep network calls a shape several times, and is still a one-off.
@@ -49,12 +51,20 @@ class Router:
         self._sites_lock, self._tuning_lock = threading.RLock(), threading.Lock()
 
     def convolve(
-        self, shape: ConvShape, direction: Direction, a: Tensor, b: Tensor, bias: Tensor | None
+        self,
+        shape: ConvShape,
+        direction: Direction,
+        a: Tensor,
+        b: Tensor,
+        bias: Tensor | None,
+        exact: bool = False,
     ) -> Tensor:
         if listener() is not None:
             # A call that is being compiled will recur, and a CUDA graph keeps the kernels that it finds.
             self._site(shape, direction, read_settings(shape.device)).recurs = True
-            return as_one_step(self.convolve, shape, direction, a, b, bias)
+            return as_one_step(self.convolve, shape, direction, a, b, bias, exact)
+        if exact:
+            return without_tf32(partial(self.convolve, shape, direction, a, b, bias))
         site = self._site(shape, direction, read_settings(shape.device))
         kernel, reason = site.kernel, site.reason
         if kernel.obstacle and (obstacle := kernel.obstacle(a, b, bias)):
@@ -75,7 +85,9 @@ class Router:
             return result
         return self._fall_back(site, Operands(a, b, bias), refusal)
 
-    def gradients(self, shape: ConvShape, y: Tensor, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
+    def gradients(
+        self, shape: ConvShape, y: Tensor, x: Tensor, w: Tensor, exact: bool = False
+    ) -> tuple[Tensor, Tensor]:
         # On a GPU the host is the limit, and the vendor library gives both in one call.
         if not y.is_cpu:
             settings = read_settings(shape.device)
@@ -85,7 +97,9 @@ class Router:
             )
             if listener() is not None:
                 sites[0].recurs = sites[1].recurs = True
-                return as_one_step(self.gradients, shape, y, x, w)
+                return as_one_step(self.gradients, shape, y, x, w, exact)
+            if exact:
+                return without_tf32(partial(self.gradients, shape, y, x, w))
             if all(site.kernel is VENDOR and (site.settled or not self._is_due(site)) for site in sites):
                 start = clock()
                 # The calls below meet a refusal again, and know what to do.
@@ -210,3 +224,21 @@ class Router:
             f"({kernel.describe(shape)}) ran it. The result is the same. It said: {first.text}",
         )
         return result
+
+
+class ExactRouter:
+    """A router's `Chooser` for calls in which float32 means float32.
+
+    Operators keep it for their backward passes, and a compiled call keeps the argument that it adds.
+    """
+
+    def __init__(self, router: Router) -> None:
+        self._router, self.vectorises, self.note = router, router.vectorises, router.note
+
+    def convolve(
+        self, shape: ConvShape, direction: Direction, a: Tensor, b: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        return self._router.convolve(shape, direction, a, b, bias, shape.may_round)
+
+    def gradients(self, shape: ConvShape, y: Tensor, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
+        return self._router.gradients(shape, y, x, w, shape.may_round)

@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from maml.kernels.routes import Kernel
@@ -60,7 +59,7 @@ class Site:
 
     @cached_property
     def may_round(self) -> bool:
-        return self.key.shape.dtype == torch.float32 and self.key.shape.device.type == "cuda"
+        return self.key.shape.may_round
 
     def run(self, kernel: Kernel, operands: Operands) -> Tensor:
         return kernel.run(self.key.shape, self.key.direction, *operands)

@@ -15,7 +15,14 @@ from maml.torch_private.checkpoints import (
     replaying_operators,
     starting_checkpoint,
 )
-from maml.torch_private.convolution import conv_backend, conv_keeps_channels_last, cudnn_flags, tf32_allowed
+from maml.torch_private.control_flow import CONTROL_FLOW, run_in_python
+from maml.torch_private.convolution import (
+    conv_backend,
+    conv_keeps_channels_last,
+    cudnn_flags,
+    set_precision,
+    tf32_allowed,
+)
 from maml.torch_private.graph import (
     copies,
     function_behind,
@@ -46,6 +53,7 @@ from maml.torch_private.modes import (
     unintercepted,
 )
 from maml.torch_private.modules import (
+    forget_parametrized,
     fork_hooks,
     functionally_called,
     higher_weights,

@@ -1,4 +1,4 @@
-"""Which backend ATen would pick for a convolution, and cuDNN's flags. No value depends on the answers."""
+"""Which backend ATen would pick for a convolution, and cuDNN's flags."""
 
 from typing import Any
 
@@ -42,6 +42,17 @@ def tf32_allowed(operation: str) -> bool:
     try:
         return bool(_C._get_fp32_precision_getter("cuda", operation) == "tf32")
     except AttributeError:
-        backends: Any = torch.backends
-        flags = backends.cudnn.conv if operation == "conv" else backends.cuda.matmul
-        return bool(flags.fp32_precision == "tf32")
+        return bool(_flags_of(operation).fp32_precision == "tf32")
+
+
+def set_precision(operation: str, value: str) -> None:
+    """Set `fp32_precision` for "conv" or "all". Way out: the public property, which can be frozen."""
+    try:
+        _C._set_fp32_precision_setter("cuda", operation, value)
+    except AttributeError:
+        _flags_of(operation).fp32_precision = value
+
+
+def _flags_of(operation: str) -> Any:
+    backends: Any = torch.backends
+    return {"all": backends.cudnn, "conv": backends.cudnn.conv, "matmul": backends.cuda.matmul}[operation]

@@ -2,12 +2,13 @@
 
 import sys
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from traceback import walk_stack
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 from maml.torch_private.proving import answering, closed_over, leaf, private, refusing
 
@@ -24,6 +25,27 @@ def _swaps_tensors() -> bool:
 def tensor_tables(module: nn.Module) -> tuple[Any, Any]:
     """The tables of the module's own parameters and buffers."""
     return module._parameters, module._buffers
+
+
+def _forgets_parametrized() -> bool:
+    module = nn.Module()
+    module.weight = nn.Parameter(leaf())
+    parametrize.register_parametrization(module, "weight", nn.Tanh())
+    with parametrize.cached():
+        first = module.weight
+        forget_parametrized(())
+        return module.weight is not first
+
+
+def _refuse_parametrized(modules: Iterable[nn.Module]) -> None:
+    if any(map(parametrize.is_parametrized, modules)):
+        refusing("keep parametrize.cached() from serving old weights", "Remove the parametrizations. ")()
+
+
+@private(_forgets_parametrized, _refuse_parametrized)
+def forget_parametrized(modules: Iterable[nn.Module]) -> None:
+    """Empty the cache of `parametrize.cached()`. Way out: refuse if any of `modules` could be in it."""
+    parametrize._cache.clear()
 
 
 def fork_hooks(module: nn.Module) -> None:

@@ -21,8 +21,11 @@ def with_values(model: nn.Module, values: Tensors) -> nn.Module:
     """A copy of `model` that holds `values` by name, and shares nothing with either."""
     module = copy_module(model)
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        value = values.get(name, tensor).detach()
+        if isinstance(tensor, nn.Parameter):  # Fast weights may be wider than the model's.
+            value = value.to(tensor.dtype)
         # Not copied into, since a buffer may have been replaced by one of another shape.
-        tensor.data = values.get(name, tensor).detach().clone(memory_format=torch.contiguous_format)
+        tensor.data = value.clone(memory_format=torch.contiguous_format)
     return module
 
 

@@ -12,7 +12,7 @@ from maml import torch_private
 from maml.errors import UserError
 from maml.functional.per_step import PerStep, is_stored, map_stored
 from maml.functional.trees import map_tensors, split_tensors
-from maml.functional.weights import Rebindable, Tensors
+from maml.functional.weights import Rebindable, Tensors, widened
 from maml.meta.algorithm.adapting import Adapt, Start, check_start, choose_adapting
 from maml.meta.algorithm.own_rule import Each, OwnRule, check_rule, for_one_task
 from maml.meta.algorithm.rates import LearningRate, Rate, Rates, rates_at, read_rates
@@ -38,7 +38,7 @@ _PLAIN_SGD = InnerOptimizer()
 class InnerState:
     """All that one inner step hands to the next."""
 
-    #: Those that adapt, and any others that the loop's `start` has set.
+    #: Those that adapt, and any others that the loop's `start` has set. The former are `widened`.
     weights: Tensors
     #: The update rule's own state, such as Adam's moments.
     rule: Any
@@ -93,6 +93,7 @@ class InnerLoop:
             self.prefix + name: (weight if self.order else weight.detach()).clone().requires_grad_()
             for name, weight in given.items()
         }
+        weights |= {name: widened(weights[name]) for name in self.rates}
         rule = self._rule(task_axes, each).init({name: weights[name] for name in self.rates})
         return InnerState(weights, rule, 0, task_axes, each)
 
@@ -178,14 +179,15 @@ def plan_inner_loop(
     optimizer: UpdateRule | None = None,
     adapt: Adapt = "all",
     start: Start | None = None,
+    head: Callable[[], str] = str,
 ) -> InnerLoop:
-    """Check the user's arguments against the model."""
+    """Check the user's arguments against the model. `head` is asked for its name if `adapt` needs it."""
     steps = check_count("steps", steps, 0)
     check_rule(optimizer)
     check_start(start)
     if not model.trainable:
         raise UserError("The model has no parameter that requires grad, so there is nothing to adapt.")
-    adapting = model.trainable if adapt == "all" else choose_adapting(model.model, adapt)
+    adapting = model.trainable if adapt == "all" else choose_adapting(model.model, adapt, head)
     if not adapting:
         raise UserError(f"With adapt={adapt}, the model has no trainable parameter to adapt.")
     rates = read_rates(model, adapting, lr, steps)

@@ -6,13 +6,14 @@ from numbers import Number
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from maml.errors import UserError
 from maml.functional.trees import map_tensors
-from maml.functional.weights import Tensors
+from maml.functional.weights import Tensors, widened
 from maml.meta.algorithm.update_rules import UpdateRule
-from maml.torch_private import tree_flatten
+from maml.policy.custody import with_edits
+from maml.torch_private import tensor_tables, tree_flatten
 from maml.validation import nearest_name
 
 # Calls a function of one task on arguments that may hold several.
@@ -42,13 +43,13 @@ class OwnRule:
     prefix: str
 
     def init(self, params: Tensors) -> Any:
-        return self.each(lambda own: _checked_state(self.rule.init(own)), self._as_in_model(params))
+        return self._run(lambda own: _checked_state(self.rule.init(own)), self._as_in_model(params))
 
     def update(self, grads: Tensors, state: Any, params: Tensors) -> tuple[Tensors, Any]:
         grads = {name: grads[name] if name in grads else torch.zeros_like(p) for name, p in params.items()}
         # A step that is run again must find its state as it was.
         state = map_tensors(Tensor.clone, state)
-        directions, state = self.each(
+        directions, state = self._run(
             self._update, self._as_in_model(grads), state, self._as_in_model(params)
         )
         directions = {self.prefix + name: direction for name, direction in directions.items()}
@@ -57,6 +58,17 @@ class OwnRule:
         return directions | {
             name: torch.zeros_like(p) for name, p in params.items() if name not in directions
         }, state
+
+    def _run(self, fn: Callable[..., Any], *arguments: Any) -> Any:
+        """A rule that is a module gets its own parameters `widened`, like the gradients that they meet."""
+        modules = self.rule.modules() if isinstance(self.rule, nn.Module) else ()
+        edits = [
+            (table, key, wide)
+            for table, _ in map(tensor_tables, modules)
+            for key, own in table.items()
+            if own is not None and (wide := widened(own)) is not own
+        ]
+        return with_edits(edits, lambda: self.each(fn, *arguments))
 
     def _update(self, grads: Tensors, state: Any, params: Tensors) -> tuple[Tensors, Any]:
         result, method = self.rule.update(grads, state, dict(params)), f"{type(self.rule).__name__}.update"

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from maml.errors import UserError
-from maml.functional.weights import Tensors
+from maml.functional.weights import Tensors, widened
 from maml.ops.context import without_autocast
 from maml.validation import Fraction, NonNegative, Positive, check_fields
 
@@ -105,6 +105,7 @@ class Precondition:
         return {name: self._multiply(g, self.factors[name]) for name, g in grads.items()}, None
 
     def _multiply(self, gradient: Tensor, factors: list[Tensor]) -> Tensor:
+        factors = [widened(factor) for factor in factors]
         if len(factors) == 1:
             return gradient * factors[0]
         # The weights keep their precision under autocast, so their update does too.

@@ -13,7 +13,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from maml.errors import UserError
 from maml.functional.profiling import phase
-from maml.functional.weights import Tensors
+from maml.functional.weights import Tensors, widened
 from maml.meta.engine.data_parallel import DataParallel
 
 
@@ -59,7 +59,7 @@ class GradientSum:
         reached = {leaf: result for leaf, result in zip(leaves, results, strict=True) if result is not None}
         for leaf, result in reached.items():
             if leaf not in ours:
-                self._sums[leaf] = self._sums[leaf] + result if leaf in self._sums else result
+                self._sums[leaf] = widened(self._sums[leaf]) + result if leaf in self._sums else result
         return {name: reached[leaf] for name, leaf in inputs.items() if leaf in reached}
 
     @staticmethod
@@ -70,11 +70,11 @@ class GradientSum:
     def of(self, tensor: Tensor) -> Tensor:
         """The sum so far for one of the caller's tensors."""
         parts = (part for leaf, part in self._sums.items() if self._originals.get(leaf, leaf) is tensor)
-        return sum((part.to_dense() for part in parts), torch.zeros_like(tensor))
+        return sum((part.to_dense() for part in parts), torch.zeros_like(tensor)).to(tensor.dtype)
 
     def average(self, stand_ins: list[Tensor], processes: DataParallel) -> None:
-        sums = [self._sums[leaf] if leaf in self._sums else torch.zeros_like(leaf) for leaf in stand_ins]
-        self._sums.update(zip(stand_ins, processes.averaged(sums), strict=True))
+        sums = self._with_zeros(stand_ins)
+        self._sums.update(zip(stand_ins, processes.averaged([sums[leaf] for leaf in stand_ins]), strict=True))
 
     def deliver(self, parameters: list[Tensor], processes: DataParallel) -> None:
         """Like `backward()`. Those of the stand-ins `parameters` that were not used get zeros."""
@@ -102,7 +102,8 @@ class GradientSum:
         return _KnownGradient.apply(loss, list(sums.values()), *inputs)  # type: ignore[no-any-return]
 
     def _with_zeros(self, parameters: list[Tensor]) -> dict[Tensor, Tensor]:
-        return {leaf: torch.zeros_like(leaf) for leaf in parameters if leaf not in self._sums} | self._sums
+        sums = {leaf: total.to(leaf.dtype) for leaf, total in self._sums.items()}
+        return {leaf: torch.zeros_like(leaf) for leaf in parameters if leaf not in sums} | sums
 
 
 class _KnownGradient(torch.autograd.Function):

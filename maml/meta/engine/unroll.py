@@ -57,6 +57,8 @@ def backward_through_steps(
         state = problem.step(runner, state, outcome)
         earlier += _earlier_losses(problem, runner, state)
     losses = problem.score(runner, state, outcome)
+    if saved and runner.read_earlier_graph:
+        raise NotRepeatable("the model carries a graph from one call to the next in an attribute")
     if loop.earlier_weights:
         losses = sum(earlier, losses * (1 - sum(loop.earlier_weights)))
     gradients = send_back_losses(problem, losses, total, inputs)
@@ -106,7 +108,7 @@ def _back_through_saved(
         runner, state = _repeat(problem, step, again)
         if reached:
             with untraced(), torch.no_grad():
-                strayed = _strayed(step.state.weights, state.weights, reached) + (
+                strayed = _strayed(problem, step.state.weights, state.weights, reached) + (
                     0 if strayed is None else strayed
                 )
             reached = step.state.weights
@@ -122,12 +124,12 @@ def _back_through_saved(
     return gradients
 
 
-def _strayed(before: Tensors, after: Tensors, expected: Tensors) -> Tensor:
+def _strayed(problem: Problem, before: Tensors, after: Tensors, expected: Tensors) -> Tensor:
     """By how much `after` misses `expected`, beyond what another kernel's rounding explains."""
     start, end, goal = (
         torch.cat([side[name].flatten() for name in before]) for side in (before, after, expected)
     )
-    coarse = goal.dtype.itemsize < 4 or autocast_enabled(goal.device)
+    coarse = _is_coarse(problem, goal)
     share = 1e-6 if goal.dtype == torch.float64 else 0.2 if coarse else 0.02
     return (end - goal).norm() - share * (goal - start).norm() - torch.finfo(goal.dtype).eps * goal.norm()
 
@@ -164,7 +166,7 @@ def _repeated(problem: Problem, step: _SavedSteps, first: list[Tensor], second: 
     if before.is_meta or _close(before, after, 0):
         return True
     # The policy may have moved to another kernel in between, which rounds differently.
-    coarse = before.dtype.itemsize < 4 or autocast_enabled(before.device)
+    coarse = _is_coarse(problem, before)
     if not _close(before, after, 1e-9 if before.dtype == torch.float64 else 5e-2 if coarse else 1e-3):
         return False
     # Faint noise looks the same, but it stays when the kernels are held fixed.
@@ -175,6 +177,11 @@ def _repeated(problem: Problem, step: _SavedSteps, first: list[Tensor], second: 
     # On a GPU, even one kernel may add up in another order each time.
     rounding = 0 if before.is_cpu else 4 * torch.finfo(before.dtype).eps
     return _close(probe.support_losses[0], probe.support_losses[1], rounding)
+
+
+def _is_coarse(problem: Problem, result: Tensor) -> bool:
+    """Whether half precision had a part in `result`."""
+    return result.dtype.itemsize < 4 or bool(problem.model.narrow) or autocast_enabled(result.device)
 
 
 def _close(before: Tensor, after: Tensor, tolerance: float) -> bool:
