@@ -18,6 +18,8 @@ from torch import Tensor
 from maml import torch_private
 from maml.errors import UserError
 from maml.ops.context import Chooser
+from maml.policy.borrowing import SHARDED
+from maml.policy.detached import BackwardWatch
 from maml.policy.recomputation import reentrant_error
 from maml.torch_private import any_of, in_graph, run_backward, saves_tensors
 
@@ -45,6 +47,20 @@ _STOCK_FAULTS = {
     "NativeBatchNormBackwardBackward0": ("batch_norm", "third"),
     "CudnnBatchNormBackwardBackward0": ("batch_norm", "third"),
 }
+_FLEX_ADVICE = "Use scaled_dot_product_attention, with the mask or bias as its attn_mask."
+# PyTorch's own Functions that have no right second derivative, by the start of their module's name.
+_FIRST_ORDER = {
+    "torch._higher_order_ops.flex_attention": f"flex_attention has no second derivative. {_FLEX_ADVICE}",
+    "torch._higher_order_ops.": (
+        "PyTorch has no right second derivative of the operator {}, which ran under vmap, in compiled code "
+        "or before the `with` block. Write it with Python's `if` and `for`, or with torch.where."
+    ),
+    "torch.distributed.fsdp.": SHARDED,
+    "torch.distributed.tensor.": (
+        "PyTorch has no right second derivative through a DTensor's from_local, to_local or redistribute, "
+        "which tensor parallelism uses. Give each process the whole model, as DistributedDataParallel does."
+    ),
+}
 _CPP_FUNCTION = re.compile(r"CppNode<(.+)>")
 # The Function that `torch.library.register_autograd` makes.
 _CUSTOM_OPERATOR = re.compile(r"GeneratedBackwardFor_(.+?)(?:_default)?")
@@ -58,8 +74,7 @@ def audited(chooser: Chooser, func: Any, args: Any, kwargs: dict[str, Any]) -> A
     outputs = _tensors(given.get("outputs"))
     with ExitStack() as hooks:
         for node in _nodes(outputs, _tensors(given.get("inputs"))):
-            handle = _watch(chooser, node, outputs)
-            if handle is not None:
+            for handle in _watch(chooser, node, outputs):
                 hooks.callback(handle.remove)
         return func(*args, **kwargs)
 
@@ -76,32 +91,34 @@ def _nodes(outputs: list[Tensor], inputs: list[Tensor]) -> Iterator[Any]:
     return torch_private.nodes_behind(outputs, () if None in ends else ends)
 
 
-def _watch(chooser: Chooser, node: Any, outputs: list[Tensor]) -> Any:
-    """Hook `node` if it needs it, and give the hook's handle."""
+def _watch(chooser: Chooser, node: Any, outputs: list[Tensor]) -> list[Any]:
+    """Hook `node` if it needs it, and give the hooks' handles."""
     function = torch_private.function_behind(node)
     if function is None:
         kind = type(node).__name__
         if kind in ("ConvolutionBackward0", "ConvolutionBackward1"):
             chooser.note("convolution", "ran outside the policy, on stock PyTorch's derivatives")
         if kind == "CppFunction" and (found := _CPP_FUNCTION.search(node.name())):
-            return _watch_for_cut(chooser, node, f"C++ autograd Function {found[1]}", outputs)
+            return _watch_for_cut(node, f"C++ autograd Function {found[1]}", outputs)
         if kind not in _STOCK_FAULTS or not torch_private.used_batch_statistics(node):
-            return None
+            return []
         name, order = _STOCK_FAULTS[kind]
         refusal = _Verdict(_refuse, f"PyTorch has no right {order} derivative of {name}, which {_UNSEEN}")
         # These are still right as linear maps of the incoming gradient.
-        return node.register_hook(lambda results, incoming: _marked(results, refusal, outputs))
+        return [node.register_hook(lambda results, incoming: _marked(results, refusal, outputs))]
 
     home, name = function.__module__, function.__name__
     if home.startswith("maml."):
-        return None
+        return []
     if home == "torch.utils.checkpoint" and name == "CheckpointFunction":
-        return node.register_prehook(partial(_refuse_reentrant, node.run_function))
+        return [node.register_prehook(partial(_refuse_reentrant, node.run_function))]
     if name == "CompiledFunction":
         text = (
             "Code under torch.compile has no second derivative. Call the uncompiled module or function "
             'here, or compile it with backend="eager".'
         )
+    elif known := next((text for start, text in _FIRST_ORDER.items() if home.startswith(start)), None):
+        text = known.format(home.rpartition(".")[2])
     elif torch_private.is_once_differentiable(function):
         text = (
             f"The autograd Function {name} is marked once_differentiable, so it has no second derivative. "
@@ -112,11 +129,11 @@ def _watch(chooser: Chooser, node: Any, outputs: list[Tensor]) -> Any:
         else:
             text += "If it is yours, write its backward in differentiable operators and drop the mark."
     elif found := _CUSTOM_OPERATOR.fullmatch(name):
-        return _watch_for_cut(chooser, node, f"custom operator {found[1]}", outputs)
+        return _watch_for_cut(node, f"custom operator {found[1]}", outputs)
     else:
-        return _watch_for_cut(chooser, node, f"autograd Function {name}", outputs)
+        return _watch_for_cut(node, f"autograd Function {name}", outputs)
     refusal = _Verdict(_refuse, text)
-    return node.register_hook(lambda results, incoming: _marked(results, refusal, [*outputs, *incoming]))
+    return [node.register_hook(lambda results, incoming: _marked(results, refusal, [*outputs, *incoming]))]
 
 
 def _refuse(text: str) -> None:
@@ -127,23 +144,33 @@ def _refuse_reentrant(block: Any, incoming: Any) -> None:
     raise reentrant_error(block, {})
 
 
-def _watch_for_cut(chooser: Chooser, node: Any, subject: str, outputs: list[Tensor]) -> Any:
-    warning = _Verdict(
-        partial(chooser.note, subject, warn=True),
-        "its backward leaves autograd's graph, so the second derivative lacks its terms. Use ordinary "
-        "operators in its place, or a first-order method. If it is yours, write the backward in "
-        "differentiable operators, without detach(), no_grad(), NumPy or raw pointers",
+def _watch_for_cut(node: Any, subject: str, outputs: list[Tensor]) -> list[Any]:
+    refusal = _Verdict(
+        _refuse,
+        f"{subject}: its backward leaves autograd's graph, so a second derivative would lack its terms. Use "
+        "ordinary operators in its place, or a first-order method. If it is yours, write the backward in "
+        "differentiable operators on the saved inputs and outputs, without other values from the forward, "
+        "detach(), no_grad(), NumPy or raw pointers.",
     )
-    return node.register_hook(partial(_mark_if_cut, node, warning, outputs))
+    if torch_private.function_behind(node) is None or torch_private.transforms_active():
+        return [node.register_hook(partial(_mark_if_cut, node, refusal, outputs))]
+    watch = BackwardWatch(node)
+
+    def judge(results: Any, incoming: Any) -> Any:
+        if watch.finish(results):
+            return _marked(results, refusal, [*outputs, *incoming])
+        return _mark_if_cut(node, refusal, outputs, results, incoming)
+
+    return [node.register_prehook(watch.start), node.register_hook(judge)]
 
 
-def _mark_if_cut(node: Any, warning: "_Verdict", outputs: list[Tensor], results: Any, incoming: Any) -> Any:
+def _mark_if_cut(node: Any, refusal: "_Verdict", outputs: list[Tensor], results: Any, incoming: Any) -> Any:
     """A gradient is linear in the incoming one, so unless it is zero it must stay in that one's graph."""
     cut = [place for place, r in enumerate(results) if r is not None and not in_graph(r) and any_of(r)]
     if not cut:
         return None
     if all(g is None or in_graph(g) for g in incoming):
-        return _marked(results, warning, [*outputs, *incoming])
+        return _marked(results, refusal, [*outputs, *incoming])
     # The last operator of a loss gets a constant gradient, and may rightly give one.
     if _holds_nothing(node):
         return None
@@ -158,7 +185,7 @@ def _mark_if_cut(node: Any, warning: "_Verdict", outputs: list[Tensor], results:
         again = []
     if sum(map(in_graph, again)) >= len(cut):
         return kept
-    return _marked(kept, warning, [*outputs, *incoming])
+    return _marked(kept, refusal, [*outputs, *incoming])
 
 
 def _holds_nothing(node: Any) -> bool:
@@ -228,6 +255,11 @@ class MissingDerivative(UserError, NotImplementedError):
 def explained(error: BaseException) -> MissingDerivative | None:
     """A missing derivative's error, without PyTorch's advice to its developers. None for other errors."""
     if isinstance(error, RuntimeError) and not isinstance(error, MissingDerivative):
+        if "FlexAttention does not support backward" in str(error):
+            text = (
+                f"flex_attention has no derivative on this device, and no second one on any. {_FLEX_ADVICE}"
+            )
+            return MissingDerivative(text).with_traceback(error.__traceback__)
         for pattern, advice in _ADVICE.items():
             if found := re.search(pattern, str(error)):
                 text = f"PyTorch lacks a derivative of {found[1]} that is needed here ({found[0]}). {advice}"

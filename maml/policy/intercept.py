@@ -1,5 +1,6 @@
 """Swap PyTorch's functions for our operators, in the current thread, while a policy is active."""
 
+import sys
 from functools import partial
 from typing import Any
 
@@ -12,16 +13,23 @@ from maml.ops.context import Chooser
 from maml.ops.formulas.attention import is_causal_bias
 from maml.ops.lengths.squares import ROOTS, follow
 from maml.ops.nested_forward import with_outer_tangents
-from maml.ops.table import SUBSTITUTES
+from maml.ops.table import CONVOLUTIONS, SUBSTITUTES
 from maml.policy.audit import BACKWARD_PASSES, audited, raise_explained
+from maml.policy.detached import note_call
 from maml.policy.recomputation import bind_checkpoints, notice_start
 from maml.torch_private import (
+    CONTROL_FLOW,
     FUNCTION_CALL,
     INPUT_MARKERS,
     Mode,
     differentiating,
     functionalizing,
+    fx_tracing,
+    in_function_forward,
     maybe_checkpointing,
+    next_node_number,
+    run_in_python,
+    transform_kinds,
     transforms_active,
     tree_map,
 )
@@ -54,20 +62,43 @@ class Interceptor(Mode):
             return func(*args, **kwargs)
         if func in _PLAIN_ACCESSORS:
             return func(*args, **kwargs)
+        in_forward = False
         if maybe_checkpointing():
             bind_checkpoints()
+            in_forward = self.chooser is not None and in_function_forward()
         try:
             if func == _READ_DEVICE:
                 notice_start()
-            elif ROOTS and self.chooser is not None:  # Some norm's result is alive.
-                return follow(func, args, kwargs, partial(_dispatch, self.chooser, func, types))
-            elif func in _WATCHED and self.chooser is not None:
-                return _dispatch(self.chooser, func, types, *args, **kwargs)
-            return func(*args, **kwargs)
+                return func(*args, **kwargs)
+            if self.chooser is None:
+                return func(*args, **kwargs)
+            if func in CONTROL_FLOW:
+                result = self._control_flow(self.chooser, func, args, kwargs)
+            elif ROOTS:  # Some norm's result is alive.
+                result = follow(func, args, kwargs, partial(_dispatch, self.chooser, func, types))
+            elif func in _WATCHED:
+                result = _dispatch(self.chooser, func, types, *args, **kwargs)
+            else:
+                result = func(*args, **kwargs)
         except RuntimeError as error:
             if self.chooser is not None:
                 raise_explained(error)
             raise
+        if in_forward:
+            note_call(func, args, kwargs, result, next_node_number())
+        return result
+
+    def _control_flow(self, chooser: Chooser, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The backward passes of `torch.cond`, `scan` and their like drop second-order terms."""
+        # Python cannot branch on a value that is traced, or that differs between samples.
+        opaque = fx_tracing() or _obstacle([]) or "Vmap" in transform_kinds()
+        if not opaque and not any(kwargs.values()):
+            with self:  # The body's operators need their substitutes too.
+                result = run_in_python(func, args)
+            if result is not NotImplemented:
+                chooser.note(func.__name__, "run as Python's control flow")
+                return result
+        return func(*args, **kwargs)
 
 
 def _dispatch(chooser: Chooser, func: Any, types: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -83,7 +114,9 @@ def _dispatch(chooser: Chooser, func: Any, types: Any, /, *args: Any, **kwargs: 
         )
     if func in SUBSTITUTES:
         subclasses = [kind for kind in types if not _is_transparent(kind)] if types else []
-        if obstacle := _obstacle(subclasses):
+        if func in CONVOLUTIONS and _has_dtensor(*args, *kwargs.values()):
+            chooser.note(func.__name__, "left to stock PyTorch, as an operand is a DTensor")
+        elif obstacle := _obstacle(subclasses):
             chooser.note(func.__name__, f"left to stock PyTorch, {obstacle}")
         elif (result := SUBSTITUTES[func](chooser, *args, **kwargs)) is not NotImplemented:
             return _as_subclass(result, subclasses[0]) if subclasses else result
@@ -93,6 +126,11 @@ def _dispatch(chooser: Chooser, func: Any, types: Any, /, *args: Any, **kwargs: 
 def _is_transparent(kind: type[Tensor]) -> bool:
     """Whether an argument of this type leaves a call, and its result's type, as they are."""
     return kind is Tensor or kind.__torch_function__ is _NO_HANDLER or is_causal_bias(kind)
+
+
+def _has_dtensor(*values: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # Its import is slow.
+    return module is not None and any(isinstance(value, module.DTensor) for value in values)
 
 
 def _obstacle(subclasses: list[type[Tensor]]) -> str | None:

@@ -98,7 +98,7 @@ def function_behind(node: Any) -> Any:
 
 
 def is_once_differentiable(function: Any) -> bool:
-    """Whether the class's `backward` has that decorator. Way out: no, and its cut graph gets a warning."""
+    """Whether the class's `backward` has that decorator. Way out: no, and its cut graph is refused."""
     backward = function.backward
     while backward is not None:
         if getattr(backward, "__code__", None) is _ONCE_DIFFERENTIABLE:

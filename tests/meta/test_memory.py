@@ -236,10 +236,13 @@ def test_an_abandoned_batch_leaves_the_draws_of_a_plain_loop():
 
 
 @pytest.mark.parametrize("draw", [random.random, np.random.rand])
-def test_batched_tasks_that_share_a_draw_are_a_warning(draw):
+def test_tasks_never_share_a_draw(draw):
     model, sets = Wired(lambda self, x: self.net(x * draw()), net=small()), regression_tasks((3,))
-    with pytest.warns(maml.PolicyWarning, match="share each number"):
-        run(model, sets)
+    random.seed(1), np.random.seed(1)
+    expected = reference(model, mse, *sets)[0]
+    random.seed(1), np.random.seed(1)
+    with maml.Policy(), pytest.warns(maml.PolicyWarning, match="one at a time.*share each number"):
+        torch.testing.assert_close(maml.meta_backward(model, mse, *sets).losses, expected, **TOLERANCE)
     with warnings.catch_warnings(action="error"):
         run(model, sets, tasks_per_batch=1)
 

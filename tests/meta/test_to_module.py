@@ -93,7 +93,7 @@ def test_layers_without_running_statistics_get_the_support_sets():
 def test_statistics_that_cannot_be_baked_in_are_named(wiring, message):
     x = torch.randn(5, 3)
     fast = maml.MetaLearner(Wired(wiring, norm=nn.BatchNorm1d(3)), batch_norm="support").adapt(mse, (x, x))
-    with pytest.warns(maml.PolicyWarning, match=message):
+    with pytest.raises(maml.UserError, match=message):
         fast.to_module()
 
 

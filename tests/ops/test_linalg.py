@@ -126,18 +126,18 @@ def test_bad_input_gets_stocks_error(call):
         assert_same_error(call, *leaves((3, 3)))
 
 
-def test_as_strided_scatter_is_right_or_warns():
+def test_as_strided_scatter_is_right_or_refused():
     def function(x, source):
         return torch.as_strided_scatter(x, source, (2, 2), (3, 1), 1)
 
     x, source = leaves((3, 3), (2, 2))
     assert_like_stock(function, [x, source], "as_strided_scatter", gradients=False)
     assert_third_order(function, [x, source])
-    with maml.Policy(), pytest.warns(maml.PolicyWarning, match="as_strided_scatter"):
+    with maml.Policy(), pytest.raises(maml.UserError, match="as_strided_scatter"):
         function(torch.cat((x, x))[3:], source)
 
 
-def test_forward_mode_of_a_scattered_product_warns():
+def test_forward_mode_of_a_scattered_product_is_refused():
     x, index = torch.ones(2), torch.tensor([0, 0])
-    with maml.Policy(), pytest.warns(maml.PolicyWarning, match="scatter_reduce"):
+    with maml.Policy(), pytest.raises(maml.UserError, match="scatter_reduce"):
         jvp(lambda t: t.scatter_reduce(0, index, t, "prod"), (x,), (x,))

@@ -131,33 +131,37 @@ def test_the_fourth_derivative_is_right():
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("use", [lambda n: n, torch.cos], ids=["kink", "smooth"])
-def test_another_function_warns_in_every_nesting(mode, use):
+def test_a_smooth_function_is_refused_in_every_nesting(mode):
+    with maml.Policy(), pytest.raises(maml.UserError, match=r"^norm: a second derivative"):
+        MODES[mode](lambda x: x.norm(dim=1).cos().sum() + x.square().sum())
+
+
+@pytest.mark.parametrize("mode", ["reverse twice", "duals", "vectorized", "hessian", "jacrev twice"])
+@pytest.mark.parametrize("use", [lambda n: n, lambda n: (n - 1) ** 2, lambda n: n.add_(1) ** 2])
+def test_a_true_kink_warns(mode, use):
     with maml.Policy(), pytest.warns(maml.PolicyWarning, match="^norm: a second derivative"):
-        assert MODES[mode](lambda x: use(x.norm(dim=1)).sum() + x.square().sum()).isfinite().all()
+        assert MODES[mode](lambda x: use(x.norm(dim=1) * 1).sum() + x.square().sum()).isfinite().all()
 
 
 @pytest.mark.parametrize("norm", NORMS)
-def test_every_norm_warns(norm):
-    with maml.Policy(), pytest.warns(maml.PolicyWarning, match="^(norm|.?dist|pairwise_distance|hypot|abs):"):
+def test_every_norm_is_watched(norm):
+    with maml.Policy(), pytest.raises(maml.UserError, match=r"^(norm|.?dist|pairwise_distance|hypot|abs):"):
         reverse_twice(lambda x: NORMS[norm](x).cos().sum())
 
 
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: (x.norm(dim=1) - 1) ** 2,
         lambda x: x.norm(3, dim=1) ** 2,
         lambda x: x.norm(1, dim=1) ** 2,
         lambda x: (n := x.norm(dim=1)) ** 2 + n.cos(),
         lambda x: (n := (x - POINT).norm(dim=1))[0] * n[1],
-        lambda x: x.norm(dim=1).add_(1) ** 2,
         lambda x: x.norm(dim=1).sin() * (2 * x).norm(dim=1),
     ],
 )
-def test_what_only_looks_like_a_square_warns(function):
-    with maml.Policy(), pytest.warns(maml.PolicyWarning, match="zero vector"):
-        assert reverse_twice(lambda x: function(x).sum()).isfinite().all()
+def test_what_only_looks_like_a_square_is_refused(function):
+    with maml.Policy(), pytest.raises(maml.UserError, match="zero vector"):
+        reverse_twice(lambda x: function(x).sum())
 
 
 def squared_and_logged(x):

@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
 import maml
-from maml import Policy, PolicyWarning, UserError
+from maml import Policy, UserError
 from tests.support.conv_case import random_tensor
 from tests.support.cube import Cube
 from tests.support.derivatives import assert_near, derivative
@@ -104,8 +104,8 @@ def test_once_differentiable_is_fine_at_first_order():
 
 
 @pytest.mark.parametrize("client", CLIENTS[:4])
-def test_a_backward_that_leaves_the_graph_is_warned_of_by_name(client):
-    with Policy(), pytest.warns(PolicyWarning, match="CutCube: its backward leaves autograd's graph"):
+def test_a_backward_that_leaves_the_graph_is_refused_by_name(client):
+    with Policy(), pytest.raises(UserError, match="CutCube: its backward leaves autograd's graph"):
         client(around(CutCube.apply))
 
 

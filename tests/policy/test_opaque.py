@@ -9,7 +9,7 @@ from torch import nn
 from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
 
 import maml
-from maml import Policy, PolicyWarning, UserError
+from maml import Policy, UserError
 from tests.support.conv_case import random_tensor
 from tests.support.derivatives import assert_near
 from tests.support.meta_oracle import Wired, mse
@@ -87,8 +87,8 @@ def as_the_loss(model):
 
 @pytest.mark.parametrize("client", [penalty, as_the_loss])
 @pytest.mark.parametrize("last", OPAQUE)
-def test_an_opaque_last_operator_is_warned_of(client, last):
-    with Policy(), pytest.warns(PolicyWarning, match="(Function Mine|operator maml_test_sine): its backward"):
+def test_an_opaque_last_operator_is_refused(client, last):
+    with Policy(), pytest.raises(UserError, match="(Function Mine|operator maml_test_sine): its backward"):
         client(ending_in(OPAQUE[last]))
 
 
@@ -109,13 +109,61 @@ def test_a_first_derivative_of_it_is_right_and_silent(last):
 
 @pytest.mark.parametrize("transform", [grad, jacrev])
 @pytest.mark.parametrize("after", [torch.clone, torch.exp])
-def test_torch_func_warns_too(transform, after):
+def test_torch_func_refuses_too(transform, after):
     with Policy():
         assert_near(
             *([transform(transform(lambda x, f=f: after(f(x))))(X[0, 0])] for f in RIGHT["sine"]), 1e-12
         )
-        with pytest.warns(PolicyWarning, match="Function Mine"):
+        with pytest.raises(UserError, match="Function Mine"):
             transform(transform(lambda x: after(OPAQUE["no_grad"](x))))(X[0, 0])
+
+
+def keeping(forward, keep, backward, *, saved):
+    """A Function whose backward gets `keep(x, y)`, as a saved tensor or as an attribute."""
+
+    class Keeping(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            y = forward(x)
+            ctx.save_for_backward(keep(x, y)) if saved else setattr(ctx, "kept", keep(x, y))
+            return y
+
+        @staticmethod
+        def backward(ctx, g):
+            return backward(g, ctx.saved_tensors[0] if saved else ctx.kept)
+
+    return lambda x: Keeping.apply(x).square()
+
+
+@pytest.mark.parametrize("client", [penalty, as_the_loss])
+@pytest.mark.parametrize("saved", [False, True])
+def test_a_backward_that_uses_a_detached_value_is_refused(client, saved):
+    for parts in [(lambda x, y: x.cos(), torch.mul), (lambda x, y: x, lambda g, x: g * x.detach().cos())]:
+        with pytest.raises(UserError, match="Function Keeping: its backward leaves"):
+            client(ending_in(keeping(torch.sin, *parts, saved=saved)))
+
+
+@pytest.mark.parametrize("saved", [False, True])
+@pytest.mark.parametrize(
+    ("forward", "keep", "backward"),
+    [
+        (torch.exp, lambda x, y: y, torch.mul),
+        (torch.sin, lambda x, y: x, lambda g, x: g * x.cos()),
+        (torch.relu, lambda x, y: (x > 0).type_as(x), torch.mul),
+        (torch.relu, lambda x, y: 2 * x, lambda g, doubled: g * (doubled > 0)),
+        (torch.abs, lambda x, y: x.sign(), torch.mul),
+        (torch.square, lambda x, y: x, lambda g, x: g * SINE(x).asin() * 2),
+    ],
+)
+def test_inputs_outputs_and_masks_may_be_kept(forward, keep, backward, saved):
+    ours, twin = keeping(forward, keep, backward, saved=saved), lambda x: forward(x).square()
+    assert_near(penalty(ending_in(ours)), penalty(ending_in(twin)), 1e-10)
+
+
+def test_a_backward_that_raises_leaves_no_mode_behind():
+    with pytest.raises(ZeroDivisionError):
+        penalty(ending_in(function(torch.sin, lambda g, x: 1 / 0)))
+    assert not torch.overrides.has_torch_function((X,))
 
 
 def forward(f):
@@ -204,5 +252,5 @@ def test_cpp_functions(tmp_path):
     for client in (penalty, as_the_loss, lambda model: kept_graph(model).values()):
         with Policy():
             assert_near(*(client(ending_in(f)) for f in (torch.ops.maml_cpp_test.right, torch.square)), 1e-10)
-            with pytest.warns(PolicyWarning, match=r"C\+\+ autograd Function Square<true>"):
+            with pytest.raises(UserError, match=r"C\+\+ autograd Function Square<true>"):
                 client(ending_in(torch.ops.maml_cpp_test.raw))

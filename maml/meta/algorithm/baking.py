@@ -1,6 +1,5 @@
 """An adapted model as an ordinary module, whose batch norms need no batch."""
 
-import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from maml.errors import PolicyWarning
+from maml.errors import UserError
 from maml.functional.weights import Tensors, copy_module
 from maml.meta.algorithm.batch_norm import batch_norms, batch_statistics, by_batch_statistics, has_statistics
 from maml.meta.algorithm.learnt import MetaParameters
@@ -57,7 +56,7 @@ def bake_support(module: nn.Module, run_support: Callable[[nn.Module], object], 
         var, mean = batch_statistics((*args, *kwargs.values())[0].detach())
         _keep(layer, mean, var)
         if layer in called:
-            faults.add("a batch norm layer is called more than once, and keeps its last call's statistics")
+            faults.add("a batch norm layer is called more than once, and can keep only one call's statistics")
         called.append(layer)
 
     def watch(func: Any, args: Any, kwargs: Any) -> None:
@@ -72,8 +71,11 @@ def bake_support(module: nn.Module, run_support: Callable[[nn.Module], object], 
         with_edits(
             [(vars(part), "training", False) for part in module.modules()], lambda: run_support(module)
         )
-    for fault in sorted(faults):
-        warnings.warn(f"The module differs from the adapted model: {fault}.", PolicyWarning, stacklevel=4)
+    if faults:
+        raise UserError(
+            f"A plain module would differ from the adapted model: {min(faults)}. Call the adapted model "
+            "itself, or give each call a batch norm layer of its own."
+        )
 
 
 def _keep(layer: Any, mean: Tensor, var: Tensor) -> None:

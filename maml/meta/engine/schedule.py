@@ -20,10 +20,19 @@ from maml.kernels.refusals import Refusal, classify
 from maml.kernels.vectorised.buffers import release_blocks
 from maml.meta.batching.branches import TasksDiffer
 from maml.meta.batching.runners import Strategy, TaskRunner
-from maml.meta.engine.memory import LONG_LOOP, BatchPlan, Limits, choose_plan, footprint_of, task_bytes
+from maml.meta.engine.memory import (
+    CHANGES_BATCH,
+    LONG_LOOP,
+    BatchPlan,
+    Limits,
+    choose_plan,
+    footprint_of,
+    task_bytes,
+)
 from maml.meta.engine.problem import Problem
 from maml.meta.engine.unroll import NotRepeatable
 from maml.policy.borrowing import interrupt_behind
+from maml.policy.custody import Snapshot
 from maml.policy.policy import Policy, note
 from maml.randomness import RandomState, foreign_streams, torch_streams
 from maml.torch_private import unintercepted
@@ -45,6 +54,8 @@ class BatchSchedule:
             limits = replace(limits, tasks_per_batch=limits.tasks_per_batch or 1)
         self._footprint = footprint = None if self._only_once else footprint_of(problem, tasks[0])
         self.problem = replace(problem, copy_data=footprint is None or footprint.writes_to_data)
+        if footprint is not None and footprint.reruns_body:
+            self.problem = replace(self.problem, head=None)
         plan = choose_plan(footprint, problem.loop, limits, problem.device, len(tasks))
         # Equal batches, so that the kernels meet as few shapes as possible.
         self.plan = replace(plan, tasks=ceil(len(tasks) / ceil(len(tasks) / plan.tasks)))
@@ -54,7 +65,15 @@ class BatchSchedule:
         self._not_repeatable = None if footprint is None else footprint.not_repeatable
         # Why tasks run one at a time, unless the user asked for that.
         self._obstacle = "the stock route batches nothing" if Policy.current().route == "stock" else None
-        self._after_failure: tuple[RandomState, SavedBuffers, bool] | None = None
+        if footprint is not None and footprint.changes_batch:
+            self._obstacle = CHANGES_BATCH
+        elif footprint is None and not self._only_once and self._objects(tasks[0]):  # No trial has told.
+            self._obstacle = self._not_repeatable = CHANGES_BATCH
+        if footprint is not None and footprint.draws_outside_torch and self.plan.tasks > 1:
+            self._obstacle = self._obstacle or (
+                "they would share each number that a pass draws from Python or NumPy. Draw with torch"
+            )
+        self._after_failure: tuple[RandomState, SavedBuffers, Snapshot, bool] | None = None
         self._strategies = list(Strategy)
         in_steps = problem.loop.steps > LONG_LOOP
         alone = (
@@ -79,14 +98,16 @@ class BatchSchedule:
         # Other threads may draw from Python's and NumPy's, so those are rewound only for a model that does.
         if self._footprint is not None and self._footprint.draws_outside_torch:
             streams += foreign_streams()
-        random, buffers = RandomState(streams), self.problem.loss_buffers()
+        losses = self.problem.loss_modules()
+        random, buffers = RandomState(streams), SavedBuffers(*losses)
+        held = Snapshot(losses, self._objects(batch[0]))  # The tasks of a batch have the same objects.
         try:
             yield batch
         except Exception as error:
             ran_out = classify(error, self.problem.device) is Refusal.OUT_OF_MEMORY
             if interrupt_behind(error) or not self._find_another_way(error, batch, ran_out=ran_out):
                 raise
-            self._after_failure = random, buffers, ran_out
+            self._after_failure = random, buffers, held, ran_out
         else:
             self._replace(batch)
             if self._footprint is not None and self._strategies[0] is Strategy.FOLDED:
@@ -94,16 +115,21 @@ class BatchSchedule:
             self._note_tasks(len(batch))
             self._note_memory()
 
+    def _objects(self, task: int) -> list[object]:
+        sets = self.problem.support, self.problem.query
+        return [found for batches in sets for found in batches.objects(task)]
+
     def _replace(self, batch: list[int], *groups: list[int]) -> None:
         """Take `batch` from the front of what is waiting, and put `groups` there."""
         self.waiting[:1] = filter(None, (*groups, self.waiting[0][len(batch) :]))
 
-    def _take_back(self, random: RandomState, buffers: SavedBuffers, ran_out: bool) -> None:
+    def _take_back(self, random: RandomState, buffers: SavedBuffers, held: Snapshot, ran_out: bool) -> None:
         """Undo a failed attempt. This waits until its error, which holds the failed graph, is gone."""
         self._after_failure = None
         if ran_out:
             _free_failed_graph()
         random.restore()
+        held.restore()
         buffers.restore()
 
     def _find_another_way(self, error: Exception, batch: list[int], *, ran_out: bool) -> bool:
@@ -164,12 +190,6 @@ class BatchSchedule:
         else:
             warn = Policy.current().route != "stock"
             self._note("tasks", f"one at a time, not batched: {self._obstacle}", warn=warn)
-        if count > 1 and self._footprint is not None and self._footprint.draws_outside_torch:
-            remark = (
-                "the tasks of a batch share each number that a pass draws from Python or NumPy. "
-                "Draw with torch, or pass tasks_per_batch=1"
-            )
-            self._note("randomness", remark, warn=True)
 
     def _note_memory(self) -> None:
         loop, plan, footprint, budget = (

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from maml.errors import UserError
 from maml.kernels.shape import is_channels_last
 from maml.ops.context import Chooser
 from maml.ops.substitution import (
@@ -29,11 +30,10 @@ def as_strided_scatter(
     if not is_dense(input) or not gradient_possible(input) or src.shape != tuple(size):
         return NotImplemented
     if not input.is_contiguous() or input.storage_offset():
-        remark = (
-            "PyTorch's gradient for its input is wrong. Pass a contiguous clone, for which it is replaced"
+        raise UserError(
+            "PyTorch's gradient of as_strided_scatter is wrong for an input that is a view or is not "
+            "contiguous. Pass a contiguous clone."
         )
-        chooser.note("as_strided_scatter", remark, warn=True)
-        return NotImplemented
     chooser.note("as_strided_scatter", WRITTEN_OUT)
     result = input.clone()
     result.as_strided(size, stride, storage_offset).copy_(src)
@@ -42,8 +42,7 @@ def as_strided_scatter(
 
 def scatter_reduce(chooser: Chooser, *args: Any, **kwargs: Any) -> Any:
     if in_forward_mode() and kwargs.get("reduce", args[4] if len(args) > 4 else None) == "prod":
-        remark = 'PyTorch drops the tangent of "prod", so forward mode through it is wrong. Use reverse mode'
-        chooser.note("scatter_reduce", remark, warn=True)
+        raise UserError('PyTorch drops the tangent of scatter_reduce with "prod". Use reverse mode.')
     return NotImplemented
 
 

@@ -1,16 +1,17 @@
-"""Warn when a second derivative is taken through the kink that a norm has at a zero vector.
+"""Warn or refuse when a second derivative is taken through the kink that a norm has at a zero vector.
 
 Zeros are added to the norm. They change no derivative, and only notice what passes by.
 """
 
 import threading
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from maml import torch_private
+from maml.errors import UserError
 from maml.ops.context import Chooser
 from maml.torch_private import any_of, nodes_behind
 
@@ -37,10 +38,19 @@ class Kink:
     def note_other_use(self) -> None:
         self.used_otherwise = True
         if self.taken_in_advance:
-            self.warn()
+            self.refuse()
 
-    def warn(self) -> None:
-        self.chooser.note(self.name, AT_ZERO, warn=True)
+    def judge(self, slope: Tensor, moving: Tensor) -> None:
+        """With a slope in the norm, no second derivative exists. Without one it may, and ours is wrong."""
+        if getattr(_looking, "ahead", False) or not any_of(moving):
+            return
+        if any_of(moving & (slope != 0)):
+            self.chooser.note(self.name, AT_ZERO, warn=True)
+        elif _curvature_lost(self, slope, moving):
+            self.refuse()
+
+    def refuse(self) -> NoReturn:
+        raise UserError(f"{self.name}: {AT_ZERO}.")
 
 
 def watched(norm: Tensor, zero: Tensor, probe: Tensor, kink: Kink) -> Tensor:
@@ -105,12 +115,10 @@ class _Alarm(torch.autograd.Function):
     def backward(ctx: Any, direction: Tensor) -> tuple[None, ...]:
         kink, (first,) = ctx.passage.kink, ctx.saved_tensors
         if ctx.needs_input_grad[0] and torch_private.gradient_requested(ctx.next_functions[0][0]):
-            if ctx.passage.forward:
-                lost = kink.used_otherwise and any_of(first)
-            else:
-                lost = _curvature_lost(kink, first, direction != 0)
-            if lost:
-                kink.warn()
+            if not ctx.passage.forward:
+                kink.judge(first, direction != 0)
+            elif kink.used_otherwise and any_of(first):
+                kink.refuse()
         return (None,) * 3
 
     @staticmethod
@@ -118,8 +126,8 @@ class _Alarm(torch.autograd.Function):
         kink, (first,) = ctx.passage.kink, ctx.saved_tensors
         if ctx.passage.forward:
             kink.taken_in_advance |= any_of((first != 0) & (direction != 0))
-        elif _curvature_lost(kink, first, direction != 0):
-            kink.warn()
+        else:
+            kink.judge(first, direction != 0)
         return torch.zeros_like(direction)
 
     @staticmethod
@@ -132,11 +140,7 @@ class _Alarm(torch.autograd.Function):
 
 
 def _curvature_lost(kink: Kink, slope: Tensor, moving: Tensor) -> bool:
-    """Whether the loss has a slope or a curvature in the norm of a zero vector that moves."""
-    if getattr(_looking, "ahead", False) or not any_of(moving):
-        return False
-    if any_of(moving & (slope != 0)):
-        return True
+    """Whether the loss may have a curvature in the norm of a zero vector that moves."""
     if kink.squared and not kink.used_otherwise:
         return False
     if torch_private.transformed():  # Autograd cannot be asked from in here.
