@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from maml.errors import UserError
 from maml.extras import require
 from maml.models.backbone import Backbone, Features
+from maml.models.lora import SCALE, add_lora
 
 LEARNING = ("nothing", "last", "lora", "all")
 # The features' length at the start. Between two such vectors, a squared distance is 20 times 1 - cosine.
@@ -45,7 +46,8 @@ class Pretrained(nn.Module):
         if learn == "last":
             _unfreeze_last(self.backbone, blocks, source.id)
         elif learn == "lora":
-            _add_lora(self.backbone, rank)
+            (_add_peft_lora if source.version == 1 else add_lora)(self.backbone.network, rank)
+            self.backbone.eval()
         width = feature_width(self.backbone, size, source.id)
         self.neck, self.head = Neck(width), nn.Linear(width, outputs)
         # One inner step then makes it a comparison with each class's examples.
@@ -113,14 +115,13 @@ def _blocks(module: nn.Module) -> list[nn.Module]:
     return found
 
 
-def _add_lora(backbone: Features, rank: int) -> None:
-    """To every linear layer and every convolution without groups."""
-    peft = require("peft", "lora", "model.learn=lora")
+def _add_peft_lora(network: nn.Module, rank: int) -> None:
+    """The adapters that stored runs of version 1 have."""
+    peft = require("peft", "lora", "This run's LoRA")
     layers = [
         name
-        for name, layer in backbone.network.named_modules()
+        for name, layer in network.named_modules()
         if type(layer) in (nn.Linear, nn.Conv2d) and getattr(layer, "groups", 1) == 1
     ]
-    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=layers)
-    peft.inject_adapter_in_model(config, backbone.network)
-    backbone.eval()
+    config = peft.LoraConfig(r=rank, lora_alpha=SCALE * rank, target_modules=layers)
+    peft.inject_adapter_in_model(config, network)

@@ -79,7 +79,8 @@ def test_a_run_stores_its_changes_alone_and_opens_again(files, tmp_path, capsys,
     model, source = run.learner.model, Backbone.find(str(files / backbone))
     assert (run.input_shape, run.learner.recipe.batch_norm) == ((3, 16, 16), "frozen")
     assert state["model"].keys() == {name for name, p in model.named_parameters() if p.requires_grad}
-    assert state["backbone"] == {"id": str(files / backbone), "revision": None, "sha256": source.sha256}
+    pin = {"id": str(files / backbone), "revision": None, "sha256": source.sha256, "version": 2}
+    assert state["backbone"] == pin
     images = torch.rand(2, 3, 16, 16, generator=torch.Generator())
     assert torch.equal(model.backbone(images), source.load()(images)) == (learn == "nothing")
     assert main(["evaluate", f"run={tmp_path / 'run'}", f"output={tmp_path / 'again.json'}"]) == 0
@@ -160,6 +161,24 @@ def test_a_stored_run_asks_the_hub_for_the_commit_that_it_started_from(files, tm
     maml.load_run(tmp_path)
     assert main(["train", f"resume={tmp_path}", "trainer.steps=2"]) == 0
     assert asked == [None, "resnet", "resnet"]
+
+
+def test_a_run_of_version_1_keeps_its_features_and_shares_none_with_a_new_run(files, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    save_transformers(tmp_path / "ijepa", "IJepaModel")
+    words = arguments(files, f"model.id={tmp_path / 'ijepa'}", "model.learn=lora")
+    with monkeypatch.context() as old:
+        old.setattr("maml.app.config.schema.meta_model.VERSION", 1)
+        old.setattr(Backbone, "pin", lambda self: {"id": self.id, "revision": None, "sha256": self.sha256})
+        result = train(tmp_path / "old", *words)
+    job = job_of(*words)
+    images, features = (t.test.sample(1, stream(0, "any")).query[0][0] for t in (job.tasks, job._frozen))
+    torch.testing.assert_close(features, job.model.backbone(images))
+    output = tmp_path / "again.json"
+    assert main(["evaluate", f"run={tmp_path / 'old'}", "trainer.test_tasks=4", f"output={output}"]) == 0
+    assert json.loads(output.read_text())["test/loss"] == pytest.approx(result["test/loss"], rel=1e-4)
+    assert main(["train", f"resume={tmp_path / 'old'}", "trainer.steps=3"]) == 0
+    assert maml.load_run(tmp_path / "old", checkpoint="last").learner.model.source.version == 1
 
 
 def test_only_a_pretrained_model_has_a_size_of_its_own(files):

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from maml.models.backbone import Backbone, Features
 from maml.models.pretrained import Pretrained
 from tests.support.backbones import MEAN, STD, save_timm, save_transformers, transformers
 
+huggingface_hub = pytest.importorskip("huggingface_hub")
 IMAGES = torch.rand(3, 3, 16, 16, generator=torch.Generator().manual_seed(0))
 NORMALISED = (IMAGES - torch.tensor(MEAN)[:, None, None]) / torch.tensor(STD)[:, None, None]
 TINY = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
@@ -26,6 +28,22 @@ KINDS = {
     "vit classifier": (
         lambda folder: save_transformers(folder, "ViTForImageClassification"),
         lambda m, x: m.vit(x).last_hidden_state[:, 0],
+    ),
+    "ijepa": (
+        lambda folder: save_transformers(folder, "IJepaModel"),
+        lambda m, x: m(x).last_hidden_state.mean(1),
+    ),
+    "poolformer classifier": (
+        lambda folder: save_transformers(
+            folder, "PoolFormerForImageClassification", hidden_sizes=[8] * 4, depths=[1] * 4
+        ),
+        lambda m, x: m.norm(m.poolformer(x).last_hidden_state).mean((2, 3)),
+    ),
+    "timm vit without a pool": (
+        lambda folder: save_timm(
+            folder, "test_vit", depth=1, img_size=16, patch_size=8, class_token=False, global_pool=""
+        ),
+        lambda m, x: m.forward_features(x).mean(1),
     ),
     "resnet classifier": (
         lambda folder: save_transformers(
@@ -74,8 +92,49 @@ def test_the_network_gets_what_its_own_processor_would_give_it(tmp_path, family)
     expected = processor(Image.new("RGB", (50, 40), (230, 120, 20)), return_tensors="pt")["pixel_values"]
     own = Backbone.find(str(tmp_path)).preprocessing
     photo = torch.tensor([230, 120, 20]).div(255)[None, :, None, None].expand(1, 3, own.size, own.size)
-    torch.testing.assert_close(Features(torch.nn.Identity(), own)(photo)[..., 99, 99], expected[..., 99, 99])
+    given = Features(torch.nn.Flatten(), own)(photo).view_as(expected)
+    torch.testing.assert_close(given[..., 99, 99], expected[..., 99, 99])
     assert own.size == expected.shape[-1]
+
+
+@pytest.mark.parametrize("both", [False, True])
+def test_a_joint_processors_settings_are_read_and_pinned(tmp_path, both):
+    save_transformers(tmp_path, processor=both)
+    before, stored = Backbone.find(str(tmp_path)), Backbone.find(str(tmp_path), version=1).pin()
+    processor = transformers.ViTImageProcessor(size={"height": 24, "width": 24}, image_mean=[0.1] * 3)
+    (tmp_path / "processor_config.json").write_text(f'{{"image_processor": {processor.to_json_string()}}}')
+    source = Backbone.find(str(tmp_path))
+    assert (source.preprocessing.size, source.preprocessing.mean) == (24, pytest.approx((0.1,) * 3))
+    with pytest.raises(UserError, match="not those that it started from"):
+        source.check_is(before.pin())
+    source.check_is(stored)
+
+
+def test_a_processor_that_does_not_resize_gets_the_networks_size(tmp_path):
+    save_transformers(tmp_path)
+    transformers.ViTImageProcessor(do_resize=False).save_pretrained(tmp_path)
+    assert Backbone.find(str(tmp_path)).preprocessing.size == 16
+
+
+@pytest.mark.parametrize(
+    ("kind", "advice"), [("GatedRepoError", "hf auth login"), ("HfHubHTTPError", "Give a folder")]
+)
+def test_the_hubs_reason_is_passed_on(monkeypatch, kind, advice):
+    error = getattr(huggingface_hub.errors, kind)(
+        "401 Client Error.\n\nThe reason.", response=Mock(headers={})
+    )
+    monkeypatch.setattr("huggingface_hub.snapshot_download", Mock(side_effect=error))
+    with pytest.raises(UserError, match=f"The reason.\n.*{advice}"):
+        Backbone.find("some/name")
+
+
+def test_attention_biases_that_eval_mode_would_cache_learn(tmp_path):
+    sizes = {"hidden_sizes": [16] * 3, "num_attention_heads": [1] * 3, "depths": [1] * 3, "key_dim": [4] * 3}
+    save_transformers(tmp_path, "LevitModel", image_size=16, **sizes)
+    network = Pretrained(Backbone.find(str(tmp_path)), 16, 5, learn="all").backbone
+    for _ in range(2):
+        network(IMAGES).sum().backward()
+    assert [name for name, parameter in network.named_parameters() if parameter.grad is None] == []
 
 
 def test_a_masked_autoencoder_sees_every_patch(tmp_path):
@@ -148,9 +207,7 @@ def test_a_name_that_cannot_be_fetched_is_explained(refused_url, monkeypatch):
             Backbone.find(name)
 
 
-@pytest.mark.parametrize(
-    ("save", "package"), [(save_timm, "timm"), (save_transformers, "transformers"), (save_timm, "peft")]
-)
+@pytest.mark.parametrize(("save", "package"), [(save_timm, "timm"), (save_transformers, "transformers")])
 def test_a_missing_extra_is_named_with_its_command(tmp_path, monkeypatch, save, package):
     save(tmp_path)
     monkeypatch.setitem(sys.modules, package, None)

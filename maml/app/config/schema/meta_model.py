@@ -16,7 +16,7 @@ from maml.app.config.targets import check_target, gather_arguments, instantiate_
 from maml.data.sampling.episodes import TaskSet
 from maml.errors import UserError
 from maml.models import LSTM, MLP, Conv4, ResNet12
-from maml.models.backbone import Backbone
+from maml.models.backbone import VERSION, Backbone, version_of
 from maml.models.pretrained import LEARNING, Pretrained
 from maml.validation import (
     NonNegative,
@@ -116,9 +116,12 @@ class PretrainedConfig(ModelConfig):
     blocks: Annotated[int, Range(1, 10_000)]
     lora_rank: Annotated[int, Size(1, 4_096)]
 
+    def __post_init__(self) -> None:
+        self.version = VERSION  # No key: only a checkpoint changes it.
+
     @cached_property
     def source(self) -> Backbone:
-        return Backbone.find(self.id, self.revision)
+        return Backbone.find(self.id, self.revision, self.version)
 
     def build(self, input_shape: Sequence[int], outputs: int) -> nn.Module:
         self._require_images(input_shape)
@@ -130,6 +133,8 @@ class PretrainedConfig(ModelConfig):
     def follow(self, checkpoint: dict[str, Any]) -> None:
         super().follow(checkpoint)
         pin = checkpoint.get("backbone", {})
+        self.version = version_of(pin) if pin else VERSION
+        self.__dict__.pop("source", None)  # It may have been found with another version.
         if pin.get("id") == self.id:  # The hub's main branch may have moved on.
             self.revision = pin["revision"]
 
