@@ -18,7 +18,7 @@ from maml.functional.python_state import Place, PythonState
 from maml.functional.trees import map_tensors
 from maml.policy import recomputation
 from maml.policy.borrowing import forget_cached_weights
-from maml.policy.custody import ABSENT, WHOLE, Edit, Snapshot, read, with_edits, with_tensors
+from maml.policy.custody import ABSENT, WHOLE, Edit, Snapshot, read, undoing, with_edits, with_tensors
 from maml.policy.held_state import BufferCopies, HeldState, revisit
 from maml.policy.policy import note
 
@@ -113,7 +113,7 @@ class Rebindable:
 
         def call() -> T:
             with self._following_checkpoints():
-                return fn()
+                return _uncached(fn)
 
         def finish(result: T, changes: list[Edit]) -> T:
             if calls != recomputation.function_calls():
