@@ -83,6 +83,7 @@ class HeldState:
         self._lists = torch_private.rnn_lists(module)
         self._sources = [(source, source.copy()) for source in torch_private.higher_weights(module)]
         self._everything = None if copies is None else vars(module).copy()
+        self._nested = None if copies is None else Snapshot([module])
         if copies is None:
             self._plain = {key: _loosely(v) for key, v in vars(module).items() if isinstance(v, Tensor)}
             # Batch and spectral norm write vectors as they train. Larger buffers are masks and tables.
@@ -114,7 +115,9 @@ class HeldState:
         fresh |= {key: value.clone() for key, value in self._values.items() if key not in fresh}
         buffers = {key: fresh.get(id(buffer), buffer) for key, buffer in self._buffers.items()}
         tables = vars(self.module), *torch_private.tensor_tables(self.module)
-        return [(source, slice(None), contents) for source, contents in self._sources] + [
+        edits = [] if self._nested is None else self._nested.reversals(nested=True)
+        edits += [(source, slice(None), contents) for source, contents in self._sources]
+        return edits + [
             (table, key, value)
             for table, contents in zip(tables, (attributes, self._parameters, buffers), strict=True)
             for key, value in contents.items()

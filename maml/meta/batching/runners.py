@@ -19,7 +19,7 @@ from maml.meta.batching.folding import TaskAxis
 from maml.meta.batching.lookahead import Lookahead
 from maml.meta.batching.task_data import TaskData
 from maml.policy.policy import note
-from maml.torch_private import copies, tree_flatten
+from maml.torch_private import copies, node_number, tree_flatten
 
 
 class Strategy(Enum):
@@ -41,6 +41,10 @@ class TaskRunner(Protocol):
     #: 1 if weights, data and outputs have tasks along their first axis, and 0 for a single task.
     task_axes: int
     each: Each
+    #: The model, with the Python state that these tasks' passes have left.
+    model: Rebindable
+    #: Whether a loss has depended on an earlier pass's graph through that state.
+    read_earlier_graph: bool
 
     def select(self, batches: TaskData) -> Any:
         """The data of this runner's tasks."""
@@ -58,7 +62,7 @@ class TaskRunner(Protocol):
         """Whether the model has stored a differentiable value for its next call."""
 
     def fork(self) -> "TaskRunner":
-        """A copy of this runner with buffers of its own, for a pass that must not move them."""
+        """A copy of this runner with buffers and state of its own, for a pass that must not move them."""
 
 
 class SingleTask:
@@ -67,7 +71,8 @@ class SingleTask:
     task_axes = 0
 
     def __init__(self, model: Rebindable, shared: Tensors, task: int) -> None:
-        self._model, self._shared, self._task = model, shared, task
+        self.model, self._shared, self._task = model.for_task(), shared, task
+        self.read_earlier_graph = False
         self.each: Each = for_one_task
         self._buffers = model.copy_buffers()
 
@@ -79,8 +84,9 @@ class SingleTask:
         return parameter.clone()
 
     def run(self, weights: Tensors, loss_fn: Loss, data: Any) -> tuple[Tensor, Any]:
-        forward = partial(evaluate, self._model.model, loss_fn, data)
-        loss, outputs = self._model.run(self._shared | weights, self._buffers, forward)
+        forward = partial(evaluate, self.model.model, loss_fn, data)
+        loss, outputs = self.model.run(self._shared | weights, self._buffers, forward)
+        self.read_earlier_graph |= _reaches(loss, self.model.state.entrances)
         return loss.unsqueeze(0), outputs
 
     def task_buffers(self) -> Tensors:
@@ -91,7 +97,7 @@ class SingleTask:
 
     def fork(self) -> "SingleTask":
         fork = copy(self)
-        fork._buffers = copies(self._buffers)
+        fork.model, fork._buffers = self.model.for_task(), copies(self._buffers)
         return fork
 
 
@@ -101,7 +107,8 @@ class BatchedTasks:
     task_axes = 1
 
     def __init__(self, model: Rebindable, shared: Tensors, tasks: list[int], *, look_ahead: bool) -> None:
-        self._model, self._shared, self._tasks = model, shared, tasks
+        self.model, self._shared, self._tasks = model.for_task(), shared, tasks
+        self.read_earlier_graph = False
         self.each: Each = partial(_for_each_task, len(tasks))
         self._mode = Lookahead if look_ahead else TaskAxis
         # Layers in training mode may write each task's statistics; counters and constants stay common.
@@ -116,7 +123,7 @@ class BatchedTasks:
 
     def spread(self, name: str, parameter: Tensor) -> Tensor:
         count = len(self._tasks)
-        owner = self._model.owner(name)
+        owner = self.model.owner(name)
         is_filter = parameter.ndim == 4 and isinstance(owner, (nn.Conv2d, nn.ConvTranspose2d))
         if is_filter and parameter.device.type in KNOWN_DEVICES:
             # oneDNN, and cuDNN for its tensor cores, reorder a channels-first activation on every call.
@@ -127,7 +134,7 @@ class BatchedTasks:
         return parameter.expand(count, *parameter.shape).clone(memory_format=torch.contiguous_format)
 
     def run(self, weights: Tensors, loss_fn: Loss, data: Any) -> tuple[Tensor, Any]:
-        model = self._model
+        model = self.model
         tensors, rebuild_data = split_tensors(data)
         if any(tensor.ndim > 2 and tensor.shape[1] == 1 for tensor in tensors):
             weights = _for_one_image(weights)
@@ -157,6 +164,7 @@ class BatchedTasks:
         losses, outputs, self._own = torch.func.vmap(one_task, randomness="different")(
             weights, self._own, tensors
         )
+        self.read_earlier_graph |= _reaches(losses, model.state.entrances)
         if self._mode is TaskAxis and losses.device.type in KNOWN_DEVICES:
             remark = "ran layer by layer, as the trial of looking ahead failed"
             note(f"layers of {type(model.model).__name__}", remark)
@@ -171,8 +179,23 @@ class BatchedTasks:
 
     def fork(self) -> "BatchedTasks":
         fork = copy(self)
+        fork.model = self.model.for_task()
         fork._common, fork._own = copies(self._common), copies(self._own)
         return fork
+
+
+def _reaches(loss: Tensor, numbers: range) -> bool:
+    """Whether the graph of `loss` has a node with one of these numbers."""
+    waiting: list[Any] = [loss.grad_fn] if numbers else []
+    seen: set[Any] = {None}
+    while waiting:
+        node = waiting.pop()
+        if node not in seen and node_number(node) >= numbers.start:
+            if node_number(node) in numbers:
+                return True
+            seen.add(node)
+            waiting += [source for source, _ in node.next_functions]
+    return False
 
 
 def _for_each_task(tasks: int, fn: Callable[..., Any], *arguments: Any) -> Any:

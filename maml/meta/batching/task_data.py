@@ -1,6 +1,6 @@
 """Read the user's many tasks, and hand them out in batches of equal shapes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from maml.errors import NotBatchable, UserError
 from maml.functional.objective import Loss, Objective
 from maml.functional.per_step import PerStep, check_covers, is_stored, map_stored, value_at
+from maml.functional.python_state import objects_in
 from maml.functional.trees import is_constant, map_tensors, signature
 from maml.torch_private import tree_flatten, tree_map
 
@@ -39,6 +40,11 @@ class TaskData:
 
     def mapped(self, fn: Callable[[Tensor], Tensor]) -> "TaskData":
         return TaskData(self.count, *map_tensors(fn, (self.stacked, self.listed)))
+
+    def objects(self, task: int) -> list[Any]:
+        """What the task's stored batches hold besides tensors and constants. Stacked ones hold nothing else."""
+        given = None if self.listed is None else self.listed[task]
+        return [] if given is None else objects_in(given.values if isinstance(given, PerStep) else given)
 
     def check_not_empty(self, role: str) -> None:
         check_not_empty(self.stacked, f"The {role} set")
@@ -125,6 +131,14 @@ def read_support(given: Any, loss_fn: Loss, steps: int, tasks: int) -> TaskData:
     for task, entry in enumerate(given):
         check_covers(entry, steps, f"The support set of task {task}")
     return Changing(len(given), listed=given, loss_fn=loss_fn)
+
+
+def first_batches(support: Any, loss_fn: Loss, query: Any, query_loss_fn: Loss | None) -> Iterator[Any]:
+    """Each task's support set of the first step. Nothing is read until one is asked for."""
+    tasks = read_tasks(query, loss_fn if query_loss_fn is None else query_loss_fn, "query").count
+    batches = read_support(support, loss_fn, 1, tasks)
+    batches.check_not_empty("support")
+    yield from map(batches.one, range(batches.count))
 
 
 def read_tasks(given: Any, loss_fn: Loss, role: str) -> TaskData:

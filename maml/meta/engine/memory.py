@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from functools import partial
 from math import ceil, inf, isqrt
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -17,7 +18,9 @@ import torch
 from torch import nn
 
 from maml.errors import UserError
+from maml.functional.buffers import SavedBuffers
 from maml.functional.profiling import saved_bytes
+from maml.functional.python_state import PythonState, objects_in
 from maml.functional.trees import map_tensors, signature, split_tensors
 from maml.kernels.refusals import Refusal, classify
 from maml.meta.algorithm.inner_loop import InnerLoop
@@ -33,6 +36,7 @@ from maml.torch_private import unintercepted, untraced, version
 from maml.validation import Range, check_count
 
 _SHAPES_PER_MODEL = 64
+CHANGES_BATCH = "a pass may change an object in the batch"
 
 
 @dataclass
@@ -49,6 +53,10 @@ class Footprint:
     writes_to_data: bool
     # Whether it draws from Python's or NumPy's global stream.
     draws_outside_torch: bool = False
+    # Whether a pass changes an object in the batch, such as a key/value cache.
+    changes_batch: bool = False
+    # Whether the layers before an adapting head set Python state, so that they must run in every step.
+    reruns_body: bool = False
     # Why its inner steps cannot be recomputed, once that has been tried.
     not_repeatable: str | None = None
     # After an out-of-memory error: the budget that did fit, and for how many more calls it holds.
@@ -132,10 +140,14 @@ def _first_that_runs(problem: Problem, task: int) -> Footprint | None:
     policy = Policy.current()
     for strategy in [Strategy.SINGLE] if policy.route == "stock" else Strategy:
         random = RandomState(torch_streams(problem.parameters.values()))
-        foreign, buffers = RandomState(foreign_streams()), problem.loss_buffers()
+        losses = problem.loss_modules()
+        foreign, buffers = RandomState(foreign_streams()), SavedBuffers(*losses)
         try:
             with random, random.watching(), scratch_copy(policy):
-                footprint = _measure(_copy_of_task(problem, task), strategy)
+                trial, in_batch = _copy_of_task(problem, task), PythonState()
+                objects = objects_in((trial.support.stacked, trial.query.stacked))
+                measure = partial(in_batch.run, (), objects, partial(_measure, trial, strategy))
+                footprint = PythonState().run(losses, (), measure)
         except Exception as error:
             if interrupt_behind(error):
                 raise
@@ -147,6 +159,8 @@ def _first_that_runs(problem: Problem, task: int) -> Footprint | None:
             buffers.restore()
             if drew := foreign.has_moved():
                 foreign.restore()
+        if in_batch.changed:
+            footprint = replace(footprint, changes_batch=True, not_repeatable=CHANGES_BATCH)
         return replace(footprint, draws_outside_torch=drew)
     return None
 
@@ -170,6 +184,8 @@ def _measure(problem: Problem, strategy: Strategy) -> Footprint:
     with saved_bytes(existing) as body:
         # Without a graph a pass needs less, but this is what can be counted.
         with_graph = problem.of_order(loop.order or 1).past_body(runner, start, Outcome())
+    if head is not None and runner.model.state.changed:
+        return replace(_measure(replace(problem, head=None), strategy), reruns_body=True)
     with saved_bytes(existing) as step:
         state = with_graph.of_order(loop.order).step(runner, start, Outcome()) if loop.steps else start
     with saved_bytes(existing) as query:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from maml.functional.buffers import SavedBuffers
 from maml.functional.objective import Loss, Objective
 from maml.functional.profiling import phase
 from maml.functional.trees import map_tensors, recordable, recording
@@ -142,15 +141,14 @@ class Problem:
             head=None,
         )
 
-    def loss_buffers(self) -> SavedBuffers:
-        """The buffers of losses, a rule and a start that are modules, which a pass moves for good."""
+    def loss_modules(self) -> list[nn.Module]:
+        """The losses, the rule and the start that are modules, which a pass changes for good."""
         functions = (
             loss.fn if isinstance(loss, Objective) else loss for loss in (self.loss_fn, self.query_loss_fn)
         )
         owners = (getattr(function, "__self__", function) for function in functions)
-        return SavedBuffers(
-            *(owner for owner in owners if isinstance(owner, nn.Module)), *self.loop.modules()
-        )
+        roots = (*(owner for owner in owners if isinstance(owner, nn.Module)), *self.loop.modules())
+        return list(dict.fromkeys(module for root in roots for module in root.modules()))
 
     def _support_pass(self, runner: TaskRunner, loss_fn: Loss, index: int) -> tuple[Loss, Any]:
         return self.passes.support(loss_fn, index), self._support_data(runner, index)
