@@ -102,7 +102,7 @@ class Rebindable:
             if name in parameters and parameters[name].dtype == torch.float32
         }
         given, modules = parameters | buffers, list(self._modules.values())
-        edits = [(table, key, given[name]) for table, key, name in self._places if name in given]
+        edits: list[Edit] = [(table, key, given[name]) for table, key, name in self._places if name in given]
         edits += self._edits
         lists = [(vars(rnn), *entry) for rnn in self._rnns for entry in torch_private.rnn_lists(rnn).items()]
         edits += lists
