@@ -272,7 +272,7 @@ def test_a_squared_norm_at_zero_is_wrong_in_stock_only():
 @pytest.mark.parametrize(
     ("cost", "reason"),
     [
-        (lambda bias: bias.norm().cos(), "in norm"),
+        (lambda bias: bias.norm(), "in norm"),
         (lambda bias: bias.square().sum().sqrt() ** 2, "a derivative is not"),
         (lambda bias: (bias * bias.sign()).square().sum(), "off by"),
     ],
@@ -282,6 +282,12 @@ def test_a_fault_only_at_the_given_weights_is_found(cost, reason):
     assert verdict.status == "wrong"
     assert "at these very weights" in verdict.message
     assert reason in verdict.message
+
+
+def test_a_smooth_function_of_a_zero_norm_is_reported_as_refused():
+    verdict = with_a_cost_of_zero_biases(lambda bias: bias.norm().cos()).policy
+    assert verdict.status == "raises"
+    assert "zero vector" in verdict.message
 
 
 @pytest.mark.parametrize("cost", [torch.abs, torch.relu, lambda bias: bias.relu() ** 2])

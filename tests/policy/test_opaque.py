@@ -88,7 +88,7 @@ def as_the_loss(model):
 @pytest.mark.parametrize("client", [penalty, as_the_loss])
 @pytest.mark.parametrize("last", OPAQUE)
 def test_an_opaque_last_operator_is_refused(client, last):
-    with Policy(), pytest.raises(UserError, match="(Function Mine|operator maml_test_sine): its backward"):
+    with Policy(), pytest.raises(UserError, match=r"(Function Mine|operator maml_test_sine): its backward"):
         client(ending_in(OPAQUE[last]))
 
 

@@ -25,7 +25,7 @@ from maml.meta.engine.memory import Limits, measuring_apart
 from maml.meta.engine.problem import Problem
 from maml.policy.borrowing import borrowing, interrupt_behind
 from maml.policy.policy import Policy, scratch_copy
-from maml.randomness import RandomState, torch_streams
+from maml.randomness import RandomState, foreign_streams, torch_streams
 from maml.torch_private import Mode
 
 # From the support and query sets of some tasks to the work. It reads the model's tensors when it is called.
@@ -128,16 +128,19 @@ class _Trial:
             for name, p in self.model.parameters.items()
         }
         buffers = {name: copy(buffer) for name, buffer in self.model.buffers.items()}
+        drew: list[bool] = []
 
         def run(order: list[int], limits: Limits) -> Tensors:
             def in_model() -> Tensors:
                 support, query = zip(*(map_tensors(copy, self.tasks[task]) for task in order), strict=True)
                 problem, estimator = self.plan(list(support), list(query))
                 random = RandomState(torch_streams(parameters.values()))
+                foreign = RandomState(foreign_streams())
                 with Widening() if wide else nullcontext(), _WithoutNoise():
                     losses, gradient = gradient_over_tasks(problem, limits, estimator)
                 if random.has_moved():
                     raise _Noisy
+                drew.append(foreign.has_moved())
                 return {name: wide_copy(t).cpu() for name, t in (gradient | {_LOSSES: losses}).items()}
 
             return run_repeatably(Rebindable(self.model.model), {}, in_model)
@@ -145,6 +148,8 @@ class _Trial:
         def both() -> tuple[Tensors, Tensors]:
             order = [place % len(self.tasks) for place in range(self.count)]
             alone = [run([task], Limits(self.limits.memory_budget, 1)) for task in range(len(self.tasks))]
+            if any(drew):  # From Python or NumPy, so each task's numbers depend on its place.
+                return run(order, Limits(self.limits.memory_budget, 1)), run(order, self.limits)
             plain = {name: torch.stack([alone[task][name] for task in order]).mean(0) for name in alone[0]}
             return plain | {_LOSSES: torch.cat([alone[task][_LOSSES] for task in order])}, run(
                 order, self.limits
