@@ -84,4 +84,7 @@ def _knows_control_flow() -> bool:
 def run_in_python(operator: Any, args: tuple[Any, ...]) -> Any:
     """Call one of `CONTROL_FLOW`. Given NotImplemented, it runs itself and its second derivative raises."""
     loop = CONTROL_FLOW[operator]
+    # Under a dispatch mode, Dynamo leaves a body untraced, and its results are then no flat list.
+    if loop not in (_cond, _while_loop) and not isinstance(args[0], torch.fx.GraphModule):
+        return NotImplemented
     return loop(*args) if len(args) == loop.__code__.co_argcount else NotImplemented
