@@ -19,7 +19,6 @@ from maml.meta.algorithm.recipes import RECIPES
 from maml.randomness import seeded
 from maml.tables import markdown_table
 from maml.training.job import Evaluation
-from maml.training.jobs.learner_state import learner_state, load_learner
 
 # A compiled step would be recorded again each time that the schedule's length is corrected.
 _SETTINGS = (
@@ -27,6 +26,7 @@ _SETTINGS = (
     "trainer.tasks_per_step=8",
     "trainer.validation_tasks=96",
     "trainer.compile=false",
+    "trainer.headline=as_trained",
 )
 _CPU = torch.device("cpu")
 
@@ -38,8 +38,6 @@ class Outcome:
     #: Seconds of training, and the validation accuracy by then.
     curve: list[tuple[float, float]]
     test: Evaluation
-    #: The same test, with no query affecting another.
-    alone: Evaluation
 
 
 def train_for(seconds: float, points: int, algorithm: str, overrides: Sequence[str]) -> Outcome:
@@ -57,13 +55,11 @@ def train_for(seconds: float, points: int, algorithm: str, overrides: Sequence[s
                 job.step(step)
             spent += process_time() - started
         curve.append((spent, job.validate().score))
-    alone = check_config(maml.compose_config([*settings, "algorithm.batch_norm=support"])).build(_CPU)
-    load_learner(alone.learner, learner_state(job.learner))
-    return Outcome(algorithm, step, curve, job.test(), alone.test())
+    return Outcome(algorithm, step, curve, job.test())
 
 
-def _accuracy(test: Evaluation) -> str:
-    return f"{100 * test.score:.1f} ± {100 * test.metrics['accuracy_ci95']:.1f}"
+def _accuracy(test: Evaluation, name: str) -> str:
+    return f"{100 * test.metrics[name]:.1f} ± {100 * test.metrics[name + '_ci95']:.1f}"
 
 
 def table(outcomes: Sequence[Outcome]) -> str:
@@ -71,15 +67,12 @@ def table(outcomes: Sequence[Outcome]) -> str:
         (
             f"`{outcome.algorithm}`",
             f"{outcome.steps:,}",
-            _accuracy(outcome.test),
-            str(outcome.test.conditions["batch_norm"]),
-            _accuracy(outcome.alone),
+            _accuracy(outcome.test, "accuracy_together"),
+            _accuracy(outcome.test, "accuracy_alone"),
         )
         for outcome in sorted(outcomes, key=lambda outcome: -outcome.test.score)
     ]
-    return markdown_table(
-        ("Algorithm", "Steps", "Test accuracy, %", "Batch norm", "Each query alone, %"), rows
-    )
+    return markdown_table(("Algorithm", "Steps", "Together, %", "Alone, %"), rows)
 
 
 def plot(outcomes: Sequence[Outcome], path: Path) -> None:

@@ -21,6 +21,7 @@ KEPT = (
     "model",
     "backbone",
     "algorithm",
+    "head",
     "learner",
     "data",
     "config",

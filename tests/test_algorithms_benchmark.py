@@ -26,17 +26,3 @@ def test_each_algorithm_gets_the_same_time(tmp_path, monkeypatch, capsys):
     rows = [line.replace(" ", "").split("|") for line in capsys.readouterr().out.splitlines() if "`" in line]
     assert {row[1]: row[2] for row in rows} == {"`maml`": "3", "`anil`": "3"}
     assert (tmp_path / "a.png").stat().st_size
-
-
-def test_the_trained_weights_are_also_tested_with_each_query_alone(monkeypatch):
-    monkeypatch.setattr(algorithms, "process_time", itertools.count().__next__)
-    tiny = ["task=glyphs", "model.filters=2", "trainer.validation_tasks=2", "trainer.test_tasks=2"]
-    plain, trained_alone = (
-        algorithms.train_for(2, 1, "meta_sgd", [*tiny, *more])
-        for more in ([], ["algorithm.batch_norm=support"])
-    )
-    assert [test.conditions["batch_norm"] for test in (plain.test, plain.alone)] == [
-        "transductive",
-        "support",
-    ]
-    assert trained_alone.alone.metrics["loss"] == pytest.approx(trained_alone.test.metrics["loss"], rel=1e-4)

@@ -8,4 +8,10 @@ defaults:
 
 model: {head_std: 1.0}
 algorithm: {inner_lr: 2.0, inner_steps: 1, test_inner_steps: 3, adapt_norms: false}
-trainer: {steps: 60000, tasks_per_step: 32, log_every: 100, checkpoint_every: 500, validate_every: 1000}
+trainer:
+  steps: 60000
+  tasks_per_step: 32
+  log_every: 100
+  checkpoint_every: 500
+  validate_every: 1000
+  headline: as_trained # The paper's queries are normalised together.

@@ -13,4 +13,10 @@ algorithm:
   first_order_until: 0
   batch_norm: transductive
 optimizer: {lr: 0.001, schedule: constant, clip_value: 10.0}
-trainer: {steps: 50000, tasks_per_step: 2, log_every: 100, checkpoint_every: 500, validate_every: 500}
+trainer:
+  steps: 50000
+  tasks_per_step: 2
+  log_every: 100
+  checkpoint_every: 500
+  validate_every: 500
+  headline: as_trained # The paper's queries are normalised together.

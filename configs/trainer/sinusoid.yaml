@@ -8,3 +8,4 @@ test_tasks: 600
 tasks_per_batch: null
 memory_budget: null
 score: null
+headline: alone

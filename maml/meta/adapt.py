@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from maml.functional.objective import Loss, evaluate
 from maml.functional.per_step import PerStep, check_covers, value_at
 from maml.functional.profiling import progress_bar
+from maml.functional.python_state import without_trace
 from maml.functional.trees import map_tensors, recording
 from maml.functional.weights import Rebindable, Tensors, widened
 from maml.meta.algorithm.adapting import Adapt, Start, starting_weights
@@ -21,6 +22,7 @@ from maml.meta.algorithm.rates import LearningRate
 from maml.meta.algorithm.update_rules import UpdateRule
 from maml.meta.batching.task_data import check_not_empty
 from maml.policy.borrowing import borrowing
+from maml.policy.custody import with_edits
 from maml.policy.policy import Policy
 
 
@@ -61,7 +63,7 @@ class Adapted:
         - From `maml.adapt`, a layer that was in train mode, or keeps no statistics, gets those of the
           support set at the adapted weights. Other layers keep their own.
         - From a learner with `batch_norm="support"` or `"transductive"`, every layer gets those of the
-          support set. A transductive learner's own result uses those of its input, so the two differ.
+          support set. With "transductive", the adapted model uses those of its input, so the two differ.
         - From a learner with `"running"` or `"frozen"`, every layer gets those that the queries would.
 
         No stored statistics can match a model that calls one batch norm layer twice, or that calls
@@ -146,8 +148,8 @@ def adapt(
     """
     order: Order = 0 if not torch.is_grad_enabled() else 1 if first_order else 2
     with borrowing(model):
-        rebindable = Rebindable(model)
-        head = partial(find_head, model, loss_fn, map(value_at, [batch], [0]))
+        rebindable = Rebindable(model).for_task()
+        head = partial(find_head, rebindable, loss_fn, map(value_at, [batch], [0]))
         loop = plan_inner_loop(rebindable, steps, lr, order, optimizer, adapt, start, head)
         params, buffers, support = take_steps(rebindable, loop, Passes(), loss_fn, batch, progress)
 
@@ -155,7 +157,7 @@ def adapt(
         return rebindable.run(params, buffers, lambda: model(*args, **kwargs))
 
     def bake(values: Tensors) -> nn.Module:
-        module = with_values(model, values)
+        module = with_edits(rebindable.state.edits(), partial(with_values, model, values))
         bake_support(module, partial(run_support, loss_fn, support), every_layer=False)
         return module
 
@@ -164,7 +166,7 @@ def adapt(
 
 def run_support(loss_fn: Loss, batch: Any, model: nn.Module) -> None:
     """One more pass over the last step's batch. It gets a copy, as the model may write to its inputs."""
-    evaluate(model, loss_fn, map_tensors(Tensor.clone, batch))
+    without_trace(batch, partial(evaluate, model, loss_fn, map_tensors(Tensor.clone, batch)))
 
 
 def take_steps(
@@ -177,10 +179,10 @@ def take_steps(
         # The cache keeps a tensor that occurs twice one tensor.
         return map_tensors(cache(lambda tensor: tensor.clone()), value_at(batches, index))
 
-    def run(weights: Tensors, buffers: Tensors, loss: Loss, index: int) -> tuple[Tensor, Any]:
+    def run(task: Rebindable, weights: Tensors, buffers: Tensors, loss: Loss, index: int) -> Any:
         if not index or isinstance(batches, PerStep):
             check_not_empty(batch, "The support set")
-        return model.run(weights, buffers, partial(evaluate, model.model, passes.support(loss, index), batch))
+        return task.run(weights, buffers, partial(evaluate, model.model, passes.support(loss, index), batch))
 
     check_covers(batches, loop.steps, "The support set")
     with recording(), Policy.current(), progress_bar(max(loop.steps, 1), progress) as show:
@@ -188,14 +190,14 @@ def take_steps(
         # Copies, so that the inner gradient is of these weights alone, not also of the parameters
         # behind the batch or in a closure of the loss.
         own = {name: widened(model.parameters[name].clone()) for name in loop.rates}
-        given = (
-            {} if loop.start is None else run({}, model.copy_buffers(), starting_weights(loop.start), 0)[1]
-        )
+        given: Tensors = {}
+        if loop.start is not None:
+            _, given = run(model.for_task(), {}, model.copy_buffers(), starting_weights(loop.start), 0)
         state = loop.begin(own, given)
         for index in range(loop.steps):
             if index and isinstance(batches, PerStep):
                 batch = fetch(index)
-            state = loop.step(state, run(state.weights, buffers, loss_fn, index)[0])
+            state = loop.step(state, run(model, state.weights, buffers, loss_fn, index)[0])
             show(index + 1)
     params = model.parameters | {name: w for name, w in state.weights.items() if w is not own.get(name)}
     return params if loop.order else {name: p.detach() for name, p in params.items()}, buffers, batch

@@ -1,15 +1,18 @@
 """The meta-gradient of many tasks, and their evaluation."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import nn
 
 from maml.functional.objective import Loss
 from maml.meta.algorithm.adapting import Adapt, Start
+from maml.meta.algorithm.head import find_head
 from maml.meta.algorithm.inner_loop import plan_inner_loop
 from maml.meta.algorithm.rates import LearningRate
 from maml.meta.algorithm.update_rules import UpdateRule
+from maml.meta.batching.task_data import first_batches
 from maml.meta.engine.data_parallel import within_process
 from maml.meta.engine.driver import backward_over_tasks, evaluate_tasks
 from maml.meta.engine.memory import Limits
@@ -82,7 +85,8 @@ def meta_backward(
     """
     with borrowing(model):
         rebindable = within_process(model)
-        loop = plan_inner_loop(rebindable, steps, lr, 1 if first_order else 2, optimizer, adapt, start)
+        head = partial(find_head, rebindable, loss_fn, first_batches(support, loss_fn, query, query_loss_fn))
+        loop = plan_inner_loop(rebindable, steps, lr, 1 if first_order else 2, optimizer, adapt, start, head)
         problem = Problem.of(rebindable, loop, loss_fn, support, query_loss_fn, query)
         problem = replace(problem, update_buffers=update_buffers, progress=progress)
         return backward_over_tasks(problem, Limits(memory_budget, tasks_per_batch), backward_through_steps)
@@ -129,6 +133,7 @@ def meta_evaluate(
     """
     with borrowing(model):
         rebindable = within_process(model)
-        loop = plan_inner_loop(rebindable, steps, lr, 0, optimizer, adapt, start)
+        head = partial(find_head, rebindable, loss_fn, first_batches(support, loss_fn, query, query_loss_fn))
+        loop = plan_inner_loop(rebindable, steps, lr, 0, optimizer, adapt, start, head)
         problem = Problem.of(rebindable, loop, loss_fn, support, query_loss_fn, query)
         return evaluate_tasks(replace(problem, progress=progress), Limits(memory_budget, tasks_per_batch))

@@ -16,7 +16,13 @@ from maml.functional.weights import Rebindable, Tensors
 from maml.meta.adapt import Adapted, run_support, take_steps
 from maml.meta.algorithm.adapting import Start, check_start, choose_adapting
 from maml.meta.algorithm.baking import add_offsets, bake_running, bake_support, with_values
-from maml.meta.algorithm.batch_norm import BATCH_NORM_MODES, NormPasses, batch_norms, check_mode, scripted_norms
+from maml.meta.algorithm.batch_norm import (
+    BATCH_NORM_MODES,
+    NormPasses,
+    batch_norms,
+    check_mode,
+    scripted_norms,
+)
 from maml.meta.algorithm.head import DECLARED_LAST, checked_head, declared_layer, why_not_last
 from maml.meta.algorithm.inner_loop import InnerLoop, Order
 from maml.meta.algorithm.learnt import MetaParameters
@@ -34,7 +40,7 @@ from maml.meta.engine.problem import Problem
 from maml.meta.engine.result import MetaResult
 from maml.meta.engine.unroll import backward_through_steps
 from maml.policy.borrowing import borrowing
-from maml.policy.custody import Turn
+from maml.policy.custody import KeepsRecords, Turn, with_edits
 from maml.policy.policy import Policy, note, scratch_copy
 from maml.torch_private import untraced
 from maml.validation import Range, check_choice, check_count
@@ -42,7 +48,7 @@ from maml.validation import Range, check_choice, check_count
 _PREFIX = "model."
 
 
-class MetaLearner(nn.Module):
+class MetaLearner(nn.Module, KeepsRecords):
     """A model together with an algorithm of the MAML family, and whatever else that algorithm learns.
 
     Give `parameters()` to the outer optimiser. The model is held, not copied or changed. Which parameters
@@ -113,8 +119,8 @@ class MetaLearner(nn.Module):
         self._steps_taken = torch.tensor(0, device="cpu")
         # By the head, whether it is for an evaluation, and each layer's mode.
         self._why_not_last: dict[tuple[object, ...], str | None] = {}
-        # The batch norm functions that a model without such layers has been seen to call.
-        self._norm_calls: set[Any] = set()
+        # Whether a model without such layers has been seen to call the function.
+        self._calls_batch_norm = False
 
     @property
     def head(self) -> str | None:
@@ -265,8 +271,7 @@ class MetaLearner(nn.Module):
                 return self.learnt.using(partial(evaluate_tasks, problem, limits), evaluating=True)
 
             result = score(passes)
-            # Only running a model shows that it calls `F.batch_norm` itself.
-            if batch_norm is None and passes.seen:
+            if self._found_batch_norm(passes) and batch_norm is None:
                 return score(self._passes(None, evaluating=True))
             return result
 
@@ -292,9 +297,10 @@ class MetaLearner(nn.Module):
             whole, passes = within_process(self), self._passes(batch_norm, evaluating=True)
             self._find_head(loss_fn, map(value_at, [batch], [0]), passes)
             loop = self._loop(self.recipe.test_inner_steps if steps is None else steps, 0)
+            whole = whole.for_task()
             adapting = partial(take_steps, whole, loop, passes, loss_fn, batch, progress)
             fast, buffers, last_batch = self.learnt.using(adapting, evaluating=True)
-            if batch_norm is None and passes.seen:
+            if self._found_batch_norm(passes) and batch_norm is None:
                 passes = self._passes(None, evaluating=True)
         params, own_buffers = _of_model(fast), _of_model(buffers)
         on_support = partial(run_support, loss_fn, last_batch)
@@ -308,7 +314,7 @@ class MetaLearner(nn.Module):
                 return whole.run(*tensors, run)
 
         def bake(values: Tensors) -> nn.Module:
-            module = with_values(self.model, values).eval()
+            module = with_edits(whole.state.edits(), partial(with_values, self.model, values)).eval()
             add_offsets(module, self.learnt, loop.steps)
             if passes.mode == "running":
                 # By the tables as they were on adapting, like `call`.
@@ -318,6 +324,12 @@ class MetaLearner(nn.Module):
             return module
 
         return Adapted(params, own_buffers, self, call, bake)
+
+    def _found_batch_norm(self, passes: NormPasses) -> bool:
+        """Only running a model shows that it calls `F.batch_norm` itself."""
+        if passes.seen:
+            self._calls_batch_norm = True
+        return bool(passes.seen)
 
     def _find_head(self, loss_fn: Loss, batches: Iterable[Any], passes: NormPasses) -> None:
         if self._settled:
@@ -334,7 +346,9 @@ class MetaLearner(nn.Module):
             before = self.adapting
             start = Prototypes.of(self.model, layer) if self.recipe.prototypes else self.learnt.start
             if not (self.learnt.fits_any_parameter or self._adapting(head=head).keys() <= set(before)):
-                raise ask_for_head(f"The head is {head!r}, which learnt rates and curvature must know at once")
+                raise ask_for_head(
+                    f"The head is {head!r}, which learnt rates and curvature must know at once"
+                )
             self._head, self._layer, self.learnt.start = head, layer, start
             announce(self.model, head)
         elif head != self._head:
@@ -384,7 +398,7 @@ class MetaLearner(nn.Module):
             )
         lasting = tuple(name for name, _ in self.learnt.norms.named_buffers("learnt.norms"))
         watches = evaluating and mode == "transductive" and not has_batch_norm(self)
-        return NormPasses(mode == "support", lasting, mode, evaluating, self._norm_calls if watches else None)
+        return NormPasses(mode == "support", lasting, mode, evaluating, set() if watches else None)
 
     def _problem(
         self,
@@ -452,7 +466,7 @@ def plan_backward(
 
 def has_batch_norm(learner: MetaLearner) -> bool:
     """Whether the model has such layers, or an evaluation has seen it call the function."""
-    return bool(learner._norm_calls or batch_norms(learner.model) or scripted_norms(learner.model))
+    return bool(learner._calls_batch_norm or batch_norms(learner.model) or scripted_norms(learner.model))
 
 
 def mode_alone(learner: MetaLearner) -> str:

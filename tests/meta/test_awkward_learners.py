@@ -131,7 +131,10 @@ def test_the_meta_gradient_is_that_of_finite_differences_or_of_single_tasks(case
     else:
         shares = torch.tensor([0, 0.5, 0.5] if recipe.multi_step_until else [0, 0, 1.0])
         check_finite_differences(
-            lambda: shares @ learner.evaluate(loss, *sets, steps=2).step_losses.mean(1),
+            lambda: (
+                shares
+                @ learner.evaluate(loss, *sets, steps=2, batch_norm=recipe.batch_norm).step_losses.mean(1)
+            ),
             [p for p in learner.parameters() if p.requires_grad],
         )
 
@@ -198,7 +201,9 @@ def test_a_parameter_frozen_later_keeps_out_of_the_gradient(algorithm):
     learner.backward(mse, *sets)
     assert model.body[0].weight.grad is None
     leaves = [p for p in learner.parameters() if p.requires_grad]
-    check_finite_differences(lambda: learner.evaluate(mse, *sets, steps=3).loss, leaves)
+    check_finite_differences(
+        lambda: learner.evaluate(mse, *sets, steps=3, batch_norm="transductive").loss, leaves
+    )
 
 
 def test_a_frozen_scale_gets_no_offset():
@@ -266,7 +271,9 @@ def test_adam_on_unused_weights_can_be_recomputed():
         learner.backward(mse, *sets, memory_budget=1)
     assert "recomputed 3 of 3" in str(policy.report())
     leaves = [p for p in learner.parameters() if p.requires_grad]
-    check_finite_differences(lambda: learner.evaluate(mse, *sets, steps=3).loss, leaves)
+    check_finite_differences(
+        lambda: learner.evaluate(mse, *sets, steps=3, batch_norm="transductive").loss, leaves
+    )
 
 
 def test_a_checkpointed_model_predicts_by_support_statistics():

@@ -75,8 +75,10 @@ def test_unrolled_algorithms_match_finite_differences(algorithm, settings, how):
     assert ("recomputed 3 of 3" in str(policy.report())) == (how == "recomputed" and algorithm != "anil")
     # Halfway through the annealing, each earlier step has half of an equal share.
     shares = torch.tensor([0, 1, 1, 4] if "multi_step_until" in settings else [0, 0, 0, 6]) / 6
+    mode = learner.recipe.batch_norm
     check_finite_differences(
-        lambda: shares @ learner.evaluate(mse, *sets, steps=3).step_losses.mean(1), list(learner.parameters())
+        lambda: shares @ learner.evaluate(mse, *sets, steps=3, batch_norm=mode).step_losses.mean(1),
+        list(learner.parameters()),
     )
     assert all(rate.grad.any() for name, rate in learner.learnt.rates.items() if name.endswith("weight"))
 
@@ -227,7 +229,9 @@ def test_the_multi_step_weights_anneal_as_published():
 def test_whether_a_query_depends_on_the_others(algorithm, mode, independent):
     learner, (support, (x, y)) = trained(network().eval(), algorithm, batch_norm=mode), tasks()
     learner.backward(mse, support, (x, y))
-    together, alone = (learner.evaluate(mse, support, (x[:, :n], y[:, :n])).outputs[:, 0] for n in (3, 1))
+    together, alone = (
+        learner.evaluate(mse, support, (x[:, :n], y[:, :n]), batch_norm=mode).outputs[:, 0] for n in (3, 1)
+    )
     assert torch.allclose(together, alone, **EXACT) == independent
 
 

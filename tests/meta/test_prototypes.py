@@ -92,7 +92,9 @@ def test_adapt_equals_evaluate_whose_slope_is_the_gradient(algorithm, batch_norm
     assert snapshot(model) == before
     learner.loss(F.cross_entropy, support, query).backward()
     body = list(model[:-1].parameters())
-    check_finite_differences(lambda: learner.evaluate(F.cross_entropy, support, query).loss, body)
+    check_finite_differences(
+        lambda: learner.evaluate(F.cross_entropy, support, query, batch_norm=batch_norm).loss, body
+    )
 
 
 @pytest.mark.parametrize(

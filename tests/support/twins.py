@@ -95,7 +95,7 @@ def algorithm(device, network, route, name, batch_norm, budget):
             if learner.recipe.prototypes:
                 support, query = ((x, y.argmax(-1)) for x, y in (support, query))
             trained = learner.backward(loss_fn, support, query, **limits)
-            tested = learner.evaluate(loss_fn, support, query, **limits)
+            tested = learner.evaluate(loss_fn, support, query, batch_norm=batch_norm, **limits)
             return (
                 [trained.losses],
                 [torch.ones(1), *(gradient for gradient in gradients(learner) if gradient is not None)],

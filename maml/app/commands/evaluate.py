@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from maml.app.config.arguments import read_arguments, rename_keys, wants_help
+from maml.app.config.arguments import key_of, read_arguments, rename_keys, wants_help
 from maml.app.config.device import choose_device
 from maml.app.config.overrides import split_overrides
 from maml.app.config.schema.meta import MetaConfig
@@ -51,7 +51,7 @@ Any other key overrides the run's config:
   data.shots=5 data.queries=15        other episodes
   seed=1 trainer.test_tasks=2000      other test tasks, or more
   algorithm.test_inner_steps=10       other inner steps
-  algorithm.batch_norm=support        transductive, support, running or frozen
+  algorithm.batch_norm=transductive   the headline's mode: transductive, support, running or frozen
   data=folder data.root=DIR           the test classes of other data
   accept_changed_data=true            the run's own data, though it has changed"""
 
@@ -91,7 +91,7 @@ def main(arguments: Sequence[str]) -> None:
         deterministic_algorithms(run.config.deterministic),
         naming_sizes(run.config),
     ):
-        job = _restore(run, device)
+        job = _restore(run, device, "algorithm.batch_norm" in map(key_of, overrides))
         with seeded(device, run.config.seed, "test"), rounding_as(run.config.precision, device):
             test = _test(job, options.features, device)
     try:
@@ -134,7 +134,7 @@ def _test(job: Job, features: str | None, device: torch.device) -> Evaluation:
     return with_feature_scores(test, sets, of_all, f"{backbone.id} at {size} pixels")
 
 
-def _restore(run: StoredRun, device: torch.device) -> Job:
+def _restore(run: StoredRun, device: torch.device, mode_is_given: bool) -> Job:
     config, stored = run.config, run.state["config"]
     if not isinstance(config, MetaConfig):
         return run.restore(device)
@@ -155,7 +155,8 @@ def _restore(run: StoredRun, device: torch.device) -> Job:
     job = run.loaded_into(
         replace(config, algorithm=as_trained).build_on(replace(tasks, outputs=outputs), device)
     )
-    job.ways, job.batch_norm = job.ways or min(tasks.outputs, outputs), config.algorithm.batch_norm
+    job.ways = job.ways or min(tasks.outputs, outputs)
+    job.batch_norm = config.algorithm.batch_norm if mode_is_given else None
     job.rate_ways = None if stored["data"]["name"] == "custom" else stored["data"]["ways"]
     return job
 

@@ -1,13 +1,19 @@
 """``model.state_dict``: the weights that training starts from."""
 
 import pickle
+from contextlib import suppress
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from maml.data.sampling.episodes import TaskSet
 from maml.errors import UserError
+from maml.functional.trees import map_tensors
+from maml.meta.algorithm.output_layer import called_layer, is_inside
 from maml.models.pretrained import Pretrained
 from maml.training.jobs.learner_state import check_backbone
 from maml.training.storage.checkpoint import load_checkpoint
@@ -18,10 +24,13 @@ _WRAPPERS = ("module.", "_orig_mod.")
 _NAMED = 4
 
 
-def load_starting_weights(model: nn.Module, path: Path, outputs: int) -> dict[str, Any] | None:
+def load_starting_weights(
+    model: nn.Module, path: Path, outputs: int, tasks: TaskSet | None = None
+) -> dict[str, Any] | None:
     """Load every tensor, or say which do not fit. Only the head may be absent or of another size.
 
-    If they are a run's, this gives what its checkpoint says of its data.
+    A call on one of the ``tasks`` finds the head.
+    If the weights are a run's, this gives what its checkpoint says of its data.
     """
     own, (saved, data) = model.state_dict(), _read(path, model)
     saved = _unwrapped(saved, own)
@@ -35,7 +44,7 @@ def load_starting_weights(model: nn.Module, path: Path, outputs: int) -> dict[st
         and isinstance(saved.get(name), Tensor)
         and saved[name].shape != value.shape
     }
-    head = _head_names(model, outputs)
+    head = _head_names(model, outputs, tasks)
     resized = [misfits[name] for name in head if name in misfits]
     skipped = head if resized or not saved.keys() & set(head) else []
     # Older files lack batch norm's counter, which PyTorch fills in.
@@ -90,10 +99,15 @@ def _unwrapped(saved: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     return saved
 
 
-def _head_names(model: nn.Module, outputs: int) -> list[str]:
-    """The parameters of the last layer whose weight has a row for each output."""
+def _head_names(model: nn.Module, outputs: int, tasks: TaskSet | None) -> list[str]:
+    """The parameters of the layer whose weight has a row for each output. A call decides between several."""
     names = dict(model.named_parameters())
     sized = [name for name, weight in names.items() if weight.ndim > 1 and len(weight) == outputs]
+    if len(sized) > 1 and tasks is not None:
+        drawn = tasks.test.sample(1, torch.Generator()).to(names[sized[0]].device)
+        with suppress(UserError):  # Of several heads, the last may start afresh.
+            layer, _ = called_layer(model, F.mse_loss, [map_tensors(itemgetter(0), drawn.support)])
+            sized = [name for name in sized if is_inside(name, layer)] or sized
     return [name for name in names if sized and name.rpartition(".")[0] == sized[-1].rpartition(".")[0]]
 
 

@@ -106,6 +106,9 @@ class Adapting:
         classes, device = int(labels.max()) + 1, next(model.parameters()).device
         # Prototypes replace the head, so it can have any size, unless something was learnt for it.
         if recipe.prototypes and recipe.learn_lr == "none" and not recipe.learn_curvature:
+            if learner.learnt.start is None:  # Only a call finds the layer that they replace.
+                few = inputs[:2].to(device), torch.zeros_like(labels[:2], device=device)
+                learner.adapt(F.cross_entropy, few, steps=0, batch_norm=batch_norm)
             learner, ways, rounds = _with_head_of(learner, classes), classes, 1
         backbone = None
         if isinstance(model, Pretrained) and _only_ends_adapt(learner, batch_norm):

@@ -9,9 +9,10 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from maml.app.config.arguments import key_of
+from maml.app.config.schema.meta import MetaConfig
 from maml.app.config.schema.run import RunConfig
 from maml.app.config.validate import check_config
-from maml.app.runs.stored import StoredRun
+from maml.app.runs.stored import StoredRun, with_former_headline
 from maml.errors import UserError
 from maml.policy.policy import adopt_plan
 from maml.training.job import Job
@@ -65,10 +66,18 @@ def keep_former_defaults(config: DictConfig, overrides: Sequence[str], run: RunF
     return kept
 
 
+def keep_headline(config: RunConfig, saved: dict[str, Any]) -> None:
+    """A run that has validated as it trains goes on so, though the command that started it does not say so."""
+    stored = with_former_headline(saved["config"])["trainer"].get("headline")
+    if isinstance(config, MetaConfig) and stored == "as_trained" != config.trainer.headline:
+        config.trainer.headline = stored
+        print("The run keeps trainer.headline=as_trained, by which it has chosen its best weights so far.")
+
+
 def recorded_config(run: RunFolder, found: Recovered) -> dict[str, Any]:
     """The checkpoint's config, or without a checkpoint the folder's. Nothing is evaluated."""
     if found.state is not None:
-        return dict(found.state["config"])
+        return with_former_headline(found.state["config"])
     try:
         values = OmegaConf.to_container(OmegaConf.create(run.config.read_text(encoding="utf-8-sig")))
     except (OSError, ValueError, AssertionError, yaml.YAMLError, OmegaConfBaseException) as error:
@@ -77,7 +86,7 @@ def recorded_config(run: RunFolder, found: Recovered) -> dict[str, Any]:
         ) from error
     if not isinstance(values, dict) or "trainer" not in values:
         raise UserError(f"{run.path} has no checkpoint, and its config.yaml is not that of a run.")
-    return {str(key): value for key, value in values.items()}
+    return with_former_headline({str(key): value for key, value in values.items()})
 
 
 def check_continues(
@@ -87,6 +96,8 @@ def check_continues(
     if "${" not in repr(recorded):  # Checking adds the keys of later releases, but it evaluates.
         recorded = asdict(check_config(recorded))
     new, old = flatten(config), flatten(recorded)
+    if old.get("trainer.headline") == "as_trained":  # See `keep_headline`.
+        new["trainer.headline"] = "as_trained"
     changed = [key for key in new | old if new.get(key) != old.get(key) and "${" not in str(old.get(key))]
     if fixed := [
         key for key in changed if key not in FREE_KEYS and not key.startswith(("callbacks", "metrics"))
@@ -107,7 +118,7 @@ def check_continues(
 
 def restore(job: Job, config: RunConfig, saved: dict[str, Any], run: RunFolder) -> None:
     fresh = job.state_dict()
-    if missing := sorted(fresh.keys() - saved.keys()):
+    if missing := sorted(fresh.keys() - saved.keys() - {"head"}):
         raise UserError(
             f"The checkpoint in {run.path} has no {' or '.join(missing)}, so it cannot be resumed. "
             f"To start a new run from its weights, use model.state_dict={run.path}."

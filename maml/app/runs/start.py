@@ -16,7 +16,7 @@ from maml.app.config.schema.meta import MetaConfig
 from maml.app.config.schema.run import RunConfig
 from maml.app.config.sizes import naming_sizes
 from maml.app.config.validate import check_config
-from maml.app.runs.continuation import check_continues, recorded_config, restore
+from maml.app.runs.continuation import check_continues, keep_headline, recorded_config, restore
 from maml.app.runs.data_check import data_of_run
 from maml.app.runs.stored import code_in
 from maml.data.sampling.inventory import Inventory
@@ -75,8 +75,6 @@ def train(
     checked = check_config(config)
     device = choose_device(checked.device)
     check_precision(checked.precision, device)
-    resolved = asdict(checked)
-    origin = Origin(resolved, dict(choices or {}), needs_trust=code_in(resolved) is not None)
     with ExitStack() as stack, naming_sizes(checked):
         processes = stack.enter_context(joined(device, checked.trainer.process_timeout))
         if not processes.first:
@@ -92,6 +90,10 @@ def train(
             print(f"{run.path} has finished its {result['step']} steps. A higher trainer.steps lengthens it.")
             return result
         saved = found.state if found else None
+        if saved:
+            keep_headline(checked, saved)
+        resolved = asdict(checked)
+        origin = Origin(resolved, dict(choices or {}), needs_trust=code_in(resolved) is not None)
         # Built before anything is written, so that a mistake leaves the folder as it was.
         job, inventory = _build(checked, device, processes, run, saved)
         origin = replace(origin, inventory=asdict(inventory) if inventory else None)

@@ -15,6 +15,7 @@ from maml.app.config.device import choose_device
 from maml.app.config.overrides import apply_overrides
 from maml.app.config.schema.meta import MetaConfig
 from maml.app.config.schema.meta_data import OwnDataConfig
+from maml.app.config.schema.meta_model import PretrainedConfig
 from maml.app.config.schema.run import Data, RunConfig
 from maml.app.config.targets import targets_in
 from maml.app.config.validate import check_config
@@ -143,11 +144,19 @@ def stored_config(
     if not trust and (code := code_in(values)):
         raise UserError(f"Loading {file} would {code}. If you know where the run comes from, add trust=true.")
     # Checking gives an older run the keys that have been added since.
-    config = check_config(values)
+    config = check_config(with_former_headline(values))
     config.accept_changed_data = False  # Each change must be accepted on its own.
     given = set(map(key_of, overrides))
     notes = _anchor_paths(config, working_folder) | _replace_unusable(config)
     return config, {key: note for key, note in notes.items() if key not in given}
+
+
+def with_former_headline(values: dict[str, Any]) -> dict[str, Any]:
+    """A stored meta-learning run without ``trainer.headline`` was tested in the mode of its training."""
+    trainer = values.get("trainer")
+    if not (isinstance(trainer, dict) and "tasks_per_step" in trainer):
+        return dict(values)
+    return values | {"trainer": {"headline": "as_trained"} | trainer}
 
 
 def code_in(config: Any) -> str | None:
@@ -168,6 +177,8 @@ def _overridden(stored: RunConfig, overrides: Sequence[str], state: dict[str, An
             "model.state_dict starts a new run. For other weights, give their checkpoint as run=."
         )
     if isinstance(config, MetaConfig) and isinstance(stored, MetaConfig):
+        if isinstance(config.model, PretrainedConfig) and isinstance(stored.model, PretrainedConfig):
+            config.model.version = stored.model.version
         has_rates = any(name.startswith("rates.") for name in state.get("algorithm", ()))
         if has_rates and config.algorithm.inner_lr != stored.algorithm.inner_lr:
             raise UserError(

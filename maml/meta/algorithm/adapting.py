@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from maml.errors import UserError
 from maml.functional.objective import Objective
 from maml.functional.weights import Tensors
-from maml.meta.algorithm.head import find_head
 from maml.validation import nearest_name, suggest
 
 PARTS = ("all", "head", "body")
@@ -30,14 +29,14 @@ def check_adapt(key: str, adapt: Any) -> None:
         raise UserError(f"{key} must be all, head, body or a list of name patterns as text, not {adapt!r}.")
 
 
-def choose_adapting(model: nn.Module, adapt: Adapt, head: str | None = None) -> Tensors:
-    """The trainable parameters that `adapt` picks, by name."""
+def choose_adapting(model: nn.Module, adapt: Adapt, head: Callable[[], str]) -> Tensors:
+    """The trainable parameters that `adapt` picks, by name. `head` gives the head's name, if that matters."""
     trainable: Tensors = {name: p for name, p in model.named_parameters() if p.requires_grad}
     if adapt == "all" or not trainable:
         return trainable
     check_adapt("adapt", adapt)
     if adapt in PARTS:
-        in_head = set(map(id, find_head(model, head).parameters()))
+        in_head = set(map(id, model.get_submodule(head()).parameters()))
         return {name: p for name, p in trainable.items() if (id(p) in in_head) == (adapt == "head")}
     picked = set().union(
         *(_matching(model, pattern) for pattern in ([adapt] if isinstance(adapt, str) else adapt))

@@ -9,7 +9,7 @@ import operator
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
@@ -18,12 +18,13 @@ from torch import Tensor, nn
 
 from maml.errors import PolicyWarning, UserError
 from maml.functional.objective import Loss, Objective, evaluate
+from maml.functional.python_state import write_for_pass
 from maml.observing import observing
 from maml.ops.norm.batch_norm import normalize_by
 from maml.ops.norm.calls import BATCH_NORMS, BatchNormCall
 from maml.ops.norm.channelwise import other_axes, wide_dtype
 from maml.policy import recomputation
-from maml.policy.custody import Edit, with_edits
+from maml.policy.custody import MODE, Edit, with_edits
 from maml.torch_private import Mode, tensor_tables
 
 
@@ -70,7 +71,11 @@ def check_mode(model: nn.Module, mode: str, *, training: bool) -> None:
 
     Eval mode shows that intent only while the learner is `training`.
     """
-    _check_visible(model, mode)
+    if mode != "transductive" and (scripted := scripted_norms(model)):
+        raise UserError(
+            f"batch_norm={mode} cannot reach the scripted layer {scripted[0]}. Use the plain module, or let "
+            "the queries see one another: batch_norm=transductive, or in a run trainer.headline=as_trained."
+        )
     layers = batch_norms(model)
     if mode == "frozen":
         if bare := [name for name, layer in layers.items() if not has_statistics(layer)]:
@@ -91,12 +96,8 @@ def _is_frozen(layer: Any, training: bool) -> bool:
     return has_statistics(layer) and ((training and not layer.training) or (bool(learns) and not any(learns)))
 
 
-def _check_visible(model: nn.Module, mode: str) -> None:
-    for name, module in model.named_modules():
-        if mode != "transductive" and "BatchNorm" in getattr(module, "original_name", ""):
-            raise UserError(
-                f"batch_norm={mode} cannot reach the scripted layer {name}. Use the plain module."
-            )
+def scripted_norms(model: nn.Module) -> list[str]:
+    return [name for name, m in model.named_modules() if "BatchNorm" in getattr(m, "original_name", "")]
 
 
 class StepNorm(nn.Module):
@@ -135,6 +136,8 @@ class NormPasses(Passes):
     mode: str = "transductive"
     #: Then dropout is off, and no statistic moves.
     evaluating: bool = False
+    #: If given, it gets each function that normalises by a batch's statistics.
+    seen: set[Any] | None = field(default=None, compare=False)
 
     def support(self, loss_fn: Loss, index: int) -> Loss:
         def loss(learner: Any, batch: Any) -> tuple[Tensor, Any]:
@@ -165,27 +168,33 @@ class NormPasses(Passes):
 
     def in_layers(self, learner: Any, index: int, fn: Callable[[], T], *, from_tables: bool = False) -> T:
         """Call `fn` with the model's layers as a pass after `index` inner steps needs them."""
+        modes: list[Edit] = []
         for module in learner.model.modules() if self.evaluating else ():
-            module.training = False
+            if "training" not in vars(module):  # A scripted one keeps its mode elsewhere.
+                modes.append((module, MODE, False))
+            elif module.training:
+                modes.append((vars(module), "training", False))
+        write_for_pass(modes)
+        edits: list[Edit] = []
         # The pass would take these for buffers that the model has assigned, so they go before it ends.
         rows: list[Edit] = []
         for name, layer in batch_norms(learner.model).items():
             own, tables = vars(layer), learner.learnt.norm(name)
-            own.update(
-                training=not (from_tables or self.mode == "frozen"),
-                track_running_stats=layer.training and layer.track_running_stats,
-            )
+            edits.append((own, "training", not (from_tables or self.mode == "frozen")))
+            edits.append((own, "track_running_stats", layer.training and layer.track_running_stats))
             if tables is None:
                 continue
             parameters, buffers = tensor_tables(layer)
             for key, offset in tables.offsets(index).items():
-                parameters[key] = getattr(layer, key) + offset
+                edits.append((parameters, key, getattr(layer, key) + offset))
             if self.mode == "running" and (from_tables or not self.evaluating):
-                own.update(track_running_stats=True, momentum=_MOMENTUM)
+                edits += [(own, "track_running_stats", True), (own, "momentum", _MOMENTUM)]
                 mean, var = tables.statistics(index)
                 rows += [(buffers, "running_mean", mean), (buffers, "running_var", var)]
                 rows.append((buffers, "num_batches_tracked", None))
-        return with_edits(rows, fn)
+        write_for_pass(edits)
+        with nullcontext() if self.seen is None else observing(partial(_keep_batch_norms, self.seen)):
+            return with_edits(rows, fn)
 
 
 def _row(table: Tensor, index: int) -> Tensor:
@@ -236,6 +245,11 @@ class SupportStatistics(Mode):
 def by_batch_statistics(func: Any, args: Any, kwargs: Any) -> BatchNormCall | None:
     call = BatchNormCall.parse(func, args, kwargs) if func in BATCH_NORMS else None
     return call if call is not None and call.training else None
+
+
+def _keep_batch_norms(seen: set[Any], func: Any, args: Any, kwargs: Any) -> None:
+    if by_batch_statistics(func, args, kwargs) is not None:
+        seen.add(func)
 
 
 def _refuse_batch_statistics(mode: str, func: Any, args: Any, kwargs: Any) -> None:

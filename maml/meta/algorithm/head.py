@@ -1,5 +1,6 @@
 """A model's last layer, and running it apart from the body before it."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -8,27 +9,43 @@ from torch import Tensor, nn
 
 from maml.errors import UserError
 from maml.functional.objective import Loss, Objective, call, evaluate
+from maml.functional.python_state import without_trace
 from maml.functional.trees import map_tensors
 from maml.functional.weights import Rebindable
+from maml.meta.algorithm.output_layer import announce, called_layer, evident_layer, layer_of, whole_head
 from maml.randomness import RandomState, torch_streams
-from maml.torch_private import fork_hooks, version
+from maml.torch_private import version
 from maml.validation import nearest_name
 
+# Stands for the head of a stored run that records none.
+DECLARED_LAST = "(declared last)"
 
-def find_head(model: nn.Module, name: str | None) -> nn.Module:
-    """The module `name`; by default the one called `head`, or else the last that has weights of its own."""
-    modules = {
-        path: module for path, module in model.named_modules() if any(True for _ in module.parameters())
-    }
-    if name is None:
-        owners = [path for path, module in modules.items() if any(True for _ in module.parameters(False))]
-        # A parametrised layer keeps its weights in modules below it.
-        last = f".{owners[-1]}".partition(".parametrizations.")[0].removeprefix(".")
-        return modules["head" if "head" in modules else last]
+
+def find_head(rebindable: Rebindable, loss_fn: Loss, batches: Iterable[Any]) -> str:
+    """The name of the layer that produces the output for these support sets."""
+    model = rebindable.model
+    if (layer := evident_layer(model)) is not None:
+        return whole_head(layer)
+    head = whole_head(called_layer(model, loss_fn, batches, "", partial(rebindable.run, {}, {}))[0])
+    announce(model, head)
+    return head
+
+
+def checked_head(model: nn.Module, name: str) -> str:
+    """`DECLARED_LAST` gives the module called `head`, or else the last that has weights of its own."""
+    modules = {path: module for path, module in model.named_modules() if list(module.parameters())}
+    if name == DECLARED_LAST:
+        owners = [path for path, module in modules.items() if list(module.parameters(False))]
+        return "head" if "head" in modules else layer_of(owners[-1] if owners else "")
     if name not in modules:
         nearest = nearest_name(name, filter(None, modules))
         raise UserError(f"head is {name!r}, which is no layer with weights. Did you mean {nearest!r}?")
-    return modules[name]
+    return name
+
+
+def declared_layer(model: nn.Module, head: str) -> str:
+    """The last layer that the module `head` declares."""
+    return f"{head}.{checked_head(model.get_submodule(head), DECLARED_LAST)}".strip(".")
 
 
 def why_not_last(model: nn.Module, head: nn.Module, inputs: Any) -> str | None:
@@ -41,7 +58,9 @@ def why_not_last(model: nn.Module, head: nn.Module, inputs: Any) -> str | None:
     inputs = map_tensors(lambda tensor: tensor.detach().clone(), inputs)
     with RandomState(torch_streams(own)).replayed(), torch.enable_grad():
         watched = partial(_watching, head, model, inputs)
-        output, calls = rebindable.run(weights, rebindable.copy_buffers(), watched)
+        output, calls = rebindable.run(
+            weights, rebindable.copy_buffers(), partial(without_trace, inputs, watched)
+        )
     if len(calls) != 1:
         return f"the head is called {len(calls)} times"
     args, kwargs, result, writes = calls[0]
@@ -81,7 +100,6 @@ def _watching(head: nn.Module, model: nn.Module, inputs: Any) -> tuple[Any, list
     def after(module: nn.Module, args: Any, result: Any) -> None:
         calls.append((*given.pop(), result, version(result) if isinstance(result, Tensor) else 0))
 
-    fork_hooks(head)
     with (
         head.register_forward_pre_hook(before, prepend=True, with_kwargs=True),
         head.register_forward_hook(after),

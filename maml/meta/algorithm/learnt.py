@@ -51,7 +51,7 @@ class MetaParameters(nn.Module):
                 self.curvature[_key(name)] = nn.ParameterList(identity_factors(parameter.detach()))
         statistics, affine = recipe.batch_norm == "running", recipe.norms_per_step
         for name, layer in batch_norms(model).items() if statistics or affine else ():
-            like = next(layer.parameters(), next(iter(adapting.values())))
+            like = next(layer.parameters(), next(iter(adapting.values() or model.parameters())))
             self.norms[_key(name)] = StepNorm(
                 layer, like, recipe.inner_steps, statistics=statistics, affine=affine
             )
@@ -67,6 +67,10 @@ class MetaParameters(nn.Module):
             for layer in batch_norms(part).values():
                 edits += [(vars(layer), "training", True), (vars(layer), "track_running_stats", False)]
         return with_edits(edits, fn) if edits else fn()
+
+    @property
+    def fits_any_parameter(self) -> bool:
+        return self._shapes is None
 
     def check_covers(self, adapting: Tensors) -> None:
         for name, parameter in adapting.items():

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from maml.errors import UserError
 from maml.functional.weights import Tensors
-from maml.meta.algorithm.head import features_of, find_head
+from maml.meta.algorithm.head import features_of
 
 
 @dataclass(frozen=True)
@@ -22,14 +22,14 @@ class Prototypes:
     layer: str
 
     @classmethod
-    def of(cls, model: nn.Module, head_name: str | None) -> "Prototypes":
-        head = find_head(find_head(model, head_name), None)
+    def of(cls, model: nn.Module, layer: str) -> "Prototypes":
+        head = model.get_submodule(layer)
         if not isinstance(head, nn.Linear) or dict(head.named_parameters()).keys() != {"weight", "bias"}:
             raise UserError(
                 f"Prototypes take the place of a last nn.Linear with a bias, and this model ends in {head}. "
                 "If it gives features, use nn.Sequential(model, nn.Linear(features, classes))."
             )
-        return cls(next(name for name, module in model.named_modules() if module is head))
+        return cls(layer)
 
     def __call__(self, model: nn.Module, batch: Any) -> Tensors:
         head: Any = model.get_submodule(self.layer)

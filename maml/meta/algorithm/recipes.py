@@ -102,6 +102,11 @@ class Recipe:
                 return f"{key} needs estimator=unrolled: {self.estimator} differentiates no inner step."
         return None
 
+    @property
+    def has_head(self) -> bool:
+        """Whether the algorithm treats the head apart from the body."""
+        return self.prototypes or self.adapt in ("head", "body")
+
     def optimizer(self) -> InnerOptimizer:
         return InnerOptimizer(
             self.inner_optimizer,

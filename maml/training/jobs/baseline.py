@@ -12,10 +12,12 @@ from torch import Tensor, nn
 
 from maml.data.sampling.episodes import Episodes, TaskSet
 from maml.data.sampling.features import Encoder
+from maml.errors import UserError
 from maml.functional.objective import Loss, Objective, call
 from maml.functional.trees import map_tensors, upload
 from maml.functional.weights import copy_module
-from maml.meta.algorithm.head import find_head
+from maml.meta.algorithm.head import declared_layer
+from maml.meta.algorithm.output_layer import called_layer
 from maml.meta.algorithm.prototypes import prototype_head
 from maml.meta.meta_learner import MetaLearner
 from maml.models.pretrained import Pretrained
@@ -36,7 +38,7 @@ def frozen_encoder(model: Pretrained, device: torch.device, precision: str) -> E
     def network(images: Tensor) -> Tensor:
         return published()(images.to(device)).cpu()  # type: ignore[no-any-return]
 
-    return Encoder(network, f"{model.source.sha256} {device.type} {precision == 'tf32'}")
+    return Encoder(network, f"{model.source.stamp} {device.type} {precision == 'tf32'}")
 
 
 @dataclass(frozen=True)
@@ -86,8 +88,18 @@ def choose_baseline(tasks: TaskSet, learner: MetaLearner, loss: Loss | None) -> 
         return None
     # Tokens have no distance of their own.
     model = copy_module(learner.model).eval()
-    head, given = find_head(find_head(model, learner.recipe.head), None), []
-    head.register_forward_pre_hook(lambda layer, args: given.append(args))
+    batch = upload(batch, next(model.parameters()).device)
+    try:
+        named = learner.head
+        layer = (
+            called_layer(model, F.cross_entropy, [batch])[0]
+            if named is None
+            else declared_layer(model, named)
+        )
+    except UserError:  # The model has no one head, and so no features.
+        return None
+    given: list[Any] = []
+    model.get_submodule(layer).register_forward_pre_hook(lambda layer, args: given.append(args))
 
     def head_inputs(inputs: Any) -> Any:
         given.clear()
@@ -102,7 +114,7 @@ def choose_baseline(tasks: TaskSet, learner: MetaLearner, loss: Loss | None) -> 
         return (features * mask[..., None]).sum(dim=1) / mask.sum(dim=1, keepdim=True)
 
     with torch.no_grad():
-        tried = head_inputs(upload(batch[0], next(model.parameters()).device))
+        tried = head_inputs(batch[0])
     if not (isinstance(tried, Tensor) and tried.shape[:-1] == labels.shape):
         return None
     return Baseline(head_inputs, "the trained features")

@@ -12,6 +12,7 @@ from maml.models.pretrained import Pretrained
 def learner_state(learner: MetaLearner) -> dict[str, Any]:
     model = learner.model
     state: dict[str, Any] = {"model": model.state_dict(), "algorithm": learner.learnt.state_dict()}
+    state["head"] = learner.head
     if isinstance(model, Pretrained):
         state |= {"model": model.changes(), "backbone": model.source.pin()}
     return state | ({"learner": own} if (own := _of_subclass(learner)) else {})

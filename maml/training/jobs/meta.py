@@ -1,5 +1,6 @@
 """Meta-learning as a job for the loop, with the landscapes of its tasks."""
 
+import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -15,6 +16,7 @@ from maml.data.sampling.classes import ClassSampler
 from maml.data.sampling.episodes import Episodes, TableFormat, TaskSampler, TaskSet
 from maml.data.sampling.features import is_cached, with_features
 from maml.diagnosis.checking.batching import compare_batching
+from maml.errors import UserError
 from maml.functional.buffers import SavedBuffers
 from maml.functional.objective import Loss, evaluate, has_side_effects, logits_of
 from maml.functional.profiling import phase
@@ -28,7 +30,7 @@ from maml.meta.engine.driver import Estimator
 from maml.meta.engine.memory import Limits
 from maml.meta.engine.problem import Problem
 from maml.meta.engine.result import MetaResult
-from maml.meta.meta_learner import MetaLearner, plan_backward
+from maml.meta.meta_learner import MetaLearner, has_batch_norm, mode_alone, plan_backward
 from maml.models.pretrained import Pretrained
 from maml.policy.custody import with_edits
 from maml.policy.policy import Policy, chooser_of
@@ -37,7 +39,14 @@ from maml.training.distributed.processes import ALONE, Processes
 from maml.training.job import Evaluation
 from maml.training.jobs.baseline import NEAREST_CENTROID, choose_baseline, frozen_encoder
 from maml.training.jobs.learner_state import learner_state, load_learner
-from maml.training.jobs.task_scores import Scoring, accuracies, first_outputs, targets_of
+from maml.training.jobs.task_scores import (
+    Scoring,
+    accuracies,
+    first_outputs,
+    half_interval,
+    targets_of,
+    with_both_accuracies,
+)
 from maml.training.landscape import Landscape, repeating
 from maml.training.precision import computing_in
 from maml.training.step_compiler import StepCompiler
@@ -71,7 +80,9 @@ class MetaJob:
     #: By default those of a training task, which has one for each of the model's outputs.
     ways: int | None = None
     rate_ways: int | None = None
-    #: Batch norm's mode in validation and the test, if not that of training.
+    #: Whether validation and the test take each query "alone", or the queries "as_trained".
+    headline: str = "alone"
+    #: Batch norm's mode in validation and the test, in place of the headline's.
     batch_norm: str | None = None
     compiler: StepCompiler = field(default_factory=StepCompiler)
     scoring: Scoring = field(default_factory=Scoring)
@@ -101,6 +112,11 @@ class MetaJob:
         return self.learner.recipe
 
     @property
+    def _mode(self) -> str | None:
+        """Batch norm's mode for the headline. None leaves it to the learner, which takes each query alone."""
+        return self.batch_norm or (self.algorithm.batch_norm if self.headline == "as_trained" else None)
+
+    @property
     def _fed(self) -> TaskSet:
         """What the model gets. A backbone that stays as it is need not see an image twice."""
         if self._frozen is None or not self.model.is_as_published:
@@ -121,6 +137,8 @@ class MetaJob:
             learning = sum(p.numel() for p in self.model.parameters() if p.requires_grad)
             model = f"{self.model.source.id} at {self.model.size} pixels"
             model += f", where {learning:,} of {size:,} parameters learn"
+        if self.algorithm.has_head and self.learner.head:
+            model += f", whose head is {self.learner.head!r}"
         count = self.tasks_per_step
         return f"{name} on {self.tasks.label}: {model}, {count} task{'s' * (count > 1)} a step"
 
@@ -212,6 +230,30 @@ class MetaJob:
         return self._evaluation(measures, self.validation_tasks)
 
     def test(self) -> Evaluation:
+        test = self._headline_test()
+        if "accuracy" not in test.metrics or "accuracy" in self.scoring.metrics:
+            return test
+        mode, same = (
+            self._mode or mode_alone(self.learner),
+            (test.metrics["accuracy"], test.metrics["accuracy_ci95"]),
+        )
+        if mode == "frozen" or not has_batch_norm(self.learner):
+            return with_both_accuracies(test, alone=same, together=same)
+        other = mode_alone(self.learner) if mode == "transductive" else "transductive"
+
+        def measure(episodes: Episodes) -> dict[str, Tensor]:
+            logits = logits_of(self._adapt(episodes, other).outputs)
+            return {"accuracy": accuracies(logits, targets_of(episodes.query))[None]}
+
+        try:
+            scores = self._scores("test", self._fed.test, measure, self.test_tasks)["accuracy"][0]
+            second = scores.mean().item(), half_interval(scores)
+        except UserError as error:  # The headline stands, also for a model that has only the one mode.
+            second, test = (math.nan, math.nan), replace(test, warning=f"{test.warning} {error}".strip())
+        alone, together = (second, same) if mode == "transductive" else (same, second)
+        return with_both_accuracies(test, alone=alone, together=together)
+
+    def _headline_test(self) -> Evaluation:
         scores = partial(self._scores, "test", count=self.test_tasks)
         if (baseline := choose_baseline(self.tasks, self.learner, self.scoring.loss)) is None:
             return self._evaluation(scores(self._fed.test, self._measure), self.test_tasks)
@@ -272,7 +314,7 @@ class MetaJob:
         usual = outputs if split == "train" else self.ways or outputs
         return self.scoring.losses(self.tasks, ways or usual, self.rate_ways or outputs)
 
-    def _adapt(self, episodes: Episodes) -> MetaResult:
+    def _adapt(self, episodes: Episodes, mode: str | None = None) -> MetaResult:
         """Of validation or test tasks, with only the outputs that stand for their classes."""
         support_loss, query_loss = self.losses("test", episodes.ways)
         with computing_in(self.precision, self.device), self.policy:
@@ -280,7 +322,7 @@ class MetaJob:
                 support_loss,
                 episodes.support,
                 episodes.query,
-                batch_norm=self.batch_norm,
+                batch_norm=mode or self._mode,
                 query_loss_fn=query_loss,
                 tasks_per_batch=self.tasks_per_batch,
                 memory_budget=self.memory_budget,
@@ -312,8 +354,8 @@ class MetaJob:
     def _evaluation(self, measures: dict[str, Tensor], count: int) -> Evaluation:
         conditions: dict[str, str | int] = {
             "data": self.tasks.label,
-            "batch_norm": (self.batch_norm or self.algorithm.batch_norm)
-            if batch_norms(self.model)
+            "batch_norm": (self._mode or mode_alone(self.learner))
+            if has_batch_norm(self.learner)
             else "none",
             "tasks": count,
             "inner_steps": self.algorithm.test_inner_steps,
@@ -334,7 +376,7 @@ def task_landscape(
     model, recipe = job.model, job.algorithm
     support_loss, query_loss = job.losses(split, episodes.ways)
     loss_fn = support_loss if examples == "support" else query_loss
-    if moved := steps or job.learner.learnt.start is not None:
+    if moved := steps or recipe.prototypes or job.learner.learnt.start is not None:
         with seeded(job.device, seed, "adapting", index), torch.no_grad():
             fast = job.learner.adapt(support_loss, support, steps=steps)
             model = with_values(model, fast.params | fast.buffers)

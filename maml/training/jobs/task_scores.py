@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -113,6 +113,20 @@ class Scoring:
         if name == "loss" and self.loss is None:
             return f"{'standardised ' * bool(tasks.table_format)}mean squared error {mean:.3f} +/- {half:.3f}"
         return f"{name.replace('_', ' ')} {mean:.4g} +/- {half:.2g}"
+
+
+def with_both_accuracies(
+    test: Evaluation, *, alone: tuple[float, float], together: tuple[float, float]
+) -> Evaluation:
+    """Each is a mean, and half the width of its interval."""
+    metrics, words = dict(test.metrics), []
+    for name, (mean, half) in (("alone", alone), ("together", together)):
+        metrics |= {f"accuracy_{name}": mean, f"accuracy_{name}_ci95": half}
+        words.append("not measured" if math.isnan(mean) else f"{100 * mean:.2f} +/- {100 * half:.2f} %")
+    line = f"With each query alone: {words[0]}. With a task's queries together: {words[1]}"
+    headline = (*(test.headline or ()), "accuracy_alone", "accuracy_together")
+    details = "\n  ".join(filter(None, (line, test.details)))
+    return replace(test, metrics=metrics, headline=headline, details=details)
 
 
 def targets_of(batch: Any) -> Any:

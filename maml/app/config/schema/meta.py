@@ -23,7 +23,10 @@ from maml.data.sampling.samples import SPLITS
 from maml.data.sampling.training_episodes import with_transform
 from maml.errors import UserError
 from maml.functional.objective import Objective
+from maml.functional.weights import Rebindable
+from maml.meta.algorithm.head import DECLARED_LAST, find_head
 from maml.meta.algorithm.recipes import RECIPES, Recipe
+from maml.meta.batching.task_data import first_batches
 from maml.meta.meta_learner import MetaLearner
 from maml.randomness import seeded
 from maml.training.distributed.processes import ALONE, Processes
@@ -33,6 +36,9 @@ from maml.validation import (
     Range,
     Size,
 )
+
+# To find the head, which might differ from task to task.
+_TASKS_TRIED = 4
 
 
 @dataclass
@@ -78,6 +84,7 @@ class MetaTrainerConfig(TrainerConfig):
     # A number, or text with a unit.
     memory_budget: Any = None
     score: str | None = None
+    headline: Annotated[str, ("alone", "as_trained")] = "alone"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -112,6 +119,8 @@ class MetaConfig(RunConfig):
 
     def follow(self, checkpoint: dict[str, Any]) -> None:
         self.model.follow(checkpoint)
+        if self.algorithm.head is None:
+            self.algorithm.head = checkpoint.get("head", DECLARED_LAST)
 
     def load_data(self, seed: int | None = None) -> Data:
         if not (self._takes_models_size and isinstance(self.model, PretrainedConfig)):
@@ -131,7 +140,8 @@ class MetaConfig(RunConfig):
         # Initialised on the CPU, so that a seed gives the same weights on every device.
         with seeded(device, self.seed, "model"):
             unknown = own_learner or isinstance(scoring.loss, Objective)
-            learner = self.algorithm.build(self.model.prepare(tasks, device, "nothing" if unknown else fit))
+            model = self.model.prepare(tasks, device, "nothing" if unknown else fit)
+            learner = self._with_head(model, tasks, scoring, device).build(model)
         weights = list(learner.to(device).model.parameters())
         updater = self.optimizer.build(weights, self.trainer.steps)
         if learnt := [p for p in learner.parameters() if not any(p is weight for weight in weights)]:
@@ -163,7 +173,26 @@ class MetaConfig(RunConfig):
             memory_budget=self.trainer.budget_bytes(),
             tasks_per_batch=self.trainer.tasks_per_batch,
             scoring=scoring,
+            headline=self.trainer.headline,
         )
+
+    def _with_head(
+        self, model: nn.Module, tasks: TaskSet, scoring: Scoring, device: torch.device
+    ) -> AlgorithmConfig:
+        """Learnt rates need the head before the first step. A user's learner may wrap the model."""
+        algorithm = self.algorithm
+        if (
+            algorithm.head is not None
+            or not algorithm.has_head
+            or isinstance(algorithm, CustomAlgorithmConfig)
+        ):
+            return algorithm
+        if not isinstance(self.model, CustomModelConfig):
+            return replace(algorithm, head="head")
+        drawn = tasks.train.sample(_TASKS_TRIED, torch.Generator()).to(device)
+        loss = scoring.losses(tasks, tasks.outputs, tasks.outputs)[0]
+        batches = first_batches(drawn.support, loss, drawn.query, None)
+        return replace(algorithm, head=find_head(Rebindable(model), loss, batches))
 
     def build_scoring(self, device: torch.device) -> Scoring:
         specs = named_targets("metrics", self.metrics, listed=False)

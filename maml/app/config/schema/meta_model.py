@@ -48,7 +48,9 @@ class ModelConfig(ABC):
         model = self.build(tasks.input_shape, tasks.outputs).to(device)
         check_fit(model, tasks, device, fit)
         if self.state_dict is not None:
-            load_starting_weights(model, as_path(self.state_dict), tasks.outputs)
+            load_starting_weights(
+                model, as_path(self.state_dict), tasks.outputs, None if fit == "nothing" else tasks
+            )
         return model
 
     def follow(self, checkpoint: dict[str, Any]) -> None:
