@@ -143,7 +143,7 @@ class _Task:
             nullcontext() if os.getpid() == self.home else stoppable(self.stop),
             side_by_side(_take_seat(self.stop.parent)[0], self.seats, str(config.device)),
         ):
-            if self.stop.exists():  # It came before this worker could be sent the signal.
+            if self.stop.exists():  # It came while this worker took its seat.
                 raise JobFailed("The sweep was stopped.")
             result = self._train(config, number)
         print(f"Job {number} has finished.", flush=True)

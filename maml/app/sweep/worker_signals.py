@@ -1,21 +1,25 @@
 """A signal to a sweep whose jobs run in worker processes: each job saves itself, and no worker dies."""
 
 import multiprocessing
-import os
 import signal
 import tempfile
+import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import cast
 
 from maml.errors import Stopped
 from maml.training.signals import stopping_signals
 
+_SECONDS_BETWEEN_LOOKS = 0.05
+
 
 @contextmanager
 def stopping_workers() -> Iterator[Path]:
-    """Passes a signal on to the workers and waits while they save. Yields the file that says so."""
+    """On a signal, tells the workers to stop and waits while they save. Yields the file that tells them.
+
+    A signal could not tell them: on Windows, ``os.kill`` ends a process without running its handler.
+    """
     received: list[int] = []
 
     def pass_on(number: int, frame: object) -> None:
@@ -24,13 +28,9 @@ def stopping_workers() -> Iterator[Path]:
             raise Stopped(number)
         received.append(number)
         stop.touch()
-        for worker in workers:
-            # One that has had no job yet has no handler either, and would die. It will find the file.
-            if _handler_file(stop, worker.pid).exists():
-                with suppress(ProcessLookupError):
-                    os.kill(cast(int, worker.pid), number)
 
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as handlers:
+    # Windows cannot remove the lock files that living workers hold in the folder.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, ExitStack() as handlers:
         stop = Path(folder, "stop")
         for number in stopping_signals():
             handlers.callback(signal.signal, number, signal.signal(number, pass_on))
@@ -58,14 +58,20 @@ def stoppable(stop: Path) -> Iterator[None]:
     """Goes around a job in a worker. ``stop`` is the file of ``stopping_workers``."""
     for number in stopping_signals():
         signal.signal(number, _WORKER_HANDLER)
-    _WORKER_HANDLER.in_job = True
+    ended = threading.Event()
+
+    def watch() -> None:
+        while not ended.wait(_SECONDS_BETWEEN_LOOKS):
+            if stop.exists():
+                # Not SIGINT, which would count as a second Ctrl-C after the terminal's own.
+                return signal.raise_signal(signal.SIGTERM)
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
     try:
-        _handler_file(stop, os.getpid()).touch()
+        _WORKER_HANDLER.in_job = True
         yield
     finally:
         _WORKER_HANDLER.in_job = False
-
-
-def _handler_file(stop: Path, process: int | None) -> Path:
-    """It exists once that process handles signals."""
-    return stop.with_name(f"handler{process}")
+        ended.set()
+        watcher.join()
