@@ -10,7 +10,7 @@ import struct
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from time import perf_counter
@@ -152,12 +152,14 @@ def compiled(module: str, name: str, dtype: torch.dtype, *constants: int) -> Cal
     checked = bool(numba.config.BOUNDSCHECK)
     # Numba's cache sees no change in another file, and its index is not safe against other processes. So
     # everything that the code depends on goes into the name, and each name has a single entry.
-    key = repr((dtype, constants, checked, processor(), _target(), numba.__version__, _sources()))
+    versions = numba.__version__, sys.implementation.cache_tag
+    key = repr((dtype, constants, checked, processor(), _target(), versions, _sources()))
     loop.__qualname__ = f"{name}_{hashlib.sha256(key.encode()).hexdigest()[:16]}"
     signature = numba.void(numba.int64, numba.int64, numba.int64)
     compile_ = numba.njit if checked else numba.cfunc
     try:
-        code = compile_(signature, cache=True, error_model="numpy")(loop)
+        with _sound_cache(loop):
+            code = compile_(signature, cache=True, error_model="numpy")(loop)
     except (OSError, RuntimeError):  # No folder for the cache can be written.
         code = compile_(signature, error_model="numpy")(loop)
     if not (checked or code.cache_hits):
@@ -172,6 +174,30 @@ def compiled(module: str, name: str, dtype: torch.dtype, *constants: int) -> Cal
             raise RuntimeError("PyTorch could not start the threads of a native kernel.")
 
     return on_this_thread if checked else on_threads
+
+
+@contextmanager
+def _sound_cache(loop: Callable[..., None]) -> Iterator[None]:
+    """Removes the loop's cached files unless they match their checksum. Numba would run damaged code."""
+    from numba.core.caching import FunctionCache
+
+    folder, name = Path(FunctionCache(loop).cache_path), loop.__qualname__
+    checksum = folder / f"{name}.sha256"
+
+    def files() -> list[Path]:
+        return sorted(folder.glob(f"*.{name}-*.nb[ci]"))
+
+    def digest() -> bytes:
+        return hashlib.sha256(b"".join(file.read_bytes() for file in files())).digest()
+
+    stored = checksum.read_bytes() if checksum.exists() else None
+    if stored != digest():
+        for file in files():
+            file.unlink(missing_ok=True)
+    yield
+    with suppress(OSError):  # The next process then compiles it again.
+        if (now := digest()) != stored:
+            checksum.write_bytes(now)
 
 
 @cache

@@ -51,11 +51,16 @@ for route in ("native", "auto"):
     assert printed(code) == "True False\n" * 2
 
 
-def test_a_second_process_compiles_nothing(tmp_path):
-    first, second = (
-        printed("blur(torch.ones(1))", NUMBA_CACHE_DIR=str(tmp_path), NUMBA_DEBUG_CACHE="1") for _ in range(2)
-    )
-    assert ("data saved" in first, "data saved" in second, "data loaded" in second) == (True, False, True)
+def test_a_second_process_compiles_nothing_unless_the_cache_is_damaged(tmp_path):
+    def saved_and_loaded():
+        log = printed("blur(torch.ones(1))", NUMBA_CACHE_DIR=str(tmp_path), NUMBA_DEBUG_CACHE="1")
+        return "data saved" in log, "data loaded" in log
+
+    assert saved_and_loaded() == (True, False)
+    for file in tmp_path.rglob("*.nbc"):  # The file still unpickles, and holds broken machine code.
+        content = file.read_bytes()
+        file.write_bytes(content[:200] + bytes(500) + content[700:])
+    assert [saved_and_loaded(), saved_and_loaded()] == [(True, False), (False, True)]
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names an x86 processor")
