@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -64,7 +65,7 @@ class Backtracking:
 
 
 def _with_rates_times(learner: MetaLearner, factor: float) -> MetaLearner:
-    slower = copy_module(learner)
+    slower = cast(MetaLearner, copy_module(learner))
     slower.recipe = replace(learner.recipe, inner_lr=learner.recipe.inner_lr * factor)
     for rate in slower.learnt.rates.values():
         rate.mul_(factor)
