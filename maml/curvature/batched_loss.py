@@ -12,6 +12,7 @@ from maml.curvature.graphs import Build, Graph
 from maml.curvature.space import Space, select
 from maml.errors import UserError
 from maml.functional.objective import Loss, evaluate
+from maml.functional.python_state import without_trace
 from maml.functional.weights import Rebindable, Tensors
 from maml.ops.context import autocast_enabled
 from maml.policy.policy import Policy
@@ -40,13 +41,13 @@ class BatchedLoss:
         self.rounding = max(torch.finfo(dtype).eps for dtype in dtypes)
 
     def loss(self, batch: Any) -> float:
-        return self._run(lambda: evaluate(self.model.model, self.loss_fn, self._own(batch))[0].item())
+        return self._run(batch, lambda: evaluate(self.model.model, self.loss_fn, self._own(batch))[0].item())
 
     def graph(self, batch: Any) -> Graph:
         # The loss may also hold the parameters themselves, as weight decay over a list of them does.
         held = self.space.parameters
         leaves = [*((name, self.weights[name]) for name in held), *held.items()]
-        return self._run(lambda: self._build(self.model.model, self.loss_fn, self._own(batch), leaves))
+        return self._run(batch, lambda: self._build(self.model.model, self.loss_fn, self._own(batch), leaves))
 
     @property
     def streams(self) -> list[Stream]:
@@ -65,12 +66,14 @@ class BatchedLoss:
     def _copy_weights(self) -> Tensors:
         return {name: p.detach().clone().requires_grad_() for name, p in self.model.trainable.items()}
 
-    def _run(self, fn: Callable[[], T]) -> T:
+    def _run(self, batch: Any, fn: Callable[[], T]) -> T:
         """Every batch starts from the model's own buffers and weights, whatever the last one wrote."""
         writes = self._writes(self.weights.values())
         try:
             with Policy.current():
-                return self.model.run(self.weights, self.model.copy_buffers(), fn)
+                return self.model.run(
+                    self.weights, self.model.copy_buffers(), lambda: without_trace(batch, fn)
+                )
         finally:
             if writes != self._writes(self.weights.values()):
                 self.weights = self._copy_weights()

@@ -10,6 +10,7 @@ from maml.curvature.batches import own_copy
 from maml.curvature.graphs import Named, hessian_graph, summed
 from maml.curvature.space import checked, select
 from maml.functional.objective import Loss
+from maml.functional.python_state import without_trace
 from maml.functional.trees import recordable, recording
 from maml.functional.weights import Rebindable, Tensors
 from maml.policy.borrowing import borrowing
@@ -56,6 +57,6 @@ def hvp(model: nn.Module, loss_fn: Loss, batch: Any, vector: Mapping[str, Tensor
 
         with Policy.current():
             # The backward passes run inside too, as a checkpointed block reads its weights again.
-            terms = rebindable.run(weights, buffers, multiply)
+            terms = rebindable.run(weights, buffers, lambda: without_trace(batch, multiply))
         with torch_private.unintercepted():
             return summed(terms, trainable, directions)

@@ -5,6 +5,7 @@ task sees what it would on a copy of the model. A trial keeps nothing, in the mo
 """
 
 from collections.abc import Callable, Collection
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from maml import torch_private
-from maml.policy.custody import WHOLE, Edit, Snapshot, read, undoing, with_edits, with_tensors
+from maml.policy.custody import WHOLE, Edit, Snapshot, read, undoing, with_edits, with_tensors, write
 
 T = TypeVar("T")
 # The id of a table, and a key.
@@ -21,6 +22,14 @@ Place = tuple[int, Any]
 
 # A larger plain tensor, such as a mask, is copied once for all passes, and again only after a write.
 _SMALL = 2**12
+# The edits that the library has made in the pass that is running.
+_own_edits: ContextVar[list[Edit]] = ContextVar("own_edits")
+
+
+def write_for_pass(edits: list[Edit]) -> None:
+    """Make edits that end with the running pass, and do not count as the model's state."""
+    _own_edits.get([]).extend(edits)
+    write(edits)
 
 
 @dataclass
@@ -84,14 +93,15 @@ class PythonState:
             return made[id(tensor)]
 
         def call(start: Snapshot, copies: list[Edit]) -> T:
-            is_clean = False
+            is_clean, outer, own = False, _own_edits.get([]), list[Edit]()
 
             def observed() -> T:
                 nonlocal is_clean
+                _own_edits.set(own)
                 result, reversals = fn(), start.reversals()
                 changes = start.changes(reversals) if reversals else []
                 if copies or changes:
-                    skip = skipped()
+                    skip = {*skipped(), *((id(table), key) for table, key, _ in own)}
                     stored = [edit for edit in changes if (id(edit[0]), edit[1]) not in skip]
                     kept.extend(self._worth_keeping(copies, lent) + stored)
                     self.changed = self.changed or bool(stored)
@@ -100,7 +110,12 @@ class PythonState:
                 is_clean = not reversals
                 return result
 
-            return undoing(lambda: None if is_clean else start.restore(), observed)
+            def undo() -> None:
+                _own_edits.set(outer)
+                if not is_clean:
+                    start.restore()
+
+            return undoing(undo, observed)
 
         result = with_edits(carried, lend) if carried else lend()
         if kept:
@@ -139,10 +154,15 @@ def _writes(tensor: Tensor) -> int:
 
 def without_trace(batch: Any, fn: Callable[[], T]) -> T:
     """Call `fn`, and take back what it stores in the batch's objects, such as a key/value cache."""
-    return PythonState().run((), objects_in(batch), fn)
+    objects = objects_in(batch)
+    return PythonState().run((), objects, fn) if objects else fn()
 
 
 def objects_in(batch: Any) -> list[Any]:
     """What a batch holds besides tensors and constants. Copying its tensors does not copy these."""
+    if isinstance(batch, Tensor):
+        return []
+    if type(batch) in (tuple, list):  # PyTorch's general walk is slow.
+        return [found for part in batch for found in objects_in(part)]
     leaves, _ = torch_private.tree_flatten(batch)
     return [leaf for leaf in leaves if hasattr(leaf, "__dict__") and not isinstance(leaf, Tensor)]

@@ -42,7 +42,7 @@ class _Attribute(str):
     """As a key: an attribute that no table holds, such as `__class__`."""
 
 
-_CLASS, _MODE = _Attribute("__class__"), _Attribute("training")
+_CLASS, MODE = _Attribute("__class__"), _Attribute("training")
 
 
 def undoing(undo: Callable[[], None], fn: Callable[[], T]) -> T:
@@ -135,6 +135,10 @@ def _is_followed(kind: type) -> bool:
     return bool(kind.__dictoffset__) and not is_callable and not issubclass(kind, Tensor)
 
 
+class KeepsRecords:
+    """Marks a module of the library's, whose containers and plain tensors are its records and no model's."""
+
+
 class Snapshot:
     """What some modules and other values, such as a batch, hold just now: the objects, not copies.
 
@@ -146,7 +150,7 @@ class Snapshot:
         self._modules, self._classes = list(modules), list(map(type, modules))
         attributes = list(map(vars, modules))
         # A scripted module keeps its mode elsewhere.
-        self._modes = [(m, _MODE, m.training) for m in modules if "training" not in vars(m)]
+        self._modes = [(m, MODE, m.training) for m in modules if "training" not in vars(m)]
         self._tables = [*attributes, *chain.from_iterable(map(torch_private.tensor_tables, modules))]
         self._contents = list(map(_contents, self._tables))
         # The modules' own tables come first, and are edited key by key.
@@ -154,7 +158,8 @@ class Snapshot:
         self._empty: list[Any] = []
         self._has_tensors = False
         seen = set(map(id, self._tables))
-        values = [*chain.from_iterable(map(dict.values, attributes)), *others]
+        self._watched = [vars(module) for module in modules if not isinstance(module, KeepsRecords)]
+        values = [*chain.from_iterable(map(dict.values, self._watched)), *others]
         for _ in range(_MOST_STEPS):
             if not (values := self._add(values, seen)):
                 break
@@ -192,7 +197,7 @@ class Snapshot:
         """What takes back every change since. With `nested`, only those inside containers and objects."""
         edits: list[Edit] = []
         if not nested:
-            edits += [edit for edit in self._modes if read(edit[0], _MODE) != edit[2]]
+            edits += [edit for edit in self._modes if read(edit[0], MODE) != edit[2]]
             if list(map(type, self._modules)) != self._classes:
                 classes = zip(self._modules, self._classes, strict=True)
                 edits += [(module, _CLASS, kind) for module, kind in classes if type(module) is not kind]
@@ -231,7 +236,7 @@ class Snapshot:
         if not self._has_tensors:
             return []
         pairs = list(zip(self._tables, self._contents, strict=True))
-        direct = [(t, key, v) for t, saved in pairs[: len(self._modules)] for key, v in saved.items()]
+        direct = [(t, key, v) for t in self._watched for key, v in t.items()]
         nested = [
             (t, WHOLE, saved)
             for t, saved in pairs[self._own :]

@@ -54,7 +54,6 @@ from maml.torch_private.modes import (
 )
 from maml.torch_private.modules import (
     forget_parametrized,
-    fork_hooks,
     functionally_called,
     higher_weights,
     is_sharded,

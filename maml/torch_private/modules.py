@@ -1,7 +1,6 @@
 """What a module keeps, and where."""
 
 import sys
-from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from traceback import walk_stack
 from typing import Any
@@ -46,15 +45,6 @@ def _refuse_parametrized(modules: Iterable[nn.Module]) -> None:
 def forget_parametrized(modules: Iterable[nn.Module]) -> None:
     """Empty the cache of `parametrize.cached()`. Way out: refuse if any of `modules` could be in it."""
     parametrize._cache.clear()
-
-
-def fork_hooks(module: nn.Module) -> None:
-    """Give the module copies of its tables of hooks, so that new hooks go when its attributes are put back.
-
-    Way out: a hook goes when its handle removes it, which only an interrupt can prevent.
-    """
-    attributes = vars(module)
-    attributes |= {k: v.copy() for k, v in attributes.items() if "_hooks" in k and type(v) is OrderedDict}
 
 
 def _finds_functional_calls() -> bool:

@@ -300,3 +300,43 @@ def test_a_stock_loss_gets_the_logits_of_a_model_that_returns_a_dict():
     model.register_forward_hook(lambda module, inputs, output: {"logits": output})
     batch = torch.linspace(-1, 1, 8).view(4, 2), torch.tensor([0, 1, 1, 0])
     assert maml.check(model, F.cross_entropy, batch).ok
+
+
+class _Around(nn.Linear):
+    def __init__(self, fn):
+        super().__init__(4, 4)
+        self.fn = fn
+
+    def forward(self, x):
+        return self.fn(super().forward(x))
+
+
+def _check_around(fn):
+    return maml.check(_Around(fn), nn.MSELoss(), (torch.randn(8, 4), torch.randn(8, 4)))
+
+
+@pytest.mark.parametrize(("cut", "status"), [(torch.clone, "ok"), (torch.detach, "wrong")])
+def test_a_checkpointed_block_that_casts_is_judged_by_its_derivatives(cut, status):
+    def block(h):
+        return h.float().sin() * cut(h)
+
+    result = _check_around(lambda h: torch.utils.checkpoint.checkpoint(block, h, use_reentrant=False))
+    assert (result.policy.status, result.stock.status) == (status, status)
+
+
+@pytest.mark.parametrize(("cut", "status"), [(torch.clone, "ok"), (torch.detach, "wrong")])
+def test_a_grouped_product_is_checked_in_float64(cut, status):
+    ends = torch.tensor([3, 8], dtype=torch.int32)
+    result = _check_around(lambda h: nn.functional.grouped_mm(h, cut(h).view(2, 4, 4), offs=ends))
+    assert result.policy.status == status
+
+
+def test_a_model_that_fails_only_in_float64_is_not_blamed():
+    def narrow_only(h):
+        if h.element_size() > 4:
+            raise RuntimeError("no kernel for Double")
+        return h.sin()
+
+    verdict = _check_around(narrow_only).policy
+    assert (verdict.status, verdict.layers) == ("inconclusive", ())
+    assert "no kernel for Double" in verdict.message

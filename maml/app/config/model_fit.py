@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from maml.data.sampling.episodes import TaskSet
 from maml.errors import UserError
 from maml.functional.objective import call, logits_of
+from maml.functional.python_state import without_trace
 from maml.functional.trees import map_tensors
 from maml.functional.weights import Rebindable
 from maml.kernels.refusals import is_out_of_memory
@@ -84,7 +85,9 @@ def has_lazy_layers(model: nn.Module) -> bool:
 def _try(model: nn.Module, inputs: Any) -> object:
     shape_lazy_layers(model, inputs)
     rebindable = Rebindable(model)
-    return rebindable.run({}, rebindable.copy_buffers(), lambda: call(model, inputs))
+    return rebindable.run(
+        {}, rebindable.copy_buffers(), lambda: without_trace(inputs, lambda: call(model, inputs))
+    )
 
 
 @torch.no_grad()
@@ -107,7 +110,10 @@ def _raised_by_a_layer(error: Exception) -> bool:
 def _place(error: Exception) -> str:
     """The innermost line outside PyTorch and this package's callers: the model's own, if it has any."""
     frames = traceback.extract_tb(error.__traceback__)
-    ours = (__file__, *(function.__code__.co_filename for function in (Rebindable.run, undoing, call)))
+    ours = (
+        __file__,
+        *(function.__code__.co_filename for function in (Rebindable.run, undoing, call, without_trace)),
+    )
     own = [f for f in frames if f.filename not in ours and not Path(f.filename).is_relative_to(_TORCH)]
     frame = (own or frames)[-1]
     return f"at {frame.filename}, line {frame.lineno}"

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from maml.diagnosis.checking.differences import Verdict, off_the_kinks, raised
 from maml.diagnosis.checking.float64 import Widening, run_repeatably, wide_copy
+from maml.functional.python_state import without_trace
 from maml.functional.trees import map_tensors, recording
 from maml.functional.weights import Rebindable, Tensors
 from maml.meta.engine.driver import Estimator, gradient_over_tasks
@@ -143,7 +144,9 @@ class _Trial:
                 drew.append(foreign.has_moved())
                 return {name: wide_copy(t).cpu() for name, t in (gradient | {_LOSSES: losses}).items()}
 
-            return run_repeatably(Rebindable(self.model.model), {}, in_model)
+            return run_repeatably(
+                Rebindable(self.model.model), {}, partial(without_trace, self.tasks, in_model)
+            )
 
         def both() -> tuple[Tensors, Tensors]:
             order = [place % len(self.tasks) for place in range(self.count)]

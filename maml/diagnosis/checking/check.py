@@ -1,7 +1,10 @@
 """Check a model's second derivatives, with the policy and without it."""
 
+import re
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +15,8 @@ from maml.diagnosis.checking.differences import Subject, Verdict, compare, raise
 from maml.diagnosis.checking.float64 import Widening, hold_spectral_norms, run_repeatably, run_wide, wide_copy
 from maml.diagnosis.checking.layers import LayerCalls, at_fault, named_layers, tracing
 from maml.errors import UserError
-from maml.functional.objective import Loss, Objective, evaluate, score
+from maml.functional.objective import Loss, Objective, evaluate, has_side_effects, score
+from maml.functional.python_state import without_trace
 from maml.functional.trees import map_tensors, recording
 from maml.functional.weights import Rebindable
 from maml.meta.algorithm.inner_loop import plan_inner_loop
@@ -23,7 +27,6 @@ from maml.meta.engine.problem import Problem
 from maml.meta.engine.unroll import backward_through_steps
 from maml.policy.borrowing import borrowing
 from maml.policy.policy import Policy
-from maml.torch_private import fork_hooks
 
 _MODEL, _LOSS = "the model", "the loss"
 _NOT_COMPARED = Verdict("inconclusive", message="not compared, as a single task fails already")
@@ -109,12 +112,39 @@ def check(model: nn.Module, loss_fn: Loss, batch: Any) -> Check:
             raise UserError("The model has no parameter that requires grad, so there is nothing to check.")
         for side in (policy, Policy("stock")):
             with side:
-                verdicts.append(run_wide(original, lambda: _verdict(Rebindable(model), loss_fn, batch)))
+                verdict = run_wide(original, lambda: _verdict(Rebindable(model), loss_fn, batch))
+                if _names_float64(verdict) and _runs_as_it_is(original, loss_fn, batch):
+                    verdict = Verdict("inconclusive", message=f"it fails only in float64: {verdict.message}")
+                verdicts.append(verdict)
         with policy:
             batched = _NOT_COMPARED if verdicts[0].status == "raises" else _batched(model, loss_fn, batch)
     blamed = {name for verdict in verdicts for name in verdict.layers}
     kinds = [(name, type(layer).__name__) for name, layer in _layers(model).items() if name in blamed]
     return Check(verdicts[0], verdicts[1], tuple(kinds), batched)
+
+
+def _evaluated(loss_fn: Loss, model: nn.Module, batch: Any) -> tuple[Tensor, Any]:
+    """Every pass of the check finds the batch as it was given."""
+    return without_trace(batch, partial(evaluate, model, loss_fn, batch))
+
+
+def _names_float64(verdict: Verdict) -> bool:
+    return verdict.status == "raises" and re.search("double|float|dtype", verdict.message, re.I) is not None
+
+
+def _runs_as_it_is(model: Rebindable, loss_fn: Loss, batch: Any) -> bool:
+    """Whether a second derivative can be taken in the model's own precision."""
+    subject = Subject(
+        model,
+        [],
+        lambda _: _evaluated(loss_fn, model.model, map_tensors(lambda t: t.detach().clone(), batch))[0],
+        arithmetic=nullcontext,
+    )
+    try:
+        subject.derivatives(subject.given(), subject.given())
+    except Exception:
+        return False
+    return True
 
 
 def _batched(model: nn.Module, loss_fn: Loss, batch: Any) -> Verdict:
@@ -134,7 +164,8 @@ def _batched(model: nn.Module, loss_fn: Loss, batch: Any) -> Verdict:
     def plan(support: Any, query: Any) -> tuple[Problem, Estimator]:
         rebindable = within_process(model)
         loop = plan_inner_loop(rebindable, 1, _INNER_RATE, 2, None)
-        return Problem.of(rebindable, loop, loss_fn, support, None, query), backward_through_steps
+        loss = Objective(partial(_evaluated, loss_fn), side_effects=has_side_effects(loss_fn))
+        return Problem.of(rebindable, loop, loss, support, None, query), backward_through_steps
 
     tasks = [map_tensors(varied, (batch, batch)) for _ in range(_DISTINCT_TASKS)]
     return compare_batching(model, plan, tasks, _TASKS, Limits(), always_wide=True)
@@ -161,15 +192,13 @@ def _verdict(model: Rebindable, loss_fn: Loss, batch: Any) -> Verdict:
         layers[_LOSS] = loss_fn = _LossLayer(loss_fn)
 
     def loss() -> Tensor:
-        return evaluate(model.model, loss_fn, map_tensors(wide_copy, batch))[0]
+        return _evaluated(loss_fn, model.model, map_tensors(wide_copy, batch))[0]
 
     def forward() -> Tensor:
         with Widening():
             return loss()
 
     trace = LayerCalls()
-    for layer in model.model.modules():
-        fork_hooks(layer)
     try:
         with tracing(layers, trace):
             depends = run_repeatably(model, {}, forward).requires_grad

@@ -7,6 +7,7 @@ So the product is right if any difference agrees with it, and wrong if two agree
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Literal
@@ -101,6 +102,7 @@ class Subject:
     module: Rebindable
     inputs: list[Tensor]
     function: Callable[[list[Tensor]], Tensor]
+    arithmetic: Callable[[], AbstractContextManager[Any]] = Widening
 
     def derivatives(
         self, point: list[Tensor], direction: list[Tensor] | None = None
@@ -110,7 +112,7 @@ class Subject:
         weights = dict(zip(self.module.trainable, leaves, strict=False))
 
         def differentiate() -> tuple[Tensor, list[Tensor], list[Tensor]]:
-            with Widening():
+            with self.arithmetic():
                 # Copies, as a layer may work in place.
                 value = self.function([leaf.clone() for leaf in leaves[len(weights) :]])
             gradient = _gradient(value, leaves, create_graph=direction is not None)

@@ -1,12 +1,15 @@
 """Run a model repeatably and in float64, whatever it was written for, and leave no trace."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from maml import torch_private
 from maml.functional.weights import Rebindable, Tensors
+from maml.policy import recomputation
 from maml.randomness import RandomState, foreign_streams
 from maml.torch_private import Mode, tree_map
 
@@ -40,14 +43,42 @@ def run_repeatably(model: Rebindable, weights: Tensors, fn: Callable[[], T]) -> 
 class Widening(Mode):
     """Widens what copying the weights cannot: `x.float()`, a fresh hidden state, a loss's class weights."""
 
+    def __enter__(self) -> Self:
+        # A checkpoint recomputes its block in a backward pass, which no mode reaches.
+        recomputation.enter(lambda reentrant: _widely)
+        super().__enter__()  # type: ignore[no-untyped-call]
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)  # type: ignore[no-untyped-call]
+        recomputation.leave()
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _NARROWING:
+        if torch_private.maybe_checkpointing():
+            recomputation.bind_checkpoints()
+        if getattr(func, "__name__", "").lstrip("_") == "grouped_mm":
+            func = partial(_grouped_product, func)
+        elif func in _NARROWING:
             func = Tensor.double
         elif func is Tensor.type:
             args = [torch.float64 if arg is torch.FloatTensor else arg for arg in args]
         args, kwargs = tree_map(_widen, (args, kwargs or {}))
         result = func(*args, **kwargs)
         return _widen(result) if isinstance(result, Tensor) else result
+
+
+def _widely(fn: Callable[[], T]) -> T:
+    with Widening():
+        return fn()
+
+
+def _grouped_product(func: Any, a: Tensor, b: Tensor, offs: Tensor | None = None, **settings: Any) -> Any:
+    """`grouped_mm` has no float64 kernel. A mixture of experts gives each group of rows its own matrix."""
+    if offs is None or (a.ndim, b.ndim) != (2, 3) or settings.get("bias") is not None:
+        return func(a, b, offs=offs, **settings)
+    *groups, rest = a.tensor_split(offs.tolist())
+    products = [rows @ matrix for rows, matrix in zip(groups, b, strict=True)]
+    return torch.cat([*products, rest.new_zeros(len(rest), b.shape[-1])])
 
 
 def _widen(value: Any) -> Any:

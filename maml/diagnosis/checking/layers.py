@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from maml.diagnosis.checking.differences import Subject, Verdict, compare
 from maml.diagnosis.checking.float64 import Widening, run_repeatably
+from maml.functional.python_state import without_trace
 from maml.functional.trees import split_tensors
 from maml.functional.weights import Rebindable
 
@@ -115,7 +116,7 @@ def _check_alone(call: Call) -> Verdict | None:
 
     def outputs(inputs: list[Tensor]) -> list[Tensor]:
         args, kwargs = call.arguments(inputs)
-        tensors, _ = split_tensors(call.module(*args, **kwargs))
+        tensors, _ = split_tensors(without_trace((args, kwargs), partial(call.module, *args, **kwargs)))
         tensors = [torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in tensors]
         return [torch.where(t.isfinite(), t, 0) for t in tensors if t.is_floating_point()]
 

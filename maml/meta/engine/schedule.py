@@ -188,7 +188,8 @@ class BatchSchedule:
         if self._obstacle is None:
             self._note("tasks", f"{count} per kernel call")
         else:
-            warn = Policy.current().route != "stock"
+            could_batch = self.problem.support.count > 1 and self._limits.tasks_per_batch != 1
+            warn = Policy.current().route != "stock" and (could_batch or self._obstacle != CHANGES_BATCH)
             self._note("tasks", f"one at a time, not batched: {self._obstacle}", warn=warn)
 
     def _note_memory(self) -> None:
