@@ -49,7 +49,29 @@ def _floats(value: Any) -> Iterator[Tensor]:
         for item in value:
             yield from _floats(item)
     elif isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex()):
-        yield value
+        yield torch_private.unwrapped(value)  # Under `vmap`, only that knows whether it requires grad.
+
+
+def with_watched_context(function: Any) -> Any:
+    """`function`, or a subclass whose `setup_context` is followed. Under `vmap`, no other mode sees that."""
+    if function.__module__.startswith(("maml.", "torch.")) or set(torch_private.transform_kinds()) != {
+        "Vmap"
+    }:
+        return function
+
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        with _ContextWatch():
+            function.setup_context(ctx, inputs, output)
+
+    attributes = {"setup_context": staticmethod(setup_context), "__module__": function.__module__}
+    return type(function)(function.__name__, (function,), attributes)
+
+
+class _ContextWatch(torch_private.Mode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        note_call(func, args, kwargs or {}, result, torch_private.next_node_number())
+        return result
 
 
 class BackwardWatch(torch_private.Mode):

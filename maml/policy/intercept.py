@@ -15,7 +15,7 @@ from maml.ops.lengths.squares import ROOTS, follow
 from maml.ops.nested_forward import with_outer_tangents
 from maml.ops.table import CONVOLUTIONS, SUBSTITUTES
 from maml.policy.audit import BACKWARD_PASSES, audited, raise_explained
-from maml.policy.detached import note_call
+from maml.policy.detached import note_call, with_watched_context
 from maml.policy.recomputation import bind_checkpoints, notice_start
 from maml.torch_private import (
     CONTROL_FLOW,
@@ -105,7 +105,7 @@ def _dispatch(chooser: Chooser, func: Any, types: Any, /, *args: Any, **kwargs: 
     if func in BACKWARD_PASSES:
         return audited(chooser, func, args, kwargs)
     if func is FUNCTION_CALL:
-        return func(with_outer_tangents(chooser, args[0]), *args[1:], **kwargs)
+        return func(with_watched_context(with_outer_tangents(chooser, args[0])), *args[1:], **kwargs)
     # Later versions of PyTorch have left inference mode by this point.
     if func in INPUT_MARKERS and torch.is_inference_mode_enabled() and differentiating():
         raise UserError(

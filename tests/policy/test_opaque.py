@@ -160,6 +160,34 @@ def test_inputs_outputs_and_masks_may_be_kept(forward, keep, backward, saved):
     assert_near(penalty(ending_in(ours)), penalty(ending_in(twin)), 1e-10)
 
 
+@pytest.mark.parametrize(
+    ("keep", "slope", "right"),
+    [
+        (torch.cos, lambda kept: kept, False),
+        (lambda x: x, lambda kept: kept.detach().cos(), False),
+        (lambda x: x, torch.cos, True),
+    ],
+)
+def test_batched_tasks_hide_no_detached_value(keep, slope, right):
+    class Sine(torch.autograd.Function):
+        generate_vmap_rule = True
+        forward = staticmethod(lambda x: x.sin())
+        setup_context = staticmethod(lambda ctx, inputs, output: ctx.save_for_backward(keep(inputs[0])))
+        backward = staticmethod(lambda ctx, g: g * slope(*ctx.saved_tensors))
+
+    def meta_gradient(last):
+        model, support = ending_in(last), (torch.stack((X, Y)), torch.stack((Y, X)))
+        with Policy():  # A new one, which would warn if the tasks were not batched.
+            maml.meta_backward(model, mse, support, support[::-1], lr=0.1)
+        return [model.first.weight.grad]
+
+    if right:
+        assert_near(meta_gradient(Sine.apply), meta_gradient(torch.sin), 1e-10)
+    else:
+        with pytest.raises(UserError, match="Function Sine: its backward leaves"):
+            meta_gradient(Sine.apply)
+
+
 def test_a_backward_that_raises_leaves_no_mode_behind():
     with pytest.raises(ZeroDivisionError):
         penalty(ending_in(function(torch.sin, lambda g, x: 1 / 0)))
