@@ -4,9 +4,12 @@ The user's model never keeps it. A task does, as edits that hold in each of its 
 task sees what it would on a copy of the model. A trial keeps nothing, in the model or in the batch.
 """
 
+# The inner functions are made anew for every pass, and their annotations would be too.
+from __future__ import annotations
+
 from collections.abc import Callable, Collection
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
@@ -45,8 +48,8 @@ class PythonState:
     #: The numbers of the autograd nodes through which the last pass could read an earlier one's graph.
     entrances: range = range(0)
 
-    def fork(self) -> "PythonState":
-        return replace(self)
+    def fork(self) -> PythonState:
+        return PythonState(self._carried, self._shared, self.changed)
 
     def edits(self) -> list[Edit]:
         """What the user has assigned since, as between calls of an adapted model, comes first."""
@@ -64,7 +67,8 @@ class PythonState:
 
         `after` gets the result and every edit, while those still hold. The `skipped` places are not kept.
         """
-        carried, kept = self.edits(), list[Edit]()
+        carried = self.edits()
+        kept: list[Edit] = []
         # Each copy that the pass gets, with its count of writes, its edit's place and its source's id.
         lent: list[tuple[Tensor, int, Place, int]] = []
         reached: set[int] = set()
@@ -93,7 +97,8 @@ class PythonState:
             return made[id(tensor)]
 
         def call(start: Snapshot, copies: list[Edit]) -> T:
-            is_clean, outer, own = False, _own_edits.get([]), list[Edit]()
+            is_clean, outer = False, _own_edits.get([])
+            own: list[Edit] = []
 
             def observed() -> T:
                 nonlocal is_clean

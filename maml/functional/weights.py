@@ -1,5 +1,8 @@
 """Run an unmodified module with other weights, and leave it as it was."""
 
+# The inner functions are made anew for every pass, and their annotations would be too.
+from __future__ import annotations
+
 import copy
 import operator
 import threading
@@ -78,7 +81,7 @@ class Rebindable:
             if (attributes := torch_private.uncompiled_attributes(module))
         }
 
-    def for_task(self) -> "Rebindable":
+    def for_task(self) -> Rebindable:
         """A copy that starts in this one's `state`, and keeps what each call stores for its next."""
         task = object.__new__(type(self))
         vars(task).update(vars(self), state=self.state.fork(), _carries=True)

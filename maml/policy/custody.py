@@ -135,6 +135,11 @@ def _is_followed(kind: type) -> bool:
     return bool(kind.__dictoffset__) and not is_callable and not issubclass(kind, Tensor)
 
 
+@lru_cache(maxsize=1024)
+def _is_tensor(kind: type) -> bool:
+    return issubclass(kind, Tensor)
+
+
 class KeepsRecords:
     """Marks a module of the library's, whose containers and plain tensors are its records and no model's."""
 
@@ -152,7 +157,7 @@ class Snapshot:
         # A scripted module keeps its mode elsewhere.
         self._modes = [(m, MODE, m.training) for m in modules if "training" not in vars(m)]
         self._tables = [*attributes, *chain.from_iterable(map(torch_private.tensor_tables, modules))]
-        self._contents = list(map(_contents, self._tables))
+        self._contents = [t.copy() if type(t) is dict else _contents(t) for t in self._tables]
         # The modules' own tables come first, and are edited key by key.
         self._own = len(self._tables)
         self._empty: list[Any] = []
@@ -169,7 +174,7 @@ class Snapshot:
         kinds = list(map(type, values))
         present = set(kinds)
         containers = list(compress(values, map(_CONTAINERS.__contains__, kinds)))
-        self._has_tensors = self._has_tensors or any(issubclass(kind, Tensor) for kind in present)
+        self._has_tensors = self._has_tensors or any(map(_is_tensor, present))
         further: list[Any] = []
         if followed := set(filter(_is_followed, present)):
             for value in compress(values, map(followed.__contains__, kinds)):
@@ -184,7 +189,7 @@ class Snapshot:
                 self._tables.append(table)
                 self._contents.append(contents := _contents(table))
                 further += _values(contents) if len(contents) <= _MOST_ITEMS else ()
-        return further
+        return [value for value in further if not isinstance(value, nn.Module)]
 
     def restore(self) -> None:
         write(self.reversals())
@@ -204,16 +209,21 @@ class Snapshot:
         if not self._all_hold():
             pairs = list(zip(self._tables, self._contents, strict=True))[self._own * nested :]
             edits += [(table, WHOLE, saved) for table, saved in pairs if not _holds(table, saved)]
-        return edits + [(t, WHOLE, {} if isinstance(t, dict) else []) for t in filter(None, self._empty)]
+        if any(self._empty):
+            edits += [(t, WHOLE, {} if isinstance(t, dict) else []) for t in filter(None, self._empty)]
+        return edits
 
     def _all_hold(self) -> bool:
         """A quick answer for all tables at once. False only means that each must be asked."""
         tables, contents, flat = self._tables, self._contents, chain.from_iterable
         if not set(map(type, tables)) <= _CONTAINERS or list(map(len, tables)) != list(map(len, contents)):
             return False
+        # A dict gives its keys here. Of a module's own tables, the sizes and values tell enough.
+        if not all(map(is_, flat(tables[self._own :]), flat(contents[self._own :]))):
+            return False
         are_dicts = [type(saved) is dict for saved in contents]
-        now, before = (flat(map(dict.values, compress(side, are_dicts))) for side in (tables, contents))
-        return all(map(is_, flat(tables), flat(contents))) and all(map(is_, now, before))
+        now = flat(map(dict.values, compress(tables, are_dicts)))
+        return all(map(is_, now, flat(map(dict.values, compress(contents, are_dicts)))))
 
     def changes(self, reversals: list[Edit]) -> list[Edit]:
         """What makes the changes again that these `reversals` take back."""

@@ -42,7 +42,7 @@ class TaskData:
         return TaskData(self.count, *map_tensors(fn, (self.stacked, self.listed)))
 
     def objects(self, task: int) -> list[Any]:
-        """What the task's stored batches hold besides tensors and constants. Stacked ones hold nothing else."""
+        """What the task's stored batches hold besides tensors and constants."""
         given = None if self.listed is None else self.listed[task]
         return [] if given is None else objects_in(given.values if isinstance(given, PerStep) else given)
 
