@@ -1,5 +1,6 @@
 """A user's model that misbehaves on request, in whichever process a sweep's job runs."""
 
+import itertools
 import multiprocessing
 import os
 import signal
@@ -24,12 +25,12 @@ class Moody(nn.Sequential):
         if mood == "death":
             os.kill(os.getpid(), signal.SIGKILL)
         super().__init__(nn.Linear(1, 4), nn.Dropout(0.1), nn.Tanh(), nn.Linear(4, 1))
-        self.mood, self.once, self.calls = mood, Path(once), [0]
+        # Not a number or a list, which would be put back after each task.
+        self.mood, self.once, self.count_call = mood, Path(once), itertools.count(1).__next__
 
     def forward(self, inputs):
-        self.calls[0] += 1
         target, _, name = self.mood.rpartition(":")
-        if name.startswith("SIG") and self.calls[0] == 8 and not self.once.exists():
+        if name.startswith("SIG") and self.count_call() == 8 and not self.once.exists():
             self.once.touch()
             if target:  # The parent passes it on.
                 held = signal.getsignal(signal.Signals[name])
