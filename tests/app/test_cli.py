@@ -47,7 +47,7 @@ def test_the_default_task_learns_and_leaves_a_whole_run(capsys):
     assert "head.weight" in checkpoint["model"]
     shown = capsys.readouterr().out
     assert f"{100 * result['test/accuracy']:.2f} +/- " in shown
-    assert "batch_norm: transductive" in shown
+    assert "batch_norm: support" in shown
     assert str(folder) in shown
 
 

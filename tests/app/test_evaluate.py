@@ -70,7 +70,8 @@ def test_the_runs_files_stay_as_they_are(run, capsys):
         ("algorithm.test_inner_steps=1", {"inner_steps": 1}),
         ("algorithm.inner_steps=5", {"inner_steps": 5}),
         ("algorithm.inner_lr=0.01", {}),
-        ("algorithm.batch_norm=support", {"batch_norm": "support"}),
+        ("algorithm.batch_norm=transductive", {"batch_norm": "transductive"}),
+        ("trainer.headline=as_trained", {"batch_norm": "transductive"}),
     ],
 )
 def test_an_override_changes_the_test(run, evaluate, override, conditions):
@@ -104,7 +105,7 @@ def test_other_data_is_read_as_the_runs_own_was(run, evaluate, tmp_path, monkeyp
                 Image.fromarray(pixels.numpy()).save(folder / f"{index}.png")
     overrides = [f"data.root={tmp_path / 'data'}", swap, "data.shots=2"]
     seen, adapt = [], MetaJob._adapt
-    monkeypatch.setattr(MetaJob, "_adapt", lambda job, tasks: seen.append(tasks) or adapt(job, tasks))
+    monkeypatch.setattr(MetaJob, "_adapt", lambda job, *args: seen.append(args[0]) or adapt(job, *args))
     assert evaluate(run, *overrides)["data"] != own_result(run)["data"]
 
     image_format = maml.load_run(run).image_format

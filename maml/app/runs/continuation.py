@@ -67,7 +67,7 @@ def keep_former_defaults(config: DictConfig, overrides: Sequence[str], run: RunF
 
 
 def keep_headline(config: RunConfig, saved: dict[str, Any]) -> None:
-    """A run that has validated as it trains goes on so, though the command that started it does not say so."""
+    """A run that has validated as it trains goes on so, whatever the default is now."""
     stored = with_former_headline(saved["config"])["trainer"].get("headline")
     if isinstance(config, MetaConfig) and stored == "as_trained" != config.trainer.headline:
         config.trainer.headline = stored

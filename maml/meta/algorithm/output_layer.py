@@ -131,7 +131,9 @@ def _trial(model: nn.Module, within: str, loss_fn: Loss, batch: Any) -> tuple[se
     outputs: list[_Node] = []
 
     def run() -> None:
-        hooks = [(m, partial(_mark, produced, name)) for name, m in layers.items()]
+        hooks: list[tuple[nn.Module, Any]] = [
+            (m, partial(_mark, produced, name)) for name, m in layers.items()
+        ]
         hooks.append(
             (model.get_submodule(within), lambda _, args, out: outputs.extend(_nodes(logits_of(out))))
         )
