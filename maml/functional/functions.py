@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from maml import torch_private
 from maml.policy.borrowing import borrowing, is_exact
-from maml.policy.custody import Edit, Snapshot, Turn, with_edits
+from maml.policy.custody import Edit, Snapshot, Turn, with_edits, with_tensors
 from maml.policy.held_state import modules_behind, objects_behind
 from maml.policy.policy import Policy
 
@@ -22,7 +22,6 @@ from maml.policy.policy import Policy
 def bind_functions(result: Any, first: int, modules: list[nn.Module], edits: list[Edit]) -> None:
     """Have each Function behind `result`, from node number `first` on, run its backward with `edits`."""
     policy, thread, exact = Policy.current(), threading.get_ident(), is_exact()
-    made = [(table, key, v) for table, key, v in edits if isinstance(v, Tensor) and v.grad_fn is not None]
 
     def around(own: list[Edit], reached: list[nn.Module], backward: Callable[[], Any]) -> Any:
         def as_in_forward() -> Any:
@@ -38,12 +37,15 @@ def bind_functions(result: Any, first: int, modules: list[nn.Module], edits: lis
 
     for node, function in _functions(result, first):
         # What the model has stored since may come from this very node, which would then never be freed.
-        number = torch_private.node_number(node)
-        later = [(t, key, v.detach()) for t, key, v in made if torch_private.node_number(v.grad_fn) >= number]
-        cut = {(id(table), key) for table, key, _ in later}
-        own = [edit for edit in edits if (id(edit[0]), edit[1]) not in cut] + later if later else edits
+        cut = partial(_detached_from, torch_private.node_number(node))
+        own = [with_tensors(edit, cut) for edit in edits]
         reached = modules_behind([*vars(node).values(), function.backward])
         torch_private.wrap_backward(node, partial(around, own, reached))
+
+
+def _detached_from(number: int, tensor: Tensor) -> Tensor:
+    is_later = tensor.grad_fn is not None and torch_private.node_number(tensor.grad_fn) >= number
+    return tensor.detach() if is_later else tensor
 
 
 def _functions(result: Any, first: int) -> Iterator[tuple[Any, Any]]:

@@ -261,21 +261,21 @@ def _has_tensor(value: Any) -> bool:
     return isinstance(value, Tensor) and not isinstance(value, nn.Parameter)
 
 
+def _mapped(fn: Callable[[Tensor], Tensor], value: Any) -> Any:
+    if not _has_tensor(value):
+        return value
+    if isinstance(value, Tensor):
+        return fn(value)
+    return getattr(value, "_make", type(value))([_mapped(fn, item) for item in value])
+
+
 def with_tensors(edit: Edit, fn: Callable[[Tensor], Tensor]) -> Edit:
-    """One of `Snapshot.plain_tensors`, with `fn` applied to its tensors."""
-
-    def mapped(value: Any) -> Any:
-        if not _has_tensor(value):
-            return value
-        if isinstance(value, Tensor):
-            return fn(value)
-        return getattr(value, "_make", type(value))(map(mapped, value))
-
+    """The edit, with `fn` applied to the tensors that it writes, other than parameters."""
     table, key, value = edit
     if key is not WHOLE:
-        return table, key, mapped(value)
-    items = map(mapped, _values(value))
-    return table, key, dict(zip(value, items, strict=True)) if isinstance(value, dict) else list(items)
+        return table, key, _mapped(fn, value)
+    items = [_mapped(fn, item) for item in _values(value)]
+    return table, key, dict(zip(value, items, strict=True)) if isinstance(value, dict) else items
 
 
 class Turn:
