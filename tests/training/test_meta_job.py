@@ -97,12 +97,12 @@ def test_a_whole_step_reads_from_its_device_once(monkeypatch):
 
 
 def test_the_test_matches_a_plain_loop_over_tasks():
-    job = make_job()
+    job = make_job(headline="as_trained")
     evaluation = job.test()
 
     accuracies = [
         [(output.argmax(1) == episodes.query[1][task]).double().mean().item() for output in outputs]
-        for episodes in job.tasks.test.drawn[1:]  # The first shows the baseline what an input is.
+        for episodes in job.tasks.test.drawn[1:3]  # The first shows the baseline what an input is.
         for task in range(len(episodes))
         for outputs in [unrolled(job.model, episodes, task, 3)]
     ]
@@ -111,6 +111,7 @@ def test_the_test_matches_a_plain_loop_over_tasks():
     for step, values in enumerate(by_step):
         assert evaluation.metrics[f"accuracy_after_{step}"] == pytest.approx(statistics.mean(values))
     assert evaluation.score == evaluation.metrics["accuracy"] == evaluation.metrics["accuracy_after_3"]
+    assert evaluation.metrics["accuracy_together"] == evaluation.metrics["accuracy"]
     half_interval = 1.96 * statistics.stdev(by_step[-1]) / math.sqrt(35)
     assert evaluation.metrics["accuracy_ci95"] == pytest.approx(half_interval)
     assert evaluation.conditions["data"].endswith("(synthetic)")
