@@ -29,6 +29,7 @@ def adapted_logits(model, episodes, ways):
 
 def test_each_example_weighs_the_same_in_training_and_in_the_test():
     job = check_config(maml.compose_config(WIDE)).build(torch.device("cpu"))
+    job.headline = "as_trained"  # As the plain loop normalises.
     for split, ways, measure in (
         ("test", 3, lambda: job.test().metrics["loss"]),
         ("train", 6, lambda: job.step(1)["loss"].item()),
