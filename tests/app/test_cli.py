@@ -66,7 +66,7 @@ def test_a_pin_reaches_only_its_own_calls():
     assert ["weight_gradient", "cudnn"] in lines
     assert json.loads(Path("run/kernel_plan.json").read_text())["pins"][0]["input"] == [None, None, 28, 28]
     tags = EventAccumulator("run").Reload().Tags()["scalars"]
-    assert {tag for tag in tags if tag.startswith("test/")} == {"test/accuracy", "test/accuracy_ci95"}
+    assert {"test/accuracy", "test/accuracy_ci95", "test/accuracy_alone", "test/accuracy_together"} <= {*tags}
 
 
 @pytest.mark.slow

@@ -148,7 +148,7 @@ def test_a_direct_call_of_torch_convolution_is_batched_over_tasks(transposed):
     assert all("groups=4" in str(row.shape) for row in policy.report().rows)
 
 
-def test_a_counter_lasts_from_step_to_step_only_as_a_buffer():
+def test_a_counter_lasts_from_step_to_step_as_an_attribute_or_a_buffer():
     seen = []
 
     def wiring(self, x):
@@ -159,7 +159,7 @@ def test_a_counter_lasts_from_step_to_step_only_as_a_buffer():
 
     model = Wired(wiring, body=network(), plain=0, kept=nn.Buffer(torch.tensor(0)))
     maml.adapt(model, mse, (X, X), steps=2)(X)
-    assert seen == [(1, 1), (1, 2), (1, 3)]
+    assert seen == [(1, 1), (2, 2), (3, 3)]
     assert (model.plain, model.kept) == (0, 0)
 
 
