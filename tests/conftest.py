@@ -129,7 +129,7 @@ def _checkout_on_the_path(pytestconfig):
 @pytest.fixture(autouse=True)
 def _proofs_made():
     """Or a proof would first run inside whichever test comes first, with whatever that one has patched."""
-    torch_private.failed_proofs()
+    torch_private.failed_self_tests()
 
 
 @pytest.fixture(autouse=True)
@@ -141,11 +141,11 @@ def lone_tasks_are_batched():
 
 
 @pytest.fixture
-def fresh_proofs():
+def fresh_self_tests():
     """For a test that changes PyTorch: each private call proves itself again, then and afterwards."""
-    torch_private.forget_proofs()
-    yield torch_private.forget_proofs
-    torch_private.forget_proofs()
+    torch_private.forget_self_tests()
+    yield torch_private.forget_self_tests
+    torch_private.forget_self_tests()
 
 
 @pytest.fixture(scope="session")

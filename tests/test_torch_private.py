@@ -21,9 +21,9 @@ GEOMETRY = ((1, 1), (0, 0), (1, 1), False, (0, 0), 1)
 
 
 @pytest.fixture
-def lose_private_calls(monkeypatch, fresh_proofs):
+def lose_private_calls(monkeypatch, fresh_self_tests):
     def forget_answers():
-        fresh_proofs()
+        fresh_self_tests()
         vendor._dispatch.cache_clear()
         conv_calls._shape.cache_clear()
 
@@ -36,10 +36,10 @@ def lose_private_calls(monkeypatch, fresh_proofs):
     forget_answers()
 
 
-def test_every_private_call_proves_itself_and_leaves_no_trace(fresh_proofs):
+def test_every_private_call_proves_itself_and_leaves_no_trace(fresh_self_tests):
     state = torch.get_rng_state()
     with torch.inference_mode(), torch.device("meta"), torch.autocast("cpu"):
-        assert torch_private.failed_proofs() == []
+        assert torch_private.failed_self_tests() == []
     assert torch.equal(state, torch.get_rng_state())
 
 
@@ -52,7 +52,7 @@ def test_every_private_call_proves_itself_and_leaves_no_trace(fresh_proofs):
     ],
 )
 def test_a_call_that_keeps_its_name_and_changes_its_meaning_is_not_used(
-    monkeypatch, fresh_proofs, name, behaviour, proof
+    monkeypatch, fresh_self_tests, name, behaviour, proof
 ):
     def run():
         with Policy("native"):
@@ -61,8 +61,8 @@ def test_a_call_that_keeps_its_name_and_changes_its_meaning_is_not_used(
     expected, changed = run(), SimpleNamespace(**vars(torch._C) | {name: behaviour})
     for part in (torch_private.checkpoints, torch_private.graph, torch_private.transforms):
         monkeypatch.setattr(part, "_C", changed)
-    fresh_proofs()
-    assert torch_private.failed_proofs()[-1:] == [proof]
+    fresh_self_tests()
+    assert torch_private.failed_self_tests()[-1:] == [proof]
     assert_near(run(), expected, 1e-12)
 
 
@@ -73,7 +73,7 @@ def adapted_through(run_block):
     return maml.adapt(model, objective, torch.ones(2), steps=2).params
 
 
-def test_checkpoints_are_recognised_whatever_their_hooks_are_called(monkeypatch, fresh_proofs):
+def test_checkpoints_are_recognised_whatever_their_hooks_are_called(monkeypatch, fresh_self_tests):
     hook = torch.utils.checkpoint._checkpoint_hook
 
     class Renamed(hook):
@@ -86,7 +86,7 @@ def test_checkpoints_are_recognised_whatever_their_hooks_are_called(monkeypatch,
     torch.testing.assert_close(adapted_through(partial(checkpoint, use_reentrant=False)), expected)
 
 
-def test_checkpoints_that_cannot_be_followed_are_refused(monkeypatch, fresh_proofs):
+def test_checkpoints_that_cannot_be_followed_are_refused(monkeypatch, fresh_self_tests):
     hook = torch.utils.checkpoint._checkpoint_hook
 
     class Opaque(hook):
@@ -149,12 +149,12 @@ def test_is_view():
     assert not torch_private.is_view(whole)
 
 
-def test_forward_mode_active(monkeypatch, fresh_proofs):
+def test_forward_mode_active(monkeypatch, fresh_self_tests):
     assert not torch_private.forward_mode_active()
     with forward_ad.dual_level():
         assert torch_private.forward_mode_active()
     monkeypatch.delattr(forward_ad, "_current_level")
-    fresh_proofs()
+    fresh_self_tests()
     assert torch_private.forward_mode_active()
 
 
@@ -173,12 +173,12 @@ def test_version():
     assert torch_private.version(tensor) == before + 1
 
 
-def test_untracked_view(monkeypatch, fresh_proofs):
+def test_untracked_view(monkeypatch, fresh_self_tests):
     tensor = torch.ones(6, requires_grad=True) * 2
     view = torch_private.untracked_view(tensor, (2, 3))
     assert (view.shape, view.data_ptr(), view._base) == ((2, 3), tensor.data_ptr(), None)
     monkeypatch.setattr(torch.ops.aten, "_unsafe_view", None)
-    fresh_proofs()
+    fresh_self_tests()
     assert torch_private.untracked_view(tensor, (2, 3))._base is tensor
 
 

@@ -24,9 +24,9 @@ from maml.compiling.trace import Recording, Trace
 from maml.errors import UserError, one_line
 from maml.kernels.layout import KNOWN_DEVICES
 from maml.kernels.settings import float32_precisions, read_settings
-from maml.policy.borrowing import borrowing, is_exact
-from maml.policy.custody import Turn
 from maml.policy.ledger import warn_at_user
+from maml.policy.library_call import is_exact, library_call
+from maml.policy.module_state import Turn
 from maml.policy.policy import Policy, note
 from maml.validation import check_choice
 
@@ -142,12 +142,12 @@ class Compiled(Unguarded):
             return self._eagerly(
                 f"is seldom called twice alike: {novelty} keeps changing. {advice}", args, kwargs
             )
-        with borrowing():
+        with library_call():
             return self._record(key, arguments, match, args, kwargs)
 
     def _eagerly(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._tell(f"ran eagerly, as it {reason}")
-        with borrowing(), Policy.current():
+        with library_call(), Policy.current():
             return self._function(*args, **kwargs)
 
     def _finish(self, signature: Signature, tensors: list[Any], outputs: Any) -> Any:

@@ -21,7 +21,7 @@ from maml.errors import UserError
 from maml.functional.objective import Loss
 from maml.functional.trees import recording
 from maml.functional.weights import Tensors
-from maml.policy.borrowing import borrowing
+from maml.policy.library_call import library_call
 from maml.validation import Range, check_choice, check_count, check_number
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ class _Matrix:
             parameters = [parameters] if alone else list(parameters)  # type: ignore[list-item]
         self._model, self._loss_fn, self._patterns, self._budget = model, loss_fn, parameters, memory_budget
         self._products: Products | None = None
-        with borrowing(self._model), recording():
+        with library_call(self._model), recording():
             self._batches = Batches(batches, loss_fn, batch_size)
         self._current()
 
@@ -95,7 +95,7 @@ class _Matrix:
         Returns:
             The products, in the same form.
         """
-        with borrowing(self._model), recording():
+        with library_call(self._model), recording():
             matrix = self._current()
             vectors, as_given = _read_vectors(vector, matrix)
             return as_given([matrix.space.like_parameters(product) for product in matrix.multiply(vectors)])
@@ -135,7 +135,7 @@ class _Matrix:
         Returns:
             An `Eigenpairs`.
         """
-        with borrowing(self._model), recording():
+        with library_call(self._model), recording():
             matrix = self._current()
             if check_count("k", k) > matrix.space.size:
                 raise UserError(f"k is {k}, but the matrix has only {matrix.space.size} eigenvalues.")
@@ -168,7 +168,7 @@ class _Matrix:
         Returns:
             A `Trace`, with each estimate's standard error.
         """
-        with borrowing(self._model), recording():
+        with library_call(self._model), recording():
             return hutchinson.trace(
                 self._current(), check_count("probes", probes), _generator(seed), _callback(progress)
             )
@@ -186,7 +186,7 @@ class _Matrix:
         Returns:
             A `Diagonal`, with each entry's standard error.
         """
-        with borrowing(self._model), recording():
+        with library_call(self._model), recording():
             if exact:
                 return hutchinson.exact_diagonal(self._current(), _callback(progress))
             return hutchinson.diagonal(
@@ -222,7 +222,7 @@ class _Matrix:
             check_count("points", points, 8),
         )
         steps, probes = check_count("steps", steps), check_count("probes", probes)
-        with borrowing(self._model), recording():
+        with library_call(self._model), recording():
             rule = density.quadrature(self._current(), steps, probes, _generator(seed), _callback(progress))
             return density.blurred(*rule, width, points)
 
@@ -260,7 +260,7 @@ class _Matrix:
         if not isinstance(indefinite, bool):
             raise UserError(f"indefinite must be True or False, not {indefinite!r}.")
         most, progress = check_count("max_iterations", max_iterations), _callback(progress)
-        with borrowing(self._model), recording():
+        with library_call(self._model), recording():
             matrix = self._current()
             tolerance = _tolerance(tolerance, matrix, 1e-4)
             vectors, as_given = _read_vectors(vector, matrix)
@@ -284,7 +284,7 @@ class _Matrix:
         def multiply(columns: Any) -> Any:
             if np.iscomplexobj(columns):
                 return multiply(columns.real) + 1j * multiply(columns.imag)
-            with borrowing(self._model), recording():
+            with library_call(self._model), recording():
                 matrix = self._current()
                 rows = torch.from_numpy(np.array(columns.reshape(len(columns), -1).T, order="C"))
                 rows = rows.to(matrix.space.device, matrix.space.dtype)
@@ -294,7 +294,7 @@ class _Matrix:
         return LinearOperator(self.shape, multiply, multiply, multiply, dtype=dtype, rmatmat=multiply)
 
     def _current(self) -> Products:
-        with borrowing(self._model), recording():
+        with library_call(self._model), recording():
             if self._products is None or not self._products.stamp.holds():
                 self._products = None  # Frees the old graphs first.
                 batched = BatchedLoss(self._model, self._loss_fn, self._batches, self._patterns, self._build)

@@ -13,7 +13,7 @@ from maml.functional.objective import Loss
 from maml.functional.python_state import without_trace
 from maml.functional.trees import recordable, recording
 from maml.functional.weights import Rebindable, Tensors
-from maml.policy.borrowing import borrowing
+from maml.policy.library_call import library_call
 from maml.policy.policy import Policy
 
 
@@ -38,7 +38,7 @@ def hvp(model: nn.Module, loss_fn: Loss, batch: Any, vector: Mapping[str, Tensor
         >>> maml.hvp(model, torch.nn.MSELoss(), (x, y), {"weight": torch.ones(1, 2)})
         {'weight': tensor([[1., 4.]])}
     """
-    with borrowing(model), recording():
+    with library_call(model), recording():
         with torch_private.unintercepted():  # Hundreds of small calls, none of which a policy needs to see.
             rebindable = Rebindable(model)
             trainable = select(rebindable)

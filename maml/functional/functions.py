@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from maml import torch_private
-from maml.policy.borrowing import borrowing, is_exact
-from maml.policy.custody import Edit, Snapshot, Turn, with_edits, with_tensors
 from maml.policy.held_state import modules_behind, objects_behind
+from maml.policy.library_call import is_exact, library_call
+from maml.policy.module_state import Edit, Snapshot, Turn, with_edits, with_tensors
 from maml.policy.policy import Policy
 
 
@@ -26,7 +26,7 @@ def bind_functions(result: Any, first: int, modules: list[nn.Module], edits: lis
     def around(own: list[Edit], reached: list[nn.Module], backward: Callable[[], Any]) -> Any:
         def as_in_forward() -> Any:
             start = torch_private.next_node_number()
-            with borrowing(exact=exact), policy:
+            with library_call(exact=exact), policy:
                 gradients = with_edits(own, backward)
                 if torch.is_grad_enabled():  # It may have applied Functions itself.
                     bind_functions(gradients, start, modules, own)

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from maml import torch_private
-from maml.policy.custody import WHOLE, Edit, Snapshot, read, undoing, with_edits, with_tensors, write
+from maml.policy.module_state import WHOLE, Edit, Snapshot, read, undoing, with_edits, with_tensors, write
 
 T = TypeVar("T")
 # The id of a table, and a key.

@@ -20,9 +20,9 @@ from maml.functional.functions import bind_functions
 from maml.functional.python_state import Place, PythonState
 from maml.functional.trees import map_tensors
 from maml.policy import recomputation
-from maml.policy.borrowing import forget_cached_weights
-from maml.policy.custody import ABSENT, WHOLE, Edit, Snapshot, read, undoing, with_edits, with_tensors
 from maml.policy.held_state import BufferCopies, HeldState, revisit
+from maml.policy.library_call import forget_cached_weights
+from maml.policy.module_state import ABSENT, WHOLE, Edit, Snapshot, read, undoing, with_edits, with_tensors
 from maml.policy.policy import note
 
 Tensors = dict[str, Tensor]
@@ -97,7 +97,7 @@ class Rebindable:
         """Call `fn` while the model holds these tensors. `buffers` follows what the model does to them.
 
         Whatever else the call stores on the modules is taken back: weights made by spectral norm, caches,
-        the mode. A `widened` parameter is cast back for the call. The caller must be `borrowing` the model.
+        the mode. A `widened` parameter is cast back for the call. The caller must be `library_call` the model.
         """
         parameters = parameters | {
             name: parameters[name].to(dtype)

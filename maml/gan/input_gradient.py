@@ -6,7 +6,7 @@ from torch import Tensor
 from maml.errors import UserError
 from maml.ops.context import autocast_enabled, without_autocast
 from maml.ops.norm.channelwise import wide_dtype
-from maml.torch_private import fx_tracing, surely
+from maml.torch_private import fx_tracing, guard_value
 
 # float16 loses digits below 2^-14, and most of a gradient's entries lie well below its largest.
 _LOWEST_PEAK, _RAISED_PEAK = 2.0**-10, 2.0**-8
@@ -52,7 +52,7 @@ def input_gradient(scores: Tensor, points: Tensor, *, create_graph: bool) -> Ten
         return gradient
     peak = gradient.detach().abs().max()
     small, may_look = peak < _LOWEST_PEAK, not fx_tracing()
-    if may_look and surely(small, False):
+    if may_look and guard_value(small, False):
         return gradient
     # A compiled call replays what follows for any gradient, so tensors choose the scale, and not Python.
     # A power of two changes no digits.
@@ -61,7 +61,7 @@ def input_gradient(scores: Tensor, points: Tensor, *, create_graph: bool) -> Ten
     for _ in range(_TRIES):
         gradient = at_scale(scale)
         done = gradient.isfinite().all() | (scale == 1)
-        if may_look and surely(done):
+        if may_look and guard_value(done):
             return gradient
         scale = torch.where(done, scale, (scale / 8).clamp(min=1))  # A hidden layer's gradient overflowed.
     return at_scale(scale)

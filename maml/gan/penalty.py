@@ -15,8 +15,8 @@ from maml.functional.trees import map_tensors, recordable, recording, split_tens
 from maml.gan.coupling import describe_coupling, watching_coupling
 from maml.gan.flat_slopes import without_flat_slopes
 from maml.gan.input_gradient import input_gradient
-from maml.policy.borrowing import borrowing, is_exact
 from maml.policy.held_state import modules_behind
+from maml.policy.library_call import is_exact, library_call
 from maml.policy.policy import Policy
 
 # The samples that each kind reads.
@@ -141,7 +141,7 @@ def penalty_at(
     """The penalty, each sample's norm and the critic's result, at points from `mix_points`."""
     differentiable = torch.is_grad_enabled()
     data_parallel = differentiable and _is_data_parallel(critic)
-    with borrowing(critic, exact=is_exact()), recording():
+    with library_call(critic, exact=is_exact()), recording():
         points.requires_grad_()
         first = torch_private.next_node_number()
         count, copy = points.shape[0], points.clone()  # The critic's first layer may work in place.

@@ -21,8 +21,8 @@ from maml.meta.algorithm.inner_loop import InnerLoop, Order, plan_inner_loop
 from maml.meta.algorithm.rates import LearningRate
 from maml.meta.algorithm.update_rules import UpdateRule
 from maml.meta.batching.task_data import check_not_empty
-from maml.policy.borrowing import borrowing
-from maml.policy.custody import with_edits
+from maml.policy.library_call import library_call
+from maml.policy.module_state import with_edits
 from maml.policy.policy import Policy
 
 
@@ -52,7 +52,7 @@ class Adapted:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run the model on these arguments with the adapted weights, and return its output."""
-        with borrowing(self._model), Policy.current():
+        with library_call(self._model), Policy.current():
             return self._call(*args, **kwargs)
 
     def to_module(self) -> nn.Module:
@@ -83,7 +83,7 @@ class Adapted:
             >>> torch.equal(module.weight, fast.params["weight"])
             True
         """
-        with borrowing(self._model), torch.inference_mode(False), Policy.current():
+        with library_call(self._model), torch.inference_mode(False), Policy.current():
             return self._bake(self.params | self.buffers)
 
 
@@ -147,7 +147,7 @@ def adapt(
         tensor([[-0.5000]])
     """
     order: Order = 0 if not torch.is_grad_enabled() else 1 if first_order else 2
-    with borrowing(model):
+    with library_call(model):
         rebindable = Rebindable(model).for_task()
         head = partial(find_head, rebindable, loss_fn, map(value_at, [batch], [0]))
         loop = plan_inner_loop(rebindable, steps, lr, order, optimizer, adapt, start, head)

@@ -19,7 +19,7 @@ from maml.meta.engine.memory import Limits
 from maml.meta.engine.problem import Problem
 from maml.meta.engine.result import MetaResult
 from maml.meta.engine.unroll import backward_through_steps
-from maml.policy.borrowing import borrowing
+from maml.policy.library_call import library_call
 
 
 def meta_backward(
@@ -83,7 +83,7 @@ def meta_backward(
         >>> model.weight.grad
         tensor([[-4.]])
     """
-    with borrowing(model):
+    with library_call(model):
         rebindable = within_process(model)
         head = partial(find_head, rebindable, loss_fn, first_batches(support, loss_fn, query, query_loss_fn))
         loop = plan_inner_loop(rebindable, steps, lr, 1 if first_order else 2, optimizer, adapt, start, head)
@@ -131,7 +131,7 @@ def meta_evaluate(
         >>> scores.step_losses.mean(dim=1).tolist()
         [20.0, 5.0, 1.25]
     """
-    with borrowing(model):
+    with library_call(model):
         rebindable = within_process(model)
         head = partial(find_head, rebindable, loss_fn, first_batches(support, loss_fn, query, query_loss_fn))
         loop = plan_inner_loop(rebindable, steps, lr, 0, optimizer, adapt, start, head)

@@ -39,8 +39,8 @@ from maml.meta.engine.memory import Limits
 from maml.meta.engine.problem import Problem
 from maml.meta.engine.result import MetaResult
 from maml.meta.engine.unroll import backward_through_steps
-from maml.policy.borrowing import borrowing
-from maml.policy.custody import KeepsRecords, Turn, with_edits
+from maml.policy.library_call import library_call
+from maml.policy.module_state import KeepsRecords, Turn, with_edits
 from maml.policy.policy import Policy, note, scratch_copy
 from maml.torch_private import untraced
 from maml.validation import Range, check_choice, check_count
@@ -106,7 +106,7 @@ class MetaLearner(nn.Module, KeepsRecords):
             check_choice("A setting", key, tuple(field.name for field in fields(Recipe)))
         self.recipe = replace(algorithm, **settings)
         _check_own_parts(self.recipe, optimizer, start)
-        with borrowing(model):
+        with library_call(model):
             self.model = Rebindable(model).model
             # The head, the layer in it that produces the output, and whether no call can change them.
             self._head, self._layer, self._settled = _known_head(model, self.recipe)
@@ -219,7 +219,7 @@ class MetaLearner(nn.Module, KeepsRecords):
         *,
         later: bool,
     ) -> MetaResult:
-        with borrowing(self):
+        with library_call(self):
             step = _checked_step(self._steps_taken + 1 if step is None else step)
             problem, estimator = plan_backward(self, loss_fn, support, query, step, query_loss_fn)
             if later and not torch.is_grad_enabled():
@@ -260,7 +260,7 @@ class MetaLearner(nn.Module, KeepsRecords):
         Returns:
             A `MetaResult`, whose `step_losses` and `step_outputs` have `steps + 1` entries.
         """
-        with borrowing(self):
+        with library_call(self):
             passes = self._passes(batch_norm, evaluating=True)
             self._find_head(loss_fn, first_batches(support, loss_fn, query, query_loss_fn), passes)
             loop = self._loop(self.recipe.test_inner_steps if steps is None else steps, 0)
@@ -293,7 +293,7 @@ class MetaLearner(nn.Module, KeepsRecords):
         Returns:
             An `Adapted`. Call it on queries like the model.
         """
-        with borrowing(self):
+        with library_call(self):
             whole, passes = within_process(self), self._passes(batch_norm, evaluating=True)
             self._find_head(loss_fn, map(value_at, [batch], [0]), passes)
             loop = self._loop(self.recipe.test_inner_steps if steps is None else steps, 0)

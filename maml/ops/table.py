@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from maml.ops.conv import calls as conv_calls
+from maml.ops.distances import pairwise, vector_norms
 from maml.ops.formulas import (
     activations,
     attention,
@@ -16,7 +17,6 @@ from maml.ops.formulas import (
     sparse,
     special,
 )
-from maml.ops.lengths import distances, vector_norms
 from maml.ops.norm import calls as norm_calls
 from maml.ops.rnn import calls as rnn_calls
 
@@ -27,7 +27,7 @@ SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     **rnn_calls.SUBSTITUTES,
     **attention.SUBSTITUTES,
     **activations.SUBSTITUTES,
-    **distances.SUBSTITUTES,
+    **pairwise.SUBSTITUTES,
     **embeddings.SUBSTITUTES,
     **grid_sample.SUBSTITUTES,
     **linalg.SUBSTITUTES,

@@ -18,8 +18,8 @@ from torch import Tensor
 from maml import torch_private
 from maml.errors import UserError
 from maml.ops.context import Chooser
-from maml.policy.borrowing import SHARDED
 from maml.policy.detached import BackwardWatch
+from maml.policy.library_call import SHARDED
 from maml.policy.recomputation import reentrant_error
 from maml.torch_private import any_of, in_graph, run_backward, saves_tensors
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from maml import torch_private
-from maml.policy.custody import ABSENT, Edit, Snapshot, Turn, read, with_edits
+from maml.policy.module_state import ABSENT, Edit, Snapshot, Turn, read, with_edits
 
 T = TypeVar("T")
 

@@ -10,8 +10,8 @@ from torch.compiler import is_dynamo_compiling
 
 from maml.errors import UserError
 from maml.ops.context import Chooser
+from maml.ops.distances.squares import ROOTS, follow
 from maml.ops.formulas.attention import is_causal_bias
-from maml.ops.lengths.squares import ROOTS, follow
 from maml.ops.nested_forward import with_outer_tangents
 from maml.ops.table import CONVOLUTIONS, SUBSTITUTES
 from maml.policy.audit import BACKWARD_PASSES, audited, raise_explained

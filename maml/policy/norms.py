@@ -17,8 +17,8 @@ from maml.errors import one_line
 from maml.kernels.routes import VECTORISED, Kernel
 from maml.kernels.vectorised import launch
 from maml.kernels.vectorised.norm import Block
-from maml.policy.borrowing import current_call
 from maml.policy.ledger import Ledger
+from maml.policy.library_call import current_call
 from maml.policy.tuning import describe_times
 from maml.torch_private import listener, maybe_checkpointing, untraced
 

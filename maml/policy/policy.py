@@ -14,8 +14,8 @@ from maml.kernels.routes import KERNEL_ROUTES
 from maml.ops.context import Chooser
 from maml.policy import plan, recomputation
 from maml.policy.audit import raise_explained
-from maml.policy.borrowing import UNWINDERS, borrowing, is_exact
 from maml.policy.intercept import Interceptor
+from maml.policy.library_call import UNWINDERS, is_exact, library_call
 from maml.policy.pins import Pin
 from maml.policy.report import Report
 from maml.policy.router import ExactRouter, Router
@@ -149,7 +149,7 @@ class Policy:
             raise_explained(exception[1])
 
     def _run(self, exact: bool, fn: Callable[[], Any]) -> Any:
-        with borrowing(exact=exact, recomputing=True), self:
+        with library_call(exact=exact, recomputing=True), self:
             return fn()
 
     def __repr__(self) -> str:

@@ -17,8 +17,8 @@ from maml.kernels.shape import ConvShape, Direction
 from maml.kernels.vectorised.launch import clock
 from maml.kernels.vectorised.norm import Block
 from maml.policy import fallback, tuning
-from maml.policy.borrowing import current_call
 from maml.policy.ledger import Ledger
+from maml.policy.library_call import current_call
 from maml.policy.norms import NormChoices
 from maml.policy.pins import Pin
 from maml.policy.report import Report

@@ -9,7 +9,7 @@ from torch import Tensor
 from maml.kernels.routes import Kernel
 from maml.kernels.settings import Settings
 from maml.kernels.shape import ConvShape, Direction
-from maml.policy.borrowing import current_call
+from maml.policy.library_call import current_call
 
 
 class Key(NamedTuple):

@@ -1,4 +1,4 @@
-"""Every private PyTorch call that the package makes. Read `proving.py` first.
+"""Every private PyTorch call that the package makes. Read `self_tests.py` first.
 
 A call that a result depends on proves itself by its behaviour before its first use. Each says what happens
 on a PyTorch where it fails: the library is slower or refuses, and is never wrong.
@@ -63,7 +63,7 @@ from maml.torch_private.modules import (
     tensor_tables,
     uncompiled_attributes,
 )
-from maml.torch_private.proving import failed_proofs, forget_proofs, refusing
+from maml.torch_private.self_tests import failed_self_tests, forget_self_tests, refusing
 from maml.torch_private.tracing import (
     Listener,
     as_one_step,
@@ -72,6 +72,7 @@ from maml.torch_private.tracing import (
     facts_of,
     generator_identity,
     global_hooks,
+    guard_value,
     has_cpp_compiler,
     hooks_of,
     is_control_flow,
@@ -80,7 +81,6 @@ from maml.torch_private.tracing import (
     is_spent,
     listener,
     run_inductor,
-    surely,
     untraced,
 )
 from maml.torch_private.transforms import (

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from maml.torch_private.modes import dispatch_modes
-from maml.torch_private.proving import answering, closed_over, holds, leaf, private
+from maml.torch_private.self_tests import answering, closed_over, holds, leaf, private
 
 _C: Any = torch._C
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from maml.torch_private.proving import answering, leaf, private
+from maml.torch_private.self_tests import answering, leaf, private
 
 Body = Callable[..., Any]
 

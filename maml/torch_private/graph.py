@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from maml.torch_private.proving import answering, closed_over, leaf, private, refusing
+from maml.torch_private.self_tests import answering, closed_over, leaf, private, refusing
 
 K = TypeVar("K")
 

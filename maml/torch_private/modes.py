@@ -9,7 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _python_dispatch
 
-from maml.torch_private.proving import answering, leaf, private, refusing
+from maml.torch_private.self_tests import answering, leaf, private, refusing
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from maml.torch_private.proving import answering, closed_over, leaf, private, refusing
+from maml.torch_private.self_tests import answering, closed_over, leaf, private, refusing
 
 
 def _swaps_tensors() -> bool:

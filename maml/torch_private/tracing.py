@@ -1,7 +1,7 @@
 """Listening to ATen's operators, and what the library's own code tells a listener.
 
 `maml.compile` records a call as a list of operators. Code that looks at a tensor's values cannot be recorded,
-so wherever the library does that, it says what it means through `surely`, `as_one_step` or `untraced`.
+so wherever the library does that, it says what it means through `guard_value`, `as_one_step` or `untraced`.
 """
 
 import re
@@ -17,7 +17,7 @@ from torch.utils import _python_dispatch
 
 from maml.torch_private.graph import nodes_behind
 from maml.torch_private.modes import dispatch_modes, skipped_by_dynamo
-from maml.torch_private.proving import answering, holds, leaf, private
+from maml.torch_private.self_tests import answering, holds, leaf, private
 
 T = TypeVar("T")
 
@@ -43,7 +43,7 @@ class Listener(_python_dispatch.TorchDispatchMode):
         raise NotImplementedError
 
     def answered(self, flag: Tensor, value: bool, answer: bool) -> None:
-        """Hears of each call of `surely`."""
+        """Hears of each call of `guard_value`."""
         raise NotImplementedError
 
 
@@ -103,7 +103,7 @@ def as_one_step(function: Callable[..., T], *args: Any) -> T:
         return active.run(function, args, {})  # type: ignore[no-any-return]
 
 
-def surely(flag: Tensor, value: bool = True) -> bool:
+def guard_value(flag: Tensor, value: bool = True) -> bool:
     """Whether `flag` has this value. A replay checks a yes again, and never a no.
 
     So the code for no must be right either way, and the code for yes may take a shortcut.

@@ -9,8 +9,8 @@ from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 
 from maml.torch_private.modes import fx_tracing
-from maml.torch_private.proving import answering, leaf, private, refusing
-from maml.torch_private.tracing import surely
+from maml.torch_private.self_tests import answering, leaf, private, refusing
+from maml.torch_private.tracing import guard_value
 
 _C: Any = torch._C
 _OLD_VMAP = getattr(_C, "_parse_dispatch_key", lambda name: None)("VmapMode")
@@ -208,7 +208,7 @@ def any_of(tensor: Tensor) -> bool:
     if fx_tracing():
         return False
     plain = unwrapped(tensor != 0)
-    return not (plain.is_meta or isinstance(plain, torch._subclasses.FakeTensor)) and not surely(
+    return not (plain.is_meta or isinstance(plain, torch._subclasses.FakeTensor)) and not guard_value(
         plain.any(), False
     )
 

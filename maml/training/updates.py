@@ -10,7 +10,7 @@ from torch import Tensor, nn, optim
 from maml.functional.buffers import SavedBuffers
 from maml.functional.profiling import phase
 from maml.functional.trees import upload
-from maml.policy.custody import Edit, with_edits
+from maml.policy.module_state import Edit, with_edits
 from maml.training.distributed.combining import combine
 from maml.training.distributed.processes import ALONE, Processes
 

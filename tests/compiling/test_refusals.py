@@ -219,9 +219,9 @@ def test_under_a_profiler_it_waits_to_be_recorded():
     assert replays(policy) == 1
 
 
-def test_without_the_private_calls(monkeypatch, fresh_proofs):
+def test_without_the_private_calls(monkeypatch, fresh_self_tests):
     monkeypatch.delattr(torch.utils._python_dispatch, "_pop_mode_temporarily")
-    fresh_proofs()
+    fresh_self_tests()
     with pytest.warns(maml.PolicyWarning, match="cannot be recorded with PyTorch"):
         assert maml.compile(torch.square)(torch.tensor(3.0)) == 9
 

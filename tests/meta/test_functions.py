@@ -121,7 +121,7 @@ def test_a_neural_ode_adapts_by_the_adjoint_method():
     torch.testing.assert_close(gradient(odes.odeint_adjoint), gradient(odes.odeint), rtol=1e-4, atol=1e-6)
 
 
-def test_it_is_refused_where_pytorch_does_not_let_us_in(monkeypatch, fresh_proofs):
+def test_it_is_refused_where_pytorch_does_not_let_us_in(monkeypatch, fresh_self_tests):
     monkeypatch.setattr(torch_private.graph, "setattr", lambda *arguments: None, raising=False)
     with pytest.raises(maml.UserError, match="cannot give fast weights to the backward pass"):
         maml.adapt(through(Recompute), F.mse_loss, tuple(t[0] for t in tasks()[0]))

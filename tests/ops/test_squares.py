@@ -9,7 +9,7 @@ from torch.func import grad, hessian, jacfwd, jacrev, jvp
 from torch.utils.checkpoint import checkpoint
 
 import maml
-from maml.ops.lengths import distances, squares, vector_norms
+from maml.ops.distances import pairwise, squares, vector_norms
 from tests.support.derivatives import assert_near
 from tests.support.meta_oracle import Wired, assert_batched
 from tests.support.substituted import leaves
@@ -105,8 +105,8 @@ def assert_right(function, modes):
 def device_habits(request, monkeypatch):
     """Off the CPU, a norm does not look whether it has a zero vector at all."""
     if request.param != "cpu":
-        for module in (vector_norms, distances):
-            monkeypatch.setattr(module, "surely_none", lambda zero: False)
+        for module in (vector_norms, pairwise):
+            monkeypatch.setattr(module, "all_false", lambda zero: False)
 
 
 @pytest.mark.parametrize("norm", NORMS)

@@ -14,7 +14,7 @@ from maml.functional.python_state import without_trace
 from maml.functional.trees import map_tensors
 from maml.functional.weights import Rebindable
 from maml.kernels.refusals import is_out_of_memory
-from maml.policy.custody import undoing
+from maml.policy.module_state import undoing
 
 _TORCH = Path(torch.__file__).parent
 

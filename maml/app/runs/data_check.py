@@ -6,7 +6,7 @@ from pathlib import Path
 from maml.app.config.schema.run import Data, RunConfig
 from maml.data.sampling.classes import ClassSampler
 from maml.data.sampling.episodes import TaskSet
-from maml.data.sampling.inventory import Inventory, Stocktake
+from maml.data.sampling.inventory import DataIndex, Inventory
 from maml.data.sampling.samples import SPLITS
 from maml.errors import UserError
 
@@ -29,7 +29,7 @@ def data_of_run(config: RunConfig, data: Data, earlier: Inventory | None, run: P
     """``data`` for the run at ``run``. Each class that ``earlier`` knows stays in the split that it had."""
     if not _can_be_listed(data):
         return RunData(data, None)
-    now = Stocktake(data)
+    now = DataIndex(data)
     if earlier is None or earlier == now.inventory:
         return RunData(data, now.inventory)
     if changed := now.inventory.fingerprint != earlier.fingerprint:
@@ -55,7 +55,7 @@ def other_data(config: RunConfig, data: Data, earlier: Inventory | None, run: Pa
     """Another data set or split that the user asks for, less the test classes that the run trained on."""
     if not _can_be_listed(data) or earlier is None or not isinstance(data, TaskSet):
         return data
-    now = Stocktake(data)
+    now = DataIndex(data)
     if now.inventory.fingerprint == earlier.fingerprint:
         return data_of_run(config, data, earlier, run).data
     tasks, seen = now.unseen_by(earlier)

@@ -13,7 +13,7 @@ from omegaconf import DictConfig
 from maml.app.config.schema.run import RunConfig
 from maml.app.runs.continuation import check_continues, recorded_config
 from maml.app.runs.data_check import describe_changes
-from maml.data.sampling.inventory import Inventory, Stocktake
+from maml.data.sampling.inventory import DataIndex, Inventory
 from maml.errors import UserError
 from maml.training.storage.checkpoint import Recovered
 from maml.training.storage.record import Result, is_finite
@@ -77,7 +77,7 @@ def check_data_is_unchanged(jobs: Sequence[SweepJob]) -> None:
         if key not in inventories:
             inventories[key] = None
             with suppress(UserError):  # The data may be on the job's node alone. The job then checks it.
-                inventories[key] = Stocktake(config.load_data()).inventory
+                inventories[key] = DataIndex(config.load_data()).inventory
         if (now := inventories[key]) is not None and now.fingerprint != earlier.fingerprint:
             raise UserError(
                 f"The data is not what job {job.number} of this sweep was trained on."

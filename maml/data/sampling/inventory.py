@@ -59,7 +59,7 @@ class Inventory:
         return [f"{kind}: {_some(sorted(names))}" for kind, names in kinds.items() if names]
 
 
-class Stocktake:
+class DataIndex:
     """The data that is at hand now, to be compared with an `Inventory`."""
 
     def __init__(self, data: TaskSet | SampleSet) -> None:

@@ -24,7 +24,7 @@ from maml.functional.weights import Rebindable, Tensors
 from maml.meta.engine.driver import Estimator, gradient_over_tasks
 from maml.meta.engine.memory import Limits, measuring_apart
 from maml.meta.engine.problem import Problem
-from maml.policy.borrowing import borrowing, interrupt_behind
+from maml.policy.library_call import interrupt_behind, library_call
 from maml.policy.policy import Policy, scratch_copy
 from maml.randomness import RandomState, foreign_streams, torch_streams
 from maml.torch_private import Mode
@@ -54,7 +54,7 @@ def compare_batching(
 
     The model, the random streams and the active policy's report and choices stay as they were.
     """
-    with borrowing(model), recording(), measuring_apart(model), scratch_copy(Policy.current()):
+    with library_call(model), recording(), measuring_apart(model), scratch_copy(Policy.current()):
         trial = _Trial(Rebindable(model), plan, tasks[:count], count, limits)
         try:
             for seed in range(_ATTEMPTS):

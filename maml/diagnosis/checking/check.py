@@ -25,7 +25,7 @@ from maml.meta.engine.driver import Estimator
 from maml.meta.engine.memory import Limits
 from maml.meta.engine.problem import Problem
 from maml.meta.engine.unroll import backward_through_steps
-from maml.policy.borrowing import borrowing
+from maml.policy.library_call import library_call
 from maml.policy.policy import Policy
 
 _MODEL, _LOSS = "the model", "the loss"
@@ -106,7 +106,7 @@ def check(model: nn.Module, loss_fn: Loss, batch: Any) -> Check:
     """
     active = Policy.current()
     policy, verdicts = Policy() if active.route == "stock" else active, []
-    with borrowing(model), recording():
+    with library_call(model), recording():
         original = Rebindable(model)
         if not original.trainable:
             raise UserError("The model has no parameter that requires grad, so there is nothing to check.")

@@ -20,7 +20,7 @@ from maml.diagnosis.checking.float64 import Widening, run_repeatably
 from maml.errors import one_line
 from maml.functional.weights import Rebindable
 from maml.observing import observing
-from maml.ops.lengths.kinks import AT_ZERO
+from maml.ops.distances.non_smooth import AT_ZERO
 from maml.policy.audit import explained
 from maml.policy.policy import Policy
 

@@ -12,7 +12,7 @@ from maml.functional.weights import Tensors, copy_module
 from maml.meta.algorithm.batch_norm import batch_norms, batch_statistics, by_batch_statistics, has_statistics
 from maml.meta.algorithm.learnt import MetaParameters
 from maml.observing import observing
-from maml.policy.custody import with_edits
+from maml.policy.module_state import with_edits
 from maml.randomness import RandomState, torch_streams
 
 

@@ -24,7 +24,7 @@ from maml.ops.norm.batch_norm import normalize_by
 from maml.ops.norm.calls import BATCH_NORMS, BatchNormCall
 from maml.ops.norm.channelwise import other_axes, wide_dtype
 from maml.policy import recomputation
-from maml.policy.custody import MODE, Edit, with_edits
+from maml.policy.module_state import MODE, Edit, with_edits
 from maml.torch_private import Mode, tensor_tables
 
 

@@ -12,7 +12,7 @@ from maml.errors import UserError
 from maml.functional.trees import map_tensors
 from maml.functional.weights import Tensors, widened
 from maml.meta.algorithm.update_rules import UpdateRule
-from maml.policy.custody import with_edits
+from maml.policy.module_state import with_edits
 from maml.torch_private import tensor_tables, tree_flatten
 from maml.validation import nearest_name
 

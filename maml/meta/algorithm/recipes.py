@@ -10,7 +10,7 @@ from maml.errors import UserError
 from maml.meta.algorithm.adapting import check_adapt
 from maml.meta.algorithm.batch_norm import BATCH_NORM_MODES
 from maml.meta.algorithm.update_rules import INNER_OPTIMIZERS, InnerOptimizer
-from maml.torch_private import surely
+from maml.torch_private import guard_value
 from maml.validation import (
     CountOrZero,
     Fraction,
@@ -131,7 +131,7 @@ def is_within(step: int | Tensor, last: int) -> bool:
     """Whether `step` is at most `last`. A compiled step is recorded again when the answer changes."""
     if not (last and isinstance(step, Tensor)):
         return bool(last and step <= last)
-    return surely(step <= last) or not surely(step > last)
+    return guard_value(step <= last) or not surely(step > last)
 
 
 _MAML = Recipe()

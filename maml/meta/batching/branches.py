@@ -98,8 +98,8 @@ class Branches:
         with torch_private.outside_transform(), torch_private.unintercepted():
             flags = torch_private.unwrap_batched(flag, self._level)[0].flatten().bool()
             for answer in (False, True):
-                # Through `surely`, so that a replay of a compiled function asks again.
-                if torch_private.surely((flags == answer).all()):
+                # Through `guard_value`, so that a replay of a compiled function asks again.
+                if torch_private.guard_value((flags == answer).all()):
                     return answer
             # This ends a recording: no replay could divide the tasks anew.
             self._parting = self._parting or flags.tolist()

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from maml import torch_private
 from maml.functional.trees import map_tensors
 from maml.functional.weights import Rebindable
-from maml.policy.custody import Edit, with_edits
+from maml.policy.module_state import Edit, with_edits
 
 
 class DataParallel:

@@ -29,7 +29,7 @@ from maml.meta.batching.task_data import Changing, TaskData
 from maml.meta.engine.problem import Problem
 from maml.meta.engine.result import Outcome
 from maml.ops.context import autocast_enabled
-from maml.policy.borrowing import interrupt_behind
+from maml.policy.library_call import interrupt_behind
 from maml.policy.policy import Policy, scratch_copy
 from maml.randomness import RandomState, foreign_streams, torch_streams
 from maml.torch_private import unintercepted, untraced, version

@@ -31,8 +31,8 @@ from maml.meta.engine.memory import (
 )
 from maml.meta.engine.problem import Problem
 from maml.meta.engine.unroll import NotRepeatable
-from maml.policy.borrowing import interrupt_behind
-from maml.policy.custody import Snapshot
+from maml.policy.library_call import interrupt_behind
+from maml.policy.module_state import Snapshot
 from maml.policy.policy import Policy, note
 from maml.randomness import RandomState, foreign_streams, torch_streams
 from maml.torch_private import unintercepted

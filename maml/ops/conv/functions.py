@@ -236,7 +236,7 @@ def is_all_zero(gradient: Tensor) -> bool:
     if type(gradient) is not Tensor or torch_private.transformed() or torch_private.fx_tracing():
         return False
     looks = (lambda: _glance(gradient).any(), gradient.amax, gradient.amin)
-    return all(torch_private.surely(look(), False) for look in looks)
+    return all(torch_private.guard_value(look(), False) for look in looks)
 
 
 def _glance(tensor: Tensor) -> Tensor:

@@ -101,7 +101,7 @@ class BatchNorm(torch.autograd.Function):
             mean, var = torch.batch_norm_update_stats(x, running.mean, running.var, running.momentum)
             r = torch.rsqrt(var + eps)
             # The largest y is at the largest x, or under a negative scale at the smallest.
-            if torch_private.surely(scale.amin() > 0):
+            if torch_private.guard_value(scale.amin() > 0):
                 kept, indices = pool(x)
             else:
                 indices = pool(x * along_channels(scale.sign(), x))[1]

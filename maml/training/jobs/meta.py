@@ -32,7 +32,7 @@ from maml.meta.engine.problem import Problem
 from maml.meta.engine.result import MetaResult
 from maml.meta.meta_learner import MetaLearner, has_batch_norm, mode_alone, plan_backward
 from maml.models.pretrained import Pretrained
-from maml.policy.custody import with_edits
+from maml.policy.module_state import with_edits
 from maml.policy.policy import Policy, chooser_of
 from maml.randomness import seeded, stream
 from maml.training.distributed.processes import ALONE, Processes

@@ -76,7 +76,7 @@ import os
 torch.set_num_threads(2)
 torch.ones(2**20).sum()
 # Proofs run on short-lived threads, and Numba loads SciPy's BLAS with its idle ones.
-maml.torch_private.failed_proofs()
+maml.torch_private.failed_self_tests()
 import scipy.linalg
 threads = set(os.listdir("/proc/self/task"))
 blur(torch.ones(1))

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from maml import torch_private
-from maml.ops.lengths.kinks import Kink
+from maml.ops.distances.non_smooth import Kink
 from maml.torch_private import unwrapped
 
 # A tensor's entries that come from zero vectors are `scale * sqrt(square)`. Elsewhere both are zero.
@@ -62,12 +62,12 @@ def differentiating() -> bool:
     return wanted and not torch.is_inference_mode_enabled()
 
 
-def surely_none(zero: Tensor) -> bool:
+def all_false(zero: Tensor) -> bool:
     """Only on a CPU, where looking stalls nothing, and not for a graph that will meet other values."""
     if torch_private.fx_tracing():
         return False
     plain = unwrapped(zero)
-    return plain.is_cpu and type(plain) is Tensor and torch_private.surely(plain.any(), False)
+    return plain.is_cpu and type(plain) is Tensor and torch_private.guard_value(plain.any(), False)
 
 
 def rooted(

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from maml.ops.context import Chooser, without_autocast
-from maml.ops.lengths.kinks import Kink, uneven, watched
-from maml.ops.lengths.squares import differentiating, rooted, surely_none
+from maml.ops.distances.non_smooth import Kink, uneven, watched
+from maml.ops.distances.squares import all_false, differentiating, rooted
 from maml.ops.substitution import by_formula, is_symbolic, widened
 
 # Above this many rows, stock PyTorch too computes Euclidean distances from a matrix product.
@@ -95,7 +95,7 @@ def _at_zero(
     chooser: Chooser, name: str, distances: Any, x1: Tensor, x2: Tensor, p: float, pick: Callable[..., Tensor]
 ) -> Any:
     """`pick` takes the entries of `distances` from a table of all pairs."""
-    if distances is NotImplemented or p < 1 or not differentiating() or surely_none(zero := distances == 0):
+    if distances is NotImplemented or p < 1 or not differentiating() or all_false(zero := distances == 0):
         return distances
     x1, x2, kink = widened(x1), widened(x2), Kink(chooser, name)
 

@@ -56,11 +56,11 @@ def _tried(proof: Proof) -> bool:
     return proof in _held
 
 
-def failed_proofs() -> list[str]:
+def failed_self_tests() -> list[str]:
     return sorted(proof.__name__.strip("_") for proof in _proofs if not holds(proof))
 
 
-def forget_proofs() -> None:
+def forget_self_tests() -> None:
     """For tests, which change PyTorch under a running process."""
     _held.clear()
     _tried.cache_clear()

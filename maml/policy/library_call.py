@@ -13,7 +13,7 @@ from torch import nn
 from maml import torch_private
 from maml.errors import UserError
 from maml.kernels.vectorised import buffers
-from maml.policy.custody import Turn
+from maml.policy.module_state import Turn
 
 SHARDED = (
     "The model is sharded by FSDP, which swaps its parameters around each pass, so it supports neither fast "
@@ -48,7 +48,7 @@ def forget_cached_weights(modules: Iterable[nn.Module] = ()) -> None:
     torch_private.forget_parametrized(modules)
 
 
-class borrowing:
+class library_call:
     """Other threads that want `model` wait, and an interrupt leaves no mode or flag of ours switched on.
 
     No cached weight gets into the call or out of it, unless it is `recomputing` a checkpoint, which must

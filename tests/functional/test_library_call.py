@@ -14,13 +14,13 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import maml
-from maml.policy import custody, recomputation
-from maml.policy.custody import Turn
+from maml.policy import module_state, recomputation
+from maml.policy.module_state import Turn
 from tests.support.meta_oracle import regression_tasks, snapshot
 
 PACKAGE = str(Path(maml.__file__).parent)
 # Where a model's tensors are swapped, and where the blocks that do so are entered and left.
-DELICATE = ("custody.py", "weights.py", "borrowing.py", "norm_modes.py", "contextlib.py", "head.py")
+DELICATE = ("module_state.py", "weights.py", "library_call.py", "norm_modes.py", "contextlib.py", "head.py")
 
 
 class Checkpointed(nn.Sequential):
@@ -164,7 +164,7 @@ def test_threads_with_their_own_models_do_not_wait():
 
 
 def test_a_devices_thread_shares_its_callers_turn_and_waits_for_no_other_for_ever(monkeypatch):
-    monkeypatch.setattr(custody, "_PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(module_state, "_PATIENCE_SECONDS", 0.01)
     modules = [nn.Tanh()]
 
     def backward_for(thread):
@@ -175,4 +175,4 @@ def test_a_devices_thread_shares_its_callers_turn_and_waits_for_no_other_for_eve
         assert pool.submit(backward_for, threading.get_ident()).result() == "ran"
         with pytest.raises(maml.UserError, match="another thread is using"):
             pool.submit(backward_for, -1).result()
-    assert not custody._queue
+    assert not module_state._queue

@@ -1,6 +1,6 @@
 """Vector norms whose derivatives at a zero vector are all zero. In stock PyTorch only the first is.
 
-`squares` then makes their squares right there, and `kinks` warns of any other use.
+`squares` then makes their squares right there, and `non_smooth` warns of any other use.
 """
 
 from collections.abc import Callable
@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maml.ops.context import Chooser
-from maml.ops.lengths.kinks import Kink, uneven, watched
-from maml.ops.lengths.squares import differentiating, lost_square, rooted, surely_none
+from maml.ops.distances.non_smooth import Kink, uneven, watched
+from maml.ops.distances.squares import all_false, differentiating, lost_square, rooted
 from maml.ops.substitution import by_formula, gradient_possible, is_dense, is_dense_float, spellings
 
 _GUARDED = "zero vectors kept out of the derivatives"
@@ -49,7 +49,7 @@ def _length(
     euclidean = order in (None, "fro", 2)
     zero = _zero_vectors(x, dim)
     inner = lost_square(x) if euclidean else None
-    if inner is None and surely_none(zero):
+    if inner is None and all_false(zero):
         return norm(x).clone()  # The caller may square it in place, which the stock result does not allow.
     entries, lost, kinks = inner or (x, None, frozenset())
     length = _guarded(norm, entries, zero)
@@ -69,7 +69,7 @@ def _length(
         safe = length.masked_fill(length == 0, 1)
         length = length * (1 + total(lost).nan_to_num().to(safe.dtype) / safe / safe).sqrt()
         length = length + total(torch.where(zero, x - entries, 0)).to(safe.dtype)
-    kinks = frozenset() if surely_none(zero) else kinks | {kink}
+    kinks = frozenset() if all_false(zero) else kinks | {kink}
     return rooted(length, lambda: zero.reshape(shape), square if euclidean else None, kinks)
 
 

@@ -1,1 +1,0 @@
-"""Norms and distances, which have a kink at zero. Read `vector_norms`, then `squares` and `kinks`."""
