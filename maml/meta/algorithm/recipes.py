@@ -131,7 +131,7 @@ def is_within(step: int | Tensor, last: int) -> bool:
     """Whether `step` is at most `last`. A compiled step is recorded again when the answer changes."""
     if not (last and isinstance(step, Tensor)):
         return bool(last and step <= last)
-    return guard_value(step <= last) or not surely(step > last)
+    return guard_value(step <= last) or not guard_value(step > last)
 
 
 _MAML = Recipe()
