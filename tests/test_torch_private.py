@@ -14,6 +14,7 @@ import maml
 from maml import Policy, torch_private
 from maml.kernels import vendor
 from maml.ops.conv import calls as conv_calls
+from maml.trees import tree_flatten, tree_map, tree_unflatten
 from tests.support.conv_case import PLAIN, random_tensor
 from tests.support.derivatives import assert_near, derivative
 
@@ -102,10 +103,10 @@ def test_checkpoints_that_cannot_be_followed_are_refused(monkeypatch, fresh_self
 
 
 def test_trees():
-    leaves, structure = torch_private.tree_flatten({"a": (1, 2), "b": [3]})
+    leaves, structure = tree_flatten({"a": (1, 2), "b": [3]})
     assert leaves == [1, 2, 3]
-    assert torch_private.tree_unflatten([4, 5, 6], structure) == {"a": (4, 5), "b": [6]}
-    assert torch_private.tree_map(str, {"a": (1,)}) == {"a": ("1",)}
+    assert tree_unflatten([4, 5, 6], structure) == {"a": (4, 5), "b": [6]}
+    assert tree_map(str, {"a": (1,)}) == {"a": ("1",)}
 
 
 def test_gradient_requested():

@@ -19,7 +19,7 @@ from maml.compiling import backends
 from maml.compiling.comparison import SavedState
 from maml.compiling.python_state import Unguarded
 from maml.compiling.signature import Signature, replaying
-from maml.compiling.structure import Form, is_more_than_data, take_apart
+from maml.compiling.structure import is_more_than_data, take_apart
 from maml.compiling.trace import Recording, Trace
 from maml.errors import UserError, one_line
 from maml.kernels.layout import KNOWN_DEVICES
@@ -28,6 +28,7 @@ from maml.policy.ledger import warn_at_user
 from maml.policy.library_call import is_exact, library_call
 from maml.policy.module_state import Turn
 from maml.policy.policy import Policy, note
+from maml.trees import Structure
 from maml.validation import check_choice
 
 P = ParamSpec("P")
@@ -187,7 +188,7 @@ class Compiled(Unguarded):
 
     def _record(
         self,
-        key: tuple[Form, ...],
+        key: tuple[Structure, ...],
         arguments: list[Tensor],
         match: tuple[Signature, list[Any]] | None,
         args: tuple[Any, ...],

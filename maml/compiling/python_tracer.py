@@ -22,6 +22,7 @@ from maml.compiling.trust import Origin, origin_of
 from maml.errors import one_line
 from maml.observing import observing
 from maml.policy.module_state import ABSENT
+from maml.trees import tree_flatten
 
 # The module whose frames call the user's function.
 _CALLER = "maml.compiling.compiled"
@@ -146,7 +147,7 @@ class PythonTracer:
             return
         if function in _CONSTRUCTORS:
             lists = [given for given in (*args, *kwargs.values()) if isinstance(given, list | tuple)]
-            is_hidden = any(isinstance(item, Tensor) for item in torch_private.tree_flatten(lists)[0])
+            is_hidden = any(isinstance(item, Tensor) for item in tree_flatten(lists)[0])
         else:
             is_hidden = function in _CONVERSIONS and not torch_private.is_listening()
         if is_hidden or function is Tensor.__dlpack__:

@@ -14,8 +14,9 @@ from maml.compiling.program import Program, Run
 from maml.compiling.python_state import PythonState
 from maml.compiling.python_tracer import PythonTracer, located
 from maml.compiling.recorder import Recorder
-from maml.compiling.structure import Form, classes_in, notes_in, objects_in, put_together, take_apart
+from maml.compiling.structure import classes_in, notes_in, objects_in, put_together, take_apart
 from maml.randomness import RandomState, foreign_streams
+from maml.trees import Structure
 
 # The guard checks every tensor that the call could reach. Beyond these, that costs more than a replay saves.
 _SPARE_TENSORS, _SPARE_TENSORS_PER_OPERATOR = 2000, 4
@@ -50,7 +51,7 @@ class Trace:
     sources: list[Any]
     #: And whether the function holds it from call to call: it is neither an argument nor a `.grad`.
     held: list[bool]
-    form: Form
+    form: Structure
     #: The outputs are the result's tensors, then one for each of `stores`, then one for each assumption.
     results: int
     #: A place among the guard's tensors, whose `.grad` is set, or a container and a key.
@@ -117,7 +118,7 @@ def _same_constant(ours: Any, theirs: Any) -> bool:
 class Recording:
     """Make one call within `watching`, then ask for its `trace`."""
 
-    def __init__(self, function: Callable[..., Any], form: Form, arguments: list[Tensor]) -> None:
+    def __init__(self, function: Callable[..., Any], form: Structure, arguments: list[Tensor]) -> None:
         self._arguments, self._met, self._hooks = arguments, dict[int, _Met](), ExitStack()
         self.recorder = Recorder(self._meet)
         #: Why this call cannot be replayed though the next may be, as a first call often sets things up.

@@ -13,8 +13,7 @@ from torch.utils.data import Dataset, IterableDataset
 
 from maml.errors import UserError
 from maml.functional.objective import Loss, Objective
-from maml.functional.trees import map_tensors
-from maml.torch_private import tree_map
+from maml.trees import map_tensors, tree_map
 
 BatchSize = Callable[[Any], float]
 Shapes = list[torch.Size]

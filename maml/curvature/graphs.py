@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from maml.errors import UserError
 from maml.functional.objective import Loss, Objective, evaluate, score
-from maml.functional.trees import split_tensors
 from maml.functional.weights import Tensors
 from maml.policy.audit import raise_explained
+from maml.trees import split_tensors
 
 # A name can come twice: for the model's copy, and for a parameter that the loss holds itself.
 Named = list[tuple[str, Tensor]]

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from maml.curvature.batched_loss import BatchedLoss
 from maml.curvature.batches import tensors_in
-from maml.functional.trees import is_constant
 from maml.ops.context import autocast_enabled
 from maml.policy.policy import Policy
 from maml.torch_private import version
+from maml.trees import is_constant
 
 
 class Stamp:

@@ -7,8 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from maml.errors import UserError
-from maml.functional.trees import map_tensors, recordable
+from maml.functional.trees import recordable
 from maml.policy.policy import note
+from maml.trees import map_tensors
 
 
 @dataclass(frozen=True, eq=False)

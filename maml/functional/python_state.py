@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from maml import torch_private
 from maml.policy.module_state import WHOLE, Edit, Snapshot, read, undoing, with_edits, with_tensors, write
+from maml.trees import tree_flatten
 
 T = TypeVar("T")
 # The id of a table, and a key.
@@ -169,5 +170,5 @@ def objects_in(batch: Any) -> list[Any]:
         return []
     if type(batch) in (tuple, list):  # PyTorch's general walk is slow.
         return [found for part in batch for found in objects_in(part)]
-    leaves, _ = torch_private.tree_flatten(batch)
+    leaves, _ = tree_flatten(batch)
     return [leaf for leaf in leaves if hasattr(leaf, "__dict__") and not isinstance(leaf, Tensor)]

@@ -18,12 +18,12 @@ from maml import torch_private
 from maml.errors import UserError
 from maml.functional.functions import bind_functions
 from maml.functional.python_state import Place, PythonState
-from maml.functional.trees import map_tensors
 from maml.policy import recomputation
 from maml.policy.held_state import BufferCopies, HeldState, revisit
 from maml.policy.library_call import forget_cached_weights
 from maml.policy.module_state import ABSENT, WHOLE, Edit, Snapshot, read, undoing, with_edits, with_tensors
 from maml.policy.policy import note
+from maml.trees import map_tensors
 
 Tensors = dict[str, Tensor]
 T = TypeVar("T")

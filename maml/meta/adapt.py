@@ -11,7 +11,7 @@ from maml.functional.objective import Loss, evaluate
 from maml.functional.per_step import PerStep, check_covers, value_at
 from maml.functional.profiling import progress_bar
 from maml.functional.python_state import without_trace
-from maml.functional.trees import map_tensors, recording
+from maml.functional.trees import recording
 from maml.functional.weights import Rebindable, Tensors, widened
 from maml.meta.algorithm.adapting import Adapt, Start, starting_weights
 from maml.meta.algorithm.baking import bake_support, with_values
@@ -24,6 +24,7 @@ from maml.meta.batching.task_data import check_not_empty
 from maml.policy.library_call import library_call
 from maml.policy.module_state import with_edits
 from maml.policy.policy import Policy
+from maml.trees import map_tensors
 
 
 class Adapted:

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from maml.errors import UserError
 from maml.functional.objective import Loss, Objective
 from maml.functional.per_step import PerStep, value_at
-from maml.functional.trees import split_tensors
 from maml.functional.weights import Rebindable, Tensors
 from maml.meta.adapt import Adapted, run_support, take_steps
 from maml.meta.algorithm.adapting import Start, check_start, choose_adapting
@@ -43,6 +42,7 @@ from maml.policy.library_call import library_call
 from maml.policy.module_state import KeepsRecords, Turn, with_edits
 from maml.policy.policy import Policy, note, scratch_copy
 from maml.torch_private import untraced
+from maml.trees import split_tensors
 from maml.validation import Range, check_choice, check_count
 
 _PREFIX = "model."

@@ -12,6 +12,7 @@ from torch.autograd.forward_ad import unpack_dual
 from maml import torch_private
 from maml.ops.context import Chooser
 from maml.torch_private import transform_kinds
+from maml.trees import tree_map
 
 
 def with_outer_tangents(chooser: Chooser, function: Any) -> Any:
@@ -27,7 +28,7 @@ def with_outer_tangents(chooser: Chooser, function: Any) -> Any:
         with torch_private.forward_mode_on():
             results = function.jvp(ctx, *tangents)
             # The saved tensors have tangents at this very level too, which must not come along.
-            return torch_private.tree_map(_without_own_tangent, results)
+            return tree_map(_without_own_tangent, results)
 
     attributes = {"jvp": staticmethod(jvp), "__module__": function.__module__}
     return type(function)(function.__name__, (function,), attributes)

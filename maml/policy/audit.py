@@ -22,6 +22,7 @@ from maml.policy.detached import BackwardWatch
 from maml.policy.library_call import SHARDED
 from maml.policy.recomputation import reentrant_error
 from maml.torch_private import any_of, in_graph, run_backward, saves_tensors
+from maml.trees import tree_flatten
 
 # The names of each function's arguments, in order, up to the last that matters here.
 BACKWARD_PASSES: dict[Any, tuple[str, ...]] = {
@@ -192,7 +193,7 @@ def _holds_nothing(node: Any) -> bool:
     """Whether a Python Function's backward can know nothing of its input's values, and so is constant."""
     if torch_private.function_behind(node) is None:
         return False
-    held, _ = torch_private.tree_flatten(vars(node))
+    held, _ = tree_flatten(vars(node))
     plain = (int, float, str, torch.Size, torch.dtype, torch.device, type(None))
     return not saves_tensors(node) and all(isinstance(value, plain) for value in held)
 

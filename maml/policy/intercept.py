@@ -31,8 +31,8 @@ from maml.torch_private import (
     run_in_python,
     transform_kinds,
     transforms_active,
-    tree_map,
 )
+from maml.trees import tree_map
 
 _READ_DEVICE = Tensor.device.__get__  # type: ignore[attr-defined]
 # Half of all calls are these, which compute nothing.

@@ -95,6 +95,7 @@ from maml.torch_private.transforms import (
     in_graph,
     old_vmap_level,
     outside_transform,
+    pytree,
     require_function_calls,
     transform_kinds,
     transformed,
@@ -106,4 +107,3 @@ from maml.torch_private.transforms import (
     wrap_batched,
     wrap_old_batched,
 )
-from maml.torch_private.trees import Shell, opened, tree_flatten, tree_map, tree_unflatten

@@ -7,10 +7,14 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree
 
 from maml.torch_private.modes import fx_tracing
 from maml.torch_private.self_tests import answering, leaf, private, refusing
 from maml.torch_private.tracing import guard_value
+
+# The registry of containers that `torch.func` opens. Its public name is planned, but has not shipped.
+pytree: Any = _pytree
 
 _C: Any = torch._C
 _OLD_VMAP = getattr(_C, "_parse_dispatch_key", lambda name: None)("VmapMode")

@@ -9,10 +9,10 @@ from torch import Tensor, nn, optim
 
 from maml.functional.buffers import SavedBuffers
 from maml.functional.profiling import phase
-from maml.functional.trees import upload
 from maml.policy.module_state import Edit, with_edits
 from maml.training.distributed.combining import combine
 from maml.training.distributed.processes import ALONE, Processes
+from maml.trees import upload
 
 SCHEDULES = ("constant", "cosine", "linear")
 _BUFFER = "a running statistic or other buffer"

@@ -12,7 +12,7 @@ from torch import nn
 
 import maml
 from maml.data import Episodes
-from maml.functional.trees import map_tensors, signature, split_tensors
+from maml.trees import map_tensors, signature, split_tensors
 from tests.support.meta_oracle import batching
 from tests.support.replays import assert_like_eager, replays
 

@@ -1,6 +1,6 @@
 import torch
 
-from maml.functional.trees import map_tensors, signature, split_tensors
+from maml.trees import map_tensors, signature, split_tensors
 
 
 def test_tensors_are_replaced_and_the_rest_is_kept():

@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import maml
 from maml.diagnosis.checking.float64 import Widening
-from maml.functional.trees import split_tensors
+from maml.trees import split_tensors
 from tests.support.hugging_face import FAMILIES, batch_for, on_logits, own_loss, stacked, tiny, transformers
 from tests.support.meta_oracle import TOLERANCE, assert_batched, batching, reference, trainable
 

@@ -5,7 +5,7 @@ import warnings
 import torch
 
 import maml
-from maml.functional.trees import map_tensors
+from maml.trees import map_tensors
 
 
 def remarks(policy, start):

@@ -13,6 +13,7 @@ from torch.func import grad, jvp
 
 import maml
 from maml import torch_private
+from maml.trees import tree_flatten
 
 STEP = 1e-4
 TOLERANCE = 2e-5
@@ -30,6 +31,8 @@ class Sample:
     number: int = 0
     # If not, only the values of batched tasks are compared.
     differentiable: bool = True
+    # An earlier sample is the same call, so only what depends on `number` is checked again.
+    repeated: bool = False
 
 
 class Unfit(Exception):
@@ -69,7 +72,7 @@ class Curve:
 
     def _results(self, operands):
         torch.default_generator.manual_seed(0)
-        leaves = torch_private.tree_flatten(self.sample.function(*operands))[0]
+        leaves = tree_flatten(self.sample.function(*operands))[0]
         results = [t if t.layout == torch.strided else t.to_dense() for t in leaves if isinstance(t, Tensor)]
         parts = [torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in results]
         return [t for t in parts if t.dtype == torch.float64]
@@ -272,7 +275,8 @@ def judge(sample, route="auto"):
         return
     moving, everything = list(curve.directions), list(range(len(sample.tensors)))
     if sample.differentiable:
-        yield from _derivatives(curve, moving, route)
+        if not sample.repeated:
+            yield from _derivatives(curve, moving, route)
         if some := _some_of(moving, sample.number):
             yield from _derivatives(curve, some, route)
     yield "tasks", *judge_tasks(curve, everything, route)

@@ -8,6 +8,7 @@ It prints a line of JSON for each check: operator, sample, mode, verdict and det
 """
 
 import argparse
+import gc
 import json
 import operator
 import random
@@ -22,7 +23,7 @@ from torch import Tensor
 from torch.testing._internal import common_methods_invocations, common_modules
 
 from maml.ops.substitution import detached
-from maml.torch_private import tree_flatten, tree_map, tree_unflatten
+from maml.trees import tree_flatten, tree_map, tree_unflatten
 from tests.sweep.judging import Curve, Sample, Unfit, judge
 
 # The judge seeds each call itself, and must see which of them draw numbers.
@@ -30,7 +31,7 @@ _SEEDED = common_methods_invocations.wrapper_set_seed
 common_methods_invocations.wrapper_set_seed = operator.call
 
 
-def _sample(name, call, tree, number):
+def _sample(name, call, tree, number, repeated):
     leaves, structure = tree_flatten(tree)
     places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
 
@@ -38,7 +39,7 @@ def _sample(name, call, tree, number):
         given = dict(zip(places, tensors, strict=True))
         return call(*tree_unflatten([given.get(i, leaf) for i, leaf in enumerate(leaves)], structure))
 
-    return Sample(name, function, [leaves[i] for i in places], number)
+    return Sample(name, function, [leaves[i] for i in places], number, repeated=repeated)
 
 
 def _broadcast(sample):
@@ -51,7 +52,7 @@ def _broadcast(sample):
     tensors, chosen = list(sample.tensors), floats[sample.number % len(floats)]
     tensors[chosen] = torch.stack((tensors[chosen], tensors[chosen] * 1.1)).detach().requires_grad_()
     with suppress(Unfit):
-        Curve(wider := replace(sample, tensors=tensors))
+        Curve(wider := replace(sample, tensors=tensors, repeated=False))
         yield wider
 
 
@@ -60,12 +61,13 @@ def _size(tree):
 
 
 def _spread(items, most, size):
-    """At most so many, each with a number. Few are used several times, with other operands held still."""
+    """At most so many, with a number and whether it came before. Few return, with other operands held still."""
     items = sorted((item for item in items if size(item)), key=size)
     # A large sample costs much and shows no more than a small one.
     items = [item for item in items if size(item) <= 5000] or items[:1]
     chosen = random.Random(0).sample(items, min(most, len(items)))
-    return enumerate(chosen * min(3, most // max(1, len(chosen))))
+    rounds = min(3, most // max(1, len(chosen)))
+    return [(number, number >= len(chosen), item) for number, item in enumerate(chosen * rounds)]
 
 
 def _tree(given):
@@ -85,8 +87,8 @@ def _operator_samples(info, variant, dtype, share, name, most):
 
     given = info.sample_inputs("cpu", dtype, requires_grad=True)
     given = [each for each in given if variant is info.op or not each.broadcasts_input]
-    for number, each in _spread(given, max(1, most // share), _given_size):
-        sample = _sample(name, partial(call, each.output_process_fn_grad), _tree(each), number)
+    for number, repeated, each in _spread(given, max(1, most // share), _given_size):
+        sample = _sample(name, partial(call, each.output_process_fn_grad), _tree(each), number, repeated)
         yield sample
         if share == 1:
             yield from _broadcast(sample)
@@ -101,8 +103,8 @@ def _constant_samples(info, name, most):
         return [t.double() for t in results if isinstance(t, Tensor)]
 
     given = info.sample_inputs("cpu", torch.float64, requires_grad=True)
-    for number, each in _spread(given, max(1, most // 2), _given_size):
-        yield replace(_sample(name, call, _tree(each), number), differentiable=False)
+    for number, repeated, each in _spread(given, max(1, most // 2), _given_size):
+        yield replace(_sample(name, call, _tree(each), number, repeated), differentiable=False)
 
 
 def _module_samples(info, training, name, most):
@@ -112,14 +114,14 @@ def _module_samples(info, training, name, most):
     given = info.module_inputs_func(
         info, device="cpu", dtype=torch.float64, requires_grad=True, training=training
     )
-    for number, each in _spread(
+    for number, repeated, each in _spread(
         given, most, lambda each: each.forward_input and _size(each.forward_input.args)
     ):
         module = info.module_cls(*each.constructor_input.args, **each.constructor_input.kwargs)
         module.double().train(training)
         state = (dict(module.named_parameters()), dict(module.named_buffers()))
         tree = (*state, each.forward_input.args, each.forward_input.kwargs)
-        yield _sample(name, partial(call, module), tree, number)
+        yield _sample(name, partial(call, module), tree, number, repeated)
 
 
 def sources():
@@ -149,6 +151,8 @@ def main():
     parser.add_argument("--route", default="auto")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
+    gc.freeze()  # Or every full collection would walk PyTorch and its tables of samples.
+    gc.set_threshold(20_000)
     chosen = [(name, make) for name, make in sources() if name in options.names or not options.names]
     for name, make in chosen[options.part[0] :: options.part[1]]:
         torch.default_generator.manual_seed(0)

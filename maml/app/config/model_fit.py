@@ -11,10 +11,10 @@ from maml.data.sampling.episodes import TaskSet
 from maml.errors import UserError
 from maml.functional.objective import call, logits_of
 from maml.functional.python_state import without_trace
-from maml.functional.trees import map_tensors
 from maml.functional.weights import Rebindable
 from maml.kernels.refusals import is_out_of_memory
 from maml.policy.module_state import undoing
+from maml.trees import map_tensors
 
 _TORCH = Path(torch.__file__).parent
 

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from maml.data.sampling.episodes import TaskSet
 from maml.errors import UserError
-from maml.functional.trees import map_tensors
 from maml.meta.algorithm.output_layer import called_layer, is_inside
 from maml.models.pretrained import Pretrained
 from maml.training.jobs.learner_state import check_backbone
 from maml.training.storage.checkpoint import load_checkpoint
 from maml.training.storage.run_folder import RunFolder
+from maml.trees import map_tensors
 
 # What DataParallel and torch.compile put before every name.
 _WRAPPERS = ("module.", "_orig_mod.")

@@ -10,10 +10,10 @@ from torch import Tensor
 from maml.data.sampling.episodes import Batch
 from maml.errors import UserError
 from maml.functional.objective import Loss, evaluate
-from maml.functional.trees import map_tensors
 from maml.functional.weights import copy_module
 from maml.meta.adapt import Adapted
 from maml.meta.meta_learner import MetaLearner
+from maml.trees import map_tensors
 
 _HALVINGS = 20
 # A factor for the rates that moves no weight. A rate of 0 would mean that a weight does not adapt.

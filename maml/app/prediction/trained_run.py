@@ -28,11 +28,11 @@ from maml.data.io.images import ImageFormat
 from maml.data.sampling.episodes import TableFormat
 from maml.data.sampling.training_episodes import transformed
 from maml.errors import UserError
-from maml.functional.trees import upload
 from maml.meta.algorithm.batch_norm import BATCH_NORM_MODES
 from maml.randomness import seeded, stream
 from maml.training.jobs.learner_state import load_learner
 from maml.training.precision import check_precision, computing_in, deterministic_algorithms, rounding_as
+from maml.trees import upload
 from maml.validation import Range, Size, check_choice, check_fields
 
 ROUNDS, BATCH_SIZE = 5, 128

@@ -18,7 +18,7 @@ from maml.data.sampling.samples import SPLITS, draw_seed
 from maml.data.sampling.user_dataset import Indexable, as_given, as_tensor, has_channels_last, naming_item
 from maml.errors import UserError
 from maml.randomness import seeded_for_transforms
-from maml.torch_private import tree_map
+from maml.trees import tree_map
 
 Labelled = Indexable | tuple[Any, ...]
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from maml.data.sampling.episodes import Episodes, TaskSet
 from maml.data.sampling.samples import SPLITS
 from maml.errors import UserError
-from maml.torch_private import tree_flatten
+from maml.trees import tree_flatten
 
 _TASKS_TRIED = 3
 # Enough to meet every label, also where a sampler draws the number of classes.

@@ -16,7 +16,7 @@ from maml.data.io.images import ImageFormat
 from maml.data.io.marks import Marks
 from maml.data.sampling.episodes import Episodes, TaskSet
 from maml.errors import UserError
-from maml.torch_private import tree_map
+from maml.trees import tree_map
 from maml.validation import check_count
 
 # Up to this many candidates, giving each a random score is as quick as picking them one by one.

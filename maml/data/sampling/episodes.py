@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 from torch import Tensor
 
-from maml.torch_private import tree_flatten, tree_map
+from maml.trees import tree_flatten, tree_map
 
 if TYPE_CHECKING:
     from maml.data.io.images import ImageFormat

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from maml.diagnosis.checking.differences import Verdict, off_the_kinks, raised
 from maml.diagnosis.checking.float64 import Widening, run_repeatably, wide_copy
 from maml.functional.python_state import without_trace
-from maml.functional.trees import map_tensors, recording
+from maml.functional.trees import recording
 from maml.functional.weights import Rebindable, Tensors
 from maml.meta.engine.driver import Estimator, gradient_over_tasks
 from maml.meta.engine.memory import Limits, measuring_apart
@@ -28,6 +28,7 @@ from maml.policy.library_call import interrupt_behind, library_call
 from maml.policy.policy import Policy, scratch_copy
 from maml.randomness import RandomState, foreign_streams, torch_streams
 from maml.torch_private import Mode
+from maml.trees import map_tensors
 
 # From the support and query sets of some tasks to the work. It reads the model's tensors when it is called.
 Planner = Callable[[Any, Any], tuple[Problem, Estimator]]

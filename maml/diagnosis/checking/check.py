@@ -17,7 +17,7 @@ from maml.diagnosis.checking.layers import LayerCalls, at_fault, named_layers, t
 from maml.errors import UserError
 from maml.functional.objective import Loss, Objective, evaluate, has_side_effects, score
 from maml.functional.python_state import without_trace
-from maml.functional.trees import map_tensors, recording
+from maml.functional.trees import recording
 from maml.functional.weights import Rebindable
 from maml.meta.algorithm.inner_loop import plan_inner_loop
 from maml.meta.engine.data_parallel import within_process
@@ -27,6 +27,7 @@ from maml.meta.engine.problem import Problem
 from maml.meta.engine.unroll import backward_through_steps
 from maml.policy.library_call import library_call
 from maml.policy.policy import Policy
+from maml.trees import map_tensors
 
 _MODEL, _LOSS = "the model", "the loss"
 _NOT_COMPARED = Verdict("inconclusive", message="not compared, as a single task fails already")

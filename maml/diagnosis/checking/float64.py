@@ -11,7 +11,8 @@ from maml import torch_private
 from maml.functional.weights import Rebindable, Tensors
 from maml.policy import recomputation
 from maml.randomness import RandomState, foreign_streams
-from maml.torch_private import Mode, tree_map
+from maml.torch_private import Mode
+from maml.trees import tree_map
 
 T = TypeVar("T")
 

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from maml.diagnosis.checking.differences import Subject, Verdict, compare
 from maml.diagnosis.checking.float64 import Widening, run_repeatably
 from maml.functional.python_state import without_trace
-from maml.functional.trees import split_tensors
 from maml.functional.weights import Rebindable
+from maml.trees import split_tensors
 
 # A recurrent cell may be called thousands of times.
 _MOST_CALLS = 4

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from maml.errors import UserError
 from maml.functional.objective import Loss, Objective, call, evaluate
 from maml.functional.python_state import without_trace
-from maml.functional.trees import map_tensors
 from maml.functional.weights import Rebindable
 from maml.meta.algorithm.output_layer import announce, called_layer, evident_layer, layer_of, whole_head
 from maml.randomness import RandomState, torch_streams
 from maml.torch_private import version
+from maml.trees import map_tensors
 from maml.validation import nearest_name
 
 # Stands for the head of a stored run that records none.

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from maml import torch_private
 from maml.errors import UserError
 from maml.functional.per_step import PerStep, is_stored, map_stored
-from maml.functional.trees import map_tensors, split_tensors
 from maml.functional.weights import Rebindable, Tensors, widened
 from maml.meta.algorithm.adapting import Adapt, Start, check_start, choose_adapting
 from maml.meta.algorithm.own_rule import Each, OwnRule, check_rule, for_one_task
@@ -25,6 +24,7 @@ from maml.meta.algorithm.update_rules import (
     Proximal,
     UpdateRule,
 )
+from maml.trees import map_tensors, split_tensors
 from maml.validation import check_count
 
 # How far the adapted weights can be differentiated: not at all, with the inner gradients as

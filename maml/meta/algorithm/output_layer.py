@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from maml.errors import UserError
 from maml.functional.objective import Loss, Objective, call, evaluate, has_side_effects, logits_of
 from maml.functional.python_state import without_trace
-from maml.functional.trees import map_tensors
 from maml.functional.weights import Rebindable
 from maml.policy.policy import Policy, note, scratch_copy
 from maml.randomness import RandomState, torch_streams
-from maml.torch_private import tree_flatten, untraced
+from maml.torch_private import untraced
+from maml.trees import map_tensors, tree_flatten
 
 log = logging.getLogger(__name__)
 

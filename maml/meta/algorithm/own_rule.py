@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from maml.errors import UserError
-from maml.functional.trees import map_tensors
 from maml.functional.weights import Tensors, widened
 from maml.meta.algorithm.update_rules import UpdateRule
 from maml.policy.module_state import with_edits
-from maml.torch_private import tensor_tables, tree_flatten
+from maml.torch_private import tensor_tables
+from maml.trees import map_tensors, tree_flatten
 from maml.validation import nearest_name
 
 # Calls a function of one task on arguments that may hold several.

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from maml.functional.trees import map_tensors, split_tensors
+from maml.trees import map_tensors, split_tensors
 
 # By function name, after ATen's own lists in 2.14. On 2.11 `rms_norm` is therefore wider than it need be.
 # A call that `vmap` passes on as it is needs no entry.

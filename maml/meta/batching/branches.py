@@ -16,8 +16,8 @@ from torch import Tensor
 
 from maml import torch_private
 from maml.errors import NotBatchable
-from maml.functional.trees import map_tensors
 from maml.ops.substitution import every_spelling
+from maml.trees import map_tensors
 
 _QUESTIONS = frozenset(
     (Tensor.__bool__, Tensor.is_nonzero, torch.is_nonzero, Tensor.item, Tensor.__contains__)

@@ -25,7 +25,6 @@ from torch import Tensor
 
 from maml import torch_private
 from maml.errors import NotBatchable
-from maml.functional.trees import map_tensors
 from maml.kernels.layout import KNOWN_DEVICES
 from maml.meta.batching.folding import TaskAxis
 from maml.ops.norm.batch_norm import Running
@@ -33,6 +32,7 @@ from maml.ops.norm.block import run_block
 from maml.ops.norm.calls import BatchNormCall
 from maml.ops.norm.selections import MaxPool, rectify
 from maml.policy.policy import Policy, chooser_of, note
+from maml.trees import map_tensors
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from maml.errors import NotBatchable
 from maml.functional.objective import Loss, evaluate
-from maml.functional.trees import is_constant, map_tensors, split_tensors
 from maml.functional.weights import Rebindable, Tensors
 from maml.kernels.layout import KNOWN_DEVICES
 from maml.meta.algorithm.own_rule import Each, for_one_task
@@ -19,7 +18,8 @@ from maml.meta.batching.folding import TaskAxis
 from maml.meta.batching.lookahead import Lookahead
 from maml.meta.batching.task_data import TaskData
 from maml.policy.policy import note
-from maml.torch_private import copies, node_number, tree_flatten
+from maml.torch_private import copies, node_number
+from maml.trees import is_constant, map_tensors, split_tensors, tree_flatten
 
 
 class Strategy(Enum):

@@ -11,8 +11,7 @@ from maml.errors import NotBatchable, UserError
 from maml.functional.objective import Loss, Objective
 from maml.functional.per_step import PerStep, check_covers, is_stored, map_stored, value_at
 from maml.functional.python_state import objects_in
-from maml.functional.trees import is_constant, map_tensors, signature
-from maml.torch_private import tree_flatten, tree_map
+from maml.trees import is_constant, map_tensors, signature, tree_flatten, tree_map
 
 
 @dataclass(frozen=True)

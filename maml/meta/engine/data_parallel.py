@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from maml import torch_private
-from maml.functional.trees import map_tensors
 from maml.functional.weights import Rebindable
 from maml.policy.module_state import Edit, with_edits
+from maml.trees import map_tensors
 
 
 class DataParallel:

@@ -21,7 +21,6 @@ from maml.errors import UserError
 from maml.functional.buffers import SavedBuffers
 from maml.functional.profiling import saved_bytes
 from maml.functional.python_state import PythonState, objects_in
-from maml.functional.trees import map_tensors, signature, split_tensors
 from maml.kernels.refusals import Refusal, classify
 from maml.meta.algorithm.inner_loop import InnerLoop
 from maml.meta.batching.runners import Strategy
@@ -33,6 +32,7 @@ from maml.policy.library_call import interrupt_behind
 from maml.policy.policy import Policy, scratch_copy
 from maml.randomness import RandomState, foreign_streams, torch_streams
 from maml.torch_private import unintercepted, untraced, version
+from maml.trees import map_tensors, signature, split_tensors
 from maml.validation import Range, check_count
 
 _SHAPES_PER_MODEL = 64

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from maml.functional.objective import Loss, Objective
 from maml.functional.profiling import phase
-from maml.functional.trees import map_tensors, recordable, recording
+from maml.functional.trees import recordable, recording
 from maml.functional.weights import Rebindable, Tensors
 from maml.meta.algorithm.adapting import starting_weights
 from maml.meta.algorithm.batch_norm import Passes
@@ -19,6 +19,7 @@ from maml.meta.batching.runners import TaskRunner
 from maml.meta.batching.task_data import Selected, TaskData, read_support, read_tasks
 from maml.meta.engine.result import Outcome
 from maml.torch_private import unintercepted
+from maml.trees import map_tensors
 
 
 @dataclass(frozen=True)

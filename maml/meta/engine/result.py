@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from maml.functional.trees import map_tensors, signature
 from maml.functional.weights import Tensors
+from maml.trees import map_tensors, signature
 
 
 @dataclass(frozen=True)

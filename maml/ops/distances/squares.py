@@ -17,6 +17,7 @@ from torch import Tensor
 from maml import torch_private
 from maml.ops.distances.non_smooth import Kink
 from maml.torch_private import unwrapped
+from maml.trees import tree_flatten, tree_unflatten
 
 # A tensor's entries that come from zero vectors are `scale * sqrt(square)`. Elsewhere both are zero.
 Parts = tuple[Tensor, Tensor]
@@ -279,13 +280,13 @@ class _Operand:
 
 def _moved(func: Any, args: Any, kwargs: Any) -> Callable[[Any], Made]:
     """The parts are moved by the same call as the entries."""
-    leaves, structure = torch_private.tree_flatten((args, kwargs))
+    leaves, structure = tree_flatten((args, kwargs))
     leaves = [_Operand(_root(v), v.shape, v.dtype, v.device) if _is_float(v) else v for v in leaves]
     route = (func, *map(_route_of, leaves))
 
     def parts(place: int) -> Parts:
         pairs = [leaf.parts() if isinstance(leaf, _Operand) else (leaf, leaf) for leaf in leaves]
-        calls = [torch_private.tree_unflatten(list(side), structure) for side in zip(*pairs, strict=True)]
+        calls = [tree_unflatten(list(side), structure) for side in zip(*pairs, strict=True)]
         results = [func(*args, **kwargs) for args, kwargs in calls]
         scale, square = (r[place] if isinstance(r, tuple) else r for r in results)
         # What the call filled in is no square.

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from maml.functional.trees import upload
 from maml.training.distributed.processes import Processes
+from maml.trees import upload
 
 
 def combine(

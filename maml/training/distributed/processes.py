@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from maml.errors import UserError
 from maml.functional.profiling import phase
-from maml.functional.trees import map_tensors
+from maml.trees import map_tensors
 
 
 def process_count() -> int:

@@ -14,7 +14,6 @@ from maml.data.sampling.episodes import Episodes, TaskSet
 from maml.data.sampling.features import Encoder
 from maml.errors import UserError
 from maml.functional.objective import Loss, Objective, call
-from maml.functional.trees import map_tensors, upload
 from maml.functional.weights import copy_module
 from maml.meta.algorithm.head import declared_layer
 from maml.meta.algorithm.output_layer import called_layer
@@ -23,6 +22,7 @@ from maml.meta.meta_learner import MetaLearner
 from maml.models.pretrained import Pretrained
 from maml.training.job import Evaluation
 from maml.training.jobs.task_scores import accuracies, half_interval, targets_of
+from maml.trees import map_tensors, upload
 
 NEAREST_CENTROID = "nearest_centroid"
 

@@ -13,7 +13,6 @@ from maml.data.sampling.samples import Sampler, SampleSet, Units
 from maml.errors import UserError
 from maml.functional.buffers import SavedBuffers
 from maml.functional.profiling import phase
-from maml.functional.trees import upload
 from maml.functional.weights import Rebindable, copy_module
 from maml.gan.augment import DRAWS
 from maml.gan.pair import LOSSES, Pair, critic_loss, generator_loss, in_eval_mode, sample_scores
@@ -27,6 +26,7 @@ from maml.training.landscape import Landscape, repeating
 from maml.training.precision import computing_in
 from maml.training.step_compiler import StepCompiler
 from maml.training.updates import Checks, Updater
+from maml.trees import upload
 from maml.validation import Count, Fraction, NonNegative, Range
 
 _PICTURED_IMAGES = 64

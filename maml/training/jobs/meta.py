@@ -20,7 +20,6 @@ from maml.errors import UserError
 from maml.functional.buffers import SavedBuffers
 from maml.functional.objective import Loss, evaluate, has_side_effects, logits_of
 from maml.functional.profiling import phase
-from maml.functional.trees import map_tensors, upload
 from maml.functional.weights import copy_module
 from maml.meta.algorithm.baking import add_offsets, with_values
 from maml.meta.algorithm.batch_norm import batch_norms
@@ -51,6 +50,7 @@ from maml.training.landscape import Landscape, repeating
 from maml.training.precision import computing_in
 from maml.training.step_compiler import StepCompiler
 from maml.training.updates import Checks, Updater
+from maml.trees import map_tensors, upload
 
 # Evaluation draws its tasks this many at a time, which bounds memory. Changing it changes the tasks.
 _TASKS_PER_DRAW = 32

@@ -14,9 +14,9 @@ from torch import Tensor
 from maml.data.sampling.episodes import TaskSet
 from maml.errors import UserError
 from maml.functional.objective import Loss, Objective, logits_of, score
-from maml.functional.trees import map_tensors
 from maml.meta.engine.result import MetaResult
 from maml.training.job import Evaluation
+from maml.trees import map_tensors
 from maml.validation import suggest
 
 # From one task's query outputs and targets to a number.
