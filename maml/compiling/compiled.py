@@ -26,8 +26,8 @@ from maml.kernels.layout import KNOWN_DEVICES
 from maml.kernels.settings import float32_precisions, read_settings
 from maml.policy.ledger import warn_at_user
 from maml.policy.library_call import is_exact, library_call
-from maml.policy.module_state import Turn
 from maml.policy.policy import Policy, note
+from maml.state.turns import Turn
 from maml.trees import Structure
 from maml.validation import check_choice
 

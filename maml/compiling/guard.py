@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from maml import torch_private
 from maml.compiling.python_state import Contents, PythonState
 from maml.compiling.structure import is_constant, is_same, take_apart
-from maml.policy.module_state import ABSENT
+from maml.state.edits import ABSENT
 
 
 def describe(tensor: Any) -> tuple[Any, ...] | None:

@@ -26,8 +26,8 @@ from maml.compiling import bytecode, trust
 from maml.compiling.structure import is_constant, is_same, per_class
 from maml.compiling.trust import Origin, origin_of
 from maml.errors import one_line
-from maml.policy.module_state import ABSENT
 from maml.policy.policy import Policy
+from maml.state.edits import ABSENT
 
 # Checking more values than this would take longer than most steps do.
 _MOST_VALUES = 200_000

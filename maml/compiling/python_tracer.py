@@ -21,7 +21,7 @@ from maml.compiling.structure import is_constant
 from maml.compiling.trust import Origin, origin_of
 from maml.errors import one_line
 from maml.observing import observing
-from maml.policy.module_state import ABSENT
+from maml.state.edits import ABSENT
 from maml.trees import tree_flatten
 
 # The module whose frames call the user's function.

@@ -16,7 +16,7 @@ from maml.compiling.guard import shares_memory
 from maml.compiling.trace import Recording, Trace
 from maml.kernels.layout import KNOWN_DEVICES
 from maml.kernels.refusals import is_out_of_memory
-from maml.policy.module_state import undoing
+from maml.state.edits import undoing
 
 # The function itself runs again after this many replays, and then whenever their number has doubled,
 # but never before this many times a recording's own time has passed. So checks cost under 2 %.

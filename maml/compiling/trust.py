@@ -26,7 +26,7 @@ import torch
 from torch import Tensor
 
 from maml.compiling.structure import per_class
-from maml.policy.module_state import ABSENT
+from maml.state.edits import ABSENT
 
 
 class Origin(Enum):

@@ -13,10 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from maml import torch_private
-from maml.policy.held_state import modules_behind, objects_behind
 from maml.policy.library_call import is_exact, library_call
-from maml.policy.module_state import Edit, Snapshot, Turn, with_edits, with_tensors
 from maml.policy.policy import Policy
+from maml.state.edits import Edit, with_edits, with_tensors
+from maml.state.held_weights import modules_behind, objects_behind
+from maml.state.module_state import ModuleState
+from maml.state.turns import Turn
 
 
 def bind_functions(result: Any, first: int, modules: list[nn.Module], edits: list[Edit]) -> None:
@@ -28,15 +30,15 @@ def bind_functions(result: Any, first: int, modules: list[nn.Module], edits: lis
             start = torch_private.next_node_number()
             with library_call(exact=exact), policy:
                 gradients = with_edits(own, backward)
-                if torch.is_grad_enabled():  # It may have applied Functions itself.
+                if torch.is_grad_enabled():  # The backward pass may have applied Functions of its own.
                     bind_functions(gradients, start, modules, own)
             return gradients
 
         with Turn(modules, thread):
-            return Snapshot(reached).keep(as_in_forward)
+            return ModuleState(reached).restoring(as_in_forward)
 
     for node, function in _functions(result, first):
-        # What the model has stored since may come from this very node, which would then never be freed.
+        # An edit's tensor may descend from this node. Held by the node, it would make a reference cycle.
         cut = partial(_detached_from, torch_private.node_number(node))
         own = [with_tensors(edit, cut) for edit in edits]
         reached = modules_behind([*vars(node).values(), function.backward])

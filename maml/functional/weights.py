@@ -1,15 +1,14 @@
 """Run an unmodified module with other weights, and leave it as it was."""
 
-# The inner functions are made anew for every pass, and their annotations would be too.
+# This saves evaluating the inner functions' annotations in every pass.
 from __future__ import annotations
 
 import copy
 import operator
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,29 +16,26 @@ from torch import Tensor, nn
 from maml import torch_private
 from maml.errors import UserError
 from maml.functional.functions import bind_functions
-from maml.functional.python_state import Place, PythonState
+from maml.functional.python_state import Place, PythonState, place_of
 from maml.policy import recomputation
-from maml.policy.held_state import BufferCopies, HeldState, revisit
 from maml.policy.library_call import forget_cached_weights
-from maml.policy.module_state import ABSENT, WHOLE, Edit, Snapshot, read, undoing, with_edits, with_tensors
 from maml.policy.policy import note
+from maml.state.edits import ABSENT, WHOLE, Edit, T, read, undoing, with_edits, with_tensors
+from maml.state.module_state import ModuleState
+from maml.state.turns import Turn
 from maml.trees import map_tensors
 
 Tensors = dict[str, Tensor]
-T = TypeVar("T")
+# By a buffer's id: the buffer, its version, and its copy.
+_Copies = dict[int, tuple[Tensor, int, Tensor]]
 
 _HALF = (torch.bfloat16, torch.float16)
+_NO_CHECKPOINTS = "With this version of PyTorch, fast weights cannot follow activation checkpointing."
 
 
 def widened(tensor: Tensor) -> Tensor:
-    """In float32 if it is in half precision, where a small step or term would round away."""
+    """`tensor` in float32 if it is in half precision, where a small step or term would round away."""
     return tensor.float() if tensor.dtype in _HALF else tensor
-
-
-def _uncached(fn: Callable[[], T]) -> T:
-    """For a call with other weights: it must neither find the model's own in a cache, nor leave any there."""
-    forget_cached_weights()
-    return undoing(forget_cached_weights, fn)
 
 
 class Rebindable:
@@ -82,7 +78,7 @@ class Rebindable:
         }
 
     def for_task(self) -> Rebindable:
-        """A copy that starts in this one's `state`, and keeps what each call stores for its next."""
+        """A copy that starts from this one's `state`, and carries what each call stores on to the next call."""
         task = object.__new__(type(self))
         vars(task).update(vars(self), state=self.state.fork(), _carries=True)
         return task
@@ -94,17 +90,21 @@ class Rebindable:
         return torch_private.copies(self.buffers)
 
     def run(self, parameters: Tensors, buffers: Tensors, fn: Callable[[], T]) -> T:
-        """Call `fn` while the model holds these tensors. `buffers` follows what the model does to them.
+        """Call `fn` while the model holds these tensors. `buffers` gets any buffer that it replaces.
 
         Whatever else the call stores on the modules is taken back: weights made by spectral norm, caches,
-        the mode. A `widened` parameter is cast back for the call. The caller must be `library_call` the model.
+        the mode. A `widened` parameter is cast back for the call. Use it in a `library_call`.
         """
-        parameters = parameters | {
-            name: parameters[name].to(dtype)
-            for name, dtype in self.narrow.items()
-            if name in parameters and parameters[name].dtype == torch.float32
-        }
-        given, modules = parameters | buffers, list(self._modules.values())
+        given = (
+            parameters
+            | buffers
+            | {
+                name: parameters[name].to(dtype)
+                for name, dtype in self.narrow.items()
+                if name in parameters and parameters[name].dtype == torch.float32
+            }
+        )
+        modules = self._modules.values()
         edits: list[Edit] = [(table, key, given[name]) for table, key, name in self._places if name in given]
         edits += self._edits
         lists = [(vars(rnn), *entry) for rnn in self._rnns for entry in torch_private.rnn_lists(rnn).items()]
@@ -113,63 +113,84 @@ class Rebindable:
             edits += [(vars(self._modules[name]), *entry) for entry in attributes.items()]
             note(f"torch.compile of {name or 'the model'}", "ran uncompiled")
         first, calls = torch_private.next_node_number(), recomputation.function_calls()
+        capture = partial(self._capture, torch.is_grad_enabled(), torch_private.transforms_active(), {})
 
         def call() -> T:
-            with self._following_checkpoints():
-                return _uncached(fn)
+            recomputation.enter(capture, modules)
+            try:
+                # Autocast and `parametrize` must neither reuse the model's own weights nor keep these.
+                forget_cached_weights()
+                if torch_private.checkpoints_visible():
+                    return fn()
+                with torch.autograd.graph.disable_saved_tensors_hooks(_NO_CHECKPOINTS):
+                    return fn()
+            finally:
+                recomputation.leave()
+                forget_cached_weights()
 
         def finish(result: T, changes: list[Edit]) -> T:
             if calls != recomputation.function_calls():
-                bind_functions(result, first, modules, edits + changes)
+                bind_functions(result, first, list(modules), edits + changes)
             for table, key, name in self._places if changes else ():
                 if name in buffers and (now := read(table, key)) is not given[name] and now is not ABSENT:
                     buffers[name] = now
             # The model may return a list that it also holds, and which is about to be put back.
             refilled = {id(table) for table, key, _ in changes if key is WHOLE}
-            if refilled and refilled & Snapshot((), [result]).places():
+            if refilled and refilled & ModuleState((), [result]).table_ids():
                 return map_tensors(lambda tensor: tensor, result)  # type: ignore[no-any-return]
             return result
 
         def given_anew() -> set[Place]:
-            places = {(id(table), key) for table, key, _ in (*self._places, *edits)}
-            return places | {(id(weights), WHOLE) for _, _, weights in lists}
+            return {
+                *map(place_of, (*self._places, *edits)),
+                *((id(weights), WHOLE) for _, _, weights in lists),
+            }
 
         state = self.state if self._carries else self.state.fork()
-        return with_edits(edits, partial(state.run, modules, (), call, finish, given_anew))
+        return state.run(modules, (), call, edits, finish, given_anew)
 
-    @contextmanager
-    def _following_checkpoints(self) -> Iterator[None]:
-        """Have each checkpoint recompute its block on the model as the block first found it."""
-        differentiable, mapped = torch.is_grad_enabled(), torch_private.transforms_active()
-        copies: BufferCopies = {}
+    def _capture(
+        self, differentiable: bool, mapped: bool, copies: _Copies, reentrant: Any
+    ) -> recomputation.Replay:
+        """Have the checkpoint that is starting recompute its block on the model as it is now."""
+        if reentrant is not None:
+            if differentiable:
+                raise recomputation.reentrant_error(reentrant, self._modules)
+            return operator.call
+        if mapped:  # The recomputation would run after the transform has ended.
+            raise UserError("the model uses activation checkpointing, which cannot be recomputed in vmap")
+        modules, thread = self._modules.values(), threading.get_ident()
+        state, tables = ModuleState(modules), [torch_private.tensor_tables(module)[1] for module in modules]
+        buffers = [(table, key, b) for table in tables for key, b in table.items() if b is not None]
+        with torch.enable_grad():
+            values = {id(buffer): _copy(buffer, copies) for _, _, buffer in buffers}
 
-        def capture(reentrant: Any) -> recomputation.Replay:
-            if reentrant is not None:
-                if differentiable:
-                    raise recomputation.reentrant_error(reentrant, self._modules)
-                return operator.call
-            if mapped:  # The recomputation would run after the transform has ended.
-                raise UserError("the model uses activation checkpointing, which cannot be recomputed in vmap")
-            held = [HeldState(module, copies) for module in self._modules.values()]
-            thread = threading.get_ident()
-            return lambda fn: revisit(held, thread, partial(_uncached, fn), traceless=True)
+        def replay(fn: Callable[[], T]) -> T:
+            with Turn(modules, thread):
+                fresh = {key: value.clone() for key, value in values.items()}
+                edits = state.reversals() + [(table, key, fresh[id(b)]) for table, key, b in buffers]
+                forget_cached_weights()
+                return undoing(
+                    forget_cached_weights,
+                    lambda: with_edits(edits, lambda: ModuleState(modules).restoring(fn)),
+                )
 
-        guard: AbstractContextManager[Any] = nullcontext()
-        if not torch_private.checkpoints_visible():
-            guard = torch.autograd.graph.disable_saved_tensors_hooks(
-                "With this version of PyTorch, fast weights cannot follow activation checkpointing."
-            )
-        recomputation.enter(capture, self._modules.values())
-        try:
-            with guard:
-                yield
-        finally:
-            recomputation.leave()
+        return replay
+
+
+def _copy(buffer: Tensor, copies: _Copies) -> Tensor:
+    """Checkpoints share one copy of a constant mask, but not of a vector: batch norm bumps no version."""
+    if buffer.ndim < 2 or buffer.is_inference():
+        return buffer.clone()
+    version = torch_private.version(buffer)
+    if id(buffer) not in copies or copies[id(buffer)][1] != version:
+        copies[id(buffer)] = buffer, version, buffer.clone()
+    return copies[id(buffer)][2]
 
 
 def copy_module(model: nn.Module) -> nn.Module:
     # The old weight_norm keeps a tensor with a graph as an attribute, which deepcopy refuses.
     memo: dict[int, Any] = {}
-    for entry in Snapshot(list(model.modules())).plain_tensors():
+    for entry in ModuleState(list(model.modules())).plain_tensors():
         with_tensors(entry, lambda tensor: memo.setdefault(id(tensor), tensor.detach().clone()))
     return copy.deepcopy(model, memo)

@@ -15,9 +15,9 @@ from maml.functional.trees import recordable, recording
 from maml.gan.coupling import describe_coupling, watching_coupling
 from maml.gan.flat_slopes import without_flat_slopes
 from maml.gan.input_gradient import input_gradient
-from maml.policy.held_state import modules_behind
 from maml.policy.library_call import is_exact, library_call
 from maml.policy.policy import Policy
+from maml.state.held_weights import modules_behind
 from maml.trees import map_tensors, split_tensors, upload
 
 # The samples that each kind reads.

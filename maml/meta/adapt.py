@@ -22,8 +22,8 @@ from maml.meta.algorithm.rates import LearningRate
 from maml.meta.algorithm.update_rules import UpdateRule
 from maml.meta.batching.task_data import check_not_empty
 from maml.policy.library_call import library_call
-from maml.policy.module_state import with_edits
 from maml.policy.policy import Policy
+from maml.state.edits import with_edits
 from maml.trees import map_tensors
 
 

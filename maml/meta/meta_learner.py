@@ -39,8 +39,10 @@ from maml.meta.engine.problem import Problem
 from maml.meta.engine.result import MetaResult
 from maml.meta.engine.unroll import backward_through_steps
 from maml.policy.library_call import library_call
-from maml.policy.module_state import KeepsRecords, Turn, with_edits
 from maml.policy.policy import Policy, note, scratch_copy
+from maml.state.edits import with_edits
+from maml.state.module_state import KeepsRecords
+from maml.state.turns import Turn
 from maml.torch_private import untraced
 from maml.trees import split_tensors
 from maml.validation import Range, check_choice, check_count

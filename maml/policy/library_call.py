@@ -1,4 +1,4 @@
-"""What each of the library's functions promises about the user's model and thread, whatever happens."""
+"""The context in which each public function runs, which protects the user's model and thread."""
 
 import contextlib
 import threading
@@ -13,14 +13,14 @@ from torch import nn
 from maml import torch_private
 from maml.errors import UserError
 from maml.kernels.vectorised import buffers
-from maml.policy.module_state import Turn
+from maml.state.turns import Turn
 
 SHARDED = (
     "The model is sharded by FSDP, which swaps its parameters around each pass, so it supports neither fast "
     "weights nor second derivatives. Give each process the whole model, as DistributedDataParallel does."
 )
 _DEVICES = ("cpu", "cuda")
-# For each stack that the policy keeps per thread: gives a function that puts it back as it is now.
+# One entry for each of the policy's per-thread stacks. It returns a function that resets the stack to now.
 UNWINDERS: list[Callable[[], Callable[[], None]]] = []
 
 
@@ -33,12 +33,12 @@ _local = _Local()
 
 
 def current_call() -> object | None:
-    """Stands for the outermost call of the library that this thread is in."""
+    """A token for this thread's outermost `library_call`, or None outside any."""
     return _local.call
 
 
 def is_exact() -> bool:
-    """Whether a policy that is entered here keeps cuDNN's default from rounding float32 to TF32."""
+    """Whether a policy entered here turns off TF32, which cuDNN uses for float32 convolutions by default."""
     return _local.exact
 
 
@@ -49,10 +49,10 @@ def forget_cached_weights(modules: Iterable[nn.Module] = ()) -> None:
 
 
 class library_call:
-    """Other threads that want `model` wait, and an interrupt leaves no mode or flag of ours switched on.
+    """Lock `model` against other threads, and after Ctrl-C reset the modes and flags that the call has set.
 
-    No cached weight gets into the call or out of it, unless it is `recomputing` a checkpoint, which must
-    take the way of its first pass. It is `exact` by default if it has a model, or is within a call that is.
+    Cached weights are dropped on entry and exit, except when `recomputing` a checkpoint, which must repeat
+    its first pass. `exact` sets `is_exact`. By default it holds if there is a model, or in an outer call.
     """
 
     def __init__(self, model: Any = None, *, exact: bool | None = None, recomputing: bool = False) -> None:

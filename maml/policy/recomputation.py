@@ -16,7 +16,7 @@ from torch import nn
 
 from maml import torch_private
 from maml.errors import PolicyWarning, UserError
-from maml.policy.held_state import HeldState, modules_behind, revisit
+from maml.state.held_weights import HeldWeights, modules_behind, with_held_weights
 
 # Calls a function in the circumstances of the first pass.
 Replay = Callable[[Callable[[], Any]], Any]
@@ -25,9 +25,9 @@ Capture = Callable[[Any], Replay]
 
 
 def enter(capture: Capture, modules: Iterable[nn.Module] = ()) -> None:
-    """Open a scope, which looks after the weights of `modules` itself.
+    """Open a scope. Its `capture` must put back the weights of `modules` for a recomputation.
 
-    A checkpoint that is already running is outside it, and will open it again itself.
+    A checkpoint that is already running does not capture the scope, as its block will open it again.
     """
     if torch_private.maybe_checkpointing():
         bind_checkpoints()
@@ -46,12 +46,12 @@ def scope_unwinder() -> Callable[[], None]:
 
 
 def function_calls() -> int:
-    """A count that rises whenever a Function's forward pass calls PyTorch within a scope."""
+    """A count that rises whenever an autograd Function's forward pass calls PyTorch within a scope."""
     return _scopes.function_calls
 
 
 def notice_start() -> None:
-    """Call this when a tensor's device is read. A block may swap weights before its first operator."""
+    """Record the weights as a checkpoint reads its inputs' device, before its block can swap them."""
     call = torch_private.starting_checkpoint()
     if call is not None and torch.is_grad_enabled():
         block, args, keywords = call
@@ -79,7 +79,7 @@ def bind_checkpoints() -> None:
                 held, _scopes.starting = starting[2], None
             else:
                 held = _held_weights(block, keywords)
-            frame.recompute_fn.capture(None, partial(revisit, held, threading.get_ident()))
+            frame.recompute_fn.capture(None, partial(with_held_weights, held, threading.get_ident()))
     for context in torch_private.reentrant_checkpoints():
         if not isinstance(context.run_function, _Bound):
             block = context.run_function
@@ -98,15 +98,15 @@ def _cannot_follow() -> None:
     )
 
 
-def _held_weights(*block_and_arguments: Any) -> list[HeldState]:
+def _held_weights(*block_and_arguments: Any) -> list[HeldWeights]:
     if not _scopes.open:
         return []
     looked_after = {module for _, modules in _scopes.open for module in modules}
     modules = modules_behind([*block_and_arguments, *torch_private.functionally_called()])
-    return [HeldState(module) for module in modules if module not in looked_after]
+    return [HeldWeights(module) for module in modules if module not in looked_after]
 
 
-def _refuse_if_swapped(block: Any, held: list[HeldState], fn: Callable[[], Any]) -> Any:
+def _refuse_if_swapped(block: Any, held: list[HeldWeights], fn: Callable[[], Any]) -> Any:
     if any(weights.swapped() for weights in held):
         raise reentrant_error(block, {})
     return fn()
@@ -125,12 +125,14 @@ def reentrant_error(block: Any, modules: Mapping[str, nn.Module]) -> UserError:
 
 
 class _Bound:
+    """A checkpoint's recomputing function, wrapped in the scopes and weights of its first pass."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         self._replays: list[Replay] = []
 
     def capture(self, reentrant: Any, weights: Replay) -> None:
-        # Only once this is in place: a capture's own operators come back to `bind_checkpoints`.
+        # Not in `__init__`: a capture runs operators, and `bind_checkpoints` must find this in place.
         self._replays = [weights, *(capture(reentrant) for capture, _ in _scopes.open)]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -144,7 +146,7 @@ class _Scopes(threading.local):
     def __init__(self) -> None:
         self.open: list[tuple[Capture, Iterable[nn.Module]]] = []
         # The keywords, block and weights of a checkpoint whose block is about to run.
-        self.starting: tuple[dict[str, Any], Any, list[HeldState]] | None = None
+        self.starting: tuple[dict[str, Any], Any, list[HeldWeights]] | None = None
         self.function_calls = 0
 
 

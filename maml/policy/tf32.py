@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from maml.policy.module_state import undoing
+from maml.state.edits import undoing
 from maml.torch_private import set_precision, tf32_allowed
 
 T = TypeVar("T")

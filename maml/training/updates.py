@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
-from maml.functional.buffers import SavedBuffers
 from maml.functional.profiling import phase
-from maml.policy.module_state import Edit, with_edits
+from maml.state.buffers import SavedBuffers
+from maml.state.edits import Edit, with_edits
 from maml.training.distributed.combining import combine
 from maml.training.distributed.processes import ALONE, Processes
 from maml.trees import upload

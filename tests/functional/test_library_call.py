@@ -14,13 +14,24 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import maml
-from maml.policy import module_state, recomputation
-from maml.policy.module_state import Turn
+from maml.policy import recomputation
+from maml.state import turns
+from maml.state.turns import Turn
 from tests.support.meta_oracle import regression_tasks, snapshot
 
 PACKAGE = str(Path(maml.__file__).parent)
 # Where a model's tensors are swapped, and where the blocks that do so are entered and left.
-DELICATE = ("module_state.py", "weights.py", "library_call.py", "norm_modes.py", "contextlib.py", "head.py")
+DELICATE = (
+    "edits.py",
+    "module_state.py",
+    "turns.py",
+    "python_state.py",
+    "weights.py",
+    "library_call.py",
+    "norm_modes.py",
+    "contextlib.py",
+    "head.py",
+)
 
 
 class Checkpointed(nn.Sequential):
@@ -89,10 +100,9 @@ def traced(call, interrupt_at=None):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("count", [25, pytest.param(800, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.filterwarnings("ignore::maml.PolicyWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
-def test_an_interrupt_anywhere_leaves_no_trace(name, count):
+def test_an_interrupt_anywhere_leaves_no_trace(name):
     build, call = CALLS[name]
 
     def strike():
@@ -101,7 +111,8 @@ def test_an_interrupt_anywhere_leaves_no_trace(name, count):
             expected, files = call(model), traced(lambda: call(model))
             delicate = [line for line, file in enumerate(files) if file.endswith(DELICATE)]
             rng, before = random.Random(0), snapshot(model)
-            for line in [*rng.choices(delicate, k=count), *rng.choices(range(len(files)), k=count // 2)]:
+            lines = {*rng.choices(delicate, k=500), *rng.choices(range(len(files)), k=150)}
+            for line in sorted(lines):
                 try:
                     traced(lambda: call(model), line)
                 except KeyboardInterrupt:
@@ -111,7 +122,7 @@ def test_an_interrupt_anywhere_leaves_no_trace(name, count):
                 assert maml.Policy.current() is policy
                 assert len(recomputation._scopes.open) == 1
             torch.testing.assert_close(call(model), expected)
-        assert interrupts > count
+        assert interrupts > len(lines) * 2 / 3 > 30
         return model, expected
 
     # In a thread of its own, so that a failure leaves nothing behind for other tests.
@@ -164,7 +175,7 @@ def test_threads_with_their_own_models_do_not_wait():
 
 
 def test_a_devices_thread_shares_its_callers_turn_and_waits_for_no_other_for_ever(monkeypatch):
-    monkeypatch.setattr(module_state, "_PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(turns, "_PATIENCE_SECONDS", 0.01)
     modules = [nn.Tanh()]
 
     def backward_for(thread):
@@ -175,4 +186,4 @@ def test_a_devices_thread_shares_its_callers_turn_and_waits_for_no_other_for_eve
         assert pool.submit(backward_for, threading.get_ident()).result() == "ran"
         with pytest.raises(maml.UserError, match="another thread is using"):
             pool.submit(backward_for, -1).result()
-    assert not module_state._queue
+    assert not turns._queue

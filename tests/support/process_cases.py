@@ -15,10 +15,10 @@ from maml import MetaLearner, Policy
 from maml.data.sampling.episodes import Episodes, TaskSet
 from maml.data.sampling.samples import SampleSet
 from maml.errors import UserError
-from maml.functional.buffers import SavedBuffers
 from maml.functional.profiling import naming_phases
 from maml.gan.pair import Pair
 from maml.randomness import seeded
+from maml.state.buffers import SavedBuffers
 from maml.training.distributed.processes import joined
 from maml.training.jobs.gan import GanAlgorithm, GanJob
 from maml.training.jobs.meta import MetaJob

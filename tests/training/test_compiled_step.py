@@ -7,9 +7,9 @@ import torch
 
 import maml
 from maml.app.cli import main
-from maml.functional.buffers import SavedBuffers
 from maml.meta.algorithm.recipes import RECIPES
 from maml.randomness import seeded
+from maml.state.buffers import SavedBuffers
 from maml.training.precision import deterministic_algorithms
 from maml.training.step_compiler import STEPS_FOR_A_GRAPH, STEPS_FOR_INDUCTOR, StepCompiler
 from maml.training.updates import NonFinite

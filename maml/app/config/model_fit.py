@@ -13,7 +13,7 @@ from maml.functional.objective import call, logits_of
 from maml.functional.python_state import without_trace
 from maml.functional.weights import Rebindable
 from maml.kernels.refusals import is_out_of_memory
-from maml.policy.module_state import undoing
+from maml.state.edits import undoing
 from maml.trees import map_tensors
 
 _TORCH = Path(torch.__file__).parent

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from maml.errors import UserError
 from maml.functional.weights import Tensors, copy_module
-from maml.meta.algorithm.batch_norm import batch_norms, batch_statistics, by_batch_statistics, has_statistics
+from maml.meta.algorithm.batch_norm import batch_norms, batch_statistics, has_statistics
+from maml.meta.algorithm.batch_norm_calls import OnBatchStatistics
 from maml.meta.algorithm.learnt import MetaParameters
-from maml.observing import observing
-from maml.policy.module_state import with_edits
 from maml.randomness import RandomState, torch_streams
+from maml.state.edits import with_edits
 
 
 def with_values(model: nn.Module, values: Tensors) -> nn.Module:
@@ -59,14 +59,11 @@ def bake_support(module: nn.Module, run_support: Callable[[nn.Module], object], 
             faults.add("a batch norm layer is called more than once, and can keep only one call's statistics")
         called.append(layer)
 
-    def watch(func: Any, args: Any, kwargs: Any) -> None:
-        if by_batch_statistics(func, args, kwargs):
-            faults.add("the model calls batch_norm itself, which still uses each batch's statistics")
-
     with ExitStack() as stack:
         for layer in layers:
             stack.enter_context(layer.register_forward_pre_hook(measure, with_kwargs=True))
-        stack.enter_context(observing(watch))
+        functional = "the model calls batch_norm itself, which still uses each batch's statistics"
+        stack.enter_context(OnBatchStatistics(module, lambda: faults.add(functional)))
         stack.enter_context(RandomState(torch_streams(module.parameters())).replayed())
         with_edits(
             [(vars(part), "training", False) for part in module.modules()], lambda: run_support(module)

@@ -19,12 +19,11 @@ from torch import Tensor, nn
 from maml.errors import PolicyWarning, UserError
 from maml.functional.objective import Loss, Objective, evaluate
 from maml.functional.python_state import write_for_pass
-from maml.observing import observing
+from maml.meta.algorithm.batch_norm_calls import OnBatchStatistics, by_batch_statistics
 from maml.ops.norm.batch_norm import normalize_by
-from maml.ops.norm.calls import BATCH_NORMS, BatchNormCall
 from maml.ops.norm.channelwise import other_axes, wide_dtype
 from maml.policy import recomputation
-from maml.policy.module_state import MODE, Edit, with_edits
+from maml.state.edits import MODE, Edit, with_edits
 from maml.torch_private import Mode, tensor_tables
 
 
@@ -136,8 +135,8 @@ class NormPasses(Passes):
     mode: str = "transductive"
     #: Then dropout is off, and no statistic moves.
     evaluating: bool = False
-    #: If given, it gets each function that normalises by a batch's statistics.
-    seen: set[Any] | None = field(default=None, compare=False)
+    #: If given, it gains True when the model normalises by a batch's statistics.
+    seen: set[bool] | None = field(default=None, compare=False)
 
     def support(self, loss_fn: Loss, index: int) -> Loss:
         def loss(learner: Any, batch: Any) -> tuple[Tensor, Any]:
@@ -160,8 +159,9 @@ class NormPasses(Passes):
             if self.reads_support:
                 with SupportStatistics().after(run_support):
                     return fn()
-            promised = self.evaluating and self.mode in ("running", "frozen")
-            with observing(partial(_refuse_batch_statistics, self.mode)) if promised else nullcontext():
+            if not (self.evaluating and self.mode in ("running", "frozen")):
+                return fn()
+            with OnBatchStatistics(learner.model, partial(_refuse_batch_statistics, self.mode)):
                 return fn()
 
         return self.in_layers(learner, index, run, from_tables=from_tables)
@@ -193,7 +193,11 @@ class NormPasses(Passes):
                 rows += [(buffers, "running_mean", mean), (buffers, "running_var", var)]
                 rows.append((buffers, "num_batches_tracked", None))
         write_for_pass(edits)
-        with nullcontext() if self.seen is None else observing(partial(_keep_batch_norms, self.seen)):
+        with (
+            nullcontext()
+            if self.seen is None
+            else OnBatchStatistics(learner.model, partial(self.seen.add, True))
+        ):
             return with_edits(rows, fn)
 
 
@@ -242,22 +246,11 @@ class SupportStatistics(Mode):
         return normalize_by(x, mean, var, call.weight, call.bias, call.eps)
 
 
-def by_batch_statistics(func: Any, args: Any, kwargs: Any) -> BatchNormCall | None:
-    call = BatchNormCall.parse(func, args, kwargs) if func in BATCH_NORMS else None
-    return call if call is not None and call.training else None
-
-
-def _keep_batch_norms(seen: set[Any], func: Any, args: Any, kwargs: Any) -> None:
-    if by_batch_statistics(func, args, kwargs) is not None:
-        seen.add(func)
-
-
-def _refuse_batch_statistics(mode: str, func: Any, args: Any, kwargs: Any) -> None:
-    if by_batch_statistics(func, args, kwargs) is not None:
-        raise UserError(
-            f"batch_norm={mode} keeps statistics for BatchNorm layers, but the model also calls "
-            "batch_norm itself, which would mix the queries. Use batch_norm=support."
-        )
+def _refuse_batch_statistics(mode: str) -> None:
+    raise UserError(
+        f"batch_norm={mode} keeps statistics for BatchNorm layers, but the model also calls "
+        "batch_norm itself, which would mix the queries. Use batch_norm=support."
+    )
 
 
 def _other_layers() -> UserError:

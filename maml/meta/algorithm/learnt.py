@@ -12,7 +12,7 @@ from maml.meta.algorithm.batch_norm import StepNorm, batch_norms
 from maml.meta.algorithm.rates import Rate
 from maml.meta.algorithm.recipes import Recipe
 from maml.meta.algorithm.update_rules import InnerOptimizer, UpdateRule, identity_factors
-from maml.policy.module_state import Edit, with_edits
+from maml.state.edits import Edit, with_edits
 
 T = TypeVar("T")
 

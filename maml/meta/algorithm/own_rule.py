@@ -11,17 +11,13 @@ from torch import Tensor, nn
 from maml.errors import UserError
 from maml.functional.weights import Tensors, widened
 from maml.meta.algorithm.update_rules import UpdateRule
-from maml.policy.module_state import with_edits
+from maml.state.edits import with_edits
 from maml.torch_private import tensor_tables
 from maml.trees import map_tensors, tree_flatten
 from maml.validation import nearest_name
 
 # Calls a function of one task on arguments that may hold several.
 Each = Callable[..., Any]
-
-
-def for_one_task(fn: Callable[..., Any], *arguments: Any) -> Any:
-    return fn(*arguments)
 
 
 def check_rule(rule: Any) -> None:

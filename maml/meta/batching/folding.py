@@ -18,11 +18,11 @@ from maml import torch_private
 from maml.errors import NotBatchable
 from maml.kernels.layout import KNOWN_DEVICES, dense
 from maml.meta.batching import vmap_faults
-from maml.meta.batching.autocasting import may_cast, with_casts
+from maml.meta.batching.autocasting import cast_arguments, inner_product
 from maml.meta.batching.branches import Branches
 from maml.ops.norm.calls import BATCH_NORMS, BatchNormCall
 from maml.ops.substitution import every_spelling, with_usual_names
-from maml.policy.held_state import modules_behind
+from maml.state.held_weights import modules_behind
 from maml.torch_private import FUNCTION_CALL
 
 
@@ -38,26 +38,22 @@ class TaskAxis(torch_private.Mode):
         self._branches = Branches(level)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if self._branches.concern(func):
-            return self._branches.call(self._cast_and_call, func, args, kwargs)
-        return self._cast_and_call(func, args, kwargs)
-
-    def _cast_and_call(self, func: Any, args: Any, kwargs: Any) -> Any:
-        return (
-            with_casts(self._call, func, args, kwargs) if may_cast(func) else self._call(func, args, kwargs)
-        )
-
-    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        kwargs, watched = kwargs or {}, self._branches.watches(func)
+        if watched and (answer := self._branches.answer(func, args, kwargs)) is not None:
+            return answer
         rule = _RULES.get(func)
-        if rule is not None:
-            if func not in _ANY_LEVEL and torch_private.vmap_level() != self.level:
-                # That would bring in `vmap`'s rules for backward passes after all.
-                raise NotBatchable("the model or the loss uses a torch.func transform of its own")
-            result = rule(self, func, *args, **kwargs)
-            if result is not NotImplemented:
-                return result
-        return func(*args, **kwargs)
+        if rule is not None and func not in _ANY_LEVEL and torch_private.vmap_level() != self.level:
+            # A nested transform would bring in `vmap`'s rules for backward passes after all.
+            raise NotBatchable("the model or the loss uses a torch.func transform of its own")
+        args, kwargs, precision = cast_arguments(func, args, kwargs)
+        with precision:
+            result = NotImplemented if rule is None else rule(self, func, *args, **kwargs)
+            if result is NotImplemented:
+                result = func(*args, **kwargs)
+        if watched:
+            with torch_private.unintercepted():
+                self._branches.follow(func, (args, kwargs), result)
+        return result
 
     def finish(self, tree: Any) -> Any:
         """Pass what the model returned through this, after leaving the mode and inside `vmap`."""
@@ -118,14 +114,17 @@ class TaskAxis(torch_private.Mode):
         return copy if mapped is None else torch_private.wrap_batched(copy, 0, self.level)
 
 
-def _convolution(rank: int, transposed: bool, axis: TaskAxis, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+def fold_convolution(
+    rank: int, transposed: bool, axis: TaskAxis, func: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """One convolution for all tasks, which become groups, or samples if they share the weights."""
     names = ("output_padding", "groups", "dilation") if transposed else ("dilation", "groups")
     settings = (
         dict(zip(("input", "weight", "bias", "stride", "padding", *names), args, strict=False)) | kwargs
     )
     x, w, bias = settings.pop("input"), settings.pop("weight"), settings.pop("bias", None)
     if x.ndim == rank + 1:
-        result = _convolution(rank, transposed, axis, func, x.unsqueeze(0), w, bias, **settings)
+        result = fold_convolution(rank, transposed, axis, func, x.unsqueeze(0), w, bias, **settings)
         return result if result is NotImplemented else result.squeeze(0)
     with torch_private.outside_transform():
         if not (axis.is_mapped(w) or axis.is_mapped(bias)):
@@ -153,7 +152,7 @@ def _any_convolution(axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> An
     rank = settings["weight"].ndim - 2
     if settings["input"].ndim != rank + 2:
         return NotImplemented
-    return _convolution(rank, settings["transposed"], axis, func, **settings)
+    return fold_convolution(rank, settings["transposed"], axis, func, **settings)
 
 
 def _batch_norm(axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -247,11 +246,6 @@ def _in_place_activation(axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -
     return args[0]
 
 
-def _as_vmap_does(axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> Any:
-    """For a layer whose forward rule is right, but which must not meet a nested transform."""
-    return NotImplemented
-
-
 def _per_channel(rank: int, axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> Any:
     """Pooling treats every channel alike."""
     if not args or not axis.is_mapped(args[0]) or args[0].ndim != rank + 2:
@@ -298,6 +292,7 @@ def _requires_grad(axis: TaskAxis, func: Any, tensor: Tensor) -> bool:
     return axis.unwrap(tensor)[0].requires_grad
 
 
+_INNER_PRODUCTS = every_spelling("inner", "tensordot")
 _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm)
 # Their derivatives read their own result.
 _ACTIVATIONS = [
@@ -307,7 +302,7 @@ _ACTIVATIONS = [
     if hasattr(home, name + suffix)
 ]
 # These rules are right inside a transform of the model's own, too.
-_ANY_LEVEL = frozenset((FUNCTION_CALL, F.linear, *_PRODUCTS, *_ACTIVATIONS))
+_ANY_LEVEL = frozenset((FUNCTION_CALL, F.linear, *_PRODUCTS, *_INNER_PRODUCTS, *_ACTIVATIONS))
 _RULES: dict[Any, Callable[..., Any]] = {
     **vmap_faults.RULES,
     FUNCTION_CALL: _function,
@@ -318,7 +313,9 @@ _RULES: dict[Any, Callable[..., Any]] = {
     F.linear: _linear,
     **dict.fromkeys(_ACTIVATIONS, _in_place_activation),
     **dict.fromkeys(_PRODUCTS, _matmul),
-    F.layer_norm: _as_vmap_does,
+    **dict.fromkeys(_INNER_PRODUCTS, inner_product),
+    # `vmap`'s forward rule is right. The entry only keeps it from meeting a nested transform.
+    F.layer_norm: lambda *args, **kwargs: NotImplemented,
     F.embedding: _embedding,
     F.grid_sample: _grid_sample,
     **dict.fromkeys(every_spelling("grid_sampler", "grid_sampler_2d", "grid_sampler_3d"), _grid_sample),
@@ -329,7 +326,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     Tensor.requires_grad.__get__: _requires_grad,  # type: ignore[attr-defined]
 }
 for _rank in (1, 2, 3):
-    _RULES[getattr(F, f"conv{_rank}d")] = partial(_convolution, _rank, False)
-    _RULES[getattr(F, f"conv_transpose{_rank}d")] = partial(_convolution, _rank, True)
+    _RULES[getattr(F, f"conv{_rank}d")] = partial(fold_convolution, _rank, False)
+    _RULES[getattr(F, f"conv_transpose{_rank}d")] = partial(fold_convolution, _rank, True)
     for _pool in ("max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool"):
         _RULES[getattr(F, f"{_pool}{_rank}d")] = partial(_per_channel, _rank)

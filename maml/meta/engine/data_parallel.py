@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from maml import torch_private
 from maml.functional.weights import Rebindable
-from maml.policy.module_state import Edit, with_edits
+from maml.state.edits import Edit, with_edits
 from maml.trees import map_tensors
 
 

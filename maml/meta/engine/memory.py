@@ -18,7 +18,6 @@ import torch
 from torch import nn
 
 from maml.errors import UserError
-from maml.functional.buffers import SavedBuffers
 from maml.functional.profiling import saved_bytes
 from maml.functional.python_state import PythonState, objects_in
 from maml.kernels.refusals import Refusal, classify
@@ -31,6 +30,7 @@ from maml.ops.context import autocast_enabled
 from maml.policy.library_call import interrupt_behind
 from maml.policy.policy import Policy, scratch_copy
 from maml.randomness import RandomState, foreign_streams, torch_streams
+from maml.state.buffers import SavedBuffers
 from maml.torch_private import unintercepted, untraced, version
 from maml.trees import map_tensors, signature, split_tensors
 from maml.validation import Range, check_count

@@ -13,7 +13,6 @@ from math import ceil
 import torch
 
 from maml.errors import one_line
-from maml.functional.buffers import SavedBuffers
 from maml.functional.objective import has_side_effects
 from maml.kernels.layout import KNOWN_DEVICES
 from maml.kernels.refusals import Refusal, classify
@@ -32,9 +31,9 @@ from maml.meta.engine.memory import (
 from maml.meta.engine.problem import Problem
 from maml.meta.engine.unroll import NotRepeatable
 from maml.policy.library_call import interrupt_behind
-from maml.policy.module_state import Snapshot
 from maml.policy.policy import Policy, note
 from maml.randomness import RandomState, foreign_streams, torch_streams
+from maml.state.module_state import ModuleState
 from maml.torch_private import unintercepted
 
 # Memory may have been short only for a while, so the full batch gets another try after this many calls.
@@ -73,7 +72,7 @@ class BatchSchedule:
             self._obstacle = self._obstacle or (
                 "they would share each number that a pass draws from Python or NumPy. Draw with torch"
             )
-        self._after_failure: tuple[RandomState, SavedBuffers, Snapshot, bool] | None = None
+        self._after_failure: tuple[RandomState, ModuleState, bool] | None = None
         self._strategies = list(Strategy)
         in_steps = problem.loop.steps > LONG_LOOP
         alone = (
@@ -98,16 +97,16 @@ class BatchSchedule:
         # Other threads may draw from Python's and NumPy's, so those are rewound only for a model that does.
         if self._footprint is not None and self._footprint.draws_outside_torch:
             streams += foreign_streams()
-        losses = self.problem.loss_modules()
-        random, buffers = RandomState(streams), SavedBuffers(*losses)
-        held = Snapshot(losses, self._objects(batch[0]))  # The tasks of a batch have the same objects.
+        random = RandomState(streams)
+        # The tasks of a batch have the same objects.
+        held = ModuleState(self.problem.loss_modules(), self._objects(batch[0]), buffer_values=True)
         try:
             yield batch
         except Exception as error:
             ran_out = classify(error, self.problem.device) is Refusal.OUT_OF_MEMORY
             if interrupt_behind(error) or not self._find_another_way(error, batch, ran_out=ran_out):
                 raise
-            self._after_failure = random, buffers, held, ran_out
+            self._after_failure = random, held, ran_out
         else:
             self._replace(batch)
             if self._footprint is not None and self._strategies[0] is Strategy.FOLDED:
@@ -123,14 +122,13 @@ class BatchSchedule:
         """Take `batch` from the front of what is waiting, and put `groups` there."""
         self.waiting[:1] = filter(None, (*groups, self.waiting[0][len(batch) :]))
 
-    def _take_back(self, random: RandomState, buffers: SavedBuffers, held: Snapshot, ran_out: bool) -> None:
+    def _take_back(self, random: RandomState, held: ModuleState, ran_out: bool) -> None:
         """Undo a failed attempt. This waits until its error, which holds the failed graph, is gone."""
         self._after_failure = None
         if ran_out:
             _free_failed_graph()
         random.restore()
         held.restore()
-        buffers.restore()
 
     def _find_another_way(self, error: Exception, batch: list[int], *, ran_out: bool) -> bool:
         if self._only_once:

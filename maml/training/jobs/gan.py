@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from itertools import chain
 from typing import Annotated, Any, NamedTuple
 
@@ -11,7 +12,6 @@ from torch import Tensor, nn
 
 from maml.data.sampling.samples import Sampler, SampleSet, Units
 from maml.errors import UserError
-from maml.functional.buffers import SavedBuffers
 from maml.functional.profiling import phase
 from maml.functional.weights import Rebindable, copy_module
 from maml.gan.augment import DRAWS
@@ -19,6 +19,7 @@ from maml.gan.pair import LOSSES, Pair, critic_loss, generator_loss, in_eval_mod
 from maml.gan.penalty import KINDS, draw_noise, mix_points, penalty_at
 from maml.policy.policy import Policy
 from maml.randomness import seeded, stream
+from maml.state.buffers import SavedBuffers
 from maml.training.distributed.processes import ALONE, Processes, Share
 from maml.training.job import Evaluation
 from maml.training.jobs.gan_scores import Compared, score_samples
@@ -102,11 +103,14 @@ class GanJob:
         self.processes.copy_first(self.pair.critic)
         frozen = copy_module(self.pair.generator).eval().requires_grad_(False)
         self.averaged = replace(self.pair, generator=frozen)
-        # Several processes meet between each update's passes and its optimiser, which a replay cannot.
-        parts = {"_critic_passes": "the critic's update", "_penalty_passes": "the penalty's update"}
-        parts |= {"_generator_passes": "the generator's update"}
-        for method, name in ({"_learn": "the step"} if self.processes.count == 1 else parts).items():
-            setattr(self, method, self.compiler(getattr(self, method), name, self.policy))
+        # Several processes all-reduce between an update's passes and its optimiser, and a replay cannot.
+        # So one process compiles the whole step, and several compile only each update's passes.
+        alone = self.processes.count == 1
+        self._compiled_step = self.compiler(self._learn, "the step", self.policy, when=alone)
+        part = partial(self.compiler, policy=self.policy, when=not alone)
+        self._compiled_critic = part(self._critic_passes, "the critic's update")
+        self._compiled_penalty = part(self._penalty_passes, "the penalty's update")
+        self._compiled_generator = part(self._generator_passes, "the generator's update")
 
     @property
     def units_per_step(self) -> int:
@@ -133,7 +137,7 @@ class GanJob:
         updaters = self.critic_updater, self.generator_updater
         for updater in updaters:
             updater.clear()
-        metrics, checks = self._learn(batches, *(updater.rate(step) for updater in updaters))
+        metrics, checks = self._compiled_step(batches, *(updater.rate(step) for updater in updaters))
         with phase("optimiser"):
             checks.settle()
         with phase("averaging"):
@@ -305,7 +309,7 @@ class GanJob:
         checks = Checks()
         history = [self._update_critic(batch, critic_rate, checks) for batch in batches[:-1]]
         buffers = self._start(self.generator_updater)
-        metrics = self._generator_passes(batches[-1])
+        metrics = self._compiled_generator(batches[-1])
         metrics, _ = self._descend(self.generator_updater, generator_rate, metrics, buffers, checks)
         with phase("logging"):
             names = dict.fromkeys(chain(*history))
@@ -315,11 +319,11 @@ class GanJob:
     def _update_critic(self, batch: _Batch, rate: Rate, checks: Checks) -> Metrics:
         updater, lazy = self.critic_updater, self.algorithm.penalty_every > 1
         buffers = self._start(updater)
-        metrics, fake = self._critic_passes(batch._replace(noise=None) if lazy else batch)
+        metrics, fake = self._compiled_critic(batch._replace(noise=None) if lazy else batch)
         metrics, norm = self._descend(updater, rate, metrics, buffers, checks)
         if lazy and batch.noise is not None:
             buffers = self._start(updater)
-            metrics |= self._descend(updater, rate, self._penalty_passes(batch, fake), buffers, checks)[0]
+            metrics |= self._descend(updater, rate, self._compiled_penalty(batch, fake), buffers, checks)[0]
         # The progress line shows them in this order.
         adversarial = metrics.pop("critic_loss")
         return metrics | {"critic_loss": adversarial, "critic_gradient_norm": norm}

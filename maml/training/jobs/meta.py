@@ -17,7 +17,6 @@ from maml.data.sampling.episodes import Episodes, TableFormat, TaskSampler, Task
 from maml.data.sampling.features import is_cached, with_features
 from maml.diagnosis.checking.batching import compare_batching
 from maml.errors import UserError
-from maml.functional.buffers import SavedBuffers
 from maml.functional.objective import Loss, evaluate, has_side_effects, logits_of
 from maml.functional.profiling import phase
 from maml.functional.weights import copy_module
@@ -31,9 +30,10 @@ from maml.meta.engine.problem import Problem
 from maml.meta.engine.result import MetaResult
 from maml.meta.meta_learner import MetaLearner, has_batch_norm, mode_alone, plan_backward
 from maml.models.pretrained import Pretrained
-from maml.policy.module_state import with_edits
 from maml.policy.policy import Policy, chooser_of
 from maml.randomness import seeded, stream
+from maml.state.buffers import SavedBuffers
+from maml.state.edits import with_edits
 from maml.training.distributed.processes import ALONE, Processes
 from maml.training.job import Evaluation
 from maml.training.jobs.baseline import NEAREST_CENTROID, choose_baseline, frozen_encoder
@@ -97,11 +97,11 @@ class MetaJob:
         self.processes.copy_first(self.learner)
         if isinstance(self.model, Pretrained):
             self._frozen = with_features(self.tasks, frozen_encoder(self.model, self.device, self.precision))
-        # Several processes meet between the passes and the update, which a replay cannot.
-        if self.processes.count == 1:
-            self._learn = self.compiler(self._learn, "the step", self.policy)  # type: ignore[method-assign]
-        else:
-            self._passes = self.compiler(self._passes, "the meta-gradient", self.policy)  # type: ignore[method-assign]
+        # Several processes all-reduce between the passes and the update, and a replay cannot. So one
+        # process compiles the whole step, and several compile only the passes.
+        alone = self.processes.count == 1
+        self._compiled_step = self.compiler(self._learn, "the step", self.policy, when=alone)
+        self._compiled_passes = self.compiler(self._passes, "the meta-gradient", self.policy, when=not alone)
 
     @property
     def model(self) -> nn.Module:
@@ -183,7 +183,7 @@ class MetaJob:
             own = episodes[share.rows]
             support, query = upload((own.support, own.query), self.device)
         self.updater.clear()
-        metrics, checks = self._learn(
+        metrics, checks = self._compiled_step(
             support, query, torch.tensor(step, device="cpu"), self.updater.rate(step), own.ways
         )
         with phase("optimiser"):
@@ -195,7 +195,7 @@ class MetaJob:
     ) -> tuple[dict[str, Tensor], Checks]:
         """All of a step that can be compiled: whatever varies comes in as a tensor, and no value is read."""
         buffers, checks = SavedBuffers(self.learner), Checks()
-        metrics = self._passes(support, query, step, ways)
+        metrics = self._compiled_passes(support, query, step, ways)
         weight = self.processes.share(self.tasks_per_step).weight
         metrics, gradient_norm = self.updater.apply(rate, metrics, buffers, self.processes, weight, checks)
         # The progress line shows the first two.

@@ -1,4 +1,4 @@
-"""Modules' buffers as they were before some passes: to take the passes back, or to share their changes."""
+"""The values of modules' buffers. A training step saves these alone, and a `ModuleState` on request."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -31,14 +31,14 @@ class SavedBuffers:
         for (module, name), (buffer, value) in self._saved.items():
             if getattr(module, name) is not buffer:
                 setattr(module, name, buffer)
-            if buffer.shape != value.shape:  # An observer sizes its own in place.
+            if buffer.shape != value.shape:  # A quantisation observer resizes its buffers in place.
                 buffer.data = value
             # A needless write would spoil any graph of the caller's that has saved this buffer.
             elif not torch.equal(buffer, value):
                 buffer.detach().copy_(value)
 
     def spoilt(self) -> Tensor | None:
-        """Whether a number that was finite no longer is. A mask may hold infinities from the start."""
+        """Whether a buffer's finite entry has become NaN or infinite. A mask may start with infinities."""
         pairs = [(now, self._before(place, now)) for place, now in self._current() if now.is_floating_point()]
         if not pairs:
             return None
@@ -48,7 +48,7 @@ class SavedBuffers:
         return (before.isfinite() & ~after.isfinite()).any()
 
     def stored(self) -> list[tuple[Tensor, Tensor]]:
-        """Each buffer that a checkpoint would hold, with its earlier value. Others are a process's own."""
+        """Each buffer in the `state_dict`, with its saved value. Processes do not average the others."""
         kept = {
             id(value) for network in self._networks for value in network.state_dict(keep_vars=True).values()
         }

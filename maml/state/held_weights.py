@@ -8,17 +8,15 @@ import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
 from types import FunctionType, MethodType, ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from maml import torch_private
-from maml.policy.module_state import ABSENT, Edit, Snapshot, Turn, read, with_edits
+from maml.state.edits import ABSENT, Edit, T, read, with_edits
+from maml.state.turns import Turn
 
-T = TypeVar("T")
-
-# The search from a block to its modules must not wander through a data set.
+# These limits keep the search for a block's modules out of any data set that it refers to.
 _MOST_STEPS, _MOST_ITEMS = 5, 256
 
 
@@ -67,36 +65,25 @@ def _contents(cell: Any) -> Any:
         return None
 
 
-# By a buffer's id: the buffer, its count of writes, and its copy.
-BufferCopies = dict[int, tuple[Tensor, int, Tensor]]
+class HeldWeights:
+    """One module's weights and mode, as a checkpoint in the user's own loop starts.
 
-
-class HeldState:
-    """What one module holds just now: its weights and mode, or given `copies`, every attribute and buffer.
-
-    The library's own passes need everything, as they take all their changes back before the recomputation.
+    A `ModuleState` would rewind the user's other attributes too, and keep the activations in them alive.
     """
 
-    def __init__(self, module: nn.Module, copies: BufferCopies | None = None) -> None:
+    def __init__(self, module: nn.Module) -> None:
         self.module, self._training = module, module.training
         self._parameters, self._buffers = (dict(t.items()) for t in torch_private.tensor_tables(module))
         self._lists = torch_private.rnn_lists(module)
         self._sources = [(source, source.copy()) for source in torch_private.higher_weights(module)]
-        self._everything = None if copies is None else vars(module).copy()
-        self._nested = None if copies is None else Snapshot([module])
-        if copies is None:
-            self._plain = {key: _loosely(v) for key, v in vars(module).items() if isinstance(v, Tensor)}
-            # Batch and spectral norm write vectors as they train. Larger buffers are masks and tables.
-            buffers = self._buffers.values() if module.training else ()
-            self._values = {id(b): b.detach().clone() for b in buffers if _is_plain_vector(b)}
-        else:
-            self._plain = {}
-            with torch.enable_grad():
-                self._values = {id(b): _copy(b, copies) for b in self._buffers.values() if b is not None}
+        self._plain = {key: _weakly(v) for key, v in vars(module).items() if isinstance(v, Tensor)}
+        # Batch and spectral norm write vectors as they train. Larger buffers are masks and tables.
+        buffers = self._buffers.values() if module.training else ()
+        self._values = {id(b): b.detach().clone() for b in buffers if _is_plain_vector(b)}
 
     def swapped(self) -> bool:
         """Whether the module's parameters are other tensors by now."""
-        if self._sources:  # Such a module holds nothing but fast weights.
+        if self._sources:  # A module of `higher` holds nothing but fast weights.
             return True
         now = dict(torch_private.tensor_tables(self.module)[0].items())
         return any(now.get(key) is not value for key, value in self._parameters.items()) or any(
@@ -104,10 +91,8 @@ class HeldState:
         )
 
     def edits(self, fresh: dict[int, Tensor]) -> list[Edit]:
-        """What makes the module hold it again. Buffers get throwaway copies, kept in `fresh` by their ids."""
+        """The edits that put the weights back. Buffers get throwaway copies, shared by id through `fresh`."""
         attributes = dict.fromkeys((*self._parameters, *self._buffers), ABSENT)
-        if self._everything is not None:
-            attributes |= dict.fromkeys(vars(self.module), ABSENT) | self._everything
         attributes |= {key: value for key, held in self._plain.items() if (value := held()) is not None}
         attributes |= {key: value.copy() for key, value in self._lists.items()}
         if self.module.training != self._training:
@@ -115,9 +100,7 @@ class HeldState:
         fresh |= {key: value.clone() for key, value in self._values.items() if key not in fresh}
         buffers = {key: fresh.get(id(buffer), buffer) for key, buffer in self._buffers.items()}
         tables = vars(self.module), *torch_private.tensor_tables(self.module)
-        edits = [] if self._nested is None else self._nested.reversals(nested=True)
-        edits += [(source, slice(None), contents) for source, contents in self._sources]
-        return edits + [
+        return [(source, slice(None), contents) for source, contents in self._sources] + [
             (table, key, value)
             for table, contents in zip(tables, (attributes, self._parameters, buffers), strict=True)
             for key, value in contents.items()
@@ -125,30 +108,19 @@ class HeldState:
         ]
 
 
-def revisit(held: list[HeldState], thread: int, fn: Callable[[], T], *, traceless: bool = False) -> T:
-    """Call `fn` while the modules hold what they held in `thread`. `traceless` undoes what it stores."""
-    modules, fresh = [state.module for state in held], dict[int, Tensor]()
-    with Turn(modules, thread):
-        edited = partial(with_edits, [edit for state in held for edit in state.edits(fresh)], fn)
-        return Snapshot(modules if traceless else ()).keep(edited)
-
-
-def _copy(buffer: Tensor, copies: BufferCopies) -> Tensor:
-    """Blocks share one copy of a constant mask. Batch norm writes its vectors without counting."""
-    if buffer.ndim < 2 or buffer.is_inference():
-        return buffer.clone()
-    writes = torch_private.version(buffer)
-    if id(buffer) not in copies or copies[id(buffer)][1] != writes:
-        copies[id(buffer)] = buffer, writes, buffer.clone()
-    return copies[id(buffer)][2]
+def with_held_weights(held: list[HeldWeights], thread: int, fn: Callable[[], T]) -> T:
+    """Call `fn` while the modules hold these weights again. `thread` ran the forward pass."""
+    fresh: dict[int, Tensor] = {}
+    with Turn([weights.module for weights in held], thread):
+        return with_edits([edit for weights in held for edit in weights.edits(fresh)], fn)
 
 
 def _is_plain_vector(buffer: Tensor | None) -> bool:
     return not (buffer is None or nn.parameter.is_lazy(buffer) or buffer.requires_grad or buffer.ndim > 1)
 
 
-def _loosely(tensor: Tensor) -> Callable[[], Tensor | None]:
-    """Keep a plain attribute only while some graph uses it.
+def _weakly(tensor: Tensor) -> Callable[[], Tensor | None]:
+    """A reference to a plain tensor attribute, which lasts only while some graph uses the tensor.
 
     It may be a fast weight, or the last step's activation, which would keep every earlier step alive.
     """

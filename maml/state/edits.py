@@ -1,0 +1,121 @@
+"""Temporary changes to a module's attributes, parameters, buffers and containers.
+
+Ctrl-C can strike between any two instructions, also inside a `finally` or an `__exit__`. So a change is not
+undone by a context manager, but by `undoing`, whose undo can be repeated.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+T = TypeVar("T")
+# A table, such as a module's attributes or parameters, one of its keys, and the value to put there.
+Edit = tuple[Any, Any, Any]
+# The value of an edit that removes its key.
+ABSENT: Any = object()
+# The key of an edit that replaces all the contents of a dict, list, set or deque.
+WHOLE: Any = object()
+
+
+class _Attribute(str):
+    """The key of an edit that is made with `setattr`. Its table is the object itself."""
+
+
+CLASS, MODE = _Attribute("__class__"), _Attribute("training")
+
+
+def undoing(undo: Callable[[], None], fn: Callable[[], T]) -> T:
+    """Call `fn`, and then `undo`, which must do no harm if it runs twice or before `fn` has done anything."""
+    try:
+        try:
+            return fn()
+        finally:
+            undo()
+    except BaseException:  # This may have come from inside the `finally`.
+        while True:
+            with suppress(KeyboardInterrupt):
+                undo()
+                break
+        raise
+
+
+def with_edits(edits: Sequence[Edit], fn: Callable[[], T]) -> T:
+    """Call `fn` with `edits` in place. Whatever else it changes stays changed."""
+    before = inverse(edits)
+
+    def edited() -> T:
+        write(edits)
+        return fn()
+
+    return undoing(lambda: write(before), edited)
+
+
+def inverse(edits: Sequence[Edit]) -> list[Edit]:
+    """The edits that will undo `edits`, which have not been written yet."""
+    return [(table, key, read(table, key)) for table, key, _ in reversed(edits)]
+
+
+def read(table: Any, key: Any) -> Any:
+    if key is WHOLE:
+        return dict(table.items()) if hasattr(table, "items") else list(table)
+    if type(key) is _Attribute:
+        return getattr(table, key)
+    # A scripted module's table has no `get`, and a list is edited by a slice.
+    return table[key] if isinstance(table, list) or key in table else ABSENT
+
+
+def write(edits: Iterable[Edit]) -> None:
+    for table, key, value in edits:
+        if key is WHOLE:
+            _refill(table, value)
+        elif type(key) is _Attribute:
+            setattr(table, key, value)
+        elif value is ABSENT:
+            table.pop(key, None)
+        else:
+            table[key] = value
+
+
+def _refill(table: Any, contents: Any) -> None:
+    if not isinstance(contents, dict):
+        table.clear()
+        (table.update if isinstance(table, set) else table.extend)(contents)
+        return
+    # Another thread may be reading a module's attributes, so empty a dict only to restore its order.
+    if isinstance(table, dict):
+        for key in table.keys() - contents.keys():
+            del table[key]
+        if list(table) != list(contents):
+            table.clear()
+    for key, value in contents.items():
+        table[key] = value
+
+
+def values_of(contents: Any) -> Any:
+    return contents.values() if isinstance(contents, dict) else contents
+
+
+def has_plain_tensor(value: Any) -> bool:
+    """Whether `value` is a tensor other than a parameter, or a tuple with one in it."""
+    if isinstance(value, tuple):
+        return any(map(has_plain_tensor, value))
+    return isinstance(value, Tensor) and not isinstance(value, nn.Parameter)
+
+
+def _mapped(fn: Callable[[Tensor], Tensor], value: Any) -> Any:
+    if not has_plain_tensor(value):
+        return value
+    if isinstance(value, Tensor):
+        return fn(value)
+    return getattr(value, "_make", type(value))([_mapped(fn, item) for item in value])
+
+
+def with_tensors(edit: Edit, fn: Callable[[Tensor], Tensor]) -> Edit:
+    """The edit, with `fn` applied to the tensors that it writes, other than parameters."""
+    table, key, value = edit
+    if key is not WHOLE:
+        return table, key, _mapped(fn, value)
+    items = [_mapped(fn, item) for item in values_of(value)]
+    return table, key, dict(zip(value, items, strict=True)) if isinstance(value, dict) else items
