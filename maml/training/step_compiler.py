@@ -4,12 +4,14 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
 from maml.compiling.compiled import Compiled
 from maml.policy.policy import Policy
+
+T = TypeVar("T")
 
 # Recording and comparing cost as much as a few dozen steps save.
 STEPS_FOR_A_GRAPH = 200
@@ -29,8 +31,9 @@ class StepCompiler:
             return cls(bool(setting), inductor=True)
         return cls(built_in and steps >= STEPS_FOR_A_GRAPH, inductor=steps >= STEPS_FOR_INDUCTOR)
 
-    def __call__(self, function: Callable[..., Any], name: str, policy: Policy) -> Callable[..., Any]:
-        if not self.enabled:
+    def __call__(self, function: Callable[..., T], name: str, policy: Policy, when: bool) -> Callable[..., T]:
+        """`function` compiled under `policy`, or as it is unless `when` and `enabled` both hold."""
+        if not (when and self.enabled):
             return function
         say = partial(tqdm.write, file=sys.stdout)
         compiled = Compiled(function, inductor=self.inductor, cuda_graph=True, name=name, say=say)

@@ -103,15 +103,14 @@ def test_a_bad_setting_is_named(settings, message):
 
 
 @pytest.mark.parametrize("case", ["momentum", "adam", "adamw"])
-def test_steps_taken_weight_by_weight_are_those_of_torch_optim(case):
+def test_init_and_update_called_by_hand_take_steps_that_are_those_of_torch_optim(case):
     ours, theirs = CASES[case]
     stock = nn.Parameter(torch.randn(3))
-    optimizer, state = theirs([stock], lr=0.05), {"w": stock.detach().clone()}
-    for index, gradient in enumerate([torch.randn(3), None, torch.randn(3), torch.randn(3)]):
-        if gradient is None:
-            ours.skip("w", state, index)
-        else:
-            state["w"] = state["w"] - 0.05 * ours.direction("w", gradient, state, index)
+    optimizer, params = theirs([stock], lr=0.05), {"w": stock.detach().clone()}
+    state = ours.init(params)
+    for gradient in [torch.randn(3), None, torch.randn(3), torch.randn(3)]:
+        directions, state = ours.update({} if gradient is None else {"w": gradient}, state, params)
+        params = {"w": params["w"] - 0.05 * directions.get("w", 0)}
         stock.grad = gradient
         optimizer.step()
-        torch.testing.assert_close(state["w"], stock.detach(), rtol=1e-12, atol=1e-12)
+        torch.testing.assert_close(params["w"], stock.detach(), rtol=1e-12, atol=1e-12)

@@ -8,7 +8,7 @@ changes back.
 import operator
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
@@ -193,11 +193,9 @@ class NormPasses(Passes):
                 rows += [(buffers, "running_mean", mean), (buffers, "running_var", var)]
                 rows.append((buffers, "num_batches_tracked", None))
         write_for_pass(edits)
-        with (
-            nullcontext()
-            if self.seen is None
-            else OnBatchStatistics(learner.model, partial(self.seen.add, True))
-        ):
+        if self.seen is None:
+            return with_edits(rows, fn)
+        with OnBatchStatistics(learner.model, partial(self.seen.add, True)):
             return with_edits(rows, fn)
 
 

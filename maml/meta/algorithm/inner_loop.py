@@ -1,5 +1,6 @@
 """The inner loop: gradient steps that stay differentiable."""
 
+import operator
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -12,18 +13,11 @@ from maml import torch_private
 from maml.errors import UserError
 from maml.functional.per_step import PerStep, is_stored, map_stored
 from maml.functional.weights import Rebindable, Tensors, widened
+from maml.meta.algorithm import update_rules
 from maml.meta.algorithm.adapting import Adapt, Start, check_start, choose_adapting
-from maml.meta.algorithm.own_rule import Each, OwnRule, check_rule, for_one_task
+from maml.meta.algorithm.own_rule import Each, OwnRule, check_rule
 from maml.meta.algorithm.rates import LearningRate, Rate, Rates, rates_at, read_rates
-from maml.meta.algorithm.update_rules import (
-    Chain,
-    Clip,
-    Descent,
-    InnerOptimizer,
-    Precondition,
-    Proximal,
-    UpdateRule,
-)
+from maml.meta.algorithm.update_rules import InnerOptimizer, UpdateRule
 from maml.trees import map_tensors, split_tensors
 from maml.validation import check_count
 
@@ -40,8 +34,8 @@ class InnerState:
 
     #: Those that adapt, and any others that the loop's `start` has set. The former are `widened`.
     weights: Tensors
-    #: The update rule's own state, such as Adam's moments.
-    rule: Any
+    #: The initial weights if there is a proximal term, and the optimiser's state if it has any.
+    rule: tuple[Tensors, Any]
     #: The number of steps so far.
     taken: int
     #: 1 if every tensor has tasks along its first axis, and 0 for a single task.
@@ -85,7 +79,7 @@ class InnerLoop:
         return self.optimizer if ours and isinstance(self.optimizer, InnerOptimizer) else None
 
     def begin(
-        self, weights: Tensors, given: Tensors, task_axes: int = 0, each: Each = for_one_task
+        self, weights: Tensors, given: Tensors, task_axes: int = 0, each: Each = operator.call
     ) -> InnerState:
         """From the tasks' copies of the adapting `weights`, and what `start` has `given` in their place."""
         # Copies, so that an inner gradient stops at each and does not go on to another that it came from.
@@ -94,8 +88,12 @@ class InnerLoop:
             for name, weight in given.items()
         }
         weights |= {name: widened(weights[name]) for name in self.rates}
-        rule = self._rule(task_axes, each).init({name: weights[name] for name in self.rates})
-        return InnerState(weights, rule, 0, task_axes, each)
+        moving, moments = {name: weights[name] for name in self.rates}, None
+        if self.built_in is None:
+            moments = OwnRule(self.optimizer, each, self.prefix).init(moving)
+        elif not update_rules.is_plain_sgd(self.built_in):
+            moments = InnerOptimizer.init(self.built_in, moving)
+        return InnerState(weights, (moving if self.proximal else {}, moments), 0, task_axes, each)
 
     def step(self, state: InnerState, losses: Tensor) -> InnerState:
         """The next state, given the losses at this one's weights. Each task descends its own loss."""
@@ -114,15 +112,14 @@ class InnerLoop:
             allow_unused=True,
         )
         used = {name: g for name, g in zip(moving, gradients, strict=True) if g is not None}
-        rule = self._rule(state.task_axes, state.each)
         with torch.set_grad_enabled(self.order > 0):
             rates = rates_at(self.rates, state.taken, weights, state.task_axes)
             # Ours are many small calls, none of which a policy needs to see.
             with torch_private.unintercepted() if self.built_in else nullcontext():
-                directions, next_rule = rule.update(used, state.rule, moving)
+                directions, moments = self._directions(used, state, moving)
                 for name, direction in directions.items():
                     weights[name] = _descend(weights[name], direction, rates[name]).requires_grad_()
-        return InnerState(weights, next_rule, state.taken + 1, state.task_axes, state.each)
+        return InnerState(weights, (state.rule[0], moments), state.taken + 1, state.task_axes, state.each)
 
     def mapped(self, fn: Callable[[Tensor], Tensor]) -> "InnerLoop":
         """With `fn` applied to each tensor that it holds. What a function or a module holds is left."""
@@ -149,20 +146,26 @@ class InnerLoop:
         """Whether a user's code decides how far a gradient moves the weights."""
         return self.built_in is None or not all(map(is_stored, self.rates.values()))
 
-    def _rule(self, task_axes: int, each: Each) -> UpdateRule:
-        settings = self.built_in
-        rules: list[UpdateRule] = []
+    def _directions(self, grads: Tensors, state: InnerState, params: Tensors) -> tuple[Tensors, Any]:
+        """The step's directions, and the optimiser's next state. `grads` lacks the unused weights."""
+        settings, (initial, moments), axes = self.built_in, state.rule, state.task_axes
+        only_sgd = settings and moments is None and not (settings.clip_norm or settings.clip_value)
+        if only_sgd and not (self.proximal or self.curvature):
+            return grads, None
+        grads = {name: g.to_dense() for name, g in grads.items()}
         if self.proximal:
-            rules.append(Proximal(self.proximal))
-        if settings and (settings.clip_norm or settings.clip_value):
-            rules.append(Clip(settings.clip_norm, settings.clip_value, task_axes))
+            grads = update_rules.add_proximal(grads, params, initial, self.proximal)
+        if settings:
+            grads = update_rules.clip(settings, grads, axes)
         if self.curvature:
-            rules.append(Precondition(self.curvature, task_axes))
+            grads = {
+                name: update_rules.precondition(g, self.curvature[name], axes) for name, g in grads.items()
+            }
         if settings is None:
-            rules.append(OwnRule(self.optimizer, each, self.prefix))
-        elif Descent(settings).is_needed():
-            rules.append(Descent(settings))
-        return Chain(tuple(rules))
+            return OwnRule(self.optimizer, state.each, self.prefix).update(grads, moments, params)
+        return (
+            (grads, None) if moments is None else update_rules.apply_moments(settings, grads, moments, params)
+        )
 
 
 def _descend(weight: Tensor, direction: Tensor, rate: Rate) -> Tensor:

@@ -5,7 +5,7 @@ which is not; a loss becomes arithmetic in the precision that it was handed; `do
 matrices, and loses precision that it should keep. So the casts are made here, on the call as written.
 """
 
-from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from maml.trees import map_tensors, split_tensors
 
 # By function name, after ATen's own lists in 2.14. On 2.11 `rms_norm` is therefore wider than it need be.
 # A call that `vmap` passes on as it is needs no entry.
-# "dot or product" is a `dot` if its result is one number, and otherwise a product of matrices.
+# "unchanged" keeps the precision of its operands. See `inner_product` for `inner` and `tensordot`.
 _LOWER = """
     addbmm addmm baddbmm bmm conv_tbc linalg_vecdot linear matmul __matmul__ __rmatmul__ mm
     multi_head_attention_forward prelu scaled_dot_product_attention
@@ -38,7 +38,6 @@ _CPU = {
         linalg_solve linalg_svd linalg_svdvals linalg_tensorinv linalg_tensorsolve
     """,
     "widest": "index_copy",
-    "dot or product": "inner tensordot",
     "unchanged": "addmv addr dot mv vdot",
 }
 _CUDA = {
@@ -54,30 +53,33 @@ _KINDS = {
     for device, table in (("cpu", _CPU), ("cuda", _CUDA))
 }
 _LISTED = frozenset().union(*_KINDS.values())
+_NO_CONTEXT = nullcontext()
 
 
-def may_cast(func: Any) -> bool:
-    return getattr(func, "__name__", "") in _LISTED and any(map(torch.is_autocast_enabled, _KINDS))
-
-
-def with_casts(call: Callable[..., Any], func: Any, args: Any, kwargs: Any) -> Any:
-    """`call(func, args, kwargs)`, in the precision that autocast gives `func` outside `vmap`."""
+def cast_arguments(func: Any, args: Any, kwargs: Any) -> tuple[Any, Any, AbstractContextManager[Any]]:
+    """The arguments as autocast would cast them outside `vmap`, and the context to call `func` in."""
+    if getattr(func, "__name__", "") not in _LISTED or not any(map(torch.is_autocast_enabled, _KINDS)):
+        return args, kwargs, _NO_CONTEXT
     tensors, _ = split_tensors((args, kwargs))
     device = tensors[0].device.type if tensors else ""
     kind = _KINDS.get(device, {}).get(func.__name__)
     if kind is None or not torch.is_autocast_enabled(device):
-        return call(func, args, kwargs)
-    if kind in ("lower", "full", "widest"):
+        return args, kwargs, _NO_CONTEXT
+    if kind != "unchanged":
         given = {t.dtype for t in tensors if _is_cast(t, device)}
         lower = kind == "lower" or (kind == "widest" and torch.float32 not in given)
         dtype = torch.get_autocast_dtype(device) if lower else torch.float32
         args, kwargs = map_tensors(lambda t: t.to(dtype) if _is_cast(t, device) else t, (args, kwargs))
-    if kind in ("lower", "dot or product"):
-        result = call(func, args, kwargs)
-        if kind == "lower" or result.numel() != 1:
-            return result
-    with torch.autocast(device, enabled=False):
-        return call(func, args, kwargs)
+    return args, kwargs, _NO_CONTEXT if kind == "lower" else torch.autocast(device, enabled=False)
+
+
+def inner_product(axis: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """`inner` or `tensordot` with one number as its result is a `dot`, which CPU autocast does not cast."""
+    result = func(*args, **kwargs)
+    if not (torch.is_autocast_enabled("cpu") and result.is_cpu and result.numel() == 1):
+        return result
+    with torch.autocast("cpu", enabled=False):
+        return func(*args, **kwargs)
 
 
 def _is_cast(tensor: Tensor, device: str) -> bool:

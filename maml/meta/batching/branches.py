@@ -7,7 +7,6 @@ A comparison of floating-point values is left to `vmap`'s refusal. Its answer te
 so the tasks would part again at every step, and each time all their work would be lost.
 """
 
-from collections.abc import Callable
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -51,26 +50,18 @@ class Branches:
         self._compared: WeakValueDictionary[int, Tensor] | None = None
         self._parting: list[bool] | None = None
 
-    def concern(self, func: Any) -> bool:
+    def watches(self, func: Any) -> bool:
+        """Whether `answer` and `follow` must see this call."""
         return func in _WATCHED or self._compared is not None
-
-    def call(self, run: Callable[..., Any], func: Any, args: Any, kwargs: Any) -> Any:
-        """`run(func, args, kwargs)`, unless it is a question that can be answered for all tasks."""
-        if func in _QUESTIONS and not kwargs and (answer := self._answer(func, *args)) is not None:
-            return answer
-        result = run(func, args, kwargs)
-        if isinstance(result, Tensor):
-            with torch_private.unintercepted():
-                self._follow(func, (args, kwargs), result)
-        return result
 
     def check(self) -> None:
         """The model may have caught the error, and gone on along a path that no task would take."""
         if self._parting is not None:
             raise TasksDiffer(self._parting)
 
-    def _follow(self, func: Any, arguments: Any, result: Tensor) -> None:
-        if result.is_floating_point():
+    def follow(self, func: Any, arguments: Any, result: Any) -> None:
+        """Remember `result` if it comes from a comparison of a task's floating-point values."""
+        if not isinstance(result, Tensor) or result.is_floating_point():
             return
         given: list[Tensor] = []
         map_tensors(given.append, arguments)
@@ -86,7 +77,11 @@ class Branches:
     def _is_mapped(self, tensor: Tensor) -> bool:
         return torch_private.unwrap_batched(tensor, self._level)[1] is not None
 
-    def _answer(self, func: Any, flag: Tensor, *element: Any) -> bool | None:
+    def answer(self, func: Any, args: Any, kwargs: Any) -> bool | None:
+        """The truth value that this call has for all tasks, or None to leave the call to `vmap`."""
+        if func not in _QUESTIONS or kwargs:
+            return None
+        flag, *element = args
         if torch_private.vmap_level() != self._level or flag.is_floating_point() or self._is_compared(flag):
             return None
         if func is Tensor.__contains__ and isinstance(element[0], Tensor | int):

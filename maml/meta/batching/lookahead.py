@@ -26,7 +26,7 @@ from torch import Tensor
 from maml import torch_private
 from maml.errors import NotBatchable
 from maml.kernels.layout import KNOWN_DEVICES
-from maml.meta.batching.folding import TaskAxis
+from maml.meta.batching.folding import TaskAxis, fold_convolution
 from maml.ops.norm.batch_norm import Running
 from maml.ops.norm.block import run_block
 from maml.ops.norm.calls import BatchNormCall
@@ -204,10 +204,8 @@ class Lookahead(TaskAxis):
         x, weight, bias = self._real(x, weight, bias)
         if not (self._is_images(x) and isinstance(weight, Tensor) and isinstance(bias, Tensor)):
             return NotImplemented
-
-        def run(bias: Tensor | None) -> Tensor:
-            return TaskAxis.__torch_function__(self, torch.conv2d, (), (x, weight, bias, *rest), settings)
-
+        settings |= zip(("stride", "padding", "dilation", "groups"), rest, strict=False)
+        run = partial(fold_convolution, 2, False, self, torch.conv2d, x, weight, **settings)
         valid = bias.shape == weight.shape[:1] and bias.dtype == weight.dtype
         return self._wait(_Layers(_Convolution(run, bias)), x, weight, bias) if valid else NotImplemented
 

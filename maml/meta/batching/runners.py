@@ -1,10 +1,11 @@
 """Evaluate a model with per-task weights: for one task, or for many in each kernel call."""
 
+import operator
 from collections.abc import Callable
 from copy import copy
 from enum import Enum, auto
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,6 @@ from maml.errors import NotBatchable
 from maml.functional.objective import Loss, evaluate
 from maml.functional.weights import Rebindable, Tensors
 from maml.kernels.layout import KNOWN_DEVICES
-from maml.meta.algorithm.own_rule import Each, for_one_task
 from maml.meta.batching.folding import TaskAxis
 from maml.meta.batching.lookahead import Lookahead
 from maml.meta.batching.task_data import TaskData
@@ -31,88 +31,69 @@ class Strategy(Enum):
 
     def runner(self, model: Rebindable, shared: Tensors, tasks: list[int]) -> "TaskRunner":
         if self is Strategy.SINGLE:
-            return SingleTask(model, shared, *tasks)
+            return TaskRunner(model, shared, tasks)
         return BatchedTasks(model, shared, tasks, look_ahead=self is Strategy.LOOK_AHEAD)
 
 
-class TaskRunner(Protocol):
-    """Runs the model for some tasks, each with its own copy of the buffers."""
+class TaskRunner:
+    """Runs the model for one task as the user would call it, with the task's own copy of the buffers."""
 
     #: 1 if weights, data and outputs have tasks along their first axis, and 0 for a single task.
-    task_axes: int
-    each: Each
-    #: The model, with the Python state that these tasks' passes have left.
-    model: Rebindable
-    #: Whether a loss has depended on an earlier pass's graph through that state.
-    read_earlier_graph: bool
+    task_axes = 0
+
+    def __init__(self, model: Rebindable, shared: Tensors, tasks: list[int]) -> None:
+        #: The model, with the Python state that these tasks' passes have left.
+        self.model = model.for_task()
+        #: Whether a loss has depended on an earlier pass's graph through that state.
+        self.read_earlier_graph = False
+        #: Calls a function of one task for each of this runner's tasks.
+        self.each: Callable[..., Any] = operator.call
+        self._shared, self._tasks = shared, tasks
+        # The buffers without a task axis, and those with one.
+        self._common, self._own = model.copy_buffers(), Tensors()
 
     def select(self, batches: TaskData) -> Any:
         """The data of this runner's tasks."""
+        return batches.one(*self._tasks)
 
     def spread(self, name: str, parameter: Tensor) -> Tensor:
-        """The tasks' starting value for a parameter that adapts."""
-
-    def run(self, weights: Tensors, loss_fn: Loss, data: Any) -> tuple[Tensor, Any]:
-        """A vector of losses, and the outputs. `weights` holds what `spread` gave, or updates of it."""
-
-    def task_buffers(self) -> Tensors:
-        """A copy of each buffer as it stands."""
-
-    def buffers_have_graph(self) -> bool:
-        """Whether the model has stored a differentiable value for its next call."""
-
-    def fork(self) -> "TaskRunner":
-        """A copy of this runner with buffers and state of its own, for a pass that must not move them."""
-
-
-class SingleTask:
-    """The model just as the user would call it."""
-
-    task_axes = 0
-
-    def __init__(self, model: Rebindable, shared: Tensors, task: int) -> None:
-        self.model, self._shared, self._task = model.for_task(), shared, task
-        self.read_earlier_graph = False
-        self.each: Each = for_one_task
-        self._buffers = model.copy_buffers()
-
-    def select(self, batches: TaskData) -> Any:
-        return batches.one(self._task)
-
-    def spread(self, name: str, parameter: Tensor) -> Tensor:
-        # A copy, since a layer may write to its weight, as an embedding with `max_norm` does.
+        """The tasks' copy of a parameter that adapts. A layer may write to it, as `max_norm` does."""
         return parameter.clone()
 
     def run(self, weights: Tensors, loss_fn: Loss, data: Any) -> tuple[Tensor, Any]:
+        """A vector of losses, and the outputs. `weights` holds what `spread` gave, or updates of it."""
         forward = partial(evaluate, self.model.model, loss_fn, data)
-        loss, outputs = self.model.run(self._shared | weights, self._buffers, forward)
+        loss, outputs = self.model.run(self._shared | weights, self._common, forward)
         self.read_earlier_graph |= _reaches(loss, self.model.state.entrances)
         return loss.unsqueeze(0), outputs
 
     def task_buffers(self) -> Tensors:
-        return {name: buffer.detach().unsqueeze(0) for name, buffer in copies(self._buffers).items()}
+        """A detached copy of each buffer as it stands, with a leading task axis."""
+        common = {name: b.expand(len(self._tasks), *b.shape) for name, b in copies(self._common).items()}
+        return map_tensors(Tensor.detach, common | copies(self._own))
 
     def buffers_have_graph(self) -> bool:
-        return any(buffer.requires_grad for buffer in self._buffers.values())
+        """Whether the model has stored a differentiable value for its next call."""
+        return any(buffer.requires_grad for buffer in (self._common | self._own).values())
 
-    def fork(self) -> "SingleTask":
+    def fork(self) -> Self:
+        """A copy of this runner with buffers and state of its own, for a pass that must not change them."""
         fork = copy(self)
-        fork.model, fork._buffers = self.model.for_task(), copies(self._buffers)
+        fork.model = self.model.for_task()
+        fork._common, fork._own = copies(self._common), copies(self._own)
         return fork
 
 
-class BatchedTasks:
-    """Weights and data with a leading task axis, through `maml.meta.batching.folding`."""
+class BatchedTasks(TaskRunner):
+    """Runs several tasks under `vmap` and `TaskAxis`. Weights and data have a leading task axis."""
 
     task_axes = 1
 
     def __init__(self, model: Rebindable, shared: Tensors, tasks: list[int], *, look_ahead: bool) -> None:
-        self.model, self._shared, self._tasks = model.for_task(), shared, tasks
-        self.read_earlier_graph = False
-        self.each: Each = partial(_for_each_task, len(tasks))
+        super().__init__(model, shared, tasks)
+        self.each = partial(_for_each_task, len(tasks))
         self._mode = Lookahead if look_ahead else TaskAxis
         # Layers in training mode may write each task's statistics; counters and constants stay common.
-        self._common = model.copy_buffers()
         own = [
             name for name, b in model.buffers.items() if b.is_floating_point() and model.owner(name).training
         ]
@@ -169,19 +150,6 @@ class BatchedTasks:
             remark = "ran layer by layer, as the trial of looking ahead failed"
             note(f"layers of {type(model.model).__name__}", remark)
         return losses, rebuild_outputs(outputs)
-
-    def task_buffers(self) -> Tensors:
-        common = {name: b.expand(len(self._tasks), *b.shape) for name, b in copies(self._common).items()}
-        return map_tensors(Tensor.detach, common | copies(self._own))
-
-    def buffers_have_graph(self) -> bool:
-        return any(buffer.requires_grad for buffer in (self._common | self._own).values())
-
-    def fork(self) -> "BatchedTasks":
-        fork = copy(self)
-        fork.model = self.model.for_task()
-        fork._common, fork._own = copies(self._common), copies(self._own)
-        return fork
 
 
 def _reaches(loss: Tensor, numbers: range) -> bool:

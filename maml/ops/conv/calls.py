@@ -31,21 +31,21 @@ def conv(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Any:
-    if not isinstance(padding, str):
-        return _apply(
-            chooser, rank, input, weight, bias, _geometry(rank, stride, padding, dilation, None, groups)
-        )
-    stride, dilation = _per_axis(stride, rank), _per_axis(dilation, rank)
-    if padding == "valid":
-        padding = 0
-    elif padding == "same" and stride == (1,) * rank and len(dilation) == rank == weight.ndim - 2:
-        totals = [d * (k - 1) for d, k in zip(dilation, weight.shape[2:], strict=True)]
-        padding = [total // 2 for total in totals]
-        if any(total % 2 for total in totals) and input.ndim > rank:
-            input = F.pad(input, [side for total in reversed(totals) for side in (0, total % 2)])
-    else:
+    if _is_recorded(chooser):
         return NotImplemented
-    return conv(rank, chooser, input, weight, bias, stride, padding, dilation, groups)
+    if isinstance(padding, str):
+        stride, dilation = _per_axis(stride, rank), _per_axis(dilation, rank)
+        if padding == "valid":
+            padding = 0
+        elif padding == "same" and stride == (1,) * rank and len(dilation) == rank == weight.ndim - 2:
+            totals = [d * (k - 1) for d, k in zip(dilation, weight.shape[2:], strict=True)]
+            padding = [total // 2 for total in totals]
+            if any(total % 2 for total in totals) and input.ndim > rank:
+                input = F.pad(input, [side for total in reversed(totals) for side in (0, total % 2)])
+        else:
+            return NotImplemented
+    geometry = _geometry(rank, stride, padding, dilation, None, groups)
+    return _apply(chooser, rank, input, weight, bias, geometry)
 
 
 def conv_transpose(
@@ -60,6 +60,8 @@ def conv_transpose(
     groups: int = 1,
     dilation: Any = 1,
 ) -> Any:
+    if _is_recorded(chooser):
+        return NotImplemented
     geometry = _geometry(rank, stride, padding, dilation, output_padding, groups)
     return _apply(chooser, rank, input, weight, bias, geometry)
 
@@ -179,23 +181,20 @@ def _shape(
     return shape._replace(channels_last=False) if last and not keeps_channels_last(shape) else shape
 
 
-def _unless_recorded(substitute: Callable[..., Any], chooser: Chooser, /, *args: Any, **kwargs: Any) -> Any:
+def _is_recorded(chooser: Chooser) -> bool:
+    """Whether the call is being recorded for a replay, and so must stay stock PyTorch's."""
     if fx_tracing():  # A kernel is chosen for one shape, and the graph may meet others.
         chooser.note("convolution", "left to stock PyTorch, under make_fx")
     elif replaying_operators():
-        # It matches results by their order, which measuring or changing a kernel would upset.
+        # The checkpoint matches results by their order, which measuring or changing a kernel would upset.
         chooser.note("convolution", "left to stock PyTorch, in a selective checkpoint")
     else:
-        return substitute(chooser, *args, **kwargs)
-    return NotImplemented
+        return False
+    return True
 
 
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {
-    torch.conv1d: partial(_unless_recorded, partial(conv, 1)),
-    torch.conv2d: partial(_unless_recorded, partial(conv, 2)),
-    torch.conv3d: partial(_unless_recorded, partial(conv, 3)),
-    torch.conv_transpose1d: partial(_unless_recorded, partial(conv_transpose, 1)),
-    torch.conv_transpose2d: partial(_unless_recorded, partial(conv_transpose, 2)),
-    torch.conv_transpose3d: partial(_unless_recorded, partial(conv_transpose, 3)),
-    torch.convolution: partial(_unless_recorded, convolution),
+    **{getattr(torch, f"conv{rank}d"): partial(conv, rank) for rank in (1, 2, 3)},
+    **{getattr(torch, f"conv_transpose{rank}d"): partial(conv_transpose, rank) for rank in (1, 2, 3)},
+    torch.convolution: convolution,
 }

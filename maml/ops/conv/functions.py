@@ -23,30 +23,36 @@ def convolve(
     chooser: Chooser, shape: ConvShape, direction: Direction, a: Tensor, b: Tensor, bias: Tensor | None = None
 ) -> Tensor:
     """One direction of a convolution, differentiable to any order. Only `forward` takes a bias."""
+    call = _Call(chooser, shape, direction)
     if torch_private.transformed():
-        result = _transformed(_Site(chooser, shape, direction), a, b)
+        result = _transformed(call, a, b)
         return result if bias is None else result + bias.reshape(-1, *(1,) * shape.rank)
     if not torch.is_grad_enabled():
-        return _run(a, b, bias, (chooser, shape, direction))
-    return _FUNCTIONS[direction].apply(a, b, bias, (chooser, shape, direction))
+        return _run(a, b, bias, call)
+    return _FUNCTIONS[direction].apply(a, b, bias, call)
 
 
-Call = tuple[Chooser, ConvShape, Direction]
+@dataclass(slots=True)
+class _Call:
+    """What a convolution takes besides tensors. It is no tuple, which `torch.func` would take apart."""
+
+    chooser: Chooser
+    shape: ConvShape
+    direction: Direction
 
 
-def _run(a: Tensor, b: Tensor, bias: Tensor | None, call: Call) -> Tensor:
-    chooser, shape, direction = call
-    if autocast_enabled(shape.device):
+def _run(a: Tensor, b: Tensor, bias: Tensor | None, call: _Call) -> Tensor:
+    if autocast_enabled(call.shape.device):
         # The operands were cast on the way in; a kernel must not be cast again.
-        with torch.autocast(shape.device.type, enabled=False):
-            return chooser.convolve(shape, direction, a, b, bias)
-    return chooser.convolve(shape, direction, a, b, bias)
+        with torch.autocast(call.shape.device.type, enabled=False):
+            return call.chooser.convolve(call.shape, call.direction, a, b, bias)
+    return call.chooser.convolve(call.shape, call.direction, a, b, bias)
 
 
 class _Bilinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None, call: Call) -> Tensor:
-        ctx.chooser, ctx.shape, _ = call
+    def forward(ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None, call: _Call) -> Tensor:
+        ctx.chooser, ctx.shape = call.chooser, call.shape
         needs = ctx.needs_input_grad
         # Each operand is needed only for the other's gradient.
         ctx.save_for_backward(a if needs[1] else None, b if needs[0] else None)
@@ -157,45 +163,36 @@ _FUNCTIONS: dict[Direction, type[_Bilinear]] = {
 }
 
 
-@dataclass(frozen=True)
-class _Site:
-    """Not a tuple, which `torch.func` would take apart in search of tensors."""
-
-    chooser: Chooser
-    shape: ConvShape
-    direction: Direction
-
-
-def _transformed(site: _Site, a: Tensor, b: Tensor) -> Tensor:
+def _transformed(call: _Call, a: Tensor, b: Tensor) -> Tensor:
     levels = torch_private.old_vmap_level(a), torch_private.old_vmap_level(b)
     level = max(levels)
     if not level:
-        return _Transformable.apply(a, b, None, site)
+        return _Transformable.apply(a, b, None, call)
     # Autograd's older `vmap` asks a Function for no rule, and would lose its graph.
     a_axis, b_axis = (0 if own == level else None for own in levels)
     a = a if a_axis is None else torch_private.unwrap_old_batched(a, level)
     b = b if b_axis is None else torch_private.unwrap_old_batched(b, level)
-    return torch_private.wrap_old_batched(*_mapped(site, a, a_axis, b, b_axis), level)
+    return torch_private.wrap_old_batched(*_mapped(call, a, a_axis, b, b_axis), level)
 
 
-def _mapped(site: _Site, a: Tensor, a_axis: int | None, b: Tensor, b_axis: int | None) -> tuple[Tensor, int]:
+def _mapped(call: _Call, a: Tensor, a_axis: int | None, b: Tensor, b_axis: int | None) -> tuple[Tensor, int]:
     def run(shape: ConvShape, a: Tensor, b: Tensor) -> Tensor:
-        return convolve(site.chooser, shape, site.direction, a, b)
+        return convolve(call.chooser, shape, call.direction, a, b)
 
-    return fold_mapped(run, site.shape, site.direction, (a, b), (a_axis, b_axis))
+    return fold_mapped(run, call.shape, call.direction, (a, b), (a_axis, b_axis))
 
 
 class _Transformable(torch.autograd.Function):
     """Any direction under `torch.func` or in forward mode. The bias is always None here."""
 
     @staticmethod
-    def forward(a: Tensor, b: Tensor, bias: None, site: _Site) -> Tensor:
-        return _run(a, b, None, (site.chooser, site.shape, site.direction))
+    def forward(a: Tensor, b: Tensor, bias: None, call: _Call) -> Tensor:
+        return _run(a, b, None, call)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        a, b, _, site = inputs
-        ctx.chooser, ctx.shape, ctx.direction = site.chooser, site.shape, site.direction
+        a, b, _, call = inputs
+        ctx.chooser, ctx.shape, ctx.direction = call.chooser, call.shape, call.direction
         ctx.save_for_backward(a if ctx.needs_input_grad[1] else None, b if ctx.needs_input_grad[0] else None)
         ctx.save_for_forward(a, b)
         ctx.set_materialize_grads(False)
@@ -217,8 +214,8 @@ class _Transformable(torch.autograd.Function):
             return sum(terms[1:], terms[0])
 
     @staticmethod
-    def vmap(info: Any, axes: Any, a: Tensor, b: Tensor, bias: None, site: _Site) -> tuple[Tensor, int]:
-        return _mapped(site, a, axes[0], b, axes[1])
+    def vmap(info: Any, axes: Any, a: Tensor, b: Tensor, bias: None, call: _Call) -> tuple[Tensor, int]:
+        return _mapped(call, a, axes[0], b, axes[1])
 
 
 _GLANCE = 1024
@@ -227,9 +224,9 @@ _SMALLEST = 2048
 
 
 def is_all_zero(gradient: Tensor) -> bool:
-    """Whether the way back can be skipped. A rectifier's second derivative sends zeros through a network.
+    """Whether a backward pass can be skipped. A ReLU's second derivative sends zeros through a network.
 
-    It looks only on a CPU, where that stalls nothing, and only if no graph is being built.
+    It reads values only on a CPU, where that stalls nothing. See `maml.gan.flat_slopes` for a GPU.
     """
     if not gradient.is_cpu or gradient.numel() < _SMALLEST or torch.is_grad_enabled():
         return False

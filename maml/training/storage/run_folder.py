@@ -17,7 +17,23 @@ from maml.errors import UserError
 _OTHER_FOLDER = "Choose another folder with hydra.run.dir=DIR (in a sweep, hydra.sweep.dir=DIR)."
 
 
+def _file(name: str) -> Any:
+    """A property for a file's path, so that the path follows a folder that is renamed."""
+    return property(lambda folder: folder.path / name)
+
+
 class RunFolder:
+    config: Path = _file("config.yaml")
+    inventory: Path = _file("data.json")
+    result: Path = _file("result.json")
+    earlier_results: Path = _file("earlier_results.jsonl")
+    kernel_report: Path = _file("kernels.txt")
+    kernel_plan: Path = _file("kernel_plan.json")
+    trace: Path = _file("trace.json")
+    last: Path = _file("checkpoints/last.pt")
+    best: Path = _file("checkpoints/best.pt")
+    previous: Path = _file("checkpoints/previous.pt")
+
     def __init__(self, path: Path) -> None:
         self._path = path
         # Of the folder itself, while it is locked. It stays valid when the folder is renamed.
@@ -36,46 +52,6 @@ class RunFolder:
                 )
             self._path = moved
         return self._path
-
-    @property
-    def inventory(self) -> Path:
-        return self.path / "data.json"
-
-    @property
-    def earlier_results(self) -> Path:
-        return self.path / "earlier_results.jsonl"
-
-    @property
-    def config(self) -> Path:
-        return self.path / "config.yaml"
-
-    @property
-    def kernel_report(self) -> Path:
-        return self.path / "kernels.txt"
-
-    @property
-    def kernel_plan(self) -> Path:
-        return self.path / "kernel_plan.json"
-
-    @property
-    def result(self) -> Path:
-        return self.path / "result.json"
-
-    @property
-    def trace(self) -> Path:
-        return self.path / "trace.json"
-
-    @property
-    def last(self) -> Path:
-        return self.path / "checkpoints" / "last.pt"
-
-    @property
-    def best(self) -> Path:
-        return self.path / "checkpoints" / "best.pt"
-
-    @property
-    def previous(self) -> Path:
-        return self.path / "checkpoints" / "previous.pt"
 
     @property
     def checkpoints(self) -> list[Path]:
