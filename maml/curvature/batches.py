@@ -40,7 +40,7 @@ class Batches:
         return _commonest_length(self.shapes(batch))
 
     def shapes(self, batch: Any) -> Shapes:
-        """Of the tensors that tell a batch's size: the targets', as inputs may have time in front."""
+        """The shapes that tell a batch's size: the targets' if possible, as inputs may have time first."""
         pair = self._pairs and _is_pair(batch)
         targets = [t.shape for t in tensors_in(batch[1]) if t.ndim] if pair else []
         return targets or [t.shape for t in tensors_in(batch) if t.ndim]
@@ -58,7 +58,7 @@ class Batches:
             )
 
     def generators(self) -> list[torch.Generator]:
-        """A loader's own, which reading it would move."""
+        """The loader's own random generators, which reading it would advance."""
         owners = (self.source, getattr(self.source, "sampler", None))
         return [g for owner in owners if isinstance(g := getattr(owner, "generator", None), torch.Generator)]
 
@@ -76,9 +76,9 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 def own_copy(batch: Any, device: torch.device | None) -> Any:
-    """A layer may write to its input, and a loader may use its buffers again."""
+    """A copy on `device`, as a layer may write to its input and a loader may reuse its buffers."""
     batch = map_tensors(lambda tensor: tensor.detach().clone(), batch)
-    # A batch that is partly there was placed on purpose: sequence lengths must stay on the host.
+    # A batch that is partly on the device was placed on purpose: sequence lengths must stay on the host.
     if device is None or any(tensor.device == device for tensor in tensors_in(batch)):
         return batch
 

@@ -50,7 +50,7 @@ def gauss_newton_graph(model: nn.Module, loss_fn: Loss, batch: Any, leaves: Name
 
 
 def summed(terms: Named, parameters: Tensors, vector: Tensors) -> Tensors:
-    """Tensors of their own: autograd may hand back a view of the vector, or one tensor for two parameters."""
+    """Add the terms by name, in unshared tensors. Autograd may return views, or one tensor twice."""
     taken = {id(entry.untyped_storage()) for entry in vector.values()}
     product: Tensors = {}
     for name, term in terms:
@@ -85,7 +85,7 @@ def _gradients(
 
 
 def _require_dependence(model: nn.Module, loss: Tensor) -> None:
-    """A batch may well pass by the chosen parameters, but not by all of the model's."""
+    """Refuse a loss that uses no trainable parameter. One that only skips the chosen ones is fine."""
     trainable: Named = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
     if not _gradients([(loss, torch.ones_like(loss))], trainable):
         raise UserError(

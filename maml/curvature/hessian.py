@@ -295,7 +295,7 @@ class _Matrix:
 
     def _current(self) -> Products:
         with library_call(self._model), recording():
-            if self._products is None or not self._products.stamp.holds():
+            if self._products is None or self._products.batched.changed():
                 self._products = None  # Frees the old graphs first.
                 batched = BatchedLoss(self._model, self._loss_fn, self._batches, self._patterns, self._build)
                 self._products = Products(batched, self._budget)
@@ -306,7 +306,7 @@ class Hessian(_Matrix):
     """The Hessian of a model's loss over some batches, as an operator that never forms the matrix.
 
     The loss is the mean of the batches' losses, weighted by their sizes. It must give the same value each
-    time. The batches are read twice to check that, and a `UserError` names the cause if it does not.
+    time. The batches are read twice to check that, and a `UserError` is raised if it does not.
 
     The model is left as it was, and each call works on the model as it is then. A change to the weights,
     buffers, layers, mode, a loss module, a listed batch or the active policy is noticed. Make a new `Hessian`

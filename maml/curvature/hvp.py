@@ -44,7 +44,7 @@ def hvp(model: nn.Module, loss_fn: Loss, batch: Any, vector: Mapping[str, Tensor
             trainable = select(rebindable)
             directions = checked(vector, rebindable, trainable)
             # Copies, so that the user's gradient hooks and a layer's in-place writes stay out of it.
-            # They are no leaves, as asking autograd whether it wants a leaf's gradient is slow.
+            # They are not leaves, as asking autograd whether it wants a leaf's gradient is slow.
             sources = recordable({name: p.detach() for name, p in trainable.items()})
             weights = torch_private.copies({name: p.requires_grad_() for name, p in sources.items()})
             buffers = rebindable.copy_buffers()

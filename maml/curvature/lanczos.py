@@ -16,10 +16,10 @@ from maml.curvature.basis import combine, norm, project_out
 from maml.curvature.products import Products, Progress
 from maml.functional.weights import Tensors
 
-# The basis is as large as this allows, or as small as the method allows.
+# Limits on the basis's size, which give way if the method needs more rows.
 _BASIS_BYTES = 512 * 2**20
 _ROOMY_BASIS = 96
-# A random vector nearly is an eigenvector of a large matrix that is mostly weight decay.
+# Never stop at once: any vector is nearly an eigenvector of a large matrix that is mostly weight decay.
 _FEWEST_STEPS = 5
 _ROUNDINGS_IN_A_PRODUCT = 100
 # How much a warm start outweighs any other direction. An eigenvalue that has overtaken it by less than about
@@ -211,7 +211,7 @@ class _Krylov:
         return False
 
     def _append_random(self, near: Tensor | None = None) -> None:
-        """Not signs, which can be exactly orthogonal to an eigenvector."""
+        """Append a row of uniform numbers, as random signs can be exactly orthogonal to an eigenvector."""
         row = self.basis[self.size]
         while True:
             draw = torch.rand(len(row), generator=self._generator, dtype=torch.float32, device="cpu")

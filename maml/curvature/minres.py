@@ -47,7 +47,7 @@ def minres(
 
 
 class _System:
-    """It works on the right side divided by its `length`, and waits for the product with `vector`."""
+    """One system, with its right side divided by `length`. `step` takes the matrix times `vector`."""
 
     def __init__(self, right_side: Tensor, damping: float) -> None:
         self.length = norm(right_side)

@@ -10,8 +10,7 @@ from torch import Tensor
 from maml.curvature.basis import signs
 from maml.curvature.batched_loss import BatchedLoss
 from maml.curvature.graphs import Graph, summed
-from maml.curvature.repeatability import repeatable_survey, require_same_count
-from maml.curvature.stamp import Stamp
+from maml.curvature.survey import require_same_count, survey
 from maml.errors import UserError
 from maml.functional.profiling import saved_bytes
 from maml.functional.weights import Tensors
@@ -22,7 +21,7 @@ Progress = Callable[[], Any]
 
 _CPU_BUDGET = 256 * 2**20
 _SHARE_OF_A_GPU = 8
-# For the vectors that share one pass over the batches.
+# Limits on a group of vectors that share one pass over the batches.
 _GROUP_BYTES = 128 * 2**20
 _LARGEST_GROUP = 16
 
@@ -30,14 +29,14 @@ _LARGEST_GROUP = 16
 class Products:
     def __init__(self, batched: BatchedLoss, memory_budget: float | None) -> None:
         self.batched, self.space = batched, batched.space
-        self.survey = repeatable_survey(batched, self._probe)
+        self.survey = survey(batched, self._probe)
         self.keeps_graphs = self._graphs_fit(memory_budget)
         self.group = max(1, min(_LARGEST_GROUP, _GROUP_BYTES // max(1, self.space.bytes)))
-        self.stamp = Stamp(batched)
+        batched.record_state()
         self._kept: list[tuple[float, Graph]] = []
 
     def multiply(self, vectors: list[Tensors]) -> list[Tensors]:
-        """The vectors have the parameters' dtypes. A sum over batches may come back in a wider one."""
+        """The matrix times each vector. A sum over batches may have a wider dtype than the parameters."""
         samples = self.survey.samples
         with nullcontext() if self._kept else self.batched.borrowed_streams():
             if self.keeps_graphs and not self._kept:
@@ -87,7 +86,7 @@ class Products:
                     else:
                         total[name] = term.to(wide_dtype(term)) * share
                 del terms
-            del graph  # Before the next one is made.
+            del graph  # Free it before the next one is made.
         return totals
 
     def _probe(self, samples: float) -> Tensor:
@@ -106,7 +105,7 @@ class Products:
                 budget = torch.cuda.get_device_properties(device).total_memory / _SHARE_OF_A_GPU
         if budget == float("inf") or budget < len(elements) * self.space.bytes:
             return budget == float("inf")
-        # A trial of its own: a graph that is being counted no longer notices in-place writes.
+        # This graph is thrown away, as the hooks that count its bytes turn off autograd's in-place check.
         with batched.borrowed_streams(), scratch_copy(Policy.current()):
             batch = next(batch for batch in batched.batches.source if batched.batches.size(batch))
             try:

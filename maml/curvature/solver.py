@@ -57,7 +57,7 @@ def conjugate_gradients(
         return factor.to(like.device).reshape(factor.shape + (1,) * (like.ndim - factor.ndim))
 
     r = {name: b.detach().to(dtype) for name, b in right_side.items()}
-    # At a scale of 1, so that the squares of a tiny gradient do not vanish.
+    # Scale the right side to 1, so that the squares of a tiny gradient do not vanish.
     scale = torch.stack([rows(b).abs().amax(-1).to(device) for b in r.values() if b.numel()]).amax(0)
     scale = torch.where(scale > 0, scale, 1)
     r = {name: b / spread(scale, b) for name, b in r.items()}

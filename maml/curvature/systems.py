@@ -52,7 +52,7 @@ class Outcome:
     residual: float = inf
     negative_curvature: bool = False
     iterations: int = 0
-    # Empty if it converged.
+    # Why the solve failed, or empty if it converged.
     advice: str = ""
 
 
@@ -72,14 +72,14 @@ class Solver:
         return [outcome for group in groups for outcome in self._solve_group(group)]
 
     def _solve_group(self, vectors: list[Tensors]) -> list[Outcome]:
-        """The residual of a recurrence drifts from the true one. What that leaves is solved for in turn."""
+        """Solve, and solve again for the true residual, from which the recurrence's own drifts."""
         b = self.matrix.space.stacked(vectors)
-        # At a scale of 1, so that the squares of a tiny gradient do not vanish.
+        # Scale the right side to 1, so that the squares of a tiny gradient do not vanish.
         scales = b.abs().amax(dim=1, keepdim=True)
         b /= torch.where(scales > 0, scales, 1)
         x, outcomes = torch.zeros_like(b), [Outcome({}) for _ in b]
         rows, left = list(range(len(b))), b
-        goal = self.tolerance / 2  # With room for the drift.
+        goal = self.tolerance / 2  # This leaves room for the residual's drift.
         while rows:
             allowed = self.most - max(outcomes[row].iterations for row in rows)
             solved = self._iterate(left, allowed, goal)
@@ -117,7 +117,7 @@ class Solver:
         )
 
     def _multiply(self, rows: Tensor) -> Tensor:
-        """A system that has stopped hands in zeros, which are not worth a product."""
+        """Multiply the rows, skipping the zero rows of systems that have stopped."""
         products, live = torch.zeros_like(rows), rows.any(dim=1)
         wanted = rows[live]
         products[live] = self.matrix.multiply_rows(wanted, torch.empty_like(wanted), self.progress)

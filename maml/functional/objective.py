@@ -57,7 +57,7 @@ def call(model: Callable[..., Any], inputs: Any) -> Any:
 
 
 def logits_of(outputs: Any) -> Any:
-    """Those in a Hugging Face model's `ModelOutput`. Any other outputs are their own."""
+    """The logits of a Hugging Face `ModelOutput`. Any other outputs are returned as they are."""
     return outputs["logits"] if isinstance(outputs, Mapping) and "logits" in outputs else outputs
 
 

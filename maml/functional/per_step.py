@@ -53,7 +53,7 @@ class PerStep:
 
 
 def value_at(given: Any, step: int) -> Any:
-    """Anything but a `PerStep` holds for every step. Beyond a sequence's end, its last entry does."""
+    """A `PerStep`'s entry for `step`, or its last if it is shorter. Any other value serves every step."""
     if not isinstance(given, PerStep):
         return given
     values = given.values
@@ -70,12 +70,12 @@ def check_covers(given: Any, steps: int, what: str) -> None:
             f"{what} is a PerStep of length {count:,}, which is too short for {steps:,} steps."
             + pair * (type(given.values) is tuple and count == 2 and what != "lr")
         )
-    if count > steps == 1:  # That is the default, so the argument was probably forgotten.
+    if count > steps == 1:  # 1 is the default, so `steps` was probably forgotten.
         note("PerStep", "only its first entry is used, as steps is 1", warn=True)
 
 
 def is_stored(given: Any) -> bool:
-    """Whether all its values are at hand. A function or a `Dataset` makes them on demand."""
+    """Whether all of `given`'s values are in memory. A function or a `Dataset` makes them on demand."""
     return not isinstance(given, PerStep) or isinstance(given.values, list | tuple | Tensor)
 
 

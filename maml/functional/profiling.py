@@ -35,7 +35,7 @@ def progress_bar(total: float, wanted: bool) -> Iterator[Callable[[float], objec
     if not wanted:
         yield lambda done: None
         return
-    from tqdm import tqdm  # Not above: the library runs on PyTorch alone.
+    from tqdm import tqdm  # Imported late, as `import maml` needs PyTorch alone.
 
     form = "Inner steps: {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left"
     with tqdm(total=1000, bar_format=form, smoothing=0) as bar:
@@ -43,12 +43,12 @@ def progress_bar(total: float, wanted: bool) -> Iterator[Callable[[float], objec
 
 
 _STEPS = 5
-# By then the policy has measured its kernels, and the allocator has its blocks.
+# By this step the policy has measured its kernels, and the allocator has its blocks.
 EARLIEST_END = 15
 
 
 def steps_ending_at(last: int, *, after: int = 0) -> range:
-    """The first step, which follows ``after``, is cold, so it is traced only if it is the only one."""
+    """The steps to trace. The first one after ``after`` is cold, and is traced only if there is no other."""
     return range(max(last - _STEPS + 1, after + (2 if last > after + 1 else 1)), last + 1)
 
 
@@ -84,7 +84,7 @@ class Tracer:
 class SavedBytes:
     total: int = 0
     largest: int = 0
-    # Held, so that no address is used twice while counting.
+    # The storages are held, so that no id is reused while counting.
     _seen: dict[int, UntypedStorage] = field(default_factory=dict)
 
     def _count(self, tensor: Tensor) -> Tensor:
@@ -93,7 +93,7 @@ class SavedBytes:
             self._seen[id(storage)] = storage
             self.total += storage.nbytes()
             self.largest = max(self.largest, storage.nbytes())
-        # An output that held itself would never be freed.
+        # A node that saved its own output undetached would form a cycle, and never be freed.
         return tensor.detach()
 
 

@@ -78,7 +78,7 @@ class Rebindable:
         }
 
     def for_task(self) -> Rebindable:
-        """A copy that starts from this one's `state`, and carries what each call stores on to the next call."""
+        """A copy that starts from this one's `state`, and carries what each call stores to the next."""
         task = object.__new__(type(self))
         vars(task).update(vars(self), state=self.state.fork(), _carries=True)
         return task

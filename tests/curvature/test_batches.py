@@ -166,24 +166,24 @@ def unrepeatable():
     data, count, own = labelled(23), itertools.count(1), torch.Generator()
     weighted = nn.CrossEntropyLoss(torch.tensor([1.0, 2.0, 9.0]).double())
     return {
-        r"'1' \(Dropout\).*model.eval": (mlp(nn.Dropout(0.1)), CE, data),
-        r"'1' \(RReLU\)": (mlp(nn.RReLU()), CE, data),
-        r"rand_like\(\) in the loss": (mlp(), lambda out, y: CE(out * torch.rand_like(out), y), data),
-        r"rand\(\) in the loss": (mlp(), lambda out, y: CE(out * torch.rand(3, generator=own), y), data),
+        "dropout": (mlp(nn.Dropout(0.1)), CE, data),
+        "RReLU": (mlp(nn.RReLU()), CE, data),
+        "noise in the loss": (mlp(), lambda out, y: CE(out * torch.rand_like(out), y), data),
+        "a generator of its own": (mlp(), lambda out, y: CE(out * torch.rand(3, generator=own), y), data),
         "Python or NumPy": (mlp(), lambda out, y: CE(out * random.random(), y), data),
         "state that changes": (mlp(), lambda out, y: CE(out * next(count), y), data),
-        r"shuffles.*'1' \(BatchNorm1d\)": (mlp(nn.BatchNorm1d(4)), CE, loader(*data, shuffle=True)),
-        "shuffles.*class weights": (mlp(), weighted, loader(*data, shuffle=True)),
+        "shuffled batch norm": (mlp(nn.BatchNorm1d(4)), CE, loader(*data, shuffle=True)),
+        "shuffled class weights": (mlp(), weighted, loader(*data, shuffle=True)),
         "drop_last": (mlp(), CE, loader(*data, shuffle=True, drop_last=True)),
         "augmentation": (mlp(), CE, DataLoader(Flipping(*data), batch_size=5)),
     }
 
 
 @pytest.mark.parametrize("cause", unrepeatable())
-def test_a_loss_that_does_not_repeat_is_named(cause):
+def test_a_loss_that_does_not_repeat_is_refused(cause):
     arguments = unrepeatable()[cause]
     before = torch.get_rng_state(), random.getstate()
-    with pytest.raises(maml.UserError, match=f"does not repeat.*{cause}"):
+    with pytest.raises(maml.UserError, match=r"does not repeat.*model.eval.*list\(loader\)"):
         maml.Hessian(*arguments)
     assert torch.equal(torch.get_rng_state(), before[0])
     assert random.getstate() == before[1]
@@ -192,14 +192,22 @@ def test_a_loss_that_does_not_repeat_is_named(cause):
 @pytest.mark.torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_dropout_is_found_in_a_scripted_model():
-    with pytest.raises(maml.UserError, match=r"scripted.*model.eval"):
+    with pytest.raises(maml.UserError, match="does not repeat"):
         maml.Hessian(torch.jit.script(mlp(nn.Dropout())), CE, labelled(9))
 
 
 def test_dropout_is_found_where_it_hardly_moves_the_loss():
     model, (x, y) = mlp(nn.Dropout()).float(), labelled(9)
-    with pytest.raises(maml.UserError, match="Dropout"):
+    with pytest.raises(maml.UserError, match="does not repeat"):
         maml.Hessian(model, lambda out, y: CE(out, y) + 1e9, (x.float(), y))
+
+
+def test_shuffled_batch_norm_is_found_where_the_loss_does_not_move():
+    model = mlp(nn.BatchNorm1d(4))
+    for parameter in model[-1].parameters():
+        nn.init.zeros_(parameter)
+    with pytest.raises(maml.UserError, match="does not repeat"):
+        maml.Hessian(model, CE, loader(*labelled(23), shuffle=True))
 
 
 def test_what_only_looks_random_is_accepted():

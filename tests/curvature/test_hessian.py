@@ -128,7 +128,7 @@ def test_dropout_that_is_turned_on_later_is_found():
     model = mlp(nn.Dropout()).eval()
     matrix = maml.Hessian(model, CE, labelled(6))
     model.train()
-    with pytest.raises(maml.UserError, match="Dropout"):
+    with pytest.raises(maml.UserError, match="does not repeat"):
         matrix.trace()
 
 
