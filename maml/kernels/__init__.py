@@ -1,5 +1,5 @@
-"""The raw convolution kernels, without autograd.
+"""The raw kernels, without autograd.
 
-Read `shape`, then `routes`. `vendor` and `patches` are the two general kernels, and `rules` picks the first
-to try.
+Read `shape` and `kernel`, then `routes`, which registers the back ends. `vendor` and `patches` are the two
+general convolutions, and `rules` picks the first kernel to try.
 """

@@ -1,29 +1,16 @@
 """The kernels that each route offers for a shape."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import partial
 
-from torch import Tensor
-
-from maml.kernels import patches, vendor
+from maml.kernels import patches, vectorised, vendor
+from maml.kernels.kernel import Kernel
 from maml.kernels.pieces import PieceKernel, count_positions, in_pieces
-from maml.kernels.shape import ConvShape, Direction
-from maml.kernels.vectorised import convolution, launch
+from maml.kernels.shape import ConvShape, Shape
 
 KERNEL_ROUTES = ("cudnn", "contiguous", "native")
-
-
-@dataclass(frozen=True)
-class Kernel:
-    """One way to compute any direction of a convolution. No autograd, no autocast, and never a view."""
-
-    name: str
-    route: str
-    run: Callable[[ConvShape, Direction, Tensor, Tensor, Tensor | None], Tensor]
-    describe: Callable[[ConvShape], str]
-    #: Why it cannot take these operands here, if it cannot. Only a compiled kernel has to be asked.
-    obstacle: Callable[..., str | None] | None = None
+# The one place where a back end is named.
+_BACKENDS = (vectorised,)
 
 
 def _on_copies(name: str, *, channels_last: bool) -> Kernel:
@@ -37,18 +24,22 @@ VENDOR = Kernel("vendor", "cudnn", vendor.as_given, vendor.library)
 CHANNELS_FIRST = _on_copies("channels-first", channels_last=False)
 CHANNELS_LAST = _on_copies("channels-last", channels_last=True)
 PATCHES = Kernel("patches", "native", patches.convolve, lambda shape: "patches times a matrix")
-VECTORISED = Kernel("vectorised", "native", convolution.convolve, convolution.describe, launch.obstacle)
+PLAIN = Kernel("plain", "native", None, lambda shape: "ATen, layer by layer")
 
 
-def kernels_for(shape: ConvShape, direction: Direction) -> list[Kernel]:
-    """Every kernel that can serve the call: by route, and within a route the likeliest first."""
+def kernels_for(shape: Shape) -> list[Kernel]:
+    """Every kernel that can serve the shape: by route, and within a route the likeliest first."""
+    native = [kernel for backend in _BACKENDS for kernel in backend.KERNELS if kernel.takes(shape)]
+    if not isinstance(shape, ConvShape):
+        return [*native, PLAIN]
     copies = [CHANNELS_FIRST] if shape.rank == 1 else [CHANNELS_FIRST, CHANNELS_LAST]
-    native = [VECTORISED, PATCHES] if convolution.suits(shape) else [PATCHES]
-    return [VENDOR, *(reversed(copies) if shape.channels_last else copies), *native]
+    return [VENDOR, *(reversed(copies) if shape.channels_last else copies), *native, PATCHES]
 
 
-def kernels_in_pieces(shape: ConvShape) -> Iterator[Kernel]:
-    """The last resorts: ever smaller pieces, by batch and then by spatial tile."""
+def kernels_in_pieces(shape: Shape) -> Iterator[Kernel]:
+    """A convolution's last resorts: ever smaller pieces, by batch and then by spatial tile."""
+    if not isinstance(shape, ConvShape):
+        return
     samples = shape.input[0]
     pixels = count_positions(shape) // samples
     by_batch = [pixels * -(-samples // parts) for parts in (2, 8, samples)] if samples > 1 else []

@@ -6,16 +6,18 @@ The oneDNN rules come from timings on x86 with AVX-512 (torch 2.14). None is mea
 from math import prod
 
 from maml.kernels import patches, vendor
+from maml.kernels.kernel import Kernel
 from maml.kernels.pieces import count_positions
-from maml.kernels.routes import PATCHES, VECTORISED, VENDOR, Kernel
-from maml.kernels.shape import ConvShape, Direction, mirrored
-from maml.kernels.vectorised import convolution
+from maml.kernels.routes import PATCHES, PLAIN, VENDOR, kernels_for
+from maml.kernels.shape import ConvShape, Direction, Shape, mirrored
 
 _FEW_CHANNELS = 4
 
 
-def first_choice(shape: ConvShape, direction: Direction) -> tuple[Kernel, str]:
-    """A kernel, and the rule that picked it."""
+def first_choice(shape: Shape, direction: Direction) -> tuple[Kernel, str]:
+    """A kernel that needs no compiler, and the rule that picked it."""
+    if not isinstance(shape, ConvShape):
+        return PLAIN, "plain form first"
     library = vendor.library(shape)
     large = count_positions(shape) // shape.input[0] > patches.positions_that_fit(shape)
     # ATen's own kernels unfold a whole sample at once, whatever its size.
@@ -37,11 +39,9 @@ def first_choice(shape: ConvShape, direction: Direction) -> tuple[Kernel, str]:
     return VENDOR, "vendor library first"
 
 
-def lasting_choice(shape: ConvShape, direction: Direction) -> tuple[Kernel, str]:
-    """For a call that will recur and may not be measured, so that compiling is worth its time."""
-    plain, plain_direction = mirrored(shape, direction)
-    lanes = plain.weight[1] if plain_direction == "input_gradient" else plain.weight[0] // plain.groups
-    depthwise = plain.weight[:2] == (plain.groups, 1)
-    if convolution.suits(shape) and (depthwise or lanes >= 2 * _FEW_CHANNELS):
-        return VECTORISED, "a training run, and channels that fill a vector"
+def lasting_choice(shape: Shape, direction: Direction) -> tuple[Kernel, str]:
+    """The kernel for a call that will recur and may not be measured, so that compiling is worth its time."""
+    for kernel in kernels_for(shape):
+        if rule := kernel.rule(shape, direction):
+            return kernel, rule
     return first_choice(shape, direction)

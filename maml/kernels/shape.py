@@ -1,4 +1,4 @@
-"""The key under which a convolution is chosen, remembered and reported.
+"""The keys under which an operator's kernel is chosen, remembered and reported.
 
 A convolution is a trilinear form in an input `x`, a weight `w` and an output `y`. Each direction
 takes two of the three and gives the third:
@@ -9,7 +9,8 @@ takes two of the three and gives the third:
 """
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, get_args
+from enum import IntEnum
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
@@ -89,6 +90,62 @@ class ConvShape(NamedTuple):
                 parts.append(f"{label}={values[0] if len(set(values)) == 1 else _times(values)}")
         parts += [str(self.dtype).removeprefix("torch."), str(self.device)]
         return " ".join([*parts, "channels_last"] if self.channels_last else parts)
+
+
+class NormShape(NamedTuple):
+    """Everything about a batch norm, with the max-pool and the rectifier after it, but their values.
+
+    Its images are channels-last. One kernel serves all three directions, since they share a `table`:
+
+        forward   (x, scale, shift) -> y, table
+        gradient  (x, table, g, want_dx) -> dx, dscale, dshift, sums
+        second    (x, table, g, sums, v, u, w) -> dg, dx, dscale
+
+    `g` is the gradient of `y`, and `sums` is `dscale` followed by `dshift`. The last direction gives the
+    gradients of  sum(v dx) + u dscale + w dshift.  `maml.ops.norm.batch_norm` has the formulas.
+    """
+
+    size: Size
+    #: Windows lie side by side. (1, 1) is no pooling.
+    window: tuple[int, int]
+    #: The rectifier's slope below zero. 1 is no rectifier.
+    slope: float
+    eps: float
+    dtype: torch.dtype
+    device: torch.device
+
+    @property
+    def may_round(self) -> bool:
+        return False
+
+    @property
+    def pooled(self) -> Size:
+        return (*self.size[:2], self.size[2] // self.window[0], self.size[3] // self.window[1])
+
+    def __str__(self) -> str:
+        pool = [f"pool={_times(self.window)}"] * (self.window != (1, 1))
+        slope = [f"slope={self.slope:g}"] * (self.slope != 1)
+        dtype = str(self.dtype).removeprefix("torch.")
+        return " ".join(["batch_norm", _times(self.size), *pool, *slope, dtype, str(self.device)])
+
+
+class Statistic(IntEnum):
+    """The rows of a norm's `table`, which has a column for each channel."""
+
+    MEAN = 0
+    #: The unbiased one, for the running statistics.
+    VARIANCE = 1
+    #: 1 / sqrt(var + eps), and that times the scale.
+    R = 2
+    GAIN = 3
+    SHIFT = 4
+    #: The scale's sign. Where it is negative, the pool keeps the smallest input.
+    SIGN = 5
+
+
+Shape = ConvShape | NormShape
+#: By the names that kernel plans use.
+OPERATORS: dict[str, Any] = {"convolution": ConvShape, "batch_norm": NormShape}
 
 
 def _times(size: Size) -> str:

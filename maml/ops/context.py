@@ -1,6 +1,5 @@
 """What an operator asks of its surroundings: the policy's choice, the wanted gradients, and autocast."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any, Protocol
@@ -9,8 +8,27 @@ import torch
 from torch import Tensor
 
 from maml import torch_private
-from maml.kernels.shape import ConvShape, Direction
-from maml.kernels.vectorised.norm import Block
+from maml.kernels.kernel import Kernel
+from maml.kernels.shape import ConvShape, Direction, Shape
+
+
+class Call(Protocol):
+    """An operator with its operands, on which the policy can run and compare that operator's kernels."""
+
+    @property
+    def operands(self) -> tuple[Tensor | None, ...]:
+        """The two that kernels are told apart on come first."""
+
+    def obstacle(self, kernel: Kernel) -> str | None:
+        """Why the kernel cannot take this call, if it cannot."""
+
+    def run(self, kernel: Kernel) -> Tensor: ...
+
+    def trial(self, kernel: Kernel) -> Tensor:
+        """Do the work that kernels are timed on, with no effect and no graph."""
+
+    def exact(self, index: tuple[int, ...]) -> tuple[float, float]:
+        """One element of a trial's result in float64, and the size of the terms that cancel in it."""
 
 
 class Chooser(Protocol):
@@ -24,8 +42,8 @@ class Chooser(Protocol):
     def gradients(self, shape: ConvShape, y: Tensor, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
         """The input gradient from `y` and `w`, and the weight gradient from `x` and `y`."""
 
-    def vectorises(self, block: Block, trial: Callable[[bool], Tensor], *operands: Tensor) -> bool:
-        """Whether the vectorised loops run a norm. `trial` runs it with or without them, to no effect."""
+    def fuse(self, shape: Shape, call: Call) -> Tensor:
+        """Pick one kernel for an operator and its derivatives, and run the call with it."""
 
     def note(self, subject: str, remark: str, *, warn: bool = False) -> None:
         """Count a line in the report. With `warn`, also warn the first time."""

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from maml.errors import KernelError, one_line
+from maml.kernels import buffers
+from maml.kernels.kernel import Kernel
 from maml.kernels.refusals import Refusal, classify
-from maml.kernels.routes import Kernel, kernels_for, kernels_in_pieces
-from maml.kernels.vectorised import buffers
-from maml.policy.site import Operands, Site
+from maml.kernels.routes import kernels_for, kernels_in_pieces
+from maml.ops.context import Call
+from maml.policy.site import Site
 
 
 class KernelOutOfMemoryError(KernelError, torch.OutOfMemoryError):
@@ -21,7 +23,7 @@ class KernelOutOfMemoryError(KernelError, torch.OutOfMemoryError):
 class Refused(NamedTuple):
     kernel: Kernel
     kind: Refusal
-    # Only the text: the exception's traceback would keep the failed kernel's memory.
+    # The error's text alone, as its traceback would keep the failed kernel's memory.
     text: str
 
 
@@ -38,14 +40,14 @@ def refused(site: Site, kernel: Kernel, error: Exception) -> Refused | None:
     return Refused(kernel, kind, text)
 
 
-def next_that_runs(site: Site, operands: Operands, first: Refused) -> tuple[Kernel, Tensor, list[Refused]]:
+def next_that_runs(site: Site, call: Call, first: Refused) -> tuple[Kernel, Tensor, list[Refused]]:
     """The first kernel in line that takes the call, its result, and the refusals on the way."""
     refusals = [first]
     for kernel in _line(site):
-        if kernel.name == first.kernel.name or kernel.name in site.excluded:
+        if kernel.name == first.kernel.name or kernel.name in site.excluded or call.obstacle(kernel):
             continue
         try:
-            return kernel, site.run(kernel, operands), refusals
+            return kernel, call.run(kernel), refusals
         except Exception as error:
             refusal = refused(site, kernel, error)
             if refusal is None:
@@ -64,10 +66,9 @@ def forced_failure(site: Site, refusal: Refused) -> KernelError:
 
 
 def _line(site: Site) -> Iterator[Kernel]:
-    shape, direction, _ = site.key
-    # Nothing is compiled for the sake of a single call.
-    whole = (kernel for kernel in kernels_for(shape, direction) if kernel.obstacle is None)
-    return chain(whole, kernels_in_pieces(shape))
+    """The kernels in the order of fallback. Nothing is compiled for one call while another kernel may do."""
+    whole = sorted(kernels_for(site.key.shape), key=lambda kernel: kernel.compiled)
+    return chain(whole, kernels_in_pieces(site.key.shape))
 
 
 def _exhausted(site: Site, refusals: list[Refused]) -> KernelError:

@@ -11,14 +11,15 @@ from pathlib import Path
 import torch
 
 from maml.errors import PolicyWarning
-from maml.kernels.routes import KERNEL_ROUTES, Kernel
-from maml.kernels.shape import DIRECTIONS
+from maml.kernels.kernel import Kernel
+from maml.kernels.routes import KERNEL_ROUTES
+from maml.kernels.shape import DIRECTIONS, ConvShape
 from maml.policy.report import Note, Report, Row
 from maml.policy.site import Site, Tally
 from maml.torch_private import tf32_allowed
 
 _MOST_REMARKS = 512
-# With the separator, or a user's maml_demo.py beside the package would count as part of it.
+# Each folder ends in a separator, or a user's maml_demo.py beside the package would count as part of it.
 _LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(__file__).parents[1], Path(torch.__file__).parent))
 
 
@@ -46,8 +47,9 @@ class Ledger:
             site.calls += 1
             site.seconds += seconds
             self.kernel_seconds += seconds
-            self._calls_by_route[kernel.route] += 1
-            self._fallbacks += fallback
+            if type(site.key.shape) is ConvShape:
+                self._calls_by_route[kernel.route] += 1
+                self._fallbacks += fallback
 
     def note(self, subject: str, remark: str) -> None:
         with self._lock:
@@ -87,6 +89,6 @@ def warn_at_user(message: str) -> None:
     frame = sys._getframe()
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back
-    # At the user's own line, and past Python's registry, which would keep every text for ever.
+    # `warn_explicit` points at the user's line, and skips Python's registry, which keeps every text for ever.
     module = frame.f_globals.get("__name__", "maml")
     warnings.warn_explicit(message, PolicyWarning, frame.f_code.co_filename, frame.f_lineno, module)

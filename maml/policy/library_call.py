@@ -12,7 +12,7 @@ from torch import nn
 
 from maml import torch_private
 from maml.errors import UserError
-from maml.kernels.vectorised import buffers
+from maml.kernels import buffers
 from maml.state.turns import Turn
 
 SHARDED = (

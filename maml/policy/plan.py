@@ -13,7 +13,7 @@ from maml.atomic import atomic_write
 from maml.errors import UserError
 from maml.kernels.routes import KERNEL_ROUTES, kernels_for, kernels_in_pieces
 from maml.kernels.settings import Settings
-from maml.kernels.shape import DIRECTIONS, ConvShape
+from maml.kernels.shape import DIRECTIONS, OPERATORS
 from maml.policy.pins import Pin
 from maml.policy.site import Key, Site
 from maml.policy.tuning import describe_times
@@ -21,7 +21,6 @@ from maml.policy.tuning import describe_times
 FORMAT_VERSION = 1
 # Kernels that plans may name, and that no longer exist.
 _RETIRED = ("gather", "batch-last", "batch-channels-last")
-_SIZES = ("input", "weight", "output", "stride", "padding", "dilation")
 
 
 class KernelPlan(NamedTuple):
@@ -115,11 +114,15 @@ def _hardware(device: torch.device) -> str:
 def _encode_site(site: Site) -> dict[str, Any]:
     shape, direction, settings = site.key
     names = {"dtype": str(shape.dtype).removeprefix("torch."), "device": str(shape.device)}
+    fields = {
+        name: list(value) if isinstance(value, tuple) else value for name, value in shape._asdict().items()
+    }
     return {
+        "operator": next(name for name, kind in OPERATORS.items() if isinstance(shape, kind)),
         "direction": direction,
         "route": site.kernel.route,
         "kernel": site.kernel.name,
-        "shape": shape._asdict() | {field: list(getattr(shape, field)) for field in _SIZES} | names,
+        "shape": fields | names,
         "settings": settings._asdict(),
         "milliseconds": dict(site.milliseconds),
         "excluded": dict(site.excluded),
@@ -128,18 +131,20 @@ def _encode_site(site: Site) -> dict[str, Any]:
 
 
 def _decode_site(data: dict[str, Any]) -> Site:
-    fields = data["shape"] | {field: tuple(map(int, data["shape"][field])) for field in _SIZES}
-    shape = ConvShape(
+    fields: Any = {
+        name: tuple(map(int, v)) if isinstance(v, list) else v for name, v in data["shape"].items()
+    }
+    shape = OPERATORS[data.get("operator", "convolution")](
         **fields | {"dtype": getattr(torch, fields["dtype"]), "device": torch.device(fields["device"])}
     )
     direction = data["direction"]
     if direction not in DIRECTIONS or not isinstance(shape.dtype, torch.dtype):
         raise ValueError(f"there is no direction {direction!r} for dtype {fields['dtype']!r}")
-    kernels = {(k.route, k.name): k for k in (*kernels_for(shape, direction), *kernels_in_pieces(shape))}
+    kernels = {(k.route, k.name): k for k in (*kernels_for(shape), *kernels_in_pieces(shape))}
     milliseconds = {name: float(time) for name, time in data["milliseconds"].items() if name not in _RETIRED}
     if retired := data["kernel"] in _RETIRED:
         # The runner-up stands in, until the shape is measured again.
-        allowed = [k for k in kernels.values() if k.name not in data["excluded"] and k.obstacle is None]
+        allowed = [k for k in kernels.values() if k.name not in data["excluded"] and not k.compiled]
         kernel = min(allowed, key=lambda k: milliseconds.get(k.name, float("inf")))
     elif (data["route"], data["kernel"]) in kernels:
         kernel = kernels[data["route"], data["kernel"]]

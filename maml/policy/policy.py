@@ -157,12 +157,12 @@ class Policy:
 
 
 def chooser_of(policy: Policy) -> Chooser:
-    """For the library's own functions, which call operators directly."""
+    """The policy's chooser, for library code that calls operators directly."""
     return policy._router
 
 
 def for_a_run(policy: Policy) -> Policy:
-    """`policy`, told that its calls will recur, or must round as those of a run in which they did."""
+    """Return `policy`, set to expect recurring calls, so that it picks the kernels of a training run."""
     policy._router.expect_recurrence()
     return policy
 

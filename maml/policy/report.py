@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from maml.tables import markdown_table, text_table
+from maml.tables import text_table
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,8 @@ class Report:
 
     Attributes:
         route: The policy's route.
-        rows: One record for each convolution shape, direction and kernel, with the fields `shape`,
-            `direction`, `route`, `kernel`, `reason`, `calls` and `seconds`.
+        rows: One record for each shape, direction and kernel of a convolution or a fused norm, with the
+            fields `shape`, `direction`, `route`, `kernel`, `reason`, `calls` and `seconds`.
         notes: Records about other operators, batching and compiling, with the fields `subject`, `remark`
             and `calls`.
         calls_by_route: The number of convolution calls on each route, over the policy's whole life. It
@@ -82,13 +82,6 @@ class Report:
     def __repr__(self) -> str:
         return str(self)
 
-    def markdown(self) -> str:
-        """Return the report's tables as Markdown, for a notebook."""
-        rows = [[_code(row.shape), *_cells(row)] for row in self.rows]
-        notes = [[_code(note.subject), _code(note.remark), f"{note.calls:,}"] for note in self.notes]
-        tables = ((("shape", *_COLUMNS), rows), (("subject", "remark", "calls"), notes))
-        return "\n\n".join([self._headline(), *(markdown_table(*table) for table in tables if table[1])])
-
     def _headline(self) -> str:
         calls, shapes = sum(self.calls_by_route.values()), len({row.shape for row in self.rows})
         fell_back = f", {self.fallbacks:,} fell back" if self.fallbacks else ""
@@ -104,8 +97,3 @@ _COLUMNS = ("direction", "route", "kernel", "calls", "ms", "reason")
 
 def _cells(row: Row) -> list[str]:
     return [row.direction, row.route, row.kernel, f"{row.calls:,}", f"{row.seconds * 1e3:,.1f}", row.reason]
-
-
-def _code(text: str) -> str:
-    # Remarks quote users' errors, which must not turn into markup.
-    return "`" + " ".join(text.replace("`", "'").replace("|", "/").split()) + "`"

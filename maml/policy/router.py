@@ -1,34 +1,34 @@
 """Choose a kernel per shape and direction, and run it."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from maml.kernels import vendor
+from maml.kernels.kernel import Kernel, clock
 from maml.kernels.refusals import Refusal
-from maml.kernels.routes import PATCHES, VECTORISED, VENDOR, kernels_for
+from maml.kernels.routes import PLAIN, VENDOR, kernels_for
 from maml.kernels.rules import first_choice, lasting_choice
 from maml.kernels.settings import Settings, read_settings
-from maml.kernels.shape import ConvShape, Direction
-from maml.kernels.vectorised.launch import clock
-from maml.kernels.vectorised.norm import Block
+from maml.kernels.shape import ConvShape, Direction, Shape
+from maml.ops.context import Call
 from maml.policy import fallback, tuning
 from maml.policy.ledger import Ledger
 from maml.policy.library_call import current_call
-from maml.policy.norms import NormChoices
 from maml.policy.pins import Pin
 from maml.policy.report import Report
-from maml.policy.site import Key, Operands, Site
+from maml.policy.site import ConvCall, Key, Site
 from maml.policy.tf32 import without_tf32
-from maml.torch_private import as_one_step, listener, tf32_allowed
+from maml.torch_private import as_one_step, listener, tf32_allowed, untraced
 
 # One Hessian-vector product of a deep network calls a shape several times, and is still a one-off.
 CALLS_BEFORE_TUNING = 20
-# A shape that has taken this long need not wait for that, once a second call of the library meets it.
+# A shape that has taken this long is measured sooner, once a second library call meets it.
 SECONDS_BEFORE_TUNING = 0.03
 # Within a single call of the library, nothing is measured or compiled until a shape has taken this long.
 SECONDS_OF_A_ONE_OFF = 1.0
@@ -46,7 +46,8 @@ class Router:
         self.quiet = self._lasting = False
         self._sites: dict[Key, Site] = {}
         self._ledger = Ledger()
-        self._norms = NormChoices(self._ledger, route)
+        # Whether some compiled kernel has been worth its compiler, so that others need not wait for proof.
+        self._compiling_pays = False
         self._tuning_seconds = 0.0
         self._sites_lock, self._tuning_lock = threading.RLock(), threading.Lock()
 
@@ -66,24 +67,11 @@ class Router:
         if exact:
             return without_tf32(partial(self.convolve, shape, direction, a, b, bias))
         site = self._site(shape, direction, read_settings(shape.device))
-        kernel, reason = site.kernel, site.reason
-        if kernel.obstacle and (obstacle := kernel.obstacle(a, b, bias)):
-            kernel, reason = PATCHES if site.forced else first_choice(shape, direction)[0], obstacle
-        start = clock()
-        try:
-            result = kernel.run(shape, direction, a, b, bias)
-        except Exception as error:
-            refusal = fallback.refused(site, kernel, error)
-            if refusal is None:
-                raise
-            if site.forced:
-                raise fallback.forced_failure(site, refusal) from error
-        else:
-            self._ledger.count(site, kernel, reason, clock() - start, fallback=site.fallback)
-            if not site.settled and kernel is site.kernel and self._is_due(site):
-                return self._tune(site, Operands(a, b, bias), result)
-            return result
-        return self._fall_back(site, Operands(a, b, bias), refusal)
+        call = ConvCall(shape, direction, a, b, bias)
+        kernel, result = self._run(site, call)
+        if not site.settled and kernel is site.kernel and self._is_due(site) and self._can_afford_tuning():
+            return self._tune(site, call, result)
+        return result
 
     def gradients(
         self, shape: ConvShape, y: Tensor, x: Tensor, w: Tensor, exact: bool = False
@@ -102,7 +90,7 @@ class Router:
                 return without_tf32(partial(self.gradients, shape, y, x, w))
             if all(site.kernel is VENDOR and (site.settled or not self._is_due(site)) for site in sites):
                 start = clock()
-                # The calls below meet a refusal again, and know what to do.
+                # After a refusal, the two separate calls below meet it again and fall back.
                 with suppress(RuntimeError):
                     results = vendor.both_gradients(shape, y, x, w)
                     seconds = (clock() - start) / 2
@@ -112,8 +100,21 @@ class Router:
         dx = self.convolve(shape, "input_gradient", y, w, None)
         return dx, self.convolve(shape, "weight_gradient", x, y, None)
 
-    def vectorises(self, block: Block, trial: Callable[[bool], Tensor], *operands: Tensor) -> bool:
-        return self._norms.vectorises(block, trial, operands, self.deterministic)
+    def fuse(self, shape: Shape, call: Call) -> Tensor:
+        settings, recurs = read_settings(shape.device), listener() is not None
+        may_tune = not (self.deterministic or settings.deterministic)
+        # Until compiling has paid elsewhere, nothing shows that a fused kernel would repay it.
+        pays = self._compiling_pays or (recurs and may_tune)
+        is_wanted = self.route == "native" or (self.route == "auto" and pays)
+        if not is_wanted or kernels_for(shape) == [PLAIN]:
+            return call.run(PLAIN)
+        site = self._site(shape, "forward", settings)
+        site.recurs |= recurs
+        # Before the call, as one that is being compiled must do the same work the next time.
+        if not site.settled and self._is_due(site) and not call.obstacle(kernels_for(shape)[0]):
+            with untraced():
+                self._tune(site, call, None)
+        return self._run(site, call)[1]
 
     def note(self, subject: str, remark: str, *, warn: bool = False) -> None:
         self._ledger.note(subject, remark)
@@ -121,10 +122,9 @@ class Router:
             self._warn_once((subject, remark), f"{subject}: {remark}")
 
     def expect_recurrence(self) -> None:
-        """Without a clock, only this can tell that compiling will pay."""
+        """Say that calls will recur. A deterministic policy, which times nothing, then compiles kernels."""
         if self.deterministic and self.route == "auto":
-            self._lasting = True
-            self._norms.follow(VECTORISED)
+            self._lasting = self._compiling_pays = True
 
     def notice_flags(self) -> None:
         """Matrix products pass no router, so their precision is read as a policy is entered."""
@@ -141,30 +141,54 @@ class Router:
     def adopt(self, sites: Iterable[Site]) -> None:
         """Take over what a plan has learnt, where no pin or forced route rules."""
         for site in sites:
-            if not self._new_site(site.key).forced:
+            if self.route == "auto" and not self._new_site(site.key).forced:
                 site.settled |= self.deterministic or site.key.settings.deterministic
-                self._norms.follow(self._keep(site).kernel)
+                self._compiling_pays |= self._keep(site).kernel.compiled
+
+    def _run(self, site: Site, call: Call) -> tuple[Kernel | None, Tensor]:
+        """The call's result, after the kernel that gave it, or None if that was a fallback."""
+        kernel, reason = site.kernel, site.reason
+        if kernel.obstacle and (obstacle := call.obstacle(kernel)):
+            kernel, reason = _stand_in(site), obstacle
+        start = clock()
+        try:
+            result = call.run(kernel)
+        except Exception as error:
+            refusal = fallback.refused(site, kernel, error)
+            if refusal is None:
+                raise
+            if site.forced:
+                raise fallback.forced_failure(site, refusal) from error
+        else:
+            self._ledger.count(site, kernel, reason, clock() - start, fallback=site.fallback)
+            return kernel, result
+        return None, self._fall_back(site, call, refusal)
 
     def _warn_once(self, topic: object, message: str) -> None:
         if not self.quiet:
             self._ledger.warn_once(topic, message)
 
-    def _site(self, shape: ConvShape, direction: Direction, settings: Settings) -> Site:
+    def _site(self, shape: Shape, direction: Direction, settings: Settings) -> Site:
         # A plain tuple equals the key, and is quicker to make.
         known = self._sites.get((shape, direction, settings))  # type: ignore[call-overload]
         return known or self._keep(self._new_site(Key(shape, direction, settings)))
 
     def _new_site(self, key: Key) -> Site:
         shape, direction, settings = key
-        pin = next((pin for pin in self.pins if pin.matches(shape, direction)), None)
+        pins = self.pins if isinstance(shape, ConvShape) else ()
+        pin = next((pin for pin in pins if pin.matches(shape, direction)), None)  # type: ignore[arg-type]
         if pin is None and self.route == "auto":
-            kernel, rule = (lasting_choice if self._lasting else first_choice)(shape, direction)
-            return Site(key, kernel, f"rule: {rule}", settled=self.deterministic or settings.deterministic)
+            untimed = self.deterministic or settings.deterministic
+            # A fused kernel gets a site only once compiling pays.
+            lasts = self._lasting or (untimed and not isinstance(shape, ConvShape))
+            kernel, rule = (lasting_choice if lasts else first_choice)(shape, direction)
+            return Site(key, kernel, f"rule: {rule}", settled=untimed)
         route, reason = (self.route, "forced") if pin is None else (pin.route, "pinned")
-        kernel = next(kernel for kernel in kernels_for(shape, direction) if kernel.route == route)
+        kernel = next(kernel for kernel in kernels_for(shape) if kernel.route == route)
         return Site(key, kernel, reason, forced=True, settled=True)
 
     def _keep(self, site: Site) -> Site:
+        """Remember `site`, unless another thread has just added one for its key."""
         with self._sites_lock:
             if len(self._sites) >= MOST_SITES:
                 # Drop the older half of what was seldom called first, so that a stream of new shapes
@@ -177,30 +201,31 @@ class Router:
             return self._sites.setdefault(site.key, site)
 
     def _is_due(self, site: Site) -> bool:
+        """Whether the site has recurred enough for measuring its kernels to pay."""
         if site.recurs or (call := current_call()) is None:
             due = site.recurs or site.calls >= CALLS_BEFORE_TUNING
         elif call is site.met_in:
             due = site.calls >= CALLS_BEFORE_TUNING and site.seconds >= SECONDS_OF_A_ONE_OFF
         else:
-            # Once compiling has paid for one shape, the others need not wait.
-            worth_it = site.seconds >= SECONDS_BEFORE_TUNING or self._norms.are_candidates
+            worth_it = site.seconds >= SECONDS_BEFORE_TUNING or self._compiling_pays
             due = worth_it or site.calls >= CALLS_BEFORE_TUNING
         return due and site.calls >= site.tune_at
 
-    def _tune(self, site: Site, operands: Operands, result: Tensor) -> Tensor:
-        affordable = self._tuning_seconds <= TUNING_ALLOWANCE + TUNING_SHARE * self._ledger.kernel_seconds
-        if not (
-            affordable and tuning.can_measure(site.key.shape, result) and self._tuning_lock.acquire(False)
-        ):
+    def _can_afford_tuning(self) -> bool:
+        return self._tuning_seconds <= TUNING_ALLOWANCE + TUNING_SHARE * self._ledger.kernel_seconds
+
+    def _tune(self, site: Site, call: Call, result: Any) -> Any:
+        """Measure the site's kernels. Returns `result`, or another kernel's if that one proves wrong."""
+        if not (tuning.can_measure(call) and self._tuning_lock.acquire(False)):
             return result
         start = clock()
         try:
             site.settled = True
-            found = tuning.tune(site, operands, result)
+            found = tuning.tune(site, call, result)
         finally:
             self._tuning_seconds += clock() - start
             self._tuning_lock.release()
-        self._norms.follow(site.kernel)
+        self._compiling_pays |= site.kernel.compiled
         subject = f"{site.key.direction} of {site.key.shape}"
         for name, fault in found.dropped.items():
             self.note(subject, f"dropped the {name} kernel, as {fault}", warn=True)
@@ -208,10 +233,10 @@ class Router:
             self.note(subject, f"not fully measured, as {name} failed: {cause}")
         return found.result
 
-    def _fall_back(self, site: Site, operands: Operands, first: fallback.Refused) -> Tensor:
+    def _fall_back(self, site: Site, call: Call, first: fallback.Refused) -> Tensor:
         shape, direction, _ = site.key
         start = clock()
-        kernel, result, refusals = fallback.next_that_runs(site, operands, first)
+        kernel, result, refusals = fallback.next_that_runs(site, call, first)
         reason = f"fallback: {first.kernel.route} refused ({first.kind.value})"
         if first.kind is Refusal.UNSUPPORTED:
             # The next in line that may work another time, even if it lacked memory just now.
@@ -226,6 +251,12 @@ class Router:
         return result
 
 
+def _stand_in(site: Site) -> Kernel:
+    """The kernel for a call that the site's compiled one cannot take."""
+    shape, direction, _ = site.key
+    return kernels_for(shape)[-1] if site.forced else first_choice(shape, direction)[0]
+
+
 class ExactRouter:
     """A router's `Chooser` for calls in which float32 means float32.
 
@@ -233,7 +264,7 @@ class ExactRouter:
     """
 
     def __init__(self, router: Router) -> None:
-        self._router, self.vectorises, self.note = router, router.vectorises, router.note
+        self._router, self.fuse, self.note = router, router.fuse, router.note
 
     def convolve(
         self, shape: ConvShape, direction: Direction, a: Tensor, b: Tensor, bias: Tensor | None

@@ -2,50 +2,56 @@
 
 from dataclasses import dataclass, field
 from time import perf_counter
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from maml.errors import one_line
-from maml.kernels import definition
+from maml.kernels.kernel import Kernel
 from maml.kernels.refusals import is_healthy
-from maml.kernels.routes import CHANNELS_FIRST, CHANNELS_LAST, VECTORISED, VENDOR, Kernel, kernels_for
+from maml.kernels.routes import CHANNELS_FIRST, CHANNELS_LAST, VENDOR, kernels_for
 from maml.kernels.settings import float32_precisions
-from maml.kernels.shape import ConvShape
+from maml.kernels.shape import ConvShape, Shape
+from maml.ops.context import Call
 from maml.policy.fallback import refused
-from maml.policy.site import Operands, Site
+from maml.policy.site import Site
 from maml.torch_private import fx_tracing
 
 # A challenger must win by more than the clock's noise, and a hopeless one is not timed again.
-_MARGIN = 0.9
-_HOPELESS = (3.0, 1.5, 1.2, 1.2, 1.0)  # After each round.
+_MARGIN = 1.11
+_HOPELESS = (3.0, 1.5, 1.2, 1.2, 1.0)  # After each round: this many times the best time.
 
 
-def can_measure(shape: ConvShape, result: Tensor) -> bool:
-    if shape.device.type not in ("cpu", "cuda") or type(result) is not Tensor or fx_tracing():
+def can_measure(call: Call) -> bool:
+    tensors = [tensor for tensor in call.operands if tensor is not None]
+    if fx_tracing() or not all(
+        type(t) in (Tensor, nn.Parameter) and (t.is_cpu or t.is_cuda) for t in tensors
+    ):
         return False
-    return not (shape.device.type == "cuda" and torch.cuda.is_current_stream_capturing())
+    return not (tensors[0].is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 @dataclass
 class Findings:
-    """What is in hand so far. A trial is optional, so whatever ends it, these still hold."""
+    """What tuning has found so far. Tuning is optional, so these still hold whatever ends it."""
 
     # An answer that no kernel has proved wrong.
-    result: Tensor
+    result: Any
     # Kernels that gave a wrong answer, and kernels that could not be tried, by name and with the reason.
     dropped: dict[str, str] = field(default_factory=dict)
     failed: dict[str, str] = field(default_factory=dict)
 
 
-def tune(site: Site, operands: Operands, result: Tensor) -> Findings:
-    """Give `site` the fastest kernel that is right, given the `result` of its present one."""
+def tune(site: Site, call: Call, result: Tensor | None) -> Findings:
+    """Give `site` the fastest kernel that is right. `result` is its present one's, if that has run."""
     found = Findings(result)
     try:
-        if all(_informative(tensor) for tensor in operands[:2]):
-            _choose(site, _race(site, _rivals(site, _agreeing(site, operands, found)), operands, found))
+        if all(_informative(tensor) for tensor in call.operands[:2] if tensor is not None):
+            found.result = call.trial(site.kernel) if result is None else result
+            _choose(site, _race(site, _rivals(site, _agreeing(site, call, found)), call, found))
         else:
-            # Looking waits for the device, so each look comes twice as late as the last.
+            # Reading the operands waits for the device, so each try comes twice as late as the last.
             site.settled, site.tune_at = False, 2 * site.calls
     except Exception as error:  # Comparing takes memory too.
         _give_up("comparing", error, site, found)
@@ -54,18 +60,15 @@ def tune(site: Site, operands: Operands, result: Tensor) -> Findings:
 
 def _choose(site: Site, seconds: dict[Kernel, float]) -> None:
     if seconds:
-        # A race hides the page faults that the others' results cause in a real step.
-        favourite = VECTORISED if VECTORISED in seconds else site.kernel
-        handicap = {
-            kernel: time * (_MARGIN if kernel == favourite else 1) for kernel, time in seconds.items()
-        }
-        site.kernel = min(handicap, key=handicap.__getitem__)
+        favourite = next((kernel for kernel in seconds if kernel.head_start > 1), site.kernel)
+        lead = max(favourite.head_start, _MARGIN)
+        site.kernel = min(seconds, key=lambda kernel: seconds[kernel] / (lead if kernel == favourite else 1))
         site.milliseconds = {kernel.name: round(time * 1e3, 4) for kernel, time in seconds.items()}
         site.reason = f"measured: {describe_times(site.milliseconds)}"
 
 
 def _give_up(name: str, error: Exception, site: Site, found: Findings) -> None:
-    if not is_healthy(site.key.shape.device):  # Then nothing more can run, and the cause must be seen.
+    if not is_healthy(site.key.shape.device):  # A broken device runs nothing more, so the user must see why.
         raise error
     found.failed[name] = one_line(error)[:120] or type(error).__name__
 
@@ -76,47 +79,48 @@ def describe_times(milliseconds: dict[str, float]) -> str:
 
 
 def _informative(tensor: Tensor) -> bool:
-    """Kernels cannot be told apart on zeros or NaNs."""
+    """Whether `tensor` can tell kernels apart, which zeros and NaNs cannot."""
     return 0 < _largest(tensor) < float("inf")
 
 
 def _largest(tensor: Tensor) -> float:
+    tensor = tensor.detach()
     return float(torch.maximum(tensor.amax(), -tensor.amin()))
 
 
-def _candidates(site: Site, operands: Operands, found: Findings) -> list[Kernel]:
-    shape, direction, _ = site.key
+def _candidates(site: Site, call: Call, found: Findings) -> list[Kernel]:
+    shape = site.key.shape
     conv, matmul = float32_precisions(shape.device)
-    # The native kernels round as matrix products do, which the user may have allowed for those alone.
-    coarser = shape.dtype == torch.float32 and matmul not in ("ieee", conv)
+    # Native kernels round as matrix products do. The user may have allowed that for products alone.
+    coarser = isinstance(shape, ConvShape) and shape.dtype == torch.float32 and matmul not in ("ieee", conv)
     kernels = [
         kernel
-        for kernel in kernels_for(shape, direction)
+        for kernel in kernels_for(shape)
         if kernel != site.kernel
         and kernel.name not in site.excluded
         and not (coarser and kernel.route == "native")
     ]
     for kernel in kernels.copy():
-        if kernel.obstacle and (obstacle := kernel.obstacle(*operands)):
+        if obstacle := call.obstacle(kernel):
             kernels.remove(kernel)
             found.failed[f"the {kernel.name} kernel"] = obstacle
     return kernels
 
 
-def _attempt(site: Site, kernel: Kernel, operands: Operands, found: Findings) -> Tensor | None:
+def _attempt(site: Site, kernel: Kernel, call: Call, found: Findings) -> Tensor | None:
     try:
-        return site.run(kernel, operands)
+        return call.trial(kernel)
     except Exception as error:
         if refused(site, kernel, error) is None:
             _give_up(f"the {kernel.name} kernel", error, site, found)
         return None
 
 
-def _agreeing(site: Site, operands: Operands, found: Findings) -> list[Kernel]:
+def _agreeing(site: Site, call: Call, found: Findings) -> list[Kernel]:
     """Run each candidate once, which also warms it up. Gives those that share the answer in `found`."""
     agreed, tolerance = [site.kernel], _tolerance(site.key.shape)
-    for kernel in _candidates(site, operands, found):
-        result, other = found.result, _attempt(site, kernel, operands, found)
+    for kernel in _candidates(site, call, found):
+        result, other = found.result, _attempt(site, kernel, call, found)
         if other is None:
             continue
         gap = (other - result).abs_().nan_to_num_(nan=float("inf"))
@@ -125,14 +129,14 @@ def _agreeing(site: Site, operands: Operands, found: Findings) -> list[Kernel]:
             agreed.append(kernel)
         else:
             index = tuple(int(i) for i in torch.unravel_index(gap.argmax(), gap.shape))
-            agreed = _referee(site, operands, found, agreed, (kernel, other), index, tolerance, scale)
+            agreed = _referee(site, call, found, agreed, (kernel, other), index, tolerance, scale)
         del result, other, gap  # Before the next candidate needs the memory.
     return agreed
 
 
 def _referee(
     site: Site,
-    operands: Operands,
+    call: Call,
     found: Findings,
     agreed: list[Kernel],
     challenger: tuple[Kernel, Tensor],
@@ -142,10 +146,9 @@ def _referee(
 ) -> list[Kernel]:
     """The kernels that are right at `index`. A vote would not do: three of the candidates are one library."""
     (kernel, other), result = challenger, found.result
-    terms = definition.terms(site.key.shape, site.key.direction, operands.a, operands.b, index)
-    exact = float(terms.sum()) + (0.0 if operands.bias is None else float(operands.bias[index[1]]))
+    exact, terms = call.exact(index)
     # Where terms cancel, rounding is relative to them and not to their sum.
-    allowed = tolerance * max(scale, float(terms.norm()), abs(exact)) / 2
+    allowed = tolerance * max(scale, terms, abs(exact)) / 2
     ours, theirs = (abs(float(values[index]) - exact) for values in (result, other))
     if ours <= allowed and theirs <= allowed:
         return [*agreed, kernel]
@@ -162,7 +165,7 @@ def _fault(value: Tensor, exact: float) -> str:
     return f"its numbers disagree: it gave {float(value):.6g} where the definition gives {exact:.6g}"
 
 
-def _tolerance(shape: ConvShape) -> float:
+def _tolerance(shape: Shape) -> float:
     if shape.dtype == torch.float64:
         return 1e-9
     full = shape.dtype == torch.float32 and float32_precisions(shape.device) == ("ieee", "ieee")
@@ -170,20 +173,20 @@ def _tolerance(shape: ConvShape) -> float:
 
 
 def _rivals(site: Site, kernels: list[Kernel]) -> list[Kernel]:
-    """On a CPU, a copy to the same layout can beat the vendor's own kernel only by the clock's noise."""
+    """The kernels worth timing. On a CPU, a copy to the same layout could win only by the clock's noise."""
     shape = site.key.shape
-    same = CHANNELS_LAST if shape.channels_last else CHANNELS_FIRST
+    same = CHANNELS_LAST if isinstance(shape, ConvShape) and shape.channels_last else CHANNELS_FIRST
     pointless = shape.device.type == "cpu" and VENDOR in kernels
     return [kernel for kernel in kernels if not (pointless and kernel == same)]
 
 
-def _race(site: Site, kernels: list[Kernel], operands: Operands, found: Findings) -> dict[Kernel, float]:
+def _race(site: Site, kernels: list[Kernel], call: Call, found: Findings) -> dict[Kernel, float]:
     """Each kernel's best time, over interleaved rounds."""
     device, best = site.key.shape.device, dict[Kernel, float]()
     for hopeless in _HOPELESS:
         for kernel in kernels:
             start = _now(device)
-            if _attempt(site, kernel, operands, found) is not None:
+            if _attempt(site, kernel, call, found) is not None:
                 best[kernel] = min(best.get(kernel, float("inf")), _now(device) - start)
         kernels = [kernel for kernel in best if best[kernel] <= hopeless * min(best.values())]
         if len(kernels) < 2:

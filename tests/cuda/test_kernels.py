@@ -29,7 +29,7 @@ def test_every_kernel_in_every_direction(dtype):
         case = random_case(random.Random(seed), sugar=False)
         print(case)
         for arguments, expected in calls(case, dtype, "cuda"):
-            for kernel in routes.kernels_for(*arguments[:2]):
+            for kernel in routes.kernels_for(arguments[0]):
                 with Recorder() as recorder:
                     check(kernel.run, arguments, expected)
                 assert not outer_products(recorder)  # They would need Triton, and so a C compiler.

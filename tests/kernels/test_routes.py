@@ -21,7 +21,7 @@ needs_onednn = pytest.mark.skipif(not has_onednn(), reason="needs oneDNN")
 
 def check_every_kernel(case, dtype, device="cpu"):
     for arguments, expected in calls(case, dtype, device):
-        kernels = routes.kernels_for(*arguments[:2])
+        kernels = routes.kernels_for(arguments[0])
         assert {kernel.route for kernel in kernels} == {"cudnn", "contiguous", "native"}
         for kernel in kernels:
             check(kernel.run, arguments, expected)

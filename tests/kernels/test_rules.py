@@ -81,5 +81,5 @@ def test_other_shapes_go_to_the_vendor_library(name):
 def test_the_first_choice_is_always_on_offer_and_right(case):
     for arguments, expected in calls(case, torch.float32):
         kernel, _ = first_choice(*arguments[:2])
-        assert kernel in routes.kernels_for(*arguments[:2])
+        assert kernel in routes.kernels_for(arguments[0])
         check(kernel.run, arguments, expected)

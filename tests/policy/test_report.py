@@ -39,7 +39,6 @@ def test_the_text_has_each_shape_once_above_its_rows():
     assert headline == "Policy native: 9 convolution calls, 2 shapes"
     assert header.split() == ["direction", "route", "kernel", "calls", "ms", "reason"]
     assert [line.split()[0] for line in lines] == ["conv2d", *DIRECTIONS, "conv1d", *DIRECTIONS]
-    assert report.markdown().count(f"`{report.rows[0].shape}`") == 3
 
 
 def test_long_figures_have_their_thousands_marked():
@@ -51,7 +50,7 @@ def test_a_report_is_a_snapshot():
     with Policy() as policy:
         empty = policy.report()
         PLAIN.results()
-    assert str(empty) == empty.markdown() == "Policy auto: 0 convolution calls, 0 shapes"
+    assert str(empty) == "Policy auto: 0 convolution calls, 0 shapes"
     assert len(policy.report().rows) == 3
 
 
@@ -63,10 +62,3 @@ def test_a_note_warns_once_and_counts_every_time():
             chooser_of(policy).note("tasks", "one at a time", warn=True)
     assert [warning.category for warning in caught] == [PolicyWarning]
     assert "tasks: one at a time (3x)" in str(policy.report())
-
-
-def test_a_quoted_error_cannot_break_out_of_its_markdown_cell():
-    policy = Policy()
-    chooser_of(policy).note("tasks", "a `b` | <c>\n# d")
-    cells = policy.report().markdown().splitlines()[-1].split("|")[1:-1]
-    assert [cell.strip() for cell in cells] == ["`tasks`", "`a 'b' / <c> # d`", "1"]

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import maml
 from maml.kernels.vectorised import norm
-from maml.policy import norms, router, tuning
+from maml.policy import router, tuning
 from maml.policy.policy import for_a_run, plan_of
 from tests.support.conv_case import random_tensor
 from tests.support.derivatives import assert_near
@@ -49,7 +49,9 @@ def check(policy, times=1, pool=None, run=step):
 
 
 def norm_remarks(report):
-    return " ".join(note.remark for note in report.notes if note.subject.startswith("batch_norm"))
+    return " ".join(
+        f"{row.kernel}, {row.reason}" for row in report.rows if row.shape.startswith("batch_norm")
+    )
 
 
 @pytest.fixture
@@ -75,8 +77,7 @@ def clock(monkeypatch):
         state["now"] += state["loops"]
         run(*arguments)
 
-    for module in (tuning, norms):
-        monkeypatch.setattr(module, "perf_counter", tick)
+    monkeypatch.setattr(tuning, "perf_counter", tick)
     monkeypatch.setattr(norm, "_run", timed)
     monkeypatch.setattr(router, "TUNING_ALLOWANCE", float("inf"))
     monkeypatch.setattr(router, "SECONDS_BEFORE_TUNING", 0)
@@ -127,13 +128,31 @@ def test_auto_measures_them_from_the_second_call_on(clock):
 
 def test_a_norm_stays_with_aten_if_that_is_faster(clock):
     clock["loops"] = 5
-    assert "ATen, measured" in norm_remarks(check(maml.Policy(), 3))
+    assert "layer by layer, measured" in norm_remarks(check(maml.Policy(), 3))
 
 
 def test_a_norm_stays_with_aten_if_the_loops_disagree(clock, monkeypatch):
     forward = norm.forward
     monkeypatch.setattr(norm, "forward", lambda block, x, scale, shift: forward(block, x, scale, shift + 1))
-    assert "gave other numbers" in norm_remarks(check(maml.Policy(), 3))
+    with pytest.warns(maml.PolicyWarning, match="batch_norm .* dropped the vectorised kernel"):
+        assert LOOPS not in norm_remarks(check(maml.Policy(), 3))
+
+
+def test_a_norm_whose_kernel_lacks_memory_falls_back(monkeypatch):
+    def lacking(*operands):
+        raise torch.OutOfMemoryError("out of memory")
+
+    monkeypatch.setattr(norm, "forward", lacking)
+    with pytest.warns(maml.PolicyWarning, match="refused the forward of batch_norm"):
+        assert "layer by layer, fallback" in norm_remarks(check(for_a_run(maml.Policy(deterministic=True))))
+
+
+def test_a_plan_keeps_a_norms_choice(clock, tmp_path):
+    clock["loops"] = 5
+    check(measured := maml.Policy(), 3)
+    measured.save(tmp_path / "plan.json")
+    report = check(maml.Policy.load(tmp_path / "plan.json", deterministic=True))
+    assert "layer by layer, plan" in norm_remarks(report)
 
 
 def test_a_norm_does_not_change_its_way_between_a_checkpoints_two_passes(clock):
@@ -143,7 +162,7 @@ def test_a_norm_does_not_change_its_way_between_a_checkpoints_two_passes(clock):
         for _ in range(25):
             actual = torch.autograd.grad(checkpoint(model, x, use_reentrant=False).sum(), model[0].weight)
             assert_near(actual, expected, 1e-10)
-    assert "a checkpoint or a hook" in norm_remarks(policy.report())
+    assert LOOPS not in norm_remarks(policy.report())
 
 
 def test_without_a_clock_they_run_in_training_or_by_a_plan(clock, tmp_path):

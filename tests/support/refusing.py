@@ -15,8 +15,9 @@ def wrapping(wrap, routes):
         return in_pieces(whole, wrap(whole.route, piece) if whole.route in routes else piece, *rest)
 
     with ExitStack() as stack:
-        for kernel in vars(kernel_routes).values():
-            if isinstance(kernel, kernel_routes.Kernel) and kernel.route in routes:
+        registered = [kernel for backend in kernel_routes._BACKENDS for kernel in backend.KERNELS]
+        for kernel in (*vars(kernel_routes).values(), *registered):
+            if isinstance(kernel, kernel_routes.Kernel) and kernel.route in routes and kernel.run:
                 stack.callback(object.__setattr__, kernel, "run", kernel.run)
                 object.__setattr__(kernel, "run", wrap(kernel.route, kernel.run))
         stack.enter_context(patch.object(kernel_routes, "_in_pieces", wrapped_pieces))

@@ -89,7 +89,7 @@ CONVOLUTIONS = {
 
 def check_convolution(kind, seed, dtype):
     for arguments, expected in calls(CONVOLUTIONS[kind](random.Random(seed)), dtype):
-        assert convolution.suits(arguments[0])
+        assert convolution.takes(arguments[0])
         check(convolution.convolve, arguments, expected)
 
 

@@ -8,7 +8,7 @@ import torch
 
 from maml.diagnosis.doctor.reported_failures import Case, Results
 from maml.errors import PolicyWarning
-from maml.kernels.vectorised.launch import clock
+from maml.kernels.kernel import clock
 from maml.policy.policy import Policy
 from maml.policy.report import Report
 

@@ -9,25 +9,33 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from maml.kernels import buffers
 from maml.kernels.layout import dense
-from maml.kernels.shape import ConvShape, Direction, Size, is_channels_last, mirrored, untransposed
-from maml.kernels.vectorised import buffers, launch
+from maml.kernels.shape import ConvShape, Direction, Shape, Size, is_channels_last, mirrored, untransposed
+from maml.kernels.vectorised import launch
 
 # The tables have an entry for each pixel of an image, and a worker may hold an image and a group's filters.
 _MOST_PIXELS, _MOST_TAPS, _MOST_WEIGHTS = 2**17, 2**8, 2**17
 _LONGEST_LINE = 2**14
-_FEW_CHANNELS, _MANY_CHANNELS = 16, 128
+_FEW_CHANNELS, _MANY_CHANNELS, _FEWEST_LANES = 16, 128, 8
 
 
-def suits(shape: ConvShape) -> bool:
-    """This does not load Numba."""
+def takes(shape: Shape) -> bool:
     return (
-        shape.device.type == "cpu"
+        isinstance(shape, ConvShape)
+        and shape.device.type == "cpu"
         and shape.dtype in launch.DTYPES
         and (_is_planes(shape) or max(prod(shape.input[2:]), prod(shape.output[2:])) <= _MOST_PIXELS)
         and prod(shape.kernel) <= _MOST_TAPS
         and prod(shape.kernel) * max(shape.weight[0] // shape.groups, shape.weight[1]) <= _MOST_WEIGHTS
     )
+
+
+def rule(shape: ConvShape, direction: Any) -> str | None:
+    plain, plain_direction = mirrored(shape, direction)
+    lanes = plain.weight[1] if plain_direction == "input_gradient" else plain.weight[0] // plain.groups
+    depthwise = plain.weight[:2] == (plain.groups, 1)
+    return "a training run, and channels that fill a vector" if depthwise or lanes >= _FEWEST_LANES else None
 
 
 def describe(shape: ConvShape) -> str:

@@ -8,18 +8,17 @@ import hashlib
 import importlib
 import struct
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from time import perf_counter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from maml import torch_private
+from maml.kernels.kernel import announce_compiling, off_the_clock
 from maml.kernels.layout import dense
 
 DTYPES = (torch.float32, torch.float64)
@@ -54,7 +53,7 @@ def description() -> str:
 def missing() -> str | None:
     """What the installation lacks."""
     try:
-        with _loading():
+        with off_the_clock():
             _target()
     except Exception as error:  # It also refuses a NumPy that is newer than itself.
         return f"the vectorised kernels need Numba (pip install numba), which failed to load: {error}"
@@ -120,29 +119,8 @@ def memories(*tensors: Tensor | None) -> bytes:
     return struct.pack(f"{len(numbers)}q", *numbers)
 
 
-class _Local(threading.local):
-    compile_seconds = 0.0
-
-
-_local = _Local()
-
-
-def clock() -> float:
-    """Seconds that stand still while this thread compiles or loads a loop, which is no part of its speed."""
-    return perf_counter() - _local.compile_seconds
-
-
-@contextmanager
-def _loading() -> Iterator[None]:
-    start = perf_counter()
-    try:
-        yield
-    finally:
-        _local.compile_seconds += perf_counter() - start
-
-
 @cache
-@_loading()
+@off_the_clock()
 def compiled(module: str, name: str, dtype: torch.dtype, *constants: int) -> Callable[[int, bytes], None]:
     """The loop that the function `name` makes for these constants. It takes a count of workers."""
     import numba
@@ -163,7 +141,7 @@ def compiled(module: str, name: str, dtype: torch.dtype, *constants: int) -> Cal
     except (OSError, RuntimeError):  # No folder for the cache can be written.
         code = compile_(signature, error_model="numpy")(loop)
     if not (checked or code.cache_hits):
-        _announce()
+        announce_compiling("CPU")
 
     def on_this_thread(workers: int, arguments: bytes) -> None:
         """An IndexError could not leave one of PyTorch's threads."""
@@ -198,13 +176,6 @@ def _sound_cache(loop: Callable[..., None]) -> Iterator[None]:
     with suppress(OSError):  # The next process then compiles it again.
         if (now := digest()) != stored:
             checksum.write_bytes(now)
-
-
-@cache
-def _announce() -> None:
-    """Once, to someone who would wonder at the wait."""
-    if sys.stderr is not None and sys.stderr.isatty():
-        print("Compiling CPU kernels. Each takes a few seconds, and is cached on disk.", file=sys.stderr)
 
 
 @cache

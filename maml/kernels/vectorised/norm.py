@@ -7,40 +7,22 @@ side of zero it falls, is worked out again in each pass, as that costs less than
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from maml.kernels.vectorised import buffers, launch
+from maml.kernels import buffers
+from maml.kernels.shape import NormShape, Shape, Statistic
+from maml.kernels.vectorised import launch
 
 SUMS, COEFFICIENTS, RESULTS = PHASES = range(3)
-# The rows of the table that the forward pass leaves for the others. The variance is the unbiased one.
-MEAN, VARIANCE, R, GAIN, SHIFT, SIGN = range(6)
+# As plain numbers, which Numba takes for constants.
+MEAN, VARIANCE, R, GAIN, SHIFT, SIGN = map(int, Statistic)
 # Each share is summed on its own, which bounds the rounding.
 _PIXELS_PER_SHARE = 512
 # A longer window would be unrolled into too much code.
-WIDEST_WINDOW = 4
-
-
-class Block(NamedTuple):
-    """Everything about the three layers but their values."""
-
-    size: tuple[int, ...]
-    dtype: torch.dtype
-    #: Windows lie side by side. (1, 1) is no pooling.
-    window: tuple[int, int]
-    #: Of the rectifier, below zero. 1 is no rectifier.
-    slope: float
-    eps: float
-
-    @property
-    def pooled(self) -> tuple[int, ...]:
-        return (*self.size[:2], self.size[2] // self.window[0], self.size[3] // self.window[1])
-
-    def __str__(self) -> str:
-        pool = f" with a {self.window[0]}x{self.window[1]} pool" * (self.window != (1, 1))
-        return f"batch_norm of {'x'.join(map(str, self.size))}{pool}"
+_WIDEST_WINDOW = 4
 
 
 class Pass(NamedTuple):
@@ -55,75 +37,85 @@ class Pass(NamedTuple):
     eps: float
 
 
-def forward(block: Block, x: Tensor, scale: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
-    """The result, and the table."""
-    x, (scale, shift) = _given(block, x, block.size), _per_channel(block, scale, shift)
-    y, table = _images(block, block.pooled), x.new_empty((SIGN + 1, block.size[1]))
-    _run(block, 0, True, x, scale, shift, table, y)
+def takes(shape: Shape) -> bool:
+    return (
+        isinstance(shape, NormShape)
+        and shape.device.type == "cpu"
+        and shape.dtype in launch.DTYPES
+        and max(shape.window) <= _WIDEST_WINDOW
+    )
+
+
+def run(shape: NormShape, direction: str, *operands: Any) -> Any:
+    return {"forward": forward, "gradient": gradient, "second": second}[direction](shape, *operands)  # type: ignore[operator]
+
+
+def forward(shape: NormShape, x: Tensor, scale: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
+    x, (scale, shift) = _given(shape, x, shape.size), _per_channel(shape, scale, shift)
+    y, table = _images(shape, shape.pooled), x.new_empty((len(Statistic), shape.size[1]))
+    _run(shape, 0, True, x, scale, shift, table, y)
     return y, table
 
 
 def gradient(
-    block: Block, x: Tensor, table: Tensor, g: Tensor, want_dx: bool
+    shape: NormShape, x: Tensor, table: Tensor, g: Tensor, want_dx: bool
 ) -> tuple[Tensor | None, Tensor, Tensor, Tensor]:
-    """The gradients in `x`, the scale and the shift, and the last two again as the `sums` for `second`."""
-    x, table, g = _saved(block, x, table, g)
-    dx, channels = _images(block, block.size) if want_dx else None, block.size[1]
+    x, table, g = _saved(shape, x, table, g)
+    dx, channels = _images(shape, shape.size) if want_dx else None, shape.size[1]
     dscale, dshift, sums = x.new_empty(channels), x.new_empty(channels), x.new_empty(2 * channels)
-    _run(block, 1, want_dx, x, table, g, sums, dx, dscale, dshift, None, None, None, None)
+    _run(shape, 1, want_dx, x, table, g, sums, dx, dscale, dshift, None, None, None, None)
     return dx, dscale, dshift, sums
 
 
 def second(
-    block: Block, x: Tensor, table: Tensor, g: Tensor, sums: Tensor, v: Tensor, u: Tensor, w: Tensor
+    shape: NormShape, x: Tensor, table: Tensor, g: Tensor, sums: Tensor, v: Tensor, u: Tensor, w: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of  sum(v dx) + u dscale + w dshift  in `g`, `x` and the scale."""
-    (x, table, g), (u, w) = _saved(block, x, table, g), _per_channel(block, u, w)
-    sums, v = _given(block, sums, (2 * block.size[1],)), _given(block, v, block.size)
-    dg, dx, dscale = _images(block, block.pooled), _images(block, block.size), x.new_empty(block.size[1])
-    _run(block, 2, True, x, table, g, sums, dx, dscale, None, v, u, w, dg)
+    (x, table, g), (u, w) = _saved(shape, x, table, g), _per_channel(shape, u, w)
+    sums, v = _given(shape, sums, (2 * shape.size[1],)), _given(shape, v, shape.size)
+    dg, dx, dscale = _images(shape, shape.pooled), _images(shape, shape.size), x.new_empty(shape.size[1])
+    _run(shape, 2, True, x, table, g, sums, dx, dscale, None, v, u, w, dg)
     return dg, dx, dscale
 
 
-def _given(block: Block, tensor: Tensor, size: tuple[int, ...]) -> Tensor:
-    return launch.operand(tensor, size, block.dtype, channels_last=len(size) == 4)
+def _given(shape: NormShape, tensor: Tensor, size: tuple[int, ...]) -> Tensor:
+    return launch.operand(tensor, size, shape.dtype, channels_last=len(size) == 4)
 
 
-def _per_channel(block: Block, *tensors: Tensor) -> list[Tensor]:
-    return [_given(block, tensor, block.size[1:2]) for tensor in tensors]
+def _per_channel(shape: NormShape, *tensors: Tensor) -> list[Tensor]:
+    return [_given(shape, tensor, shape.size[1:2]) for tensor in tensors]
 
 
-def _saved(block: Block, x: Tensor, table: Tensor, g: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    table = _given(block, table, (SIGN + 1, block.size[1]))
-    return _given(block, x, block.size), table, _given(block, g, block.pooled)
+def _saved(shape: NormShape, x: Tensor, table: Tensor, g: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    table = _given(shape, table, (len(Statistic), shape.size[1]))
+    return _given(shape, x, shape.size), table, _given(shape, g, shape.pooled)
 
 
-def _images(block: Block, size: tuple[int, ...]) -> Tensor:
-    return buffers.empty(size, block.dtype, torch.channels_last)
+def _images(shape: NormShape, size: tuple[int, ...]) -> Tensor:
+    return buffers.empty(size, shape.dtype, torch.channels_last)
 
 
-def _run(block: Block, order: int, with_results: bool, *tensors: Tensor | None) -> None:
-    loop, phases, elements = _prepared(block, order, torch.get_num_threads())
-    memories = launch.memories(*tensors, buffers.scratch(elements, block.dtype))
+def _run(shape: NormShape, order: int, with_results: bool, *tensors: Tensor | None) -> None:
+    loop, phases, elements = _prepared(shape, order, torch.get_num_threads())
+    memories = launch.memories(*tensors, buffers.scratch(elements, shape.dtype))
     for workers, plan in phases if with_results else phases[:RESULTS]:
         loop(workers, memories + plan)
 
 
 @lru_cache(maxsize=256)
 def _prepared(
-    block: Block, order: int, threads: int
+    shape: NormShape, order: int, threads: int
 ) -> tuple[Callable[[int, bytes], None], list[tuple[int, bytes]], int]:
-    images, channels, height, width = block.size
-    pixels, lanes = images * height * width, launch.processor().lanes(block.dtype)
-    if block.window == (1, 1):
+    images, channels, height, width = shape.size
+    pixels, lanes = images * height * width, launch.processor().lanes(shape.dtype)
+    if shape.window == (1, 1):
         images, height, width = 1, 1, pixels
     workers = min(launch.workers_for(4 * pixels * -(-channels // lanes)), pixels)
     shares = workers * -(-pixels // (workers * _PIXELS_PER_SHARE))
     passes = [
-        Pass(phase, count, shares, images, height, width, channels, float(block.slope), float(block.eps))
+        Pass(phase, count, shares, images, height, width, channels, float(shape.slope), float(shape.eps))
         for phase, count in zip(PHASES, (workers, 1, workers), strict=True)
     ]
-    lanes = max(lanes, 64 // block.dtype.itemsize)  # A cache line.
+    lanes = max(lanes, 64 // shape.dtype.itemsize)  # A cache line.
     name, constants = ("backward", [order == 2]) if order else ("forward", [])
-    loop = launch.compiled("norm", name, block.dtype, lanes, channels % lanes == 0, *block.window, *constants)
+    loop = launch.compiled("norm", name, shape.dtype, lanes, channels % lanes == 0, *shape.window, *constants)
     return loop, [(plan.workers, launch.packed(plan)) for plan in passes], (5 + 3 * shares) * channels

@@ -14,9 +14,9 @@ import torch
 
 from maml.errors import one_line
 from maml.functional.objective import has_side_effects
+from maml.kernels.buffers import release_blocks
 from maml.kernels.layout import KNOWN_DEVICES
 from maml.kernels.refusals import Refusal, classify
-from maml.kernels.vectorised.buffers import release_blocks
 from maml.meta.batching.branches import TasksDiffer
 from maml.meta.batching.runners import Strategy, TaskRunner
 from maml.meta.engine.memory import (

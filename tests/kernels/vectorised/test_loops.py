@@ -160,7 +160,7 @@ def test_every_processors_tiles_with_every_access_checked(processor):
 def test_a_checked_loop_does_notice_an_access_out_of_bounds():
     code = """
 import torch
-from maml.kernels.vectorised import buffers
+from maml.kernels import buffers
 import maml
 buffers.scratch = lambda elements, dtype: torch.zeros(elements // 2)
 with maml.Policy("native"):

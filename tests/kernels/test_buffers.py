@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import maml
-from maml.kernels.vectorised import buffers
+from maml.kernels import buffers
 
 pytest.importorskip("numba")
 SIZE = (4, 32, 32, 32)
