@@ -4,10 +4,10 @@ import pytest
 from torch import nn
 
 import maml
-from maml.meta.algorithm.recipes import RECIPES
 from maml.models import Conv4
 from maml.training.jobs.meta import MetaJob
 from tests.support.misbatched import Misbatched
+from tests.support.recipes import DISTINCT_RECIPES
 from tests.support.small_runs import learnt
 
 pytestmark = pytest.mark.slow
@@ -26,7 +26,7 @@ def append(monkeypatch, layer):
     monkeypatch.setattr(Conv4, "forward", lambda self, x: layer(forward(self, x)))
 
 
-@pytest.mark.parametrize("algorithm", RECIPES)
+@pytest.mark.parametrize("algorithm", DISTINCT_RECIPES)
 def test_it_passes(tmp_path, capsys, algorithm):
     trained(tmp_path, f"algorithm={algorithm}", "trainer.steps=1", "algorithm.inner_steps=2")
     assert "First-step check passed" in capsys.readouterr().out

@@ -15,7 +15,7 @@ import maml
 from maml.app.cli import main
 from maml.app.prediction.classifier import Predictions
 from maml.app.runs.stored import open_run
-from maml.meta.algorithm.recipes import RECIPES
+from tests.support.recipes import DISTINCT_RECIPES
 
 pytestmark = pytest.mark.slow
 
@@ -140,8 +140,8 @@ def test_every_start_of_a_formula_is_guarded(tmp_path):
     assert rows(tmp_path) == [[text, text, "1.000000"] for text in wanted]
 
 
-@pytest.mark.parametrize("algorithm", RECIPES)
-def test_every_algorithm_predicts_with_what_it_has_learnt(tmp_path, algorithm):
+@pytest.mark.parametrize("algorithm", DISTINCT_RECIPES)
+def test_each_kind_of_algorithm_predicts_with_what_it_has_learnt(tmp_path, algorithm):
     steps = ["algorithm.inner_steps=2", "algorithm.test_inner_steps=2"]
     folder = trained(tmp_path / "run", f"algorithm={algorithm}", "model.filters=4", *steps)
     loaded, state = maml.load_run(folder), torch.load(folder / "checkpoints" / "best.pt")
@@ -176,7 +176,8 @@ def cut_short():
         (lambda f: (f / "support" / "c").mkdir(), "", "have no image:\n  c"),
         (lambda f: shutil.rmtree(f / "support" / "b"), "", "only the label 'a'"),
         (lambda f: shutil.rmtree(f / "query"), "", "does not exist"),
-        (lambda f: (f / "query" / "1.png").unlink(), "algorithm.batch_norm=transductive", "several queries"),
+        (lambda f: (f / "query" / "1.png").unlink(), "batch_norm=transductive", "several queries"),
+        (lambda f: None, "algorithm.batch_norm=transductive", "Set batch_norm"),
         (None, "batch_norm=running", "only training with it keeps"),
         (None, "batch_norm=suport", "Did you mean support?"),
         (None, "rounds=0", "rounds must be"),

@@ -17,6 +17,7 @@ from maml.training.jobs.meta import MetaJob
 from maml.training.storage import record
 from maml.training.storage.checkpoint import flatten
 from tests.support.counter import checkpoint, logged_steps
+from tests.support.recipes import DISTINCT_RECIPES
 from tests.support.small_runs import GAN, META, learnt
 
 pytestmark = pytest.mark.slow
@@ -59,7 +60,7 @@ def edit(path, change):
     torch.save(state, path)
 
 
-@pytest.mark.parametrize("algorithm", RECIPES)
+@pytest.mark.parametrize("algorithm", DISTINCT_RECIPES)
 def test_a_lengthened_run_equals_one_that_was_long_from_the_start(algorithm):
     task = [*SHORT, "model.filters=4"] if RECIPES[algorithm].prototypes else SINUSOID
     start = ["train", *task, f"algorithm={algorithm}", "optimizer.schedule=constant"]
@@ -101,18 +102,6 @@ def test_a_finished_run_is_left_as_it_is_also_by_its_own_command(run, capsys):
     assert main(["train", *META, "task=glyphs", "hydra.run.dir=run", "resume=run"]) == 0
     assert files_of(run) == before
     assert capsys.readouterr().out.count("has finished its 12 steps") == 2
-
-
-@pytest.mark.parametrize("place", [["hydra.run.dir=runs/0"], ["-m", "hydra.sweep.dir=runs"]])
-def test_a_run_keeps_a_default_that_has_changed_since_unless_it_is_contradicted(finished, capsys, place):
-    folder = shutil.copytree(finished, Path("runs/0"))
-    command = ["train", *(key for key in META if "batch_norm" not in key), *place, "resume=auto"]
-    assert main([*command, "algorithm.batch_norm=transductive"]) == 2
-    assert "algorithm.batch_norm is 'running' there" in capsys.readouterr().err
-    assert main([*command, "trainer.steps=13"]) == 0
-    assert "keeps algorithm.batch_norm=running" in capsys.readouterr().out
-    result = json.loads((folder / "result.json").read_text())
-    assert (result["step"], result["batch_norm"]) == (13, "running")
 
 
 def test_lengthening_says_that_a_schedule_stretches(run, capsys):

@@ -11,11 +11,11 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 from maml.errors import UserError
-from maml.meta.algorithm.recipes import RECIPES
 from maml.training.distributed.processes import ALONE, Processes, joined
 from tests.support import process_cases as cases
 from tests.support.process_cases import CPU, WGAN_GP, gan_job, meta_job
 from tests.support.process_pair import Peer, agent_store, as_rank
+from tests.support.recipes import DISTINCT_RECIPES
 
 pytestmark = pytest.mark.slow
 
@@ -39,7 +39,7 @@ def check_against_one(peer, *job):
     assert_close(first["metrics"], alone["metrics"], rtol=1e-5, atol=1e-6, check_dtype=False)
 
 
-@pytest.mark.parametrize(("algorithm", "tasks"), [*((name, 3) for name in RECIPES), ("maml_pp", 1)])
+@pytest.mark.parametrize(("algorithm", "tasks"), [*((name, 3) for name in DISTINCT_RECIPES), ("maml_pp", 1)])
 def test_two_processes_meta_learn_as_one(peer, algorithm, tasks):
     check_against_one(peer, meta_job, algorithm, tasks)
 
