@@ -7,7 +7,7 @@ defaults:
   - inner_loop: ???
   - trainer: ???
   - model: ???
-  # What one algorithm needs on one kind of data. It is picked by these choices, not by the user.
+  # What one algorithm needs on one kind of data. By default these choices pick it.
   - optional tuning: ${algorithm}_${inner_loop}
   - optional tuning@optimizer: ${algorithm}_${inner_loop}_${optimizer}
   # A user's own algorithm once more, so that its values beat those of inner_loop.

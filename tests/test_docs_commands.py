@@ -90,8 +90,7 @@ def accepts(tmp_path, monkeypatch):
         "runs.resume.train": train,
         "commands.train.sweep": sweep,
         "commands.doctor.examine": examine,
-        "prediction.options.open_run": open_and_stop,
-        **{f"commands.{command}.open_run": open_and_stop for command in ("evaluate", "sample", "hessian")},
+        "commands.options.open_run": open_and_stop,
         **{f"commands.{command}.FrozenBackbone": examine for command in ("predict", "export")},
         "commands.doctor.choose_device": lambda device: torch.device("cpu"),
     }
@@ -128,7 +127,7 @@ def test_the_command_is_accepted(arguments, accepts, tmp_path):
         "maml trian",
         'make train ARGS="trainer.steps=-1"',
         "torchrun --standalone -m maml train resume=RUN trainer.step=1",
-        "python scripts/evaluate.py run=RUN data.shot=5",
+        "python scripts/train.py data.shot=5",
         "maml train -m seed=0,1 data.ways=1",
     ],
 )

@@ -10,7 +10,7 @@ from maml.errors import Stopped, UserError
 from maml.validation import suggest
 
 # Each is a module of `maml.app.commands` with a ``main(arguments)``, imported only when it is called.
-# It may return an exit status.
+# That may return an exit status. Each has a ``HELP`` too, but for train, whose help is Hydra's.
 _COMMANDS = {
     "train": "meta-train a model or train a GAN, then test it",
     "evaluate": "test a run again, with other shots, steps or data",
@@ -32,7 +32,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if command not in _COMMANDS:
             raise UserError(f"There is no command {command!r}. {suggest(command, _COMMANDS)}")
-        return importlib.import_module(f"maml.app.commands.{command}").main(rest) or 0
+        module = importlib.import_module(f"maml.app.commands.{command}")
+        if command != "train" and ("-h" in rest or "--help" in rest):
+            print(module.HELP)
+            return 0
+        return module.main(rest) or 0
     except UserError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2

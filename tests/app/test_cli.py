@@ -228,13 +228,12 @@ def test_every_entry_point_is_the_same_command(monkeypatch, capsys, script, argu
     assert {"gan_toy", "glyphs", "omniglot", "sinusoid"} <= set(tasks.split(", "))
 
 
-def test_the_help_lists_only_groups_that_a_user_chooses(capsys):
-    with pytest.raises(SystemExit, match="0"):
-        main(["train", "task=gan_toy", "algorithm=r3gan", "--help"])
+def test_the_help_lists_the_groups_and_the_values(capsys):
+    assert main(["train", "task=gan_toy", "algorithm=r3gan", "--help"]) == 0
     groups, values = capsys.readouterr().out.split("Groups and their choices:")[1].split("Keys and their")
     listed = [line.partition(":")[0] for line in groups.splitlines() if line]
-    assert " ".join(listed) == "algorithm data experiment inner_loop model optimizer task trainer"
-    assert "penalty_weight: 0.02\n" in values  # The hidden group still takes part.
+    assert " ".join(listed) == "algorithm data experiment inner_loop model optimizer task trainer tuning"
+    assert "penalty_weight: 0.02\n" in values
 
 
 @pytest.mark.parametrize("arguments", [["trainer.steps=-1"], ["-m", "trainer.steps=-1,-2"]])

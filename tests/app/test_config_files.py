@@ -1,14 +1,8 @@
-import pickle
 import re
 
 import pytest
-from hydra import compose, initialize_config_module
-from hydra._internal.sources_registry import SourcesRegistry
-from hydra.core.singleton import Singleton
 
-from maml.app.config.files import tolerant_config_files
-from maml.app.config.validate import check_config
-from maml.errors import UserError
+import maml
 
 TASK = """# @package _global_
 defaults: [omniglot, _self_]
@@ -20,49 +14,34 @@ optimizer: {lr: 3e-4}
 
 @pytest.fixture
 def composed(tmp_path):
-    def read(contents):
-        (tmp_path / "task").mkdir(exist_ok=True)
-        for name, data in contents.items():
-            (tmp_path / "task" / name).write_bytes(data)
-        with tolerant_config_files(), initialize_config_module("maml.configs", version_base="1.3"):
-            return check_config(compose("train", [f"hydra.searchpath=['file://{tmp_path}']", "task=mine"]))
+    def read(name, data):
+        (tmp_path / "task").mkdir()
+        (tmp_path / "task" / name).write_bytes(data)
+        return maml.compose_config(["task=mine"], tmp_path)
 
     return read
 
 
-@pytest.mark.parametrize(
-    ("name", "data"),
-    [
-        ("mine.yaml", TASK.encode("utf-8-sig")),
-        ("mine.yaml", TASK.replace("\n", "\r\n").encode("utf-16")),
-        ("mine.YAML", TASK.encode("cp1252")),
-        ("mine.yml", f"---\n# Twenty ways.\n\n{TASK}".encode()),
-    ],
-    ids=["bom", "utf-16", "windows-1252", "yml"],
-)
-def test_a_file_reads_the_same_however_it_was_saved(composed, name, data):
-    config = composed({name: data})
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_a_users_file_is_read(composed, line_end):
+    config = composed("mine.yaml", TASK.replace("\n", line_end).encode())
     assert (config.task, config.data.name, config.data.ways) == ("café", "omniglot", 20)
     assert config.optimizer.lr == 0.0003
 
 
 @pytest.mark.parametrize(
-    ("contents", "message"),
+    ("name", "data", "message"),
     [
-        ({"mine.yaml": b"data:\n\tways: 3"}, r"mine.yaml is not a valid config file.*line 2"),
-        ({"mine.yaml": b"- 1"}, "mine.yaml must hold lines of the form"),
-        ({"mine.yaml": b"seed: 1"}, "must start with the line '# @package _global_'"),
-        ({"mine.yaml": b"", "mine.yml": b""}, "mine.yml are the same choice"),
-        ({"omniglot.yaml": b"seed: 1"}, "never be read, because task=omniglot is built in"),
+        ("mine.yaml", b"data:\n\tways: 3", r"not valid YAML.*mine.yaml.*line 2"),
+        ("mine.yaml", TASK.encode("utf-16"), "not valid YAML in UTF-8"),
+        ("mine.yaml", TASK.encode("cp1252"), "not valid YAML in UTF-8"),
+        ("mine.yaml", TASK.encode("utf-8-sig"), "no byte-order mark"),
+        ("mine.yaml", f"# Twenty ways.\n{TASK}".encode(), "must start with '# @package _global_'"),
+        ("mine.yaml", b"- 1", "must hold lines of the form"),
+        ("mine.yml", TASK.encode(), "NAME.yaml"),
+        ("omniglot.yaml", b"seed: 1", "never be read, because task=omniglot is built in"),
     ],
 )
-def test_a_mistake_names_the_file(composed, contents, message):
-    with pytest.raises(UserError, match=re.compile(message, re.DOTALL)):
-        composed(contents)
-
-
-def test_workers_are_sent_the_reader_and_hydra_gets_its_own_back():
-    with tolerant_config_files():
-        sent = pickle.loads(pickle.dumps(Singleton.get_state()["instances"][SourcesRegistry]))
-    assert sent.resolve("file").__module__ == "maml.app.config.files"
-    assert SourcesRegistry.instance().resolve("file").__module__.startswith("hydra.")
+def test_a_file_that_hydra_would_misread_is_refused(composed, name, data, message):
+    with pytest.raises(maml.UserError, match=re.compile(message, re.DOTALL)):
+        composed(name, data)

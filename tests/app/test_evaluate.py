@@ -68,7 +68,7 @@ def test_the_runs_files_stay_as_they_are(run, capsys):
         ("data.shots=3", {}),
         ("trainer.test_tasks=3", {"tasks": 3}),
         ("algorithm.test_inner_steps=1", {"inner_steps": 1}),
-        ("algorithm.inner_steps=5", {"inner_steps": 5}),
+        ("algorithm.test_inner_steps=5", {"inner_steps": 5}),
         ("algorithm.inner_lr=0.01", {}),
         ("algorithm.batch_norm=transductive", {"batch_norm": "transductive"}),
         ("trainer.headline=as_trained", {"batch_norm": "transductive"}),
@@ -81,7 +81,9 @@ def test_an_override_changes_the_test(run, evaluate, override, conditions):
 
 
 def test_what_was_learnt_per_step_survives_other_steps_and_statistics(per_step_run, evaluate, capsys):
-    assert evaluate(per_step_run, "algorithm.inner_steps=4")["inner_steps"] == 4
+    assert evaluate(per_step_run, "algorithm.test_inner_steps=4")["inner_steps"] == 4
+    assert main(["evaluate", f"run={per_step_run}", "algorithm.inner_steps=4"]) == 2
+    assert "Set algorithm.test_inner_steps" in capsys.readouterr().err
     result = evaluate(per_step_run, "algorithm.batch_norm=support")
     assert result["batch_norm"] == "support"
     assert result["test/loss"] != own_result(per_step_run)["test/loss"]
@@ -141,9 +143,9 @@ def test_a_test_that_diverges_says_where_and_what_to_change(run, evaluate, tmp_p
     assert own_result(folder)["test/loss"] is None
     shown = capsys.readouterr().out.partition("Test ")[2]
     first = int(re.search(r"Warning: the loss is not finite .*steps below (\d+)\.", shown)[1])
-    assert evaluate(folder, f"steps={first}")["test/loss"] > 100
+    assert evaluate(folder, f"algorithm.test_inner_steps={first}")["test/loss"] > 100
     assert f"from inner step {first} on" in capsys.readouterr().out
-    assert evaluate(folder, f"steps={first - 1}")["test/loss"] is not None
+    assert evaluate(folder, f"algorithm.test_inner_steps={first - 1}")["test/loss"] is not None
     assert "Warning" not in capsys.readouterr().out
 
     assert main(["evaluate", f"run={run}", "algorithm.inner_lr=1e35"]) == 2

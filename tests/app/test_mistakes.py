@@ -91,10 +91,10 @@ def stored():
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        ("seed", math.nan, "seed must be a whole number, not 'nan'."),
-        ("trainer.steps", 1e3, "trainer.steps must be a whole number, not '1000.0'. Write 1000."),
-        ("optimizer.lr", "fast", "optimizer.lr must be a number, not 'fast'."),
-        ("deterministic", "maybe", "deterministic must be true or false, not 'maybe'."),
+        ("seed", math.nan, "seed: Value 'nan'"),
+        ("trainer.steps", 1e3, "trainer.steps: Value '1000.0'"),
+        ("optimizer.lr", "fast", "optimizer.lr: Value 'fast'"),
+        ("deterministic", "maybe", "deterministic: Value 'maybe'"),
         ("optimizer.lr", 1e39, "optimizer.lr must be a number of at most"),
         ("algorithm.inner_lr", 1e39, "algorithm.inner_lr must be a number of at most"),
         ("optimizer.eps", 0, "optimizer.eps must be a number above 0"),

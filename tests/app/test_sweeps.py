@@ -40,7 +40,7 @@ def _a_users_folder(tmp_path, monkeypatch):
     monkeypatch.setattr("maml.training.jobs.meta.MetaJob.pictures", lambda job: {})  # They are slow.
     Path("mine/model").mkdir(parents=True)
     model = "name: custom\n_target_: tests.support.moody.Moody\nstate_dict: null\nmood: fine\n"
-    Path("mine/model/moody.yml").write_text(f"{model}once: {tmp_path / 'once'}\n", encoding="utf-16")
+    Path("mine/model/moody.yaml").write_text(f"{model}once: {tmp_path / 'once'}\n", encoding="utf-8")
 
 
 def rows(name):

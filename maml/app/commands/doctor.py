@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from maml.app.config.arguments import read_arguments, wants_help
+from maml.app.config.arguments import read_arguments
 from maml.app.config.device import choose_device
 from maml.diagnosis.doctor.examination import examine
 from maml.validation import check_choice
 
-_HELP = """Usage: maml doctor [device=auto|cpu|cuda|cuda:N] [full=auto|true|false]
+HELP = """Usage: maml doctor [device=auto|cpu|cuda|cuda:N] [full=auto|true|false]
 
 Print versions, devices and flags. Then run five computations that are known to fail in stock PyTorch,
 with it and on each route, and show pass or fail, time and the kernels that ran.
@@ -26,9 +26,6 @@ class _Options:
 
 
 def main(arguments: Sequence[str]) -> int:
-    if wants_help(arguments):
-        print(_HELP)
-        return 0
     options = read_arguments(_Options, arguments)
     full = options.full.lower()
     check_choice("full", full, ("auto", "true", "false"))

@@ -5,21 +5,19 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from maml.app.config.arguments import key_of, read_arguments, rename_keys, wants_help
-from maml.app.config.device import choose_device
-from maml.app.config.overrides import split_overrides
+from maml.app.commands.options import RunOptions, read_options
+from maml.app.config.arguments import key_of
 from maml.app.config.schema.meta import MetaConfig
 from maml.app.config.sizes import naming_sizes
 from maml.app.output import check_keeps_inputs, check_output, writing
 from maml.app.prediction.scores import encode
-from maml.app.runs.stored import StoredRun, open_run
+from maml.app.runs.stored import StoredRun
 from maml.data.sampling.episodes import TaskSet, with_each_set
 from maml.errors import UserError
 from maml.gan.fidelity import FEWEST, check_installed
@@ -35,7 +33,7 @@ from maml.training.storage.record import Result, check_finite
 from maml.training.storage.run_folder import replace_text
 
 _FEATURES = "timm/resnet18.a1_in1k"
-_HELP = f"""Usage: maml evaluate run=RUN [output=FILE.json] [KEY=VALUE ...]
+HELP = f"""Usage: maml evaluate run=RUN [output=FILE.json] [KEY=VALUE ...]
 
 Test a run again. Without overrides, this repeats the test at the end of its training.
 
@@ -55,34 +53,17 @@ Any other key overrides the run's config:
   data=folder data.root=DIR           the test classes of other data
   accept_changed_data=true            the run's own data, though it has changed"""
 
-# Training's count shapes what the run has learnt, and changing it would not change the test.
-_SYNONYMS = {
-    "algorithm.inner_steps": "algorithm.test_inner_steps",
-    "steps": "algorithm.test_inner_steps",
-    "batch_norm": "algorithm.batch_norm",
-}
-
 
 @dataclass(frozen=True)
-class _Options:
-    run: Path
-    output: Path | None = None
-    checkpoint: str = "best"
-    device: str = "auto"
-    trust: bool = False
+class _Options(RunOptions):
     features: str | None = None
 
 
 def main(arguments: Sequence[str]) -> None:
-    if wants_help(arguments):
-        return print(_HELP)
-    own, overrides = split_overrides(_Options, rename_keys(arguments, _SYNONYMS))
-    options = read_arguments(_Options, own)
-    device = choose_device(options.device)
+    options, overrides, device = read_options(_Options, arguments)
+    run = options.open(overrides)
     if options.output is not None:
         check_output(options.output, ".json")
-    run = open_run(options.run, overrides, checkpoint=options.checkpoint, trust=options.trust)
-    if options.output is not None:
         check_keeps_inputs(options.output, run)
     check_precision(run.config.precision, device)
     run.say_what_was_replaced()

@@ -1,21 +1,19 @@
 """``maml export``."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from maml.app.config.arguments import wants_help
-from maml.app.config.device import choose_device
+from maml.app.commands.options import AdaptOptions, read_options
 from maml.app.config.sizes import naming_sizes
 from maml.app.output import check_keeps_inputs
 from maml.app.prediction.exporting import check_export, export
-from maml.app.prediction.options import AdaptOptions, read_options
 from maml.app.prediction.trained_run import ROUNDS, TrainedRun
 from maml.app.prediction.untrained import FrozenBackbone
 from maml.models.backbone import DEFAULT_BACKBONE
 from maml.training.progress import policy_warnings_as_lines
 
-_HELP = f"""Usage: maml export [run=RUN | model=ID] support=DIR output=FILE.onnx [KEY=VALUE ...]
+HELP = f"""Usage: maml export [run=RUN | model=ID] support=DIR output=FILE.onnx [KEY=VALUE ...]
 
 Write the classifier that maml predict would use, for any batch size. Its labels and how to prepare an image
 go beside it, into FILE.onnx.json.
@@ -33,14 +31,12 @@ overrides of its config. The file holds an adapted model for each round, so roun
 
 @dataclass(frozen=True, kw_only=True)
 class _Options(AdaptOptions):
-    output: Path
+    output: Path = field()  # It has no default here.
 
 
 def main(arguments: Sequence[str]) -> None:
-    if wants_help(arguments):
-        return print(_HELP)
-    options, stored = read_options(_Options, arguments)
-    device = choose_device(options.device)
+    options, overrides, device = read_options(_Options, arguments)
+    stored = options.open_if_named(arguments, overrides)
     check_export(options.output)
     check_keeps_inputs(options.output, stored, options.support)
     with policy_warnings_as_lines(), naming_sizes(options):
@@ -52,11 +48,6 @@ def main(arguments: Sequence[str]) -> None:
             description = export(classifier, options.output)
         else:
             description = TrainedRun(stored, device).export(
-                options.support,
-                options.output,
-                steps=options.steps,
-                batch_norm=options.batch_norm,
-                rounds=options.rounds,
-                batch_size=options.batch_size,
+                options.support, options.output, **options.settings
             )
     print(f"Wrote {options.output}\nIts labels and preprocessing are in {description}")

@@ -10,13 +10,11 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from maml.app.commands.hessian_report import FORMAT, as_tables, summarise
-from maml.app.config.arguments import read_arguments, wants_help
-from maml.app.config.device import choose_device
-from maml.app.config.overrides import split_overrides
+from maml.app.commands.options import RunOptions, read_options
 from maml.app.config.schema.meta import MetaConfig
 from maml.app.config.sizes import naming_sizes
 from maml.app.output import check_keeps_inputs, try_writing, writing
-from maml.app.runs.stored import StoredRun, open_run
+from maml.app.runs.stored import StoredRun
 from maml.atomic import atomic_write
 from maml.errors import UserError
 from maml.training.job import Job
@@ -28,7 +26,7 @@ from maml.training.progress import ProductProgress, policy_warnings_as_lines
 from maml.training.storage.run_folder import replace_text
 from maml.validation import Range, Size
 
-_HELP = """Usage: maml hessian run=RUN [KEY=VALUE ...]
+HELP = """Usage: maml hessian run=RUN [KEY=VALUE ...]
 
 Measure the top eigenvalues, the trace and the spectrum of a run's loss: each task's before and after
 adapting, or a GAN critic's with its penalty.
@@ -57,9 +55,7 @@ _OTHER_OUTPUT = "Name another folder with output=DIR."
 
 
 @dataclass(frozen=True)
-class _Options:
-    run: Path
-    output: Path | None = None
+class _Options(RunOptions):
     # This and density_steps each need a dense matrix of about so many rows and columns.
     eigenvalues: Annotated[int, Size(1, 1_000)] = 5
     tolerance: Annotated[float, Range(above=0, below=1)] = 1e-3
@@ -72,9 +68,6 @@ class _Options:
     samples: Annotated[int, Size(1, 100_000)] | None = None
     split: Annotated[str, ("train", "validation", "test")] = "train"
     seed: int | None = None
-    checkpoint: str = "best"
-    device: str = "auto"
-    trust: bool = False
 
     def __post_init__(self) -> None:
         if self.patterns == []:
@@ -100,12 +93,8 @@ class _Plan:
 
 
 def main(arguments: Sequence[str]) -> None:
-    if wants_help(arguments):
-        return print(_HELP)
-    own, overrides = split_overrides(_Options, arguments)
-    options = read_arguments(_Options, own)
-    device = choose_device(options.device)
-    run = open_run(options.run, overrides, checkpoint=options.checkpoint, trust=options.trust)
+    options, overrides, device = read_options(_Options, arguments)
+    run = options.open(overrides)
     _check_kind(options, run)
     report_file, plot_file = _output_files(options.output, run)
     run.say_what_was_replaced()
@@ -134,21 +123,17 @@ def main(arguments: Sequence[str]) -> None:
         "overrides": overrides,
         **findings,
     }
-    try:
-        _write(report, caption, report_file, plot_file)
-    finally:  # Neither a full disk nor a closed pipe loses the other result.
-        print(f"\n{as_tables(report)}\n", flush=True)
-    print(f"Wrote {report_file} and {plot_file}")
-
-
-def _write(report: dict[str, Any], caption: str, report_file: Path, plot_file: Path) -> None:
     # Importing matplotlib takes half a second, which --help should not wait for.
     from maml.app.commands.hessian_plot import draw_spectra
 
-    with writing(report_file, _OTHER_OUTPUT):
-        replace_text(report_file, json.dumps(report, indent=2, allow_nan=False))
-    with writing(plot_file, _OTHER_OUTPUT), atomic_write(plot_file) as file:
-        draw_spectra(report, caption).savefig(file, format="png", dpi=150)
+    try:
+        with writing(report_file, _OTHER_OUTPUT):
+            replace_text(report_file, json.dumps(report, indent=2, allow_nan=False))
+        with writing(plot_file, _OTHER_OUTPUT), atomic_write(plot_file) as file:
+            draw_spectra(report, caption).savefig(file, format="png", dpi=150)
+    finally:  # Neither a full disk nor a closed pipe loses the other result.
+        print(f"\n{as_tables(report)}\n", flush=True)
+    print(f"Wrote {report_file} and {plot_file}")
 
 
 def _check_kind(options: _Options, run: StoredRun) -> None:

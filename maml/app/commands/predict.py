@@ -4,19 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from maml.app.config.arguments import wants_help
-from maml.app.config.device import choose_device
+from maml.app.commands.options import AdaptOptions, read_options
 from maml.app.config.sizes import naming_sizes
 from maml.app.output import check_keeps_inputs, check_output, writing
 from maml.app.prediction.classifier import Predictions
-from maml.app.prediction.options import AdaptOptions, read_options
 from maml.app.prediction.regression import Estimates
 from maml.app.prediction.trained_run import BATCH_SIZE, ROUNDS, TrainedRun
 from maml.app.prediction.untrained import FrozenBackbone
 from maml.models.backbone import DEFAULT_BACKBONE
 from maml.training.progress import policy_warnings_as_lines
 
-_HELP = f"""Usage: maml predict [run=RUN | model=ID] support=DIR query=DIR [output=FILE.csv] [KEY=VALUE ...]
+HELP = f"""Usage: maml predict [run=RUN | model=ID] support=DIR query=DIR [output=FILE.csv] [KEY=VALUE ...]
 
 Label images from a few labelled ones: with a pretrained backbone and no training, or by adapting a
 meta-learning run. For a run on a table, support and query are CSV files with its columns, and the output
@@ -45,14 +43,11 @@ Any other key overrides the run's config, as in algorithm.inner_lr=0.1. The trai
 @dataclass(frozen=True, kw_only=True)
 class _Options(AdaptOptions):
     query: Path
-    output: Path | None = None
 
 
 def main(arguments: Sequence[str]) -> None:
-    if wants_help(arguments):
-        return print(_HELP)
-    options, stored = read_options(_Options, arguments)
-    device = choose_device(options.device)
+    options, overrides, device = read_options(_Options, arguments)
+    stored = options.open_if_named(arguments, overrides)
     output = options.output or (stored.folder.path if stored else Path()) / "predictions.csv"
     check_output(output, ".csv")
     check_keeps_inputs(output, stored, options.support, options.query)
@@ -65,14 +60,7 @@ def main(arguments: Sequence[str]) -> None:
         else:
             run = TrainedRun(stored, device)
             batch_norm = options.batch_norm or run.default_batch_norm
-            predictions = run.predict(
-                options.support,
-                options.query,
-                steps=options.steps,
-                batch_norm=batch_norm,
-                rounds=options.rounds,
-                batch_size=options.batch_size,
-            )
+            predictions = run.predict(options.support, options.query, **options.settings)
             source = f"the weights of step {run.step}"
             source += f" (batch_norm: {batch_norm})" * isinstance(predictions, Predictions)
     with writing(output):

@@ -14,19 +14,19 @@ from PIL import Image
 from torch import Tensor
 from tqdm import tqdm
 
-from maml.app.config.arguments import read_arguments, wants_help
+from maml.app.commands.options import RunOptions
+from maml.app.config.arguments import read_arguments
 from maml.app.config.device import choose_device
 from maml.app.config.schema.gan import GanConfig
 from maml.app.config.sizes import naming_sizes
 from maml.app.output import check_keeps_inputs, write_csv, writing
 from maml.app.prediction.trained_gan import TrainedGan, class_numbers, draw_chunks
-from maml.app.runs.stored import open_run
 from maml.atomic import atomic_write
 from maml.errors import UserError
 from maml.training.jobs.pictures import draw_grid, draw_points, is_images, to_bytes
 from maml.validation import Size
 
-_HELP = """Usage: maml sample run=RUN [count=N] [output=PATH] [KEY=VALUE ...]
+HELP = """Usage: maml sample run=RUN [count=N] [output=PATH] [KEY=VALUE ...]
 
 Draw samples from the averaged generator of a GAN run.
 
@@ -44,23 +44,15 @@ _OTHER_FILES = (".svg", ".pt", ".pth", ".npz", ".csv", ".json", ".txt", ".zip", 
 
 
 @dataclass(frozen=True)
-class _Options:
-    run: Path
+class _Options(RunOptions):
     count: Annotated[int, Size(1, 10_000_000)] | None = None
-    output: Path | None = None
     label: str | None = None
     seed: int = 0
-    checkpoint: str = "best"
-    device: str = "auto"
-    trust: bool = False
 
 
 def main(arguments: Sequence[str]) -> None:
-    if wants_help(arguments):
-        return print(_HELP)
     options = read_arguments(_Options, arguments)
-    device = choose_device(options.device)
-    run = open_run(options.run, checkpoint=options.checkpoint, trust=options.trust)
+    device, run = choose_device(options.device), options.open()
     if not isinstance(run.config, GanConfig):
         raise UserError(f"{options.run} is a meta-learning run, which has no generator. Give a GAN run.")
     with naming_sizes(options):

@@ -1,7 +1,7 @@
 """The ``KEY=VALUE`` arguments of every command but ``train``. It needs no Hydra."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import MISSING, fields
 from pathlib import Path
 from types import NoneType
@@ -10,7 +10,7 @@ from typing import Any, TypeVar, get_args, get_type_hints, overload
 from maml.errors import UserError
 from maml.validation import check_fields, suggest
 
-KIND_WORDS = {int: "a whole number", float: "a number", bool: "true or false"}
+_KIND_WORDS = {int: "a whole number", float: "a number", bool: "true or false"}
 
 
 @overload
@@ -26,10 +26,6 @@ def as_path(value: str | None) -> Path | None:
 
 
 T = TypeVar("T")
-
-
-def wants_help(arguments: Sequence[str]) -> bool:
-    return "-h" in arguments or "--help" in arguments
 
 
 def key_of(argument: str) -> str:
@@ -55,15 +51,6 @@ def read_arguments(options: type[T], arguments: Sequence[str]) -> T:
     return filled
 
 
-def rename_keys(arguments: Sequence[str], synonyms: Mapping[str, str]) -> list[str]:
-    """Spell each ``KEY=VALUE`` with the key that ``synonyms`` gives for its own, if any."""
-    parts = (argument.partition("=") for argument in arguments)
-    return [
-        f"{synonyms.get(key.lstrip('+'), key) if equals else key}{equals}{text}"
-        for key, equals, text in parts
-    ]
-
-
 def _convert(key: str, text: str, annotation: Any) -> Any:
     kind, *others = get_args(annotation) or (annotation,)
     if text == "null" and NoneType in others:
@@ -77,7 +64,7 @@ def _convert(key: str, text: str, annotation: Any) -> Any:
             return {"true": True, "false": False}[text.lower()]
         return as_path(text) if kind is Path else kind(text)
     except (KeyError, ValueError):
-        raise UserError(f"{key} must be {KIND_WORDS[kind]}, not {text!r}.") from None
+        raise UserError(f"{key} must be {_KIND_WORDS[kind]}, not {text!r}.") from None
 
 
 def as_names(value: object) -> list[str]:

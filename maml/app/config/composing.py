@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 import yaml
 from hydra import version
@@ -20,12 +21,13 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from maml.app.config.files import tolerant_config_files
+from maml.app.config.files import FileConfigSource, refuse_hidden_files
 from maml.app.config.hydra_private import (
     ONE_AT_A_TIME,
     ConfigLoaderImpl,
     create_config_search_path,
     fresh_singletons,
+    reading_files_with,
 )
 from maml.app.config.overrides import check_folder_keys, explain_refused, explain_unreadable, quote_path
 from maml.app.config.validate import explain_unknown_key
@@ -76,7 +78,7 @@ def compose_config(
 @contextmanager
 def own_hydra() -> Iterator[None]:
     """Hydra as this package sets it up, apart from any that the caller uses."""
-    with fresh_singletons(), tolerant_config_files():
+    with fresh_singletons(), reading_files_with(FileConfigSource):
         version.setbase("1.3")
         setup_globals()
         JobRuntime().set("name", "maml")
@@ -89,6 +91,7 @@ def config_loader(config_dir: str | os.PathLike[str] | None, main: str = BUILT_I
         folder = os.path.abspath(os.path.expanduser(config_dir))
         if not os.path.isdir(folder):
             raise UserError(f"The folder of configs {folder} does not exist.")
+        refuse_hidden_files(Path(folder))
         search_path.prepend("command-line", f"file://{folder}", anchor=SearchPathQuery(provider="schema"))
     return ConfigLoaderImpl(search_path)
 
@@ -120,7 +123,7 @@ def _explain(error: BaseException) -> str:
         if group == "hydra/launcher" and name in _EXTRAS:
             return f"This launcher is not installed. Run: pip install 'maml-trainer[{_EXTRAS[name]}]'"
         if error.options:
-            return f"{group} cannot be {name!r}. {suggest(name, error.options)}"
+            return f"{group} cannot be {name!r}. {suggest(name, error.options)} Each is a file NAME.yaml."
     if isinstance(error, ConfigCompositionException) and (
         unknown := re.match(r"Could not override '(.*?)'", message)
     ):

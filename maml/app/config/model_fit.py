@@ -12,6 +12,7 @@ from maml.errors import UserError
 from maml.functional.objective import call, logits_of
 from maml.functional.python_state import without_trace
 from maml.functional.weights import Rebindable
+from maml.gan.pair import in_eval_mode
 from maml.kernels.refusals import is_out_of_memory
 from maml.state.edits import undoing
 from maml.trees import map_tensors
@@ -92,14 +93,9 @@ def _try(model: nn.Module, inputs: Any) -> object:
 
 @torch.no_grad()
 def shape_lazy_layers(model: nn.Module, inputs: Any) -> None:
-    if not has_lazy_layers(model):
-        return
-    modes = {module: module.training for module in model.modules()}
-    try:
-        call(model.eval(), inputs)
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
+    if has_lazy_layers(model):
+        with in_eval_mode(model):
+            call(model, inputs)
 
 
 def _raised_by_a_layer(error: Exception) -> bool:

@@ -3,8 +3,6 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
-from difflib import get_close_matches
 from importlib.resources import files
 from typing import Any, cast
 
@@ -13,11 +11,10 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from maml.app.config.arguments import as_path
 from maml.app.config.hydra_private import ONE_AT_A_TIME, fresh_singletons
-from maml.app.config.schema.run import RunConfig
 from maml.app.config.validate import explain_unknown_key
 from maml.errors import UserError
 from maml.validation import check_choice, suggest
@@ -84,21 +81,6 @@ def check_folder_keys(hydra_section: DictConfig) -> None:
             raise UserError(f"There is no key {key}. {suggest(key, known)}")
 
 
-def split_overrides(options: type, arguments: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The arguments for ``options``, and the rest, which override the run's config."""
-    names = {field.name for field in fields(options)}
-    # Where a command has the option tasks, this word is likelier to be a slip.
-    config_keys = {field.name for field in fields(RunConfig)} - {"task"}
-
-    def is_own(word: str) -> bool:
-        key, equals, _ = word.lstrip("+").partition("=")
-        misspelt = "." not in key and key not in config_keys and get_close_matches(key, names, cutoff=0.75)
-        return bool(key in names or not equals or misspelt)
-
-    own = [word for word in arguments if is_own(word)]
-    return own, [word for word in arguments if word not in own]
-
-
 def apply_overrides(
     values: Mapping[str, Any], arguments: Sequence[str], image_format: Mapping[str, Any]
 ) -> DictConfig:
@@ -116,7 +98,7 @@ def apply_overrides(
         chosen = sorted(swaps.values(), key=lambda override: override.key_or_group == "data")[-1]
         data = _data_section(chosen.key_or_group, str(chosen.value()))
         values = {**values, "data": data | {key: kept[key] for key in kept.keys() & data.keys()}}
-    config = OmegaConf.create(dict(values))
+    config = OmegaConf.create(dict(values), flags={"struct": True})
     for argument, override in (pair for pair in overrides if pair[0] not in swaps):
         key, value = override.key_or_group, override.value()
         if isinstance(values.get(key), dict) and not isinstance(value, dict) and key not in OPEN_KEYS:
@@ -124,12 +106,11 @@ def apply_overrides(
                 f"{argument} picks a config file, which only a new run can do. "
                 "Set single keys of the run's config.yaml, as in data.shots=5."
             )
-        if not (
-            override.is_add() or override.is_force_add() or _holds(values, key) or key == "loss._target_"
-        ):
-            raise UserError(explain_unknown_key(key))
         try:
-            OmegaConf.update(config, key, value)
+            adds = override.is_add() or override.is_force_add() or key == "loss._target_"
+            OmegaConf.update(config, key, value, force_add=adds or isinstance(value, dict))
+        except (ConfigAttributeError, ConfigKeyError) as error:
+            raise UserError(explain_unknown_key(key)) from error
         except (OmegaConfBaseException, ValueError, TypeError) as error:
             raise UserError(f"Cannot set {key}: {str(error).splitlines()[0]}") from error
     return config
@@ -159,13 +140,3 @@ def _parse(argument: str) -> Override:
             "and text with a comma as \"KEY='A,B'\"."
         )
     return override
-
-
-def _holds(values: Any, key: str) -> bool:
-    for name in key.split("."):
-        if isinstance(values, list):
-            values = {str(index): item for index, item in enumerate(values)}
-        if not isinstance(values, Mapping) or name not in values:
-            return False
-        values = values[name]
-    return True

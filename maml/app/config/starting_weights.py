@@ -1,6 +1,7 @@
 """``model.state_dict``: the weights that training starts from."""
 
 import pickle
+import textwrap
 from contextlib import suppress
 from operator import itemgetter
 from pathlib import Path
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from maml.data.sampling.episodes import TaskSet
 from maml.errors import UserError
-from maml.meta.algorithm.output_layer import called_layer, is_inside
+from maml.meta.algorithm.output_layer import is_inside, layer_by_trial
 from maml.models.pretrained import Pretrained
 from maml.training.jobs.learner_state import check_backbone
 from maml.training.storage.checkpoint import load_checkpoint
@@ -21,7 +22,6 @@ from maml.trees import map_tensors
 
 # What DataParallel and torch.compile put before every name.
 _WRAPPERS = ("module.", "_orig_mod.")
-_NAMED = 4
 
 
 def load_starting_weights(
@@ -37,32 +37,21 @@ def load_starting_weights(
     kind = "these networks" if type(model) is nn.ModuleDict else type(model).__name__
     if isinstance(model, Pretrained):  # Such a run holds only its changes to the backbone.
         saved = model.backbone.state_dict(prefix="backbone.") | saved
-    misfits = {
-        name: f"{name} is {tuple(saved[name].shape)} there and {tuple(value.shape)} here"
-        for name, value in own.items()
-        if isinstance(value, Tensor)
-        and isinstance(saved.get(name), Tensor)
-        and saved[name].shape != value.shape
-    }
     head = _head_names(model, outputs, tasks)
-    resized = [misfits[name] for name in head if name in misfits]
+    resized = [
+        f"{name} is {tuple(saved[name].shape)} there and {tuple(own[name].shape)} here"
+        for name in head
+        if isinstance(saved.get(name), Tensor) and saved[name].shape != own[name].shape
+    ]
     skipped = head if resized or not saved.keys() & set(head) else []
-    # Older files lack batch norm's counter, which PyTorch fills in.
-    missing = [name for name in own if name not in saved and not name.endswith("num_batches_tracked")]
-    faults = {
-        "Of another shape": [text for name, text in misfits.items() if name not in skipped],
-        "Not in the file": [name for name in missing if name not in skipped],
-        "Not in the model": [name for name in saved if name not in own],
-    }
-    if lines := [f"  {kind} ({len(names)}): {_some(names)}\n" for kind, names in faults.items() if names]:
-        raise UserError(
-            f"model.state_dict={path} does not fit {kind}.\n{''.join(lines)}"
-            "Choose the model and the arguments that the file was saved with."
-        )
     try:
-        model.load_state_dict(own | {name: value for name, value in saved.items() if name not in skipped})
+        model.load_state_dict(saved | {name: own[name] for name in skipped})
     except RuntimeError as error:
-        raise UserError(f"model.state_dict={path} cannot be loaded. {error}") from error
+        faults = "".join(f"  {textwrap.shorten(line, 300)}\n" for line in str(error).splitlines()[1:5])
+        raise UserError(
+            f"model.state_dict={path} does not fit {kind}.\n{faults}"
+            "Choose the model and the arguments that the file was saved with."
+        ) from error
     note = f", but for the head, which starts afresh: {resized[0] if resized else 'the file has none'}"
     print(f"Starting from the weights in {path}{note if skipped else ''}.", flush=True)
     return data
@@ -106,10 +95,6 @@ def _head_names(model: nn.Module, outputs: int, tasks: TaskSet | None) -> list[s
     if len(sized) > 1 and tasks is not None:
         drawn = tasks.test.sample(1, torch.Generator()).to(names[sized[0]].device)
         with suppress(UserError):  # Of several heads, the last may start afresh.
-            layer, _ = called_layer(model, F.mse_loss, [map_tensors(itemgetter(0), drawn.support)])
+            layer, _ = layer_by_trial(model, F.mse_loss, [map_tensors(itemgetter(0), drawn.support)])
             sized = [name for name in sized if is_inside(name, layer)] or sized
     return [name for name in names if sized and name.rpartition(".")[0] == sized[-1].rpartition(".")[0]]
-
-
-def _some(names: list[str]) -> str:
-    return "; ".join(names[:_NAMED]) + ("; ..." if len(names) > _NAMED else "")

@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
-from typing import Any, NamedTuple, cast, get_args, get_origin
+from typing import Any, NamedTuple, cast
 
-from omegaconf import BooleanNode, DictConfig, FloatNode, IntegerNode, OmegaConf, ValidationError
-from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import ConfigKeyError, MissingMandatoryValue, OmegaConfBaseException
 
-from maml.app.config.arguments import KIND_WORDS
 from maml.app.config.schema.gan import GAN_VARIANTS, GanConfig
 from maml.app.config.schema.meta import META_VARIANTS, MetaConfig, own_algorithm
 from maml.app.config.schema.meta_data import DATA_VARIANTS, own_data
@@ -24,7 +23,6 @@ class _Family(NamedTuple):
 
 
 _FAMILIES = (_Family("meta-learning", MetaConfig, META_VARIANTS), _Family("GAN", GanConfig, GAN_VARIANTS))
-_NODE_KINDS: dict[type, type] = {IntegerNode: int, FloatNode: float, BooleanNode: bool}
 _COMMAND_LINE_KEYS = ("inner_loop", "resume")
 
 
@@ -43,12 +41,13 @@ def check_config(config: DictConfig | Mapping[str, Any]) -> RunConfig:
         if family.schema is GanConfig:
             values = {key: v for key, v in values.items() if v is not None or key not in ("loss", "metrics")}
         schema = _empty_schema(values, family)
-        _check_keys(values, schema)
         return cast(RunConfig, OmegaConf.to_object(OmegaConf.merge(schema, values)))
+    except ConfigKeyError as error:
+        raise UserError(explain_unknown_key(str(error.full_key))) from error
     except MissingMandatoryValue as error:
         raise UserError(f"The config has no value for {error.full_key}.") from error
     except OmegaConfBaseException as error:
-        raise UserError(_explain_misfit(error)) from error
+        raise UserError(f"{error.full_key or 'The config'}: {str(error).splitlines()[0]}") from error
 
 
 def _settle_own_parts(values: dict[Any, Any]) -> None:
@@ -73,18 +72,6 @@ def _settle_own_parts(values: dict[Any, Any]) -> None:
             values[key] = convert(section)
     if isinstance(section := values.get("algorithm"), dict):
         section.setdefault("name", "custom")
-
-
-def _explain_misfit(error: OmegaConfBaseException) -> str:
-    key, message, value = error.full_key or "The config", str(error).splitlines()[0], error.value
-    in_list = get_args(error.ref_type)[0] if get_origin(error.ref_type) is list else None
-    kind = _NODE_KINDS.get(type(error.child_node), in_list)
-    if isinstance(error, ValidationError) and kind in KIND_WORDS and isinstance(value, str | int | float):
-        plain = (
-            f" Write {value:.0f}." if kind is int and isinstance(value, float) and value.is_integer() else ""
-        )
-        return f"{key} must be {KIND_WORDS[kind]}, not {str(value)!r}.{plain}"
-    return f"{key}: {message}"
 
 
 def explain_unknown_key(key: str) -> str:
@@ -178,13 +165,3 @@ def _empty_schema(values: dict[Any, Any], family: _Family) -> DictConfig:
             kind = variants[section["name"]]
         schema[field.name] = OmegaConf.structured(kind)
     return schema
-
-
-def _check_keys(values: dict[Any, Any], schema: DictConfig, prefix: str = "") -> None:
-    known = set(schema)  # Unlike the schema itself, this counts keys that have no value yet.
-    for key, value in values.items():
-        name = f"{prefix}{key}"
-        if key not in known:
-            raise UserError(explain_unknown_key(name))
-        if isinstance(value, dict) and isinstance(section := schema.get(key), DictConfig):
-            _check_keys(value, section, f"{name}.")

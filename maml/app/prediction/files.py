@@ -3,7 +3,7 @@
 import math
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -11,11 +11,11 @@ from typing import IO
 import torch
 from torch import Tensor
 
-from maml.data.io.files import Files, empty_folders, open_files, single_file
-from maml.data.io.image_files import decode_images, list_images, some_of
+from maml.data.io.files import empty_folders, open_files, single_file
+from maml.data.io.image_files import decode_images, list_images
 from maml.data.io.images import ImageFormat, is_image_name
 from maml.data.io.text_files import as_typed
-from maml.errors import UserError
+from maml.errors import UserError, some_of
 
 _LAYOUT = "Give each label a folder of its own, as in support/cat/1.png and support/dog/1.png."
 
@@ -76,7 +76,8 @@ def open_queries(source: Path, image_format: ImageFormat) -> Iterator[DecodedIma
 @contextmanager
 def _decoded(source: Path, names: Sequence[str], image_format: ImageFormat) -> Iterator[DecodedImages]:
     with tempfile.TemporaryFile() as spool:
-        with _files_of(source) as files:
+        alone = _is_one_image(source)
+        with nullcontext({source.name: single_file(source)}) if alone else open_files(source) as files:
             size, channels = image_format.size, image_format.channels
             try:
                 for pixels in decode_images(source, files, names, size=size, channels=channels):
@@ -88,15 +89,6 @@ def _decoded(source: Path, names: Sequence[str], image_format: ImageFormat) -> I
                     "Set TMPDIR to another folder."
                 ) from error
         yield DecodedImages(names, image_format, spool)
-
-
-@contextmanager
-def _files_of(source: Path) -> Iterator[Files]:
-    if _is_one_image(source):
-        yield {source.name: single_file(source)}
-    else:
-        with open_files(source) as files:
-            yield files
 
 
 def _is_one_image(source: Path) -> bool:

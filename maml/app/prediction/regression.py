@@ -13,10 +13,9 @@ import torch
 from torch import Tensor
 
 from maml.app.output import write_csv
-from maml.data.io.image_files import some_of
 from maml.data.io.number_tables import Table, read_table
 from maml.data.sampling.episodes import Batch, TableFormat
-from maml.errors import UserError
+from maml.errors import UserError, some_of
 
 _ROLE = "which the run was trained on"
 

@@ -87,39 +87,6 @@ class Adapting:
     #: A backbone that does not adapt. Each image goes through it once, and `support` holds its features.
     backbone: nn.Module | None = None
 
-    @classmethod
-    def plan(
-        cls,
-        learner: MetaLearner,
-        support: tuple[Inputs, Tensor],
-        *,
-        steps: int,
-        batch_norm: str,
-        ways: int,
-        rate_ways: int | None,
-        rounds: int,
-        batch_size: int,
-        generator: torch.Generator,
-    ) -> "Adapting":
-        """The labels of ``support`` run from 0, and the head has ``ways`` outputs."""
-        (inputs, labels), recipe, model = support, learner.recipe, learner.model
-        classes, device = int(labels.max()) + 1, next(model.parameters()).device
-        # Prototypes replace the head, so it can have any size, unless something was learnt for it.
-        if recipe.prototypes and recipe.learn_lr == "none" and not recipe.learn_curvature:
-            if learner.learnt.start is None:  # Only a call finds the layer that they replace.
-                few = inputs[:2].to(device), torch.zeros_like(labels[:2], device=device)
-                learner.adapt(F.cross_entropy, few, steps=0, batch_norm=batch_norm)
-            learner, ways, rounds = _with_head_of(learner, classes), classes, 1
-        backbone = None
-        if isinstance(model, Pretrained) and _only_ends_adapt(learner, batch_norm):
-            backbone = model.backbone
-            inputs = encode(
-                lambda x: model.backbone(x.to(device)), inputs, batch_size, "Reading the examples"
-            )
-        adapt = Backtracking(learner, steps, batch_norm)
-        groups = choose_groups(classes, ways, rounds, generator)
-        return cls(adapt, (inputs, labels), groups, device, batch_size, rate_ways, backbone)
-
     @torch.no_grad()
     def score(self, queries: Inputs) -> Tensor:
         """Logits of shape (queries, classes), on the CPU."""
@@ -169,6 +136,35 @@ class Adapting:
             meetings[group.classes[:, None], group.classes] += torch.eye(size, dtype=torch.float64) - 1 / size
         # A shift of all scores changes nothing. The constant picks the solution whose mean is zero.
         return torch.linalg.inv(meetings + 1 / classes)  # type: ignore[no-any-return]
+
+
+def plan_adapting(
+    adapt: Backtracking,
+    support: tuple[Inputs, Tensor],
+    ways: int,
+    rate_ways: int | None,
+    rounds: int,
+    batch_size: int,
+    generator: torch.Generator,
+) -> Adapting:
+    """The labels of ``support`` run from 0, and the head has ``ways`` outputs."""
+    learner, batch_norm = adapt.learner, adapt.batch_norm
+    (inputs, labels), recipe, model = support, learner.recipe, learner.model
+    classes, device = int(labels.max()) + 1, next(model.parameters()).device
+    # Prototypes replace the head, so it can have any size, unless something was learnt for it.
+    if recipe.prototypes and recipe.learn_lr == "none" and not recipe.learn_curvature:
+        if learner.learnt.start is None:  # Only a call finds the layer that they replace.
+            few = inputs[:2].to(device), torch.zeros_like(labels[:2], device=device)
+            learner.adapt(F.cross_entropy, few, steps=0, batch_norm=batch_norm)
+        learner, ways, rounds = _with_head_of(learner, classes), classes, 1
+    backbone = None
+    if isinstance(model, Pretrained) and _only_ends_adapt(learner, batch_norm):
+        backbone = model.backbone
+        inputs = encode(lambda x: model.backbone(x.to(device)), inputs, batch_size, "Reading the examples")
+    groups = choose_groups(classes, ways, rounds, generator)
+    return Adapting(
+        replace(adapt, learner=learner), (inputs, labels), groups, device, batch_size, rate_ways, backbone
+    )
 
 
 class _Member(nn.Module):

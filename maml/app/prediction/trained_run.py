@@ -21,7 +21,7 @@ from maml.app.prediction.classifier import EXAMPLES, Classifier, Predictions, nu
 from maml.app.prediction.exporting import check_export, export
 from maml.app.prediction.files import open_queries, open_support
 from maml.app.prediction.regression import Estimates, estimate
-from maml.app.prediction.scores import Adapting, Inputs, Transformed
+from maml.app.prediction.scores import Adapting, Inputs, Transformed, plan_adapting
 from maml.app.prediction.trained_gan import TrainedGan
 from maml.app.runs.stored import StoredRun, open_run
 from maml.data.io.images import ImageFormat
@@ -33,16 +33,17 @@ from maml.randomness import seeded, stream
 from maml.training.jobs.learner_state import load_learner
 from maml.training.precision import check_precision, computing_in, deterministic_algorithms, rounding_as
 from maml.trees import upload
-from maml.validation import Range, Size, check_choice, check_fields
+from maml.validation import Range, Size, check_fields
 
 ROUNDS, BATCH_SIZE = 5, 128
 
 
 @dataclass(frozen=True)
-class PredictSizes:
-    """The numbers that `predict` and the command both take."""
+class AdaptSettings:
+    """What `predict`, `export` and their commands all take."""
 
     steps: Annotated[int, Range(0, 100_000)] | None = None
+    batch_norm: Annotated[str, BATCH_NORM_MODES] | None = None
     rounds: Annotated[int, Size(1, 10_000)] = ROUNDS
     batch_size: Annotated[int, Size(1, 1_000_000)] = BATCH_SIZE
 
@@ -159,9 +160,8 @@ class TrainedRun:
                 f"This run was trained for regression on {self._data['label']}, so it gives no labels. "
                 "In Python, use maml.load_run(RUN).learner.adapt(loss_fn, (x, y))."
             )
-        steps, batch_norm = self._settings(steps, batch_norm, rounds, batch_size)
+        adapt = self._backtracking(AdaptSettings(steps, batch_norm, rounds, batch_size))
         if "table_format" in self._data:
-            adapt = Backtracking(self.learner, steps, batch_norm)
             with self._running():
                 return self._estimate(adapt, support, query, batch_size)
         with (
@@ -170,13 +170,11 @@ class TrainedRun:
             self._open_queries(query) as (queries, paths),
         ):
             classes, targets = number_labels(labels)
-            if batch_norm == "transductive" and min(len(queries), batch_size) == 1:
+            if adapt.batch_norm == "transductive" and min(len(queries), batch_size) == 1:
                 raise UserError(
                     "batch_norm=transductive needs several queries at once. Use batch_norm=support."
                 )
-            adapting = self._adapting(
-                (self._prepared(inputs), targets), steps, batch_norm, rounds, batch_size
-            )
+            adapting = self._adapting(adapt, (self._prepared(inputs), targets), rounds, batch_size)
             logits = adapting.score(self._prepared(queries))
         _check_finite(logits)
         return Predictions(classes, logits.softmax(dim=1).float(), paths)
@@ -211,44 +209,33 @@ class TrainedRun:
                 "exported. In Python, run.learner.adapt(loss_fn, batch).to_module() gives a plain module."
             )
         check_export(path := Path(output).expanduser())
-        steps, batch_norm = self._settings(steps, batch_norm, rounds, batch_size)
-        if batch_norm == "transductive":
+        adapt = self._backtracking(AdaptSettings(steps, batch_norm, rounds, batch_size))
+        if adapt.batch_norm == "transductive":
             raise UserError("An exported model labels each image by itself. Use batch_norm=support.")
         with self._open_support(support) as (inputs, labels), self._running():
             classes, targets = number_labels(labels)
             inputs = self._prepared(inputs)
             examples = inputs[:EXAMPLES]
-            module = self._adapting((inputs, targets), steps, batch_norm, rounds, batch_size).module()
+            module = self._adapting(adapt, (inputs, targets), rounds, batch_size).module()
         with torch.no_grad():
             _check_finite(module(examples.to(self._device)))
         transform = getattr(self._config.data, "transform", None)
         return export(Classifier(module, classes, self.image_format, examples, transform), path)
 
-    def _settings(
-        self, steps: int | None, batch_norm: str | None, rounds: int, batch_size: int
-    ) -> tuple[int, str]:
-        """The steps and the mode, checked."""
-        batch_norm = self.default_batch_norm if batch_norm is None else batch_norm
-        check_choice("batch_norm", batch_norm, BATCH_NORM_MODES)
-        check_fields(PredictSizes(steps, rounds, batch_size))
-        if steps == 0 and not self.learner.recipe.prototypes:
+    def _backtracking(self, settings: AdaptSettings) -> Backtracking:
+        check_fields(settings)
+        if settings.steps == 0 and not self.learner.recipe.prototypes:
             raise UserError("steps must be at least 1, not 0: this run adapts only by its steps.")
-        return self._config.algorithm.test_inner_steps if steps is None else steps, batch_norm
+        steps = self._config.algorithm.test_inner_steps if settings.steps is None else settings.steps
+        return Backtracking(self.learner, steps, settings.batch_norm or self.default_batch_norm)
 
     def _adapting(
-        self, support: tuple[Inputs, Tensor], steps: int, batch_norm: str, rounds: int, batch_size: int
+        self, adapt: Backtracking, support: tuple[Inputs, Tensor], rounds: int, batch_size: int
     ) -> Adapting:
         shape_lazy_layers(self.learner.model, support[0][:2].to(self._device))
-        return Adapting.plan(
-            self.learner,
-            support,
-            steps=steps,
-            batch_norm=batch_norm,
-            ways=self._data["outputs"],
-            rate_ways=self._config.data.scored_ways,
-            rounds=rounds,
-            batch_size=batch_size,
-            generator=stream(self._config.seed, "predict"),
+        ways, generator = self._data["outputs"], stream(self._config.seed, "predict")
+        return plan_adapting(
+            adapt, support, ways, self._config.data.scored_ways, rounds, batch_size, generator
         )
 
     @property

@@ -1,14 +1,12 @@
 """Whether a config continues a stored run, and putting a job back where that run was."""
 
-from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
 import yaml
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from maml.app.config.arguments import key_of
 from maml.app.config.schema.meta import MetaConfig
 from maml.app.config.schema.run import RunConfig
 from maml.app.config.validate import check_config
@@ -47,23 +45,6 @@ FREE_KEYS = (
     *(f"trainer.{key}" for key in _TRAINER_KEYS),
 )
 _OF_THE_RESULT = ("trainer.steps", "trainer.test_tasks", "trainer.test_samples", "model.id")
-# By algorithm and key: an earlier release's default, and today's.
-_CHANGED_DEFAULTS = {("maml_pp", "algorithm.batch_norm"): ("running", "transductive")}
-
-
-def keep_former_defaults(config: DictConfig, overrides: Sequence[str], run: RunFolder) -> list[str]:
-    """So that the command which started a run still continues it. Returns what it has set in ``config``."""
-    try:
-        recorded = flatten(recorded_config(run, Recovered())) if run.holds_work() else {}
-    except UserError:
-        return []  # Resuming goes by the checkpoint, and names what differs.
-    typed, kept = set(map(key_of, overrides)), []
-    for (algorithm, key), values in _CHANGED_DEFAULTS.items():
-        applies = recorded.get("algorithm.name") == algorithm and key not in typed
-        if applies and (recorded.get(key), OmegaConf.select(config, key)) == values:
-            OmegaConf.update(config, key, values[0])
-            kept.append(f"{key}={values[0]}")
-    return kept
 
 
 def keep_headline(config: RunConfig, saved: dict[str, Any]) -> None:

@@ -10,12 +10,6 @@ from maml.data.sampling.inventory import DataIndex, Inventory
 from maml.data.sampling.samples import SPLITS
 from maml.errors import UserError
 
-_REMARK = "changed since training began"
-
-
-class ChangedData(UserError):
-    """The data differs from a run's, and the user has not accepted that."""
-
 
 @dataclass(frozen=True)
 class RunData:
@@ -36,7 +30,7 @@ def data_of_run(config: RunConfig, data: Data, earlier: Inventory | None, run: P
         changes = describe_changes(now.inventory, earlier)
         if not config.accept_changed_data:
             promise = ": no training class then enters a test" if isinstance(data, TaskSet) else ""
-            raise ChangedData(
+            raise UserError(
                 f"The data is not what the run in {run} was trained on.{changes}\n"
                 f"Check data.root. To use this data all the same, add accept_changed_data=true{promise}."
             )
@@ -48,7 +42,7 @@ def data_of_run(config: RunConfig, data: Data, earlier: Inventory | None, run: P
             )
         return RunData(data, now.inventory, changed)
     tasks, inventory = now.in_splits_of(earlier)
-    return RunData(_remarked(tasks, _REMARK), inventory, changed)
+    return RunData(_remarked(tasks, "changed since training began"), inventory, changed)
 
 
 def other_data(config: RunConfig, data: Data, earlier: Inventory | None, run: Path) -> Data:

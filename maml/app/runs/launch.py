@@ -17,12 +17,10 @@ from omegaconf import DictConfig, OmegaConf
 from maml.app.config.composing import explaining_mistakes
 from maml.app.config.files import OWN_ALGORITHM
 from maml.app.config.hydra_private import Callbacks, outcome_of
-from maml.app.runs.continuation import keep_former_defaults
 from maml.app.runs.start import train
 from maml.errors import UserError
 from maml.training.distributed.processes import is_first_process
 from maml.training.storage.record import Result, check_finite
-from maml.training.storage.run_folder import RunFolder
 
 
 def launch(loader: ConfigLoader, config: DictConfig, *, resume: bool) -> None:
@@ -62,10 +60,6 @@ def train_as_job(config: DictConfig, *, resume: bool) -> Result:
         for group, name in runtime.choices.items()
         if not group.startswith(("hydra/", OWN_ALGORITHM))
     }
-    overrides = HydraConfig.get().overrides.task
-    kept = keep_former_defaults(config, overrides, RunFolder(folder)) if resume else []
-    if kept and is_first_process():
-        print(f"The run keeps {' and '.join(kept)}, which is no longer the default.")
     try:
         result = train(config, folder, resume=resume, choices=choices)
     except BaseException:

@@ -16,8 +16,6 @@ from maml.training.storage.checkpoint import recover
 from maml.training.storage.record import Result
 from maml.training.storage.run_folder import RunFolder
 
-_CONFIG_DIR_FLAGS = ("--config-dir", "-cd")
-
 
 @dataclass(frozen=True)
 class _Options:
@@ -29,38 +27,21 @@ def resume(arguments: Sequence[str]) -> Result:
     """Go on with the run's own config. The command that started it, plus ``resume=RUN``, does too."""
     own = [word for word in arguments if key_of(word) in ("resume", "trust")]
     options = read_arguments(_Options, own)
-    run = _find_run(options.resume)
+    run = RunFolder(options.resume)
+    if not run.holds_run():
+        raise UserError(explain_missing_run(run.path))
     found = recover(run)
     recorded = recorded_config(run, found)
     choices = {"task": recorded.get("task"), **(found.state or {}).get("choices", {})}
-    others = _without_config_dir([word for word in arguments if word not in own])
-    overrides = [word for word in others if not _restates(word, run, choices, recorded)]
+    overrides = [
+        word for word in arguments if word not in own and not _restates(word, run, choices, recorded)
+    ]
     file, working_folder = found.file or run.config, (found.state or {}).get("working_folder")
     config, replaced = stored_config(recorded, file, overrides, working_folder, trust=options.trust)
     for note in replaced.values():
         print(note)
     with foreign_root(root_is_foreign(overrides, trust=options.trust)):
         return train(apply_overrides(asdict(config), overrides, {}), run.path, resume=True, choices=choices)
-
-
-def _find_run(path: Path) -> RunFolder:
-    if path.is_file():
-        run = RunFolder(path.parent.parent)
-        if path != run.last:
-            raise UserError("resume takes a run's folder, and goes on from its newest whole checkpoint.")
-        return run
-    if not RunFolder(path).holds_run():
-        raise UserError(explain_missing_run(path))
-    return RunFolder(path)
-
-
-def _without_config_dir(arguments: list[str]) -> list[str]:
-    """The run holds its whole config, so no file is needed."""
-    return [
-        word
-        for before, word in zip(["", *arguments], arguments, strict=False)
-        if before not in _CONFIG_DIR_FLAGS and key_of(word) not in _CONFIG_DIR_FLAGS
-    ]
 
 
 def _restates(argument: str, run: RunFolder, choices: dict[str, Any], config: dict[str, Any]) -> bool:

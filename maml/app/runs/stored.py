@@ -1,11 +1,12 @@
 """Open a run that was stored, perhaps by someone else. Nothing in it is executed unless it is trusted."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from difflib import get_close_matches
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -50,9 +51,9 @@ class StoredRun:
     #: Whether the overrides ask for another data set, or for other splits.
     asks_for_other_data: bool = False
 
-    def say_what_was_replaced(self) -> None:
-        """For a command that loads the data. It has a ``device`` of its own, so the run's does not matter."""
-        for note in filter(None, map(self.replaced.get, ("policy.plan", "data.root"))):
+    def say_what_was_replaced(self, keys: Sequence[str] = ("policy.plan", "data.root")) -> None:
+        """A command has a ``device`` of its own, so the run's does not matter."""
+        for note in filter(None, map(self.replaced.get, keys)):
             print(note)
 
     def load_data(self) -> Data:
@@ -163,7 +164,8 @@ def code_in(config: Any) -> str | None:
     """What using ``config`` would execute, if anything."""
     for key, spec in targets_in(config):
         return f"import and call {spec['_target_']!r}, for {key}"
-    return next((f"evaluate the interpolation {text!r}" for text in _texts(config) if "${" in text), None)
+    found = re.search(r"\$\{[^}]*\}?", repr(config))
+    return f"evaluate the interpolation {found[0]!r}" if found else None
 
 
 def _overridden(stored: RunConfig, overrides: Sequence[str], state: dict[str, Any]) -> RunConfig:
@@ -179,6 +181,8 @@ def _overridden(stored: RunConfig, overrides: Sequence[str], state: dict[str, An
     if isinstance(config, MetaConfig) and isinstance(stored, MetaConfig):
         if isinstance(config.model, PretrainedConfig) and isinstance(stored.model, PretrainedConfig):
             config.model.version = stored.model.version
+        if config.algorithm.inner_steps != stored.algorithm.inner_steps:
+            raise UserError("algorithm.inner_steps counts training's steps. Set algorithm.test_inner_steps.")
         has_rates = any(name.startswith("rates.") for name in state.get("algorithm", ()))
         if has_rates and config.algorithm.inner_lr != stored.algorithm.inner_lr:
             raise UserError(
@@ -260,11 +264,3 @@ def explain_missing_run(path: Path) -> str:
         nearest = [str(path.parent / name) for name in get_close_matches(path.name, names, n=1)]
     advice = "Give the folder that training printed at its start."
     return f"{problem} {f'Did you mean {nearest[0]}?' if nearest else advice}"
-
-
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)
-    elif isinstance(value, str | PurePath):  # YAML can hold a path, which a key of text turns into text.
-        yield str(value)

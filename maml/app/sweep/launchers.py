@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any, cast
+from unittest.mock import patch
 
 import filelock
 from hydra.core.hydra_config import HydraConfig
@@ -24,7 +25,7 @@ from omegaconf import DictConfig, read_write
 
 from maml.app.config.composing import explaining_mistakes
 from maml.app.config.device import side_by_side
-from maml.app.config.hydra_private import Callbacks, job_return, outcome_of, replacing
+from maml.app.config.hydra_private import Callbacks, job_return, outcome_of
 from maml.app.config.sizes import explain_memory
 from maml.app.runs.launch import train_as_job
 from maml.app.sweep.jobs import JobFailed, SweepJob
@@ -62,7 +63,9 @@ def run_jobs(jobs: Sequence[SweepJob], config: DictConfig, callbacks: Callbacks)
             launcher = Plugins.instance().instantiate_launcher(
                 HydraContext(cast(Any, _Unpacker()), callbacks), task, config
             )
-        for job, returned in zip(batch, launcher.launch([[_Packed(job)] for job in batch], 0), strict=True):
+        for job, returned in zip(
+            batch, launcher.launch([_packed(job.config) for job in batch], 0), strict=True
+        ):
             outcome = outcome_of(returned)
             job.outcome = outcome if isinstance(outcome, dict | JobFailed) else JobFailed(repr(outcome))
 
@@ -94,12 +97,11 @@ class _Packed(str):
 
     config: DictConfig
 
-    def __new__(cls, job: SweepJob | str) -> "_Packed":
-        if isinstance(job, str):  # Unpickling.
-            return super().__new__(cls, job)
-        packed = super().__new__(cls, " ".join(job.config.hydra.overrides.task))
-        packed.config = job.config
-        return packed
+
+def _packed(config: DictConfig) -> list[str]:
+    packed = _Packed(" ".join(config.hydra.overrides.task))
+    packed.config = config
+    return [packed]
 
 
 class _Unpacker:
@@ -217,7 +219,7 @@ def _awaiting_every_job() -> Iterator[None]:
             return [job_return(failure)]
 
     try:
-        with replacing(submitit.Job, "results", results_or_failure):
+        with patch.object(submitit.Job, "results", results_or_failure):
             yield
     except FailedJobError as error:
         raise UserError(f"The jobs could not be submitted: {error}") from error

@@ -1,6 +1,5 @@
 """``maml train -m``: checks every job, has a launcher run those that need it, and sums them up."""
 
-import itertools
 import math
 import shlex
 import sys
@@ -22,9 +21,8 @@ from omegaconf.errors import InterpolationResolutionError
 
 from maml.app.config.composing import explaining_mistakes
 from maml.app.config.device import choose_device
-from maml.app.config.hydra_private import Callbacks, job_return
+from maml.app.config.hydra_private import BasicSweeper, Callbacks, job_return
 from maml.app.config.validate import check_config
-from maml.app.runs.continuation import keep_former_defaults
 from maml.app.runs.launch import as_literal, choose_folder
 from maml.app.sweep.jobs import (
     JobFailed,
@@ -62,34 +60,21 @@ def first_point(loader: ConfigLoader, overrides: Sequence[str]) -> list[str]:
     return point
 
 
-def _grid(overrides: Sequence[Override]) -> list[tuple[str, ...]]:
-    """Every combination of the swept values, in Hydra's order. A key's last override wins."""
-    axes = {}
-    for override in overrides:
-        key = override.get_key_element()
-        if not override.is_sweep_override():
-            axes[key] = [f"{key}={override.get_value_element_as_str()}"]
-        elif override.is_discrete_sweep():
-            values = override.value()
-            if isinstance(values, RangeSweep) and values.step:  # Before Hydra lists it, to shuffle it.
-                _check_count((values.stop - values.start) / values.step, [key])  # type: ignore[operator]
-            axes[key] = [
-                f"{key}={value}"
-                for value in itertools.islice(override.sweep_string_iterator(), MOST_JOBS + 1)
-            ]
-        else:
-            raise UserError(
-                f"{override.input_line} needs a sweeper plug-in. Give a list of values, or a range."
-            )
-    _check_count(math.prod(map(len, axes.values())), [key for key, values in axes.items() if len(values) > 1])
-    return list(itertools.product(*axes.values()))
-
-
-def _check_count(jobs: float, keys: Sequence[str]) -> None:
-    if jobs > MOST_JOBS:
+def _grid(overrides: list[Override]) -> list[list[str]]:
+    """Every combination of the swept values. They are counted first, as Hydra would list any number."""
+    last = {override.get_key_element(): override for override in overrides}
+    counts = {key: _count(override) for key, override in last.items() if override.is_discrete_sweep()}
+    if (jobs := math.prod(counts.values())) > MOST_JOBS:
         raise UserError(
-            f"The values of {' and '.join(keys)} make {jobs:,.0f} jobs, over the limit of {MOST_JOBS:,}."
+            f"The values of {' and '.join(counts)} make {jobs:,.0f} jobs, over the limit of {MOST_JOBS:,}."
         )
+    return BasicSweeper.split_arguments(list(last.values()), None)[0]
+
+
+def _count(override: Override) -> float:
+    if isinstance(values := override.value(), RangeSweep) and values.step:
+        return (values.stop - values.start) / values.step  # type: ignore[operator]
+    return len(list(override.sweep_string_iterator()))
 
 
 def sweep(loader: ConfigLoader, config: DictConfig, overrides: Sequence[str], *, resume: bool) -> int:
@@ -200,8 +185,6 @@ class _Sweep:
             job = SweepJob(number, settings_of(point), config, self.folder / subdir)
             try:
                 own = OmegaConf.masked_copy(config, [k for k in map(str, config) if k != "hydra"])
-                if self.resume:  # On this copy, for the checks. The job does it again, and tells the user.
-                    keep_former_defaults(own, point, RunFolder(job.folder))
                 job.checked = check_config(own)
                 if not is_slurm(config):
                     choose_device(job.checked.device)

@@ -30,11 +30,7 @@ from maml.gan.pair import Pair
 from maml.randomness import seeded, stream
 from maml.training.distributed.processes import ALONE, Processes
 from maml.training.jobs.gan import GanAlgorithm, GanJob
-from maml.validation import (
-    Range,
-    Size,
-    check_number,
-)
+from maml.validation import Range, Size, check_number
 
 _NAMED_IMAGES = {
     "gan_omniglot": load_omniglot_images,

@@ -32,10 +32,7 @@ from maml.randomness import seeded
 from maml.training.distributed.processes import ALONE, Processes
 from maml.training.jobs.meta import MetaJob
 from maml.training.jobs.task_scores import Scoring
-from maml.validation import (
-    Range,
-    Size,
-)
+from maml.validation import Range, Size
 
 # To find the head, which might differ from task to task.
 _TASKS_TRIED = 4

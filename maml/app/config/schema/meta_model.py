@@ -1,8 +1,7 @@
 """The ``model`` section of a meta-learning run."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
 from typing import Annotated, Any
 
@@ -18,12 +17,15 @@ from maml.errors import UserError
 from maml.models import LSTM, MLP, Conv4, ResNet12
 from maml.models.backbone import VERSION, Backbone, version_of
 from maml.models.pretrained import LEARNING, Pretrained
-from maml.validation import (
-    NonNegative,
-    Range,
-    Size,
-)
+from maml.validation import NonNegative, Range, Size
 
+# Their sections' keys are their arguments.
+_NETWORKS: dict[str, Callable[..., nn.Module]] = {
+    "conv4": Conv4,
+    "mlp": MLP,
+    "resnet12": ResNet12,
+    "lstm": LSTM,
+}
 OWN_MODEL_ADVICE = (
     "For a class of your own, write model=custom model._target_=my_module.MyClass, "
     "and each argument as +model.NAME=VALUE."
@@ -31,13 +33,16 @@ OWN_MODEL_ADVICE = (
 
 
 @dataclass
-class ModelConfig(ABC):
+class ModelConfig:
     name: str
     state_dict: str | None = field(default=None, kw_only=True)
 
-    @abstractmethod
     def build(self, input_shape: Sequence[int], outputs: int) -> nn.Module:
         """With fresh weights or a backbone's, on the CPU. It needs no data."""
+        if self.name in ("conv4", "resnet12"):
+            self._require_images(input_shape)
+        arguments = {key: value for key, value in asdict(self).items() if key not in ("name", "state_dict")}
+        return _NETWORKS[self.name](input_shape, outputs, **arguments)
 
     def prepare(self, tasks: TaskSet, device: torch.device, fit: Fit = "outputs") -> nn.Module:
         """As training starts: on ``device``, tried on the data, and with the starting weights."""
@@ -73,41 +78,21 @@ class Conv4Config(ModelConfig):
     head_std: NonNegative | None = None
     centre: bool = False
 
-    def build(self, input_shape: Sequence[int], outputs: int) -> nn.Module:
-        self._require_images(input_shape)
-        options: dict[str, Any] = {"downsample": self.downsample, "head": self.head}
-        options |= {"normalize": self.normalize, "head_std": self.head_std, "centre": self.centre}
-        return Conv4(input_shape, outputs, filters=self.filters, **options)
-
 
 @dataclass
 class MLPConfig(ModelConfig):
     hidden: list[Annotated[int, Size(1, 65_536)]]
-
-    def build(self, input_shape: Sequence[int], outputs: int) -> nn.Module:
-        return MLP(input_shape, outputs, hidden=tuple(self.hidden))
 
 
 @dataclass
 class ResNet12Config(ModelConfig):
     widths: list[Annotated[int, Size(1, 8_192)]]
 
-    def __post_init__(self) -> None:
-        if len(self.widths) != 4:
-            raise UserError(f"model.widths takes one width for each of the four blocks, not {self.widths}.")
-
-    def build(self, input_shape: Sequence[int], outputs: int) -> nn.Module:
-        self._require_images(input_shape)
-        return ResNet12(input_shape, outputs, widths=tuple(self.widths))
-
 
 @dataclass
 class LSTMConfig(ModelConfig):
     units: Annotated[int, Size(1, 16_384)]
     layers: Annotated[int, Size(1, 100)]
-
-    def build(self, input_shape: Sequence[int], outputs: int) -> nn.Module:
-        return LSTM(input_shape, outputs, units=self.units, layers=self.layers)
 
 
 @dataclass

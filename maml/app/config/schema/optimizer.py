@@ -10,12 +10,7 @@ from torch import nn, optim
 
 from maml.kernels.layout import KNOWN_DEVICES
 from maml.training.updates import SCHEDULES, Rates, Updater
-from maml.validation import (
-    CountOrZero,
-    Fraction,
-    NonNegative,
-    Positive,
-)
+from maml.validation import CountOrZero, Fraction, NonNegative, Positive
 
 
 @dataclass

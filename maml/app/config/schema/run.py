@@ -25,12 +25,7 @@ from maml.training.loop import Schedule
 from maml.training.precision import PRECISIONS
 from maml.training.step_compiler import StepCompiler
 from maml.training.storage.callbacks import Callbacks
-from maml.validation import (
-    CountOrZero,
-    Range,
-    check_fields,
-    suggest,
-)
+from maml.validation import CountOrZero, Range, check_fields, suggest
 
 
 @dataclass
