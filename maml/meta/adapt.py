@@ -11,7 +11,6 @@ from maml.functional.objective import Loss, evaluate
 from maml.functional.per_step import PerStep, check_covers, value_at
 from maml.functional.profiling import progress_bar
 from maml.functional.python_state import without_trace
-from maml.functional.trees import recording
 from maml.functional.weights import Rebindable, Tensors, widened
 from maml.meta.algorithm.adapting import Adapt, Start, starting_weights
 from maml.meta.algorithm.baking import bake_support, with_values
@@ -24,7 +23,7 @@ from maml.meta.batching.task_data import check_not_empty
 from maml.policy.library_call import library_call
 from maml.policy.policy import Policy
 from maml.state.edits import with_edits
-from maml.trees import map_tensors
+from maml.trees import map_tensors, recording
 
 
 class Adapted:
@@ -166,14 +165,14 @@ def adapt(
 
 
 def run_support(loss_fn: Loss, batch: Any, model: nn.Module) -> None:
-    """One more pass over the last step's batch. It gets a copy, as the model may write to its inputs."""
+    """Run the model on a copy of the last support batch, for batch norm to take its statistics."""
     without_trace(batch, partial(evaluate, model, loss_fn, map_tensors(Tensor.clone, batch)))
 
 
 def take_steps(
     model: Rebindable, loop: InnerLoop, passes: Passes, loss_fn: Loss, batches: Any, progress: bool
 ) -> tuple[Tensors, Tensors, Any]:
-    """Every parameter after the loop, and the task's copies of the buffers and of the last step's batch."""
+    """Run the inner loop. Returns all parameters, the task's buffers, and a copy of the last batch."""
 
     def fetch(index: int) -> Any:
         # A copy, as the graph and the result outlast this call, and the caller may refill its tensors.

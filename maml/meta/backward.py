@@ -13,7 +13,7 @@ from maml.meta.algorithm.inner_loop import plan_inner_loop
 from maml.meta.algorithm.rates import LearningRate
 from maml.meta.algorithm.update_rules import UpdateRule
 from maml.meta.batching.task_data import first_batches
-from maml.meta.engine.data_parallel import within_process
+from maml.meta.engine.data_parallel import without_ddp
 from maml.meta.engine.driver import backward_over_tasks, evaluate_tasks
 from maml.meta.engine.memory import Limits
 from maml.meta.engine.problem import Problem
@@ -84,7 +84,7 @@ def meta_backward(
         tensor([[-4.]])
     """
     with library_call(model):
-        rebindable = within_process(model)
+        rebindable = without_ddp(model)
         head = partial(find_head, rebindable, loss_fn, first_batches(support, loss_fn, query, query_loss_fn))
         loop = plan_inner_loop(rebindable, steps, lr, 1 if first_order else 2, optimizer, adapt, start, head)
         problem = Problem.of(rebindable, loop, loss_fn, support, query_loss_fn, query)
@@ -132,7 +132,7 @@ def meta_evaluate(
         [20.0, 5.0, 1.25]
     """
     with library_call(model):
-        rebindable = within_process(model)
+        rebindable = without_ddp(model)
         head = partial(find_head, rebindable, loss_fn, first_batches(support, loss_fn, query, query_loss_fn))
         loop = plan_inner_loop(rebindable, steps, lr, 0, optimizer, adapt, start, head)
         problem = Problem.of(rebindable, loop, loss_fn, support, query_loss_fn, query)

@@ -25,14 +25,20 @@ from maml.meta.algorithm.batch_norm import (
 from maml.meta.algorithm.head import DECLARED_LAST, checked_head, declared_layer, why_not_last
 from maml.meta.algorithm.inner_loop import InnerLoop, Order
 from maml.meta.algorithm.learnt import MetaParameters
-from maml.meta.algorithm.output_layer import announce, ask_for_head, called_layer, evident_layer, whole_head
+from maml.meta.algorithm.output_layer import (
+    announce,
+    ask_for_head,
+    layer_by_structure,
+    layer_by_trial,
+    whole_head,
+)
 from maml.meta.algorithm.own_rule import check_rule
 from maml.meta.algorithm.prototypes import Prototypes
 from maml.meta.algorithm.recipes import RECIPES, Recipe, is_within
 from maml.meta.algorithm.update_rules import InnerOptimizer, UpdateRule
-from maml.meta.batching.task_data import Changing, first_batches
+from maml.meta.batching.task_data import PerStepData, first_batches
 from maml.meta.engine import estimators
-from maml.meta.engine.data_parallel import within_process
+from maml.meta.engine.data_parallel import without_ddp
 from maml.meta.engine.driver import Estimator, backward_over_tasks, evaluate_tasks
 from maml.meta.engine.memory import Limits
 from maml.meta.engine.problem import Problem
@@ -110,18 +116,18 @@ class MetaLearner(nn.Module, KeepsRecords):
         _check_own_parts(self.recipe, optimizer, start)
         with library_call(model):
             self.model = Rebindable(model).model
-            # The head, the layer in it that produces the output, and whether no call can change them.
-            self._head, self._layer, self._settled = _known_head(model, self.recipe)
+            # The head's name, its output layer's name, and whether both are final without a trial call.
+            self._head, self._layer, self._head_is_final = _known_head(model, self.recipe)
             adapting = self._adapting()
             check_mode(model, self.recipe.batch_norm, training=True)
             if self.recipe.prototypes and self._layer is not None:
                 start = Prototypes.of(model, self._layer)
             self.learnt = MetaParameters(model, adapting, self.recipe, optimizer, start)
-        # A tensor, so that a compiled step counts too.
+        # The count of outer steps is a tensor, so that the replays of a compiled step advance it too.
         self._steps_taken = torch.tensor(0, device="cpu")
-        # By the head, whether it is for an evaluation, and each layer's mode.
+        # A cache of `why_not_last`, keyed by the head, by whether this is an evaluation, and by the modes.
         self._why_not_last: dict[tuple[object, ...], str | None] = {}
-        # Whether a model without such layers has been seen to call the function.
+        # Whether a model without BatchNorm layers has been seen to call `F.batch_norm` on its data.
         self._calls_batch_norm = False
 
     @property
@@ -175,7 +181,7 @@ class MetaLearner(nn.Module, KeepsRecords):
             A `MetaResult`, with the detached losses and query outputs of every task.
         """
         limits = Limits(memory_budget, tasks_per_batch)
-        return self._learn(loss_fn, support, query, step, query_loss_fn, limits, progress, later=False)
+        return self._learn(loss_fn, support, query, step, query_loss_fn, limits, progress, as_loss=False)
 
     def loss(
         self,
@@ -207,7 +213,7 @@ class MetaLearner(nn.Module, KeepsRecords):
             The mean query loss. Its `backward()` adds to `.grad` what `MetaLearner.backward` would.
         """
         limits = Limits(memory_budget, tasks_per_batch)
-        return self._learn(loss_fn, support, query, step, query_loss_fn, limits, progress, later=True).loss
+        return self._learn(loss_fn, support, query, step, query_loss_fn, limits, progress, as_loss=True).loss
 
     def _learn(
         self,
@@ -219,16 +225,18 @@ class MetaLearner(nn.Module, KeepsRecords):
         limits: Limits,
         progress: bool,
         *,
-        later: bool,
+        as_loss: bool,
     ) -> MetaResult:
         with library_call(self):
             step = _checked_step(self._steps_taken + 1 if step is None else step)
             problem, estimator = plan_backward(self, loss_fn, support, query, step, query_loss_fn)
-            if later and not torch.is_grad_enabled():
+            if as_loss and not torch.is_grad_enabled():
                 problem = replace(problem.of_order(0), progress=progress)
                 return self.learnt.using(partial(evaluate_tasks, problem, limits, every_step=False))
             problem = replace(problem, update_buffers=True, progress=progress)
-            result = self.learnt.using(partial(backward_over_tasks, problem, limits, estimator, later=later))
+            result = self.learnt.using(
+                partial(backward_over_tasks, problem, limits, estimator, as_loss=as_loss)
+            )
             self._steps_taken = step
         return result
 
@@ -253,7 +261,7 @@ class MetaLearner(nn.Module, KeepsRecords):
             loss_fn, support, query, query_loss_fn: As for `maml.meta_backward`.
             steps: The number of inner steps, by default the algorithm's `test_inner_steps`. Steps beyond
                 those of training repeat the last one's learnt rates, offsets and statistics.
-            batch_norm: Whose statistics normalise the queries, "transductive" takes those of the task's
+            batch_norm: Whose statistics normalise the queries. "transductive" takes those of the task's
                 queries, and "support" those of its support set. "running" takes those that training in this
                 mode has kept, and "frozen" the layers' own. By default no query affects another: the mode is
                 that of training, but "support" in place of "transductive".
@@ -296,7 +304,7 @@ class MetaLearner(nn.Module, KeepsRecords):
             An `Adapted`. Call it on queries like the model.
         """
         with library_call(self):
-            whole, passes = within_process(self), self._passes(batch_norm, evaluating=True)
+            whole, passes = without_ddp(self), self._passes(batch_norm, evaluating=True)
             self._find_head(loss_fn, map(value_at, [batch], [0]), passes)
             loop = self._loop(self.recipe.test_inner_steps if steps is None else steps, 0)
             whole = whole.for_task()
@@ -319,7 +327,7 @@ class MetaLearner(nn.Module, KeepsRecords):
             module = with_edits(whole.state.edits(), partial(with_values, self.model, values)).eval()
             add_offsets(module, self.learnt, loop.steps)
             if passes.mode == "running":
-                # By the tables as they were on adapting, like `call`.
+                # Like `call`, this uses the per-step statistics as they were at the time of adapting.
                 whole.run(fast, buffers, partial(bake_running, module, self.learnt, loop.steps))
             elif passes.mode != "frozen":
                 bake_support(module, on_support, every_layer=True)
@@ -328,26 +336,26 @@ class MetaLearner(nn.Module, KeepsRecords):
         return Adapted(params, own_buffers, self, call, bake)
 
     def _found_batch_norm(self, passes: NormPasses) -> bool:
-        """Only running a model shows that it calls `F.batch_norm` itself."""
+        """Whether these passes saw the model call `F.batch_norm` itself. The learner remembers that."""
         if passes.seen:
             self._calls_batch_norm = True
         return bool(passes.seen)
 
     def _find_head(self, loss_fn: Loss, batches: Iterable[Any], passes: NormPasses) -> None:
-        if self._settled:
+        if self._head_is_final:
             return
         named = self.recipe.head
 
         def around(fn: Any) -> Any:
-            whole = within_process(self)
+            whole = without_ddp(self)
             return whole.run({}, whole.copy_buffers(), partial(passes.in_layers, self, 0, fn))
 
-        layer, settled = called_layer(self.model, loss_fn, batches, named or "", around)
+        layer, settled = layer_by_trial(self.model, loss_fn, batches, named or "", around)
         head = whole_head(layer) if named is None else named
         if self._layer is None:
             before = self.adapting
             start = Prototypes.of(self.model, layer) if self.recipe.prototypes else self.learnt.start
-            if not (self.learnt.fits_any_parameter or self._adapting(head=head).keys() <= set(before)):
+            if not (self.learnt.shapes is None or self._adapting(head=head).keys() <= set(before)):
                 raise ask_for_head(
                     f"The head is {head!r}, which learnt rates and curvature must know at once"
                 )
@@ -355,7 +363,7 @@ class MetaLearner(nn.Module, KeepsRecords):
             announce(self.model, head)
         elif head != self._head:
             raise ask_for_head(f"The output came from {self._head!r} before, and now comes from {head!r}")
-        self._settled = settled
+        self._head_is_final = settled
 
     def _adapting(self, steps: int = 0, head: str | None = None) -> Tensors:
         model, recipe, head = self.model, self.recipe, self._head if head is None else head
@@ -398,9 +406,9 @@ class MetaLearner(nn.Module, KeepsRecords):
             raise UserError(
                 "batch_norm=running needs statistics that only training with it keeps. Use support."
             )
-        lasting = tuple(name for name, _ in self.learnt.norms.named_buffers("learnt.norms"))
+        per_step = tuple(name for name, _ in self.learnt.norms.named_buffers("learnt.norms"))
         watches = evaluating and mode == "transductive" and not has_batch_norm(self)
-        return NormPasses(mode == "support", lasting, mode, evaluating, set() if watches else None)
+        return NormPasses(mode == "support", per_step, mode, evaluating, set() if watches else None)
 
     def _problem(
         self,
@@ -411,7 +419,7 @@ class MetaLearner(nn.Module, KeepsRecords):
         query: Any,
         passes: NormPasses,
     ) -> Problem:
-        problem = Problem.of(within_process(self), loop, loss_fn, support, query_loss_fn, query)
+        problem = Problem.of(without_ddp(self), loop, loss_fn, support, query_loss_fn, query)
         learnt = tuple(name for name in problem.parameters if not name.startswith(_PREFIX))
         problem = replace(problem, passes=passes, learnt=learnt)
         if self.recipe.adapt != "head" or not loop.steps:
@@ -421,7 +429,7 @@ class MetaLearner(nn.Module, KeepsRecords):
             obstacle: str | None = "the loss is an Objective"
         elif self.recipe.estimator != "unrolled" and not passes.evaluating:
             obstacle = f"the estimator is {self.recipe.estimator}"
-        elif isinstance(problem.support, Changing):
+        elif isinstance(problem.support, PerStepData):
             obstacle = "each step has a batch of its own"
         elif self.learnt.norms:
             obstacle = "its norms differ from step to step"
@@ -436,10 +444,10 @@ class MetaLearner(nn.Module, KeepsRecords):
             return "a batch is not a pair"
         key = head, passes.evaluating, *(module.training for module in self.model.modules())
         if key not in self._why_not_last:
-            # In the modes of the real passes: a model may do more after its head in one of them.
+            # The trial uses the real passes' train or eval modes: a model may do more after its head in one.
             trial = partial(passes.in_layers, self, 0, lambda: why_not_last(self.model, head, batch[0]))
             with untraced(), torch.inference_mode(False), scratch_copy(Policy.current()):
-                self._why_not_last[key] = within_process(self).run({}, {}, trial)
+                self._why_not_last[key] = without_ddp(self).run({}, {}, trial)
         return self._why_not_last[key]
 
 
@@ -467,12 +475,12 @@ def plan_backward(
 
 
 def has_batch_norm(learner: MetaLearner) -> bool:
-    """Whether the model has such layers, or an evaluation has seen it call the function."""
+    """Whether the model has BatchNorm layers, or an evaluation has seen it call `F.batch_norm`."""
     return bool(learner._calls_batch_norm or batch_norms(learner.model) or scripted_norms(learner.model))
 
 
 def mode_alone(learner: MetaLearner) -> str:
-    """The batch norm mode in which no query affects another. Without batch norm, it needs no further pass."""
+    """The batch norm mode in which no query affects another. Without batch norm, any mode is one."""
     trained = learner.recipe.batch_norm
     return "support" if trained == "transductive" and has_batch_norm(learner) else trained
 
@@ -480,10 +488,10 @@ def mode_alone(learner: MetaLearner) -> str:
 def _known_head(model: nn.Module, recipe: Recipe) -> tuple[str | None, str | None, bool]:
     """The head and its output layer, as far as they are known without a call, and whether that is enough."""
     if recipe.head is None:
-        layer = evident_layer(model) if recipe.has_head else None
+        layer = layer_by_structure(model) if recipe.has_head else None
         return None if layer is None else whole_head(layer), layer, layer is not None or not recipe.has_head
     head = checked_head(model, recipe.head)
-    layer = declared_layer(model, head) if recipe.head == DECLARED_LAST else evident_layer(model, head)
+    layer = declared_layer(model, head) if recipe.head == DECLARED_LAST else layer_by_structure(model, head)
     return head, layer, layer is not None or not recipe.prototypes
 
 

@@ -148,7 +148,7 @@ def test_too_little_memory_shrinks_the_work_and_later_calls_remember(model, task
 
 @pytest.mark.filterwarnings("ignore::maml.PolicyWarning")
 def test_the_full_batch_gets_another_try(monkeypatch):
-    monkeypatch.setattr("maml.meta.engine.schedule._CALLS_SQUEEZED", 2)
+    monkeypatch.setattr("maml.meta.engine.schedule._CALLS_WITH_REDUCED_BUDGET", 2)
     model, sets = small(), regression_tasks((3,), 4)
     run(model, sets)
     lives = [LiveBytes(fail_at=5), None, None, None]

@@ -28,8 +28,8 @@ SHAPE = (2, 3, 3)
 PLANS = {
     "batched": lambda steps: BatchPlan(2, steps),
     "recomputed": lambda steps: BatchPlan(2, 1),
-    "thinned": lambda steps: BatchPlan(2, 0, thinned=True),
-    "alone": lambda steps: BatchPlan(1, 0, thinned=True),
+    "nested": lambda steps: BatchPlan(2, 0, nested=True),
+    "alone": lambda steps: BatchPlan(1, 0, nested=True),
 }
 
 
@@ -318,7 +318,7 @@ def test_a_rule_that_reads_values_runs_task_by_task():
 
 
 @pytest.mark.slow
-def test_thinned_steps_replay_adam_dropout_and_drawn_batches_exactly():
+def test_nested_steps_replay_adam_dropout_and_drawn_batches_exactly():
     model, (x, y), own, query = (
         network(nn.BatchNorm2d(3), nn.Dropout(0.3)),
         draw(20),
@@ -365,7 +365,7 @@ def test_memory_grows_with_the_root_of_the_steps_and_work_in_proportion(monkeypa
 
 
 def test_a_function_that_does_not_repeat_keeps_every_graph(follow):
-    follow("thinned")
+    follow("nested")
     drawn, model, query = [], network(), draw()
 
     def batch(step):
@@ -473,7 +473,7 @@ def test_an_objective_with_side_effects_is_not_tried_again():
 
 @pytest.mark.parametrize("wanted", [False, True])
 def test_the_progress_bar(capsys, follow, wanted):
-    follow("thinned")
+    follow("nested")
     model, sets = network(), regression_tasks(SHAPE)
     learner = maml.MetaLearner(model)
     for run in (

@@ -68,7 +68,7 @@ def test_statistics_of_the_queries_are_still_refused(wiring):
 
 def test_the_convolution_of_nfnet_is_evaluated_with_frozen_statistics():
     layers = pytest.importorskip("timm.layers")
-    model = nn.Sequential(layers.ScaledStdConv2d(1, 2, 3), nn.Flatten())
+    model = nn.Sequential(layers.ScaledStdConv2d(1, 2, 3, padding=0), nn.Flatten())
     tasks = torch.randn(2, 4, 1, 3, 3), torch.randn(2, 4, 2)
     scores = maml.MetaLearner(model, batch_norm="frozen").evaluate(F.mse_loss, tasks, tasks, steps=1)
     torch.testing.assert_close(scores.losses, maml.meta_evaluate(model, F.mse_loss, tasks, tasks).losses)

@@ -19,16 +19,15 @@ from torch import Tensor, nn
 from maml.diagnosis.checking.differences import Verdict, off_the_kinks, raised
 from maml.diagnosis.checking.float64 import Widening, run_repeatably, wide_copy
 from maml.functional.python_state import without_trace
-from maml.functional.trees import recording
 from maml.functional.weights import Rebindable, Tensors
 from maml.meta.engine.driver import Estimator, gradient_over_tasks
-from maml.meta.engine.memory import Limits, measuring_apart
+from maml.meta.engine.memory import Limits, separate_footprints
 from maml.meta.engine.problem import Problem
 from maml.policy.library_call import interrupt_behind, library_call
 from maml.policy.policy import Policy, scratch_copy
 from maml.randomness import RandomState, foreign_streams, torch_streams
 from maml.torch_private import Mode
-from maml.trees import map_tensors
+from maml.trees import map_tensors, recording
 
 # From the support and query sets of some tasks to the work. It reads the model's tensors when it is called.
 Planner = Callable[[Any, Any], tuple[Problem, Estimator]]
@@ -55,7 +54,7 @@ def compare_batching(
 
     The model, the random streams and the active policy's report and choices stay as they were.
     """
-    with library_call(model), recording(), measuring_apart(model), scratch_copy(Policy.current()):
+    with library_call(model), recording(), separate_footprints(model), scratch_copy(Policy.current()):
         trial = _Trial(Rebindable(model), plan, tasks[:count], count, limits)
         try:
             for seed in range(_ATTEMPTS):

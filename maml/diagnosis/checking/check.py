@@ -17,17 +17,16 @@ from maml.diagnosis.checking.layers import LayerCalls, at_fault, named_layers, t
 from maml.errors import UserError
 from maml.functional.objective import Loss, Objective, evaluate, has_side_effects, score
 from maml.functional.python_state import without_trace
-from maml.functional.trees import recording
 from maml.functional.weights import Rebindable
 from maml.meta.algorithm.inner_loop import plan_inner_loop
-from maml.meta.engine.data_parallel import within_process
+from maml.meta.engine.data_parallel import without_ddp
 from maml.meta.engine.driver import Estimator
 from maml.meta.engine.memory import Limits
 from maml.meta.engine.problem import Problem
 from maml.meta.engine.unroll import backward_through_steps
 from maml.policy.library_call import library_call
 from maml.policy.policy import Policy
-from maml.trees import map_tensors
+from maml.trees import map_tensors, recording
 
 _MODEL, _LOSS = "the model", "the loss"
 _NOT_COMPARED = Verdict("inconclusive", message="not compared, as a single task fails already")
@@ -163,7 +162,7 @@ def _batched(model: nn.Module, loss_fn: Loss, batch: Any) -> Verdict:
         return tensor.detach() * (1 - noise.to(tensor) / 10)
 
     def plan(support: Any, query: Any) -> tuple[Problem, Estimator]:
-        rebindable = within_process(model)
+        rebindable = without_ddp(model)
         loop = plan_inner_loop(rebindable, 1, _INNER_RATE, 2, None)
         loss = Objective(partial(_evaluated, loss_fn), side_effects=has_side_effects(loss_fn))
         return Problem.of(rebindable, loop, loss, support, None, query), backward_through_steps

@@ -1,4 +1,4 @@
-"""Which parameters the inner loop moves, and where each task's start."""
+"""Which parameters the inner loop moves, and the values that they start from in each task."""
 
 from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -19,7 +19,7 @@ Start = Callable[[Any, Any], Tensors]
 
 
 def check_adapt(key: str, adapt: Any) -> None:
-    """A lone word that is no pattern is taken for a misspelt part."""
+    """Validate `adapt`. A lone word that is no pattern is taken for a misspelling of one of `PARTS`."""
     if isinstance(adapt, str):
         if adapt not in PARTS and not set(adapt) & set("*?[."):
             raise UserError(
@@ -45,7 +45,7 @@ def choose_adapting(model: nn.Module, adapt: Adapt, head: Callable[[], str]) -> 
 
 
 def _matching(model: nn.Module, pattern: str) -> set[int]:
-    """A layer's name stands for all that it holds, and a tied parameter answers to each of its names."""
+    """The ids of the parameters that match `pattern`, by any of their names or by their layer's."""
     named = dict(model.named_parameters(remove_duplicate=False))
     found = [
         p for name, p in named.items() if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")

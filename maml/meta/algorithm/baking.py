@@ -1,4 +1,4 @@
-"""An adapted model as an ordinary module, whose batch norms need no batch."""
+"""Copy an adapted model into an ordinary module, with running statistics for its batch norms."""
 
 from collections.abc import Callable
 from contextlib import ExitStack

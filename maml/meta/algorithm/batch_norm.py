@@ -34,10 +34,10 @@ class Passes:
     #: Whether the batch of a query pass is the pair of the support set and the query set.
     reads_support: bool = False
     #: Buffers that keep the writes of every pass. The others keep only those of the first.
-    lasting_buffers: tuple[str, ...] = ()
+    per_step_buffers: tuple[str, ...] = ()
 
     def support(self, loss_fn: Loss, index: int) -> Loss:
-        """For the support set, after `index` inner steps."""
+        """The loss to run on the support set after `index` inner steps."""
         return loss_fn
 
     def query(self, loss_fn: Loss, support_loss_fn: Loss, index: int) -> Loss:
@@ -51,7 +51,7 @@ _MOMENTUM = 0.1
 
 
 def batch_norms(model: nn.Module) -> dict[str, Any]:
-    # A library's own kinds often derive from the base of PyTorch's.
+    # Other libraries' batch norms often derive from PyTorch's private base class, so look that up.
     base = next(kind for kind in nn.BatchNorm2d.__mro__[1:] if issubclass(nn.SyncBatchNorm, kind))
     return {name: module for name, module in model.named_modules() if isinstance(module, base)}
 
@@ -68,7 +68,7 @@ def batch_statistics(x: Tensor) -> tuple[Tensor, Tensor]:
 def check_mode(model: nn.Module, mode: str, *, training: bool) -> None:
     """Refuse a mode that the model cannot have, and warn of one that overrides statistics meant to stay.
 
-    Eval mode shows that intent only while the learner is `training`.
+    A layer in eval mode counts as frozen only while the learner is `training`.
     """
     if mode != "transductive" and (scripted := scripted_norms(model)):
         raise UserError(
@@ -100,14 +100,14 @@ def scripted_norms(model: nn.Module) -> list[str]:
 
 
 class StepNorm(nn.Module):
-    """One layer's tables, with a row for the initial weights and one after each inner step."""
+    """One BatchNorm's statistics and offsets, with a row before adapting and one after each inner step."""
 
     def __init__(self, layer: Any, like: Tensor, steps: int, *, statistics: bool, affine: bool) -> None:
         super().__init__()
         size = (steps + 1, layer.num_features)
         self.register_buffer("mean", like.new_zeros(size) if statistics else None)
         self.register_buffer("var", like.new_ones(size) if statistics else None)
-        # Added to the layer's own, which therefore keep their meaning. A frozen one gets none.
+        # Offsets to the layer's own weight and bias, which keep their meaning. A frozen one gets none.
         for name in ("weight", "bias"):
             own = getattr(layer, name)
             learnt = affine and own is not None and own.requires_grad
@@ -130,10 +130,10 @@ class StepNorm(nn.Module):
 
 @dataclass(frozen=True)
 class NormPasses(Passes):
-    """For a `MetaLearner`, whose `model` is the one that the losses get."""
+    """A `MetaLearner`'s passes. They set batch norm up for `mode`, and call the loss on `learner.model`."""
 
     mode: str = "transductive"
-    #: Then dropout is off, and no statistic moves.
+    #: Whether this is an evaluation, in which dropout is off and no running statistic moves.
     evaluating: bool = False
     #: If given, it gains True when the model normalises by a batch's statistics.
     seen: set[bool] | None = field(default=None, compare=False)
@@ -170,13 +170,13 @@ class NormPasses(Passes):
         """Call `fn` with the model's layers as a pass after `index` inner steps needs them."""
         modes: list[Edit] = []
         for module in learner.model.modules() if self.evaluating else ():
-            if "training" not in vars(module):  # A scripted one keeps its mode elsewhere.
+            if "training" not in vars(module):  # A scripted module keeps its mode elsewhere.
                 modes.append((module, MODE, False))
             elif module.training:
                 modes.append((vars(module), "training", False))
         write_for_pass(modes)
         edits: list[Edit] = []
-        # The pass would take these for buffers that the model has assigned, so they go before it ends.
+        # These edits are undone before the pass ends, or it would take them for the model's own writes.
         rows: list[Edit] = []
         for name, layer in batch_norms(learner.model).items():
             own, tables = vars(layer), learner.learnt.norm(name)
@@ -200,7 +200,7 @@ class NormPasses(Passes):
 
 
 def _row(table: Tensor, index: int) -> Tensor:
-    """A test may take more steps than training did."""
+    """The row for step `index`, or the last one, since an evaluation may take more steps than training."""
     return table[min(index, len(table) - 1)]
 
 

@@ -11,28 +11,34 @@ from maml.errors import UserError
 from maml.functional.objective import Loss, Objective, call, evaluate
 from maml.functional.python_state import without_trace
 from maml.functional.weights import Rebindable
-from maml.meta.algorithm.output_layer import announce, called_layer, evident_layer, layer_of, whole_head
+from maml.meta.algorithm.output_layer import (
+    announce,
+    layer_by_structure,
+    layer_by_trial,
+    layer_of,
+    whole_head,
+)
 from maml.randomness import RandomState, torch_streams
 from maml.torch_private import version
 from maml.trees import map_tensors
 from maml.validation import nearest_name
 
-# Stands for the head of a stored run that records none.
+# The `head` of a stored run that records no name. See `checked_head`.
 DECLARED_LAST = "(declared last)"
 
 
 def find_head(rebindable: Rebindable, loss_fn: Loss, batches: Iterable[Any]) -> str:
     """The name of the layer that produces the output for these support sets."""
     model = rebindable.model
-    if (layer := evident_layer(model)) is not None:
+    if (layer := layer_by_structure(model)) is not None:
         return whole_head(layer)
-    head = whole_head(called_layer(model, loss_fn, batches, "", partial(rebindable.run, {}, {}))[0])
+    head = whole_head(layer_by_trial(model, loss_fn, batches, "", partial(rebindable.run, {}, {}))[0])
     announce(model, head)
     return head
 
 
 def checked_head(model: nn.Module, name: str) -> str:
-    """`DECLARED_LAST` gives the module called `head`, or else the last that has weights of its own."""
+    """Validate a head's name. `DECLARED_LAST` means the module called "head", or else the last layer."""
     modules = {path: module for path, module in model.named_modules() if list(module.parameters())}
     if name == DECLARED_LAST:
         owners = [path for path, module in modules.items() if list(module.parameters(False))]
@@ -49,7 +55,7 @@ def declared_layer(model: nn.Module, head: str) -> str:
 
 
 def why_not_last(model: nn.Module, head: nn.Module, inputs: Any) -> str | None:
-    """None if the model's output is one call of `head`, on values that do not depend on its weights."""
+    """Why the body cannot run apart from `head`, or None if one call of `head` gives the model's output."""
     rebindable, own = Rebindable(model), list(head.parameters())
     weights = {
         name: p.detach().clone().requires_grad_(any(p is weight for weight in own))

@@ -15,7 +15,7 @@ from maml.functional.per_step import PerStep, is_stored, map_stored
 from maml.functional.weights import Rebindable, Tensors, widened
 from maml.meta.algorithm import update_rules
 from maml.meta.algorithm.adapting import Adapt, Start, check_start, choose_adapting
-from maml.meta.algorithm.own_rule import Each, OwnRule, check_rule
+from maml.meta.algorithm.own_rule import Each, UserRule, check_rule
 from maml.meta.algorithm.rates import LearningRate, Rate, Rates, rates_at, read_rates
 from maml.meta.algorithm.update_rules import InnerOptimizer, UpdateRule
 from maml.trees import map_tensors, split_tensors
@@ -32,7 +32,7 @@ _PLAIN_SGD = InnerOptimizer()
 class InnerState:
     """All that one inner step hands to the next."""
 
-    #: Those that adapt, and any others that the loop's `start` has set. The former are `widened`.
+    #: The weights that adapt, in at least float32, and any others that the loop's `start` has set.
     weights: Tensors
     #: The initial weights if there is a proximal term, and the optimiser's state if it has any.
     rule: tuple[Tensors, Any]
@@ -69,19 +69,19 @@ class InnerLoop:
     proximal: float = 0.0
     #: The outer loss's share of the query loss after each step but the last, which takes the rest.
     earlier_weights: tuple[float | Tensor, ...] = ()
-    #: What the weights' names have before the names that `start` and a user's rule know.
+    #: The prefix of the weights' names, such as "model.", which `start` and a user's rule do not see.
     prefix: str = ""
 
     @property
     def built_in(self) -> InnerOptimizer | None:
-        """The optimiser, unless its steps are the user's own."""
+        """The optimiser if it is an `InnerOptimizer`, and None if a user's code makes the updates."""
         ours = getattr(type(self.optimizer), "update", None) is InnerOptimizer.update
         return self.optimizer if ours and isinstance(self.optimizer, InnerOptimizer) else None
 
     def begin(
         self, weights: Tensors, given: Tensors, task_axes: int = 0, each: Each = operator.call
     ) -> InnerState:
-        """From the tasks' copies of the adapting `weights`, and what `start` has `given` in their place."""
+        """The first state, from the tasks' copies of the adapting `weights` and those `given` by `start`."""
         # Copies, so that an inner gradient stops at each and does not go on to another that it came from.
         weights = weights | {
             self.prefix + name: (weight if self.order else weight.detach()).clone().requires_grad_()
@@ -90,7 +90,7 @@ class InnerLoop:
         weights |= {name: widened(weights[name]) for name in self.rates}
         moving, moments = {name: weights[name] for name in self.rates}, None
         if self.built_in is None:
-            moments = OwnRule(self.optimizer, each, self.prefix).init(moving)
+            moments = UserRule(self.optimizer, each, self.prefix).init(moving)
         elif not update_rules.is_plain_sgd(self.built_in):
             moments = InnerOptimizer.init(self.built_in, moving)
         return InnerState(weights, (moving if self.proximal else {}, moments), 0, task_axes, each)
@@ -114,7 +114,7 @@ class InnerLoop:
         used = {name: g for name, g in zip(moving, gradients, strict=True) if g is not None}
         with torch.set_grad_enabled(self.order > 0):
             rates = rates_at(self.rates, state.taken, weights, state.task_axes)
-            # Ours are many small calls, none of which a policy needs to see.
+            # The built-in rules make many small calls, none of which a policy needs to see.
             with torch_private.unintercepted() if self.built_in else nullcontext():
                 directions, moments = self._directions(used, state, moving)
                 for name, direction in directions.items():
@@ -122,7 +122,7 @@ class InnerLoop:
         return InnerState(weights, (state.rule[0], moments), state.taken + 1, state.task_axes, state.each)
 
     def mapped(self, fn: Callable[[Tensor], Tensor]) -> "InnerLoop":
-        """With `fn` applied to each tensor that it holds. What a function or a module holds is left."""
+        """A copy with `fn` applied to each of the loop's tensors, but for those in functions or modules."""
         rates, curvature = map_tensors(fn, (self.rates, self.curvature))
         schedules = {rate: None for rate in rates.values() if isinstance(rate, PerStep)}
         if schedules:
@@ -133,7 +133,7 @@ class InnerLoop:
         return replace(self, rates=rates, curvature=curvature, optimizer=optimizer)
 
     def learnt(self) -> list[Tensor]:
-        """The tensors of its own that get a meta-gradient, as far as they can be found."""
+        """The loop's own tensors that get a meta-gradient, such as rates. Those in closures are missed."""
         found: list[Tensor] = []
         self.mapped(lambda tensor: (found.append(tensor), tensor)[1])  # type: ignore[func-returns-value]
         found += [parameter for module in self.modules() for parameter in module.parameters()]
@@ -162,7 +162,7 @@ class InnerLoop:
                 name: update_rules.precondition(g, self.curvature[name], axes) for name, g in grads.items()
             }
         if settings is None:
-            return OwnRule(self.optimizer, state.each, self.prefix).update(grads, moments, params)
+            return UserRule(self.optimizer, state.each, self.prefix).update(grads, moments, params)
         return (
             (grads, None) if moments is None else update_rules.apply_moments(settings, grads, moments, params)
         )

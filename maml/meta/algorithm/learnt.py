@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class MetaParameters(nn.Module):
-    """Keyed by the model's own names, with slashes for dots. It starts out changing nothing."""
+    """Learnt rates, curvature and per-step norms, by the model's own names with slashes for dots."""
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class MetaParameters(nn.Module):
         self.rates, self.curvature, self.norms = nn.ParameterDict(), nn.ModuleDict(), nn.ModuleDict()
         # The shapes that the rates and factors were made for. None if they fit any parameter.
         learns = recipe.learn_lr != "none" or recipe.learn_curvature
-        self._shapes = {name: parameter.shape for name, parameter in adapting.items()} if learns else None
+        self.shapes = {name: parameter.shape for name, parameter in adapting.items()} if learns else None
         for name, parameter in adapting.items():
             sizes = {"layer": (), "layer_step": (recipe.inner_steps,), "weight": parameter.shape}
             if recipe.learn_lr in sizes:
@@ -57,7 +57,7 @@ class MetaParameters(nn.Module):
             )
 
     def using(self, fn: Callable[[], T], *, evaluating: bool = False) -> T:
-        """Call `fn` with the layers of a rule and a start as they should be for a support set.
+        """Call `fn` with the modes set for the layers in `optimizer` and `start`, if those are modules.
 
         Their batch norms use the batch's statistics and keep none, and an evaluation has no dropout.
         """
@@ -68,13 +68,9 @@ class MetaParameters(nn.Module):
                 edits += [(vars(layer), "training", True), (vars(layer), "track_running_stats", False)]
         return with_edits(edits, fn) if edits else fn()
 
-    @property
-    def fits_any_parameter(self) -> bool:
-        return self._shapes is None
-
     def check_covers(self, adapting: Tensors) -> None:
         for name, parameter in adapting.items():
-            if self._shapes is not None and self._shapes.get(name) != parameter.shape:
+            if self.shapes is not None and self.shapes.get(name) != parameter.shape:
                 raise UserError(
                     f"The parameter {name} was unfrozen or replaced after the MetaLearner was built, so it "
                     "has no learnt rate or curvature. Build the learner again, or freeze after building it."

@@ -29,8 +29,8 @@ def layer_of(path: str) -> str:
     return f".{path}".partition(".parametrizations.")[0].removeprefix(".")
 
 
-def evident_layer(model: nn.Module, within: str = "") -> str | None:
-    """The layer that produces the output of the module `within`, if that takes no call to see."""
+def layer_by_structure(model: nn.Module, within: str = "") -> str | None:
+    """The layer that produces the output of the module `within`, if its structure shows that."""
     part = model.get_submodule(within)
     if not _is_layer(part):
         if type(part).forward is not nn.Sequential.forward:
@@ -40,11 +40,11 @@ def evident_layer(model: nn.Module, within: str = "") -> str | None:
         if not children:
             return None
         name = next(name for name, child in part.named_children() if child is children[-1])
-        return evident_layer(model, f"{within}.{name}".lstrip("."))
+        return layer_by_structure(model, f"{within}.{name}".lstrip("."))
     return within
 
 
-def called_layer(
+def layer_by_trial(
     model: nn.Module,
     loss_fn: Loss,
     batches: Iterable[Any],
@@ -54,7 +54,7 @@ def called_layer(
     """The layer that produces the output of the module `within`, and whether every layer took part.
 
     A model that leaves some layer out may choose its head by its inputs, so then all `batches` are tried.
-    `around` makes each call.
+    Each trial call is made through `around`, which may set the model up for it.
     """
     kind, found, whole = type(model).__name__, set[str](), False
     if has_side_effects(loss_fn):
@@ -80,7 +80,7 @@ def called_layer(
 
 
 def whole_head(layer: str) -> str:
-    """A module that is called `head` stays in one piece."""
+    """The head that `layer` belongs to: the whole module called "head" if it is in one, or else itself."""
     return "head" if is_inside(layer, "head") else layer
 
 

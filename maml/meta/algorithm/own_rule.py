@@ -16,7 +16,7 @@ from maml.torch_private import tensor_tables
 from maml.trees import map_tensors, tree_flatten
 from maml.validation import nearest_name
 
-# Calls a function of one task on arguments that may hold several.
+# `each(fn, *arguments)` calls a function that is written for one task on each task of the arguments.
 Each = Callable[..., Any]
 
 
@@ -31,8 +31,8 @@ def check_rule(rule: Any) -> None:
 
 
 @dataclass(frozen=True)
-class OwnRule:
-    """Spares `rule` the special cases: every weight has a gradient, and its state is its own to write to."""
+class UserRule:
+    """Wraps a user's `rule`, so that it gets a gradient for every weight and a state that it may write to."""
 
     rule: UpdateRule
     each: Each
@@ -56,7 +56,7 @@ class OwnRule:
         }, state
 
     def _run(self, fn: Callable[..., Any], *arguments: Any) -> Any:
-        """A rule that is a module gets its own parameters `widened`, like the gradients that they meet."""
+        """Call `fn` for each task, with the rule's own parameters in at least float32 like the gradients."""
         modules = self.rule.modules() if isinstance(self.rule, nn.Module) else ()
         edits = [
             (table, key, wide)
@@ -87,7 +87,7 @@ class OwnRule:
 
 
 def _checked_state(state: Any) -> Any:
-    """Tensors inside any other object would be shared by the tasks, and get no gradient when steps repeat."""
+    """Refuse opaque objects in a state. Tasks would share their tensors, which would lose gradients."""
     for leaf in tree_flatten(state)[0]:
         if not isinstance(leaf, Tensor | Number | str | None):
             raise UserError(

@@ -47,7 +47,7 @@ class Prototypes:
 
 
 def prototype_head(features: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-    """The weight and the bias. A class without examples gets no probability."""
+    """The weight and bias of the nearest-prototype classifier. A class without examples is never chosen."""
     try:
         members = torch.eye(classes, dtype=features.dtype, device=features.device).index_select(
             0, labels.long()

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from maml.errors import UserError
 from maml.functional.per_step import PerStep, check_covers, value_at
-from maml.functional.trees import recordable, recording
 from maml.functional.weights import Rebindable, Tensors
+from maml.trees import recordable, recording
 from maml.validation import Range, nearest_name
 
 Rate = float | Tensor
@@ -40,7 +40,7 @@ def read_rates(model: Rebindable, adapting: Tensors, lr: Any, steps: int) -> Rat
 
 
 def rates_at(rates: Rates, step: int, weights: Tensors, task_axes: int) -> dict[str, Rate]:
-    """Each schedule is asked once, however many parameters share it."""
+    """Each parameter's rate in `step`. A `PerStep` is evaluated once, however many parameters share it."""
     now: dict[str, Any] = dict(rates)
     entries = {
         rate: value_at(rate, step) for rate in {r: None for r in now.values() if isinstance(r, PerStep)}

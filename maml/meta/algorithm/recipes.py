@@ -27,7 +27,7 @@ _LEAST_SHARE = 0.03
 
 @dataclass
 class Recipe:
-    """See docs/algorithms.md. The fields are also the keys of a config's `algorithm` section."""
+    """An algorithm's settings, and the keys of a config's `algorithm` section. See docs/algorithms.md."""
 
     name: str = "maml"
     inner_lr: NonNegative = 0.4

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from maml.trees import map_tensors, split_tensors
 
-# By function name, after ATen's own lists in 2.14. On 2.11 `rms_norm` is therefore wider than it need be.
-# A call that `vmap` passes on as it is needs no entry.
+# Function names by their cast, as in ATen 2.14. On 2.11 `rms_norm` is therefore wider than it need be.
+# A function that `vmap` does not rewrite needs no entry.
 # "unchanged" keeps the precision of its operands. See `inner_product` for `inner` and `tensordot`.
 _LOWER = """
     addbmm addmm baddbmm bmm conv_tbc linalg_vecdot linear matmul __matmul__ __rmatmul__ mm

@@ -1,10 +1,10 @@
 """Let a batch of tasks through an `if` on a mask or on whole numbers, such as `if attention_mask.all()`.
 
-`vmap` refuses every such question. But if all tasks give the same answer, each takes the path that it would
-take alone. If they differ, nothing is guessed: the batch is given up, and each side runs as its own batch.
+`vmap` refuses all data-dependent control flow. But if a condition has the same value for all tasks, each
+takes the path that it would take alone. If not, `TasksDiffer` is raised, and each side runs as its own batch.
 
 A comparison of floating-point values is left to `vmap`'s refusal. Its answer tends to move with the weights,
-so the tasks would part again at every step, and each time all their work would be lost.
+so the batch would be split again at every step, and each time all its work would be lost.
 """
 
 from typing import Any
@@ -18,11 +18,11 @@ from maml.errors import NotBatchable
 from maml.ops.substitution import every_spelling
 from maml.trees import map_tensors
 
-_QUESTIONS = frozenset(
+_CONDITIONS = frozenset(
     (Tensor.__bool__, Tensor.is_nonzero, torch.is_nonzero, Tensor.item, Tensor.__contains__)
 )
 _ORDERS = ("eq", "ne", "lt", "le", "gt", "ge")
-# One that is missing here costs time at the worst: no result rests on this list.
+# A comparison that is missing from this list can cost time, but cannot change a result.
 _COMPARISONS = frozenset(
     (
         *every_spelling(*_ORDERS, "greater", "less", "greater_equal", "less_equal", "not_equal", "isclose"),
@@ -30,11 +30,11 @@ _COMPARISONS = frozenset(
         *(getattr(Tensor, f"__{name}__") for name in _ORDERS),
     )
 )
-_WATCHED = _QUESTIONS | _COMPARISONS
+_WATCHED = _CONDITIONS | _COMPARISONS
 
 
 class TasksDiffer(NotBatchable):
-    """`answers` has one entry for each task of the batch, and they are not all the same."""
+    """The tasks of a batch disagree on a condition. `answers` has its value for each task."""
 
     def __init__(self, answers: list[bool]) -> None:
         super().__init__("the tasks take different branches in the model or the loss")
@@ -42,22 +42,22 @@ class TasksDiffer(NotBatchable):
 
 
 class Branches:
-    """For one pass, within the `vmap` of this level."""
+    """Evaluates the conditions of one forward pass, within the `vmap` of this `level`."""
 
     def __init__(self, level: int) -> None:
         self._level = level
         # Tensors that come from a comparison of a task's floating-point values, once there are any.
         self._compared: WeakValueDictionary[int, Tensor] | None = None
-        self._parting: list[bool] | None = None
+        self._differing: list[bool] | None = None
 
     def watches(self, func: Any) -> bool:
         """Whether `answer` and `follow` must see this call."""
         return func in _WATCHED or self._compared is not None
 
     def check(self) -> None:
-        """The model may have caught the error, and gone on along a path that no task would take."""
-        if self._parting is not None:
-            raise TasksDiffer(self._parting)
+        """Raise `TasksDiffer` again, in case the model caught it and went on along a wrong path."""
+        if self._differing is not None:
+            raise TasksDiffer(self._differing)
 
     def follow(self, func: Any, arguments: Any, result: Any) -> None:
         """Remember `result` if it comes from a comparison of a task's floating-point values."""
@@ -79,7 +79,7 @@ class Branches:
 
     def answer(self, func: Any, args: Any, kwargs: Any) -> bool | None:
         """The truth value that this call has for all tasks, or None to leave the call to `vmap`."""
-        if func not in _QUESTIONS or kwargs:
+        if func not in _CONDITIONS or kwargs:
             return None
         flag, *element = args
         if torch_private.vmap_level() != self._level or flag.is_floating_point() or self._is_compared(flag):
@@ -96,6 +96,6 @@ class Branches:
                 # Through `guard_value`, so that a replay of a compiled function asks again.
                 if torch_private.guard_value((flags == answer).all()):
                     return answer
-            # This ends a recording: no replay could divide the tasks anew.
-            self._parting = self._parting or flags.tolist()
-        raise TasksDiffer(self._parting)
+            # Reading the values ends a recording by `maml.compile`, as no replay could split the batch.
+            self._differing = self._differing or flags.tolist()
+        raise TasksDiffer(self._differing)

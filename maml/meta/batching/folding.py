@@ -27,7 +27,7 @@ from maml.torch_private import FUNCTION_CALL
 
 
 class TaskAxis(torch_private.Mode):
-    """Enter this inside the `vmap` over tasks."""
+    """A torch function mode that applies the rules below. Enter it inside the `vmap` over tasks."""
 
     def __init__(self, tasks: int) -> None:
         super().__init__()
@@ -56,18 +56,15 @@ class TaskAxis(torch_private.Mode):
         return result
 
     def finish(self, tree: Any) -> Any:
-        """Pass what the model returned through this, after leaving the mode and inside `vmap`."""
-        return tree
-
-    def forbid_writes(self, tensor: Tensor, description: str) -> None:
-        self._read_only.append((tensor, torch_private.version(tensor), description))
-
-    def check(self) -> None:
-        """Raise if the pass that has ended cannot stand."""
+        """Return the model's results, or raise if the pass is not valid. Call it after leaving the mode."""
         self._branches.check()
         for tensor, version, description in self._read_only:
             if torch_private.version(tensor) != version:
                 raise NotBatchable(f"the model writes in place to {description}")
+        return tree
+
+    def forbid_writes(self, tensor: Tensor, description: str) -> None:
+        self._read_only.append((tensor, torch_private.version(tensor), description))
 
     def watch_if_copied(self, source: Tensor, result: Tensor) -> None:
         if source.untyped_storage() is not result.untyped_storage():
@@ -90,12 +87,12 @@ class TaskAxis(torch_private.Mode):
         return (whole if mapped == axis else whole.movedim(mapped, axis)).flatten(axis, axis + 1)
 
     def store(self, statistic: Tensor | None, folded: Tensor | None) -> None:
-        """Finish an update of `fold(statistic, 0)`, which is a copy if `statistic` is part of a buffer."""
+        """Write an updated running statistic back, if `fold(statistic, 0)` made a copy and not a view."""
         if statistic is None or folded is None:
             return
         whole, mapped = self.unwrap(statistic)
         if mapped is not None and whole.untyped_storage() is not folded.untyped_storage():
-            # As the norm itself writes: unseen by autograd, which may have saved another part.
+            # Through `.data`, like batch norm's own write: autograd may have saved another part.
             whole.data.movedim(mapped, 0).copy_(folded.view(self.tasks, -1))
 
     def unfold(self, result: Tensor, axis: int) -> Tensor:
@@ -131,7 +128,7 @@ def fold_convolution(
             if not axis.is_mapped(x):
                 return func(x, w, bias, **settings)
             x = axis.fold(x, 0)
-            # A norm that follows is vectorised only in this layout. For single images, see `unfold`.
+            # The fast CPU norms need channels-last input. For single images, see `unfold`.
             if rank == 2 and x.is_cpu and len(x) > axis.tasks:
                 with torch_private.unintercepted():
                     x = dense(x, channels_last=True)
@@ -140,7 +137,7 @@ def fold_convolution(
         with torch_private.unintercepted():
             x, w = axis.fold(x, 1), axis.fold(w, 0)
             if rank == 2 and x.device.type in KNOWN_DEVICES:
-                # Once here, not in each of the kernels that will read them.
+                # Convert the layout once here, and not in each kernel that reads these tensors.
                 x, w = dense(x, channels_last=True), dense(w, channels_last=True)
         return axis.unfold(func(x, w, axis.fold(bias, 0), **settings), 1)
 
@@ -196,14 +193,14 @@ def _group_norm(
 def _embedding(
     axis: TaskAxis, func: Any, input: Tensor, weight: Tensor, padding_idx: int | None = None, **settings: Any
 ) -> Any:
-    """`vmap` joins the tasks' tables, and then applies `padding_idx` and the bounds to the joined one."""
+    """An embedding with `padding_idx` and bounds for each task. `vmap` applies them to the joined table."""
     for name in ("max_norm", "scale_grad_by_freq", "sparse"):
         if settings.get(name):
             raise NotBatchable(f"the model has an embedding with {name}")
     if not axis.is_mapped(weight):
         return NotImplemented
     size = weight.shape[0]
-    # Still negative after each task's offset is added, so that it raises.
+    # An index out of bounds must stay negative after `vmap` adds a task's offset, so that it raises.
     rows = func(input.masked_fill((input < 0) | (input >= size), -size * axis.tasks), weight)
     if padding_idx is None:
         return rows
@@ -211,13 +208,13 @@ def _embedding(
 
 
 def _linear(axis: TaskAxis, func: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    """One batched product. `vmap`'s own rule also multiplies everything by 1, there and on the way back."""
+    """A linear layer as one batched product. `vmap`'s own rule adds a needless multiplication by 1."""
     if not axis.is_mapped(weight) or weight.ndim != 2 or input.shape[-1:] != weight.shape[1:]:
         return NotImplemented
     if input.dtype != weight.dtype:
         return NotImplemented
     if input.is_cuda and 1 in (*weight.shape, input.shape[:-1].numel()):
-        # A layer with one input, output or example makes outer products, now or on the way back.
+        # A layer with one input, output or example makes outer products, forward or backward.
         # No `bmm`: see `maml.kernels.patches.matrix_products`. The product is no larger than an operand.
         y = (input.unsqueeze(-2) * weight).sum(-1, dtype=input.dtype)
         return y if bias is None else y + bias
@@ -237,7 +234,7 @@ def _matmul(axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _in_place_activation(axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> Any:
-    """`vmap` would write through a view, and on CUDA autograd cannot differentiate that twice."""
+    """An in-place activation. `vmap` writes through a view, whose second derivative fails on CUDA."""
     in_place = func.__name__.endswith("_") or kwargs.get("inplace")
     if not (in_place and args and torch_private.vmap_level() == axis.level and axis.is_mapped(args[0])):
         return NotImplemented
@@ -247,7 +244,7 @@ def _in_place_activation(axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -
 
 
 def _per_channel(rank: int, axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> Any:
-    """Pooling treats every channel alike."""
+    """Pooling, with the tasks as further channels."""
     if not args or not axis.is_mapped(args[0]) or args[0].ndim != rank + 2:
         return NotImplemented
     with torch_private.outside_transform():
@@ -265,7 +262,7 @@ def _grid_sample(axis: TaskAxis, func: Any, input: Tensor, grid: Tensor, *args: 
 
 
 def _view(axis: TaskAxis, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Our layout may rule out a view that the model's own allows. A copy does, if nobody writes."""
+    """`view`, of a copy if the folded layout rules out a view. Writes to either are then refused."""
     try:
         return func(tensor, *args, **kwargs)
     except RuntimeError:
@@ -273,7 +270,7 @@ def _view(axis: TaskAxis, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) 
 
 
 def _reshape(axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> Any:
-    """Our layout may force a copy where the model's own gives a view, which a write would reveal."""
+    """`reshape` and its like. If the folded layout forces a copy, writes to either tensor are refused."""
     result = func(*args, **kwargs)
     if args and axis.is_mapped(args[0]):
         axis.watch_if_copied(axis.unwrap(args[0])[0], axis.unwrap(result)[0])
@@ -281,27 +278,27 @@ def _reshape(axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _function(axis: TaskAxis, func: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
-    """A user's Function that can call a module in its backward pass would find no task's weights there."""
+    """Refuse an autograd Function that may call a module in its backward, when the fast weights are gone."""
     if any(next(m.parameters(False), None) is not None for m in modules_behind([function.backward, *args])):
         raise NotBatchable(f"the autograd Function {function.__name__} has a module for its backward pass")
     return NotImplemented
 
 
 def _requires_grad(axis: TaskAxis, func: Any, tensor: Tensor) -> bool:
-    """`vmap` says False for every mapped tensor, so a loss would skip the weights that it selects."""
+    """The true `requires_grad`. `vmap` says False, so a loss that selects weights by it would skip them."""
     return axis.unwrap(tensor)[0].requires_grad
 
 
 _INNER_PRODUCTS = every_spelling("inner", "tensordot")
 _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm)
-# Their derivatives read their own result.
+# The activations whose derivatives read their own result.
 _ACTIVATIONS = [
     getattr(home, name + suffix)
     for name in ("relu", "leaky_relu", "elu", "celu", "selu", "tanh", "sigmoid", "exp")
     for home, suffix in ((F, ""), (F, "_"), (torch, "_"), (Tensor, "_"))
     if hasattr(home, name + suffix)
 ]
-# These rules are right inside a transform of the model's own, too.
+# The functions whose rules are right inside a transform of the model's own, too.
 _ANY_LEVEL = frozenset((FUNCTION_CALL, F.linear, *_PRODUCTS, *_INNER_PRODUCTS, *_ACTIVATIONS))
 _RULES: dict[Any, Callable[..., Any]] = {
     **vmap_faults.RULES,

@@ -1,16 +1,16 @@
-"""See a few layers at once, in an unmodified model, and leave out work that has no effect.
+"""Fuse neighbouring layers of an unmodified model by running them lazily, and skip work without effect.
 
-A convolution, a batch norm or a rectifier returns a placeholder, and runs when the next call shows
+A convolution, a batch norm or a ReLU returns a placeholder, and runs when the next call shows
 what its result is for:
 
-- A norm by batch statistics subtracts the bias of the convolution before it again.
-- Max-pooling commutes with a rectifier and with the norm, which cost a quarter as much after it.
+- Batch norm in training mode cancels the bias of the convolution before it, so that bias is not added.
+- Max-pooling commutes with a ReLU and with the norm, which cost a quarter as much after it.
 
 The bias then gets a gradient of zeros, and the running mean still includes it. Under a negative scale the
-pool keeps the smallest input. Reading that sign would stall a GPU, so there the pool passes only a rectifier.
+pool keeps the smallest input. Reading that sign would stall a GPU, so there only the ReLU is reordered.
 
-Any other call that could tell first runs what is waiting, so all effects keep their order. An output that the
-model uses a second time is computed in full then.
+Any other call first runs the pending layers, so all effects keep their order. An output that the model uses a
+second time is computed in full then.
 """
 
 from collections.abc import Callable
@@ -37,7 +37,7 @@ from maml.trees import map_tensors
 
 @dataclass(frozen=True)
 class _Convolution:
-    # Takes the bias.
+    # Runs the convolution with the given bias, or with none.
     run: Callable[[Tensor | None], Tensor]
     bias: Tensor
 
@@ -48,13 +48,13 @@ class _Norm:
     shift: Tensor | None
     eps: float
     running: Running
-    # Left out of the input, but part of its mean.
+    # The convolution's bias, which was not added to the input but belongs in the running mean.
     bias: Tensor | None
 
 
 @dataclass(frozen=True)
 class _Layers:
-    """Work that has not run yet, in this order."""
+    """Pending layers: an input or a convolution, then a norm, then a ReLU with this negative `slope`."""
 
     source: Tensor | _Convolution
     norm: _Norm | None = None
@@ -90,11 +90,11 @@ def resolve(tree: Any) -> Any:
 
 
 class Lookahead(TaskAxis):
-    """The rules of `TaskAxis`, on layers that wait for the next call."""
+    """A `TaskAxis` that defers convolutions, batch norms and ReLUs until it has seen the next call."""
 
     def __init__(self, tasks: int) -> None:
         super().__init__(tasks)
-        self._waiting: Placeholder | None = None
+        self._pending: Placeholder | None = None
         # Norms that ran once already, and so have moved their running statistics.
         self._moved: dict[int, _Norm] = {}
 
@@ -109,18 +109,18 @@ class Lookahead(TaskAxis):
             result = rule(self, *args, **kwargs)
             if result is not NotImplemented:
                 return result
-        self._catch_up()
+        self._run_pending()
         if Placeholder in types:
             args, kwargs = resolve((args, kwargs))
         return super().__torch_function__(func, types, args, kwargs)
 
     def finish(self, tree: Any) -> Any:
-        self._catch_up()
-        return resolve(tree)
+        self._run_pending()
+        return super().finish(resolve(tree))
 
     def value_of(self, placeholder: Placeholder) -> Tensor:
-        if placeholder is self._waiting:
-            self._waiting = None
+        if placeholder is self._pending:
+            self._pending = None
         if placeholder.value is None:
             if torch_private.vmap_level() != self.level:
                 raise NotBatchable("the model uses a layer's output inside a transform, or after its call")
@@ -138,21 +138,21 @@ class Lookahead(TaskAxis):
                 placeholder.value = self._run(placeholder.layers)
         return placeholder.value
 
-    def _catch_up(self) -> None:
-        if self._waiting is not None:
-            self.value_of(self._waiting)
+    def _run_pending(self) -> None:
+        if self._pending is not None:
+            self.value_of(self._pending)
 
     def _continues(self, x: Any) -> bool:
-        return x is self._waiting and x is not None and x.modes == _modes()
+        return x is self._pending and x is not None and x.modes == _modes()
 
     def _real(self, *values: Any) -> list[Any]:
-        self._catch_up()
+        self._run_pending()
         return [self.value_of(value) if isinstance(value, Placeholder) else value for value in values]
 
     def _is_images(self, x: Any) -> bool:
         return self.is_mapped(x) and x.ndim == 4 and x.device.type in KNOWN_DEVICES and x.is_floating_point()
 
-    def _wait(self, layers: _Layers, *reads: Tensor | None, before: Any = None) -> Placeholder:
+    def _defer(self, layers: _Layers, *reads: Tensor | None, before: Any = None) -> Placeholder:
         with torch_private.unintercepted():
             placeholder = torch.empty(0, device="meta").as_subclass(Placeholder)
             wholes = (self.unwrap(tensor)[0] for tensor in reads if tensor is not None)
@@ -160,7 +160,7 @@ class Lookahead(TaskAxis):
         placeholder.lookahead, placeholder.layers, placeholder.modes = self, layers, _modes()
         placeholder.reads += before.reads if isinstance(before, Placeholder) else []
         placeholder.value = None
-        self._waiting = placeholder
+        self._pending = placeholder
         return placeholder
 
     def _run(self, layers: _Layers, pool: MaxPool | None = None) -> Tensor:
@@ -168,7 +168,7 @@ class Lookahead(TaskAxis):
         x = source.run(source.bias) if isinstance(source, _Convolution) else source
         if layers.norm is None and layers.slope is None:
             return x
-        # Hundreds of small calls, none of which the policy would replace.
+        # The policy is bypassed, as it would replace none of these many small calls.
         with torch_private.outside_transform(), torch_private.unintercepted():
             x = self.fold(x, 1)
             if layers.norm is not None:
@@ -179,7 +179,7 @@ class Lookahead(TaskAxis):
                 y = rectify(x, layers.slope or 0, overwrite=fresh and not torch_private.is_view(x))
             result = self.unfold(y, 1)
         if layers.slope is not None and y.requires_grad and torch.is_grad_enabled():
-            # The rectifier reads its result on the way back, and autograd cannot see past `unfold`.
+            # The ReLU's backward reads its result, and autograd cannot see writes made after `unfold`.
             self.forbid_writes(self.unwrap(result)[0], "the output of a rectifier, or of the pool after one")
         return result
 
@@ -189,12 +189,12 @@ class Lookahead(TaskAxis):
         running = Running(self.fold(given.mean, 0), self.fold(given.var, 0), given.momentum)
         scale, shift, bias = (self.fold(t, 0) for t in (norm.scale, norm.shift, norm.bias))
         if bias is not None:
-            # Times zero: whatever the bias comes from, a learnt rate say, gets zeros and not None.
+            # Add the bias times zero, so that its sources, a learnt rate say, get zeros and not None.
             bias = bias.to(next(t for t in (shift, scale, running.mean, bias) if t is not None).dtype)
             shift = bias * 0 if shift is None else torch.add(shift, bias, alpha=0)
         y = run_block(chooser_of(Policy.current()), x, scale, shift, norm.eps, running, pool, slope)
         if running.mean is not None and bias is not None:
-            # As the norm itself writes: unseen by autograd.
+            # Through `.data`, so that autograd does not see it, like batch norm's own write.
             running.mean.data.add_(bias.detach(), alpha=running.momentum)
         self.store(given.mean, running.mean)
         self.store(given.var, running.var)
@@ -207,7 +207,7 @@ class Lookahead(TaskAxis):
         settings |= zip(("stride", "padding", "dilation", "groups"), rest, strict=False)
         run = partial(fold_convolution, 2, False, self, torch.conv2d, x, weight, **settings)
         valid = bias.shape == weight.shape[:1] and bias.dtype == weight.dtype
-        return self._wait(_Layers(_Convolution(run, bias)), x, weight, bias) if valid else NotImplemented
+        return self._defer(_Layers(_Convolution(run, bias)), x, weight, bias) if valid else NotImplemented
 
     def _batch_norm(self, *args: Any, **kwargs: Any) -> Any:
         x: Any
@@ -218,7 +218,7 @@ class Lookahead(TaskAxis):
             return NotImplemented
         source, cancelled = x.layers.source if self._continues(x) else None, None
         if isinstance(source, _Convolution) and x.layers.slope is None:
-            self._waiting, cancelled = None, source.bias
+            self._pending, cancelled = None, source.bias
             x = source.run(None)
         else:
             (x,) = self._real(x)
@@ -229,24 +229,24 @@ class Lookahead(TaskAxis):
         if cancelled is not None:
             note("convolution before batch_norm", "left out the bias, which the norm subtracts")
         norm = _Norm(weight, bias, eps, Running(mean, var, momentum), cancelled)
-        return self._wait(_Layers(x, norm), x, weight, bias)
+        return self._defer(_Layers(x, norm), x, weight, bias)
 
-    def _rectifier(self, x: Any, negative_slope: Any = 0.01, inplace: bool = False) -> Any:
+    def _leaky_relu(self, x: Any, negative_slope: Any = 0.01, inplace: bool = False) -> Any:
         if not isinstance(negative_slope, int | float) or negative_slope < 0:
             return NotImplemented
         if self._continues(x) and x.layers.slope is None:
             layers = replace(x.layers, slope=negative_slope)
             if not inplace:
-                return self._wait(layers, before=x)
+                return self._defer(layers, before=x)
             x.layers = layers
             return x
         (x,) = self._real(x)
         if inplace or not self._is_images(x):
             return NotImplemented
-        return self._wait(_Layers(x, slope=negative_slope), x)
+        return self._defer(_Layers(x, slope=negative_slope), x)
 
     def _relu(self, x: Any, inplace: bool = False) -> Any:
-        return self._rectifier(x, 0, inplace)
+        return self._leaky_relu(x, 0, inplace)
 
     def _max_pool(self, x: Any, *args: Any, return_indices: bool = False, **settings: Any) -> Any:
         if return_indices or len(args) > 5 or not self._continues(x):
@@ -257,7 +257,7 @@ class Lookahead(TaskAxis):
         # Pooling before a norm reads the sign of its scale, which would stall a GPU.
         if layers.norm is not None and not (layers.source.is_cpu and layers.source.dtype.itemsize >= 4):
             return NotImplemented
-        self._waiting = None
+        self._pending = None
         note("max_pool2d", "ran before the norm and the rectifier that lead to it")
         return self._run(layers, MaxPool(*args, **settings))
 
@@ -270,7 +270,7 @@ def _modes() -> _Modes:
 
 
 def _is_counting(counter: Tensor, step: Any = 1, *rest: Any, **settings: Any) -> bool:
-    """A norm counts its batches between the convolution and its own call. No layer reads an integer."""
+    """Whether this call is BatchNorm's use of `num_batches_tracked`, which no pending layer reads."""
     plain = type(counter) is Tensor and type(step) is int and not (rest or settings)
     return plain and counter.dtype == torch.int64
 
@@ -282,6 +282,6 @@ _RULES: dict[Any, Callable[..., Any]] = {
     F.batch_norm: Lookahead._batch_norm,
     **dict.fromkeys((F.relu, torch.relu, Tensor.relu), Lookahead._relu),
     **dict.fromkeys((torch.relu_, Tensor.relu_), partial(Lookahead._relu, inplace=True)),
-    F.leaky_relu: Lookahead._rectifier,
+    F.leaky_relu: Lookahead._leaky_relu,
     F.max_pool2d: Lookahead._max_pool,
 }

@@ -56,12 +56,12 @@ class TaskRunner:
         """The data of this runner's tasks."""
         return batches.one(*self._tasks)
 
-    def spread(self, name: str, parameter: Tensor) -> Tensor:
+    def replicate(self, name: str, parameter: Tensor) -> Tensor:
         """The tasks' copy of a parameter that adapts. A layer may write to it, as `max_norm` does."""
         return parameter.clone()
 
     def run(self, weights: Tensors, loss_fn: Loss, data: Any) -> tuple[Tensor, Any]:
-        """A vector of losses, and the outputs. `weights` holds what `spread` gave, or updates of it."""
+        """A vector of losses, and the outputs. `weights` holds what `replicate` gave, or updates of it."""
         forward = partial(evaluate, self.model.model, loss_fn, data)
         loss, outputs = self.model.run(self._shared | weights, self._common, forward)
         self.read_earlier_graph |= _reaches(loss, self.model.state.entrances)
@@ -102,7 +102,7 @@ class BatchedTasks(TaskRunner):
     def select(self, batches: TaskData) -> Any:
         return batches.several(self._tasks)
 
-    def spread(self, name: str, parameter: Tensor) -> Tensor:
+    def replicate(self, name: str, parameter: Tensor) -> Tensor:
         count = len(self._tasks)
         owner = self.model.owner(name)
         is_filter = parameter.ndim == 4 and isinstance(owner, (nn.Conv2d, nn.ConvTranspose2d))
@@ -130,7 +130,6 @@ class BatchedTasks(TaskRunner):
                 forward = partial(evaluate, model.model, loss_fn, rebuild_data(tensors))
                 loss, outputs = model.run(self._shared | weights, buffers, forward)
             loss, outputs, buffers = axis.finish((loss, outputs, buffers))
-            axis.check()
             self._common = {name: buffers[name] for name in self._common}
             if any(map(axis.is_mapped, self._common.values())):
                 raise NotBatchable("the model stores a task's values in a buffer that tasks share")
@@ -167,7 +166,7 @@ def _reaches(loss: Tensor, numbers: range) -> bool:
 
 
 def _for_each_task(tasks: int, fn: Callable[..., Any], *arguments: Any) -> Any:
-    """`fn` is written for one task. Whatever is no tensor is common to all, both coming and going."""
+    """Map `fn` over the tasks. Arguments and results that are not tensors are shared by all of them."""
     tensors, rebuild_arguments = split_tensors(arguments)
     rebuild_result: Any = None
 
@@ -175,8 +174,7 @@ def _for_each_task(tasks: int, fn: Callable[..., Any], *arguments: Any) -> Any:
         nonlocal rebuild_result
         with TaskAxis(tasks) as axis:
             result = fn(*rebuild_arguments(tensors))
-        axis.check()
-        tensors, rebuild_result = split_tensors(result)
+        tensors, rebuild_result = split_tensors(axis.finish(result))
         return tensors
 
     results = torch.func.vmap(one_task, randomness="different")(tensors)
@@ -186,7 +184,7 @@ def _for_each_task(tasks: int, fn: Callable[..., Any], *arguments: Any) -> Any:
 def _for_one_image(weights: Tensors) -> Tensors:
     """Channels-first filters, for tasks of one example.
 
-    Scripted code and ATen's spellings go past folding, to `vmap`'s own rules. Those give a channels-last
+    Scripted code and `torch.ops.aten` bypass folding for `vmap`'s own rules. Those give a channels-last
     batch of one image strides that stock kernels misread, so the model must never hold such a batch.
     """
     return {name: w.contiguous() if w.ndim == 5 else w for name, w in weights.items()}

@@ -34,7 +34,7 @@ class TaskData:
         return self
 
     def shapes(self, task: int) -> Any:
-        """Equal for tasks that can be stacked."""
+        """A key that is equal for tasks whose batches can be stacked."""
         return None if self.listed is None else signature(self.listed[task])
 
     def mapped(self, fn: Callable[[Tensor], Tensor]) -> "TaskData":
@@ -60,8 +60,8 @@ class TaskData:
 
 
 @dataclass(frozen=True)
-class Selected(TaskData):
-    """One runner's own data, in `stacked`, as it would select it."""
+class SelectedData(TaskData):
+    """Data that one runner has selected already. `stacked` is returned whichever tasks are asked for."""
 
     def one(self, task: int) -> Any:
         return self.stacked
@@ -71,7 +71,7 @@ class Selected(TaskData):
 
 
 @dataclass(frozen=True)
-class Changing(TaskData):
+class PerStepData(TaskData):
     """Support sets that differ from step to step. A step's batches are fetched only when they are needed.
 
     Either `stacked` is a `PerStep` that gives all tasks' batches, or some tasks in `listed` are one.
@@ -80,7 +80,7 @@ class Changing(TaskData):
     loss_fn: Loss = field(kw_only=True)
     step: int = 0
 
-    def at(self, step: int) -> "Changing":
+    def at(self, step: int) -> "PerStepData":
         return replace(self, step=step)
 
     def one(self, task: int) -> Any:
@@ -102,7 +102,7 @@ class Changing(TaskData):
         given = None if self.listed is None else self.listed[task]
         return is_stored(given) and signature(given.values if isinstance(given, PerStep) else given)
 
-    def mapped(self, fn: Callable[[Tensor], Tensor]) -> "Changing":
+    def mapped(self, fn: Callable[[Tensor], Tensor]) -> "PerStepData":
         listed = self.listed and [map_stored(fn, given) for given in self.listed]
         return replace(self, stacked=map_stored(fn, self.stacked), listed=listed)
 
@@ -121,15 +121,15 @@ class Changing(TaskData):
 
 
 def read_support(given: Any, loss_fn: Loss, steps: int, tasks: int) -> TaskData:
-    """As `read_tasks`, or with a `PerStep` for all `tasks` or for each."""
+    """Read support sets like `read_tasks`, but also accept one `PerStep` for all tasks or one for each."""
     if isinstance(given, PerStep):
         check_covers(given, steps, "The support set")
-        return Changing(tasks, stacked=given, loss_fn=loss_fn)
+        return PerStepData(tasks, stacked=given, loss_fn=loss_fn)
     if not (isinstance(given, list) and any(isinstance(entry, PerStep) for entry in given)):
         return read_tasks(given, loss_fn, "support")
     for task, entry in enumerate(given):
         check_covers(entry, steps, f"The support set of task {task}")
-    return Changing(len(given), listed=given, loss_fn=loss_fn)
+    return PerStepData(len(given), listed=given, loss_fn=loss_fn)
 
 
 def first_batches(support: Any, loss_fn: Loss, query: Any, query_loss_fn: Loss | None) -> Iterator[Any]:
@@ -176,7 +176,7 @@ def read_tasks(given: Any, loss_fn: Loss, role: str) -> TaskData:
 
 
 def check_not_empty(batch: Any, what: str) -> None:
-    """A mean over no examples has a gradient of zero, which would pass for an adapted model."""
+    """Refuse an empty batch. Its gradient is zero, so the model would silently fail to adapt."""
     tensors: list[Tensor] = []
     map_tensors(tensors.append, batch)
     if tensors and not any(tensor.numel() for tensor in tensors):

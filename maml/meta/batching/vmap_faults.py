@@ -1,4 +1,4 @@
-"""Right rules for the operators whose rule in `vmap` gives a wrong value or gradient."""
+"""Rules for the operators whose own rule in `vmap` is wrong. Each docstring names the fault."""
 
 from collections.abc import Callable
 from typing import Any
@@ -52,7 +52,7 @@ def _indexing(axis: Any, func: Any, tensor: Tensor, key: Any, *value: Any) -> An
     if not isinstance(key, tuple):
         return NotImplemented
     places = [place for place, part in enumerate(key) if isinstance(part, (Tensor, list, tuple, range))]
-    if not places or places[-1] - places[0] < len(places):  # Lists side by side stay where they are.
+    if not places or places[-1] - places[0] < len(places):  # Adjacent list indices reorder no axes.
         return NotImplemented
     scalars = [part for part in key if isinstance(part, Tensor) and part.ndim == 0]
     if len(scalars) < len(places) and any(map(axis.is_mapped, scalars)):
@@ -61,7 +61,7 @@ def _indexing(axis: Any, func: Any, tensor: Tensor, key: Any, *value: Any) -> An
 
 
 def _by_strides(axis: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
-    """Strides describe one task's tensor as the model laid it out, and ours lies otherwise."""
+    """`as_strided` assumes the model's own memory layout, and folded tensors have another."""
     if any(map(axis.is_mapped, (*args, *kwargs.values()))):
         raise NotBatchable("the model addresses memory with as_strided")
     return NotImplemented
@@ -69,7 +69,7 @@ def _by_strides(axis: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
 
 @with_usual_names
 def _lstsq(axis: Any, func: Any, input: Tensor, b: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """For one matrix `b` beside a batch, the result's batch axes depend on the operands' sizes."""
+    """With a batch of matrices and one matrix `b`, `lstsq` picks its batch axes by the operands' sizes."""
     if 1 < b.ndim < input.ndim and b.shape != input.shape[:-1]:
         raise NotBatchable("lstsq is given a batch of matrices and a right-hand side with fewer axes")
     return NotImplemented

@@ -1,7 +1,7 @@
 """Meta-gradients of a model in `DistributedDataParallel`.
 
 That wrapper expects one call for each backward pass, and averages only the parameters inside it. So the
-passes over the tasks go around it, the finished gradient goes through it once, and whatever else is learnt
+passes over the tasks bypass it, the finished gradient goes through it once, and whatever else is learnt
 is averaged here.
 """
 
@@ -20,7 +20,7 @@ from maml.trees import map_tensors
 
 
 class DataParallel:
-    """The wrappers in a model, of which there is usually none."""
+    """The `DistributedDataParallel` wrappers in a model. It is false if there is none."""
 
     def __init__(self, model: nn.Module) -> None:
         modules = model.modules() if dist.is_available() and dist.is_initialized() else ()
@@ -33,7 +33,7 @@ class DataParallel:
         """Edits under which the wrappers do not communicate, as processes may differ in their passes."""
         return [(vars(wrapper), "forward", partial(_call_inside, wrapper)) for wrapper in self._wrappers]
 
-    def gateways(self) -> dict[Tensor, Tensor]:
+    def wrapped_parameters(self) -> dict[Tensor, Tensor]:
         """For each wrapped parameter, a tensor whose gradient reaches it through the wrapper's averaging."""
         found: dict[Tensor, Tensor] = {}
         for wrapper in self._wrappers:
@@ -57,8 +57,8 @@ class DataParallel:
         return [part.view(t.shape).to(t.device, t.dtype) for part, t in zip(parts, tensors, strict=True)]
 
 
-def within_process(model: nn.Module) -> Rebindable:
-    """`model` for passes over this process's own tasks."""
+def without_ddp(model: nn.Module) -> Rebindable:
+    """A `Rebindable` of `model` in whose passes no `DistributedDataParallel` wrapper communicates."""
     return Rebindable(model, DataParallel(model).bypass() if isinstance(model, nn.Module) else ())
 
 

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from maml.functional.profiling import progress_bar
-from maml.functional.trees import recording
 from maml.functional.weights import Tensors
 from maml.meta.batching.runners import TaskRunner
 from maml.meta.batching.task_data import group_equal_shapes
@@ -22,25 +21,26 @@ from maml.meta.engine.result import MetaResult, Outcome, gather
 from maml.meta.engine.schedule import BatchSchedule
 from maml.policy.policy import Policy
 from maml.torch_private import unintercepted
+from maml.trees import recording
 
-# Adds a runner's tasks' share to the sum, given which inner steps may keep their graph.
+# Adds the meta-gradient of one batch of tasks to the sum. The plan says which steps keep their graph.
 Estimator = Callable[[Problem, TaskRunner, BatchPlan, GradientSum], Outcome]
 
 
 def backward_over_tasks(
-    problem: Problem, limits: Limits, estimator: Estimator, *, later: bool = False
+    problem: Problem, limits: Limits, estimator: Estimator, *, as_loss: bool = False
 ) -> MetaResult:
     """Add the meta-gradient to `.grad`. Nothing of the caller's changes until every task is done.
 
-    With `later`, that is left to a backward pass from the result's loss.
+    With `as_loss`, `.grad` changes only in a backward pass from the result's loss.
     """
     model, total = problem.model, GradientSum()
     processes = DataParallel(model.model)
     with _differentiating():
         with unintercepted():
-            problem = problem.detached(total.stand_in)
+            problem = problem.detached(total.leaf_for)
         outcomes = _run_batches(problem, limits, estimator, total)
-        # These allocate, so they come before the first change to anything of the caller's.
+        # These two may run out of memory, so they come before any change to `.grad` or the buffers.
         with unintercepted():
             result = gather(outcomes, listed=problem.query.listed is not None)
             buffers = _mean_buffers([outcome.buffers for _, outcome in outcomes])
@@ -49,10 +49,10 @@ def backward_over_tasks(
             total.average(own + problem.loop.learnt(), processes)
             buffers = _averaged_buffers(buffers, model.buffers, processes)
         parameters = list(problem.parameters.values())
-        if later:
+        if as_loss:
             result = replace(result, loss=total.attach_to(result.loss, parameters, processes))
         else:
-            total.deliver(parameters, processes)
+            total.backward(parameters, processes)
     with torch.no_grad():
         for name, value in buffers.items():
             model.buffers[name].copy_(value)
@@ -62,14 +62,14 @@ def backward_over_tasks(
 def _run_batches(
     problem: Problem, limits: Limits, estimator: Estimator, total: GradientSum
 ) -> list[tuple[list[int], Outcome]]:
-    """Each batch's tasks with their outcome. A batch that fails leaves no trace, and is tried another way."""
+    """Run all batches, and return each one's tasks and outcome. One that fails is undone and retried."""
     outcomes: list[tuple[list[int], Outcome]] = []
     done = 0
     with progress_bar(problem.support.count, problem.progress) as show:
         for tasks in group_equal_shapes(problem.support, problem.query):
             schedule = BatchSchedule(problem, tasks, limits)
             while schedule.waiting:
-                with schedule.attempt() as batch, total.all_or_nothing():
+                with schedule.attempt() as batch, total.transaction():
                     own, plan = schedule.problem, schedule.plan
                     if problem.progress:
                         own = replace(
@@ -87,10 +87,10 @@ def _counting(show: Callable[[float], object], done: int, tasks: int, steps: int
 
 
 def gradient_over_tasks(problem: Problem, limits: Limits, estimator: Estimator) -> tuple[Tensor, Tensors]:
-    """Each task's query loss, and this process's meta-gradient by name. Nothing of the caller's changes."""
+    """Return each task's query loss and this process's meta-gradient by name, and leave `.grad` alone."""
     total = GradientSum()
     with _differentiating():
-        outcomes = _run_batches(problem.detached(total.stand_in), limits, estimator, total)
+        outcomes = _run_batches(problem.detached(total.leaf_for), limits, estimator, total)
     losses = gather(outcomes, listed=True).losses
     return losses, {name: total.of(parameter) for name, parameter in problem.parameters.items()}
 
@@ -109,7 +109,7 @@ def _score(
     problem: Problem, runner: TaskRunner, plan: BatchPlan, total: GradientSum, *, every_step: bool
 ) -> Outcome:
     outcome, state = Outcome(), problem.start(runner)
-    problem = problem.past_body(runner, state, outcome)
+    problem = problem.on_features(runner, state, outcome)
     for _ in range(problem.loop.steps):
         if every_step:
             problem.score(runner.fork(), state, outcome)

@@ -13,13 +13,13 @@ from maml.meta.engine.gradient_sum import GradientSum
 from maml.meta.engine.memory import BatchPlan
 from maml.meta.engine.problem import Problem
 from maml.meta.engine.result import Outcome
-from maml.meta.engine.unroll import send_back_losses
+from maml.meta.engine.unroll import backward_from_losses
 from maml.policy.policy import note
 from maml.torch_private import untraced
 
 
 def reptile(problem: Problem, runner: TaskRunner, plan: BatchPlan, total: GradientSum) -> Outcome:
-    """The initial weights less the adapted ones (Nichol et al. 2018).
+    """Reptile's gradient: the initial weights minus the adapted ones (Nichol et al. 2018).
 
     Reptile learns from how one batch's steps change another's gradient. So half of the steps descend the
     support set, and the rest the query set, which is scored in between.
@@ -33,7 +33,7 @@ def reptile(problem: Problem, runner: TaskRunner, plan: BatchPlan, total: Gradie
     later.buffers = outcome.buffers
     for _ in range(half, steps):
         state = on_queries.step(runner, state, later)
-    if problem.passes.lasting_buffers:  # The statistics of the last step, which a test will use.
+    if problem.passes.per_step_buffers:  # Evaluation needs running statistics for the last step too.
         on_queries.score(runner, state, later)
     outcome.buffers = later.buffers
     with torch.no_grad():
@@ -51,7 +51,7 @@ def implicit(
     iterations: int,
     damping: float,
 ) -> Outcome:
-    """The gradient at a minimum of the support loss plus λ/2 |φ - θ|² (Rajeswaran et al. 2019).
+    """iMAML's gradient at a minimum of the support loss plus λ/2 |φ - θ|² (Rajeswaran et al. 2019).
 
     With g the query gradient and H the support Hessian there, that is v = (I + H/λ)⁻¹ g. Whatever else the
     support loss depends on gets -1/λ times its mixed derivative along v. Weight decay is part of H.
@@ -62,7 +62,7 @@ def implicit(
         state = problem.step(runner, state, outcome)
     state, support_runner = state.as_leaves(), runner.fork()
     weights, losses = state.weights, problem.of_order(1).score(runner, state, outcome)
-    query_gradient = send_back_losses(problem, losses, total, weights)
+    query_gradient = backward_from_losses(problem, losses, total, weights)
     if not query_gradient:
         return outcome
     query_gradient = {name: query_gradient.get(name, torch.zeros_like(w)) for name, w in weights.items()}

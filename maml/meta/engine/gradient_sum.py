@@ -22,8 +22,8 @@ class GradientSum:
         self._originals: dict[Tensor, Tensor] = {}
         self._sums: dict[Tensor, Tensor] = {}
 
-    def stand_in(self, tensor: Tensor) -> Tensor:
-        """A leaf in the place of one of the caller's tensors, whose own graph `deliver` walks only once."""
+    def leaf_for(self, tensor: Tensor) -> Tensor:
+        """A detached leaf to use in place of a caller's tensor. `backward` passes its gradient on, once."""
         if not tensor.requires_grad:
             return tensor
         leaf = tensor.detach().requires_grad_()
@@ -31,7 +31,8 @@ class GradientSum:
         return leaf
 
     @contextmanager
-    def all_or_nothing(self) -> Iterator[None]:
+    def transaction(self) -> Iterator[None]:
+        """If the block raises, take back what it has added."""
         before = self._sums.copy()
         try:
             yield
@@ -40,7 +41,7 @@ class GradientSum:
             raise
 
     def add(self, outputs: Tensors, gradients: Tensors, inputs: Tensors) -> Tensors:
-        """Send `gradients` back from `outputs`. What reaches the leaves `inputs` is returned, not added."""
+        """Backpropagate `gradients` from `outputs` into the sum. Those of `inputs` are returned instead."""
         names = [name for name in gradients if outputs[name].requires_grad]
         leaves = _leaves([outputs[name] for name in names])
         if not leaves:
@@ -64,7 +65,7 @@ class GradientSum:
 
     @staticmethod
     def reaches_beyond(outputs: Tensors, inputs: Tensors) -> bool:
-        """Whether `add` would add anything."""
+        """Whether `outputs` depend on any leaf besides `inputs`, so that `add` would add something."""
         return bool(set(_leaves(list(outputs.values()))) - set(inputs.values()))
 
     def of(self, tensor: Tensor) -> Tensor:
@@ -72,12 +73,12 @@ class GradientSum:
         parts = (part for leaf, part in self._sums.items() if self._originals.get(leaf, leaf) is tensor)
         return sum((part.to_dense() for part in parts), torch.zeros_like(tensor)).to(tensor.dtype)
 
-    def average(self, stand_ins: list[Tensor], processes: DataParallel) -> None:
-        sums = self._with_zeros(stand_ins)
-        self._sums.update(zip(stand_ins, processes.averaged([sums[leaf] for leaf in stand_ins]), strict=True))
+    def average(self, leaves: list[Tensor], processes: DataParallel) -> None:
+        sums = self._with_zeros(leaves)
+        self._sums.update(zip(leaves, processes.averaged([sums[leaf] for leaf in leaves]), strict=True))
 
-    def deliver(self, parameters: list[Tensor], processes: DataParallel) -> None:
-        """Like `backward()`. Those of the stand-ins `parameters` that were not used get zeros."""
+    def backward(self, parameters: list[Tensor], processes: DataParallel) -> None:
+        """Add the sums to the caller's `.grad`. Those of `parameters` that were not used get zeros."""
         sums = self._with_zeros(parameters)
         ours = [(self._originals[leaf], total) for leaf, total in sums.items() if leaf in self._originals]
         # The caller's own graphs first: they can fail (already freed, say), which cannot be undone.
@@ -85,20 +86,20 @@ class GradientSum:
         # `autograd.grad` has run these leaves' hooks already.
         for leaf in sums.keys() - self._originals.keys():
             leaf.grad = (torch.zeros_like(leaf) if leaf.grad is None else leaf.grad).add_(sums[leaf])
-        gateways = processes.gateways()
+        wrapped = processes.wrapped_parameters()
         empty = [tensor for tensor, _ in ours if tensor.is_leaf and tensor.grad is None]
         try:
-            _backward([(gateways.get(tensor, tensor), total) for tensor, total in ours if tensor.is_leaf])
+            _backward([(wrapped.get(tensor, tensor), total) for tensor, total in ours if tensor.is_leaf])
         except torch.OutOfMemoryError:  # A first .grad is a copy. Adding to one takes no memory.
             for tensor in empty:
                 tensor.grad = None
             raise
 
     def attach_to(self, loss: Tensor, parameters: list[Tensor], processes: DataParallel) -> Tensor:
-        """`loss` with a graph, whose backward pass does what `deliver` would."""
-        sums, gateways = self._with_zeros(parameters), processes.gateways()
+        """`loss` with a graph, whose backward pass does what `backward` would."""
+        sums, wrapped = self._with_zeros(parameters), processes.wrapped_parameters()
         tensors = (self._originals.get(leaf, leaf) for leaf in sums)
-        inputs = (gateways.get(tensor, tensor) for tensor in tensors)
+        inputs = (wrapped.get(tensor, tensor) for tensor in tensors)
         return _KnownGradient.apply(loss, list(sums.values()), *inputs)  # type: ignore[no-any-return]
 
     def _with_zeros(self, parameters: list[Tensor]) -> dict[Tensor, Tensor]:
@@ -109,7 +110,7 @@ class GradientSum:
 class _KnownGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, loss: Tensor, gradients: list[Tensor], *inputs: Tensor) -> Tensor:
-        ctx.save_for_backward(*gradients)  # So that a backward pass frees them.
+        ctx.save_for_backward(*gradients)  # Saved this way, a backward pass frees them.
         return loss.clone()
 
     @staticmethod

@@ -23,7 +23,7 @@ from maml.functional.python_state import PythonState, objects_in
 from maml.kernels.refusals import Refusal, classify
 from maml.meta.algorithm.inner_loop import InnerLoop
 from maml.meta.batching.runners import Strategy
-from maml.meta.batching.task_data import Changing, TaskData
+from maml.meta.batching.task_data import PerStepData, TaskData
 from maml.meta.engine.problem import Problem
 from maml.meta.engine.result import Outcome
 from maml.ops.context import autocast_enabled
@@ -41,7 +41,7 @@ CHANGES_BATCH = "a pass may change an object in the batch"
 
 @dataclass
 class Footprint:
-    """Bytes for one task, and what else is known of the model."""
+    """What a trial has measured: one task's bytes by part, and how the model behaves."""
 
     weights: int
     step: int
@@ -60,10 +60,10 @@ class Footprint:
     # Why its inner steps cannot be recomputed, once that has been tried.
     not_repeatable: str | None = None
     # After an out-of-memory error: the budget that did fit, and for how many more calls it holds.
-    squeezed: tuple[int, int] | None = None
+    reduced_budget: tuple[int, int] | None = None
 
     def bytes(self, steps: int, plan: "BatchPlan") -> int:
-        """For one task. A step that is recomputed takes the place of the query's graph."""
+        """One task's peak memory. A step that is recomputed takes the place of the query's graph."""
         graphs = max(plan.kept * self.step + self.query, self.step)
         span = plan.span(steps)
         states = plan.kept + ceil((steps - plan.kept) / span) + span - 1
@@ -74,7 +74,7 @@ _known: WeakKeyDictionary[nn.Module, dict[Any, Footprint]] = WeakKeyDictionary()
 
 
 def footprint_of(problem: Problem, task: int) -> Footprint | None:
-    """None if the trial fails. The real work then meets the same fault, or runs without a budget."""
+    """The task's cached or newly measured footprint. None if the trial fails, and no budget applies."""
     try:
         known = _known.setdefault(problem.model.model, {})
     except TypeError:  # A module that defines equality has no hash.
@@ -95,8 +95,8 @@ def footprint_of(problem: Problem, task: int) -> Footprint | None:
 
 
 @contextmanager
-def measuring_apart(model: nn.Module) -> Iterator[None]:
-    """For passes that differ from the real ones in ways that no key tells. Each keeps its own results."""
+def separate_footprints(model: nn.Module) -> Iterator[None]:
+    """Give the block a cache of footprints of its own, for passes that `_key` cannot tell from real ones."""
     real = _known.pop(model, {}) if isinstance(model, Hashable) else None
     try:
         yield
@@ -122,16 +122,16 @@ def _key(problem: Problem, support: Any, task: int) -> Any:
 
 
 def _first_support(problem: Problem, task: int) -> Any:
-    if not isinstance(problem.support, Changing):
+    if not isinstance(problem.support, PerStepData):
         return problem.support.one(task)
-    # Fetching it may draw random numbers.
+    # Fetching a `PerStep`'s batch may draw random numbers, so the streams are rewound.
     streams = torch_streams(problem.parameters.values()) + foreign_streams()
     with untraced(), RandomState(streams) as random, random.watching():
         return problem.support.one(task)
 
 
 def _kind(loss: Any) -> Any:
-    """Equal for the lambdas that a training loop makes anew in each step."""
+    """A cache key for a function, which is equal for the lambdas that a loop makes anew in each step."""
     function = getattr(loss, "fn", loss)
     return getattr(function, "__code__", type(function))
 
@@ -151,7 +151,7 @@ def _first_that_runs(problem: Problem, task: int) -> Footprint | None:
         except Exception as error:
             if interrupt_behind(error):
                 raise
-            # That says nothing about this strategy, and a slower one would be kept for good.
+            # Lack of memory says nothing about this strategy, and a slower one would be cached for good.
             if classify(error, problem.device) is Refusal.OUT_OF_MEMORY:
                 return None
             continue
@@ -182,8 +182,8 @@ def _measure(problem: Problem, strategy: Strategy) -> Footprint:
         start = problem.start(runner)
     existing += start.weights.values()
     with saved_bytes(existing) as body:
-        # Without a graph a pass needs less, but this is what can be counted.
-        with_graph = problem.of_order(loop.order or 1).past_body(runner, start, Outcome())
+        # A pass without a graph needs less memory, but only saved tensors can be counted.
+        with_graph = problem.of_order(loop.order or 1).on_features(runner, start, Outcome())
     if head is not None and runner.model.state.changed:
         return replace(_measure(replace(problem, head=None), strategy), reruns_body=True)
     with saved_bytes(existing) as step:
@@ -203,12 +203,12 @@ def _measure(problem: Problem, strategy: Strategy) -> Footprint:
 
 # A CPU gains nothing from more tasks than its caches and its allocator's free lists hold.
 CPU_BUDGET = 256 * 2**20
-# Recomputing is not worth its time for less than this factor over the least that a task can do with.
+# A large task's budget is this factor above its minimum, as saving the rest is not worth recomputing.
 _SLACK = 4 / 3
 # Without a budget from the user, a loop of more steps keeps no graph and few states. Its many small tensors
 # take far more than their bytes, and its memory then grows with the root of its length from the start.
 LONG_LOOP = 128
-# For a model that could not be measured.
+# The tasks per batch for a model that could not be measured.
 _UNMEASURED_TASKS = 8
 # The jobs of a sweep that run side by side on one card share its default budget.
 JOBS_ON_A_GPU = ContextVar("jobs_on_a_gpu", default=1)
@@ -234,15 +234,15 @@ class BatchPlan:
     tasks: int
     # How many of the last inner steps keep their graph. The others are recomputed.
     kept: int
-    #: Whether only some of the recomputed steps keep their state, and the others are run a third time.
-    thinned: bool = False
+    #: Whether only one in √n of the n recomputed steps keeps its state. The others run a third time.
+    nested: bool = False
 
     def span(self, steps: int) -> int:
         """The number of recomputed steps from one kept state to the next."""
-        return max(1, isqrt(steps - self.kept)) if self.thinned else 1
+        return max(1, isqrt(steps - self.kept)) if self.nested else 1
 
     def runs(self, steps: int) -> int:
-        """How many inner steps it takes in all, with those that are run again."""
+        """The number of inner steps that are run in all, counting recomputations."""
         return steps + (steps - self.kept) * (1 + (self.span(steps) > 1))
 
     def smaller(self, steps: int) -> "BatchPlan | None":
@@ -250,10 +250,10 @@ class BatchPlan:
             return replace(self, tasks=(self.tasks + 1) // 2)
         if self.kept:
             return replace(self, kept=self.kept // 2)
-        return _LEAST if _LEAST.span(steps) > self.span(steps) else None
+        return _SMALLEST_PLAN if _SMALLEST_PLAN.span(steps) > self.span(steps) else None
 
 
-_LEAST = BatchPlan(1, 0, thinned=True)
+_SMALLEST_PLAN = BatchPlan(1, 0, nested=True)
 
 
 def choose_plan(
@@ -261,17 +261,17 @@ def choose_plan(
 ) -> BatchPlan:
     if footprint is None:
         return BatchPlan(min(tasks, limits.tasks_per_batch or _UNMEASURED_TASKS), loop.steps)
-    ceiling = inf if footprint.squeezed is None else footprint.squeezed[0]
+    ceiling = inf if footprint.reduced_budget is None else footprint.reduced_budget[0]
     budget = min(
-        limits.memory_budget or _default_budget(device, task_bytes(footprint, loop, _LEAST)), ceiling
+        limits.memory_budget or _default_budget(device, task_bytes(footprint, loop, _SMALLEST_PLAN)), ceiling
     )
     plan = BatchPlan(1, loop.steps)
-    # Recomputing costs time, and a smaller batch costs less, so one task comes first.
+    # A smaller batch costs less time than recomputing, so recompute only if one task does not fit.
     if loop.order == 2 and footprint.not_repeatable is None:
         is_long = limits.memory_budget is None and loop.steps > LONG_LOOP
         plans = (BatchPlan(1, kept) for kept in ([] if is_long else range(loop.steps, -1, -1)))
-        plan = next((plan for plan in plans if footprint.bytes(loop.steps, plan) <= budget), _LEAST)
-    if limits.tasks_per_batch and limits.memory_budget is None:  # What was asked for beats a default.
+        plan = next((plan for plan in plans if footprint.bytes(loop.steps, plan) <= budget), _SMALLEST_PLAN)
+    if limits.tasks_per_batch and limits.memory_budget is None:  # That overrides the default budget.
         budget = ceiling
     fit = min(tasks, budget / task_bytes(footprint, loop, plan))
     return replace(plan, tasks=max(1, min(int(fit), int(limits.tasks_per_batch or tasks))))
@@ -281,7 +281,7 @@ def task_bytes(footprint: Footprint, loop: InnerLoop, plan: BatchPlan) -> int:
     if loop.order == 2 or loop.earlier_weights:
         return max(1, footprint.bytes(loop.steps, plan))
     # Below second order, a step's graph is gone before the next one is made.
-    return max(1, footprint.bytes(1, _LEAST))
+    return max(1, footprint.bytes(1, _SMALLEST_PLAN))
 
 
 def _default_budget(device: torch.device, least: int) -> float:

@@ -9,17 +9,16 @@ from torch import Tensor, nn
 
 from maml.functional.objective import Loss, Objective
 from maml.functional.profiling import phase
-from maml.functional.trees import recordable, recording
 from maml.functional.weights import Rebindable, Tensors
 from maml.meta.algorithm.adapting import starting_weights
 from maml.meta.algorithm.batch_norm import Passes
 from maml.meta.algorithm.head import features_of, loss_of_head
 from maml.meta.algorithm.inner_loop import InnerLoop, InnerState, Order
 from maml.meta.batching.runners import TaskRunner
-from maml.meta.batching.task_data import Selected, TaskData, read_support, read_tasks
+from maml.meta.batching.task_data import SelectedData, TaskData, read_support, read_tasks
 from maml.meta.engine.result import Outcome
 from maml.torch_private import unintercepted
-from maml.trees import map_tensors
+from maml.trees import map_tensors, recordable, recording
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class Problem:
     learnt: tuple[str, ...] = ()
     #: Whether the model's buffers move to their mean over the tasks.
     update_buffers: bool = False
-    #: For a model that writes to its inputs: a pass that is run again must find them as they were.
+    #: Whether each pass gets a copy of the data, which a model that writes to its inputs needs.
     copy_data: bool = False
     #: Whether to show a progress bar.
     progress: bool = False
@@ -58,7 +57,7 @@ class Problem:
         query_loss_fn: Loss | None,
         query: Any,
     ) -> "Problem":
-        """From support and query sets in any form that `meta_backward` takes."""
+        """Build a problem from support and query sets in any form that `meta_backward` takes."""
         query_loss_fn = loss_fn if query_loss_fn is None else query_loss_fn
         with recording():
             query = read_tasks(recordable(query), query_loss_fn, "query")
@@ -69,7 +68,7 @@ class Problem:
         return cls(model, loop, model.trainable, loss_fn, support, query_loss_fn, query)
 
     def detached(self, detach: Callable[[Tensor], Tensor]) -> "Problem":
-        """With `detach` applied to every tensor of the caller's, so that no pass reaches into its graph."""
+        """A copy with `detach` applied to the caller's tensors, so that no pass reaches into their graph."""
         return replace(
             self,
             loop=self.loop.mapped(detach),
@@ -87,7 +86,7 @@ class Problem:
 
     def start(self, runner: TaskRunner) -> InnerState:
         with unintercepted():
-            weights = {name: runner.spread(name, self.parameters[name]) for name in self.loop.rates}
+            weights = {name: runner.replicate(name, self.parameters[name]) for name in self.loop.rates}
         given: Tensors = {}
         if self.loop.start is not None:
             _, given = runner.fork().run(
@@ -124,8 +123,8 @@ class Problem:
         )
         return losses
 
-    def past_body(self, runner: TaskRunner, state: InnerState, outcome: Outcome) -> "Problem":
-        """If only the head adapts, run the body once: the result has the head's inputs for its data."""
+    def on_features(self, runner: TaskRunner, state: InnerState, outcome: Outcome) -> "Problem":
+        """If only the head adapts, run the body once, and return the problem of the head on its features."""
         if self.head is None:
             return self
         capture = features_of(self.head)
@@ -136,14 +135,14 @@ class Problem:
         return replace(
             self,
             loss_fn=loss_of_head(self.head, self.loss_fn),
-            support=Selected(self.support.count, (support, runner.select(self.support)[1])),
+            support=SelectedData(self.support.count, (support, runner.select(self.support)[1])),
             query_loss_fn=loss_of_head(self.head, self.query_loss_fn),
-            query=Selected(self.query.count, (query, runner.select(self.query)[1])),
+            query=SelectedData(self.query.count, (query, runner.select(self.query)[1])),
             head=None,
         )
 
     def loss_modules(self) -> list[nn.Module]:
-        """The losses, the rule and the start that are modules, which a pass changes for good."""
+        """The modules among the losses, the optimiser and `start`. A pass changes their state for good."""
         functions = (
             loss.fn if isinstance(loss, Objective) else loss for loss in (self.loss_fn, self.query_loss_fn)
         )
@@ -162,7 +161,7 @@ class Problem:
         return self.passes.query(loss_fn, support_loss_fn, index), data
 
     def _support_data(self, runner: TaskRunner, index: int) -> Any:
-        """After the last step, it is still that step's."""
+        """The support batch after `index` steps. After the last step, the last batch is reused."""
         return self._data(runner, self.support.at(min(index, max(self.loop.steps - 1, 0))))
 
     def _data(self, runner: TaskRunner, batches: TaskData) -> Any:
@@ -172,6 +171,6 @@ class Problem:
     def _after_pass(self, runner: TaskRunner, outcome: Outcome) -> None:
         if self.update_buffers and not outcome.buffers:
             outcome.buffers = runner.task_buffers()
-        elif self.update_buffers and self.passes.lasting_buffers:
+        elif self.update_buffers and self.passes.per_step_buffers:
             latest = runner.task_buffers()
-            outcome.buffers |= {name: latest[name] for name in self.passes.lasting_buffers}
+            outcome.buffers |= {name: latest[name] for name in self.passes.per_step_buffers}

@@ -37,36 +37,38 @@ from maml.state.module_state import ModuleState
 from maml.torch_private import unintercepted
 
 # Memory may have been short only for a while, so the full batch gets another try after this many calls.
-_CALLS_SQUEEZED = 100
+_CALLS_WITH_REDUCED_BUDGET = 100
 # Below this many bytes of graph, a task on its own gains less from the batched layers than `vmap` costs.
 _SMALL_TASK = 2**18
 
 
 class BatchSchedule:
-    """For tasks of equal shapes. What it learns about the model lasts in the model's `Footprint`."""
+    """Splits tasks of equal shapes into batches. It records what it learns in the model's `Footprint`."""
 
     def __init__(self, problem: Problem, tasks: list[int], limits: Limits) -> None:
-        #: Groups of tasks. No batch takes from two of them.
+        #: The tasks that have yet to run, in groups that must not share a batch.
         self.waiting, self._limits = [tasks], limits
-        self._only_once = has_side_effects(problem.loss_fn, problem.query_loss_fn)
-        if self._only_once:  # Whether the tasks can be batched is for a trial to tell, or else for the user.
+        self._has_side_effects = has_side_effects(problem.loss_fn, problem.query_loss_fn)
+        if self._has_side_effects:  # Without a trial, tasks are batched only if the user asks for it.
             limits = replace(limits, tasks_per_batch=limits.tasks_per_batch or 1)
-        self._footprint = footprint = None if self._only_once else footprint_of(problem, tasks[0])
+        self._footprint = footprint = None if self._has_side_effects else footprint_of(problem, tasks[0])
         self.problem = replace(problem, copy_data=footprint is None or footprint.writes_to_data)
         if footprint is not None and footprint.reruns_body:
             self.problem = replace(self.problem, head=None)
         plan = choose_plan(footprint, problem.loop, limits, problem.device, len(tasks))
         # Equal batches, so that the kernels meet as few shapes as possible.
         self.plan = replace(plan, tasks=ceil(len(tasks) / ceil(len(tasks) / plan.tasks)))
-        if footprint is not None and footprint.squeezed is not None:
-            budget, calls = footprint.squeezed
-            footprint.squeezed = (budget, calls - 1) if calls > 1 else None
+        if footprint is not None and footprint.reduced_budget is not None:
+            budget, calls = footprint.reduced_budget
+            footprint.reduced_budget = (budget, calls - 1) if calls > 1 else None
         self._not_repeatable = None if footprint is None else footprint.not_repeatable
         # Why tasks run one at a time, unless the user asked for that.
         self._obstacle = "the stock route batches nothing" if Policy.current().route == "stock" else None
         if footprint is not None and footprint.changes_batch:
             self._obstacle = CHANGES_BATCH
-        elif footprint is None and not self._only_once and self._objects(tasks[0]):  # No trial has told.
+        elif (
+            footprint is None and not self._has_side_effects and self._objects(tasks[0])
+        ):  # Unmeasured: assume so.
             self._obstacle = self._not_repeatable = CHANGES_BATCH
         if footprint is not None and footprint.draws_outside_torch and self.plan.tasks > 1:
             self._obstacle = self._obstacle or (
@@ -90,7 +92,7 @@ class BatchSchedule:
     def attempt(self) -> Iterator[list[int]]:
         """Gives the next batch. If the block raises and there is another way, the batch stays `waiting`."""
         if self._after_failure is not None:
-            self._take_back(*self._after_failure)
+            self._undo_attempt(*self._after_failure)
         batch = self.waiting[0][: 1 if self._strategies[0] is Strategy.SINGLE else self.plan.tasks]
         with unintercepted():
             streams = torch_streams(self.problem.parameters.values())
@@ -104,7 +106,7 @@ class BatchSchedule:
             yield batch
         except Exception as error:
             ran_out = classify(error, self.problem.device) is Refusal.OUT_OF_MEMORY
-            if interrupt_behind(error) or not self._find_another_way(error, batch, ran_out=ran_out):
+            if interrupt_behind(error) or not self._plan_retry(error, batch, ran_out=ran_out):
                 raise
             self._after_failure = random, held, ran_out
         else:
@@ -122,7 +124,7 @@ class BatchSchedule:
         """Take `batch` from the front of what is waiting, and put `groups` there."""
         self.waiting[:1] = filter(None, (*groups, self.waiting[0][len(batch) :]))
 
-    def _take_back(self, random: RandomState, held: ModuleState, ran_out: bool) -> None:
+    def _undo_attempt(self, random: RandomState, held: ModuleState, ran_out: bool) -> None:
         """Undo a failed attempt. This waits until its error, which holds the failed graph, is gone."""
         self._after_failure = None
         if ran_out:
@@ -130,8 +132,8 @@ class BatchSchedule:
         random.restore()
         held.restore()
 
-    def _find_another_way(self, error: Exception, batch: list[int], *, ran_out: bool) -> bool:
-        if self._only_once:
+    def _plan_retry(self, error: Exception, batch: list[int], *, ran_out: bool) -> bool:
+        if self._has_side_effects:
             if self._strategies[0] is not Strategy.SINGLE:
                 error.add_note(
                     "The tasks were batched, and an Objective with side effects is not tried a second way. "
@@ -175,7 +177,7 @@ class BatchSchedule:
         self.plan = smaller
         if self._footprint is not None:
             budget = smaller.tasks * task_bytes(self._footprint, loop, smaller)
-            self._footprint.squeezed = budget, _CALLS_SQUEEZED
+            self._footprint.reduced_budget = budget, _CALLS_WITH_REDUCED_BUDGET
         self._note("memory", f"ran out, so went on with {_describe(smaller, loop.steps)}", warn=True)
         return True
 
@@ -198,12 +200,12 @@ class BatchSchedule:
             self._limits.memory_budget,
         )
         if plan.kept < loop.steps:
-            thinned = f", from one state in {span}" if (span := plan.span(loop.steps)) > 1 else ""
-            self._note("memory", f"recomputed {loop.steps - plan.kept} of {loop.steps} inner steps{thinned}")
+            nested = f", from one state in {span}" if (span := plan.span(loop.steps)) > 1 else ""
+            self._note("memory", f"recomputed {loop.steps - plan.kept} of {loop.steps} inner steps{nested}")
         if footprint is None:
             why = (
                 "was not measured, as the loss has side effects"
-                if self._only_once
+                if self._has_side_effects
                 else "could not be measured"
             )
             self._note("memory", f"{why}, so no budget applies", warn=budget is not None)

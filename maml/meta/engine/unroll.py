@@ -1,8 +1,8 @@
 """Differentiate through the inner loop, keeping the graphs of only its last steps.
 
-An earlier step leaves behind its weights, buffers and random state. On the way back it runs again
-from those, with a graph, so memory holds one such graph at a time. In a long loop only the first step of each
-span leaves them, and the way back starts each span by running it again to get the rest.
+This is gradient checkpointing over inner steps. An earlier step saves its weights, buffers and random state,
+and the backward pass recomputes it from those, so memory holds one such graph at a time. In a long loop only
+the first step of each span is saved, and the backward pass reruns the span to get the others.
 """
 
 from dataclasses import dataclass
@@ -45,7 +45,7 @@ def backward_through_steps(
     """Add the runner's tasks' share of the meta-gradient to `total`."""
     outcome, loop = Outcome(), problem.loop
     state, kept = problem.start(runner), plan.kept if problem.head is None else loop.steps
-    problem = problem.past_body(runner, state, outcome)
+    problem = problem.on_features(runner, state, outcome)
 
     start = state.tensors() if kept < loop.steps else {}
     saved, state = _without_graph(problem, runner, state, outcome, loop.steps - kept, plan.span(loop.steps))
@@ -61,7 +61,7 @@ def backward_through_steps(
         raise NotRepeatable("the model carries a graph from one call to the next in an attribute")
     if loop.earlier_weights:
         losses = sum(earlier, losses * (1 - sum(loop.earlier_weights)))
-    gradients = send_back_losses(problem, losses, total, inputs)
+    gradients = backward_from_losses(problem, losses, total, inputs)
 
     if saved:
         del state, inputs, earlier, losses  # They hold the last steps' weights and graph.
@@ -73,7 +73,7 @@ def backward_through_steps(
 def _without_graph(
     problem: Problem, runner: TaskRunner, state: InnerState, outcome: Outcome, steps: int, span: int
 ) -> tuple[list[_SavedSteps], InnerState]:
-    """Take `steps` steps, and save the first of every `span`."""
+    """Take `steps` inner steps without a graph, and save the starting state of one in every `span`."""
     saved = []
     for done in range(0, steps, span):
         state, random = state.as_leaves(), RandomState(torch_streams(state.weights.values()))
@@ -94,11 +94,11 @@ def _back_through_saved(
     outcome: Outcome,
     total: GradientSum,
 ) -> Tensors:
-    """From the gradient of the state after the `saved` steps to that of the state before them.
+    """Backpropagate `gradients` through the `saved` steps, by recomputing them from last to first.
 
-    If the weights that they `reached` are given, each step must lead to the same weights as it did.
+    `reached` is empty, or the weights after those steps. Each step must then give the weights it gave before.
     """
-    again, first, strayed = Outcome(), saved[0], None
+    again, first, mismatch = Outcome(), saved[0], None
     while saved:
         step = saved.pop()
         if step.count > 1:
@@ -108,8 +108,8 @@ def _back_through_saved(
         runner, state = _repeat(problem, step, again)
         if reached:
             with untraced(), torch.no_grad():
-                strayed = _strayed(problem, step.state.weights, state.weights, reached) + (
-                    0 if strayed is None else strayed
+                mismatch = _step_mismatch(problem, step.state.weights, state.weights, reached) + (
+                    0 if mismatch is None else mismatch
                 )
             reached = step.state.weights
         outputs = state.tensors()
@@ -119,17 +119,17 @@ def _back_through_saved(
     with untraced():
         if not _repeated(problem, first, outcome.support_losses, again.support_losses[::-1]):
             raise NotRepeatable("an inner step gave another loss when it was run again")
-        if strayed is not None and not strayed.is_meta and strayed > 0:
+        if mismatch is not None and not mismatch.is_meta and mismatch > 0:
             raise NotRepeatable("the update rule or the rate took another step when it was run again")
     return gradients
 
 
-def _strayed(problem: Problem, before: Tensors, after: Tensors, expected: Tensors) -> Tensor:
+def _step_mismatch(problem: Problem, before: Tensors, after: Tensors, expected: Tensors) -> Tensor:
     """By how much `after` misses `expected`, beyond what another kernel's rounding explains."""
     start, end, goal = (
         torch.cat([side[name].flatten() for name in before]) for side in (before, after, expected)
     )
-    coarse = _is_coarse(problem, goal)
+    coarse = _is_low_precision(problem, goal)
     share = 1e-6 if goal.dtype == torch.float64 else 0.2 if coarse else 0.02
     return (end - goal).norm() - share * (goal - start).norm() - torch.finfo(goal.dtype).eps * goal.norm()
 
@@ -140,7 +140,7 @@ def _earlier_losses(problem: Problem, runner: TaskRunner, state: InnerState) -> 
     return [weight * problem.score(runner.fork(), state, Outcome()) for weight in weights]
 
 
-def send_back_losses(problem: Problem, losses: Tensor, total: GradientSum, inputs: Tensors) -> Tensors:
+def backward_from_losses(problem: Problem, losses: Tensor, total: GradientSum, inputs: Tensors) -> Tensors:
     if not losses.requires_grad:
         raise UserError(
             "The query loss does not depend on anything that requires grad. "
@@ -166,7 +166,7 @@ def _repeated(problem: Problem, step: _SavedSteps, first: list[Tensor], second: 
     if before.is_meta or _close(before, after, 0):
         return True
     # The policy may have moved to another kernel in between, which rounds differently.
-    coarse = _is_coarse(problem, before)
+    coarse = _is_low_precision(problem, before)
     if not _close(before, after, 1e-9 if before.dtype == torch.float64 else 5e-2 if coarse else 1e-3):
         return False
     # Faint noise looks the same, but it stays when the kernels are held fixed.
@@ -179,7 +179,7 @@ def _repeated(problem: Problem, step: _SavedSteps, first: list[Tensor], second: 
     return _close(probe.support_losses[0], probe.support_losses[1], rounding)
 
 
-def _is_coarse(problem: Problem, result: Tensor) -> bool:
+def _is_low_precision(problem: Problem, result: Tensor) -> bool:
     """Whether half precision had a part in `result`."""
     return result.dtype.itemsize < 4 or bool(problem.model.narrow) or autocast_enabled(result.device)
 

@@ -16,7 +16,7 @@ from maml.errors import UserError
 from maml.functional.objective import Loss, Objective, call
 from maml.functional.weights import copy_module
 from maml.meta.algorithm.head import declared_layer
-from maml.meta.algorithm.output_layer import called_layer
+from maml.meta.algorithm.output_layer import layer_by_trial
 from maml.meta.algorithm.prototypes import prototype_head
 from maml.meta.meta_learner import MetaLearner
 from maml.models.pretrained import Pretrained
@@ -92,7 +92,7 @@ def choose_baseline(tasks: TaskSet, learner: MetaLearner, loss: Loss | None) -> 
     try:
         named = learner.head
         layer = (
-            called_layer(model, F.cross_entropy, [batch])[0]
+            layer_by_trial(model, F.cross_entropy, [batch])[0]
             if named is None
             else declared_layer(model, named)
         )
