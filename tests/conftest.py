@@ -12,7 +12,6 @@ import pytest
 import torch
 
 from maml import torch_private
-from maml.meta.engine import schedule
 
 if importlib.util.find_spec("hypothesis"):
     from hypothesis import HealthCheck, settings
@@ -127,17 +126,17 @@ def _checkout_on_the_path(pytestconfig):
 
 
 @pytest.fixture(autouse=True)
-def _proofs_made():
-    """Or a proof would first run inside whichever test comes first, with whatever that one has patched."""
+def _self_tests_done():
+    """Or a self-test would first run inside whichever test comes first, with whatever that one has patched."""
     torch_private.failed_self_tests()
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def lone_tasks_are_batched():
-    """Tests have small tasks, which alone would never meet the batched layers that a large one does."""
+    """A small task on its own runs without `vmap`. With this it meets the batched layers, as a large one."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(schedule, "_SMALL_TASK", 0)
-        yield patch
+        patch.setattr("maml.meta.engine.schedule._SMALL_TASK", 0)
+        yield
 
 
 @pytest.fixture

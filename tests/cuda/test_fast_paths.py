@@ -19,6 +19,7 @@ def remarks(policy):
     return " | ".join(note.remark for note in policy.report().notes)
 
 
+@pytest.mark.usefixtures("lone_tasks_are_batched")
 @pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
 def test_random_networks_are_like_the_plain_twin(check):
     for seed in range(CHECKS[check][1] // 2):

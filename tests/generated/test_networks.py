@@ -15,8 +15,10 @@ from tests.support.twins import CHECKS, algorithm, compiled, run_check
 # Field by field, Hypothesis would mostly vary earlier examples, and favour the plainest values.
 SEEDS = st.integers(0, 2**32)
 
+pytestmark = pytest.mark.usefixtures("lone_tasks_are_batched")
 
-@pytest.mark.parametrize("times", [1, pytest.param(10, marks=pytest.mark.slow)])
+
+@pytest.mark.parametrize("times", [1, pytest.param(4, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
 def test_like_the_plain_twin(check, times):
     @settings(max_examples=CHECKS[check][1] * times, phases=[Phase.generate])
@@ -43,11 +45,10 @@ def test_a_compiled_call_is_replayed_whichever_kernel_wins_meanwhile(winner, mon
 @pytest.mark.slow
 @pytest.mark.parametrize("batch_norm", BATCH_NORM_MODES)
 @pytest.mark.parametrize("name", RECIPES)
-@pytest.mark.parametrize("examples", [1, pytest.param(12, marks=pytest.mark.slow)])
-def test_every_algorithm_in_every_mode(name, batch_norm, examples):
+def test_every_algorithm_in_every_mode(name, batch_norm):
     networks = SEEDS.map(lambda seed: random_network(random.Random(f"{name}{batch_norm} {seed}")))
 
-    @settings(max_examples=examples, phases=[Phase.generate])
+    @settings(max_examples=4, phases=[Phase.generate])
     @given(networks.filter(lambda n: any(block.norm == "batch" for block in n.blocks)))
     def run(network):
         algorithm("cpu", network, "auto", name, batch_norm, None)

@@ -59,6 +59,7 @@ def test_tasks_that_agree_stay_together(question, full, together):
 
 
 @pytest.mark.parametrize("seed", range(25))
+@pytest.mark.usefixtures("lone_tasks_are_batched")
 def test_generated_tasks(seed):
     draw = random.Random(seed)
     count, model = draw.choice([1, 2, 3, 7]), Forked(draw.choice([*QUESTIONS.values()]))

@@ -158,6 +158,7 @@ def build(shape, layers):
     + [(name, 1, False) for name in BODIES if "norm" in name or "one" in name or "conv" in name]
     + [(name, 2, True) for name in ("residual", "frozen body", "unused", "tied", "used twice")],
 )
+@pytest.mark.usefixtures("lone_tasks_are_batched")
 def test_matches_the_per_task_loop(name, tasks, first_order):
     model, sets = build(*BODIES[name]), regression_tasks(BODIES[name][0], tasks)
     before = snapshot(model)
@@ -176,6 +177,7 @@ def test_matches_finite_differences(name):
     check_finite_differences(lambda: reference(model, mse, *sets, lr=0.1)[0].mean(), trainable(model))
 
 
+@pytest.mark.usefixtures("lone_tasks_are_batched")
 def test_tasks_share_the_convolution_calls():
     def calls(tasks):
         _, policy = check_meta_backward(build(*BODIES["conv2d"]), mse, *regression_tasks(IMAGE, tasks))
@@ -185,6 +187,7 @@ def test_tasks_share_the_convolution_calls():
 
 
 @pytest.mark.parametrize("tasks", [1, 3])
+@pytest.mark.usefixtures("lone_tasks_are_batched")
 def test_filters_that_tasks_share_also_see_channels_last_images(tasks):
     _, policy = check_meta_backward(build(*BODIES["frozen body"]), mse, *regression_tasks(IMAGE, tasks))
     assert "float64 cpu channels_last" in str(policy.report())

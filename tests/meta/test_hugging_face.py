@@ -61,6 +61,7 @@ def test_tasks_without_padding_form_a_batch_of_their_own(family):
 
 
 @pytest.mark.parametrize("seed", range(60))
+@pytest.mark.usefixtures("lone_tasks_are_batched")
 def test_generated_tasks(seed):
     draw = random.Random(seed)
     family, tasks = draw.choice(TEXT), draw.choice([1, 2, 3, 5])

@@ -229,6 +229,7 @@ def test_a_write_that_stock_pytorch_refuses_is_refused():
 @pytest.mark.parametrize("tasks", [1, 3])
 @pytest.mark.parametrize("steps", [0, 2])
 @pytest.mark.parametrize("scale", [[-1.0, -0.5, -2, -1], [0.0] * 4, [1.0, 0.0, -1.0, -0.0]], ids=str)
+@pytest.mark.usefixtures("lone_tasks_are_batched")
 def test_scales_of_any_sign(scale, steps, tasks):
     model = build(block, scale=scale)
     check(model, BOTH, regression_tasks(IMAGE, tasks), steps=steps)

@@ -171,9 +171,8 @@ def test_unequal_tasks_are_grouped_and_keep_their_order(model):
     check_meta_backward(model, mse, support, regression_tasks(SHAPE, 5)[1])
 
 
-def test_a_lone_small_task_is_not_mapped(model, lone_tasks_are_batched):
+def test_a_lone_small_task_is_not_mapped(model):
     mapped, sets = [], regression_tasks(SHAPE, 1)
-    lone_tasks_are_batched.undo()
     check_meta_backward(model, mse, *sets, steps=2)
     model.register_forward_hook(lambda *_: mapped.append(torch_private.transformed()))
     maml.meta_backward(model, mse, *sets, steps=2)
