@@ -66,10 +66,10 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     run_examples(page)
 
 
-@pytest.mark.parametrize("version", ["task_by_task", *(f"with_{peer}" for peer in PEERS)])
+@pytest.mark.parametrize("version", ["task_by_task", "with_higher"])
 def test_each_version_of_the_migration_gives_the_same_meta_gradient(version):
-    if (peer := version.removeprefix("with_")) in PEERS:
-        pytest.importorskip(peer)
+    if version == "with_higher":
+        pytest.importorskip("higher")
     page = run_examples(ROOT / "docs" / "migrating.md")
 
     def meta_gradient(function):
