@@ -1,4 +1,6 @@
-"""The errors and warnings that users can catch or filter by class, and how we quote others' errors."""
+"""The errors and warnings that users can catch or filter by class, and helpers for their messages."""
+
+from collections.abc import Sequence
 
 
 class UserError(ValueError):
@@ -38,3 +40,11 @@ class Stopped(KeyboardInterrupt):
 def one_line(error: BaseException) -> str:
     """The error's text without its line breaks, to be quoted in a report or a message."""
     return " ".join(str(error).split())
+
+
+def some_of(names: Sequence[str], most: int = 10, separator: str | None = None) -> str:
+    """The first few names and a count of the rest: on indented lines, or on one line with `separator`."""
+    rest = [f"and {len(names) - most:,} more"] if len(names) > most else []
+    lines = "\n".join(f"  {line}" for line in [*names[:most], *rest])
+    text = lines if separator is None else " ".join([separator.join(names[:most]), *rest])
+    return text.encode(errors="replace").decode()  # A name that is not valid UTF-8 could not be printed.

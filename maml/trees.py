@@ -7,6 +7,7 @@ dict that is also a dataclass, such as a `ModelOutput`. It holds only data, so i
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from enum import Enum
 from types import MappingProxyType
@@ -150,6 +151,18 @@ def upload(tree: Any, device: torch.device) -> Any:
         return tensor.to(device)
 
     return map_tensors(move, tree)
+
+
+@contextmanager
+def recording() -> Iterator[None]:
+    """Record a graph, also under the caller's `no_grad` or `inference_mode`."""
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+def recordable(tree: Any) -> Any:
+    """Tensors made under `inference_mode` cannot be saved for a backward pass, but their copies can."""
+    return map_tensors(lambda tensor: tensor.clone() if tensor.is_inference() else tensor, tree)
 
 
 def _leaf_signature(leaf: Any) -> Any:

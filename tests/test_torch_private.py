@@ -1,4 +1,4 @@
-"""Each private call does what we rely on, and its way out keeps the results right."""
+"""Each private call does what we rely on, and its fallback keeps the results right."""
 
 from functools import partial
 from types import SimpleNamespace
@@ -14,7 +14,6 @@ import maml
 from maml import Policy, torch_private
 from maml.kernels import vendor
 from maml.ops.conv import calls as conv_calls
-from maml.trees import tree_flatten, tree_map, tree_unflatten
 from tests.support.conv_case import PLAIN, random_tensor
 from tests.support.derivatives import assert_near, derivative
 
@@ -37,7 +36,7 @@ def lose_private_calls(monkeypatch, fresh_self_tests):
     forget_answers()
 
 
-def test_every_private_call_proves_itself_and_leaves_no_trace(fresh_self_tests):
+def test_every_private_call_passes_its_self_test_and_leaves_no_trace(fresh_self_tests):
     state = torch.get_rng_state()
     with torch.inference_mode(), torch.device("meta"), torch.autocast("cpu"):
         assert torch_private.failed_self_tests() == []
@@ -45,7 +44,7 @@ def test_every_private_call_proves_itself_and_leaves_no_trace(fresh_self_tests):
 
 
 @pytest.mark.parametrize(
-    ("name", "behaviour", "proof"),
+    ("name", "behaviour", "self_test"),
     [
         ("_will_engine_execute_node", lambda node: False, "knows_requests"),
         ("_are_functorch_transforms_active", lambda: False, "sees_transforms"),
@@ -53,7 +52,7 @@ def test_every_private_call_proves_itself_and_leaves_no_trace(fresh_self_tests):
     ],
 )
 def test_a_call_that_keeps_its_name_and_changes_its_meaning_is_not_used(
-    monkeypatch, fresh_self_tests, name, behaviour, proof
+    monkeypatch, fresh_self_tests, name, behaviour, self_test
 ):
     def run():
         with Policy("native"):
@@ -63,7 +62,7 @@ def test_a_call_that_keeps_its_name_and_changes_its_meaning_is_not_used(
     for part in (torch_private.checkpoints, torch_private.graph, torch_private.transforms):
         monkeypatch.setattr(part, "_C", changed)
     fresh_self_tests()
-    assert torch_private.failed_self_tests()[-1:] == [proof]
+    assert torch_private.failed_self_tests()[-1:] == [self_test]
     assert_near(run(), expected, 1e-12)
 
 
@@ -100,13 +99,6 @@ def test_checkpoints_that_cannot_be_followed_are_refused(monkeypatch, fresh_self
         adapted_through(partial(checkpoint, use_reentrant=False))
     with Policy(), pytest.warns(maml.PolicyWarning, match="recomputes its block outside the policy"):
         checkpoint(torch.sin, torch.ones(1, requires_grad=True), use_reentrant=False)
-
-
-def test_trees():
-    leaves, structure = tree_flatten({"a": (1, 2), "b": [3]})
-    assert leaves == [1, 2, 3]
-    assert tree_unflatten([4, 5, 6], structure) == {"a": (4, 5), "b": [6]}
-    assert tree_map(str, {"a": (1,)}) == {"a": ("1",)}
 
 
 def test_gradient_requested():
@@ -285,7 +277,7 @@ def test_unintercepted_calls_pass_a_mode_by(lose_private_calls):
     assert seen == [torch.zeros]
 
 
-def test_without_a_listener_a_compiled_function_runs_eagerly(lose_private_calls):
+def test_without_a_recording_mode_a_compiled_function_runs_eagerly(lose_private_calls):
     lose_private_calls()
     with pytest.warns(maml.PolicyWarning, match="cannot be recorded with PyTorch"):
         assert [maml.compile(torch.neg)(torch.tensor(2)).item() for _ in range(3)] == [-2] * 3
@@ -296,10 +288,10 @@ def test_unwinding_ends_only_the_transforms_that_began_later():
         unwind = torch_private.stack_unwinder()
         torch._C._functorch._grad_increment_nesting()
         torch._C._functorch._vmap_increment_nesting(2, "error")
-        assert torch_private.differentiating()
+        assert torch_private.inside_transform("Grad", "Jvp")
         unwind()
         assert torch_private.transform_kinds() == ["Vmap"]
-        assert not torch_private.differentiating()
+        assert not torch_private.inside_transform("Grad", "Jvp")
         return x + 1
 
     assert torch.vmap(function)(torch.zeros(2)).tolist() == [1, 1]

@@ -6,21 +6,9 @@ import torch
 from torch import Tensor
 
 from maml import torch_private
-from maml.compiling.cuda_graph import CudaGraph, Moved, obstacle
+from maml.compiling.cuda_graph import obstacle
 from maml.compiling.optimizers import written_out
 from maml.compiling.program import Program, Run
-
-__all__ = [
-    "CUDA_GRAPH",
-    "GRAPH",
-    "INDUCTOR",
-    "CudaGraph",
-    "Moved",
-    "Run",
-    "as_graph",
-    "by_inductor",
-    "choose",
-]
 
 GRAPH, INDUCTOR, CUDA_GRAPH = "a cleaned graph", "Inductor's code", "a CUDA graph"
 
@@ -44,7 +32,10 @@ _INDUCTOR_OPTIONS = {
 
 
 def choose(program: Program, *, inductor: bool, cuda_graph: bool, shared: bool = False) -> tuple[str, str]:
-    """The backend, and if that is the cleaned graph, why. `shared`: a written input overlaps another."""
+    """The best backend for `program`, and the reason if that is only the cleaned graph.
+
+    `shared` says that the program writes to an input which overlaps another in memory.
+    """
     if shared:  # A CUDA graph works on copies of its inputs, and Inductor puts off its writes to the end.
         return GRAPH, "it writes to a tensor that shares memory with another that it reads"
     devices = {device for step in program.steps for device in step.devices}
@@ -56,11 +47,12 @@ def choose(program: Program, *, inductor: bool, cuda_graph: bool, shared: bool =
     steps = [step for step in program.steps if not any(value.base for value in step.makes)]
     elements = sum(prod(value.layout.size) for step in steps for value in step.makes if value.layout)
     routed = not all(torch_private.is_operator(step.operator) for step in steps)
+    updates_statistics = any(step.name == "aten::batch_norm_update_stats" for step in program.steps)
     if not inductor or devices != {torch.device("cpu")}:
         return GRAPH, ""
     if torch.are_deterministic_algorithms_enabled():
         return GRAPH, "Inductor rounds differently, and deterministic mode is on"
-    if routed or elements > _MOST_ELEMENTS * len(steps) or "aten::batch_norm_update_stats" in program.names():
+    if routed or elements > _MOST_ELEMENTS * len(steps) or updates_statistics:
         return GRAPH, "its time goes to convolutions or large tensors, where Inductor gains nothing"
     if not _FEWEST_STEPS <= len(steps) <= _MOST_STEPS:
         return GRAPH, f"Inductor does not pay for {len(steps):,} operators"

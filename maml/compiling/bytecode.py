@@ -36,7 +36,7 @@ class Lookup(NamedTuple):
 class Line:
     globals: list[str] = field(default_factory=list)
     cells: list[str] = field(default_factory=list)
-    #: Each attribute that the bytecode names, after its owner if that is a variable.
+    #: The owner and name of each attribute that the bytecode names. An owner that is no variable is None.
     attributes: list[tuple[Variable | None, str]] = field(default_factory=list)
     imports: list[str] = field(default_factory=list)
     lookups: list[Lookup] = field(default_factory=list)

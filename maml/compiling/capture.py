@@ -39,15 +39,15 @@ def warm_up(program: Program, inputs: list[Tensor]) -> torch.cuda.Stream:
 def capture(
     run: Run, inputs: list[Tensor], stream: torch.cuda.Stream
 ) -> tuple[Sequence[Tensor], Callable[[], None]]:
-    """The outputs, and a function that computes them again in the same memory."""
+    """Capture `run`. Returns its outputs, and a function that computes them again in the same memory."""
     current, graph = torch.cuda.current_stream(), torch.cuda.CUDAGraph()
     capturing = partial(torch.cuda.graph, capture_error_mode="thread_local")
     try:
         with capturing(graph, stream=stream):
             return run(*inputs), graph.replay
     except BaseException:
-        # PyTorch 2.11 stays on the capture's stream, and its generator then refuses every draw until
-        # a capture has ended well. Seen, and mended so, on an H100.
+        # After a failed capture, PyTorch 2.11 stays on its stream, and its generator refuses every draw
+        # until another capture succeeds. Both the fault and this repair were seen on an H100.
         torch.cuda.set_stream(current)
         with capturing(torch.cuda.CUDAGraph(), stream=torch.cuda.Stream()):
             torch.zeros(1, device="cuda")
@@ -65,7 +65,7 @@ def _refusing_to_wait(operator: Any) -> Callable[..., Any]:
 
 
 def _waits(call: Callable[[], None]) -> bool:
-    """Make the call. The debug mode holds for all threads, so its "error" would raise in others too."""
+    """Whether `call` waits for the GPU. The debug mode only warns, as "error" would raise in all threads."""
     threads, show, mode = [], warnings.showwarning, torch.cuda.get_sync_debug_mode()
 
     def notice(message: Any, *where: Any, **keywords: Any) -> None:

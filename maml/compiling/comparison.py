@@ -1,4 +1,4 @@
-"""Take a replay back, and compare one with the eager call."""
+"""Save and restore what a replay changes, and compare a replay with the eager call."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from maml.compiling.program import Program
-from maml.randomness import RandomState, Stream
+from maml.randomness import RandomState
 
 # Another order of summing may flip a rectifier or a tie in pooling, which moves a gradient by this much.
 _TOLERANCE = {torch.float64: 1e-7, torch.complex128: 1e-7, torch.float16: 1e-1, torch.bfloat16: 1e-1}
 _USUAL_TOLERANCE = 1e-2
-# A gradient that should be zero is all rounding, so each tensor is also allowed this share of the others'.
+# A gradient that should be zero is all rounding, so a tensor's scale gains this share of the largest.
 _SHARE_OF_ALL = 0.1
 # A replay may differ from the eager call by this many times the spread of the reference runs.
 _NOISE_MARGIN = 3
@@ -26,11 +26,9 @@ class SavedState:
     """A copy of all that a program can change: the inputs that it writes to, and the random streams."""
 
     def __init__(self, program: Program, inputs: list[Any]) -> None:
-        written, generators, devices = program.mutated
-        self._tensors = [inputs[place] for place in written]
+        self._tensors = [inputs[place] for place in program.written]
         self.values = [tensor.clone() for tensor in self._tensors]
-        streams: list[Stream] = [*devices, *(inputs[place] for place in generators)]
-        self.random = RandomState(streams)
+        self.random = RandomState([inputs[s] if isinstance(s, int) else s for s in program.streams])
 
     def restore(self) -> None:
         for tensor, value in zip(self._tensors, self.values, strict=True):
@@ -38,7 +36,7 @@ class SavedState:
         self.random.restore()
 
     def changes_since(self, earlier: "SavedState") -> list[Tensor]:
-        """How far each written input has moved. A small step of a large weight would pass for none."""
+        """The change in each written input. Comparing values would miss a small step of a large weight."""
         pairs = zip(self.values, earlier.values, strict=True)
         return [now - before.nan_to_num(0, 0, 0) if now.is_floating_point() else now for now, before in pairs]
 
@@ -76,7 +74,7 @@ def agree(
                 continue
             runs = [effects[group][place] for effects in references()]
             noise = max((d for d in _spread(runs) if d < float("inf")), default=0.0)
-            # However noisy a tensor is, zeros do not stand for it: they are what an idle replay leaves.
+            # A replay that did nothing leaves zeros, so zeros never pass for a tensor, however noisy.
             is_idle = not _norm(ours[place]) and all(map(_norm, runs))
             if is_idle or error > allowed + _NOISE_MARGIN * noise:
                 return False
@@ -88,7 +86,7 @@ def _spread(runs: Sequence[Tensor]) -> Iterator[float]:
 
 
 def _distance(ours: Tensor, theirs: Tensor) -> float:
-    """Infinite unless both have the same shape and dtype, and are finite in the same places."""
+    """The norm of the difference. Infinite if shapes, dtypes or the places of non-finite values differ."""
     if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
         return float("inf")
     ours, theirs = _widened(ours), _widened(theirs)

@@ -35,13 +35,13 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 MOST_SIGNATURES = 16
-# A recording costs as much as some 40 eager calls. So only this many are made on trust, and each further
-# one is earned by replays, or slowly by eager calls. Arguments that keep coming back are always worth one.
+# A recording costs as much as some 40 eager calls. So a function starts with credit for this many, and
+# earns more by replays, or slowly by eager calls. Arguments that keep coming back need no credit.
 FREE_RECORDINGS = 6
 _REPLAYS_PER_RECORDING, _EAGER_CALLS_PER_RECORDING, _CALLS_THAT_SHOW_RECURRENCE = 8, 1000, 8
-# A recorded call must recur within this many, or its second recording has to be earned too.
+# A signature's second recording is free if it comes within this many calls of the first.
 _PATIENCE = 64
-# An Inductor build takes as long as thousands of replays save. One is made sooner, for calls in a row.
+# An Inductor build costs what thousands of replays save. The first comes sooner for replays in a row.
 REPLAYS_FOR_INDUCTOR, STEADY_REPLAYS_FOR_INDUCTOR = 2000, 50
 # A kernel may still be tuned, or an optimiser take its first step, so one failed comparison says little.
 _COMPARISONS = 3
@@ -89,7 +89,7 @@ def compile(fn: Callable[P, T], *, backend: str = "auto") -> Callable[P, T]:
 
 
 class Compiled(Unguarded):
-    """`say` shows a line to the user. The flags say which backends may be used beside the cleaned graph."""
+    """A compiled function. The flags allow backends beside the cleaned graph, and `say` prints a notice."""
 
     def __init__(
         self,
@@ -102,10 +102,10 @@ class Compiled(Unguarded):
     ) -> None:
         self._function, self._inductor, self._cuda_graph, self._say = function, inductor, cuda_graph, say
         self._name = name or getattr(function, "__name__", type(function).__name__)
-        # By the arguments' form and shapes, and the modes. Those that are not confirmed yet come last.
+        # The key is the arguments' structure and shapes, and the modes. Unconfirmed signatures come last.
         self._signatures: dict[Any, list[Signature]] = {}
         self._calls, self._credit = 0, float(FREE_RECORDINGS)
-        # By a key's hash: its calls that were not recorded, and its recordings in a row that were of no use.
+        # Counts by a key's hash: calls that were not recorded, and recordings in a row that were unusable.
         self._passed_over, self._useless = Counter[int](), Counter[int]()
         self._has_built = False
         self._obstacle: str | None = None
@@ -114,7 +114,7 @@ class Compiled(Unguarded):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._obstacle:
             return self._eagerly(self._obstacle, args, kwargs)
-        if torch_private.listener() is not None:  # It becomes part of the function that is being recorded.
+        if torch_private.recording_mode() is not None:  # An enclosing compiled function records this call.
             return self._function(*args, **kwargs)
         if reason := _why_not_here():
             return self._eagerly(reason, args, kwargs)
@@ -158,7 +158,7 @@ class Compiled(Unguarded):
         return signature.trace.finish(tensors, outputs)
 
     def _is_paid_for(self, signature: Signature) -> bool:
-        """Whether it may be recorded again at no charge: it has been replayed, or has recurred soon."""
+        """Whether recording the signature again costs no credit: it has a backend, or has recurred soon."""
         is_recent = self._calls - signature.last_call <= _PATIENCE
         return signature.run is not None or (is_recent and self._credit > -FREE_RECORDINGS)
 
@@ -170,8 +170,8 @@ class Compiled(Unguarded):
             if not self._is_paid_for(signature):  # Its guard would only cost time.
                 self._drop(key, signature)
         self._credit += 1 / _EAGER_CALLS_PER_RECORDING
-        if self._passed_over.total() > _CALLS_THAT_SHOW_RECURRENCE * MOST_SIGNATURES:  # It must recur soon.
-            self._passed_over.clear()
+        if self._passed_over.total() > _CALLS_THAT_SHOW_RECURRENCE * MOST_SIGNATURES:
+            self._passed_over.clear()  # Only recent calls count as recurrence.
         self._passed_over[hash(key)] += 1
         has_room = sum(map(len, self._signatures.values())) < MOST_SIGNATURES
         return has_room and self._passed_over[hash(key)] == _CALLS_THAT_SHOW_RECURRENCE
@@ -194,7 +194,7 @@ class Compiled(Unguarded):
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
-        """Run the function itself. `match` is the signature that this call has, with its guard's tensors."""
+        """Run and record the function. `match` is the call's signature, if any, and its guard's tensors."""
         start = perf_counter()
         with replaying():
             before = match and SavedState(match[0].trace.program, match[0].trace.inputs(match[1]))
@@ -216,8 +216,8 @@ class Compiled(Unguarded):
             signature, tensors = match
             signature.checked(self._calls, perf_counter() - start)
             if signature.run is None or self._wants_inductor(signature):
-                self._prove(signature, recording, before)
-            # The clock decides when a check is made, so the result must not show whether one was.
+                self._adopt_backend(signature, recording, before)
+            # The clock decides when a check is made, so a check too returns the replay's result, bit for bit.
             elif (outputs := signature.replay_from(before, tensors)) is not None:
                 note(f"compile of {self._name}", "checked its replays against the function")
                 return self._finish(signature, tensors, outputs)
@@ -250,7 +250,7 @@ class Compiled(Unguarded):
     def _keep(self, key: Any, trace: Trace | None, recording: Recording) -> None:
         if recording.unrepeatable:
             self._useless[hash(key)] += 1
-        # One such call may be setting up, as an optimiser's first does. A second one in a row is not.
+        # One unrepeatable call may be setting up, as an optimiser's first step does. Two in a row are not.
         obstacle = recording.recorder.obstacle or (self._useless[hash(key)] > 1 and recording.unrepeatable)
         if obstacle:
             return self._give_up(obstacle)
@@ -271,7 +271,7 @@ class Compiled(Unguarded):
         if others:
             self._signatures[key] = others
 
-    def _prove(self, signature: Signature, recording: Recording, before: SavedState) -> None:
+    def _adopt_backend(self, signature: Signature, recording: Recording, before: SavedState) -> None:
         """Compare a backend with the call that has just been made, and adopt it if they agree."""
         if not signature.best:
             signature.best, signature.why = backends.choose(
@@ -283,7 +283,7 @@ class Compiled(Unguarded):
         early = signature.best == backends.INDUCTOR and signature.run is None
         backend = backends.GRAPH if early else signature.best
         if backend == backends.INDUCTOR and signature.candidate is None:
-            if not torch_private.has_cpp_compiler():  # Asked no sooner, as this imports Inductor.
+            if not torch_private.has_cpp_compiler():  # Not asked earlier, as it imports Inductor.
                 note(f"compile of {self._name}", f"kept {backends.GRAPH}, as Inductor finds no C++ compiler")
                 return signature.settle_for_graph("")
             self._say(f"Compiling {self._name} with Inductor. That may take minutes, and is cached on disk.")
@@ -310,7 +310,7 @@ class Compiled(Unguarded):
         self._tell(f"is replayed as {backends.GRAPH}, as {fault}")
         signature.settle_for_graph(f"{backend} could not be made")
         if signature.run is None:
-            self._prove(signature, recording, before)
+            self._adopt_backend(signature, recording, before)
 
     def _give_up(self, obstacle: str) -> None:
         self._obstacle = obstacle
@@ -326,7 +326,7 @@ class Compiled(Unguarded):
 
 def _why_not_here() -> str | None:
     """Why no call can be recorded or replayed in this thread just now."""
-    if not torch_private.can_listen():
+    if not torch_private.can_record():
         return f"cannot be recorded with PyTorch {torch.__version__}"
     if torch_private.transformed() or torch_private.dispatch_modes() or torch.compiler.is_compiling():
         return "was called under a transform, a dispatch mode or torch.compile"

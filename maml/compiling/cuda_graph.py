@@ -59,9 +59,9 @@ def _can_upload(step: Step) -> bool:
 
 
 class CudaGraph:
-    """Making one runs the program, with its writes and its random draws.
+    """A captured program. Constructing it runs the program, with its writes and its random draws.
 
-    Inputs that are `settled`, such as parameters, are used where they lie. The others are copied in.
+    Inputs that are `settled`, such as parameters, are read at their own addresses. Others are copied in.
     """
 
     def __init__(self, program: Program, inputs: list[Tensor], settled: list[bool]) -> None:
@@ -84,7 +84,7 @@ class CudaGraph:
             outputs, self._replay = capture(on_device.as_function(), self._static, stream)
         self._outputs = dict(enumerate(outputs))
         for output in self._outputs.values():
-            output.zero_()  # So that a replay which does nothing cannot pass for a right one.
+            output.zero_()  # Otherwise a replay that does nothing would pass its comparison.
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         if any(inputs[place].data_ptr() != address for place, address in self._addresses.items()):
@@ -96,7 +96,7 @@ class CudaGraph:
             self._replay()
             for place in self._written:
                 inputs[place].copy_(self._copied[place])
-            # The next replay overwrites the graph's own.
+            # The outputs are copied, as the next replay overwrites the graph's buffers.
             outputs = [*torch_private.copies(self._outputs).values(), *from_host]
         return [outputs[place] for place in self._order]
 
@@ -139,7 +139,7 @@ def _split(program: Program) -> tuple[Program, Program]:
 
 
 def _upload(buffer: Tensor, tensor: Tensor) -> None:
-    """Through pinned memory of its own, so the host need not wait, and may write to `tensor` at once."""
+    """Copy through new pinned memory, so the host need not wait, and may write to `tensor` at once."""
     tensor = _without_repeats(tensor)
     pinned = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
     _without_repeats(buffer).copy_(pinned, non_blocking=True)
@@ -152,7 +152,7 @@ def _stand_in(tensor: Tensor) -> Tensor:
 
 
 def _without_repeats(tensor: Tensor) -> Tensor:
-    """Nothing can be copied into an expanded tensor."""
+    """A view of `tensor` without its expanded axes, as nothing can be copied into those."""
     if 0 not in tensor.stride():
         return tensor
     return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]

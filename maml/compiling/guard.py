@@ -19,7 +19,7 @@ from maml.state.edits import ABSENT
 
 
 def describe(tensor: Any) -> tuple[Any, ...] | None:
-    """All about a tensor, but for its values, that a call may depend on."""
+    """The metadata of a tensor that a call may depend on. None for what is no tensor."""
     if not isinstance(tensor, Tensor):
         return None
     if tensor.layout is not torch.strided or tensor.is_nested or nn.parameter.is_lazy(tensor):
@@ -47,7 +47,7 @@ def ties(things: Iterable[Any]) -> list[int]:
 
 @dataclass
 class Guard:
-    """Whether things stand as they did before a recorded call. Tensors may be others of the same kind."""
+    """Checks that all is as before the recorded call. A tensor may be another with equal metadata."""
 
     readers: list[Callable[[], Iterable[Any]]]
     #: For each value that the readers give, whether it was a tensor, and whether not.
@@ -66,7 +66,7 @@ class Guard:
         """A guard of the Python state, and the tensors that this state held before the call."""
         readers: list[Callable[[], Iterable[Any]]] = []
         named: list[tuple[str, Any]] = []
-        # Like things are read by one `map`, which runs no Python: a large model has thousands of them.
+        # Namespaces of one type are read by one `map`, which runs no Python: a large model has thousands.
         for kind, group in _grouped(state.entries, lambda entries: type(entries.namespace)):
             namespaces = [entries.namespace for entries in group for _ in entries.before]
             keys = [key for entries in group for key in entries.before]
@@ -76,10 +76,10 @@ class Guard:
             owners = [held.owner for held in group]
             readers.append(partial(map, len, owners) if read is len else partial(_read_each, read, owners))
             named += [(held.label, value) for held in group for value in held.before]
-        readers.append(partial(iter, [ABSENT]))  # Something follows the last container, should that grow.
+        readers.append(partial(iter, [ABSENT]))  # A sentinel, which shifts if the last container grows.
         named.append(("a container", ABSENT))
         for getter in getters:
-            with suppress(TypeError, RuntimeError):  # It needs arguments, so it reads no single setting.
+            with suppress(TypeError, RuntimeError):  # A getter that needs arguments is not guarded.
                 if is_constant(value := getter()):
                     readers.append(partial(map, call, [getter]))
                     named.append((getter.__name__, value))
@@ -91,7 +91,7 @@ class Guard:
         return guard, list(compress(values, is_tensor))
 
     def gather(self, arguments: list[Tensor]) -> list[Any] | str:
-        """The arguments, the other tensors, and then the `.grad` of each. Or else what has changed."""
+        """The arguments, the other tensors, and the `.grad` of each. If the guard fails, what has changed."""
         values = list(chain.from_iterable(map(call, self.readers)))
         others = list(compress(values, self.is_other))
         for place in compress(count(), map(is_not, others, self.others)):
@@ -117,7 +117,7 @@ def _read_each(read: Callable[[Any], Iterable[Any]], owners: list[Any]) -> Itera
 
 
 def _is_empty(held: Contents) -> bool:
-    """Most containers are a module's empty tables of hooks."""
+    """Whether a container was empty, so that its length is guard enough. Most are modules' hook tables."""
     return (
         type(held.owner) in (dict, OrderedDict, list, set)
         and held.read is not tuple

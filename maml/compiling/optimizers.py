@@ -1,4 +1,7 @@
-"""PyTorch's fused optimisers in ordinary operators, as Inductor cannot take them with a tensor for a rate."""
+"""PyTorch's fused optimisers in ordinary operators, as Inductor cannot take them with a tensor for a rate.
+
+The private operators are only recognised by name. The result is compared with the eager call before use.
+"""
 
 from functools import partial
 from typing import Any
@@ -10,8 +13,8 @@ from maml.torch_private import facts_of
 
 
 def written_out(operator: Any) -> Any:
-    """A function to call in the place of `operator`, which for any other operator is itself."""
-    if operator is torch.ops.aten._foreach_norm.Scalar:  # Clipping's. Inductor's C++ cannot call it directly.
+    """The function that Inductor compiles in place of `operator`. For most operators, that is `operator`."""
+    if operator.__name__ == "_foreach_norm.Scalar":  # Gradient clipping's, which Inductor's C++ cannot call.
         return _norms
     rule = _RULES.get(facts_of(operator).name)
     if rule is None:

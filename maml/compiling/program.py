@@ -35,7 +35,7 @@ class Layout(NamedTuple):
 
 @dataclass(eq=False)
 class Value:
-    """A tensor of the program, or with no layout a random generator."""
+    """A tensor of the program. A value whose layout is None stands for a random generator."""
 
     number: int
     layout: Layout | None
@@ -52,14 +52,14 @@ class Value:
 
 @dataclass(frozen=True)
 class Step:
-    #: One of ATen's, or a function of the library's that is called as a whole, such as a routed convolution.
+    #: An ATen operator, or a function of the library's that is called whole, such as a routed convolution.
     operator: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     #: A value, or a list of them in which None stands for anything that is no new tensor.
     result: Any
     writes: tuple[Value, ...] = field(default=(), repr=False)
-    #: Whether it matters though nothing reads its result: it draws random numbers, or may raise.
+    #: Whether the step must run even if nothing reads its result: it draws random numbers, or may raise.
     lasting: bool = field(default=False, repr=False)
 
     @property
@@ -79,35 +79,28 @@ class Step:
         return facts_of(self.operator).name if is_operator(self.operator) else self.operator.__name__
 
 
-class Mutated(NamedTuple):
-    """All that a program can change: places among its inputs, and the devices on which it draws."""
-
-    written: list[int]
-    generators: list[int]
-    devices: list[torch.device]
-
-
 @dataclass(frozen=True)
 class Program:
     inputs: list[Value]
     steps: list[Step]
     outputs: list[Value]
 
-    @property
+    @cached_property
     def written(self) -> list[int]:
-        """The places of the inputs that it writes to."""
+        """The places of the inputs that the program writes to."""
         roots = {value.root for step in self.steps for value in step.writes}
         return [place for place, value in enumerate(self.inputs) if value in roots]
 
     @cached_property
-    def mutated(self) -> Mutated:
+    def streams(self) -> list[int | torch.device]:
+        """The random streams that the program may use: devices, and the places of generator inputs."""
         generators = [place for place, value in enumerate(self.inputs) if value.layout is None]
         drawing = (value for step in self.steps if step.lasting for value in (*step.makes, *step.writes))
         devices = {torch.device("cpu"), *(value.layout.device for value in drawing if value.layout)}
-        return Mutated(self.written, generators, [*devices - {torch.device("meta")}])
+        return [*devices - {torch.device("meta")}, *generators]
 
     def cleaned(self) -> "Program":
-        """Without the steps that nothing depends on."""
+        """The program without dead code: steps that no output, write to an input or random draw needs."""
         needed, memory = set(self.outputs), {*self.inputs, *(value.root for value in self.outputs)}
         kept = []
         for step in reversed(self.steps):
@@ -129,7 +122,7 @@ class Program:
         return Program([value for value in self.inputs if value in read], steps, self.outputs)
 
     def tidied(self) -> "Program":
-        """Cleaned, without unused inputs, and numbered in order. So equal work has an equal `repr`."""
+        """The cleaned program without unused inputs, renumbered so that equal work has an equal `repr`."""
         steps = self.cleaned().steps
         values = dict.fromkeys([*(v for step in steps for v in (*step.reads, *step.makes)), *self.outputs])
         for number, value in enumerate(values):
@@ -138,7 +131,7 @@ class Program:
         return Program([value for value in values if value in inputs], steps, self.outputs)
 
     def with_fewer_views(self) -> "Program":
-        """Each chain of views becomes one, or none. Over half of a batched step's operators are views."""
+        """The program with each chain of views merged. Over half of a batched step's operators are views."""
         known: dict[tuple[Value, Layout | None], Value] = {}
         same: dict[Value, Value] = {}
         steps, inputs, outputs = [], set(self.inputs), set(self.outputs)
@@ -161,7 +154,7 @@ class Program:
         return replace(self, steps=steps).cleaned()
 
     def as_graph(self, callee: Callable[[Any], Any] = lambda operator: operator) -> fx.GraphModule:
-        """It takes the inputs, and returns a tuple of the outputs. `callee` may respell ATen's operators."""
+        """An FX graph from the inputs to a tuple of outputs. It calls `callee(op)` for each ATen operator."""
         graph = fx.Graph()
         nodes = {value: graph.placeholder(f"input_{place}") for place, value in enumerate(self.inputs)}
         for step in self.steps:
@@ -177,11 +170,8 @@ class Program:
 
     def as_function(self) -> Run:
         """The quickest way to run the operators as they are."""
-        return self.with_fewer_views().as_graph(_quickest_spelling).forward  # type: ignore[no-any-return]
-
-    def names(self) -> set[str]:
-        """Of ATen's operators in it."""
-        return {step.name for step in self.steps if is_operator(step.operator)}
+        quicker = {_aten.as_strided.default: torch.as_strided}
+        return self.with_fewer_views().as_graph(lambda op: quicker.get(op, op)).forward  # type: ignore[no-any-return]
 
 
 def values_in(tree: Any) -> Iterator[Value]:
@@ -201,10 +191,6 @@ def substituted(tree: Any, fn: Callable[[Any], Any], kind: Any = Value) -> Any:
     return type(tree)([substituted(item, fn, kind) for item in tree]) if type(tree) in (list, tuple) else tree
 
 
-def _quickest_spelling(operator: Any) -> Any:
-    return torch.as_strided if operator is _aten.as_strided.default else operator
-
-
 def _name_results(graph: fx.Graph, node: fx.Node, result: Any, nodes: dict[Value, fx.Node]) -> None:
     if isinstance(result, Value):
         nodes[result] = node
@@ -215,7 +201,7 @@ def _name_results(graph: fx.Graph, node: fx.Node, result: Any, nodes: dict[Value
 
 
 def _on_tensors(step: Step) -> Callable[..., Any]:
-    """FX writes arguments out as source, which it cannot do for the library's own objects."""
+    """A library step as a function of its tensors alone, as FX cannot write other objects out as source."""
     function, given = step.operator, step.args
 
     def library_step(*tensors: Tensor) -> Any:

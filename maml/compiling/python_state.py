@@ -112,8 +112,9 @@ class _Slots:
 
 
 class PythonState:
-    """`meet` is told of each tensor that is found, and `refuse` of each object that cannot be guarded.
+    """Collects the Python values that a call may read, for the guard.
 
+    `meet` is called with each tensor that is found, and `refuse` for each object that cannot be guarded.
     A value is reached *strictly* if the user's code may use it. What only a library reaches, among its own
     classes and caches, is guarded as far as it is understood, and otherwise by its identity.
     """
@@ -123,14 +124,14 @@ class PythonState:
         self.contents: list[Contents] = []
         self.modules: list[nn.Module] = []
         self._meet, self._refuse = meet, refuse
-        # By `id`: each object, with what it leads to at once, and the namespaces of its attributes.
+        # By `id`: each object, the values that are searched along with it, and its attributes' namespaces.
         self._found: dict[int, tuple[Any, list[Any], list[Entries]]] = {}
         self._strict: set[int] = set()
         self._globals: dict[int, Entries] = {}
-        # By who would have to name them, and by name: the attributes that no line has named yet.
+        # The attributes that no line has named yet, by reader ("user", "library" or "cell") and name.
         self._waiting: dict[tuple[str, str], list[tuple[Entries, bool]]] = defaultdict(list)
         self._named: dict[str, set[str]] = {"user": set(), "library": set(), "cell": set()}
-        # The user's code that has run, and the default arguments of the functions that have some code.
+        # The user's code objects that have run, and the default arguments that wait for their code to run.
         self._running: set[CodeType] = set()
         self._defaults: dict[CodeType, list[Any]] = defaultdict(list)
         self._read: set[tuple[int, str | None]] = set()
@@ -165,13 +166,13 @@ class PythonState:
             self.entries.append(self._globals[id(namespace)])
         entries = self._globals[id(namespace)]
         entries.found.setdefault(name, namespace.get(name, ABSENT))
-        # A helper's registries, such as `copyreg`'s, hold every package's classes. Its C calls are checked.
+        # Only the user's globals are strict: a registry such as `copyreg`'s holds every package's classes.
         self._watch(entries, name, origin_of(namespace.get("__name__")) is Origin.USER)
         self._search()
         return entries.before[name]
 
     def read_attributes(self, owner: Any, name: str | None) -> None:
-        """Guard one attribute of an object, or all. Of one that the call has made, only the class counts."""
+        """Guard one attribute of `owner`, or all for None. If the call made `owner`, guard its class's."""
         subject = owner if self.knows(owner) or isinstance(owner, type) else type(owner)
         if (id(subject), name) in self._read or not self.knows(subject):
             return
@@ -244,7 +245,7 @@ class PythonState:
             if strict:
                 self._strict.add(id(value))
                 self._check(label, value)
-            # A cache holds the arguments and results of other people's calls too.
+            # An `lru_cache` also holds the arguments and results of unrelated calls.
             strict = strict and type(value) is not trust.CACHED_FUNCTION
             self._queue += [(label, held, strict) for held in self._found[id(value)][1]]
 
@@ -282,7 +283,7 @@ class PythonState:
             self._enter_function(label, value)
         elif read is not trust.nothing and trust.is_native(kind) and kind is not partial:
             return  # A built-in container, whose own attributes nobody uses.
-        if issubclass(kind, nn.Module):  # At once, as the library swaps these for fast weights.
+        if issubclass(kind, nn.Module):  # Its tensors are guarded unnamed, as fast weights replace them.
             self.modules.append(value)
             held += [*torch_private.tensor_tables(value), *value.children()]
         if not trust.is_native(kind):
@@ -331,7 +332,7 @@ class PythonState:
         if not _is_users(owner):
             self._enter_library(owner, entries)
             return
-        # Through these a library reaches the user's hooks, or a scripted module's C++ state.
+        # Through a module or an optimiser, a library reaches the user's hooks or TorchScript's C++ state.
         holds_users = isinstance(owner, nn.Module | optim.Optimizer)
         known, is_class = _known_to_libraries(type(owner)), isinstance(owner, type)
         for name, value in entries.found.items():
@@ -344,10 +345,10 @@ class PythonState:
                 self._wait("library", entries, name, holds_users)
 
     def _enter_library(self, owner: Any, entries: Entries) -> None:
-        """A library's module or class has state of its own, which changes and is trusted not to matter."""
+        """Guard what is named in a library's module or class. Its other state is trusted not to matter."""
         entries.is_complete = False
         for name, value in entries.found.items():
-            if isinstance(owner, type) and owner is not Tensor and callable(value):  # It may be patched.
+            if isinstance(owner, type) and owner is not Tensor and callable(value):  # Patchable.
                 self._wait("library", entries, name, False)
             if _origin(owner) is Origin.HELPER or isinstance(owner, type):
                 self._wait("user", entries, name, False)

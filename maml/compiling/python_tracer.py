@@ -26,14 +26,14 @@ from maml.trees import tree_flatten
 
 # The module whose frames call the user's function.
 _CALLER = "maml.compiling.compiled"
-# Methods that no operator shows, and that no replay can skip even if a library calls them.
+# Methods that the recorder does not see, and that a replay cannot skip even if a library calls them.
 _UNSEEN = {
     **{name: (Tensor, f"reads a tensor's values in Python, with {name}()") for name in ("tolist", "numpy")},
     **dict.fromkeys(("manual_seed", "seed"), (torch.Generator, "seeds a random generator")),
 }
 _CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new}
 _CONVERSIONS = {Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__complex__, Tensor.__bool__}
-# What helps where one of PyTorch's own modules reads a value.
+# Advice for when PyTorch's own code reads a tensor's value, by the start of its module's name.
 _ADVICE = {
     "torch.optim.": "in the optimiser: make that with fused=True, or step it outside the function",
     "torch.distributions.": "in a distribution: make that with validate_args=False",
@@ -53,11 +53,11 @@ class PythonTracer:
         self.catches = False
         #: The functions by which the user's code read PyTorch's settings.
         self.getters: dict[Any, None] = {}
-        # By `id`: all code that has run, and the libraries' code, whose later calls tell nothing new.
+        # By `id`: all code that has run, and the library code among it, which need not be followed twice.
         self._codes: dict[int, CodeType] = {}
         self._finished: set[int] = set()
         self._lines: set[tuple[int, int, int]] = set()
-        self._on_line = self._line  # One bound method, which then marks the frames of the user's code.
+        self._on_line = self._line  # Bound once, so that `frame.f_trace is` it for the user's frames.
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
@@ -82,16 +82,18 @@ class PythonTracer:
         home, caller = frame.f_globals.get("__name__") or "", frame.f_back
         origin = origin_of(home)
         is_ours = home.startswith("maml.compiling.")
-        # A replay runs an operator's Python too, and skips a trial's.
-        if not (is_ours or torch_private.is_listening()):
+        # Python code inside an operator runs in a replay too, and `untraced` code is meant to be skipped.
+        if not (is_ours or torch_private.is_recording()):
             return None
+        if torch_private.starts_control_flow(frame):
+            return self._suspend_recording(frame)
         if origin is Origin.LIBRARY:
             self._finished.add(id(code))
         elif origin is Origin.HELPER and caller is not None:
             called_by_user = caller.f_trace is self._on_line or caller.f_globals.get("__name__") == _CALLER
             origin = Origin.USER if called_by_user else Origin.LIBRARY
         is_new, self._codes[id(code)] = id(code) not in self._codes, code
-        # A mapping's `__getitem__` may name them too, and runs in every call.
+        # Special methods may name an unchecked attribute, as a mapping's `__getitem__` runs in every call.
         if not (is_ours or self._unchecked.isdisjoint(code.co_names) or code.co_name.startswith("__")):
             self._refuse(f"reads more of a mapping than its tensors, with {code.co_name}")
         if origin is Origin.USER:
@@ -101,6 +103,21 @@ class PythonTracer:
         if is_new and not is_ours:
             self._state.read_names("library", code.co_names)
         return None
+
+    def _suspend_recording(self, frame: FrameType) -> Any:
+        """Leave the recorder until `frame` returns: under a dispatch mode, `scan` and its like fail."""
+        recorder: Any = torch_private.recording_mode()
+        if recorder is None or frame.f_back is None:
+            return None
+        recorder.refuse(f"calls the control-flow operator {frame.f_back.f_code.co_name}")
+        recorder.__exit__(None, None, None)
+
+        def resume(frame: FrameType, event: str, argument: Any) -> Any:
+            if event == "return":  # This event also ends a frame that raises.
+                recorder.__enter__()
+            return resume
+
+        return resume
 
     def _line(self, frame: FrameType, event: str, argument: Any) -> Any:
         code = frame.f_code
@@ -129,27 +146,27 @@ class PythonTracer:
         for name in line.globals:
             if state.read_global(frame.f_globals, name) is ABSENT:
                 state.explore(name, state.read_global(frame.f_builtins, name))
-        for name in line.imports:  # Whether it is relative is not known, so each reading counts.
+        for name in line.imports:  # The import may be relative, so each possible module counts.
             for module in filter(None, map(sys.modules.get, _readings(name, frame.f_globals))):
                 state.explore(name, module)
         state.read_names("cell", line.cells)
 
     def _read(self, owner: Any, name: str | None) -> None:
-        """An owner that is `ABSENT` may be any object, and no name stands for every attribute."""
+        """Guard an attribute. An `ABSENT` owner means any object, and a name of None any attribute."""
         if owner is ABSENT:
             return self._state.read_everything() if name is None else self._state.read_names("user", [name])
         if not is_constant(owner):
             self._state.read_attributes(owner, name)
 
     def _torch_function(self, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        """Constructors read the values of tensors in a list with dispatch switched off."""
-        if torch_private.listener() is None:
+        """Refuse calls that read values unseen by the recorder, as `torch.tensor([x])` does."""
+        if torch_private.recording_mode() is None:
             return
         if function in _CONSTRUCTORS:
             lists = [given for given in (*args, *kwargs.values()) if isinstance(given, list | tuple)]
             is_hidden = any(isinstance(item, Tensor) for item in tree_flatten(lists)[0])
         else:
-            is_hidden = function in _CONVERSIONS and not torch_private.is_listening()
+            is_hidden = function in _CONVERSIONS and not torch_private.is_recording()
         if is_hidden or function is Tensor.__dlpack__:
             self._refuse("reads a tensor's value in Python, to make another of it (torch.stack does not)")
 
@@ -157,7 +174,7 @@ class PythonTracer:
         if event != "c_call":
             return
         if (hidden := _UNSEEN.get(function.__name__)) and isinstance(function.__self__, hidden[0]):
-            if torch_private.is_listening():
+            if torch_private.is_recording():
                 self._refuse(hidden[1])
         elif frame.f_trace is self._on_line:
             if effect := trust.effect_of(function):
@@ -177,7 +194,7 @@ def located(reason: str) -> str:
         if home == _CALLER:
             break
         if origin_of(home) is Origin.USER:
-            if helper is not None:  # What went wrong deep inside it would mean nothing to the user.
+            if helper is not None:  # Name the helper, as its internals mean nothing to the user.
                 package, name = helper.f_globals["__name__"], helper.f_code.co_qualname
                 reason = trust.effect_of_package(package) or f"calls {package}.{name}, which {reason}"
             return f"{reason} ({os.path.basename(frame.f_code.co_filename)}, line {line})"

@@ -14,24 +14,24 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from maml.compiling.program import Layout, Program, Step, Value, substituted, values_in
 from maml.compiling.python_tracer import located
-from maml.torch_private import Listener, facts_of, generator_identity, is_control_flow, is_operator
+from maml.torch_private import RecordingMode, facts_of, generator_identity, is_control_flow, is_operator
 
 _aten = torch.ops.aten
 _PLAIN = (Tensor, nn.Parameter)
-# They size their results by values, and have no tag that says so.
+# These operators size their results by values, but lack the tag `dynamic_output_shape`.
 _UNTAGGED = {"aten::_pack_padded_sequence", "aten::_nested_tensor_from_mask_left_aligned"}
 _READS_VALUE = "reads a tensor's value in Python, as item(), float() and `if tensor` do"
 
 
-class Recorder(Listener):
-    """`meet` is told of each tensor that the call did not make, before its first use."""
+class Recorder(RecordingMode):
+    """Records each operator. `meet` is called with each tensor from outside, before its first use."""
 
     def __init__(self, meet: Callable[[Tensor], None]) -> None:
         super().__init__()
         self.steps: list[Step] = []
-        #: What the call read and did not make.
+        #: The tensors and generators that the call read and did not make.
         self.inputs: dict[Value, Tensor | torch.Generator] = {}
-        #: The answer to each question about a value, and the flags with the values that they must keep.
+        #: The result of each `guard_value` and each branch, and the guarded flags with their required values.
         self.answers: list[bool] = []
         self.assumptions: list[tuple[Value, bool]] = []
         #: For each branch on a mask, the program that computes its condition, and the way that was taken.
@@ -56,10 +56,10 @@ class Recorder(Listener):
         given, keywords = substituted((args, kwargs), self.value_of, (Tensor, torch.Generator))
         try:
             result = operator(*args, **kwargs)
-        except Exception:  # If the call goes on, then its way depends on whether the operator raises.
+        except Exception:  # If the call catches this, its control flow depends on the operator's error.
             self.refuse(f"catches an error of {getattr(operator, '__name__', 'an operator')}")
             raise
-        if operator is _aten._local_scalar_dense.default and self._is_mask(given[0]):
+        if getattr(operator, "__name__", "") == "_local_scalar_dense.default" and self._is_mask(given[0]):
             self._add_branch(given[0], result)
         elif is_operator(operator):
             self._add_operator(operator, given, keywords, result)
@@ -69,7 +69,7 @@ class Recorder(Listener):
             self.steps.append(Step(operator, given, keywords, self._new(result)))
         return result
 
-    def answered(self, flag: Tensor, value: bool, answer: bool) -> None:
+    def add_guard(self, flag: Tensor, value: bool, answer: bool) -> None:
         self.answers.append(answer)
         if answer:
             self.assumptions.append((self.value_of(flag), value))
@@ -100,7 +100,7 @@ class Recorder(Listener):
         return value
 
     def _add_literal(self, tensor: Tensor) -> None:
-        """Each replay gets a copy, which it may write to or return."""
+        """Record a tensor made from Python data. Each replay gets a copy, which it may write to or return."""
         kept = tensor.clone()
         literal = self._new(kept)
         self.inputs[literal] = kept
@@ -114,14 +114,14 @@ class Recorder(Listener):
         if reason := self._unrepeatable(operator, named):
             self.refuse(reason)
         elif torch.Tag.inplace_view in tags:
-            # As a new view, because the old one may stand for other tensors too.
+            # An in-place view is recorded as a new one, as the old value may stand for other tensors too.
             view = self._new(result, args[0].root)
             geometry = (list(result.shape), list(result.stride()), result.storage_offset())
             self.steps.append(Step(_aten.as_strided.default, (args[0], *geometry), {}, view))
         else:
             written = [name for _, name in facts.writes]
             if "backward" not in facts.name and named.get("training", True):
-                written += ["running_mean", "running_var"]  # Batch norm's schemas do not admit to it.
+                written += ["running_mean", "running_var"]  # Batch norm's schemas omit these writes.
             writes = tuple(values_in([named.get(name) for name in written]))
             lasting = torch.Tag.nondeterministic_seeded in tags or (result is None and not writes)
             made = (
@@ -155,7 +155,7 @@ class Recorder(Listener):
         )
 
     def _made(self, result: Any, writes: tuple[Value, ...]) -> Any:
-        """An operator returns the tensors that it wrote to, and those are not new."""
+        """The new values among an in-place operator's results, with None for the tensors that it wrote to."""
         if isinstance(result, (tuple, list)):
             return [self._made(part, writes) for part in result]
         if not isinstance(result, Tensor) or (value := self._values.get(result)) not in writes:

@@ -12,7 +12,9 @@ from torch import Tensor
 from maml import torch_private
 from maml.compiling import backends
 from maml.compiling.comparison import Effects, SavedState, agree, perturbed
+from maml.compiling.cuda_graph import CudaGraph, Moved
 from maml.compiling.guard import shares_memory
+from maml.compiling.program import Run
 from maml.compiling.trace import Recording, Trace
 from maml.kernels.layout import KNOWN_DEVICES
 from maml.kernels.refusals import is_out_of_memory
@@ -25,20 +27,20 @@ _REFERENCE_RUNS = 4
 
 
 class Signature:
-    """The calls that `trace` stands for. `call` numbers the one that was recorded, with these `inputs`."""
+    """All calls that one `trace` can replay. `call` numbers the recorded one, which had these `inputs`."""
 
     def __init__(self, trace: Trace, inputs: list[Any], call: int) -> None:
         self.trace, self._addresses = trace, list(map(_address, inputs))
         self._extents = list(map(_extent, inputs))
         #: Whether the program writes to an input that overlaps another.
         self.shared = self._shares_memory(inputs)
-        #: The backend that suits the program best, and if that is the cleaned graph, why.
+        #: The backend that suits the program best, and the reason if that is only the cleaned graph.
         self.best = self.why = ""
         #: The backend that has passed its comparison, and its function.
         self.backend = ""
-        self.run: backends.Run | None = None
+        self.run: Run | None = None
         #: A function that is built but has not passed yet, and how often it has failed.
-        self.candidate: backends.Run | None = None
+        self.candidate: Run | None = None
         self.failures = 0
         #: All replays, and those in a row with no other call between them.
         self.replays = self.streak = 0
@@ -46,7 +48,7 @@ class Signature:
         self._next_check, self._quiet_until = FIRST_CHECK, 0.0
 
     def gather(self, arguments: list[Tensor]) -> list[Any] | str:
-        """The guard's tensors if a call with these arguments has this signature, and else what differs."""
+        """The guard's tensors if this signature fits the call, or else a text that says what differs."""
         tensors = self.trace.guard.gather(arguments)
         if isinstance(tensors, str):
             return tensors
@@ -59,21 +61,21 @@ class Signature:
         return tensors
 
     def replay(self, tensors: list[Any]) -> Sequence[Tensor] | None:
-        """The outputs, or None if the recording does not hold for these values. Then nothing has changed."""
+        """The outputs. If a guard on values fails, the replay is undone and the result is None."""
         trace, inputs = self.trace, self.trace.inputs(tensors)
         assert self.run is not None
-        # No error comes out of a CUDA graph.
+        # A CUDA graph raises no error that the function could have caught.
         may_fail = trace.assumed or (trace.catches and self.backend != backends.CUDA_GRAPH)
         with replaying():
             before = SavedState(trace.program, inputs) if may_fail else None
             try:
                 outputs = self.run(*inputs)
-            except backends.Moved:
+            except Moved:
                 return None
             except (RuntimeError, IndexError, ValueError) as error:
                 if before is None or (is_out_of_memory(error) and not trace.catches):
                     raise
-                # The function may go another way for these values. If not, it will raise the error itself.
+                # Run eagerly, the function either takes another branch or raises the error itself.
                 before.restore()
                 return None
             if before is None or trace.holds(outputs):
@@ -82,7 +84,7 @@ class Signature:
             return None
 
     def replay_from(self, before: SavedState, tensors: list[Any]) -> Sequence[Tensor] | None:
-        """Take back the eager call that started from `before`, and replay it. With None, that call stands."""
+        """Undo the eager call that started from `before`, and replay it. On None, the eager effects stay."""
         outputs = None
         with replaying():
             after = SavedState(self.trace.program, self.trace.inputs(tensors))
@@ -103,7 +105,7 @@ class Signature:
         return self.replays >= self._next_check and perf_counter() >= self._quiet_until
 
     def checked(self, call: int, seconds: float) -> None:
-        """Note that this call, whose recording took `seconds`, did the recorded work again."""
+        """Note that a new recording, which took `seconds`, matched the trace, and schedule the next one."""
         self.last_check, self.last_call = call, max(self.last_call, call - 1)
         self._next_check = max(FIRST_CHECK, 2 * self.replays)
         self._quiet_until = perf_counter() + _TIME_PER_CHECK * seconds
@@ -130,7 +132,7 @@ class Signature:
             after = SavedState(program, inputs)
             eager = self._effects([tensor.clone() for tensor in recording.outputs], after, before)
 
-        def effects_of(run: backends.Run, generator: torch.Generator | None = None) -> Effects:
+        def effects_of(run: Run, generator: torch.Generator | None = None) -> Effects:
             before.restore()
             given = inputs if generator is None or self.shared else perturbed(inputs, generator)
             start = SavedState(program, given)
@@ -160,7 +162,7 @@ class Signature:
         results, stored = self.trace.results, self.trace.results + len(self.trace.stores)
         return [outputs[:results], outputs[results:stored], after.changes_since(before)]
 
-    def _build(self, backend: str, inputs: list[Any]) -> backends.Run:
+    def _build(self, backend: str, inputs: list[Any]) -> Run:
         program = self.trace.program
         if backend == backends.INDUCTOR:
             with replaying(below_autograd=False):
@@ -168,11 +170,11 @@ class Signature:
         if backend == backends.CUDA_GRAPH:
             unmoved = map(eq, map(_address, inputs), self._addresses)
             with replaying():
-                return backends.CudaGraph(program, inputs, list(map(and_, unmoved, self.trace.held)))
+                return CudaGraph(program, inputs, list(map(and_, unmoved, self.trace.held)))
         return backends.as_graph(program)
 
     def _shares_memory(self, inputs: list[Any]) -> bool:
-        written = self.trace.program.mutated.written
+        written = self.trace.program.written
         return bool(written) and shares_memory(inputs, self._extents, written)
 
 

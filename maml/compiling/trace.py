@@ -1,4 +1,4 @@
-"""One recorded call: when it holds for another, and how to have that call's effects without making it."""
+"""Record one call as a `Trace`: its program, its guard, and the effects that a replay must reproduce."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -18,7 +18,7 @@ from maml.compiling.structure import classes_in, notes_in, objects_in, put_toget
 from maml.randomness import RandomState, foreign_streams
 from maml.trees import Structure
 
-# The guard checks every tensor that the call could reach. Beyond these, that costs more than a replay saves.
+# The guard checks every tensor that the call could reach. With more unused ones, a replay would not pay.
 _SPARE_TENSORS, _SPARE_TENSORS_PER_OPERATOR = 2000, 4
 
 
@@ -49,12 +49,12 @@ class Trace:
     modules: list[nn.Module]
     #: For each input of the program, its place among the guard's tensors, or the thing itself.
     sources: list[Any]
-    #: And whether the function holds it from call to call: it is neither an argument nor a `.grad`.
+    #: For each input, whether the function holds it from call to call: it is no argument and no `.grad`.
     held: list[bool]
     form: Structure
     #: The outputs are the result's tensors, then one for each of `stores`, then one for each assumption.
     results: int
-    #: A place among the guard's tensors, whose `.grad` is set, or a container and a key.
+    #: Where each stored output goes: the `.grad` of the guard's tensor at a place, or a container's key.
     stores: list[int | tuple[Any, Any]]
     assumed: list[bool]
     answers: list[bool]
@@ -75,11 +75,11 @@ class Trace:
         return all(bool(b.condition(*_picked(tensors, b.sources))[0]) is b.taken for b in self.branches)
 
     def holds(self, outputs: Sequence[Tensor]) -> bool:
-        """Whether the shortcuts that the recorded call took were open to the replay too."""
+        """Whether each flag of `guard_value` has the value in this replay that it had when recorded."""
         return list(map(bool, outputs[self.results + len(self.stores) :])) == self.assumed
 
     def finish(self, tensors: list[Any], outputs: Sequence[Tensor]) -> Any:
-        """Have the effects that the program itself does not have, and give the call's result."""
+        """Apply the effects outside the program, such as setting `.grad`, and build the call's result."""
         for place, flag in self.flagged:
             tensors[place].requires_grad_(flag)
         for place in self.cleared:
@@ -116,7 +116,7 @@ def _same_constant(ours: Any, theirs: Any) -> bool:
 
 
 class Recording:
-    """Make one call within `watching`, then ask for its `trace`."""
+    """A recording in progress. Make one call within `watching`, then ask for its `trace`."""
 
     def __init__(self, function: Callable[..., Any], form: Structure, arguments: list[Tensor]) -> None:
         self._arguments, self._met, self._hooks = arguments, dict[int, _Met](), ExitStack()
@@ -159,7 +159,7 @@ class Recording:
             self._meet(grad)
 
     def trace(self, result: Any) -> Trace | None:
-        """None if the recorder has an obstacle, or if the call is `unrepeatable`."""
+        """The finished trace, or None if the recorder has an obstacle or the call is `unrepeatable`."""
         recorder = self.recorder
         form = take_apart(result, self.outputs, self._state.knows)
         results = len(self.outputs)
@@ -204,7 +204,7 @@ class Recording:
         def sources_of(program: Program) -> list[Any]:
             return [places.get(id(thing), thing) for thing in map(recorder.inputs.get, program.inputs)]
 
-        # Before `tidied` numbers the values anew.
+        # The branches are built first, as `tidied` renumbers the values.
         branches = [Branch(part.as_function(), sources_of(part), taken) for part, taken in recorder.branches]
         program = Program(list(recorder.inputs), recorder.steps, outputs).tidied()
         self.inputs, sources = [recorder.inputs[value] for value in program.inputs], sources_of(program)
@@ -241,7 +241,7 @@ class Recording:
         return tensors, flags
 
     def _guard(self) -> tuple[Guard, list[Any]]:
-        """With the tensors that it would have gathered before the call."""
+        """The guard, and the tensors that it would have gathered before the call."""
         guard, held = Guard.of(self._state, self._tracer.getters)
         for tensor in held:
             self._meet(tensor)
@@ -257,7 +257,7 @@ class Recording:
 
 
 def _marks(tensor: Tensor) -> tuple[int, int]:
-    """Its address, and its count of writes."""
+    """The address and the version counter of a plain dense tensor. Zeros for any other."""
     if len(describe(tensor) or ()) == 2 or type(tensor) not in (Tensor, nn.Parameter):
         return 0, 0
     return tensor.data_ptr(), 0 if tensor.is_inference() else torch_private.version(tensor)

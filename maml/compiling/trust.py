@@ -30,11 +30,13 @@ from maml.state.edits import ABSENT
 
 
 class Origin(Enum):
-    #: Its lines and its C calls are checked. Third-party packages, such as transformers, count as this.
+    """Where a piece of Python code comes from, which decides how closely it is traced."""
+
+    #: User code has its lines and C calls checked. Packages such as transformers count as user code.
     USER = auto()
-    #: It is trusted to depend on its arguments and PyTorch's modes alone, and to have no other effects.
+    #: Library code is trusted to depend on its arguments and PyTorch's modes alone, with no other effects.
     LIBRARY = auto()
-    #: It counts as its caller does: `queue` is harmless inside PyTorch, but not inside the user's step.
+    #: A helper counts as its caller: `queue` is harmless inside PyTorch, but not inside the user's step.
     HELPER = auto()
 
 
@@ -162,7 +164,7 @@ def nothing(value: Any) -> tuple[Any, ...]:
 
 
 def _items(container: Any) -> tuple[Any, ...]:
-    """By the built-in class, so that no code of a subclass runs."""
+    """A container's length and items, read by its built-in class so that no code of a subclass runs."""
     kind = next(kind for kind in (list, deque, set, tuple, frozenset) if isinstance(container, kind))
     return (kind.__len__(container), *kind.__iter__(container))  # type: ignore[attr-defined]
 

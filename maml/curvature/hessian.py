@@ -19,9 +19,9 @@ from maml.curvature.space import checked, unstacked
 from maml.curvature.systems import Solution
 from maml.errors import UserError
 from maml.functional.objective import Loss
-from maml.functional.trees import recording
 from maml.functional.weights import Tensors
 from maml.policy.library_call import library_call
+from maml.trees import recording
 from maml.validation import Range, check_choice, check_count, check_number
 
 if TYPE_CHECKING:

@@ -11,10 +11,10 @@ from maml.curvature.graphs import Named, hessian_graph, summed
 from maml.curvature.space import checked, select
 from maml.functional.objective import Loss
 from maml.functional.python_state import without_trace
-from maml.functional.trees import recordable, recording
 from maml.functional.weights import Rebindable, Tensors
 from maml.policy.library_call import library_call
 from maml.policy.policy import Policy
+from maml.trees import recordable, recording
 
 
 def hvp(model: nn.Module, loss_fn: Loss, batch: Any, vector: Mapping[str, Tensor]) -> Tensors:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from maml.errors import UserError
-from maml.functional.trees import recordable
 from maml.functional.weights import Rebindable, Tensors
+from maml.trees import recordable
 from maml.validation import nearest_name
 
 

@@ -7,9 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from maml.errors import UserError
-from maml.functional.trees import recordable
 from maml.policy.policy import note
-from maml.trees import map_tensors
+from maml.trees import map_tensors, recordable
 
 
 @dataclass(frozen=True, eq=False)

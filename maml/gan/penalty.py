@@ -11,14 +11,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from maml import torch_private
 from maml.errors import PolicyWarning, UserError
-from maml.functional.trees import recordable, recording
 from maml.gan.coupling import describe_coupling, watching_coupling
 from maml.gan.flat_slopes import without_flat_slopes
 from maml.gan.input_gradient import input_gradient
 from maml.policy.library_call import is_exact, library_call
 from maml.policy.policy import Policy
 from maml.state.held_weights import modules_behind
-from maml.trees import map_tensors, split_tensors, upload
+from maml.trees import map_tensors, recordable, recording, split_tensors, upload
 
 # The samples that each kind reads.
 _NEEDS = {

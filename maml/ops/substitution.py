@@ -58,7 +58,6 @@ def by_formula(
     formula: Callable[..., Tensor],
     *,
     needed: Callable[..., bool] = lambda *args, **kwargs: True,
-    autocast_widens: bool = True,
 ) -> Callable[..., Any]:
     """A substitute for `stock`, whose signature `formula` has.
 
@@ -76,7 +75,7 @@ def by_formula(
         dtype = floats[0].dtype
         if not torch_private.transforms_active():
             dtype = call_on(detached, stock, *args, **kwargs).dtype
-        elif autocast_enabled(floats[0].device) and autocast_widens:
+        elif autocast_enabled(floats[0].device):
             dtype = torch.promote_types(dtype, torch.float32)
         with without_autocast(floats[0].device):
             result = call_on(widened, formula, *args, **kwargs)

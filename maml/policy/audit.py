@@ -1,14 +1,13 @@
-"""Guard a backward pass that builds a graph against the nodes that no substitute could reach.
+"""In a backward pass with `create_graph`, find the nodes that have no right second derivative.
 
-Those come from users' Functions, and from compiled or scripted code. A first derivative through them is
-right, so nothing is refused until the gradient that they produced is differentiated in turn. PyTorch's own
-errors for a missing derivative get a way out that is open to a user.
+Such nodes come from users' Functions and from compiled or scripted code, which the policy cannot replace.
+Their first derivative is right, so nothing is refused until that gradient is differentiated in turn.
+`explained` rewrites PyTorch's own errors for a missing derivative, with advice that a user can follow.
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -18,6 +17,7 @@ from torch import Tensor
 from maml import torch_private
 from maml.errors import UserError
 from maml.ops.context import Chooser
+from maml.ops.formulas.first_order import Refuse
 from maml.policy.detached import BackwardWatch
 from maml.policy.library_call import SHARDED
 from maml.policy.recomputation import reentrant_error
@@ -68,7 +68,7 @@ _CUSTOM_OPERATOR = re.compile(r"GeneratedBackwardFor_(.+?)(?:_default)?")
 
 
 def audited(chooser: Chooser, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Run one of `BACKWARD_PASSES`."""
+    """Run one of `BACKWARD_PASSES`. If it builds a graph, hook the suspect nodes for the call's duration."""
     given = dict(zip(BACKWARD_PASSES[func], args, strict=False)) | kwargs
     if not given.get("create_graph"):
         return func(*args, **kwargs)
@@ -86,14 +86,14 @@ def _tensors(value: Any) -> list[Tensor]:
 
 
 def _nodes(outputs: list[Tensor], inputs: list[Tensor]) -> Iterator[Any]:
-    """The nodes between the two. Stopping at fast weights spares an inner step the steps before it."""
+    """The nodes from `outputs` back to `inputs`, so that an inner step does not walk all earlier steps."""
     ends = {tensor.grad_fn for tensor in inputs}
-    # A leaf may lie behind any of the other inputs.
+    # If an input is a leaf, it may lie behind the other inputs, so the walk cannot stop at them.
     return torch_private.nodes_behind(outputs, () if None in ends else ends)
 
 
 def _watch(chooser: Chooser, node: Any, outputs: list[Tensor]) -> list[Any]:
-    """Hook `node` if it needs it, and give the hooks' handles."""
+    """Hook `node` if its next derivative may be wrong or missing, and return the hooks' handles."""
     function = torch_private.function_behind(node)
     if function is None:
         kind = type(node).__name__
@@ -104,15 +104,15 @@ def _watch(chooser: Chooser, node: Any, outputs: list[Tensor]) -> list[Any]:
         if kind not in _STOCK_FAULTS or not torch_private.used_batch_statistics(node):
             return []
         name, order = _STOCK_FAULTS[kind]
-        refusal = _Verdict(_refuse, f"PyTorch has no right {order} derivative of {name}, which {_UNSEEN}")
-        # These are still right as linear maps of the incoming gradient.
+        refusal = f"PyTorch has no right {order} derivative of {name}, which {_UNSEEN}"
+        # The derivative towards the incoming gradient is still right, so that is no anchor.
         return [node.register_hook(lambda results, incoming: _marked(results, refusal, outputs))]
 
     home, name = function.__module__, function.__name__
     if home.startswith("maml."):
         return []
     if home == "torch.utils.checkpoint" and name == "CheckpointFunction":
-        return [node.register_prehook(partial(_refuse_reentrant, node.run_function))]
+        return [node.register_prehook(partial(_refuse_reentrant, torch_private.recompute_function(node)))]
     if name == "CompiledFunction":
         text = (
             "Code under torch.compile has no second derivative. Call the uncompiled module or function "
@@ -133,12 +133,7 @@ def _watch(chooser: Chooser, node: Any, outputs: list[Tensor]) -> list[Any]:
         return _watch_for_cut(node, f"custom operator {found[1]}", outputs)
     else:
         return _watch_for_cut(node, f"autograd Function {name}", outputs)
-    refusal = _Verdict(_refuse, text)
-    return [node.register_hook(lambda results, incoming: _marked(results, refusal, [*outputs, *incoming]))]
-
-
-def _refuse(text: str) -> None:
-    raise UserError(text)
+    return [node.register_hook(lambda results, incoming: _marked(results, text, [*outputs, *incoming]))]
 
 
 def _refuse_reentrant(block: Any, incoming: Any) -> None:
@@ -146,12 +141,12 @@ def _refuse_reentrant(block: Any, incoming: Any) -> None:
 
 
 def _watch_for_cut(node: Any, subject: str, outputs: list[Tensor]) -> list[Any]:
-    refusal = _Verdict(
-        _refuse,
+    """Hook a custom node, to find out whether its backward computes outside autograd's graph."""
+    refusal = (
         f"{subject}: its backward leaves autograd's graph, so a second derivative would lack its terms. Use "
         "ordinary operators in its place, or a first-order method. If it is yours, write the backward in "
         "differentiable operators on the saved inputs and outputs, without other values from the forward, "
-        "detach(), no_grad(), NumPy or raw pointers.",
+        "detach(), no_grad(), NumPy or raw pointers."
     )
     if torch_private.function_behind(node) is None or torch_private.transforms_active():
         return [node.register_hook(partial(_mark_if_cut, node, refusal, outputs))]
@@ -165,8 +160,8 @@ def _watch_for_cut(node: Any, subject: str, outputs: list[Tensor]) -> list[Any]:
     return [node.register_prehook(watch.start), node.register_hook(judge)]
 
 
-def _mark_if_cut(node: Any, refusal: "_Verdict", outputs: list[Tensor], results: Any, incoming: Any) -> Any:
-    """A gradient is linear in the incoming one, so unless it is zero it must stay in that one's graph."""
+def _mark_if_cut(node: Any, refusal: str, outputs: list[Tensor], results: Any, incoming: Any) -> Any:
+    """Mark the results if one has left the graph. A gradient depends on the incoming one unless it is 0."""
     cut = [place for place, r in enumerate(results) if r is not None and not in_graph(r) and any_of(r)]
     if not cut:
         return None
@@ -176,8 +171,8 @@ def _mark_if_cut(node: Any, refusal: "_Verdict", outputs: list[Tensor], results:
     if _holds_nothing(node):
         return None
     kept = tuple(None if r is None else r.clone() for r in results)  # The backward may reuse their memory.
-    # What does it do with a gradient that is in the graph?
-    varying = _marked(incoming, _Verdict(lambda text: None, ""), outputs)
+    # Run the backward again on incoming gradients that are in the graph, and see whether its results are.
+    varying = _marked(incoming, None, outputs)
     if not all(g is None or in_graph(g) for g in varying):
         return None
     try:
@@ -198,41 +193,10 @@ def _holds_nothing(node: Any) -> bool:
     return not saves_tensors(node) and all(isinstance(value, plain) for value in held)
 
 
-@dataclass(frozen=True)
-class _Verdict:
-    deliver: Callable[[str], None]
-    text: str
-
-
-def _marked(results: Any, verdict: _Verdict, anchors: Any) -> tuple[Tensor | None, ...]:
-    """Tie the results to `anchors`, or autograd might find no path through them and skip the verdict."""
+def _marked(results: Any, refusal: str | None, anchors: Any) -> tuple[Tensor | None, ...]:
+    """Make differentiating the results raise `refusal`. Without `anchors`, autograd might skip their node."""
     anchors = [tensor for tensor in anchors if tensor is not None and tensor.requires_grad]
-    return tuple(None if r is None else _Mark.apply(r, *anchors, verdict) for r in results)
-
-
-class _Mark(torch.autograd.Function):
-    """A copy of the first argument. Differentiating it towards any other delivers the last."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(tensor: Tensor, *others: Any) -> Tensor:
-        return tensor.clone()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.verdict, ctx.others = inputs[-1], len(inputs) - 1
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        if any(torch_private.gradient_requested(node) for node, _ in ctx.next_functions[1:]):
-            ctx.verdict.deliver(ctx.verdict.text)
-        return gradient, *(None,) * ctx.others
-
-    @staticmethod
-    def jvp(ctx: Any, tangent: Tensor, *others: Any) -> Tensor:
-        ctx.verdict.deliver(ctx.verdict.text)
-        return tangent
+    return tuple(None if r is None else Refuse.apply(r, *anchors, refusal) for r in results)
 
 
 _IN_REVERSE = (
@@ -250,7 +214,7 @@ _ADVICE = {
 
 
 class MissingDerivative(UserError, NotImplementedError):
-    """Code that catches PyTorch's own error still catches this one."""
+    """PyTorch lacks a derivative. Code that catches PyTorch's own error still catches this one."""
 
 
 def explained(error: BaseException) -> MissingDerivative | None:

@@ -22,10 +22,9 @@ from maml.torch_private import (
     FUNCTION_CALL,
     INPUT_MARKERS,
     Mode,
-    differentiating,
-    functionalizing,
     fx_tracing,
     in_function_forward,
+    inside_transform,
     maybe_checkpointing,
     next_node_number,
     run_in_python,
@@ -35,7 +34,7 @@ from maml.torch_private import (
 from maml.trees import tree_map
 
 _READ_DEVICE = Tensor.device.__get__  # type: ignore[attr-defined]
-# Half of all calls are these, which compute nothing.
+# These accessors compute nothing, and make up half of all calls, so they are passed on at once.
 _PLAIN_ACCESSORS = frozenset(
     (
         Tensor.grad.__set__,  # type: ignore[union-attr]
@@ -50,7 +49,7 @@ _NO_HANDLER = torch.nn.Parameter.__torch_function__
 
 
 class Interceptor(Mode):
-    """Passes everything through while `chooser` is None: the stock route, or an inner policy rules."""
+    """A policy's function mode. `chooser` is None, and nothing is swapped, for "stock" or an outer policy."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -58,9 +57,8 @@ class Interceptor(Mode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if is_dynamo_compiling():  # The compiler traces this method, and must find stock PyTorch.
-            return func(*args, **kwargs)
-        if func in _PLAIN_ACCESSORS:
+        # The compiler traces this method, and must find stock PyTorch.
+        if is_dynamo_compiling() or func in _PLAIN_ACCESSORS:
             return func(*args, **kwargs)
         in_forward = False
         if maybe_checkpointing():
@@ -74,7 +72,7 @@ class Interceptor(Mode):
                 return func(*args, **kwargs)
             if func in CONTROL_FLOW:
                 result = self._control_flow(self.chooser, func, args, kwargs)
-            elif ROOTS:  # Some norm's result is alive.
+            elif ROOTS:  # A norm's result is alive, and a later square of it needs its curvature.
                 result = follow(func, args, kwargs, partial(_dispatch, self.chooser, func, types))
             elif func in _WATCHED:
                 result = _dispatch(self.chooser, func, types, *args, **kwargs)
@@ -89,7 +87,7 @@ class Interceptor(Mode):
         return result
 
     def _control_flow(self, chooser: Chooser, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """The backward passes of `torch.cond`, `scan` and their like drop second-order terms."""
+        """Run `torch.cond`, `scan` and their like in Python, as their backward drops second-order terms."""
         # Python cannot branch on a value that is traced, or that differs between samples.
         opaque = fx_tracing() or _obstacle([]) or "Vmap" in transform_kinds()
         if not opaque and not any(kwargs.values()):
@@ -107,7 +105,7 @@ def _dispatch(chooser: Chooser, func: Any, types: Any, /, *args: Any, **kwargs: 
     if func is FUNCTION_CALL:
         return func(with_watched_context(with_outer_tangents(chooser, args[0])), *args[1:], **kwargs)
     # Later versions of PyTorch have left inference mode by this point.
-    if func in INPUT_MARKERS and torch.is_inference_mode_enabled() and differentiating():
+    if func in INPUT_MARKERS and torch.is_inference_mode_enabled() and inside_transform("Grad", "Jvp"):
         raise UserError(
             f"Under torch.inference_mode(), the torch.func of PyTorch {torch.__version__} gives zero for "
             "every derivative. Use torch.no_grad() instead, or PyTorch 2.14 or later."
@@ -134,15 +132,15 @@ def _has_dtensor(*values: Any) -> bool:
 
 
 def _obstacle(subclasses: list[type[Tensor]]) -> str | None:
-    """Why a call must stay as it was written, if it must."""
+    """Why the present call must go to stock PyTorch, or None if it may be replaced."""
     for kind in subclasses:
         if getattr(kind.__torch_function__, "__func__", None) is not _PLAIN_HANDLER:
             return f"as {kind.__name__} has its own __torch_function__"
     if torch.jit.is_tracing() or torch.compiler.is_exporting():
         return "while tracing"
-    return "under functionalize" if transforms_active() and functionalizing() else None
+    return "under functionalize" if transforms_active() and inside_transform("Functionalize") else None
 
 
 def _as_subclass(result: Any, kind: type[Tensor]) -> Any:
-    """As PyTorch's own functions do for a subclass among their arguments."""
+    """Give the result's tensors the subclass of an argument, as PyTorch's own functions do."""
     return tree_map(lambda t: t.as_subclass(kind) if type(t) is Tensor else t, result)

@@ -69,9 +69,9 @@ def bind_checkpoints() -> None:
     if frames is None:
         _cannot_follow()
     for frame in frames or ():
-        if not isinstance(frame.recompute_fn, _Bound):
+        if not isinstance(recompute := torch_private.recompute_function(frame), _Bound):
             block, keywords = torch_private.checkpoint_call(frame)
-            frame.recompute_fn = _Bound(frame.recompute_fn)
+            torch_private.set_recompute_function(frame, bound := _Bound(recompute))
             starting = _scopes.starting
             if starting is not None and (
                 starting[1] is block if keywords is None else starting[0] is keywords
@@ -79,12 +79,11 @@ def bind_checkpoints() -> None:
                 held, _scopes.starting = starting[2], None
             else:
                 held = _held_weights(block, keywords)
-            frame.recompute_fn.capture(None, partial(with_held_weights, held, threading.get_ident()))
+            bound.capture(None, partial(with_held_weights, held, threading.get_ident()))
     for context in torch_private.reentrant_checkpoints():
-        if not isinstance(context.run_function, _Bound):
-            block = context.run_function
-            context.run_function = _Bound(block)
-            context.run_function.capture(block, partial(_refuse_if_swapped, block, _held_weights(block)))
+        if not isinstance(block := torch_private.recompute_function(context), _Bound):
+            torch_private.set_recompute_function(context, bound := _Bound(block))
+            bound.capture(block, partial(_refuse_if_swapped, block, _held_weights(block)))
 
 
 def _cannot_follow() -> None:

@@ -24,7 +24,7 @@ from maml.policy.pins import Pin
 from maml.policy.report import Report
 from maml.policy.site import ConvCall, Key, Site
 from maml.policy.tf32 import without_tf32
-from maml.torch_private import as_one_step, listener, tf32_allowed, untraced
+from maml.torch_private import as_one_step, recording_mode, tf32_allowed, untraced
 
 # One Hessian-vector product of a deep network calls a shape several times, and is still a one-off.
 CALLS_BEFORE_TUNING = 20
@@ -60,7 +60,7 @@ class Router:
         bias: Tensor | None,
         exact: bool = False,
     ) -> Tensor:
-        if listener() is not None:
+        if recording_mode() is not None:
             # A call that is being compiled will recur, and a CUDA graph keeps the kernels that it finds.
             self._site(shape, direction, read_settings(shape.device)).recurs = True
             return as_one_step(self.convolve, shape, direction, a, b, bias, exact)
@@ -83,7 +83,7 @@ class Router:
                 self._site(shape, "input_gradient", settings),
                 self._site(shape, "weight_gradient", settings),
             )
-            if listener() is not None:
+            if recording_mode() is not None:
                 sites[0].recurs = sites[1].recurs = True
                 return as_one_step(self.gradients, shape, y, x, w, exact)
             if exact:
@@ -101,7 +101,7 @@ class Router:
         return dx, self.convolve(shape, "weight_gradient", x, y, None)
 
     def fuse(self, shape: Shape, call: Call) -> Tensor:
-        settings, recurs = read_settings(shape.device), listener() is not None
+        settings, recurs = read_settings(shape.device), recording_mode() is not None
         may_tune = not (self.deterministic or settings.deterministic)
         # Until compiling has paid elsewhere, nothing shows that a fused kernel would repay it.
         pays = self._compiling_pays or (recurs and may_tune)

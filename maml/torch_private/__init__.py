@@ -1,7 +1,7 @@
 """Every private PyTorch call that the package makes. Read `self_tests.py` first.
 
-A call that a result depends on proves itself by its behaviour before its first use. Each says what happens
-on a PyTorch where it fails: the library is slower or refuses, and is never wrong.
+A call that a result depends on passes a self-test before its first use. Each has a fallback for a PyTorch
+where it fails, or else raises there: the library is then slower or refuses, and is never wrong.
 """
 
 # ruff: noqa: F401
@@ -11,8 +11,10 @@ from maml.torch_private.checkpoints import (
     checkpoints_visible,
     in_function_forward,
     maybe_checkpointing,
+    recompute_function,
     reentrant_checkpoints,
     replaying_operators,
+    set_recompute_function,
     starting_checkpoint,
 )
 from maml.torch_private.control_flow import CONTROL_FLOW, run_in_python
@@ -60,15 +62,16 @@ from maml.torch_private.modules import (
     replacing_attributes,
     rnn_being_flattened,
     rnn_lists,
+    skipping_attributes,
     tensor_tables,
     uncompiled_attributes,
 )
 from maml.torch_private.self_tests import failed_self_tests, forget_self_tests, refusing
 from maml.torch_private.tracing import (
-    Listener,
+    RecordingMode,
     as_one_step,
     below_autograd,
-    can_listen,
+    can_record,
     facts_of,
     generator_identity,
     global_hooks,
@@ -76,23 +79,23 @@ from maml.torch_private.tracing import (
     has_cpp_compiler,
     hooks_of,
     is_control_flow,
-    is_listening,
     is_operator,
+    is_recording,
     is_spent,
-    listener,
+    recording_mode,
     run_inductor,
+    starts_control_flow,
     untraced,
 )
 from maml.torch_private.transforms import (
     FUNCTION_CALL,
     INPUT_MARKERS,
     any_of,
-    differentiating,
     forward_mode_active,
     forward_mode_on,
-    functionalizing,
     have_plain_memory,
     in_graph,
+    inside_transform,
     old_vmap_level,
     outside_transform,
     pytree,
@@ -107,3 +110,5 @@ from maml.torch_private.transforms import (
     wrap_batched,
     wrap_old_batched,
 )
+
+listener = recording_mode

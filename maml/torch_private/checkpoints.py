@@ -1,4 +1,4 @@
-"""Activation checkpoints, and other Functions, while their forward pass is running."""
+"""Find the activation checkpoints and autograd Functions whose forward pass is running."""
 
 import sys
 from contextlib import suppress
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from maml.torch_private.modes import dispatch_modes
-from maml.torch_private.self_tests import answering, closed_over, holds, leaf, private
+from maml.torch_private.self_tests import answering, closed_over, leaf, passes, private
 
 _C: Any = torch._C
 
@@ -32,13 +32,13 @@ def _sees_forward_passes() -> bool:
 
 
 def checkpoints_visible() -> bool:
-    """Whether saved-tensor hooks can be seen at all. If not, fast weights must forbid them."""
-    return holds(_sees_forward_passes)
+    """Whether saved-tensor hooks can be inspected. If not, they must be forbidden under fast weights."""
+    return passes(_sees_forward_passes)
 
 
 @private(_sees_forward_passes, answering(True))
 def maybe_checkpointing() -> bool:
-    """A quick test before the others: saved-tensor hooks are set, or a Function's `forward` runs."""
+    """Whether saved-tensor hooks are set or a Function's `forward` runs. If not, no checkpoint is running."""
     return _C._autograd._top_saved_tensors_default_hooks(False) is not None or not (
         _C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
     )
@@ -93,13 +93,13 @@ def _rebinds_checkpoints() -> bool:
 
 
 def checkpoint_frames() -> list[Any] | None:
-    """The state of each non-reentrant checkpoint whose forward pass is running, with its `recompute_fn`.
+    """The state of each non-reentrant checkpoint whose forward pass is running.
 
-    Way out: None, if some hooks may be a checkpoint's, and checkpoints are not as this function expects.
+    Fallback: None, if some hooks may be a checkpoint's, and checkpoints are not as this function expects.
     """
     hooks = [pack for pack in _saving_hooks() if not str(getattr(pack, "__module__", "")).startswith("maml.")]
-    # The proof imports PyTorch's compiler, so it waits until there are hooks to tell apart.
-    if hooks and not holds(_rebinds_checkpoints):
+    # The self-test imports PyTorch's compiler, so it runs only once there are hooks to identify.
+    if hooks and not passes(_rebinds_checkpoints):
         return None
     frames = []
     for cell in (cell for pack in hooks for cell in getattr(pack, "__closure__", None) or ()):
@@ -109,18 +109,27 @@ def checkpoint_frames() -> list[Any] | None:
 
 
 def checkpoint_call(frame: Any) -> tuple[Any, dict[str, Any] | None]:
-    """The block of a checkpoint's state, and its keywords: a dict that is new with each call.
+    """The function that a checkpoint runs, and its keyword dict, which is a new object in each call.
 
-    PyTorch 2.11 keeps those elsewhere, and they are None.
+    On PyTorch 2.11 the dict cannot be reached from here, and is None.
     """
     return closed_over(frame.recompute_fn, "fn"), closed_over(frame.recompute_fn, "kwargs")
+
+
+def recompute_function(state: Any) -> Any:
+    """What a checkpoint's backward pass calls. `state` is a frame, or a reentrant checkpoint's context."""
+    return state.recompute_fn if hasattr(state, "recompute_fn") else state.run_function
+
+
+def set_recompute_function(state: Any, function: Any) -> None:
+    setattr(state, "recompute_fn" if hasattr(state, "recompute_fn") else "run_function", function)
 
 
 def starting_checkpoint() -> tuple[Any, tuple[Any, ...], dict[str, Any]] | None:
     """The block, arguments and keywords of the non-reentrant checkpoint that is reading `Tensor.device`.
 
-    That is its last call that a mode can see before the block runs. Way out: None, and the block's
-    first operator stands for its start.
+    That read is the last call that a function mode sees before the block runs. Fallback: None, and the
+    caller takes the block's first operator for its start.
     """
     frame: Any = sys._getframe(2)
     while frame is not None and frame.f_code.co_name == "__torch_function__":
@@ -140,9 +149,9 @@ def starting_checkpoint() -> tuple[Any, tuple[Any, ...], dict[str, Any]] | None:
 
 
 def reentrant_checkpoints() -> list[Any]:
-    """The context of each reentrant checkpoint whose forward pass is running, with its `run_function`.
+    """The context of each reentrant checkpoint whose forward pass is running.
 
-    Way out: none. Fast weights then follow it as any other Function, and `autograd.grad` refuses it.
+    Fallback: an empty list. The checkpoint is then treated like any other autograd Function.
     """
     function = getattr(sys.modules.get("torch.utils.checkpoint"), "CheckpointFunction", None)
     if function is None or not in_function_forward():
@@ -157,6 +166,6 @@ def reentrant_checkpoints() -> list[Any]:
 
 
 def replaying_operators() -> bool:
-    """Whether a selective checkpoint is storing or replaying results. Way out: no, and it raises itself."""
+    """Whether a selective checkpoint is storing or replaying results. Fallback: no, and PyTorch raises."""
     modes = dispatch_modes()
     return bool(modes) and any(mode.__module__ == "torch.utils.checkpoint" for mode in modes)

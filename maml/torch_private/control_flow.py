@@ -1,4 +1,4 @@
-"""PyTorch's control flow operators as Python's own, through which autograd takes any derivative.
+"""Run PyTorch's control flow operators as Python's `if` and `for`, which differentiate to any order.
 
 `torch.cond`, `scan` and the others each trace their functions, and then call one of these operators.
 """
@@ -27,7 +27,7 @@ def _while_loop(condition: Body, body: Body, carry: Sequence[Any], constants: Se
 
 def _scan(body: Body, carry: Sequence[Tensor], xs: Sequence[Tensor], constants: Sequence[Any]) -> Any:
     if not xs or not len(xs[0]):
-        return NotImplemented  # Only the operator knows the shapes of no rows.
+        return NotImplemented  # With no rows, only PyTorch's operator knows the results' shapes.
     rows = []
     for row in zip(*xs, strict=True):
         results = body(*carry, *row, *constants)
@@ -82,7 +82,7 @@ def _knows_control_flow() -> bool:
 
 @private(_knows_control_flow, answering(NotImplemented))
 def run_in_python(operator: Any, args: tuple[Any, ...]) -> Any:
-    """Call one of `CONTROL_FLOW`. Given NotImplemented, it runs itself and its second derivative raises."""
+    """Run an operator of `CONTROL_FLOW`. On NotImplemented, the caller runs PyTorch's first-order one."""
     loop = CONTROL_FLOW[operator]
     # Under a dispatch mode, Dynamo leaves a body untraced, and its results are then no flat list.
     if loop not in (_cond, _while_loop) and not isinstance(args[0], torch.fx.GraphModule):

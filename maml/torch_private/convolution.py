@@ -9,7 +9,7 @@ _C: Any = torch._C
 
 
 def conv_backend(x: Tensor, weight: Tensor, *geometry: Any) -> str | None:
-    """ATen's name for the backend that `torch.convolution` would pick. Way out: None."""
+    """ATen's name for the backend that `torch.convolution` would pick. Fallback: None."""
     try:
         backend = _C._select_conv_backend(x, weight, None, *geometry)
         # Python has no name for the member that follows Mkldnn.
@@ -20,7 +20,7 @@ def conv_backend(x: Tensor, weight: Tensor, *geometry: Any) -> str | None:
 
 
 def conv_keeps_channels_last(x: Tensor, weight: Tensor, *geometry: Any) -> bool:
-    """Whether that backend works in channels-last on these operands. Way out: yes, as most do."""
+    """Whether ATen's backend for these operands works in channels-last. Fallback: yes, as most do."""
     try:
         backend = _C._select_conv_backend(x, weight, None, *geometry)
         return bool(_C._conv_determine_backend_memory_format(x, weight, backend) != torch.contiguous_format)
@@ -29,7 +29,7 @@ def conv_keeps_channels_last(x: Tensor, weight: Tensor, *geometry: Any) -> bool:
 
 
 def cudnn_flags() -> tuple[bool, bool, bool]:
-    """cuDNN's `enabled`, `deterministic` and `benchmark`. Way out: the slower public properties."""
+    """cuDNN's `enabled`, `deterministic` and `benchmark`. Fallback: the slower public properties."""
     try:
         return _C._get_cudnn_enabled(), _C._get_cudnn_deterministic(), _C._get_cudnn_benchmark()
     except AttributeError:
@@ -38,7 +38,7 @@ def cudnn_flags() -> tuple[bool, bool, bool]:
 
 
 def tf32_allowed(operation: str) -> bool:
-    """Whether CUDA's "conv" or "matmul" may round float32 to TF32. Way out: likewise."""
+    """Whether CUDA's "conv" or "matmul" may round float32 to TF32. Fallback: the public property."""
     try:
         return bool(_C._get_fp32_precision_getter("cuda", operation) == "tf32")
     except AttributeError:
@@ -46,7 +46,7 @@ def tf32_allowed(operation: str) -> bool:
 
 
 def set_precision(operation: str, value: str) -> None:
-    """Set `fp32_precision` for "conv" or "all". Way out: the public property, which can be frozen."""
+    """Set `fp32_precision` for "conv" or "all". Fallback: the public property, which can be frozen."""
     try:
         _C._set_fp32_precision_setter("cuda", operation, value)
     except AttributeError:

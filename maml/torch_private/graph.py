@@ -98,7 +98,7 @@ def function_behind(node: Any) -> Any:
 
 
 def is_once_differentiable(function: Any) -> bool:
-    """Whether the class's `backward` has that decorator. Way out: no, and its cut graph is refused."""
+    """Whether `backward` is marked `once_differentiable`. Fallback: no, and the audit finds the cut graph."""
     backward = function.backward
     while backward is not None:
         if getattr(backward, "__code__", None) is _ONCE_DIFFERENTIABLE:
@@ -111,7 +111,7 @@ _ONCE_DIFFERENTIABLE = torch.autograd.function.once_differentiable(lambda ctx: N
 
 
 def used_batch_statistics(node: Any) -> bool:
-    """Whether a node of stock batch norm's second derivative is of training mode. Way out: yes."""
+    """Whether a node of stock batch norm's second derivative ran in training mode. Fallback: yes."""
     return bool(getattr(node, "_saved_train", True))
 
 
@@ -124,7 +124,7 @@ def _numbers_nodes() -> bool:
 
 @private(_numbers_nodes, answering(0))
 def next_node_number() -> int:
-    """The number of the next node that this thread makes."""
+    """The sequence number of the next autograd node that this thread makes."""
     return int(_C._autograd._get_sequence_nr())
 
 
@@ -155,12 +155,12 @@ def wrap_backward(node: Any, around: Callable[[Callable[[], Any]], Any]) -> None
 
 
 def saves_tensors(node: Any) -> bool:
-    """Whether a Python Function saved any. Reading `saved_tensors` would rerun a checkpoint. Way out: yes."""
+    """Whether a Python Function's node saved tensors, without rerunning a checkpoint. Fallback: yes."""
     return bool(getattr(node, "_raw_saved_tensors", True))
 
 
 def run_backward(node: Any, gradients: tuple[Tensor | None, ...]) -> list[Tensor]:
-    """Call the backward of a Python or C++ Function's node, outside the engine. Way out: the error."""
+    """Call the backward of a Python or C++ Function's node, outside the engine. It has no fallback."""
     results = getattr(node, "apply", node)(*gradients)
     return [
         result
@@ -170,14 +170,14 @@ def run_backward(node: Any, gradients: tuple[Tensor | None, ...]) -> list[Tensor
 
 
 def sparse_indices(sparse: Tensor) -> Tensor:
-    """The indices of a COO tensor as they were given, duplicates included. Way out: the error."""
+    """The indices of a COO tensor as they were given, duplicates included. It has no fallback."""
     return sparse._indices()
 
 
 def nodes_of(tensor: Tensor) -> list[Any]:
     """The tensor's `grad_fn` in each graph that it is part of, as every `torch.func.grad` has its own.
 
-    Way out: the error.
+    It has no fallback.
     """
     functorch = _C._functorch
     nodes = [tensor.grad_fn]
@@ -188,7 +188,7 @@ def nodes_of(tensor: Tensor) -> list[Any]:
 
 
 def nodes_behind(tensors: Iterable[Tensor], stop_at: Iterable[Any] = ()) -> Iterator[Any]:
-    """Each node in the graph of these tensors, once, short of the nodes `stop_at`."""
+    """Each node in the graph of these tensors, once. The walk does not enter the nodes `stop_at`."""
     waiting: list[Any] = [tensor.grad_fn for tensor in tensors]
     seen = {None, *stop_at}
     while waiting:
@@ -214,7 +214,7 @@ def _copy_many(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def copies(tensors: dict[K, Tensor]) -> dict[K, Tensor]:
-    """A clone of each. On a GPU, one launch copies all the plain ones of a dtype."""
+    """A clone of each tensor. On a GPU, one launch copies all the dense tensors of a dtype."""
     groups: dict[torch.dtype, list[K]] = {}
     for name, t in tensors.items():
         if t.is_cuda and type(t) is Tensor and t.layout == torch.strided and t.dtype != torch.bool:

@@ -21,7 +21,7 @@ def skipped_by_dynamo(function: F) -> F:
     """Keep Dynamo from compiling `function`, or what it calls, as a frame of its own. It may still inline it.
 
     `torch.compiler.disable` would import Dynamo, which takes seconds, and break the graph at every call.
-    Way out: `function` is left as it is, and `Mode` refuses to run once Dynamo is loaded.
+    Fallback: `function` is left as it is, and `Mode` refuses to run once Dynamo is loaded.
     """
     try:
         frames = _C._dynamo.eval_frame
@@ -69,14 +69,14 @@ def _knows_function_modes() -> bool:
 
 @private(_knows_function_modes, answering(None))
 def innermost_function_mode() -> Any:
-    """The `TorchFunctionMode` that sees calls first. Given None, a policy enters one more."""
+    """The `TorchFunctionMode` that sees calls first. Fallback: None, and a policy enters a new mode."""
     depth = _C._len_torch_function_stack()
     return _C._get_function_stack_at(depth - 1) if depth else None
 
 
 @private(_knows_function_modes, nullcontext)
 def unintercepted() -> AbstractContextManager[Any]:
-    """A context whose calls no `TorchFunctionMode` sees, which only saves time."""
+    """A context whose calls no `TorchFunctionMode` sees. Use it only to save time."""
     return _C.DisableTorchFunction()  # type: ignore[no-any-return]
 
 
@@ -88,7 +88,7 @@ def has_foreign_function_mode() -> bool:
 
 
 def dispatch_modes() -> list[type]:
-    """The class of each active dispatch mode. Way out: none."""
+    """The class of each active dispatch mode. Fallback: an empty list."""
     try:
         depth = _C._len_torch_dispatch_stack()
         return [type(_C._get_dispatch_stack_at(i)) for i in range(depth)] if depth else []
@@ -104,7 +104,7 @@ def foreign_dispatch_modes() -> tuple[type, ...]:
 
 
 def _sees_tracers() -> bool:
-    # Not the real modes, whose import takes a second.
+    # A stand-in for `make_fx`'s mode, whose import takes a second.
     class Tracer(_python_dispatch.TorchDispatchMode):
         _mode_key = _C._TorchDispatchModeKey.PROXY
 
@@ -121,9 +121,9 @@ def _sees_tracers() -> bool:
 
 @private(_sees_tracers, lambda: any("Proxy" in m.__name__ or "Fake" in m.__name__ for m in dispatch_modes()))
 def fx_tracing() -> bool:
-    """Whether `make_fx` or a fake mode is running. Way out: the modes' names.
+    """Whether `make_fx` or a fake mode is running. Fallback: the modes' names.
 
-    Nothing checks their graph again, so only what holds for all values may run, in ATen's operators alone.
+    Such a graph has no guards, so the library must take no shortcut by value, and use only ATen's operators.
     """
     if _C._dispatch_tls_is_dispatch_key_included(_C.DispatchKey.PreDispatch):
         return True
@@ -146,7 +146,7 @@ def _unwinds() -> bool:
 
 @private(_unwinds, answering(lambda: None))
 def stack_unwinder() -> Callable[[], None]:
-    """A function that puts the stacks back as they are. An interrupt can make a `with` skip its exit."""
+    """A function that restores the stacks to their present state, should an interrupt skip a `with` exit."""
     functorch, autograd = _C._functorch, _C._autograd
     modes = [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())]
     transforms = functorch.get_dynamic_layer_stack_depth()

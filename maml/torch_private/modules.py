@@ -1,4 +1,4 @@
-"""What a module keeps, and where."""
+"""The private attributes of modules and optimisers."""
 
 import sys
 from collections.abc import Callable, Iterable
@@ -43,7 +43,7 @@ def _refuse_parametrized(modules: Iterable[nn.Module]) -> None:
 
 @private(_forgets_parametrized, _refuse_parametrized)
 def forget_parametrized(modules: Iterable[nn.Module]) -> None:
-    """Empty the cache of `parametrize.cached()`. Way out: refuse if any of `modules` could be in it."""
+    """Empty the cache of `parametrize.cached()`. Fallback: refuse if any of `modules` could be in it."""
     parametrize._cache.clear()
 
 
@@ -76,7 +76,7 @@ def _finds_flattening() -> bool:
 
 @private(_finds_flattening, answering(None))
 def rnn_being_flattened() -> Any:
-    """The module whose `flatten_parameters` is running. Given None, it runs as in stock PyTorch."""
+    """The module whose `flatten_parameters` is running. Fallback: None, and the method runs unchanged."""
     return next(iter(_running(nn.RNNBase.flatten_parameters, "self")), None)
 
 
@@ -93,19 +93,19 @@ def _running(function: Any, argument: str) -> list[Any]:
 
 
 def higher_weights(module: nn.Module) -> list[list[Any]]:
-    """The lists from which a module of `higher` refills its parameters at each call. Way out: none."""
+    """The lists from which a module of `higher` refills its parameters at each call. Fallback: no lists."""
     patched: Any = module
     box = closed_over(type(module).forward, "params_box") if hasattr(type(module), "_wrapped_name") else None
     return [] if box is None else [box, patched.root._fast_params]
 
 
 def is_sharded(module: nn.Module) -> bool:
-    """Whether FSDP swaps the module's parameters, also for a recomputation. Way out: no."""
+    """Whether FSDP swaps the module's parameters, also for a recomputation. Fallback: no."""
     return "_is_fsdp_managed_module" in vars(module)
 
 
 def uncompiled_attributes(module: nn.Module) -> dict[str, Any]:
-    """Instance attributes with which a compiled module runs eagerly. Way out: none, and it raises later."""
+    """Instance attributes with which a compiled module runs eagerly. Fallback: an empty dict."""
     attributes = vars(module)
     if attributes.get("_compiled_call_impl") is not None:
         return {"_compiled_call_impl": None}
@@ -125,3 +125,17 @@ def _replaces_calls() -> bool:
 def replacing_attributes(function: Callable[..., Any]) -> dict[str, Any]:
     """Instance attributes with which calling a module calls `function`, and none of its hooks."""
     return {"_compiled_call_impl": function}
+
+
+def _skips_updates() -> bool:
+    weight = leaf()
+    weight.grad, optimizer = torch.ones_like(weight), torch.optim.SGD([weight], 1, fused=True)
+    vars(optimizer).update(skipping_attributes(weight.new_ones(())))
+    optimizer.step()
+    return bool((weight == 1).all())
+
+
+@private(_skips_updates, refusing("have a fused optimiser skip a step"))
+def skipping_attributes(failed: torch.Tensor) -> dict[str, Any]:
+    """Instance attributes with which a fused optimiser skips its step if `failed` is 1."""
+    return {"found_inf": failed}

@@ -1,10 +1,12 @@
-"""Have each private call prove itself by its behaviour, once, before anything relies on it.
+"""Test each private call by its behaviour, once, before anything relies on it.
 
-A later PyTorch may drop such a call, or keep its name and change what it does. Either way the proof fails.
+A later PyTorch may drop such a call, or keep its name and change what it does. Either way its self-test
+fails, and its fallback is called instead.
 """
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, wraps
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
@@ -14,65 +16,65 @@ from maml.errors import UserError
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Proof = Callable[[], bool]
+SelfTest = Callable[[], bool]
 
-_PROVER = "maml proof"
+_THREAD = "maml self-test"
+_self_tests: set[SelfTest] = set()
+_passed: set[SelfTest] = set()
 
 
-def private(proof: Proof, way_out: Callable[..., Any]) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """Unless `proof` holds, `way_out` is called in place of the function, with the same arguments."""
-    _proofs.add(proof)
+def private(self_test: SelfTest, fallback: Callable[..., Any]) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Unless `self_test` passes, `fallback` is called in place of the function, with the same arguments."""
+    _self_tests.add(self_test)
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
         call: Callable[..., T] = function
 
         @wraps(function)
         def guarded(*args: Any) -> Any:
-            return call(*args) if proof in _held or holds(proof) else way_out(*args)
+            return call(*args) if self_test in _passed or passes(self_test) else fallback(*args)
 
         return guarded  # type: ignore[return-value]
 
     return decorate
 
 
-def holds(proof: Proof) -> bool:
-    # A proof makes the very calls that it is about.
-    return threading.current_thread().name == _PROVER or _tried(proof)
+def passes(self_test: SelfTest) -> bool:
+    """Run `self_test` on first use. Within any self-test this is true, so that the real calls are made."""
+    return threading.current_thread().name == _THREAD or _run_once(self_test)
 
 
 @cache
-def _tried(proof: Proof) -> bool:
+def _run_once(self_test: SelfTest) -> bool:
     def run() -> None:
-        try:
-            if proof():
-                _held.add(proof)
-        except Exception:  # Whatever went wrong, the call is not to be trusted.
-            return
+        with suppress(Exception):  # Any error means that the private call cannot be trusted.
+            if self_test():
+                _passed.add(self_test)
 
-    # A thread of its own has none of the caller's modes, transforms and hooks, and can spoil none.
-    thread = threading.Thread(target=run, name=_PROVER)
+    # A new thread has none of the caller's modes, transforms and hooks, and cannot disturb them.
+    thread = threading.Thread(target=run, name=_THREAD)
     thread.start()
     thread.join()
-    return proof in _held
+    return self_test in _passed
 
 
 def failed_self_tests() -> list[str]:
-    return sorted(proof.__name__.strip("_") for proof in _proofs if not holds(proof))
+    return sorted(self_test.__name__.strip("_") for self_test in _self_tests if not passes(self_test))
 
 
 def forget_self_tests() -> None:
-    """For tests, which change PyTorch under a running process."""
-    _held.clear()
-    _tried.cache_clear()
+    """Make each self-test run again, for tests that change PyTorch under a running process."""
+    _passed.clear()
+    _run_once.cache_clear()
 
 
 def answering(value: Any) -> Callable[..., Any]:
-    """A way out that gives a safe answer."""
+    """A fallback that always returns `value`, which must be safe whatever the true answer is."""
     return lambda *args: value
 
 
 def refusing(ability: str, advice: str = "") -> Callable[..., NoReturn]:
-    """The way out where no answer is safe."""
+    """A fallback that raises, for calls to which no answer is safe."""
 
     def refuse(*args: Any) -> NoReturn:
         raise UserError(
@@ -84,14 +86,11 @@ def refusing(ability: str, advice: str = "") -> Callable[..., NoReturn]:
 
 
 def closed_over(function: Any, name: str) -> Any:
+    """The variable `name` in the closure of `function`, or None."""
     names = function.__code__.co_freevars
     return function.__closure__[names.index(name)].cell_contents if name in names else None
 
 
 def leaf() -> torch.Tensor:
-    """A tensor for proofs, whatever the default dtype and device are."""
+    """A tensor for self-tests, whatever the default dtype and device are."""
     return torch.ones(2, 3, dtype=torch.float32, device="cpu", requires_grad=True)
-
-
-_held: set[Proof] = set()
-_proofs: set[Proof] = set()

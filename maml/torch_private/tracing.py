@@ -1,7 +1,7 @@
-"""Listening to ATen's operators, and what the library's own code tells a listener.
+"""The dispatch mode under `maml.compile`, and the private state of PyTorch that a recording needs.
 
 `maml.compile` records a call as a list of operators. Code that looks at a tensor's values cannot be recorded,
-so wherever the library does that, it says what it means through `guard_value`, `as_one_step` or `untraced`.
+so wherever the library does that, it goes through `guard_value`, `as_one_step` or `untraced`.
 """
 
 import re
@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
+from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -17,15 +18,15 @@ from torch.utils import _python_dispatch
 
 from maml.torch_private.graph import nodes_behind
 from maml.torch_private.modes import dispatch_modes, skipped_by_dynamo
-from maml.torch_private.self_tests import answering, holds, leaf, private
+from maml.torch_private.self_tests import answering, leaf, passes, private
 
 T = TypeVar("T")
 
 _C: Any = torch._C
 
 
-class Listener(_python_dispatch.TorchDispatchMode):
-    """Is handed each operator that runs within it, below autograd and `vmap`, also in a backward pass."""
+class RecordingMode(_python_dispatch.TorchDispatchMode):
+    """A dispatch mode that hands `run` each operator, below autograd and `vmap`, also in a backward pass."""
 
     supports_higher_order_operators = True
 
@@ -39,64 +40,63 @@ class Listener(_python_dispatch.TorchDispatchMode):
             return self.run(func, args, kwargs or {})
 
     def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """`operator` is ATen's, or a function that was given to `as_one_step`."""
+        """Call and record `operator`, which is ATen's or a function that was given to `as_one_step`."""
         raise NotImplementedError
 
-    def answered(self, flag: Tensor, value: bool, answer: bool) -> None:
-        """Hears of each call of `guard_value`."""
+    def add_guard(self, flag: Tensor, value: bool, answer: bool) -> None:
+        """Record a call of `guard_value`, with the answer that it gave."""
         raise NotImplementedError
 
 
-def _listens() -> bool:
-    heard = []
+def _records() -> bool:
+    seen = []
 
-    class Log(Listener):
+    class Log(RecordingMode):
         def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            heard.append(operator)
+            seen.append(operator)
             return operator(*args, **kwargs)
 
     x = leaf().detach()
     with Log():
         x.neg_()
-        listening = [is_listening()]
+        active = [is_recording()]
         with untraced():
             x.abs()
-            listening.append(is_listening())
+            active.append(is_recording())
         as_one_step(torch.sin, x)
-    write = facts_of(heard[0])
-    hears = heard[1:] == [torch.sin] and listening == [True, False]
-    return hears and write.writes == ((0, "self"),) and write.call(x) is x
+    sees = seen[1:] == [torch.sin] and active == [True, False]
+    return sees and facts_of(seen[0]).writes == ((0, "self"),)
 
 
-def can_listen() -> bool:
-    """If not, compiled functions run eagerly, and say so."""
-    return holds(_listens)
+def can_record() -> bool:
+    """Whether `RecordingMode` works on this PyTorch. If not, compiled functions run eagerly, and say so."""
+    return passes(_records)
 
 
-def listener() -> Listener | None:
-    """The one that hears the next operator first. Way out: none, and then `can_listen` says no."""
+def recording_mode() -> RecordingMode | None:
+    """The innermost dispatch mode, if it is a `RecordingMode`. Fallback: None, and `can_record` says no."""
     try:
         depth = _C._len_torch_dispatch_stack()
         mode = _C._get_dispatch_stack_at(depth - 1) if depth else None
     except AttributeError:
         return None
-    return mode if isinstance(mode, Listener) else None
+    return mode if isinstance(mode, RecordingMode) else None
 
 
-def is_listening() -> bool:
-    """Whether a listener would hear the next operator. Not so within an operator, or within `untraced`."""
-    has_listener = any(issubclass(mode, Listener) for mode in dispatch_modes())
-    return has_listener and not _C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.Python)
+def is_recording() -> bool:
+    """Whether the next operator would be recorded. False inside another operator, or within `untraced`."""
+    has_mode = any(issubclass(mode, RecordingMode) for mode in dispatch_modes())
+    return has_mode and not _C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.Python)
 
 
 def untraced() -> AbstractContextManager[Any]:
-    """For a trial or a check, which a replay does not repeat."""
-    return nullcontext() if listener() is None else _python_dispatch._pop_mode_temporarily()
+    """A context that is left out of the recording, for a trial or a check that a replay need not repeat."""
+    return nullcontext() if recording_mode() is None else _python_dispatch._pop_mode_temporarily()
 
 
 def as_one_step(function: Callable[..., T], *args: Any) -> T:
-    """Call `function`, which a replay then calls too. It writes to no argument, and returns new tensors."""
-    active = listener()
+    """Call `function`, and record it as one step. It must write to no argument, and return new tensors."""
+    active = recording_mode()
     if active is None:
         return function(*args)
     with untraced(), _C.DisableTorchFunction():
@@ -104,16 +104,17 @@ def as_one_step(function: Callable[..., T], *args: Any) -> T:
 
 
 def guard_value(flag: Tensor, value: bool = True) -> bool:
-    """Whether `flag` has this value. A replay checks a yes again, and never a no.
+    """Whether the one-element tensor `flag` equals `value`, in a way that `maml.compile` can record.
 
-    So the code for no must be right either way, and the code for yes may take a shortcut.
+    True becomes a guard that each replay checks, so the caller may take a shortcut. False is not guarded,
+    so the caller's code for False must be right for both values.
     """
-    active = listener()
+    active = recording_mode()
     if active is None:
         return bool(flag) is value
     with untraced():
         answer = bool(flag) is value
-        active.answered(flag, value, answer)
+        active.add_guard(flag, value, answer)
     return answer
 
 
@@ -125,13 +126,11 @@ class Facts(NamedTuple):
     arguments: tuple[str, ...]
     writes: tuple[tuple[int, str], ...]
     is_view: bool
-    #: The operator without its Python wrapper.
-    call: Callable[..., Any]
 
 
 @cache
 def facts_of(operator: Any) -> Facts:
-    """For an operator of `torch.ops`. Way out: `can_listen`."""
+    """Read the schema of an operator of `torch.ops`. The self-test of `can_record` covers this."""
     schema = operator._schema
     writes = tuple(
         (place, argument.name)
@@ -139,9 +138,7 @@ def facts_of(operator: Any) -> Facts:
         if argument.alias_info is not None and argument.alias_info.is_write
     )
     names = tuple(argument.name for argument in schema.arguments)
-    return Facts(
-        schema.name, names, writes, operator.is_view or schema.name == "aten::_unsafe_view", operator._op
-    )
+    return Facts(schema.name, names, writes, operator.is_view or schema.name == "aten::_unsafe_view")
 
 
 def is_operator(function: Any) -> bool:
@@ -149,12 +146,18 @@ def is_operator(function: Any) -> bool:
 
 
 def is_control_flow(function: Any) -> bool:
-    """Such as `torch.cond`, which takes functions."""
+    """Whether `function` is a higher-order operator, such as the one behind `torch.cond`."""
     return isinstance(function, torch._ops.HigherOrderOperator)
 
 
+def starts_control_flow(frame: FrameType) -> bool:
+    """Whether this frame has Dynamo trace the body of `scan`, `map` or `associative_scan`. Fallback: no."""
+    home = frame.f_globals.get("__name__")
+    return frame.f_code.co_name == "_maybe_compile_and_run_fn" and home == "torch._higher_order_ops.utils"
+
+
 def generator_identity(generator: torch.Generator) -> int:
-    """An operator may get a new Python object for the same generator. Way out: it is not replayed."""
+    """A number for the C++ generator, which several Python objects may wrap. Fallback: the object's `id`."""
     return int(getattr(generator, "_cdata", id(generator)))
 
 
@@ -199,7 +202,7 @@ def _counts_hooks() -> bool:
 
 @private(_counts_hooks, answering(()))
 def hooks_of(tensor: Tensor) -> tuple[Any, ...]:
-    """The hooks on a tensor's gradient. Given none, a hook is fixed at tracing."""
+    """The hooks on a tensor's gradient. Fallback: none, and replays miss a hook that is added later."""
     before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
     return (*(before or {}).values(), *(after or {}).values()) if before or after else ()
 
@@ -216,12 +219,12 @@ def _global_hooks() -> list[tuple[str, Any]]:
 
 @private(_finds_global_hooks, answering([]))
 def global_hooks() -> list[Any]:
-    """The tables of hooks for all modules and all optimisers. Given none, those are fixed at tracing."""
+    """The tables of hooks for all modules and all optimisers. Fallback: replays miss later hooks."""
     return [table for _, table in _global_hooks()]
 
 
 def has_cpp_compiler() -> bool:
-    """Whether Inductor finds one. Way out: no."""
+    """Whether Inductor finds a C++ compiler. Fallback: no."""
     try:
         from torch._inductor.cpp_builder import get_cpp_compiler
 
@@ -231,7 +234,7 @@ def has_cpp_compiler() -> bool:
 
 
 def run_inductor(graph: torch.fx.GraphModule, inputs: list[Tensor], options: dict[str, Any]) -> Any:
-    """`graph`, compiled or read from Inductor's cache. Way out: the error, and the caller keeps the graph."""
+    """`graph`, compiled or read from Inductor's cache. If this raises, the caller keeps the graph."""
     from torch import _inductor
 
     # `_inductor.compile` has no shape environment, without which it passes the cache by.

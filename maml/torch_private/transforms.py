@@ -21,7 +21,7 @@ _OLD_VMAP = getattr(_C, "_parse_dispatch_key", lambda name: None)("VmapMode")
 
 
 def _under_old_vmap(look: Callable[[Tensor], Tensor]) -> Tensor:
-    # What `is_grads_batched` calls. Asking autograd for it would import SymPy.
+    # `is_grads_batched` uses this `vmap`. Going through autograd would import SymPy.
     return torch._vmap_internals._vmap(look)(torch.stack([leaf().detach()] * 5))  # type: ignore[no-any-return]
 
 
@@ -34,12 +34,12 @@ def _sees_transforms() -> bool:
 
 @private(_sees_transforms, answering(True))
 def transforms_active() -> bool:
-    """Whether a transform or the older `vmap` is running. The code paths for yes are right anywhere."""
+    """Whether a transform or the older `vmap` is running. Callers must be right for a false yes."""
     return bool(_C._are_functorch_transforms_active() or _C._dispatch_tls_is_dispatch_key_included(_OLD_VMAP))
 
 
 def _sees_forward_mode() -> bool:
-    if forward_mode_active():  # It is the whole process's, and cannot be entered twice.
+    if forward_mode_active():  # The dual level is shared by all threads, and cannot be entered twice.
         return True
     with forward_ad.dual_level():
         return forward_mode_active()
@@ -57,8 +57,8 @@ def _sees_either() -> bool:
 
 @private(_sees_either, answering(True))
 def transformed() -> bool:
-    """Either of those two. Then `requires_grad` does not tell what will be differentiated."""
-    # Spelt out, as every operator asks.
+    """Whether a transform or forward mode is active, so that `requires_grad` may miss a derivative."""
+    # The two functions above are inlined, as every operator calls this one.
     return bool(
         _C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
@@ -81,18 +81,15 @@ def _reaches_through_vmap() -> bool:
     return torch.equal(torch.vmap(across_slices, 1, 1)(whole), whole.cumsum(1)) and _shows_function_calls()
 
 
-# The error reaches `meta_backward`, which reports it and runs its tasks one at a time.
-_through_vmap = private(_reaches_through_vmap, refusing("batch tasks"))
-
-
-@_through_vmap
+# `meta_backward` catches the fallback's error, reports it and runs its tasks one at a time.
+@private(_reaches_through_vmap, refusing("batch tasks"))
 def vmap_level() -> int | None:
     """The level of the innermost transform, if that is a `vmap`."""
     top = _C._functorch.peek_interpreter_stack()
     return top.level() if top is not None and top.key() == _C._functorch.TransformType.Vmap else None
 
 
-# A level comes from `vmap_level`, which proves `unwrap_batched`, `wrap_batched` and `outside_transform`.
+# The next three need a level from `vmap_level`, whose self-test therefore covers them.
 def unwrap_batched(tensor: Tensor, level: int) -> tuple[Tensor, int | None]:
     """The whole tensor behind a `vmap` slice, and its mapped axis (None if it is not mapped)."""
     return _C._functorch._unwrap_batched(tensor, level)  # type: ignore[no-any-return]
@@ -103,7 +100,7 @@ def wrap_batched(tensor: Tensor, axis: int, level: int) -> Tensor:
 
 
 class outside_transform:
-    """Suspends the innermost transform. After an interrupt, a generator might resume it much later."""
+    """Suspends the innermost transform. Not a generator, which an interrupt could leave to finish later."""
 
     def __enter__(self) -> None:
         self._layer = _C._functorch.pop_dynamic_layer_stack()
@@ -112,29 +109,20 @@ class outside_transform:
         _C._functorch.push_dynamic_layer_stack(self._layer)
 
 
-def functionalizing() -> bool:
-    """Whether `torch.func.functionalize` is running. Way out: no, and then that raises by itself."""
-    return _running("Functionalize")
-
-
-def differentiating() -> bool:
-    """Whether a transform takes a derivative. Way out: no, since only older versions need to know."""
-    return _running("Grad", "Jvp")
-
-
-def _running(*kinds: str) -> bool:
+def inside_transform(*kinds: str) -> bool:
+    """Whether a transform of one of these `transform_kinds` is running. Fallback: no."""
     try:
         return any(kind in kinds for kind in transform_kinds())
     except AttributeError:
         return False
 
 
-# How `torch.func` marks the inputs of a derivative, in sight of a function mode.
+# A function mode sees these calls when `torch.func` marks the inputs of a derivative.
 INPUT_MARKERS = frozenset((Tensor.requires_grad_, getattr(torch, "_make_dual", Tensor.requires_grad_)))
 
 
 def forward_mode_on() -> Any:
-    """A context that turns tangents back on, inside a Function's `jvp`. Way out: the error."""
+    """A context that turns tangents back on, inside a Function's `jvp`. It has no fallback."""
     return forward_ad._set_fwd_grad_enabled(True)
 
 
@@ -165,7 +153,7 @@ def wrap_old_batched(tensor: Tensor, axis: int, level: int) -> Tensor:
     return torch._add_batch_dim(tensor, axis, level)
 
 
-# What `Function.apply` calls under `torch.func`, with the Function first, in sight of a function mode.
+# A function mode sees this call for `Function.apply` under `torch.func`. The Function is its first argument.
 FUNCTION_CALL: Any = getattr(
     getattr(torch._functorch, "autograd_function", None), "custom_function_call", None
 )
@@ -191,11 +179,11 @@ def _shows_function_calls() -> bool:
 
 @private(_shows_function_calls, refusing("look after a custom autograd Function in forward mode"))
 def require_function_calls() -> None:
-    """Raises unless a mode is shown `FUNCTION_CALL`."""
+    """Raise unless function modes see `FUNCTION_CALL` on this PyTorch."""
 
 
 def transform_kinds() -> list[str]:
-    """Grad, Jvp or Vmap for each running transform, the outermost first. Way out: the error."""
+    """Grad, Jvp or Vmap for each running transform, the outermost first. It has no fallback."""
     return [layer.key().name for layer in _C._functorch.get_interpreter_stack() or ()]
 
 
@@ -218,7 +206,7 @@ def any_of(tensor: Tensor) -> bool:
 
 
 def in_graph(tensor: Tensor) -> bool:
-    """`requires_grad`, which `vmap` hides. Way out: the error."""
+    """The true `requires_grad` of `tensor`, which is False on a `vmap` slice. It has no fallback."""
     if transforms_active():
         tensor = tensor.clone()  # Drops the wrapper of a `vjp` that has ended, as any operator does.
     while _C._functorch.is_batchedtensor(tensor):
@@ -235,7 +223,7 @@ def _sees_wrappers() -> bool:
 
 @private(_sees_wrappers, answering(False))
 def have_plain_memory(*tensors: Tensor | None) -> bool:
-    """Whether their values lie at `data_ptr()`. Given no, PyTorch's own kernels run."""
+    """Whether each tensor's values lie at `data_ptr()`. Fallback: no, and PyTorch's own kernels run."""
     return all(
         type(tensor) in (Tensor, torch.nn.Parameter)
         and _C._has_storage(tensor)

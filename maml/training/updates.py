@@ -10,6 +10,7 @@ from torch import Tensor, nn, optim
 from maml.functional.profiling import phase
 from maml.state.buffers import SavedBuffers
 from maml.state.edits import Edit, with_edits
+from maml.torch_private import skipping_attributes
 from maml.training.distributed.combining import combine
 from maml.training.distributed.processes import ALONE, Processes
 from maml.trees import upload
@@ -44,22 +45,11 @@ class Rates:
 
 
 @dataclass
-class _Check:
-    """The numbers of one update that must be finite, by name, and what to take back if one is not."""
-
-    names: list[str]
-    values: Tensor
-    buffers: SavedBuffers
-
-
-@dataclass
 class Checks:
     """The checks of a step's updates, for reading them all in one wait for the device."""
 
-    _checks: list[_Check] = field(default_factory=list)
-
-    def add(self, check: _Check) -> None:
-        self._checks.append(check)
+    #: For each update: the names and values of what must be finite, and what to restore if one is not.
+    updates: list[tuple[list[str], Tensor, SavedBuffers]] = field(default_factory=list)
 
     def any_failed(self) -> Tensor:
         """1 or 0, on the device."""
@@ -67,16 +57,16 @@ class Checks:
 
     def settle(self) -> None:
         """Raises ``NonFinite`` for the first update that failed, with the buffers as they were before it."""
-        values = iter(self._values().tolist() if self._checks else ())
-        checks, self._checks = self._checks, []
-        for check in checks:
-            for name, value in zip(check.names, values, strict=False):
+        values = iter(self._values().tolist() if self.updates else ())
+        updates, self.updates = self.updates, []
+        for names, _, buffers in updates:
+            for name, value in zip(names, values, strict=False):
                 if not math.isfinite(value):
-                    check.buffers.restore()
+                    buffers.restore()
                     raise NonFinite(f"{name} is {'not finite' if name == _BUFFER else value}")
 
     def _values(self) -> Tensor:
-        return torch.cat([check.values for check in self._checks])
+        return torch.cat([values for _, values, _ in self.updates])
 
 
 @dataclass
@@ -152,7 +142,7 @@ class Updater:
             values = torch.stack(
                 upload([v.detach().reshape(()) for v in named.values()], parameters[0].device)
             )
-            checks.add(_Check(list(named), values, buffers))
+            checks.updates.append((list(named), values, buffers))
             for parameter, processes_reached in zip(parameters, reached or (), strict=False):
                 if not processes_reached:  # As in one process: neither momentum nor decay moves it.
                     parameter.grad = None
@@ -180,7 +170,7 @@ class Updater:
         edits: list[Edit] = [(group, "lr", rate) for group in self.optimizer.param_groups]
         if failed is not None:
             self._ready_for_fused(parameters)
-            edits.append((vars(self.optimizer), "found_inf", failed))  # As a GradScaler tells it to skip.
+            edits += [(vars(self.optimizer), *entry) for entry in skipping_attributes(failed).items()]
         if self.clip_norm is not None:
             nn.utils.clip_grads_with_norm_(parameters, self.clip_norm, norm)
         if self.clip_value is not None:

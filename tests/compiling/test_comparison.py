@@ -68,7 +68,7 @@ def disturb_convolutions(monkeypatch, size):
 
     def convolve(router, *args):
         result = right(router, *args)
-        if maml.torch_private.listener() is not None:  # The call within has erred already.
+        if maml.torch_private.recording_mode() is not None:  # The call within has erred already.
             return result
         return result + size() * result.std() * torch.randn(result.shape, generator=generator)
 
@@ -115,7 +115,7 @@ def test_a_kernel_that_changes_between_the_call_and_its_replay_costs_one_more_co
     calls, right = itertools.count(), Router.convolve
 
     def convolve(router, *args):
-        is_old = maml.torch_private.listener() is None and next(calls) < 2
+        is_old = maml.torch_private.recording_mode() is None and next(calls) < 2
         return right(router, *args) * 1.2 if is_old else right(router, *args)
 
     monkeypatch.setattr(Router, "convolve", convolve)

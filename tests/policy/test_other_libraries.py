@@ -111,6 +111,21 @@ def test_control_flow_is_right_at_second_order(name, client):
     assert_near(*(client(around(middle)) for middle in CONTROL_FLOW[name]), 1e-10)
 
 
+@pytest.mark.parametrize("name", CONTROL_FLOW)
+def test_a_compiled_function_runs_control_flow_eagerly(name):
+    if name == "associative_scan" and torch.__version__ < "2.14":
+        pytest.skip("PyTorch has no pointwise associative_scan on a CPU")
+
+    def curvature(middle, x):
+        (slope,) = torch.autograd.grad(middle(x).sin().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), x)[0]
+
+    (operator, plain), x, compiled = CONTROL_FLOW[name], X.clone().requires_grad_(), maml.compile(curvature)
+    with Policy(), pytest.warns(maml.PolicyWarning, match="ran eagerly"):
+        assert_near([compiled(operator, x) for _ in range(3)], [curvature(plain, x)] * 3, 1e-10)
+    assert torch_private.dispatch_modes() == []
+
+
 def test_control_flow_that_ran_outside_the_policy_is_refused():
     x = X.clone().requires_grad_()
     y = CONTROL_FLOW["while_loop"][0](x).square().sum()

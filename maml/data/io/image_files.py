@@ -12,10 +12,9 @@ from tqdm import tqdm
 from maml.data.io.cache import cached_rows, digest
 from maml.data.io.files import Files, empty_folders, fingerprint, hidden_files, open_files
 from maml.data.io.images import DECODER_VERSION, MAX_BYTES, check_image_shape, decode_image, is_image_name
-from maml.errors import UserError
+from maml.errors import UserError, some_of
 from maml.validation import did_you_mean
 
-_NAMED = 10
 _THREADS = 4
 _CHUNK = 64
 
@@ -125,10 +124,3 @@ def decode_images(
             f"{len(faults):,} of the {len(names):,} images in {source} cannot be used:\n{some_of(faults)}\n"
             "Remove each one, or save it again as a PNG or JPEG."
         )
-
-
-def some_of(lines: Sequence[str]) -> str:
-    """The first few lines, indented, and a count of the rest."""
-    rest = [f"and {len(lines) - _NAMED:,} more"] if len(lines) > _NAMED else []
-    # A name that is not valid UTF-8 could not be printed.
-    return "\n".join(f"  {line}" for line in [*lines[:_NAMED], *rest]).encode(errors="replace").decode()

@@ -11,9 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from maml.data.io.files import naming, single_file
-from maml.data.io.image_files import some_of
 from maml.data.io.text_files import DELIMITERS, as_typed, heading_key, read_text, split_rows
-from maml.errors import UserError
+from maml.errors import UserError, some_of
 from maml.validation import suggest
 
 DECIMALS = ("auto", "point", "comma")

@@ -6,11 +6,10 @@ import posixpath
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from maml.data.io.image_files import some_of
 from maml.data.io.text_files import DELIMITERS, heading_key, path_parts, split_rows
 from maml.data.own.label_tables import LABEL_HEADINGS
 from maml.data.sampling.class_splits import Splits, split_in
-from maml.errors import UserError
+from maml.errors import UserError, some_of
 
 Folder = tuple[str, ...]
 

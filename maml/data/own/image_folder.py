@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from maml.data.io.image_files import list_images, read_images, some_of, warn_of_empty_folders
+from maml.data.io.image_files import list_images, read_images, warn_of_empty_folders
 from maml.data.io.images import check_image_shape
 from maml.data.io.marks import marks_of_files
 from maml.data.sampling.class_splits import SPLIT_OF_WORD
 from maml.data.sampling.samples import SampleSet, from_images, held_out_count, split_by_name
-from maml.errors import UserError
+from maml.errors import UserError, some_of
 
 log = logging.getLogger(__name__)
 

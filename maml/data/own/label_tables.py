@@ -7,11 +7,10 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from maml.data.io.files import naming
-from maml.data.io.image_files import some_of
 from maml.data.io.images import is_image_name
 from maml.data.io.text_files import DELIMITERS, heading_key, path_parts, split_rows
 from maml.data.sampling.class_splits import SPLIT_OF_WORD, UNSPLIT, Splits, grouped, split_in
-from maml.errors import UserError
+from maml.errors import UserError, some_of
 
 # Headings, without case, spaces or punctuation. Of several in one table, the earliest here is used.
 _FILE = (

@@ -11,7 +11,7 @@ import numpy as np
 
 from maml.data.io.cache import Arrays, cached, digest
 from maml.data.io.files import open_files
-from maml.data.io.image_files import check_exists, images_stamp, read_images, some_of
+from maml.data.io.image_files import check_exists, images_stamp, read_images
 from maml.data.io.images import ImageFormat, is_image_name
 from maml.data.io.marks import Marks, marks_of_files
 from maml.data.io.text_files import path_parts
@@ -20,7 +20,7 @@ from maml.data.own.layouts import label_files
 from maml.data.sampling.class_splits import EpisodePlan, Splits
 from maml.data.sampling.episodes import TaskSet
 from maml.data.sampling.samples import SPLITS
-from maml.errors import UserError
+from maml.errors import UserError, some_of
 
 log = logging.getLogger(__name__)
 

@@ -7,13 +7,13 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from maml.data.io.files import Files
-from maml.data.io.image_files import some_of, warn_of_empty_folders, warn_of_hidden_images
+from maml.data.io.image_files import warn_of_empty_folders, warn_of_hidden_images
 from maml.data.io.images import is_image_name
 from maml.data.io.text_files import path_parts, read_text
 from maml.data.own.class_lists import list_classes
 from maml.data.own.label_tables import Entry, ImageFinder, label_images, read_table
 from maml.data.sampling.class_splits import UNSPLIT, Splits, grouped, split_in
-from maml.errors import UserError
+from maml.errors import UserError, some_of
 
 # In order of preference, where one folder has several kinds.
 _TEXT_SUFFIXES = (".csv", ".tsv", ".txt")

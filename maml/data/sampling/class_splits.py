@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 
 from maml.data.io.cache import digest
-from maml.data.io.image_files import some_of
 from maml.data.io.marks import Marks
 from maml.data.sampling.classes import ClassSampler, Examples
 from maml.data.sampling.samples import SPLITS
-from maml.errors import UserError
+from maml.errors import UserError, some_of
 from maml.validation import check_count
 
 T = TypeVar("T")

@@ -19,7 +19,7 @@ from maml.data.io.text_files import as_typed
 from maml.data.sampling.classes import ClassSampler
 from maml.data.sampling.episodes import TaskSet
 from maml.data.sampling.samples import SPLITS, DatasetSampler, ImageSampler, RowSampler, SampleSet
-from maml.errors import UserError
+from maml.errors import UserError, some_of
 
 # By class: the number of examples, the digest of all their marks, and the lowest marks, parted by spaces.
 Classes = dict[str, str]
@@ -56,7 +56,7 @@ class Inventory:
             "with other examples": {n for n in kept if {*old[n].values()} != {*new[n].values()}},
             "in another split": moved,
         }
-        return [f"{kind}: {_some(sorted(names))}" for kind, names in kinds.items() if names]
+        return [f"{kind}: {some_of(sorted(names), _NAMED, ', ')}" for kind, names in kinds.items() if names]
 
 
 class DataIndex:
@@ -183,9 +183,3 @@ def _by_class(inventory: Inventory) -> dict[str, dict[str, str]]:
 
 def _loosely(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", as_typed(name).casefold()).strip()
-
-
-def _some(names: list[str]) -> str:
-    rest = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
-    # A name that is not valid UTF-8 could not be printed.
-    return f"{', '.join(names[:_NAMED])}{rest}".encode(errors="replace").decode()

@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from maml.data.io.download import data_root
-from maml.data.io.image_files import some_of
 from maml.data.io.images import ImageFormat
 from maml.data.own.image_pickles import find_pickles
 from maml.data.own.labelled_images import LabelledImages, list_labelled, list_pickles
 from maml.data.sampling.class_splits import EpisodePlan, Splits, grouped, pooled, shared_classes
 from maml.data.sampling.episodes import TaskSet
-from maml.errors import UserError
+from maml.errors import UserError, some_of
 
 CLASSES = {"train": 64, "validation": 16, "test": 20}
 IMAGES = 60_000

@@ -1,1 +1,1 @@
-"""Norms and distances, which have a kink at zero. Read `vector_norms`, then `squares` and `non_smooth`."""
+"""Norms and distances, which are not smooth at zero. Read `vector_norms`, `squares` and `non_smooth`."""

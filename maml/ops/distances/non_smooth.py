@@ -1,4 +1,4 @@
-"""Warn or refuse when a second derivative is taken through the kink that a norm has at a zero vector.
+"""Warn or refuse when a second derivative is taken of a norm at a zero vector, its non-smooth point.
 
 Zeros are added to the norm. They change no derivative, and only notice what passes by.
 """
@@ -16,7 +16,7 @@ from maml.ops.context import Chooser
 from maml.torch_private import any_of, nodes_behind
 
 AT_ZERO = (
-    "a second derivative was taken at a zero vector, where the norm has a kink, so its curvature there is "
+    "a second derivative was taken at a zero vector, where the norm is not smooth, so its curvature there is "
     "left out. A plain square such as norm ** 2 is right. Write any other function of it in terms of "
     "x.square().sum(), or add a small number under the root"
 )
@@ -25,7 +25,7 @@ _looking = threading.local()
 
 
 @dataclass(eq=False)
-class Kink:
+class NormCall:
     """One call of a norm, and what became of its result."""
 
     chooser: Chooser
@@ -53,23 +53,23 @@ class Kink:
         raise UserError(f"{self.name}: {AT_ZERO}.")
 
 
-def watched(norm: Tensor, zero: Tensor, probe: Tensor, kink: Kink) -> Tensor:
+def watched(norm: Tensor, zero: Tensor, probe: Tensor, origin: NormCall) -> Tensor:
     """`norm`, watched where `zero`. `probe` is an uneven sum over each vector, so it moves if that does."""
     # Its value marks the zero vectors, and it is constant elsewhere.
     probe = torch.where(zero, probe - probe.detach() + 1, 0).to(norm.dtype)
-    return norm + _KinkWatch.apply(probe, kink)  # type: ignore[no-any-return]
+    return norm + _Watch.apply(probe, origin)  # type: ignore[no-any-return]
 
 
-class _KinkWatch(torch.autograd.Function):
+class _Watch(torch.autograd.Function):
     """Puts an `_Alarm` into its first derivative."""
 
     @staticmethod
-    def forward(probe: Tensor, kink: Kink) -> Tensor:
+    def forward(probe: Tensor, origin: NormCall) -> Tensor:
         return torch.zeros_like(probe)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        probe, ctx.kink = inputs
+        probe, ctx.origin = inputs
         ctx.save_for_backward(probe, output)
         ctx.save_for_forward(probe)
 
@@ -78,56 +78,48 @@ class _KinkWatch(torch.autograd.Function):
         if not torch.is_grad_enabled() and not torch_private.forward_mode_active():
             return None, None
         probe, _ = ctx.saved_tensors
-        return _Alarm.apply(probe, slope, _Passage(ctx.kink, forward=False)), None
+        return _Alarm.apply(probe, slope, ctx.origin, False), None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
         (probe,) = ctx.saved_tensors
-        return _Alarm.apply(probe, tangent, _Passage(ctx.kink, forward=True))
+        return _Alarm.apply(probe, tangent, ctx.origin, True)
 
     @staticmethod
-    def vmap(info: Any, axes: Any, probe: Tensor, kink: Kink) -> tuple[Tensor, int]:
-        return _KinkWatch.apply(probe, kink), axes[0]
-
-
-@dataclass(frozen=True)
-class _Passage:
-    """A first derivative that went through a kink, in forward or in reverse mode."""
-
-    kink: Kink
-    forward: bool
+    def vmap(info: Any, axes: Any, probe: Tensor, origin: NormCall) -> tuple[Tensor, int]:
+        return _Watch.apply(probe, origin), axes[0]
 
 
 class _Alarm(torch.autograd.Function):
     """Zeros in a first derivative. `first` is the gradient or the tangent that met the norm."""
 
     @staticmethod
-    def forward(probe: Tensor, first: Tensor, passage: _Passage) -> Tensor:
+    def forward(probe: Tensor, first: Tensor, origin: NormCall, is_tangent: bool) -> Tensor:
         return torch.zeros_like(probe)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        _, first, ctx.passage = inputs
+        _, first, ctx.norm, ctx.is_tangent = inputs  # Not `origin`, by which a `_Watch` is recognised.
         ctx.save_for_backward(first)
         ctx.save_for_forward(first)
 
     @staticmethod
     def backward(ctx: Any, direction: Tensor) -> tuple[None, ...]:
-        kink, (first,) = ctx.passage.kink, ctx.saved_tensors
+        origin, (first,) = ctx.norm, ctx.saved_tensors
         if ctx.needs_input_grad[0] and torch_private.gradient_requested(ctx.next_functions[0][0]):
-            if not ctx.passage.forward:
-                kink.judge(first, direction != 0)
-            elif kink.used_otherwise and any_of(first):
-                kink.refuse()
-        return (None,) * 3
+            if not ctx.is_tangent:
+                origin.judge(first, direction != 0)
+            elif origin.used_otherwise and any_of(first):
+                origin.refuse()
+        return (None,) * 4
 
     @staticmethod
     def jvp(ctx: Any, direction: Tensor, *_: Any) -> Tensor:
-        kink, (first,) = ctx.passage.kink, ctx.saved_tensors
-        if ctx.passage.forward:
-            kink.taken_in_advance |= any_of((first != 0) & (direction != 0))
+        origin, (first,) = ctx.norm, ctx.saved_tensors
+        if ctx.is_tangent:
+            origin.taken_in_advance |= any_of((first != 0) & (direction != 0))
         else:
-            kink.judge(first, direction != 0)
+            origin.judge(first, direction != 0)
         return torch.zeros_like(direction)
 
     @staticmethod
@@ -136,19 +128,19 @@ class _Alarm(torch.autograd.Function):
             tensor.expand(info.batch_size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
             for tensor, axis in zip(inputs[:2], axes, strict=False)
         ]
-        return _Alarm.apply(*tensors, inputs[2]), 0
+        return _Alarm.apply(*tensors, *inputs[2:]), 0
 
 
-def _curvature_lost(kink: Kink, slope: Tensor, moving: Tensor) -> bool:
+def _curvature_lost(origin: NormCall, slope: Tensor, moving: Tensor) -> bool:
     """Whether the loss may have a curvature in the norm of a zero vector that moves."""
-    if kink.squared and not kink.used_otherwise:
+    if origin.squared and not origin.used_otherwise:
         return False
     if torch_private.transformed():  # Autograd cannot be asked from in here.
         return True
     if not slope.requires_grad:
         return False
     # A slope of zero is what both cos(norm) and a masked-out norm have. Its derivative tells them apart.
-    _looking.ahead = True  # Or each kink on the way would look ahead in its turn.
+    _looking.ahead = True  # Or each norm on the way would look ahead in its turn.
     try:
         watches = [node.saved_tensors for node in _watches_behind(slope)]
         if not watches:
@@ -164,8 +156,8 @@ def _curvature_lost(kink: Kink, slope: Tensor, moving: Tensor) -> bool:
 
 
 def _watches_behind(tensor: Tensor) -> list[Any]:
-    """Of all norms, since a product of two has its curvature between them."""
-    return [node for node in nodes_behind([tensor]) if isinstance(getattr(node, "kink", None), Kink)]
+    """The watches of all norms behind `tensor`, since a product of two has its curvature between them."""
+    return [node for node in nodes_behind([tensor]) if isinstance(getattr(node, "origin", None), NormCall)]
 
 
 def uneven(like: Tensor) -> Tensor:

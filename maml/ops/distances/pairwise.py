@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from maml.ops.context import Chooser, without_autocast
-from maml.ops.distances.non_smooth import Kink, uneven, watched
+from maml.ops.distances.non_smooth import NormCall, uneven, watched
 from maml.ops.distances.squares import all_false, differentiating, rooted
 from maml.ops.substitution import by_formula, is_symbolic, widened
 
@@ -97,7 +97,7 @@ def _at_zero(
     """`pick` takes the entries of `distances` from a table of all pairs."""
     if distances is NotImplemented or p < 1 or not differentiating() or all_false(zero := distances == 0):
         return distances
-    x1, x2, kink = widened(x1), widened(x2), Kink(chooser, name)
+    x1, x2, origin = widened(x1), widened(x2), NormCall(chooser, name)
 
     def square() -> Tensor:
         with without_autocast(x1.device):
@@ -106,8 +106,8 @@ def _at_zero(
     # A point does not move against itself, so the diagonal of cdist(x, x) gives no warning.
     weights = uneven(x1.new_empty(x1.shape[-1]))
     probe = pick((x1 * weights).sum(-1).unsqueeze(-1) - (x2 * weights).sum(-1).unsqueeze(-2))
-    distances = watched(distances, zero, probe, kink)
-    return rooted(distances, lambda: zero, square if p == 2 else None, frozenset({kink}))
+    distances = watched(distances, zero, probe, origin)
+    return rooted(distances, lambda: zero, square if p == 2 else None, frozenset({origin}))
 
 
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {torch.cdist: _cdist, torch.pdist: _pdist}

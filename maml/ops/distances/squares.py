@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from maml import torch_private
-from maml.ops.distances.non_smooth import Kink
+from maml.ops.distances.non_smooth import NormCall
 from maml.torch_private import unwrapped
 from maml.trees import tree_flatten, tree_unflatten
 
@@ -26,7 +26,7 @@ Parts = tuple[Tensor, Tensor]
 @dataclass(frozen=True)
 class _Root:
     parts: Callable[[], Parts]
-    kinks: frozenset[Kink]
+    origins: frozenset[NormCall]
     # The norm, and the calls that moved its entries since. Equal routes mean equal squares.
     route: tuple[Any, ...]
     calls: int = 0
@@ -72,7 +72,10 @@ def all_false(zero: Tensor) -> bool:
 
 
 def rooted(
-    length: Tensor, zero: Callable[[], Tensor], square: Callable[[], Tensor] | None, kinks: frozenset[Kink]
+    length: Tensor,
+    zero: Callable[[], Tensor],
+    square: Callable[[], Tensor] | None,
+    origins: frozenset[NormCall],
 ) -> Tensor:
     """Make `length` remember its square where `zero`. There is no smooth one unless it is Euclidean."""
     dtype = length.dtype
@@ -83,17 +86,17 @@ def rooted(
         smooth = torch.where(mask, square(), 0).to(dtype)
         return mask.to(dtype), smooth - smooth.detach()
 
-    _remember(length, _Root(parts, kinks, (object(),), 0 if square else _MOST_CALLS))
+    _remember(length, _Root(parts, origins, (object(),), 0 if square else _MOST_CALLS))
     return length
 
 
-def lost_square(tensor: Tensor) -> tuple[Tensor, Tensor, frozenset[Kink]] | None:
-    """If `tensor` comes from a norm: it cut off from its kinks, what its square lacks, and the kinks."""
+def lost_square(tensor: Tensor) -> tuple[Tensor, Tensor, frozenset[NormCall]] | None:
+    """For a norm's result: itself detached at zero vectors, what its square lacks, and its origins."""
     root = _root(tensor)
     if root is None:
         return None
     scale, square = _answer(root)
-    return _cut(tensor, scale), square * scale * scale, root.kinks
+    return _cut(tensor, scale), square * scale * scale, root.origins
 
 
 def follow(func: Any, args: Any, kwargs: dict[str, Any], call: Callable[..., Any]) -> Any:
@@ -106,7 +109,7 @@ def follow(func: Any, args: Any, kwargs: dict[str, Any], call: Callable[..., Any
     ]
     if not given:
         return call(*args, **kwargs)
-    kinks = frozenset().union(*(ROOTS[id(tensor)][0].kinks for tensor in given))
+    origins = frozenset().union(*(ROOTS[id(tensor)][0].origins for tensor in given))
     name, in_place = _name(func)
     roots = [root for root in map(_root, given) if root is not None]
     known = len(roots) == len(given) and differentiating() and kwargs.get("out") is None
@@ -120,14 +123,14 @@ def follow(func: Any, args: Any, kwargs: dict[str, Any], call: Callable[..., Any
     if carried is not None and (made := carried(result)):
         for tensor, (parts, route) in zip(results, made, strict=False):
             if in_place or not any(tensor is own for own in given):
-                _remember(tensor, _Root(parts, kinks, route, calls))
+                _remember(tensor, _Root(parts, origins, route, calls))
     elif name == "detach" and in_place:
         del ROOTS[id(result)]
     elif name.endswith("norm") and known and _root(result) is not None:
         pass  # A Euclidean norm of norms has taken their squares, with `lost_square`.
     elif (results or result is None) and name not in _NO_USE:
-        for kink in kinks:
-            kink.note_other_use()
+        for origin in origins:
+            origin.note_other_use()
     return result
 
 
@@ -163,13 +166,13 @@ def _root(value: Any) -> _Root | None:
 
 
 def _answer(root: _Root) -> Parts:
-    for kink in root.kinks:
-        kink.squared = True
+    for origin in root.origins:
+        origin.squared = True
     return root.parts()
 
 
 def _cut(tensor: Tensor, scale: Tensor, in_place: bool = False) -> Tensor:
-    """`tensor`, detached at zero vectors. The kinks then meet only other uses, which may need a warning."""
+    """`tensor`, detached at zero vectors. The norms then see only other uses, which may need a warning."""
     cut = torch.where((scale != 0) & (tensor == 0), tensor.detach(), tensor)
     return tensor.copy_(cut) if in_place else cut
 

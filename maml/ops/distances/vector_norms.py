@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maml.ops.context import Chooser
-from maml.ops.distances.non_smooth import Kink, uneven, watched
+from maml.ops.distances.non_smooth import NormCall, uneven, watched
 from maml.ops.distances.squares import all_false, differentiating, lost_square, rooted
 from maml.ops.substitution import by_formula, gradient_possible, is_dense, is_dense_float, spellings
 
@@ -51,7 +51,7 @@ def _length(
     inner = lost_square(x) if euclidean else None
     if inner is None and all_false(zero):
         return norm(x).clone()  # The caller may square it in place, which the stock result does not allow.
-    entries, lost, kinks = inner or (x, None, frozenset())
+    entries, lost, origins = inner or (x, None, frozenset())
     length = _guarded(norm, entries, zero)
     shape, at_zero = length.shape, torch.where(zero, entries, 0)
 
@@ -62,15 +62,15 @@ def _length(
         return total(_squared(at_zero) if lost is None else _squared(at_zero) + lost)
 
     probe = at_zero.real + 3**0.5 * at_zero.imag if x.is_complex() else at_zero
-    kink = Kink(chooser, name)
-    length = watched(length, zero.reshape(shape), total(probe * uneven(probe)), kink)
+    origin = NormCall(chooser, name)
+    length = watched(length, zero.reshape(shape), total(probe * uneven(probe)), origin)
     if lost is not None:
-        # A norm of norms is smooth in those that are zero. If all are, it has their kinks.
+        # A norm of norms is smooth in those that are zero. If all are, it is as non-smooth as they are.
         safe = length.masked_fill(length == 0, 1)
         length = length * (1 + total(lost).nan_to_num().to(safe.dtype) / safe / safe).sqrt()
         length = length + total(torch.where(zero, x - entries, 0)).to(safe.dtype)
-    kinks = frozenset() if all_false(zero) else kinks | {kink}
-    return rooted(length, lambda: zero.reshape(shape), square if euclidean else None, kinks)
+    origins = frozenset() if all_false(zero) else origins | {origin}
+    return rooted(length, lambda: zero.reshape(shape), square if euclidean else None, origins)
 
 
 def norm(stock: Callable[..., Tensor], order_name: str, chooser: Chooser, *args: Any, **kwargs: Any) -> Any:
@@ -104,7 +104,7 @@ def pairwise_distance(
     chooser: Chooser, x1: Tensor, x2: Tensor, p: Any = 2.0, eps: float = 1e-6, keepdim: bool = False
 ) -> Any:
     if eps or isinstance(p, str) or not _is_norm(p) or not _differentiable(x1, x2):
-        return NotImplemented  # With `eps`, equal points are not at the kink.
+        return NotImplemented  # With `eps`, equal points are at a smooth point.
     length = partial(torch.linalg.vector_norm, ord=p, dim=-1, keepdim=keepdim)
     return _length(chooser, "pairwise_distance", length, x1 - x2, -1, p)
 
@@ -122,14 +122,14 @@ def absolute(chooser: Chooser, input: Tensor, *, out: Any = None) -> Any:
         return NotImplemented
     if input.is_complex():
         return _length(chooser, "abs", lambda safe: safe[0].abs(), input[None], 0, 2)
-    # The kink of a real number's size is like ReLU's, and needs no warning.
+    # The corner of a real number's `abs` is like ReLU's, and needs no warning.
     return rooted(input.abs(), lambda: input == 0, input.square, frozenset())
 
 
 def normalize(
     chooser: Chooser, input: Tensor, p: float = 2.0, dim: Any = 1, eps: float = 1e-12, out: Any = None
 ) -> Any:
-    """Near a zero vector this divides by `eps`, so it has no kink there."""
+    """Near a zero vector this divides by `eps`, so it is smooth there."""
     if out is not None or not _is_norm(p) or not _differentiable(input):
         return NotImplemented
     length = partial(torch.norm, p=p, dim=dim, keepdim=True)

@@ -17,6 +17,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 from maml import torch_private
 from maml.ops.context import requested_of, without_autocast
+from maml.trees import recordable, recording
 
 # Takes the number of a block's first row, and the operands. Gives that block's part of each result.
 BlockFunction = Callable[[int, Sequence[Tensor]], Sequence[Tensor]]
@@ -146,7 +147,8 @@ def _pull_back(
     function: BlockFunction, wanted: list[int], given: list[int], start: int, block: Sequence[Tensor]
 ) -> Sequence[Tensor]:
     """Gradients of the `wanted` operands. `block` ends with those of the `given` results."""
-    with _recording(block) as block:
+    with recording():
+        block = recordable(block)
         operands, gradients = block[: -len(given)], block[-len(given) :]
         variables, results = _recorded(function, wanted, start, operands)
         return _gradients([results[place] for place in given], variables, gradients, _is_recorded(block))
@@ -156,7 +158,8 @@ def _push_forward(
     function: BlockFunction, given: list[int], start: int, block: Sequence[Tensor]
 ) -> Sequence[Tensor]:
     """Tangents of the results. `block` ends with those of the `given` operands."""
-    with _recording(block) as block:
+    with recording():
+        block = recordable(block)
         operands, tangents = block[: -len(given)], block[-len(given) :]
         variables, results = _recorded(function, given, start, operands)
         # A gradient is linear in the incoming one, so its derivative by that is the Jacobian itself.
@@ -164,13 +167,6 @@ def _push_forward(
         return _gradients(
             _gradients(results, variables, incoming, True), incoming, tangents, _is_recorded(block)
         )
-
-
-@contextmanager
-def _recording(block: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    """Turn autograd on, also in inference mode, whose own tensors it takes only as copies."""
-    with torch.inference_mode(False), torch.enable_grad():
-        yield [tensor.clone() if tensor.is_inference() else tensor for tensor in block]
 
 
 def _is_recorded(block: Sequence[Tensor]) -> bool:

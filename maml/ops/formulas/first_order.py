@@ -18,15 +18,9 @@ def first_order_only(tensor: Tensor, message: str, *, others_are_right: bool = F
     return _Watch.apply(tensor, others_are_right, message)
 
 
-class _Guard(torch.autograd.Function):
+class _Watch(torch.autograd.Function):
     generate_vmap_rule = True
 
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Tensor:
-        raise UserError(ctx.message)
-
-
-class _Watch(_Guard):
     @staticmethod
     def forward(tensor: Tensor, others_are_right: bool, message: str) -> Tensor:
         return tensor.view_as(tensor)
@@ -39,21 +33,40 @@ class _Watch(_Guard):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         if torch.is_grad_enabled():
-            gradient = _Refuse.apply(gradient, *ctx.saved_tensors, ctx.message)
+            (towards,) = ctx.saved_tensors
+            gradient = Refuse.apply(gradient, gradient if towards is None else towards, ctx.message)
         return gradient, None, None
 
-
-class _Refuse(_Guard):
     @staticmethod
-    def forward(gradient: Tensor, towards: Tensor | None, message: str) -> Tensor:
-        return gradient.clone()  # The caller may well change a gradient in place.
+    def jvp(ctx: Any, *tangents: Any) -> Tensor:
+        raise UserError(ctx.message)
+
+
+class Refuse(torch.autograd.Function):
+    """Takes a tensor, some anchor tensors and a message, and returns a copy of the tensor.
+
+    Differentiating the copy towards an anchor, or in forward mode, raises `UserError(message)`. With None
+    for a message nothing is raised, and the copy is only tied to the anchors' graph.
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(tensor: Tensor, *others: Any) -> Tensor:
+        return tensor.clone()  # The caller may well change a gradient in place.
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.always, ctx.message = inputs[1] is None, inputs[2]
+        ctx.message, ctx.others = inputs[-1], len(inputs) - 1
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        if ctx.always or torch_private.gradient_requested(ctx.next_functions[1][0]):
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.message and any(torch_private.gradient_requested(node) for node, _ in ctx.next_functions[1:]):
             raise UserError(ctx.message)
-        return gradient, None, None
+        return gradient, *(None,) * ctx.others
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *others: Any) -> Tensor:
+        if ctx.message:
+            raise UserError(ctx.message)
+        return tangent
