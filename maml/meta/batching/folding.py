@@ -152,18 +152,11 @@ def _any_convolution(axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> An
     return fold_convolution(rank, settings["transposed"], axis, func, **settings)
 
 
-def _batch_norm(axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> Any:
-    return _norm(axis, F.batch_norm, BatchNormCall.parse(func, args, kwargs))
-
-
-def _instance_norm(axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> Any:
-    """Instance norm's arguments are batch norm's, with `use_input_stats` in the place of `training`."""
-    like = F.batch_norm if func is F.instance_norm else torch.batch_norm
+def _norm(axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Batch or instance norm. The latter has the same arguments, with `use_input_stats` for `training`."""
     kwargs = {"training" if name == "use_input_stats" else name: value for name, value in kwargs.items()}
-    return _norm(axis, F.instance_norm, BatchNormCall.parse(like, args, kwargs))
-
-
-def _norm(axis: TaskAxis, func: Any, call: BatchNormCall) -> Any:
+    call = BatchNormCall.parse(_INSTANCE_NORMS.get(func, func), args, kwargs)
+    func = F.instance_norm if func in _INSTANCE_NORMS else F.batch_norm
     updates = call.running_mean is not None and call.training
     if updates and not (axis.is_mapped(call.running_mean) and axis.is_mapped(call.running_var)):
         raise NotBatchable("the model updates running statistics that are not a training module's buffers")
@@ -289,6 +282,8 @@ def _requires_grad(axis: TaskAxis, func: Any, tensor: Tensor) -> bool:
     return axis.unwrap(tensor)[0].requires_grad
 
 
+# Each with the batch norm whose arguments are in the same order.
+_INSTANCE_NORMS: dict[Any, Any] = {F.instance_norm: F.batch_norm, torch.instance_norm: torch.batch_norm}
 _INNER_PRODUCTS = every_spelling("inner", "tensordot")
 _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm)
 # The activations whose derivatives read their own result.
@@ -304,8 +299,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     **vmap_faults.RULES,
     FUNCTION_CALL: _function,
     torch.convolution: _any_convolution,
-    **dict.fromkeys(BATCH_NORMS, _batch_norm),
-    **dict.fromkeys((F.instance_norm, torch.instance_norm), _instance_norm),
+    **dict.fromkeys((*BATCH_NORMS, *_INSTANCE_NORMS), _norm),
     F.group_norm: _group_norm,
     F.linear: _linear,
     **dict.fromkeys(_ACTIVATIONS, _in_place_activation),

@@ -11,7 +11,7 @@ from maml.errors import NotBatchable, UserError
 from maml.functional.objective import Loss, Objective
 from maml.functional.per_step import PerStep, check_covers, is_stored, map_stored, value_at
 from maml.functional.python_state import objects_in
-from maml.trees import is_constant, map_tensors, signature, tree_flatten, tree_map
+from maml.trees import is_constant, map_tensors, signature, tree_flatten, tree_unflatten
 
 
 @dataclass(frozen=True)
@@ -153,7 +153,7 @@ def read_tasks(given: Any, loss_fn: Loss, role: str) -> TaskData:
         and any(isinstance(v, Tensor) for v in given)
     ):
         given = tuple(tuple(part) if isinstance(part, list) else part for part in given)
-    parts, _ = tree_flatten(given, is_leaf=lambda node: isinstance(node, list))
+    parts, structure = tree_flatten(given, is_leaf=lambda node: isinstance(node, list))
     for part in parts:
         if any(isinstance(entry, PerStep) for entry in (part if isinstance(part, list) else [part])):
             raise UserError(f"The {role} set holds a PerStep, which can only stand for a whole support set.")
@@ -172,7 +172,8 @@ def read_tasks(given: Any, loss_fn: Loss, role: str) -> TaskData:
         raise UserError(f"The {role} set holds no task.")
     if not any(isinstance(part, list) for part in parts):
         return TaskData(sizes[0], stacked=given)
-    return TaskData(sizes[0], listed=[_entry(given, task) for task in range(sizes[0])])
+    entries = ([part if is_constant(part) else part[task] for part in parts] for task in range(sizes[0]))
+    return TaskData(sizes[0], listed=[tree_unflatten(leaves, structure) for leaves in entries])
 
 
 def check_not_empty(batch: Any, what: str) -> None:
@@ -181,14 +182,6 @@ def check_not_empty(batch: Any, what: str) -> None:
     map_tensors(tensors.append, batch)
     if tensors and not any(tensor.numel() for tensor in tensors):
         raise UserError(f"{what} is empty. Give each task at least one example.")
-
-
-def _entry(given: Any, task: int) -> Any:
-    return tree_map(
-        lambda part: part if is_constant(part) else part[task],
-        given,
-        is_leaf=lambda node: isinstance(node, list),
-    )
 
 
 def group_equal_shapes(support: TaskData, query: TaskData) -> list[list[int]]:

@@ -159,7 +159,7 @@ class BatchSchedule:
             return True
         if self._strategies.pop(0) is Strategy.FOLDED:
             # If the fault is the user's, one task alone meets it again and raises it undisguised.
-            self._obstacle = _first_sentence(error)
+            self._obstacle = (one_line(error).split(". ")[0] or type(error).__name__)[:300]
         return bool(self._strategies)
 
     def _shrink(self, error: Exception, tasks: int) -> bool:
@@ -178,7 +178,9 @@ class BatchSchedule:
         if self._footprint is not None:
             budget = smaller.tasks * task_bytes(self._footprint, loop, smaller)
             self._footprint.reduced_budget = budget, _CALLS_WITH_REDUCED_BUDGET
-        self._note("memory", f"ran out, so went on with {_describe(smaller, loop.steps)}", warn=True)
+        size = f"{smaller.tasks} {'task' if smaller.tasks == 1 else 'tasks'} per kernel call"
+        graphs = "" if smaller.kept == loop.steps else f" and the graphs of {smaller.kept} inner steps"
+        self._note("memory", f"ran out, so went on with {size}{graphs}", warn=True)
         return True
 
     def _note(self, topic: str, remark: str, *, warn: bool = False) -> None:
@@ -193,21 +195,15 @@ class BatchSchedule:
             self._note("tasks", f"one at a time, not batched: {self._obstacle}", warn=warn)
 
     def _note_memory(self) -> None:
-        loop, plan, footprint, budget = (
-            self.problem.loop,
-            self.plan,
-            self._footprint,
-            self._limits.memory_budget,
-        )
+        loop, plan, footprint = self.problem.loop, self.plan, self._footprint
+        budget = self._limits.memory_budget
         if plan.kept < loop.steps:
             nested = f", from one state in {span}" if (span := plan.span(loop.steps)) > 1 else ""
             self._note("memory", f"recomputed {loop.steps - plan.kept} of {loop.steps} inner steps{nested}")
         if footprint is None:
-            why = (
-                "was not measured, as the loss has side effects"
-                if self._has_side_effects
-                else "could not be measured"
-            )
+            why = "could not be measured"
+            if self._has_side_effects:
+                why = "was not measured, as the loss has side effects"
             self._note("memory", f"{why}, so no budget applies", warn=budget is not None)
         elif footprint.not_repeatable is not None:
             self._note("memory", f"cannot be saved by recomputing: {footprint.not_repeatable}")
@@ -223,13 +219,3 @@ def _free_failed_graph() -> None:
     # A traceback can hold the graph in a cycle.
     gc.collect()
     release_blocks()
-
-
-def _describe(plan: BatchPlan, steps: int) -> str:
-    tasks = f"{plan.tasks} {'task' if plan.tasks == 1 else 'tasks'} per kernel call"
-    return tasks if plan.kept == steps else f"{tasks} and the graphs of {plan.kept} inner steps"
-
-
-def _first_sentence(error: Exception) -> str:
-    text = one_line(error)
-    return (text.split(". ")[0] or type(error).__name__)[:300]

@@ -7,6 +7,7 @@ each is made of the other two. At any order, only kernels of the layer's own sha
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -176,10 +177,7 @@ def _transformed(call: _Call, a: Tensor, b: Tensor) -> Tensor:
 
 
 def _mapped(call: _Call, a: Tensor, a_axis: int | None, b: Tensor, b_axis: int | None) -> tuple[Tensor, int]:
-    def run(shape: ConvShape, a: Tensor, b: Tensor) -> Tensor:
-        return convolve(call.chooser, shape, call.direction, a, b)
-
-    return fold_mapped(run, call.shape, call.direction, (a, b), (a_axis, b_axis))
+    return fold_mapped(partial(convolve, call.chooser), call.shape, call.direction, (a, b), (a_axis, b_axis))
 
 
 class _Transformable(torch.autograd.Function):

@@ -15,7 +15,7 @@ _ROLES: dict[Direction, str] = {"forward": "xwy", "input_gradient": "ywx", "weig
 
 
 def fold_mapped(
-    run: Callable[[ConvShape, Tensor, Tensor], Tensor],
+    run: Callable[[ConvShape, Direction, Tensor, Tensor], Tensor],
     shape: ConvShape,
     direction: Direction,
     operands: tuple[Tensor, Tensor],
@@ -43,7 +43,7 @@ def fold_mapped(
         groups=shape.groups * count if len(places) == 3 else shape.groups,
     )
     axis, blocks = places[result_role]
-    result = run(folded, *tensors.values()).unflatten(axis, (blocks, count, -1))
+    result = run(folded, direction, *tensors.values()).unflatten(axis, (blocks, count, -1))
     result = result.transpose(axis, axis + 1).flatten(axis + 1, axis + 2)
     if axis == 0 or shape.channels_last:
         return result, axis
