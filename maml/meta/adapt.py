@@ -1,7 +1,7 @@
 """Adapt a model to one task."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -176,8 +176,8 @@ def take_steps(
 
     def fetch(index: int) -> Any:
         # A copy, as the graph and the result outlast this call, and the caller may refill its tensors.
-        # The cache keeps a tensor that occurs twice one tensor.
-        return map_tensors(cache(lambda tensor: tensor.clone()), value_at(batches, index))
+        copies: dict[int, Tensor] = {}  # A tensor that occurs twice stays one tensor.
+        return map_tensors(lambda t: copies.setdefault(id(t), t.clone()), value_at(batches, index))
 
     def run(task: Rebindable, weights: Tensors, buffers: Tensors, loss: Loss, index: int) -> Any:
         if not index or isinstance(batches, PerStep):
@@ -185,19 +185,20 @@ def take_steps(
         return task.run(weights, buffers, partial(evaluate, model.model, passes.support(loss, index), batch))
 
     check_covers(batches, loop.steps, "The support set")
-    with recording(), Policy.current(), progress_bar(max(loop.steps, 1), progress) as show:
-        batch, buffers = fetch(0), model.copy_buffers()
+    with recording():
         # Copies, so that the inner gradient is of these weights alone, not also of the parameters
         # behind the batch or in a closure of the loss.
         own = {name: widened(model.parameters[name].clone()) for name in loop.rates}
-        given: Tensors = {}
-        if loop.start is not None:
-            _, given = run(model.for_task(), {}, model.copy_buffers(), starting_weights(loop.start), 0)
-        state = loop.begin(own, given)
-        for index in range(loop.steps):
-            if index and isinstance(batches, PerStep):
-                batch = fetch(index)
-            state = loop.step(state, run(model, state.weights, buffers, loss_fn, index)[0])
-            show(index + 1)
+        with Policy.current(), progress_bar(max(loop.steps, 1), progress) as show:
+            batch, buffers = fetch(0), model.copy_buffers()
+            given: Tensors = {}
+            if loop.start is not None:
+                _, given = run(model.for_task(), {}, model.copy_buffers(), starting_weights(loop.start), 0)
+            state = loop.begin(own, given)
+            for index in range(loop.steps):
+                if index and isinstance(batches, PerStep):
+                    batch = fetch(index)
+                state = loop.step(state, run(model, state.weights, buffers, loss_fn, index)[0])
+                show(index + 1)
     params = model.parameters | {name: w for name, w in state.weights.items() if w is not own.get(name)}
     return params if loop.order else {name: p.detach() for name, p in params.items()}, buffers, batch

@@ -4,6 +4,7 @@ Users swap weights in many ways: `functional_call`, writing to `_parameters`, pl
 them show in the modules' tables. Only what has changed since is touched, and only for the recomputation.
 """
 
+import gc
 import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -52,17 +53,10 @@ def _references(value: Any) -> Iterable[Any]:
         return value.func, *value.args, *value.keywords.values()
     if isinstance(value, FunctionType):
         named = [value.__globals__.get(name) for name in value.__code__.co_names]
-        return *named, *map(_contents, value.__closure__ or ()), *(value.__defaults__ or ())
+        return *named, *gc.get_referents(*value.__closure__ or ()), *(value.__defaults__ or ())
     if isinstance(value, (list, tuple, dict)):
         return () if len(value) > _MOST_ITEMS else value.values() if isinstance(value, dict) else value
     return vars(value).values() if type(value).__dictoffset__ else ()
-
-
-def _contents(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # The variable has not been assigned yet.
-        return None
 
 
 class HeldWeights:

@@ -162,6 +162,31 @@ def test_an_adapted_model_has_its_state_and_follows_what_the_user_assigns():
     assert (fast.to_module().count, model.count) == (11, 10)
 
 
+@pytest.mark.parametrize("change", ["attribute", "new list", "item", "hook"])
+def test_what_the_user_changes_between_passes_is_kept_and_what_a_pass_stores_is_not(change):
+    model, x = nn.Linear(1, 1), torch.ones(1, 1)
+    model.factor, model.terms, model.is_storing = 1, [1], False
+
+    def scale(m, args, y):
+        if m.is_storing:
+            m.terms.append(0)
+        return y * m.factor * sum(m.terms)
+
+    model.register_forward_hook(scale)
+    fast = maml.adapt(model, mse_loss, (x, x), steps=2)
+    before = fast(x)
+    {
+        "attribute": lambda: setattr(model, "factor", 2),
+        "new list": lambda: setattr(model, "terms", [2]),
+        "item": lambda: model.terms.__setitem__(0, 2),
+        "hook": lambda: model.register_forward_hook(lambda m, args, y: 2 * y),
+    }[change]()
+    torch.testing.assert_close([fast(x), fast(x)], [2 * before] * 2)
+    model.is_storing = True
+    torch.testing.assert_close(fast(x), 2 * before)
+    assert len(model.terms) == 1
+
+
 def test_a_list_that_the_model_keeps_can_be_its_output():
     model = nn.Linear(1, 1)
     model.outputs = []

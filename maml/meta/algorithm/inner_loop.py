@@ -87,7 +87,8 @@ class InnerLoop:
             self.prefix + name: (weight if self.order else weight.detach()).clone().requires_grad_()
             for name, weight in given.items()
         }
-        weights |= {name: widened(weights[name]) for name in self.rates}
+        with torch_private.unintercepted():
+            weights |= {name: widened(weights[name]) for name in self.rates}
         moving, moments = {name: weights[name] for name in self.rates}, None
         if self.built_in is None:
             moments = UserRule(self.optimizer, each, self.prefix).init(moving)
