@@ -168,4 +168,5 @@ def refused_url(monkeypatch, _downloaders):
         url = f"http://127.0.0.1:{held.getsockname()[1]}"
         for downloader in _downloaders:
             monkeypatch.setattr(downloader, "URL", url)
+            monkeypatch.setattr("maml.data.io.download.RETRIES", 0)  # Pooch sleeps before each.
         yield url

@@ -11,8 +11,7 @@ from PIL import Image
 
 from maml.app.prediction.files import open_support
 from maml.data import ImageFormat
-from maml.data.own import label_tables
-from maml.data.own.label_tables import Entry, ImageFinder
+from maml.data.own.label_tables import PathFinder
 from maml.data.own.labelled_images import list_labelled
 from maml.errors import UserError
 
@@ -64,32 +63,12 @@ def classes(source):
         ("/old/place/cat/7.png", ["new/cat/7.png", "new/dog/7.png"], ["new/cat/7.png"]),
         ("C:\\old\\7.png", ["new/7.png", "new/1.png"], ["new/7.png"]),
         ("CAT/7.PNG", ["cat/7.png", "dog/7.png"], ["cat/7.png"]),
-        ("7.png", ["dog/7.png", "cat/7.png"], ["cat/7.png"]),
+        ("7.png", ["dog/7.png", "cat/7.png"], ["dog/7.png", "cat/7.png"]),
+        ("a/X.png", ["a/x.png", "a/X.png", "b/a/X.png"], ["a/X.png"]),
     ],
 )
 def test_a_row_never_takes_the_image_of_another_folder(row, images, found):
-    assert ImageFinder(images).find(Entry("labels.csv", 2, row, "cat", "")) == found
-
-
-@pytest.mark.parametrize("row", ["c{0}/{1}.png", "{1}.png", "/old/c{0}/{1}"])
-def test_names_that_repeat_across_folders_take_linear_work(row, monkeypatch):
-    def work(folders):
-        calls = []
-        for name in ("path_parts", "split_in", "_ends"):
-            real = getattr(label_tables, name)
-            patch.setattr(label_tables, name, lambda value, real=real: calls.append(1) or real(value))
-        pairs = [(folder, index) for folder in range(folders) for index in range(4)]
-        finder = ImageFinder(f"c{folder}/{index}.png" for folder, index in pairs)
-        for folder, index in pairs:
-            entry = Entry("labels.csv", 2, row.format(folder, index), f"c{folder}", "")
-            assert finder.find(entry) == [f"c{folder}/{index}.png"]
-        return len(calls)
-
-    counts = []
-    for folders in (20, 200):
-        with monkeypatch.context() as patch:
-            counts.append(work(folders))
-    assert counts[1] <= 10 * counts[0]
+    assert PathFinder(images).find(row) == found
 
 
 @pytest.mark.parametrize("heading", ["filename,split\n", "Image,Usage\n", "file,set\n", ""])

@@ -4,6 +4,7 @@ import os
 import random
 import shutil
 import zipfile
+from pathlib import Path
 from unittest.mock import Mock
 
 import numpy as np
@@ -199,7 +200,7 @@ def test_the_cache_is_used_until_a_source_changes(parts, clean, root, packed, mo
         (lambda files: files.pop(FIRST), "character00 has 2 drawings, not 3"),
         (lambda files: files.update({FIRST + " (1).png": files[FIRST]}), "character00 has 4 drawings"),
         (lambda files: [files.popitem() for _ in range(3)], "has 4 characters .*, not 5"),
-        (lambda files: files.update({FIRST: b""}), "00.png is not a PNG"),
+        (lambda files: files.update({FIRST: b""}), "00.png cannot be used as a PNG"),
         (lambda files: files.update({FIRST: files[FIRST][:50]}), "00.png cannot be used"),
         (lambda files: files.update({FIRST: png(Image.new("1", (28, 28)))}), "28x28 pixels, not 105x105"),
     ],
@@ -211,7 +212,7 @@ def test_a_bad_copy_is_named_and_left_alone(parts, mirror, root, cache, packed, 
         load(root)
     assert snapshot(root) == before
     assert not mirror.requests
-    assert not list(cache.rglob("*.npz"))
+    assert not list(cache.rglob("*.npy"))
 
 
 @pytest.mark.parametrize(
@@ -285,9 +286,9 @@ def test_a_failed_download_does_not_spoil_the_next(clean, mirror, root, fault):
 def test_no_network_and_no_copy_gives_the_ways_on(cache, root):
     with pytest.raises(UserError) as caught:
         load(root)
-    for advice in (str(root), f"{BACKGROUND}.zip", f"{EVALUATION}.zip", "MAML_DATA", "task=glyphs"):
+    for advice in (str(root), f"{BACKGROUND}.zip", "MAML_DATA", "task=glyphs"):
         assert advice in str(caught.value)
-    assert not root.exists()
+    assert not any(path.is_file() for path in root.rglob("*"))
 
 
 @pytest.mark.parametrize(
@@ -352,7 +353,7 @@ class TestRealData:
         assert found[2][0] == ("Gurmukhi/character42" if shared else "Angelic/character01")
 
     def test_a_published_file_is_read_as_the_sampler_gives_it(self, tasks, real_data_root):
-        with open_files(next(iter(omniglot.obtain(real_data_root).values()))) as files:
+        with open_files(next(Path(real_data_root).rglob(f"{BACKGROUND}.zip"))) as files:
             first = files[min(files)]()
         assert torch.equal(tasks.image_format.read(first), tasks.train.examples[0].float() / 255)
 

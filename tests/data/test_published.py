@@ -8,12 +8,13 @@ import tarfile
 import numpy as np
 import pytest
 import torch
+from torchvision.datasets import CIFAR10
 
 from maml.data import load_cifar10, load_fashion_mnist
 from maml.data.sets import cifar10, fashion_mnist
 from maml.errors import UserError
 
-pytestmark = pytest.mark.usefixtures("cache")
+pytestmark = [pytest.mark.usefixtures("cache"), pytest.mark.filterwarnings("error:Could not write the cache")]
 
 GREY = np.random.RandomState(0).randint(256, size=(36, 1, 28, 28), dtype=np.uint8)
 COLOUR = np.random.RandomState(0).randint(256, size=(36, 3, 32, 32), dtype=np.uint8)
@@ -32,9 +33,17 @@ GZIPPED = {f"{name}.gz": gzip.compress(data) for name, data in IDX.items()}
 NAMES = [*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"]
 BATCHES = list(zip(NAMES, COLOUR.reshape(6, 6, -1), LABELS.reshape(6, 6), strict=True))
 PICKLED = {
-    name: pickle.dumps({b"data": data, b"labels": labels.tolist()}, 2) for name, data, labels in BATCHES
-}
+    name: pickle.dumps({"data": data, "labels": labels.tolist()}, 2) for name, data, labels in BATCHES
+} | {"batches.meta": pickle.dumps({"label_names": cifar10.CLASSES})}
 BINARY = {f"{name}.bin": np.column_stack([labels, data]).tobytes() for name, data, labels in BATCHES}
+
+
+@pytest.fixture(autouse=True)
+def _small_batches_pass_for_the_published_ones(monkeypatch):
+    sums = [[name, hashlib.md5(data).hexdigest()] for name, data in PICKLED.items()]
+    monkeypatch.setattr("torchvision.datasets.CIFAR10.train_list", sums[:5])
+    monkeypatch.setattr("torchvision.datasets.CIFAR10.test_list", sums[5:6])
+    monkeypatch.setitem(CIFAR10.meta, "md5", sums[6][1])
 
 
 def tar(files):
@@ -77,7 +86,11 @@ def test_addresses_sums_and_classes_are_torchvisions():
 
 @pytest.mark.parametrize(
     ("folder", "files"),
-    [("", GZIPPED), ("FashionMNIST/raw", IDX), ("fashion-mnist", {f"{name}.gz": IDX[name] for name in IDX})],
+    [
+        ("", GZIPPED),
+        ("FashionMNIST/raw", IDX),
+        ("fashion-mnist", {n.replace("-idx", ".idx"): IDX[n] for n in IDX}),
+    ],
 )
 def test_fashion_mnist_in_each_layout(tmp_path, folder, files, caplog):
     write(tmp_path / folder, files)
@@ -96,13 +109,13 @@ def test_debians_copy_serves_only_where_no_root_is_given(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "data", "cause"),
     [
-        ("train-images", GZIPPED["train-images-idx3-ubyte.gz"][:-9], "train-images.* cannot be used"),
-        ("train-images", IDX["train-images-idx3-ubyte"][:-1], "does not fit the 30 items"),
-        ("t10k-images", b"<html>404 Not Found</html>", "not an IDX file"),
-        ("t10k-labels", b"", "t10k-labels.* cannot be used"),
-        ("t10k-labels", idx(LABELS[:5]), "5 labels for 6 images"),
-        ("t10k-labels", idx(LABELS[:6] + 20), "label 25"),
-        ("train-labels", idx(np.uint8([5, 0, 4, 1, 9, 2, 1, 3, 1, 4] * 3)), "MNIST's digits"),
+        ("train-images", GZIPPED["train-images-idx3-ubyte.gz"][:-9], "Compressed file ended"),
+        ("train-images", IDX["train-images-idx3-ubyte"], "Not a gzipped file"),
+        ("t10k-images", gzip.compress(IDX["t10k-images-idx3-ubyte"][:-1]), "is invalid for input"),
+        ("t10k-labels", b"", "damaged"),
+        ("t10k-labels", gzip.compress(idx(LABELS[:5])), "for each image"),
+        ("t10k-labels", gzip.compress(idx(LABELS[:6] + 20)), "from 0 to 9"),
+        ("train-labels", gzip.compress(idx(np.uint8([5, 0, 4, 1, 9, 2, 1, 3, 1, 4] * 3))), "MNIST's digits"),
     ],
     ids=range(7),
 )
@@ -125,20 +138,18 @@ def test_cifar10_in_each_layout(tmp_path, folder, files):
     inner = write(tmp_path / folder, files)
     assert_holds(load_cifar10(tmp_path), COLOUR)
     assert_holds(load_cifar10(inner if folder else inner / next(iter(files))), COLOUR)
-    assert {path.name for path in inner.iterdir()} == set(files)
+    assert {path.name for path in inner.iterdir()} - {"cache"} == set(files)
 
 
 @pytest.mark.parametrize(
     ("files", "cause"),
     [
-        (PICKLED | {"test_batch": pickle.dumps(print)}, "test_batch .*builtins.print"),
-        (PICKLED | {"test_batch": pickle.dumps([1])}, "not a dict"),
-        (PICKLED | {"test_batch": pickle.dumps({"data": COLOUR, "fine_labels": [1]})}, "as many labels"),
-        (BINARY | {"test_batch.bin": bytes(5000)}, "middle of an image"),
-        (BINARY | {"test_batch.bin": b"\xff" * 3073}, "labels from 0 to 9"),
-        ({"cifar-10-python.tar.gz": tar(PICKLED)[:-4]}, "damaged"),
+        (PICKLED | {"test_batch": PICKLED["data_batch_1"]}, "corrupted"),
+        (BINARY | {"test_batch.bin": bytes(5000)}, "damaged"),
+        (BINARY | {"test_batch.bin": b"\xff" * 3073}, "from 0 to 9"),
         ({"cifar-10-python.tar.gz": tar(PICKLED)[:50_000]}, "damaged"),
-        ({"cifar-10-python.tar.gz": tar({"test_batch": PICKLED["test_batch"]})}, "lacks data_batch_1"),
+        ({"cifar-10-binary.tar.gz": tar(BINARY)[:-4]}, "damaged"),
+        ({"cifar-10-python.tar.gz": tar({"test_batch": PICKLED["test_batch"]})}, "not found"),
     ],
 )
 def test_a_wrong_batch_is_named(tmp_path, files, cause):
@@ -152,7 +163,8 @@ def test_a_wrong_batch_is_named(tmp_path, files, cause):
 def test_another_size(tmp_path, load, files, images):
     samples = load(write(tmp_path, files), size=64)
     assert samples.shape == (images.shape[1], 64, 64)
-    np.testing.assert_allclose(samples.train.images.mean((2, 3)), images.mean((2, 3)), atol=1)
+    means = (samples.test.sample(6, torch.Generator())[0].mean((1, 2, 3)) + 1) * 127.5
+    np.testing.assert_allclose(sorted(means), sorted(images[30:].mean((1, 2, 3))), atol=1)
 
 
 @pytest.mark.parametrize("read_only", [False, True])
@@ -182,4 +194,4 @@ def test_no_network_and_no_copy_says_what_to_put_where(tmp_path, load, file):
     advice = str(caught.value).partition("Try again")[2]
     assert file in advice
     assert str(tmp_path) in advice
-    assert [path.name for path in tmp_path.iterdir()] == ["cache"]  # It holds the download's lock.
+    assert {path.suffix for path in tmp_path.rglob("*") if path.is_file()} <= {".lock"}

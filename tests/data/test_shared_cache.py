@@ -4,7 +4,6 @@ import ctypes
 import hashlib
 import logging
 import multiprocessing
-import os
 import signal
 import sys
 import warnings
@@ -15,7 +14,7 @@ import numpy as np
 import pytest
 
 from maml.data.io import cache as module
-from maml.data.io.cache import cached, cached_rows
+from maml.data.io.cache import cached
 from maml.data.io.download import download
 from maml.errors import UserError
 
@@ -63,21 +62,16 @@ class Job:
         return self._answer.recv()
 
 
-def arrays(rows):
-    return cached("set", "a", lambda: {"rows": np.stack(list(rows()))})["rows"].tobytes()
-
-
-def mapped(rows):
-    return cached_rows("set", "a", ROWS.shape, rows).tobytes()
+def read(rows):
+    return cached("set", "a", lambda: (row[None] for row in rows())).tobytes()
 
 
 def fetched(server, path):
-    download(f"{server.url}/a.zip", path, md5=MD5)
+    download(server.url, path, MD5)
     return path.read_bytes()
 
 
-@pytest.mark.parametrize("read", [arrays, mapped])
-def test_when_the_decoding_job_is_killed_one_other_takes_over(fork, cache, read):
+def test_when_the_decoding_job_is_killed_one_other_takes_over(fork, cache):
     halfway, decodings = fork.Event(), fork.Value("i")
 
     def stuck():
@@ -101,33 +95,32 @@ def test_when_the_decoding_job_is_killed_one_other_takes_over(fork, cache, read)
 
 
 def test_when_the_downloading_job_is_killed_one_other_takes_over(fork, cache, server, tmp_path, monkeypatch):
-    server.files["/a.zip"], server.fault, path = BODY, "stall", tmp_path / "data" / "a.zip"
+    server.files["/a.zip"], path = BODY, tmp_path / "data" / "a.zip"
     halfway = fork.Event()
     with monkeypatch.context() as patch:
-        patch.setattr("tqdm.tqdm.update", lambda bar, count: halfway.set() or signal.pause())
+        patch.setattr("pooch.HTTPDownloader.__call__", lambda *_: halfway.set() or signal.pause())
         victim = Job(fork, partial(fetched, server, path))
     assert halfway.wait(PATIENCE)
-    assert [file.suffix for file in path.parent.iterdir()] == [".part"]
-    server.fault = None
+    assert not path.exists()
     others = [Job(fork, partial(fetched, server, path)) for _ in range(4)]
     assert all(job.waits.wait(PATIENCE) for job in others)
     victim.process.kill()
     assert [job.answer() for job in others] == [(MD5, [])] * 4
-    assert len(server.requests) == 2
-    assert list(path.parent.iterdir()) == [path]
+    assert len(server.requests) == 1
 
 
-@pytest.mark.parametrize("kind", ["arrays", "mapped", "download"])
+@pytest.mark.parametrize("kind", ["decoding", "download"])
 def test_a_job_that_hangs_is_overtaken_and_can_still_finish(fork, cache, server, tmp_path, monkeypatch, kind):
     """This is also what happens where a lock does not reach other machines."""
     monkeypatch.setattr(module, "LOCK_SECONDS", 0.05)
     server.files["/a.zip"] = BODY
     work = partial(fetched, server, tmp_path / "a.zip")
     if kind != "download":
-        work = partial(arrays if kind == "arrays" else mapped, lambda: ROWS)
+        work = partial(read, lambda: ROWS)
     writing, go_on = fork.Event(), fork.Event()
     with monkeypatch.context() as patch:
-        patch.setattr(os, "fsync", lambda descriptor: writing.set() or go_on.wait(PATIENCE))
+        for last_step in ("os.fsync", "pooch.core.hash_matches"):
+            patch.setattr(last_step, lambda *args, **options: writing.set() or go_on.wait(PATIENCE))
         slow = Job(fork, work)
     assert writing.wait(PATIENCE)
     assert Job(fork, work).answer() == (MD5, [])
@@ -144,17 +137,15 @@ def on_a_full_disk(work):
 
 def test_a_full_disk_is_named_and_leaves_nothing_half_written(fork, cache, server, tmp_path):
     server.files["/a.zip"], path = BODY, tmp_path / "a.zip"
-    works = [partial(arrays, lambda: ROWS), partial(mapped, lambda: ROWS), partial(fetched, server, path)]
+    works = [partial(read, lambda: ROWS), partial(fetched, server, path)]
     jobs = [[Job(fork, partial(on_a_full_disk, work)) for _ in range(2)] for work in works]
-    in_memory, on_disk, downloads = ([job.answer() for job in pair] for pair in jobs)
+    in_memory, downloads = ([job.answer() for job in pair] for pair in jobs)
     assert all(outcome == MD5 and "XDG_CACHE_HOME" in warned[0] for outcome, warned in in_memory)
-    assert all("takes 200,000 bytes" in outcome for outcome, _ in on_disk)
     assert all(f"to {path}: [Errno 27] File too large" in outcome for outcome, _ in downloads)
     assert {file.suffix for file in tmp_path.rglob("*") if file.is_file()} <= {".lock"}
 
 
-@pytest.mark.parametrize("read", [arrays, mapped])
-def test_a_read_only_cache_is_read_and_an_unreadable_one_is_done_without(fork, tmp_path, monkeypatch, read):
+def test_a_read_only_cache_is_read_and_an_unreadable_one_is_done_without(fork, tmp_path, monkeypatch):
     def unprivileged(rows):
         # Permissions bind root once it has no capabilities. As another user, it could import nothing more
         # from a Python in root's home.

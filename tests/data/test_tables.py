@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from maml.data import load_table
-from maml.data.io.number_tables import read_table
+from maml.data.io.tables import read_table
 from maml.errors import UserError
 
 COLUMNS = ["dose", "weight", "yield"]

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from maml.app.output import write_csv
-from maml.data.io.number_tables import Table, read_table
+from maml.data.io.tables import Table, read_table
 from maml.data.sampling.episodes import Batch, TableFormat
 from maml.errors import UserError, some_of
 

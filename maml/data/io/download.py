@@ -2,23 +2,19 @@
 
 import logging
 import os
-import threading
-from collections.abc import Iterator
-from concurrent.futures import Future
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
-from typing import BinaryIO
 
 import pooch
-from tqdm import tqdm
 
-from maml.atomic import atomic_write
-from maml.data.io.cache import cache_folder, filling, remove_partial_files
+from maml.data.io.cache import cache_folder, filling
 from maml.errors import UserError
 
-CONNECT_SECONDS = 8.0
-STALL_SECONDS = 15.0
+TIMEOUT_SECONDS = 15.0
+RETRIES = 2
 _ROOT_IS_FOREIGN = ContextVar("root_is_foreign", default=False)
 
 log = logging.getLogger(__name__)
@@ -38,7 +34,32 @@ def foreign_root(is_foreign: bool) -> Iterator[None]:
         _ROOT_IS_FOREIGN.reset(token)
 
 
-def writable_root(root: Path, folder: str, missing: str) -> Path:
+def find_copy(root: Path, folders: Iterable[str], layouts: Sequence[Sequence[str]]) -> list[Path]:
+    """The files of the first layout that is complete in one of the `folders` of `root`, or none."""
+    copies = ([root / folder / name for name in layout] for folder in folders for layout in layouts)
+    return next((paths for paths in copies if all(map(os.path.exists, paths))), [])
+
+
+def obtain(
+    name: str, root: Path, find: Callable[[Path], list[Path]], url: str, sums: Mapping[str, str], folder: str
+) -> list[Path]:
+    """The copy that `find` finds in `root`. Without one, the files in `sums` are downloaded to `folder`."""
+    if copy := find(root):
+        return copy
+    destination = _writable_root(root, folder, name)
+    try:
+        return find(destination) or [
+            download(url, destination / folder / file, md5) for file, md5 in sums.items()
+        ]
+    except UserError as error:
+        raise UserError(
+            f"There is no complete copy of {name} in {root}.\n{error}\n"
+            f"Try again, or fetch {', '.join(sums)} elsewhere, put the files in {root}, or set data.root or "
+            "MAML_DATA to their folder.\ntask=glyphs needs no download, nor does task=gan_toy."
+        ) from error
+
+
+def _writable_root(root: Path, folder: str, missing: str) -> Path:
     """`root` if `folder` can and may be written in it, else the default root or the cache folder."""
     if _ROOT_IS_FOREIGN.get() and root != data_root(None):
         log.warning("%s has no %s, and a run does not choose where downloads go.", root, missing)
@@ -51,59 +72,27 @@ def writable_root(root: Path, folder: str, missing: str) -> Path:
     return cache_folder()
 
 
-def download(url: str, path: Path, *, md5: str) -> None:
-    """Save `url` as `path`, which appears only once every byte has arrived and the sum is right.
-
-    Of several jobs that ask at once, one downloads and the others wait for it.
-    """
-    with filling(path):
-        if os.path.isfile(path):
-            return
-        new_folders = [folder for folder in path.parents if not os.path.exists(folder)]
-        log.info("Downloading %s to %s", url, path)
-        try:
-            _fetch(url, path, md5)
-        except OSError as error:
-            if not os.path.isfile(path):  # Or another job has overtaken this one.
-                with suppress(OSError):
-                    for folder in new_folders:
-                        folder.rmdir()
-                raise UserError(f"Could not download {url} to {path}: {_root_cause(error)}.") from error
-        remove_partial_files(path)
+def download(url: str, path: Path, md5: str) -> Path:
+    """Fetch the file of that name under `url`. Of several jobs that ask at once, only one downloads."""
+    source = pooch.create(path.parent, f"{url}/", registry={path.name: f"md5:{md5}"}, retry_if_failed=RETRIES)
+    downloader = pooch.HTTPDownloader(sys.stderr.isatty(), chunk_size=1 << 16, timeout=TIMEOUT_SECONDS)
+    try:
+        with filling(path):
+            source.fetch(path.name, downloader=downloader)
+    except (OSError, ValueError) as error:  # A wrong sum is a ValueError.
+        raise UserError(f"Could not download {url}/{path.name} to {path}: {error}") from error
+    with suppress(OSError):  # Pooch's files are private to one user, and a data folder is often shared.
+        path.chmod(path.parent.stat().st_mode & 0o666)
+    return path
 
 
-def _fetch(url: str, path: Path, md5: str) -> None:
-    # No timeout covers the name look-up, which takes minutes behind a firewall that drops packets.
-    # So a thread downloads, and one that is given up on must not hold up the interpreter's exit.
-    answered, done = threading.Event(), Future[None]()
-
-    def fetch(file: BinaryIO, bar: tqdm) -> None:
-        downloader = pooch.HTTPDownloader(
-            progressbar=bar,
-            chunk_size=1 << 16,
-            timeout=STALL_SECONDS,
-            headers={"Accept-Encoding": "identity"},
-            hooks={"response": lambda *args, **kwargs: answered.set()},
-        )
-        try:
-            done.set_result(downloader(url, file, None))
-        except BaseException as error:
-            done.set_exception(error)
-        answered.set()
-
-    # Not `pooch.retrieve`: its files are private to one user, and a data folder is often shared.
-    with (
-        atomic_write(path) as file,
-        tqdm(desc=path.name, total=1, unit="B", unit_scale=True, disable=None) as bar,
-    ):
-        threading.Thread(target=fetch, args=(file, bar), daemon=True).start()
-        if not answered.wait(CONNECT_SECONDS):
-            raise TimeoutError(f"no answer within {CONNECT_SECONDS:g} seconds")
-        done.result()
-        if (found := pooch.file_hash(file.name, "md5")) != md5:
-            raise OSError(f"what arrived is corrupt: its MD5 sum is {found}, not {md5}")
-
-
-def _root_cause(error: BaseException) -> BaseException:
-    """The HTTP libraries wrap "Connection refused" in several layers of their own."""
-    return _root_cause(inner) if (inner := error.__cause__ or error.__context__) else error
+@contextmanager
+def reading_copy(name: str, place: Path) -> Iterator[None]:
+    """Any error in the block is blamed on the copy: each library reports damage in ways of its own."""
+    try:
+        yield
+    except Exception as error:
+        raise UserError(
+            f"The copy of {name} at {place} is incomplete or damaged.\n{error}\n"
+            "Replace it with the published files, or remove it and it will be downloaded."
+        ) from error

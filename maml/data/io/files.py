@@ -45,7 +45,7 @@ def naming(what: str) -> Iterator[None]:
 def open_files(source: Path) -> Iterator[Files]:
     """The files in `source`, less hidden ones and what operating systems leave behind."""
     if source.is_dir():
-        yield {name: functools.partial(_read_file, entry) for name, entry in _walk(source)}
+        yield {name: functools.partial(_read_file, entry) for name, entry in _walk(source) if name[-1] != "/"}
         return
     try:
         archive = zipfile.ZipFile(source)
@@ -60,11 +60,9 @@ def open_files(source: Path) -> Iterator[Files]:
             )
         files: Files = {}
         for member in archive.infolist():
-            # Some Unix tools write a leading "./" or "../".
-            *folders, last = _member_name(member).split("/")
-            parts = [*(folder for folder in folders if folder not in ("", ".", "..")), last]
-            if last and not any(map(is_litter, parts)):
-                if (name := "/".join(parts)) in files:
+            parts = (name := _member_name(member)).split("/")
+            if parts[-1] and not any(map(is_litter, parts)):
+                if name in files:
                     raise UserError(f"{source} holds two files named {name}. Pack it again with only one.")
                 files[name] = functools.partial(_read_member, archive, member)
         yield files
@@ -74,35 +72,26 @@ def empty_folders(source: Path, files: Iterable[str]) -> list[str]:
     """The outermost folders in `source` that hold none of `files`, at any depth."""
     inner = map(PurePosixPath, {name.rpartition("/")[0] for name in files})
     filled = {folder for path in inner for folder in (path, *path.parents)}
-    if source.is_dir():
-        listed = (entry for folder in filled for entry in _subfolders(source, folder))
-    else:
-        with zipfile.ZipFile(source) as archive:
-            names = [PurePosixPath(_member_name(one)) for one in archive.infolist() if one.is_dir()]
-        listed = (name for name in names if name.parent in filled)
-    return sorted(str(name) for name in listed if name not in filled and not is_litter(name.name))
+    folders = (PurePosixPath(name) for name in _all_names(source) if name.endswith("/"))
+    return sorted(str(f) for f in folders if f.parent in filled and f not in filled and not is_litter(f.name))
 
 
 def hidden_files(source: Path) -> list[str]:
     """What `open_files` leaves out only for a leading dot, which may be part of a name: ".22 calibre"."""
+    return [name for name in _all_names(source) if any(map(is_litter, name.split("/")))]
+
+
+def _all_names(source: Path) -> list[str]:
+    """Of the files and the folders that no program has left behind. A folder's name ends in a slash."""
     if source.is_dir():
-        names = [name for name, _ in _walk(source, skip=_is_of_a_program)]
-    else:
-        with zipfile.ZipFile(source) as archive:
-            names = [_member_name(member) for member in archive.infolist()]
-    paths = ([part for part in name.split("/") if part not in ("", ".", "..")] for name in names)
-    return [
-        "/".join(path) for path in paths if any(map(is_litter, path)) and not any(map(_is_of_a_program, path))
-    ]
+        return [name for name, _ in _walk(source, skip=_is_of_a_program)]
+    with zipfile.ZipFile(source) as archive:
+        names = map(_member_name, archive.infolist())
+    return [name for name in names if not any(map(_is_of_a_program, name.split("/")))]
 
 
 def _is_of_a_program(name: str) -> bool:
     return name.lower() in _LITTER or name.lower().startswith(_HIDDEN_BY_PROGRAMS)
-
-
-def _subfolders(source: Path, folder: PurePosixPath) -> list[PurePosixPath]:
-    with os.scandir(source / folder) as listing:
-        return [folder / entry.name for entry in listing if entry.is_dir()]
 
 
 def fingerprint(source: Path) -> str:
@@ -112,7 +101,7 @@ def fingerprint(source: Path) -> str:
     """
     entries = _walk(source) if source.is_dir() else [("", source)]
     try:
-        stats = ((name, entry.stat()) for name, entry in entries)
+        stats = ((name, entry.stat()) for name, entry in entries if not name.endswith("/"))
         return digest(
             sorted(f"{name} {s.st_size} {s.st_mtime_ns} {s.st_ctime_ns} {s.st_ino}" for name, s in stats)
         )
@@ -126,7 +115,9 @@ def _member_name(member: zipfile.ZipInfo) -> str:
     if not member.flag_bits & _UTF8_FLAG:
         with contextlib.suppress(UnicodeError):
             name = name.encode("cp437").decode()
-    return name.replace("\\", "/")  # Some Windows tools write backslashes.
+    # Some Windows tools write backslashes, and some Unix tools a leading "./" or "../".
+    *folders, last = name.replace("\\", "/").split("/")
+    return "/".join([*(folder for folder in folders if folder not in ("", ".", "..")), last])
 
 
 def _read_file(file: Path | os.DirEntry[str], limit: int | None = None) -> bytes:
@@ -175,6 +166,7 @@ def _walk(
         elif entry.is_symlink() and folder.resolve().is_relative_to(Path(entry).resolve()):
             raise UserError(f"{entry.path} is a link to a folder that contains it.")
         else:
+            yield f"{prefix}{entry.name}/", entry
             # A hidden folder is only looked at for a warning, so it need not be readable.
             with contextlib.suppress(*[UserError] * is_litter(entry.name)):
                 yield from _walk(Path(entry), f"{prefix}{entry.name}/", skip)

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from maml.data.io.cache import cached_rows, digest
+from maml.data.io.cache import cached, digest
 from maml.data.io.files import Files, empty_folders, fingerprint, hidden_files, open_files
 from maml.data.io.images import DECODER_VERSION, MAX_BYTES, check_image_shape, decode_image, is_image_name
 from maml.errors import UserError, some_of
@@ -32,11 +32,7 @@ def list_images(source: Path) -> list[str]:
     if not images:
         holds = f" Its files are:\n{some_of(others)}" if others else ""
         raise UserError(f"{source} holds no images (.png, .jpg and the like).{holds}")
-    if others:
-        log.warning(
-            "Left out %d of the %d files in %s, for want of an image's extension:\n%s",
-            *(len(others), len(names), source, some_of(others)),
-        )
+    warn_left_out(others, f"of the {len(names)} files in {source}, for want of an image's extension")
     return images
 
 
@@ -51,21 +47,17 @@ def check_exists(source: Path, content: str) -> None:
 
 def warn_of_empty_folders(source: Path, images: Iterable[str]) -> None:
     """Each may be a class whose copying failed."""
-    if empty := empty_folders(source, images):
-        log.warning(
-            "Left out %d of the folders in %s, as they hold no images:\n%s",
-            len(empty),
-            source,
-            some_of(empty),
-        )
+    warn_left_out(empty_folders(source, images), f"of the folders in {source}, as they hold no images")
 
 
 def warn_of_hidden_images(source: Path) -> None:
-    if hidden := sorted(filter(is_image_name, hidden_files(source))):
-        log.warning(
-            "Left out %d images in %s, as a dot before a name hides it. To use them, rename it:\n%s",
-            *(len(hidden), source, some_of(hidden)),
-        )
+    hidden = sorted(filter(is_image_name, hidden_files(source)))
+    warn_left_out(hidden, f"images in {source}, as a dot before a name hides it. To use them, rename it")
+
+
+def warn_left_out(names: Sequence[str], what: str) -> None:
+    if names:
+        log.warning("Left out %d %s:\n%s", len(names), what, some_of(names))
 
 
 def images_stamp(source: Path, names: Sequence[str]) -> str:
@@ -83,14 +75,12 @@ def read_images(source: Path, names: Sequence[str], *, size: int, channels: int)
     def decode() -> Iterator[np.ndarray]:
         log.info("Decoding %d images in %s; later runs will use the cache.", len(names), source)
         with open_files(source) as files:
-            yield from decode_images(source, files, names, size=size, channels=channels)
+            yield from (
+                one[None] for one in decode_images(source, files, names, size=size, channels=channels)
+            )
 
-    return cached_rows(
-        f"images-{digest([str(source.resolve())])[:16]}-{channels}x{size}",
-        images_stamp(source, names),
-        (len(names), channels, size, size),
-        decode,
-    )
+    entry = f"images-{digest([str(source.resolve())])[:16]}-{channels}x{size}"
+    return cached(entry, images_stamp(source, names), decode)
 
 
 def decode_images(

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from maml.data.io.cache import Arrays, cached, digest
+from maml.data.io.cache import cached, digest
 from maml.data.io.files import fingerprint, open_files
 from maml.randomness import seeded_for_transforms
 
@@ -28,27 +28,16 @@ def marks_of_rows(examples: Any, groups: list[list[int]]) -> list[list[str]]:
     return [[mark(examples[row]) for row in rows] for rows in groups]
 
 
-def cached_marks(source: Path, stamp: Callable[[], str], every_mark: Callable[[], list[str]]) -> Marks:
-    """For the images in `source`, which are read once and again when `stamp` changes."""
-
-    def compute() -> Arrays:
-        return {"marks": np.array(every_mark())}
-
-    def marks(groups: list[list[int]]) -> list[list[str]]:
-        known = cached(f"marks-{digest([str(source.resolve())])[:16]}", stamp(), compute)["marks"]
-        return [known[rows].tolist() for rows in groups]
-
-    return marks
-
-
 def marks_of_files(source: Path, names: Sequence[str]) -> Marks:
     """By their bytes. Pixels would depend on `size`, and on the version of the library that decodes them."""
 
-    def every_mark() -> list[str]:
+    def read() -> list[np.ndarray]:
         with open_files(source) as files:
-            return [mark(files[name]()) for name in names]
+            return [np.array([mark(files[name]()) for name in names])]
 
-    return cached_marks(source, cache(lambda: f"{fingerprint(source)} {digest(names)}"), every_mark)
+    entry = f"marks-{digest([str(source.resolve())])[:16]}"
+    known = cache(lambda: cached(entry, f"{fingerprint(source)} {digest(names)}", read))
+    return lambda groups: [known()[rows].tolist() for rows in groups]
 
 
 def probed_marks(read: Callable[[int], Any], groups: list[list[int]]) -> list[list[str]]:

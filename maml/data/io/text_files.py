@@ -1,25 +1,17 @@
 """Read text that people typed, or saved from a spreadsheet."""
 
-import csv
-import io
 import logging
 import math
 import re
 import unicodedata
-from typing import Any
 
 from charset_normalizer import from_bytes
 
-from maml.data.io.files import Files, naming
+from maml.data.io.files import Reader, naming
 from maml.errors import UserError
 
 MAX_TEXT_BYTES = 500_000_000
-DELIMITERS = (",", ";", "\t", "|")
-
-# The library judges how much a text looks like a language, and a list of names does not. So it gets no
-# threshold, and without NUL bytes too little to judge: then whatever is valid UTF-8 is read as that.
-_WITH_NULS: dict[str, Any] = {"cp_isolation": ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]}
-_WITHOUT_NULS: dict[str, Any] = {"cp_isolation": ["utf_8", "utf_16", "cp1252"], "steps": 1, "chunk_size": 1}
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 
 # Joiners stay, since they shape Persian, Indic scripts and emoji.
 _LOOKALIKES = {
@@ -30,10 +22,10 @@ _LOOKALIKES = {
 log = logging.getLogger(__name__)
 
 
-def read_text(files: Files, name: str) -> str:
+def read_text(read: Reader, name: str) -> str:
     """The file's text, with Unix line ends, and spelt `as_typed`."""
     with naming(name):
-        data = files[name](MAX_TEXT_BYTES)
+        data = read(MAX_TEXT_BYTES)
         if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
             raise UserError("it is a workbook or an archive under another name. Save it as CSV.")
     return as_typed(decode_text(data, name))
@@ -41,30 +33,18 @@ def read_text(files: Files, name: str) -> str:
 
 def decode_text(data: bytes, name: str) -> str:
     """The text of the file `name`, however it was saved, with Unix line ends."""
-    options = _WITH_NULS if b"\0" in data else _WITHOUT_NULS
-    match = from_bytes(data, threshold=math.inf, preemptive_behaviour=False, **options).best()
+    # The library judges how much a text looks like a language, and a list of names does not. So it gets no
+    # threshold and one byte to judge by, and the first encoding that is valid wins.
+    match = from_bytes(
+        data, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    ).best()
     if match is None or "\0" in (text := str(match)):
         raise UserError(
             f"{name} cannot be used: it holds NUL bytes or others that are not text. Save it as UTF-8."
         )
     if match.encoding == "cp1252":
         log.warning("%s is not UTF-8, so it is read as Windows-1252 (Western European).", name)
-    # Files that were joined have a byte-order mark at each seam, and DOS ends a file with Ctrl-Z.
-    return re.sub(r"\r\n?", "\n", text).replace("\ufeff", "").removesuffix("\x1a")
-
-
-def split_rows(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
-    """The line number and trimmed cells of each row that is not empty."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    rows, line = [], 1
-    try:
-        for row in reader:
-            if any(cells := [cell.strip() for cell in row]):
-                rows.append((line, cells))
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise UserError(f"line {line} cannot be read ({error}). Is a quotation mark left open?") from error
-    return rows
+    return re.sub(r"\r\n?", "\n", text)
 
 
 def as_typed(text: str) -> str:
@@ -73,11 +53,6 @@ def as_typed(text: str) -> str:
     macOS stores accents apart from their letters, and text that was pasted from the web brings the others.
     """
     return unicodedata.normalize("NFC", text if text.isascii() else text.translate(_LOOKALIKES))
-
-
-def heading_key(cell: str) -> str:
-    """A heading without case, spaces or punctuation."""
-    return re.sub(r"[\W_]", "", cell.casefold())
 
 
 def path_parts(text: str) -> list[str]:

@@ -13,8 +13,8 @@ from maml.data.io.images import ImageFormat, check_image_shape, to_pixels
 from maml.data.io.marks import mark, probed_marks
 from maml.data.own.dataset_items import Items
 from maml.data.sampling.class_splits import EpisodePlan, grouped
-from maml.data.sampling.episodes import TaskSet
-from maml.data.sampling.samples import SPLITS, draw_seed
+from maml.data.sampling.episodes import TaskSet, draw_seed
+from maml.data.sampling.samples import SPLITS
 from maml.data.sampling.user_dataset import Indexable, as_given, as_tensor, has_channels_last, naming_item
 from maml.errors import UserError
 from maml.randomness import seeded_for_transforms

@@ -4,32 +4,29 @@ import io
 import logging
 import posixpath
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from maml.data.io.cache import Arrays, cached, cached_rows, digest
+from maml.data.io.cache import cached, digest
 from maml.data.io.files import fingerprint, open_files
-from maml.data.io.images import DECODER_VERSION, MAX_PIXELS, to_pixels
-from maml.data.io.marks import Marks, cached_marks, mark
+from maml.data.io.image_files import warn_left_out
+from maml.data.io.images import DECODER_VERSION, MAX_PIXELS, ImageFormat, to_pixels
+from maml.data.io.marks import mark
 from maml.data.io.pickles import load_plain_pickle
-from maml.data.sampling.class_splits import Splits, grouped, split_in
+from maml.data.own.layouts import LabelledImages
+from maml.data.sampling.class_splits import grouped, split_in
 from maml.errors import UserError
 
 log = logging.getLogger(__name__)
 
 
-def is_pickle_name(name: str) -> bool:
-    return name.lower().endswith((".pkl", ".pickle"))
-
-
 def find_pickles(source: Path, names: Iterable[str]) -> dict[str, str]:
     """The pickle of each split among `names`."""
     found: dict[str, str] = {}
-    for name in sorted(filter(is_pickle_name, names)):
+    for name in sorted(name for name in names if name.lower().endswith((".pkl", ".pickle"))):
         # MetaOptNet's train_phase_val and train_phase_test, more images of the training classes, tell none.
         stem = posixpath.basename(name).lower().replace("train_phase_train", "train")
         if (told := split_in(stem)) and found.setdefault(told[0], name) != name:
@@ -40,80 +37,59 @@ def find_pickles(source: Path, names: Iterable[str]) -> dict[str, str]:
     return found
 
 
-@dataclass(frozen=True)
-class PickledImages:
-    """The images of all the files, numbered in one run. Once they are cached, no pickle is opened."""
+def list_pickles(source: Path, pickles: Mapping[str, str]) -> LabelledImages:
+    """The images of each split's file, numbered in one run. Once they are cached, no pickle is opened."""
+    paths = [source / name for name in pickles.values()] if source.is_dir() else [source]
+    stamp = digest([str(DECODER_VERSION), *pickles.values(), *map(fingerprint, paths)])
+    entry = f"pickles-{digest([str(source.resolve()), *pickles.values()])[:16]}"
 
-    source: Path
-    names: Mapping[str, str]
+    def describe() -> list[np.ndarray]:
+        rows = [
+            (split, label, f"{name}[{place}]", mark(image))
+            for split, name in pickles.items()
+            for place, (image, label) in enumerate(zip(*_load(source, name), strict=True))
+        ]
+        return [np.array(rows)]
 
-    def stamp(self) -> str:
-        folder = self.source.is_dir()
-        paths = [self.source / name for name in self.names.values()] if folder else [self.source]
-        return digest([str(DECODER_VERSION), *self.names.values(), *map(fingerprint, paths)])
+    def decode(form: ImageFormat) -> Iterator[np.ndarray]:
+        log.info("Decoding the pickles in %s; later runs will use the cache.", source)
+        for name in pickles.values():
+            for image in _load(source, name)[0]:
+                yield to_pixels(Image.fromarray(image), form.size, form.channels)[None]
 
-    def index(self) -> tuple[Splits[int], list[str]]:
-        """The rows by split and class, and a name for each row."""
-
-        def decode() -> Arrays:
-            return {split: self._load(name)[1] for split, name in self.names.items()}
-
-        labels = cached(f"{self._cache_name()}-labels", self.stamp(), decode)
-        classes = [set(found.tolist()) for found in labels.values()]
-        # Numbers that start again in each file, and run to different ends, cannot mean the same classes.
-        restart = len(set(map(len, classes))) > 1 and all(
-            found == set(map(str, range(len(found)))) for found in classes
-        )
-        if restart:
-            log.warning(
-                "Each pickle in %s numbers its classes from 0; they are taken to differ.", self.source
-            )
-        rows = [(split, *row) for split in self.names for row in enumerate(labels[split].tolist())]
-        if unlabelled := sum(not label for *_, label in rows):
-            log.warning("Left out %d images in %s that no class lists.", unlabelled, self.source)
-        splits = grouped(
-            (split, f"{split} {label}" if restart else label, row)
-            for row, (split, _, label) in enumerate(rows)
-            if label
-        )
-        return splits, [f"{self.names[split]}[{place}]" for split, place, _ in rows]
-
-    def read(self, count: int, size: int, channels: int) -> np.ndarray:
-        """Read-only, memory-mapped bytes (count, channels, size, size)."""
-
-        def decode() -> Iterator[np.ndarray]:
-            log.info("Decoding the pickles in %s; later runs will use the cache.", self.source)
-            for name in self.names.values():
-                for image in self._load(name)[0]:
-                    yield to_pixels(Image.fromarray(image), size, channels)
-
-        name = f"{self._cache_name()}-{channels}x{size}"
-        return cached_rows(name, self.stamp(), (count, channels, size, size), decode)
-
-    def marks(self) -> Marks:
-        def every_mark() -> list[str]:
-            return [mark(image) for name in self.names.values() for image in self._load(name)[0]]
-
-        return cached_marks(self.source, self.stamp, every_mark)
-
-    def _cache_name(self) -> str:
-        return f"pickles-{digest([str(self.source.resolve()), *self.names.values()])[:16]}"
-
-    def _load(self, name: str) -> tuple[np.ndarray, np.ndarray]:
-        try:
-            if self.source.is_dir():
-                with (self.source / name).open("rb") as file:
-                    return _contents(load_plain_pickle(file))
-            with open_files(self.source) as files:
-                return _contents(load_plain_pickle(io.BytesIO(files[name]())))
-        except (UserError, OSError) as error:
-            raise UserError(
-                f"{name} in {self.source} cannot be used: {error}\n"
-                "Replace it with the published file, or save its images in one folder per class."
-            ) from error
+    splits, labels, names, marks = cached(f"{entry}-labels", stamp, describe).T.tolist()
+    classes = grouped(zip(splits, labels, names, strict=True)).values()
+    # Numbers that start again in each file, and run to different ends, cannot mean the same classes.
+    if len(set(map(len, classes))) > 1 and all({*one} == {*map(str, range(len(one)))} for one in classes):
+        log.warning("Each pickle in %s numbers its classes from 0; they are taken to differ.", source)
+        labels = [f"{split} {label}" for split, label in zip(splits, labels, strict=True)]
+    unlabelled = [name for name, label in zip(names, labels, strict=True) if not label]
+    warn_left_out(unlabelled, f"images in {source} that no class lists")
+    return LabelledImages(
+        source,
+        grouped((splits[row], label, row) for row, label in enumerate(labels) if label),
+        names,
+        stamp,
+        lambda form: cached(f"{entry}-{form.channels}x{form.size}", stamp, lambda: decode(form)),
+        lambda groups: [[marks[row] for row in rows] for rows in groups],
+    )
 
 
-def _contents(value: Any) -> tuple[np.ndarray, np.ndarray]:
+def _load(source: Path, name: str) -> tuple[np.ndarray, list[str]]:
+    try:
+        if source.is_dir():
+            with (source / name).open("rb") as file:
+                return _contents(load_plain_pickle(file))
+        with open_files(source) as files:
+            return _contents(load_plain_pickle(io.BytesIO(files[name]())))
+    except (UserError, OSError) as error:
+        raise UserError(
+            f"{name} in {source} cannot be used: {error}\n"
+            "Replace it with the published file, or save its images in one folder per class."
+        ) from error
+
+
+def _contents(value: Any) -> tuple[np.ndarray, list[str]]:
     """Images with channels last, and each one's class as text, which is empty if it has none."""
     fields = {_text(key): item for key, item in value.items()} if isinstance(value, dict) else {}
     if "image_data" in fields and isinstance(fields.get("class_dict"), dict):
@@ -134,7 +110,7 @@ def _contents(value: Any) -> tuple[np.ndarray, np.ndarray]:
     else:
         holds = f"the keys {', '.join(fields)}" if fields else f"a {type(value).__name__}"
         raise UserError(f"it holds {holds}, and needs image_data and class_dict, or data and labels.")
-    return images, np.array(labels)
+    return images, labels
 
 
 def _images(value: Any) -> np.ndarray:

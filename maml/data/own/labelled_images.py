@@ -1,79 +1,25 @@
 """Few-shot tasks from a folder or zip archive of labelled images, in any layout that is recognised."""
 
-import hashlib
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from maml.data.io.cache import Arrays, cached, digest
+from maml.data.io.cache import cached, digest
 from maml.data.io.files import open_files
-from maml.data.io.image_files import check_exists, images_stamp, read_images
+from maml.data.io.image_files import check_exists, images_stamp, read_images, warn_left_out
 from maml.data.io.images import ImageFormat, is_image_name
-from maml.data.io.marks import Marks, marks_of_files
+from maml.data.io.marks import mark, marks_of_files
 from maml.data.io.text_files import path_parts
-from maml.data.own.image_pickles import PickledImages, find_pickles
-from maml.data.own.layouts import label_files
+from maml.data.own.image_pickles import find_pickles, list_pickles
+from maml.data.own.layouts import LabelledImages, label_files
 from maml.data.sampling.class_splits import EpisodePlan, Splits
 from maml.data.sampling.episodes import TaskSet
 from maml.data.sampling.samples import SPLITS
 from maml.errors import UserError, some_of
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class LabelledImages:
-    """Images that are listed but not yet decoded, so that a mistake is found before that wait.
-
-    `splits` holds rows of `names`, and of what `read` gives. `stamp` changes whenever the images may have.
-    """
-
-    source: Path
-    splits: Splits[int]
-    names: list[str]
-    stamp: str
-    read: Callable[[ImageFormat], np.ndarray]
-    marks: Marks
-
-    def tasks(
-        self, name: str, splits: Splits[int], plan: EpisodePlan, image_format: ImageFormat, remark: str = ""
-    ) -> TaskSet:
-        images = self.read(image_format)
-        self._warn_of_copies(images, splits)
-        train, validation, test = (plan.sampler(images, splits[split], self.marks) for split in SPLITS)
-        return TaskSet(
-            *(name, train, validation, test, images.shape[1:], plan.ways),
-            classification=True,
-            synthetic=False,
-            image_format=image_format,
-            remark=remark,
-        )
-
-    def _warn_of_copies(self, images: np.ndarray, splits: Splits[int]) -> None:
-        def decode() -> Arrays:
-            sums = b"".join(hashlib.sha256(image.data).digest()[:8] for image in images)
-            return {"sums": np.frombuffer(sums, np.uint64)}
-
-        name = f"sums-{digest([str(self.source.resolve()), str(images.shape)])[:16]}"
-        sums = cached(name, self.stamp, decode)["sums"].tolist()
-        copies: dict[int, dict[str, int]] = defaultdict(dict)
-        for split in SPLITS:
-            if split != "validation" or splits[split] is not splits["train"]:
-                for row in (row for rows in splits[split].values() for row in rows):
-                    copies[sums[row]].setdefault(split, row)
-        if shared := sorted(
-            " = ".join(f"{self.names[row]} ({split})" for split, row in rows.items())
-            for rows in copies.values()
-            if len(rows) > 1
-        ):
-            log.warning(
-                "Images in %s that are the same in more than one split, %d in all, are used as they are:\n%s",
-                *(self.source, len(shared), some_of(shared)),
-            )
 
 
 def load_folder(
@@ -135,7 +81,46 @@ def load_folder(
         raise UserError("Set data.root to your folder of labelled images, or to a zip archive of one.")
     images = list_labelled(Path(root).expanduser().absolute(), partial=False)
     splits = plan.divide(images.splits, str(images.source))
-    return images.tasks(images.source.resolve().name, splits, plan, image_format)
+    return image_tasks(images, images.source.resolve().name, splits, plan, image_format)
+
+
+def image_tasks(
+    listed: LabelledImages,
+    name: str,
+    splits: Splits[int],
+    plan: EpisodePlan,
+    image_format: ImageFormat,
+    remark: str = "",
+) -> TaskSet:
+    images = listed.read(image_format)
+    _warn_of_copies(listed, images, splits)
+    train, validation, test = (plan.sampler(images, splits[split], listed.marks) for split in SPLITS)
+    return TaskSet(
+        *(name, train, validation, test, images.shape[1:], plan.ways),
+        classification=True,
+        synthetic=False,
+        image_format=image_format,
+        remark=remark,
+    )
+
+
+def _warn_of_copies(listed: LabelledImages, images: np.ndarray, splits: Splits[int]) -> None:
+    name = f"sums-{digest([str(listed.source.resolve()), str(images.shape)])[:16]}"
+    sums = cached(name, listed.stamp, lambda: [np.array(list(map(mark, images)))]).tolist()
+    copies: dict[str, dict[str, int]] = defaultdict(dict)
+    for split in SPLITS:
+        if split != "validation" or splits[split] is not splits["train"]:
+            for row in (row for rows in splits[split].values() for row in rows):
+                copies[sums[row]].setdefault(split, row)
+    if shared := sorted(
+        " = ".join(f"{listed.names[row]} ({split})" for split, row in rows.items())
+        for rows in copies.values()
+        if len(rows) > 1
+    ):
+        log.warning(
+            "Images in %s that are the same in more than one split, %d in all, are used as they are:\n%s",
+            *(listed.source, len(shared), some_of(shared)),
+        )
 
 
 def list_labelled(source: Path, *, partial: bool) -> LabelledImages:
@@ -151,33 +136,16 @@ def list_labelled(source: Path, *, partial: bool) -> LabelledImages:
                 return _list_files(source, label_files(source, files, partial=partial))
         names = sorted(files)
     if pickles := find_pickles(source, names):
-        if others := [name for name in names if name not in pickles.values()]:
-            log.warning(
-                "Left out %d files beside the pickles in %s:\n%s", len(others), source, some_of(others)
-            )
+        warn_left_out(sorted({*names} - {*pickles.values()}), f"files beside the pickles in {source}")
         return list_pickles(source, pickles)
     archives = [name for name in names if name.lower().endswith(".zip")]
     if source.is_dir() and len(archives) == 1:
-        if others := [name for name in names if name not in archives]:
-            log.warning("Left out %d files beside %s:\n%s", len(others), archives[0], some_of(others))
+        warn_left_out(sorted({*names} - {*archives}), f"files beside {archives[0]}")
         return list_labelled(source / archives[0], partial=partial)
     holds = f" Its files are:\n{some_of(names)}" if names else ""
     raise UserError(
         f"{source} holds no images (.png, .jpg and the like), and no pickles named for their splits.{holds}\n"
         "Set data.root to the folder or the zip archive of one data set. Unpack other kinds of archive first."
-    )
-
-
-def list_pickles(source: Path, pickles: Mapping[str, str]) -> LabelledImages:
-    images = PickledImages(source, pickles)
-    splits, names = images.index()
-    return LabelledImages(
-        source,
-        splits,
-        names,
-        images.stamp(),
-        lambda form: images.read(len(names), form.size, form.channels),
-        images.marks(),
     )
 
 

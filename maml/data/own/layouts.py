@@ -3,15 +3,19 @@
 import logging
 import posixpath
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from maml.data.io.files import Files
-from maml.data.io.image_files import warn_of_empty_folders, warn_of_hidden_images
-from maml.data.io.images import is_image_name
+from maml.data.io.image_files import warn_left_out, warn_of_empty_folders, warn_of_hidden_images
+from maml.data.io.images import ImageFormat, is_image_name
+from maml.data.io.marks import Marks
 from maml.data.io.text_files import path_parts, read_text
 from maml.data.own.class_lists import list_classes
-from maml.data.own.label_tables import Entry, ImageFinder, label_images, read_table
+from maml.data.own.label_tables import Entry, PathFinder, label_images, read_entries
 from maml.data.sampling.class_splits import UNSPLIT, Splits, grouped, split_in
 from maml.errors import UserError, some_of
 
@@ -23,6 +27,21 @@ _PUBLISHED_LISTS = ("bertinetto", "ravi-larochelle")
 Paths = dict[str, list[str]]
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class LabelledImages:
+    """Images that are listed but not yet decoded, so that a mistake is found before that wait.
+
+    `splits` holds rows of `names`, and of what `read` gives. `stamp` changes whenever the images may have.
+    """
+
+    source: Path
+    splits: Splits[int]
+    names: list[str]
+    stamp: str
+    read: Callable[[ImageFormat], np.ndarray]
+    marks: Marks
 
 
 def label_files(source: Path, files: Files, *, partial: bool) -> Splits[str]:
@@ -38,7 +57,7 @@ def label_files(source: Path, files: Files, *, partial: bool) -> Splits[str]:
             splits = _by_split_files(files, split_files, _nearest(images, used[0]), partial)
         elif entries := _single_table(files, texts, images):
             used = [entries[0].table]
-            splits = label_images(entries, ImageFinder(images), partial=partial)
+            splits = label_images(entries, PathFinder(images), partial=partial)
         else:
             used, splits = [], _by_folders(images)
             warn_of_empty_folders(source, images)
@@ -46,17 +65,10 @@ def label_files(source: Path, files: Files, *, partial: bool) -> Splits[str]:
         raise UserError(f"In {source}:\n{error}") from error
     warn_of_hidden_images(source)
     labelled = {image for classes in splits.values() for found in classes.values() for image in found}
-    if unlabelled := [image for image in images if image not in labelled]:
-        reason = f"which {', '.join(used)} do not name" if used else "which are in no class folder"
-        log.warning(
-            "Left out %d of the %d images in %s, %s:\n%s",
-            *(len(unlabelled), len(images), source, reason, some_of(unlabelled)),
-        )
-    if others := sorted(files.keys() - {*images, *used}):
-        log.warning(
-            "Left out %d of the %d files in %s, as neither images nor their labels:\n%s",
-            *(len(others), len(files), source, some_of(others)),
-        )
+    reason = f"which {', '.join(used)} do not name" if used else "which are in no class folder"
+    warn_left_out(sorted({*images} - labelled), f"of the {len(images)} images in {source}, {reason}")
+    others = sorted(files.keys() - {*images, *used})
+    warn_left_out(others, f"of the {len(files)} files in {source}, as neither images nor their labels")
     return splits
 
 
@@ -93,29 +105,29 @@ def _nearest(images: list[str], name: str) -> list[str]:
 
 
 def _by_split_files(files: Files, names: dict[str, str], images: list[str], partial: bool) -> Splits[str]:
-    texts = {split: (name, read_text(files, name)) for split, name in names.items()}
-    tables = {name: read_table(name, text, split) for split, (name, text) in texts.items()}
+    texts = {split: (name, read_text(files[name], name)) for split, name in names.items()}
+    tables = {name: read_entries(name, text, split) for split, (name, text) in texts.items()}
     if not any(tables.values()):
         return list_classes(texts, images, partial=partial)
     if others := [name for name, entries in tables.items() if not entries]:
         raise UserError(f"{others[0]} names no images. It needs the columns filename and label.")
-    entries = [entry for table in tables.values() for entry in table or ()]
-    return label_images(entries, ImageFinder(images), partial=partial)
+    entries = [entry for table in tables.values() for entry in table]
+    return label_images(entries, PathFinder(images), partial=partial)
 
 
 def _single_table(files: Files, texts: Sequence[str], images: list[str]) -> list[Entry] | None:
     """The one table that labels the images. Beside class folders, it must label most of them to count."""
     in_folders = len({posixpath.dirname(image) for image in images}) > 2
     names = [name for name in texts if not (in_folders and name.lower().endswith(".txt"))]
-    finder = ImageFinder(images if names else [])
+    finder = PathFinder(images if names else [])
     tables, faults = [], []
     for name in names:
         try:
-            entries = read_table(name, read_text(files, name)) or []
+            entries = read_entries(name, read_text(files[name], name))
         except UserError as error:
             faults.append(error)
             continue
-        found = sum(bool(finder.find(entry)) for entry in entries if entry.label or entry.split)
+        found = sum(bool(finder.find(entry.file, name)) for entry in entries if entry.label or entry.split)
         if found > (len(images) / 2 if in_folders else 0):
             tables.append(entries)
     if len(tables) > 1:

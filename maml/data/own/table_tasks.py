@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from maml.data.io.marks import marks_of_rows
-from maml.data.io.number_tables import DECIMALS, IGNORING_ADVICE, read_table
+from maml.data.io.tables import DECIMALS, IGNORING_ADVICE, read_table
 from maml.data.sampling.class_splits import UNSPLIT, EpisodePlan, grouped
 from maml.data.sampling.episodes import Batch, TableFormat, TaskSet, with_each_set
 from maml.data.sampling.samples import SPLITS

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from maml.data.io.cache import digest
+from maml.data.io.image_files import warn_left_out
 from maml.data.io.marks import Marks
 from maml.data.sampling.classes import ClassSampler, Examples
 from maml.data.sampling.samples import SPLITS
@@ -99,11 +100,9 @@ class EpisodePlan:
 
     def _large_enough(self, given: Splits[T], what: str, adjustable: bool) -> Splits[T]:
         sizes = sorted((len(items), name) for classes in given.values() for name, items in classes.items())
-        if dropped := [f"{name}: {size}" for size, name in sizes if size < self.min_examples]:
-            log.warning(
-                "Left out %d of the %d %s of %s, for having fewer than %d examples:\n%s",
-                *(len(dropped), len(sizes), self._noun, what, self.min_examples, some_of(dropped)),
-            )
+        dropped = [f"{name}: {size}" for size, name in sizes if size < self.min_examples]
+        reason = f"for having fewer than {self.min_examples} examples"
+        warn_left_out(dropped, f"of the {len(sizes)} {self._noun} of {what}, {reason}")
         needed = self.shots + self.queries
         if small := [f"{name}: {size}" for size, name in sizes if self.min_examples <= size < needed]:
             some_fit = adjustable and sizes[-1][0] >= needed

@@ -156,17 +156,23 @@ class TaskSet:
         return f"{self.name} ({remarks})" if remarks else self.name
 
 
+def draw_seed(generator: torch.Generator) -> int:
+    return int(torch.randint(2**62, (), generator=generator, device="cpu"))
+
+
 # From the support or the query sets of some tasks to what takes their place.
 Change = Callable[[Any, torch.Generator], Any]
 
 
 def with_each_set(tasks: TaskSet, change: Change, splits: Iterable[str]) -> TaskSet:
-    samplers: dict[str, Any] = {split: _Changed(getattr(tasks, split), change) for split in splits}
+    samplers: dict[str, Any] = {split: ChangedSampler(getattr(tasks, split), change) for split in splits}
     return replace(tasks, **samplers)
 
 
 @dataclass(frozen=True)
-class _Changed:
+class ChangedSampler:
+    """Applies `change` to the support sets and to the query sets that `sampler` draws."""
+
     sampler: TaskSampler
     change: Change
 

@@ -1,7 +1,7 @@
 """The same tasks, with a fixed network's features in the place of each image."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from maml.data.io.cache import Arrays, cached, digest
+from maml.data.io.cache import cached, digest
 from maml.data.sampling.classes import ClassSampler
-from maml.data.sampling.episodes import Episodes, TaskSampler, TaskSet
+from maml.data.sampling.episodes import Batch, ChangedSampler, TaskSampler, TaskSet
 from maml.data.sampling.samples import SPLITS
 from maml.data.sampling.training_episodes import Varied
 
@@ -34,6 +34,9 @@ class Encoder:
     def __call__(self, images: Tensor) -> Tensor:
         return torch.cat([self.network(images[part]) for part in self.batches(len(images), images.shape)])
 
+    def encode_set(self, batch: Batch, generator: torch.Generator) -> Batch:
+        return self(batch[0].flatten(0, 1)).unflatten(0, batch[0].shape[:2]), batch[1]
+
 
 def with_features(tasks: TaskSet, encoder: Encoder) -> TaskSet:
     """A generator draws the same tasks from both."""
@@ -54,26 +57,12 @@ def is_cached(sampler: object) -> bool:
 
 def _encoded(sampler: TaskSampler, encoder: Encoder, split: str) -> TaskSampler:
     if not is_cached(sampler):
-        return _EachDraw(sampler, encoder)
+        return ChangedSampler(sampler, encoder.encode_set)
     if isinstance(sampler, Varied):
         return Varied(_encoded(sampler.sampler, encoder, split), sampler.ranges)
     assert isinstance(sampler, ClassSampler)
     rows = torch.cat(list(sampler.members)).unique()
     return replace(sampler, examples=_Cached(sampler.examples, rows, encoder, split))  # type: ignore[arg-type]
-
-
-@dataclass(frozen=True)
-class _EachDraw:
-    sampler: TaskSampler
-    encoder: Encoder
-
-    def sample(self, tasks: int, generator: torch.Generator) -> Episodes:
-        drawn = self.sampler.sample(tasks, generator)
-        support, query = (
-            (self.encoder(images.flatten(0, 1)).unflatten(0, images.shape[:2]), targets)
-            for images, targets in (drawn.support, drawn.query)
-        )
-        return Episodes(support, query, drawn.ways)
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,19 +88,15 @@ class _Cached:
         for rows in batches:
             contents.update(self._images(rows).numpy().data)
 
-        def encode() -> Arrays:
-            parts, label = [], f"Features of the {self.split} images"
-            with tqdm(desc=label, total=len(self.rows), leave=False, disable=None) as bar:
-                for rows in batches:
-                    images = self._images(rows)
-                    parts.append(
-                        self.encoder(images.float().div_(255) if images.dtype == torch.uint8 else images)
-                    )
-                    bar.update(len(rows))
-            return {"features": torch.cat(parts).numpy()}
+        def encode() -> Iterator[np.ndarray]:
+            for rows in tqdm(batches, f"Features of the {self.split} images", leave=False, disable=None):
+                images = self._images(rows)
+                yield self.encoder(
+                    images.float().div_(255) if images.dtype == torch.uint8 else images
+                ).numpy()
 
         stamp = digest([self.encoder.stamp, str(tuple(self.images.shape[1:])), contents.hexdigest()])
-        return torch.from_numpy(cached(f"features-{stamp[:24]}", stamp, encode)["features"])
+        return torch.from_numpy(cached(f"features-{stamp[:24]}", stamp, encode).copy())
 
     def _images(self, rows: Tensor) -> Tensor:
         images = self.images

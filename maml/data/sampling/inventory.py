@@ -11,14 +11,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from maml.data.io.cache import digest
 from maml.data.io.marks import marks_of_rows
 from maml.data.io.text_files import as_typed
 from maml.data.sampling.classes import ClassSampler
 from maml.data.sampling.episodes import TaskSet
-from maml.data.sampling.samples import SPLITS, DatasetSampler, ImageSampler, RowSampler, SampleSet
+from maml.data.sampling.samples import SPLITS, SampleSet
 from maml.errors import UserError, some_of
 
 # By class: the number of examples, the digest of all their marks, and the lowest marks, parted by spaces.
@@ -150,22 +149,15 @@ def _classes(data: TaskSet | SampleSet, split: str) -> Iterator[tuple[str, int, 
     """Each class of a split, with its number of examples and their marks."""
     sampler = getattr(data, split)
     if isinstance(sampler, ClassSampler):
-        groups = [rows.tolist() for rows in sampler.members]
-        examples = (
-            np.asarray(sampler.examples) if isinstance(sampler.examples, torch.Tensor) else sampler.examples
-        )
-        marks = sampler.marks(groups) if sampler.marks else marks_of_rows(examples, groups)
-        return zip(sampler.names, map(len, groups), marks, strict=True)
-    assert isinstance(data, SampleSet)
-    if isinstance(sampler, DatasetSampler):
-        return iter([("all samples", sampler.size, sampler.reader.marks([sampler.rows.tolist()])[0])])
-    if isinstance(sampler, RowSampler):
-        return iter([("all rows", sampler.size, marks_of_rows(sampler.values, [sampler.rows.tolist()])[0])])
-    assert isinstance(sampler, ImageSampler)
-    labels = sampler.labels[sampler.rows]
-    groups = [sampler.rows[labels == label].tolist() for label in np.unique(labels)]
-    names = [data.classes[label] if data.classes else "all images" for label in np.unique(labels)]
-    marks = sampler.marks(groups) if sampler.marks else marks_of_rows(sampler.images, groups)
+        names, groups = sampler.names, [rows.tolist() for rows in sampler.members]
+    elif isinstance(sampler.groups, str):
+        names, groups = [sampler.groups], [sampler.rows.tolist()]
+    else:
+        assert isinstance(data, SampleSet)
+        labels = sampler.groups[sampler.rows]
+        names = [data.classes[label] for label in np.unique(labels)]
+        groups = [sampler.rows[labels == label].tolist() for label in np.unique(labels)]
+    marks = sampler.marks(groups) if sampler.marks else marks_of_rows(np.asarray(sampler.examples), groups)
     return zip(names, map(len, groups), marks, strict=True)
 
 

@@ -1,21 +1,17 @@
 """What every source of samples hands to a GAN's trainer."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
-from maml.data.io.cache import cached_rows, digest
-from maml.data.io.files import fingerprint
-from maml.data.io.images import DECODER_VERSION, to_pixels
+from maml.data.io.cache import digest
 from maml.data.io.marks import Marks, marks_of_rows
-from maml.data.sampling.episodes import Batch
+from maml.data.sampling.episodes import Batch, draw_seed
 from maml.data.sampling.user_dataset import DatasetReader, Indexable
 from maml.errors import UserError
 from maml.validation import check_count
@@ -112,53 +108,25 @@ class Units:
 
 @dataclass(frozen=True, eq=False)
 class RowSampler:
-    """Draws from some `rows` of a table. They stay float64 until standardised, as a timestamp needs."""
+    """Draws some of a split's `rows`, and has `read` make a batch of them. Splits share their storage."""
 
-    values: np.ndarray
     rows: np.ndarray
+    read: Callable[[np.ndarray, torch.Generator], Batch]
+    marks: Marks
+    #: The label of every row, or a name for all the rows where a run remembers no classes.
+    groups: np.ndarray | str
 
     @property
     def size(self) -> int:
         return len(self.rows)
 
     def sample(self, count: int, generator: torch.Generator) -> Batch:
-        values = torch.from_numpy(self.values[_draw(self.rows, count, generator)])
-        return values, values.new_zeros(count, dtype=torch.int64)
-
-
-@dataclass(frozen=True, eq=False)
-class ImageSampler:
-    """Draws from some `rows` of an array of bytes, which may be memory-mapped and shared among splits."""
-
-    images: np.ndarray
-    labels: np.ndarray
-    rows: np.ndarray
-    #: How to mark the images, if not by their pixels.
-    marks: Marks | None = None
-
-    @property
-    def size(self) -> int:
-        return len(self.rows)
-
-    def sample(self, count: int, generator: torch.Generator) -> Batch:
-        rows = _draw(self.rows, count, generator)
-        images = torch.from_numpy(self.images[rows].astype(np.float32, order="C"))
-        return images.div_(127.5).sub_(1), torch.from_numpy(self.labels[rows].astype(np.int64))
-
-
-@dataclass(frozen=True, eq=False)
-class DatasetSampler:
-    """Draws from some `rows` of a user's data set, and reads only those drawn."""
-
-    reader: DatasetReader
-    rows: np.ndarray
-
-    @property
-    def size(self) -> int:
-        return len(self.rows)
-
-    def sample(self, count: int, generator: torch.Generator) -> Batch:
-        return self.reader.read(_draw(self.rows, count, generator).tolist(), draw_seed(generator))
+        check_count("count", count)
+        # Unlike torch.randperm, NumPy's choice does not take longer for a larger set.
+        random = np.random.default_rng(draw_seed(generator))
+        rounds, rest = divmod(count, self.size)
+        drawn = np.concatenate([*[self.rows] * rounds, random.choice(self.rows, rest, replace=False)])
+        return self.read(random.permutation(drawn), generator)
 
 
 def from_dataset(
@@ -204,7 +172,9 @@ def from_dataset(
     held_out = held_out_count(len(dataset), "The data set")
     # NumPy promises that RandomState's stream never changes.
     rows = _cut(np.random.RandomState(0).permutation(len(dataset)), held_out)
-    train, validation, test = (DatasetSampler(reader, rows[split]) for split in SPLITS)
+    train, validation, test = (
+        RowSampler(rows[split], reader.read, reader.marks, "all samples") for split in SPLITS
+    )
     name = name or type(dataset).__name__
     return SampleSet(name, train, validation, test, reader.shape, reader.classes, synthetic=False)
 
@@ -218,8 +188,15 @@ def from_images(
     marks: Marks | None = None,
 ) -> SampleSet:
     """Samples from bytes of shape (images, channels, height, width), given the rows of each split."""
-    train, validation, test = (ImageSampler(images, labels, rows[split], marks) for split in SPLITS)
+    read, marks = partial(_read_images, images, labels), marks or partial(marks_of_rows, images)
+    groups = labels if len(classes) else "all images"
+    train, validation, test = (RowSampler(rows[split], read, marks, groups) for split in SPLITS)
     return SampleSet(name, train, validation, test, images.shape[1:], tuple(classes), synthetic=False)
+
+
+def _read_images(images: np.ndarray, labels: np.ndarray, rows: np.ndarray, _: torch.Generator) -> Batch:
+    inputs = torch.from_numpy(images[rows].astype(np.float32, order="C"))
+    return inputs.div_(127.5).sub_(1), torch.from_numpy(labels[rows].astype(np.int64))
 
 
 def held_out_count(total: int, what: str) -> int:
@@ -243,47 +220,6 @@ def split_by_name(names: Sequence[str], groups: np.ndarray, held_out: int) -> di
     return _cut(order[np.lexsort((hashes, place, rank == sizes[groups] - 1))], held_out)
 
 
-def draw_seed(generator: torch.Generator) -> int:
-    return int(torch.randint(2**62, (), generator=generator, device="cpu"))
-
-
 def _cut(order: np.ndarray, held_out: int) -> dict[str, np.ndarray]:
     validation, test, train = np.split(order, [held_out, 2 * held_out])
     return {"train": train, "validation": validation, "test": test}
-
-
-def _draw(rows: np.ndarray, count: int, generator: torch.Generator) -> np.ndarray:
-    check_count("count", count)
-    # Unlike torch.randperm, NumPy's choice does not take longer for a larger set.
-    random = np.random.default_rng(draw_seed(generator))
-    rounds, rest = divmod(count, len(rows))
-    return random.permutation(np.concatenate([*[rows] * rounds, random.choice(rows, rest, replace=False)]))
-
-
-# Bytes of shape (images, channels, side, side), and their labels.
-Part = tuple[np.ndarray, np.ndarray]
-
-
-def from_parts(
-    name: str, train: Part, test: Part, classes: Sequence[str], *, size: int, sources: Sequence[Path]
-) -> SampleSet:
-    """Validation takes the end of the training part. `sources` are the files that the parts came from."""
-    published, labels = (np.concatenate(pair) for pair in zip(train, test, strict=True))
-    count, channels, side = published.shape[:3]
-
-    def resize() -> Iterator[np.ndarray]:
-        for image in published.transpose(0, 2, 3, 1):
-            yield to_pixels(Image.fromarray(image[..., 0] if channels == 1 else image), size, channels)
-
-    images = published
-    if size != side:
-        images = cached_rows(
-            f"{name}-{digest(str(source.resolve()) for source in sources)[:16]}-{size}",
-            f"{DECODER_VERSION} {digest(map(fingerprint, sources))}",
-            (count, channels, size, size),
-            resize,
-        )
-    end = len(train[0])
-    start = end - held_out_count(end, f"The training part of {name}")
-    rows = {"train": np.arange(start), "validation": np.arange(start, end), "test": np.arange(end, count)}
-    return from_images(name, images, labels, classes, rows, partial(marks_of_rows, published))

@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from maml.data.sampling.episodes import Batch, Episodes, TaskSampler, TaskSet, with_each_set
-from maml.data.sampling.samples import draw_seed
+from maml.data.sampling.episodes import Batch, Episodes, TaskSampler, TaskSet, draw_seed, with_each_set
 from maml.errors import UserError
 from maml.randomness import seeded_for_transforms
 

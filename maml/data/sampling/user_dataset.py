@@ -17,7 +17,7 @@ from torch.utils.data import IterableDataset
 from maml.data.io.files import naming
 from maml.data.io.images import to_pixels
 from maml.data.io.marks import probed_marks
-from maml.data.sampling.episodes import Batch
+from maml.data.sampling.episodes import Batch, draw_seed
 from maml.errors import UserError
 from maml.randomness import seeded_for_transforms
 from maml.validation import check_count
@@ -62,11 +62,12 @@ class DatasetReader:
         self.classes = _class_names(getattr(dataset, "classes", 0) if classes is None else classes)
         self.images, self._has_clipped = images, False
         self.shape: tuple[int, ...] = ()
-        self.shape = tuple(self.read([0], seed=0)[0].shape[1:])
+        self.shape = tuple(self.read(np.zeros(1, int), torch.Generator())[0].shape[1:])
 
-    def read(self, indices: Sequence[int], seed: int) -> Batch:
-        """The items at `indices`, with `seed` deciding any random transforms."""
-        with seeded_for_transforms(seed):
+    def read(self, rows: np.ndarray, generator: torch.Generator) -> Batch:
+        """The items at `rows`. The generator seeds any random transforms."""
+        indices = rows.tolist()
+        with seeded_for_transforms(draw_seed(generator)):
             # The user's own errors keep their tracebacks.
             items = [self.dataset[index] for index in indices]
         inputs, labels = [], []

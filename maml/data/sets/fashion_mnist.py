@@ -1,18 +1,14 @@
 """Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017), from a copy on disk or a download."""
 
-import gzip
-import logging
-import math
+import itertools
 import os
-import struct
-import zlib
+import tempfile
 from pathlib import Path
 
-import numpy as np
-
-from maml.data.io.download import data_root, download, writable_root
+from maml.data.io.download import data_root, find_copy, obtain
 from maml.data.io.images import check_image_shape
-from maml.data.sampling.samples import Part, SampleSet, from_parts
+from maml.data.sampling.samples import SampleSet
+from maml.data.sets.published import Part, load_published
 from maml.errors import UserError
 
 URL = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com"
@@ -31,11 +27,9 @@ DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
 _TORCHVISION_FOLDER = "FashionMNIST/raw"
 # The root itself comes late, because MNIST and its other look-alikes use the same four file names.
 _FOLDERS = (_TORCHVISION_FOLDER, "FashionMNIST", "fashion-mnist", "fashion_mnist", "data/fashion", "", "raw")
-_MAX_BYTES = 500_000_000
-_FIRST_LABELS = [9, 0, 0, 3, 0, 2, 7, 2, 5, 5]
+# An archive comes first, since the unpacking beside it may have been cut short.
+_LAYOUTS = list(itertools.product(*((f"{name}.gz", name, name.replace("-idx", ".idx")) for name in MD5)))
 _FIRST_LABELS_OF_MNIST = [5, 0, 4, 1, 9, 2, 1, 3, 1, 4]
-
-log = logging.getLogger(__name__)
 
 
 def load_fashion_mnist(root: str | Path | None = None, *, size: int = 28) -> SampleSet:
@@ -60,82 +54,26 @@ def load_fashion_mnist(root: str | Path | None = None, *, size: int = 28) -> Sam
         raise UserError(
             f"data.root must be the folder with Fashion-MNIST's four files, but {folder} is a file."
         )
-    paths = _find(folder) or (None if root else _find(DEBIAN_FOLDER)) or _download(folder)
-    log.info("Reading Fashion-MNIST from %s", paths[0].parent)
-    train, test = _read_part(*paths[:2]), _read_part(*paths[2:])
-    first = train[1][:10].tolist()
-    if first == _FIRST_LABELS_OF_MNIST:
-        raise UserError(
-            f"{paths[0].parent} holds MNIST's digits, whose files have the same names as Fashion-MNIST's. "
-            f"Set data.root to another folder, or put Fashion-MNIST in {folder / _TORCHVISION_FOLDER}."
-        )
-    if (first, len(train[1]), len(test[1])) != (_FIRST_LABELS, 60_000, 10_000):
-        log.warning("%s differs from the published Fashion-MNIST, and is used as it is.", paths[0].parent)
-    return from_parts("fashion_mnist", train, test, CLASSES, size=size, sources=paths)
+    sums = {f"{name}.gz": md5 for name, md5 in MD5.items()}
+    debian = [] if root or _find(folder) else _find(DEBIAN_FOLDER)
+    paths = debian or obtain("Fashion-MNIST", folder, _find, URL, sums, _TORCHVISION_FOLDER)
+    return load_published("fashion_mnist", paths, _read, CLASSES, size, (60_000, 10_000))
 
 
-def _find(root: Path) -> list[Path] | None:
-    for folder in _FOLDERS:
-        paths = [path for name in MD5 if (path := _find_file(root / folder, name))]
-        if len(paths) == len(MD5):
-            return paths
-    return None
+def _find(root: Path) -> list[Path]:
+    return find_copy(root, _FOLDERS, _LAYOUTS)
 
 
-def _find_file(folder: Path, name: str) -> Path | None:
-    # The archive comes first, since the unpacking beside it may have been cut short.
-    spellings = (f"{name}.gz", name, name.replace("-idx", ".idx"))
-    return next((folder / spelling for spelling in spellings if os.path.isfile(folder / spelling)), None)
+def _read(paths: list[Path]) -> list[Part]:
+    from torchvision.datasets.mnist import read_image_file, read_label_file
+    from torchvision.datasets.utils import extract_archive
 
-
-def _download(root: Path) -> list[Path]:
-    folder = writable_root(root, _TORCHVISION_FOLDER, "Fashion-MNIST") / _TORCHVISION_FOLDER
-    paths = [_find_file(folder, name) or folder / f"{name}.gz" for name in MD5]
-    try:
-        for path, md5 in zip(paths, MD5.values(), strict=True):
-            if not os.path.isfile(path):
-                download(f"{URL}/{path.name}", path, md5=md5)
-    except UserError as error:
-        raise UserError(
-            f"There is no complete copy of Fashion-MNIST in {root}.\n{error}\n"
-            f"Try again, or put these four files, gzipped or not, in {root} (or set data.root or MAML_DATA "
-            f"to their folder): {', '.join(MD5)}.\n"
-            f"The Debian package dataset-fashion-mnist puts them in {DEBIAN_FOLDER}. "
-            "task=gan_toy needs no download."
-        ) from error
-    return paths
-
-
-def _read_part(images_path: Path, labels_path: Path) -> Part:
-    images, labels = _read_idx(images_path, (28, 28)), _read_idx(labels_path, ())
-    if len(images) != len(labels):
-        raise _damaged(labels_path, f"it has {len(labels):,} labels for {len(images):,} images")
-    if labels.max() >= len(CLASSES):
-        raise _damaged(labels_path, f"it has the label {labels.max()}, and there are only ten classes")
-    return images[:, None], labels
-
-
-def _read_idx(path: Path, item: tuple[int, ...]) -> np.ndarray:
-    axes = 1 + len(item)
-    try:
-        with path.open("rb") as raw:
-            # Browsers sometimes unpack a download and keep its name.
-            file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-            magic, *shape = struct.unpack(f">{1 + axes}I", file.read(4 + 4 * axes))
-            size = math.prod(shape)
-            if magic != 0x800 + axes or tuple(shape[1:]) != item or not 0 < size <= _MAX_BYTES:
-                raise _damaged(path, f"it is not an IDX file of {'28x28 images' if item else 'labels'}")
-            # Reading past the end makes gzip test its checksum.
-            data = file.read(size + 1)
-    except (OSError, EOFError, zlib.error, struct.error) as error:
-        raise _damaged(path, str(error)) from error
-    if len(data) != size:
-        raise _damaged(path, f"its length does not fit the {shape[0]:,} items that it declares")
-    return np.frombuffer(data, np.uint8).reshape(shape)
-
-
-def _damaged(path: Path, cause: str) -> UserError:
-    return UserError(
-        f"{path} cannot be used: {cause}.\n"
-        "Replace it with Fashion-MNIST's published file, or remove it and it will be downloaded."
-    )
+    with tempfile.TemporaryDirectory() as folder:
+        files = [str(extract_archive(path, folder) if path.suffix == ".gz" else path) for path in paths]
+        parts = [
+            (read_image_file(images)[:, None].numpy(), read_label_file(labels).numpy())
+            for images, labels in (files[:2], files[2:])
+        ]
+    if parts[0][1][:10].tolist() == _FIRST_LABELS_OF_MNIST:
+        raise UserError("It holds MNIST's digits, whose files have the same names. Set another data.root.")
+    return parts

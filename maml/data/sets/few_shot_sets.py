@@ -8,8 +8,9 @@ from pathlib import Path
 
 from maml.data.io.download import data_root
 from maml.data.io.images import ImageFormat
-from maml.data.own.image_pickles import find_pickles
-from maml.data.own.labelled_images import LabelledImages, list_labelled, list_pickles
+from maml.data.own.image_pickles import find_pickles, list_pickles
+from maml.data.own.labelled_images import image_tasks, list_labelled
+from maml.data.own.layouts import LabelledImages
 from maml.data.sampling.class_splits import EpisodePlan, Splits, grouped, pooled, shared_classes
 from maml.data.sampling.episodes import TaskSet
 from maml.errors import UserError, some_of
@@ -140,7 +141,7 @@ def _load(known: FewShotSet, root: str | Path | None, plan: EpisodePlan, size: i
     remark = _departures(known, splits, size)
     if remark:
         log.warning("Results on %s (%s) are not comparable with published ones.", known.name, remark)
-    return images.tasks(known.name, splits, plan, image_format, remark)
+    return image_tasks(images, known.name, splits, plan, image_format, remark)
 
 
 def _departures(known: FewShotSet, splits: Splits[int], size: int) -> str:

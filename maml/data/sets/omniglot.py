@@ -7,6 +7,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +15,10 @@ import torch
 from PIL import Image
 from tqdm import tqdm
 
-from maml.data.io.cache import Arrays, cached, digest
-from maml.data.io.download import data_root, download, writable_root
+from maml.data.io.cache import cached, digest
+from maml.data.io.download import data_root, find_copy, obtain, reading_copy
 from maml.data.io.files import Files, Reader, fingerprint, open_files
-from maml.data.io.images import MAX_BYTES, check_image_shape, to_pixels
+from maml.data.io.images import DECODER_VERSION, MAX_BYTES, check_image_shape, to_pixels
 from maml.data.sampling.alphabets import within_alphabets
 from maml.data.sampling.classes import check_episode_fits, split_classes
 from maml.data.sampling.episodes import TaskSet
@@ -40,57 +41,8 @@ PARTS = (
     Part("images_evaluation", 659, "6b91aef0f799c5bb55b94e3f2daec811"),
 )
 
-_TORCHVISION_FOLDER = "omniglot-py"
 # "python" is where a clone of the authors' repository has the archives.
-_FOLDERS = (
-    "",
-    _TORCHVISION_FOLDER,
-    "omniglot",
-    "Omniglot",
-    "omniglot/omniglot-py",
-    "python",
-    "omniglot/python",
-)
-
-
-def obtain(root: str | Path | None) -> dict[Part, Path]:
-    """The zip archive or folder of each part. A part that `root` lacks is downloaded."""
-    folder = data_root(root)
-    if folder.name.removesuffix(".zip") in {part.name for part in PARTS}:
-        folder = folder.parent
-    if os.path.isfile(folder):
-        raise UserError(
-            f"data.root must be a folder that holds images_background and images_evaluation, zipped or "
-            f"unpacked, but {folder} is a file."
-        )
-    return {part: _find(part, folder) or _download(part, folder) for part in PARTS}
-
-
-def _find(part: Part, root: Path) -> Path | None:
-    for folder in _FOLDERS:
-        # The archive comes first: it is quicker to read, and the unpacking beside it may have been cut short.
-        for candidate in (root / folder / f"{part.name}.zip", root / folder / part.name):
-            if os.path.exists(candidate):
-                return candidate
-    return None
-
-
-def _download(part: Part, root: Path) -> Path:
-    destination = writable_root(root, _TORCHVISION_FOLDER, part.name)
-    if earlier := _find(part, destination):
-        return earlier
-    path = destination / _TORCHVISION_FOLDER / f"{part.name}.zip"
-    try:
-        download(f"{URL}/{path.name}", path, md5=part.md5)
-    except UserError as error:
-        raise UserError(
-            f"Omniglot's {part.name} is not in {root}.\n{error}\n"
-            f"Try again, or fetch images_background.zip and images_evaluation.zip elsewhere and put them, "
-            f"zipped or unpacked, in {root} (or set data.root or MAML_DATA to their folder).\n"
-            "task=glyphs needs no download, nor does task=gan_toy."
-        ) from error
-    return path
-
+_FOLDERS = ("", "omniglot-py", "omniglot", "Omniglot", "omniglot/omniglot-py", "python", "omniglot/python")
 
 SPLITS = {"train": 1100, "validation": 100, "test": 423}
 ALPHABET_SPLITS = {
@@ -103,8 +55,6 @@ SIZE = 28
 
 _REMARKS = {"characters": "", "alphabets": "alphabet split", "lake": "Lake split"}
 _PUBLISHED_SIZE = (105, 105)
-# Raise this whenever decoding changes, so that older caches are rebuilt.
-_DECODER_VERSION = 1
 
 log = logging.getLogger(__name__)
 
@@ -215,8 +165,16 @@ def split_alphabets(names: Sequence[str], counts: Mapping[str, int]) -> dict[str
 
 
 def _load_characters(root: str | Path | None, size: int) -> tuple[list[str], np.ndarray]:
-    parts = [_load(part, source, size) for part, source in obtain(root).items()]
-    names = [str(name) for part in parts for name in part["names"]]
+    folder = data_root(root)
+    if folder.name.removesuffix(".zip") in {part.name for part in PARTS}:
+        folder = folder.parent
+    if os.path.isfile(folder):
+        raise UserError(
+            f"data.root must be a folder that holds images_background and images_evaluation, zipped or "
+            f"unpacked, but {folder} is a file."
+        )
+    parts = [_load(part, folder, size) for part in PARTS]
+    names = [name for part in parts for name in part["name"].tolist()]
     if repeated := sorted(name for name, count in Counter(names).items() if count > 1):
         raise UserError(
             f"Omniglot's images_background and images_evaluation both hold {repeated[0]}, so it could land "
@@ -225,27 +183,25 @@ def _load_characters(root: str | Path | None, size: int) -> tuple[list[str], np.
     return names, np.concatenate([part["images"] for part in parts])
 
 
-def _load(part: Part, source: Path, size: int) -> Arrays:
+def _load(part: Part, root: Path, size: int) -> np.ndarray:
+    """A record for each character, with its name and its images."""
+    # The archive comes first: it is quicker to read, and the unpacking beside it may have been cut short.
+    find = partial(find_copy, folders=_FOLDERS, layouts=[[f"{part.name}.zip"], [part.name]])
+    (source,) = obtain("Omniglot", root, find, URL, {f"{part.name}.zip": part.md5}, "omniglot-py")
     name = f"omniglot-{part.name}-{digest([str(source.resolve())])[:16]}-{size}"
-    try:
-        return cached(name, f"{_DECODER_VERSION} {fingerprint(source)}", lambda: _decode(part, source, size))
-    except UserError as error:
-        raise UserError(
-            f"The copy of Omniglot at {source} is incomplete or damaged.\n{error}\n"
-            "Replace it with the published files, or remove it and it will be downloaded. "
-            "task=glyphs needs no data."
-        ) from error
+    return cached(name, f"{DECODER_VERSION} {fingerprint(source)}", lambda: [_decode(part, source, size)])
 
 
-def _decode(part: Part, source: Path, size: int) -> Arrays:
-    with open_files(source) as files:
+def _decode(part: Part, source: Path, size: int) -> np.ndarray:
+    with reading_copy("Omniglot", source), open_files(source) as files:
         characters = _list_characters(part, files)
         log.info("Decoding %s; later runs will use the cache.", source)
         images = [
             [_decode_drawing(name, files[name], size) for name in drawings]
             for drawings in tqdm(characters.values(), f"Decoding {part.name}", leave=False, disable=None)
         ]
-    return {"names": np.array(list(characters)), "images": np.array(images)}
+    fields = [("name", f"U{max(map(len, characters))}"), ("images", "u1", (DRAWINGS, 1, size, size))]
+    return np.array(list(zip(characters, images, strict=True)), fields)
 
 
 def _list_characters(part: Part, files: Files) -> dict[str, list[str]]:
@@ -271,7 +227,5 @@ def _decode_drawing(name: str, read: Reader, size: int) -> np.ndarray:
         if image.size != _PUBLISHED_SIZE:
             raise ValueError(f"it is {image.width}x{image.height} pixels, not 105x105")
         return 255 - to_pixels(image, size, 1)
-    except Image.UnidentifiedImageError as error:
-        raise UserError(f"{name} is not a PNG image.") from error
     except Exception as error:  # Pillow, zipfile and zlib each report damage in several ways of their own.
-        raise UserError(f"{name} cannot be used: {str(error).rstrip('.')}.") from error
+        raise UserError(f"{name} cannot be used as a PNG image: {str(error).rstrip('.')}.") from error

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from maml.data.sampling.episodes import Batch
-from maml.data.sampling.samples import SPLITS, SampleSet, draw_seed
+from maml.data.sampling.episodes import Batch, draw_seed
+from maml.data.sampling.samples import SPLITS, SampleSet
 from maml.errors import UserError
 from maml.validation import check_count
 

@@ -17,7 +17,7 @@ from maml.app.config.schema.optimizer import OPTIMIZERS, AdamConfig, OptimizerCo
 from maml.app.config.schema.run import RunConfig, TrainerConfig, Variants, check_channels
 from maml.app.config.starting_weights import load_starting_weights
 from maml.app.config.targets import check_target, instantiate, instantiate_network
-from maml.data.io.number_tables import DECIMALS
+from maml.data.io.tables import DECIMALS
 from maml.data.own.image_folder import load_image_folder
 from maml.data.own.table_samples import load_table_rows
 from maml.data.sampling.samples import SampleSet, Units, from_dataset

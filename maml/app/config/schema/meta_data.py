@@ -16,7 +16,7 @@ from maml.app.config.targets import (
     instantiate_function,
     named_targets,
 )
-from maml.data.io.number_tables import DECIMALS
+from maml.data.io.tables import DECIMALS
 from maml.data.own.dataset_tasks import tasks_from_dataset
 from maml.data.own.labelled_images import load_folder
 from maml.data.own.sources import tasks_of_source

@@ -1,5 +1,7 @@
-"""Read a table of numbers with a heading, as a spreadsheet or a program has saved it."""
+"""Read a table of numbers or of labels, as a spreadsheet or a program has saved it."""
 
+import csv
+import io
 import logging
 import math
 import re
@@ -11,10 +13,11 @@ from pathlib import Path
 import numpy as np
 
 from maml.data.io.files import naming, single_file
-from maml.data.io.text_files import DELIMITERS, as_typed, heading_key, read_text, split_rows
+from maml.data.io.text_files import as_typed, read_text
 from maml.errors import UserError, some_of
 from maml.validation import suggest
 
+DELIMITERS = (",", ";", "\t", "|")
 DECIMALS = ("auto", "point", "comma")
 IGNORING_ADVICE = " To leave a column out, set data.ignore_columns=[NAME]."
 # How far down a heading is looked for.
@@ -31,6 +34,11 @@ _NUMBERS = {
 # What pandas writes above its index, on saving a table again.
 _NO_NAME = re.compile(r"(Unnamed: \d+(\.\d+)?)?")
 
+# Each row's line in the file, and its cells.
+Rows = list[tuple[int, list[str]]]
+# A table's delimiter, and the line and the cells of its heading.
+Heading = tuple[str, int, list[str]]
+
 log = logging.getLogger(__name__)
 
 
@@ -39,8 +47,8 @@ class Table:
     name: str
     delimiter: str
     heading: list[str]
-    #: Each row's line in the file, and its cells, as many as the heading has.
-    rows: list[tuple[int, list[str]]]
+    #: Each has as many cells as the heading.
+    rows: Rows
 
     def find(self, column: str) -> str | None:
         """The heading that `column` means: the same, or else the only one that differs in case or spacing."""
@@ -60,11 +68,6 @@ class Table:
             if _NO_NAME.fullmatch(cell) and any(cells[place] for _, cells in self.rows):
                 log.warning("Column %d of %s has no heading, so it is left out.", place + 1, self.name)
         return [cell for cell in self.heading if not _NO_NAME.fullmatch(cell)]
-
-    def check_has_heading(self) -> None:
-        """Where no column is asked for by name, a first row of numbers would pass for one."""
-        if _is_data(self.heading):
-            raise UserError(f"{self.name} starts with numbers. Put a row above them that names each column.")
 
     def texts(self, column: str) -> list[str]:
         place = self.heading.index(column)
@@ -160,13 +163,46 @@ def _is_data(cells: list[str]) -> bool:
     return bool(cells[0]) and all(map(_is_number, filter(None, cells)))
 
 
-def _first_full_row(top: str) -> tuple[str, int, list[str]] | None:
+def heading_key(cell: str) -> str:
+    """A heading without case, spaces or punctuation."""
+    return re.sub(r"[\W_]", "", cell.casefold())
+
+
+def split_rows(text: str, delimiter: str) -> Rows:
+    """The line number and trimmed cells of each row that is not empty."""
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    rows, line = [], 1
+    try:
+        for row in reader:
+            if any(cells := [cell.strip() for cell in row]):
+                rows.append((line, cells))
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(f"line {line} cannot be read ({error}). Is a quotation mark left open?") from error
+    return rows
+
+
+def top_rows(text: str, delimiter: str) -> Rows:
+    return split_rows("\n".join(text.split("\n", _TOP_ROWS)[:_TOP_ROWS]), delimiter)
+
+
+def find_heading(text: str, expected: Sequence[str]) -> Heading:
+    """The row that has most of the `expected` columns, under any delimiter. A title may stand above it."""
+    keys = set(map(heading_key, expected))
+
+    def fit(candidate: Heading) -> tuple[int, int]:
+        words = sum(any(map(str.isalpha, cell)) and not _is_number(cell) for cell in candidate[2])
+        return len(keys & set(map(heading_key, filter(None, candidate[2])))), words
+
+    candidates = [(delimiter, *row) for delimiter in DELIMITERS for row in top_rows(text, delimiter)]
+    return max(candidates, key=fit, default=(",", 0, []))
+
+
+def _first_full_row(text: str) -> Heading | None:
     """Under the delimiter that gives the most numbers. A title leaves cells empty, and so may an index."""
-    tables = {delimiter: split_rows(top, delimiter) for delimiter in DELIMITERS}
+    tables = {delimiter: top_rows(text, delimiter) for delimiter in DELIMITERS}
     delimiter = max(tables, key=lambda d: sum(_is_number(cell) for _, cells in tables[d] for cell in cells))
-    rows = [
-        (row, cells) for row, cells in tables[delimiter] if any(cells[1:]) or not cells[0].startswith("#")
-    ]
+    rows = [row for row in tables[delimiter] if not _is_remark(row[1])]
     shapes = [{place for place, cell in enumerate(cells) if cell and place} for _, cells in rows]
     usual = Counter(map(frozenset, shapes)).most_common(1)
     for index, shape in enumerate(shapes):
@@ -176,47 +212,34 @@ def _first_full_row(top: str) -> tuple[str, int, list[str]] | None:
     return None
 
 
-def read_table(path: Path, expected: Sequence[str]) -> Table:
-    """The heading is the row that has most of the `expected` columns, or without any the first full one.
-
-    So a title may stand above it.
-    """
-    if path.is_dir():
-        raise UserError(f"{path} is a folder, and a table must be a CSV file.")
-    name = str(path)
-    text = read_text({name: single_file(path)}, name)
-    top, keys = "\n".join(text.split("\n", _TOP_ROWS)[:_TOP_ROWS]), set(map(heading_key, expected))
-    with naming(name):
-        candidates = [(delimiter, *row) for delimiter in DELIMITERS for row in split_rows(top, delimiter)]
-    if not candidates:
-        raise UserError(f"{name} is empty.")
-
-    def fit(candidate: tuple[str, int, list[str]]) -> tuple[int, int]:
-        cells = candidate[2]
-        words = sum(any(map(str.isalpha, cell)) and not _is_number(cell) for cell in cells)
-        return len(keys & set(map(heading_key, filter(None, cells)))), words
-
-    delimiter, start, heading = (not expected and _first_full_row(top)) or max(candidates, key=fit)
-    if len(heading) == 1:  # A comma in a lone column is part of a number.
-        delimiter = ";" if re.search(r"\d,\d", text) else delimiter
-    with naming(name):
-        return Table(name, delimiter, heading, _body(heading, split_rows(text, delimiter), start))
+def _is_remark(cells: list[str]) -> bool:
+    return cells[0].startswith("#") and not any(cells[1:])
 
 
-def _body(heading: list[str], rows: list[tuple[int, list[str]]], start: int) -> list[tuple[int, list[str]]]:
-    if twice := [cell for cell, count in Counter(heading).items() if cell and count > 1]:
-        raise UserError(f"several of its columns are headed {twice[0]!r}. Rename or remove all but one.")
-    # Files that were joined repeat their heading, and a comment fills only its first cell.
-    body = [
-        (row, cells)
-        for row, cells in rows
-        if row > start and cells != heading and not (cells[0].startswith("#") and not any(cells[1:]))
-    ]
+def parse_table(name: str, text: str, delimiter: str, start: int, heading: list[str]) -> Table:
+    """The rows below line `start`. Remarks are skipped, and so are the headings of files that were joined."""
+    rows = split_rows(text, delimiter)
+    body = [(row, cells) for row, cells in rows if row > start and cells != heading and not _is_remark(cells)]
     if long := [f"row {row}" for row, cells in body if any(cells[len(heading) :])]:
         raise UserError(
             f"{len(long):,} of its rows have more cells than the heading:\n{some_of(long)}\n"
-            "If numbers have decimal commas, part the cells by semicolons."
+            "If cells hold commas, quote them, or part the cells by semicolons."
         )
     if not body:
-        raise UserError("it has a heading and no rows.")
-    return [(row, (cells + [""] * len(heading))[: len(heading)]) for row, cells in body]
+        raise UserError("it has no rows under a heading.")
+    padding = [""] * len(heading)
+    return Table(name, delimiter, heading, [(row, (cells + padding)[: len(heading)]) for row, cells in body])
+
+
+def read_table(path: Path, expected: Sequence[str]) -> Table:
+    """A file of numbers. Where no column is `expected`, the first full row is the heading."""
+    text = read_text(single_file(path), str(path))
+    with naming(str(path)):
+        delimiter, start, heading = (not expected and _first_full_row(text)) or find_heading(text, expected)
+        if heading and _is_data(heading) and not expected:
+            raise UserError("it starts with numbers. Put a row above them that names each column.")
+        if twice := [cell for cell, count in Counter(heading).items() if cell and count > 1]:
+            raise UserError(f"several of its columns are headed {twice[0]!r}. Rename or remove all but one.")
+        if len(heading) == 1 and re.search(r"\d,\d", text):  # A comma in a lone column is part of a number.
+            delimiter = ";"
+        return parse_table(str(path), text, delimiter, start, heading)
