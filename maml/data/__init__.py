@@ -7,7 +7,7 @@ from maml.data.io.images import ImageFormat
 from maml.data.own.dataset_tasks import tasks_from_dataset
 from maml.data.own.image_folder import load_image_folder
 from maml.data.own.labelled_images import load_folder
-from maml.data.own.table_tasks import load_table
+from maml.data.own.number_tables import load_table
 from maml.data.sampling.episodes import Episodes, TaskSampler, TaskSet
 from maml.data.sampling.samples import Sampler, SampleSet, from_dataset
 from maml.data.sets.cifar10 import load_cifar10

@@ -14,7 +14,7 @@ from maml.app.cli import main
 from maml.app.config.validate import check_config
 from maml.app.runs.stored import open_run
 from maml.data import from_dataset
-from maml.data.own.table_samples import load_table_rows
+from maml.data.own.number_tables import load_table_rows
 from tests.support.own_parts import signals
 
 pytestmark = pytest.mark.slow

@@ -64,6 +64,7 @@ def classes(source):
         ("C:\\old\\7.png", ["new/7.png", "new/1.png"], ["new/7.png"]),
         ("CAT/7.PNG", ["cat/7.png", "dog/7.png"], ["cat/7.png"]),
         ("7.png", ["dog/7.png", "cat/7.png"], ["dog/7.png", "cat/7.png"]),
+        ("X.png", ["a/x.png", "a/X.png"], ["a/X.png"]),
         ("a/X.png", ["a/x.png", "a/X.png", "b/a/X.png"], ["a/X.png"]),
     ],
 )

@@ -99,11 +99,12 @@ class PathFinder:
         self._folders = {folder.casefold() for parts in self._exact for folder in parts[:-1]}
         self._in_one_folder = len({parts[:-1] for parts in self._exact}) == 1
         self._by_end: dict[tuple[str, ...], list[str]] = defaultdict(list)
+        self._by_folded_end: dict[tuple[str, ...], list[str]] = defaultdict(list)
         for parts, path in self._exact.items():
-            *folders, last = map(str.casefold, parts)
-            for name in {last, posixpath.splitext(last)[0] if optional_extension else last}:
-                for start in range(len(parts)):
-                    self._by_end[(*folders[start:], name)].append(path)
+            for name in {parts[-1], posixpath.splitext(parts[-1])[0] if optional_extension else parts[-1]}:
+                for end in ((*parts[start:-1], name) for start in range(len(parts))):
+                    self._by_end[end].append(path)
+                    self._by_folded_end[tuple(map(str.casefold, end))].append(path)
 
     def find(self, path: str, table: str = "") -> list[str]:
         """A `path` starts from the folder of the `table` that gives it, if it can."""
@@ -111,10 +112,10 @@ class PathFinder:
         if exact := self._exact.get((*path_parts(table)[:-1], *parts)):
             return [exact]
         folded = tuple(map(str.casefold, parts))
-        start = next((start for start in range(len(parts)) if folded[start:] in self._by_end), None)
+        start = next((start for start in range(len(parts)) if folded[start:] in self._by_folded_end), None)
         if start is None:
             return []
-        found = self._by_end[folded[start:]]
+        found = self._by_end.get(tuple(parts[start:])) or self._by_folded_end[folded[start:]]
         # What stands before the end that fits may be where the files once were. If it is one of their
         # folders, or if only the name fits a file in some other folder, the path means a missing file.
         only_name = start == len(parts) - 1 and "/" in found[0] and not self._in_one_folder

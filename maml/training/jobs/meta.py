@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from maml.data.own.table_tasks import in_table_format
+from maml.data.own.number_tables import in_table_format
 from maml.data.sampling.classes import ClassSampler
 from maml.data.sampling.episodes import Episodes, TableFormat, TaskSampler, TaskSet
 from maml.data.sampling.features import is_cached, with_features

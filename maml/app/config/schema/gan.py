@@ -19,7 +19,7 @@ from maml.app.config.starting_weights import load_starting_weights
 from maml.app.config.targets import check_target, instantiate, instantiate_network
 from maml.data.io.tables import DECIMALS
 from maml.data.own.image_folder import load_image_folder
-from maml.data.own.table_samples import load_table_rows
+from maml.data.own.number_tables import load_table_rows
 from maml.data.sampling.samples import SampleSet, Units, from_dataset
 from maml.data.sets.cifar10 import load_cifar10
 from maml.data.sets.fashion_mnist import load_fashion_mnist

@@ -19,8 +19,8 @@ from maml.app.config.targets import (
 from maml.data.io.tables import DECIMALS
 from maml.data.own.dataset_tasks import tasks_from_dataset
 from maml.data.own.labelled_images import load_folder
+from maml.data.own.number_tables import load_table
 from maml.data.own.sources import tasks_of_source
-from maml.data.own.table_tasks import load_table
 from maml.data.sampling.episodes import TaskSet
 from maml.data.sampling.training_episodes import Transform, augment_training, resize_training, with_transform
 from maml.data.sets.few_shot_sets import load_cifar_fs, load_mini_imagenet

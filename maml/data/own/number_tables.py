@@ -1,19 +1,21 @@
-"""Few-shot regression tasks from a table, one of whose columns names each row's task."""
+"""A table of numbers, as few-shot regression tasks or as samples for a GAN."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import count
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from maml.data.io.marks import marks_of_rows
-from maml.data.io.tables import DECIMALS, IGNORING_ADVICE, read_table
+from maml.data.io.marks import mark, marks_of_rows
+from maml.data.io.tables import DECIMALS, IGNORING_ADVICE, Table, read_table
 from maml.data.sampling.class_splits import UNSPLIT, EpisodePlan, grouped
 from maml.data.sampling.episodes import Batch, TableFormat, TaskSet, with_each_set
-from maml.data.sampling.samples import SPLITS
+from maml.data.sampling.samples import SPLITS, RowSampler, SampleSet, held_out_count, split_by_name
 from maml.errors import UserError
 from maml.validation import check_choice
 
@@ -61,24 +63,20 @@ def load_table(
         >>> tasks.table_format.inputs, tasks.input_shape
         (['rain'], (1,))
     """
-    if root is None:
-        raise UserError("Set data.root to the table, a CSV file.")
     check_choice("decimal", decimal, DECIMALS)
     plan = EpisodePlan(ways=1, shots=shots, queries=queries, min_examples=min_examples, regression=True)
-    path = Path(root).expanduser()
-    table = read_table(path, [task_column, target_column])
+    table, kept = _open(root, [task_column, target_column], ignore_columns)
     task = table.column(task_column, "which data.task_column names")
     target = table.column(target_column, "which data.target_column names")
     if task == target:
         raise UserError(f"data.task_column and data.target_column are both {task!r}.")
-    ignored = [table.column(column, "which data.ignore_columns names") for column in ignore_columns]
-    inputs = [column for column in table.named_columns() if column not in (task, target, *ignored)]
+    inputs = [column for column in kept if column not in (task, target)]
     if not inputs:
-        raise UserError(f"{path} has no column left for the inputs.")
+        raise UserError(f"{table.name} has no column left for the inputs.")
     columns, names = [*inputs, target], table.texts(task)
     values = table.numbers(columns, decimal, IGNORING_ADVICE)
 
-    splits = plan.divide(grouped((UNSPLIT, name, row) for row, name in enumerate(names)), str(path))
+    splits = plan.divide(grouped((UNSPLIT, name, row) for row, name in enumerate(names)), table.name)
     trained = values[sorted(row for rows in splits["train"].values() for row in rows)]
     # The deviation of equal values is rounding, and no scale.
     scales = np.where(np.ptp(trained, axis=0) > 0, trained.std(axis=0), 1.0)
@@ -91,7 +89,7 @@ def load_table(
         plan.sampler(standard[:, :-1], splits[split], marks, targets=standard[:, -1:]) for split in SPLITS
     )
     return TaskSet(
-        *(path.name, train, validation, test, (len(inputs),), 1),
+        *(Path(table.name).name, train, validation, test, (len(inputs),), 1),
         classification=False,
         synthetic=False,
         table_format=form,
@@ -115,3 +113,42 @@ def in_table_format(tasks: TaskSet, wanted: TableFormat) -> TaskSet:
         return values[..., :-1], values[..., -1:]
 
     return replace(with_each_set(tasks, convert, SPLITS), table_format=wanted)
+
+
+def load_table_rows(root: Path | None, *, ignore_columns: Sequence[str], decimal: str) -> SampleSet:
+    """A GAN's samples, in the table's own units. The order of the rows does not change the splits."""
+    table, columns = _open(root, ignore_columns, ignore_columns)
+    if not columns:
+        raise UserError(f"{root} has no column left to learn.")
+    values = table.numbers(columns, decimal, IGNORING_ADVICE)
+    held_out = held_out_count(len(values), str(root))
+    copies: dict[str, count[int]] = defaultdict(count)
+    # Copies of a row are numbered, or they would all fall into one split.
+    names = [f"{row} {next(copies[row])}" for row in map(mark, values)]
+    rows = split_by_name(names, np.zeros(len(values), np.int64), held_out)
+    read, marks = partial(_read_rows, values), partial(marks_of_rows, values)
+    train, validation, test = (RowSampler(rows[split], read, marks, "all rows") for split in SPLITS)
+    return SampleSet(
+        Path(table.name).name,
+        train,
+        validation,
+        test,
+        (len(columns),),
+        (),
+        synthetic=False,
+        columns=tuple(columns),
+    )
+
+
+def _read_rows(values: np.ndarray, rows: np.ndarray, _: torch.Generator) -> Batch:
+    """They stay float64 until they are standardised, as a timestamp needs."""
+    return torch.from_numpy(values[rows]), torch.zeros(len(rows), dtype=torch.int64, device="cpu")
+
+
+def _open(root: str | Path | None, expected: Sequence[str], ignore: Sequence[str]) -> tuple[Table, list[str]]:
+    """The table, and its columns that are not ignored."""
+    if root is None:
+        raise UserError("Set data.root to the table, a CSV file.")
+    table = read_table(Path(root).expanduser(), expected)
+    ignored = [table.column(column, "which data.ignore_columns names") for column in ignore]
+    return table, [column for column in table.named_columns() if column not in ignored]
