@@ -34,7 +34,7 @@ class BatchedLoss:
                 raise UserError(f"{name} is complex. Leave it out with parameters=, or store it as real.")
         self.weights = self._copy_weights()
         devices = {p.device for p in self.model.parameters.values()}
-        # A model that spans devices knows best where its inputs go.
+        # Batches are moved to the model's device only if it has just one.
         self._device = self.space.device if len(devices) == 1 else None
         dtypes = {p.dtype for p in self.model.parameters.values() if p.is_floating_point()}
         dtypes |= {torch.get_autocast_dtype(device.type) for device in devices if autocast_enabled(device)}

@@ -73,7 +73,7 @@ def top_eigenpairs(
     generator: torch.Generator,
     progress: Progress | None,
 ) -> Eigenpairs:
-    """A block of b vectors sees b copies of an eigenvalue at most, so it widens on seeing that many.
+    """A block of b vectors finds an eigenvalue at most b times, so it is widened on finding that many.
 
     The rows of `start` are unit vectors that may be near the wanted ones.
     """
@@ -114,7 +114,7 @@ def top_eigenpairs(
 
 
 def _may_hide_copies(ritz: _Ritz, k: int, width: int, rank: Rank, rounding: float) -> bool:
-    """Whether a value fills the block, and another copy of it would push out the last."""
+    """Whether an eigenvalue occurs as often as the block is wide, and one more would change the result."""
     values = ritz.values[:k]
     blur = ritz.residuals[:k] + 10 * rounding * ritz.scale
     copies = ((values[:, None] - values).abs() <= 2 * (blur[:, None] + blur)).sum(1)
@@ -151,7 +151,7 @@ class _Krylov:
             self.basis[start : start + count], self.basis[old : old + count], progress
         )
         t = self._t[start : start + count]
-        # Nearly all that must go lies in the latest rows, so one pass over the whole basis then suffices.
+        # Project out the latest rows first. They hold nearly all the overlap, so one full pass then suffices.
         recent = max(0, start - self._width)
         t[:, recent:old] += project_out(self.basis[recent:old], new)
         lengths = [norm(row) for row in new]
@@ -175,7 +175,7 @@ class _Krylov:
         values, vectors = values[order], vectors.T[order]
         errors = vectors @ t
         errors[:, : self.done] -= values[:, None] * vectors
-        self._scale = max(self._scale, float(values.abs().max()))  # A restart may drop that end.
+        self._scale = max(self._scale, float(values.abs().max()))  # A restart may drop the largest.
         residuals = errors.norm(dim=1).clamp(min=self._matrix.batched.rounding * self._scale)
         return _Ritz(values, vectors, residuals, errors[:, self.done :].norm(dim=1), self._scale)
 
@@ -195,13 +195,13 @@ class _Krylov:
         self.done, self.size = kept, kept + waiting
 
     def _append(self, before: float, coefficients: Tensor) -> bool:
-        """Take in the next row, whose length was `before` until its last projection. False if it is gone."""
+        """Orthonormalise the next row, of length `before` until its last projection. False if it vanishes."""
         row = self.basis[self.size]
         for _ in range(3):
             length = norm(row)
             if length == 0:
                 break
-            if length > before / 2:  # Otherwise rounding may have spoilt the angles.
+            if length > before / 2:  # Otherwise rounding may have spoilt orthogonality.
                 row /= length
                 coefficients[self.size] = length
                 self.size += 1
