@@ -64,6 +64,8 @@ def structure_of(
     With `whole`, dataclasses are opened and classes registered with pytree are not. A dataclass or a mapping
     for which `whole` is true then stays a leaf.
     """
+    if (type(tree) is tuple or type(tree) is list) and not is_leaf:  # A shortcut for the usual case.
+        return type(tree), None, tuple([structure_of(c, describe, None, whole, path) for c in tree])
     if isinstance(tree, Tensor) or (is_leaf and is_leaf(tree)) or not (node := _open(tree, whole, path)):
         return None, describe(tree), ()
     path = (*path, tree) if type(node[0]) is Shell else path

@@ -1,7 +1,7 @@
 """One recording, and the backend that replays it: build that, compare it with the eager call, and run it."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from operator import and_, eq
 from time import perf_counter
 from typing import Any
@@ -181,16 +181,16 @@ class Signature:
 @contextmanager
 def replaying(*, below_autograd: bool = True) -> Iterator[None]:
     """Switch off autograd, autocast and the policy: a program holds its casts and backward passes already."""
-    with ExitStack() as stack:
-        if torch.is_inference_mode_enabled():
-            stack.enter_context(torch.inference_mode(False))
-        for device in filter(torch.is_autocast_enabled, KNOWN_DEVICES):
-            stack.enter_context(torch.autocast(device, enabled=False))
-        with (
-            torch.no_grad(),
-            torch_private.unintercepted(),
-            torch_private.below_autograd() if below_autograd else nullcontext(),
-        ):
+    # The rare cases recurse, as an `ExitStack` would slow every replay.
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False), replaying(below_autograd=below_autograd):
+            yield
+    elif device := next(filter(torch.is_autocast_enabled, KNOWN_DEVICES), None):
+        with torch.autocast(device, enabled=False), replaying(below_autograd=below_autograd):
+            yield
+    else:
+        skipping = torch_private.below_autograd if below_autograd else nullcontext
+        with torch.no_grad(), torch_private.unintercepted(), skipping():
             yield
 
 

@@ -110,5 +110,3 @@ from maml.torch_private.transforms import (
     wrap_batched,
     wrap_old_batched,
 )
-
-listener = recording_mode

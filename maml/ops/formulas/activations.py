@@ -10,13 +10,7 @@ from torch import Tensor
 
 from maml import torch_private
 from maml.ops.context import Chooser
-from maml.ops.substitution import (
-    WRITTEN_OUT,
-    entry_points,
-    gradient_possible,
-    is_dense_float,
-    widened,
-)
+from maml.ops.substitution import WRITTEN_OUT, entry_points, gradient_possible, is_dense_float, widened
 
 
 def hardsigmoid(chooser: Chooser, input: Tensor, inplace: bool = False) -> Any:

@@ -1,1 +1,0 @@
-from maml.trees import is_constant, map_tensors, recordable, recording, signature, split_tensors, upload  # noqa
