@@ -111,7 +111,7 @@ def test_control_flow_is_right_at_second_order(name, client):
     assert_near(*(client(around(middle)) for middle in CONTROL_FLOW[name]), 1e-10)
 
 
-@pytest.mark.parametrize("name", CONTROL_FLOW)
+@pytest.mark.parametrize("name", ["cond", "scan", "map", "associative_scan"])
 def test_a_compiled_function_runs_control_flow_eagerly(name):
     if name == "associative_scan" and torch.__version__ < "2.14":
         pytest.skip("PyTorch has no pointwise associative_scan on a CPU")
