@@ -212,7 +212,7 @@ def test_an_untrusted_run_does_not_choose_where_a_download_goes(tmp_path, monkey
         targets.append(path.parents[1].name)
         raise omniglot.UserError("No network.")
 
-    monkeypatch.setattr(omniglot, "download", download)
+    monkeypatch.setattr("maml.data.io.download.download", download)
     monkeypatch.setenv("MAML_DATA", str(tmp_path / "own"))
     for command in (
         ["evaluate", "run=run"],

@@ -61,7 +61,7 @@ def _read(paths: list[Path]) -> list[Part]:
                 # By its name alone, so that nothing is written outside the folder.
                 if member.isfile() and (file := archive.extractfile(member)):
                     Path(folder, Path(member.name).name).write_bytes(file.read())
-            archive.fileobj.read()  # tarfile stops short of the end, where gzip tests its checksum.
+            archive.fileobj.read(-1)  # tarfile stops short of the end, where gzip tests its checksum.
             suffix = ".bin" * any(Path(folder).glob("*.bin"))
             return _read([Path(folder, name + suffix) for name in _BATCHES])
     if paths[0].suffix == ".bin":  # A record is a label and then the pixels.
