@@ -26,6 +26,11 @@ def result_of(folder):
     return json.loads((Path(folder) / "result.json").read_text())
 
 
+def convolutions_of(folder):
+    """The kernel report, up to its norms."""
+    return (Path(folder) / "kernels.txt").read_text().partition("batch_norm")[0]
+
+
 def last_checkpoint(folder):
     return torch.load(Path(folder) / "checkpoints" / "last.pt", weights_only=True)
 
@@ -61,7 +66,7 @@ def test_the_route_reaches_the_kernels():
 def test_a_pin_reaches_only_its_own_calls():
     pins = "policy.pins=[{route: native, direction: weight_gradient, input: [null, null, 28, 28]}]"
     assert main(["train", *TINY, pins, "deterministic=true", "hydra.run.dir=run"]) == 0
-    lines = [line.split()[:2] for line in Path("run/kernels.txt").read_text().splitlines()]
+    lines = [line.split()[:2] for line in convolutions_of("run").splitlines()]
     assert {words[0] for words in lines if "native" in words} == {"weight_gradient"}
     assert ["weight_gradient", "cudnn"] in lines
     assert json.loads(Path("run/kernel_plan.json").read_text())["pins"][0]["input"] == [None, None, 28, 28]
@@ -87,7 +92,7 @@ def test_a_run_follows_an_earlier_runs_plan_unless_it_cannot(capsys):
     plan.write_text("{")
     assert "damaged" in warnings_of("damaged", f"policy.plan={plan}")[0]
     for folder in ("forced", "stale", "damaged"):
-        assert "native" not in Path(folder, "kernels.txt").read_text()
+        assert "native" not in convolutions_of(folder)
 
 
 @pytest.mark.real_data

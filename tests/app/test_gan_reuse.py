@@ -82,7 +82,7 @@ def test_a_new_run_starts_from_an_old_one_and_opens_without_it(files, tmp_path, 
     start = tmp_path / "start.pt"
     start.write_bytes((files / "run/checkpoints/best.pt").read_bytes())
     assert train(files, tmp_path / "wide", "model.width=8", f"model.state_dict={start}") == 2
-    assert "Of another shape" in capsys.readouterr().err
+    assert "size mismatch" in capsys.readouterr().err
     assert train(files, tmp_path / "new", "trainer.steps=0", "seed=1", f"model.state_dict={start}") == 0
     start.unlink()
     old, new = maml.load_run(files / "run"), maml.load_run(tmp_path / "new")

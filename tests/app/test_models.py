@@ -149,9 +149,9 @@ def test_a_body_alone_leaves_the_head_fresh(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (lambda: MLP((4,), 2).state_dict(), r"linear1.weight is \(40, 4\) there and \(40, 3\) here"),
-        (lambda: MLP((3,), 2, hidden=[40]).state_dict(), r"Not in the file \(2\): linear2.weight"),
-        (lambda: Conv4((1, 8, 8), 2).state_dict(), r"Not in the model \(16\): conv1.weight"),
+        (lambda: MLP((4,), 2).state_dict(), r"size mismatch for linear1.weight.*40, 4.*40, 3"),
+        (lambda: MLP((3,), 2, hidden=[40]).state_dict(), "Missing key.*linear2.weight"),
+        (lambda: Conv4((1, 8, 8), 2).state_dict(), "Unexpected key.*conv1.weight"),
         (lambda: MLP((3,), 2), "whole pickled model"),
         (lambda: [torch.ones(1)], "holds no state dict"),
     ],

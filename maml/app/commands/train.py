@@ -20,10 +20,10 @@ from maml.training.storage.record import check_finite
 def main(arguments: Sequence[str]) -> int:
     options = flags_parser().parse_intermixed_args(arguments)
     resumed, overrides = _take_resume(options.overrides)
-    if options.experimental_rerun:
-        raise UserError("--experimental-rerun is not supported. Use resume=RUN.")
+    if options.experimental_rerun or options.shell_completion:
+        raise UserError("There is no --shell-completion, and resume=RUN replaces --experimental-rerun.")
     if resumed not in ("auto", "null") and not (options.help or options.hydra_help):
-        if options.multirun or options.cfg or options.info or options.shell_completion:
+        if options.multirun or options.cfg or options.info:
             raise UserError(
                 "resume=RUN goes on with one run, and takes no such flag. To go on with a sweep, "
                 "repeat its command with resume=auto hydra.sweep.dir=DIR."
@@ -70,8 +70,6 @@ def _show(loader: ConfigLoader, name: str, options: argparse.Namespace) -> bool:
         hydra.show_cfg(name, options.overrides, options.cfg, options.package, options.resolve)
     elif options.info:
         hydra.show_info(options.info, name, options.overrides)
-    elif options.shell_completion:
-        hydra.shell_completion(name, options.overrides)
     else:
         return False
     return True

@@ -181,8 +181,8 @@ def _overridden(stored: RunConfig, overrides: Sequence[str], state: dict[str, An
     if isinstance(config, MetaConfig) and isinstance(stored, MetaConfig):
         if isinstance(config.model, PretrainedConfig) and isinstance(stored.model, PretrainedConfig):
             config.model.version = stored.model.version
-        if config.algorithm.inner_steps != stored.algorithm.inner_steps:
-            raise UserError("algorithm.inner_steps counts training's steps. Set algorithm.test_inner_steps.")
+        if any(key_of(word) in ("algorithm.inner_steps", "trainer.steps") for word in overrides):
+            raise UserError("Training's steps change nothing here. Set algorithm.test_inner_steps.")
         has_rates = any(name.startswith("rates.") for name in state.get("algorithm", ()))
         if has_rates and config.algorithm.inner_lr != stored.algorithm.inner_lr:
             raise UserError(
