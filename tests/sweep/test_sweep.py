@@ -14,7 +14,7 @@ from maml.meta.batching import folding
 from tests.sweep.judging import Sample, judge
 
 pytest.importorskip("expecttest")  # PyTorch's samples import it.
-PARTS = 6
+PARTS = 4
 SAMPLES_EACH = 12
 
 # Operators whose verdicts do not count.
@@ -26,6 +26,9 @@ EXCLUDED = {
         ("normal", "normal.number_mean"), "PyTorch defines this sample as a constant, unlike rsample"
     ),
 }
+
+# A line for each operator that raises or warns in some mode, with those modes. Each PyTorch has its own gaps.
+GAPS, GAPS_OF = Path(__file__).with_name("gaps.txt"), "2.14."
 
 
 class Check(NamedTuple):
@@ -47,20 +50,15 @@ def faults(checks):
     return [check for check in checks if check.verdict in ("wrong", "broken") and check.name not in EXCLUDED]
 
 
+def new_gaps(checks):
+    lines = map(str.split, GAPS.read_text(encoding="utf-8").splitlines())
+    known = {(name, mode) for name, *modes in lines for mode in modes}
+    gaps = [check for check in checks if check.verdict in ("raised", "refused", "warned")]
+    return [check for check in gaps if (check.name, check.mode) not in known and check.name not in EXCLUDED]
+
+
 def share_right(checks):
     return sum(check.verdict.startswith("right") for check in checks) / len(checks)
-
-
-@pytest.mark.slow
-def test_a_few_operators():
-    names = [
-        *("cumprod", "index_fill", "linalg.slogdet", "linalg.solve"),
-        *("select_scatter", "nn.functional.layer_norm", "nn.Conv2d"),
-    ]
-    checks = sweep("--most", 2, *names)
-    assert not faults(checks)
-    assert {check.name for check in checks if check.verdict == "right"} == set(names)
-    assert share_right(checks) > 0.8
 
 
 @pytest.mark.slow
@@ -68,6 +66,8 @@ def test_a_few_operators():
 def test_every_operator_and_module(part):
     checks = sweep("--most", SAMPLES_EACH, "--part", part, PARTS)
     assert not faults(checks)
+    if torch.__version__.startswith(GAPS_OF):
+        assert not new_gaps(checks)
     by_mode = defaultdict(list)
     for check in checks:
         by_mode[check.mode].append(check)
@@ -88,6 +88,12 @@ def test_the_sweep_finds_the_faults_of_stock_pytorch():
         known |= {("linalg.solve", "jvp(jvp)"), ("triangular_solve", "jvp(grad)")}
     checks = sweep("--most", SAMPLES_EACH, "--route", "stock", *(name for name, _ in known))
     assert known <= {(check.name, check.mode) for check in faults(checks)}
+
+
+def test_an_operator_that_starts_to_raise_is_noticed():
+    name, mode, *_ = GAPS.read_text(encoding="utf-8").split()
+    known, new = Check(name, 0, mode, "raised", ""), Check("sin", 0, mode, "raised", "")
+    assert new_gaps([known, new, new._replace(verdict="right")]) == [new]
 
 
 def verdicts(name, function, route="auto"):
