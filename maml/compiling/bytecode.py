@@ -63,11 +63,12 @@ def lines_of(code: CodeType, first_line: int) -> dict[int | None, Line]:
         elif operation.endswith("DEREF"):
             line.cells.append(name)
         elif operation.endswith(("_ATTR", "_METHOD", "IMPORT_FROM")):
-            is_plain = operation not in ("IMPORT_FROM", "LOAD_SUPER_ATTR")
-            _add_lookup(line, _receiver(steps[: place + 1], unknown) if is_plain else None, name)
-            if name in _METHODS_BY_NAME:  # The name comes first, or second after `self`.
+            owner = None if operation == "IMPORT_FROM" else _receiver(code, steps[: place + 1], unknown)
+            _add_lookup(line, owner, name)
+            if name in _METHODS_BY_NAME:  # Called on a class, it takes the owner before the name.
                 given = _arguments(steps[place + 1 :], unknown)[: -1 if name == "__setattr__" else None]
-                _add_lookup(line, None, given[-1] if given else None)
+                owner, key = [owner, *given][-2:] if given else (None, None)
+                _add_lookup(line, owner, key)
         elif operation == "IMPORT_NAME":
             line.imports.append(name)
         elif operation == "MATCH_CLASS" or (operation == "LOAD_CONST" and _formats_attributes(name)):
@@ -109,8 +110,14 @@ def _arguments(steps: Sequence[dis.Instruction], unknown: set[str]) -> list[Vari
     return []
 
 
-def _receiver(steps: Sequence[dis.Instruction], unknown: set[str]) -> Variable | None:
+def _receiver(code: CodeType, steps: Sequence[dis.Instruction], unknown: set[str]) -> Variable | None:
     """The expression whose attribute the last of `steps` reads, if it is a variable."""
+    before = [step for step in steps[-4:-1] if step.opname != "PRECALL"][-2:]
+    calls_super = len(before) == 2 and before[0].argval == "super" and before[1].opname == "CALL"
+    if steps[-1].opname == "LOAD_SUPER_ATTR":  # From Python 3.12 on, the instance is loaded just before.
+        return Variable(_names(steps[-2])[-1]) if _loads_variable(steps[-2]) else None
+    if calls_super and code.co_argcount:
+        return Variable(code.co_varnames[0])
     attributes: list[str] = []
     for step, following in zip(reversed(steps[:-1]), reversed(steps), strict=False):
         if following.is_jump_target:  # As in `(a or b).__dict__`.

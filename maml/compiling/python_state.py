@@ -192,7 +192,7 @@ class PythonState:
             for owner, _, namespaces in list(self._found.values()):
                 for entries in namespaces if _is_users(owner) else ():
                     for name in entries.found:
-                        self._watch(entries, name, _is_users_instance(owner))
+                        self._watch(entries, name, self._is_strict_instance(owner))
             self._search()
 
     def read_holders(self, tensors: set[int]) -> None:
@@ -234,6 +234,8 @@ class PythonState:
                     self._strict.add(id(value))
                     self._queue += [(label, module, False) for module in _own_modules()]
                 continue
+            if strict:
+                self._strict.add(id(value))
             if id(value) not in self._found:
                 self._found[id(value)] = value, [], []
                 try:
@@ -243,7 +245,6 @@ class PythonState:
             elif not strict:
                 continue
             if strict:
-                self._strict.add(id(value))
                 self._check(label, value)
             # An `lru_cache` also holds the arguments and results of unrelated calls.
             strict = strict and type(value) is not trust.CACHED_FUNCTION
@@ -339,7 +340,7 @@ class PythonState:
             # Python calls a class's special methods without naming them. A library opens any mapping whole.
             is_special = is_class and name.startswith("__") and callable(value)
             if is_special or self._reads_everything or isinstance(owner, Mapping):
-                self._watch(entries, name, self._reads_everything and _is_users_instance(owner))
+                self._watch(entries, name, self._reads_everything and self._is_strict_instance(owner))
             self._wait("user", entries, name, True)
             if known is None or name in known or is_class or callable(value):
                 self._wait("library", entries, name, holds_users)
@@ -352,6 +353,11 @@ class PythonState:
                 self._wait("library", entries, name, False)
             if _origin(owner) is Origin.HELPER or isinstance(owner, type):
                 self._wait("user", entries, name, False)
+
+    def _is_strict_instance(self, owner: Any) -> bool:
+        """Whether the user's code holds `owner`, an instance of a class that no library defines."""
+        is_instance = not isinstance(owner, ModuleType | type)
+        return is_instance and id(owner) in self._strict and _known_to_libraries(type(owner)) is not None
 
     def _wait(self, reader: str, entries: Entries, name: str, strict: bool) -> None:
         if name in self._named[reader]:
@@ -382,10 +388,6 @@ def _origin(value: Any) -> Origin:
 def _is_users(value: Any) -> bool:
     """Whether the user may keep state on it, as on any instance, but not on a library's module or class."""
     return not isinstance(value, ModuleType | type | FunctionType) or _origin(value) is Origin.USER
-
-
-def _is_users_instance(value: Any) -> bool:
-    return not isinstance(value, ModuleType | type) and _known_to_libraries(type(value)) is not None
 
 
 @per_class

@@ -50,6 +50,13 @@ class Slotted:
     rate: float = 1.0
 
 
+class Renaming(Data):
+    def __getattribute__(self, name):
+        return (
+            super().__getattribute__("__dict__")[NAME] if name == "alias" else super().__getattribute__(name)
+        )
+
+
 def config(text="${base}"):
     omegaconf = pytest.importorskip("omegaconf")
     return omegaconf.OmegaConf.create({"base": 1.0, "inner": {"rate": text, "list": [1.0]}})
@@ -174,6 +181,8 @@ STATES = {
     ),
     "UserDict": (lambda: collections.UserDict(rate=1.0), lambda o: o[NAME], put(NAME)),
     "ChainMap": (lambda: collections.ChainMap({}, {"rate": 1.0}), lambda o: o[NAME], put(NAME)),
+    "super's __getattribute__": (Renaming, lambda o: o.alias, assign),
+    "object's __getattribute__": (Data, lambda o: object.__getattribute__(o, NAME), assign),
     "a default factory": (
         lambda: collections.defaultdict(Data),
         lambda o: o.default_factory().rate,
