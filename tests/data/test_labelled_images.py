@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 from maml.data import load_cifar_fs, load_folder, load_mini_imagenet
+from maml.data.own.class_lists import list_classes
 from maml.data.sets.few_shot_sets import CIFAR_FS, MINI_IMAGENET
 from maml.errors import UserError
 
@@ -390,3 +391,11 @@ def test_other_data_does_not_pass_for_a_named_set(tmp_path, files, cause):
 def test_the_other_sets_pickles_do_not_pass_either(tmp_path, place, start):
     with pytest.raises(UserError, match="use task=cifar_fs"):
         load_mini_imagenet(write(tmp_path / place, cache_pickles(start)), ways=2, shots=1, queries=1)
+
+
+@pytest.mark.parametrize(("line", "taken"), [("cat", 2), ("train/cat", 1)])
+def test_a_class_list_may_name_one_splits_part_of_a_class(line, taken):
+    images = ["train/cat/1.png", "test/cat/2.png", "train/dog/3.png"]
+    assert list_classes({"train": ("train.txt", line)}, images, partial=False) == {
+        "train": {"cat": images[:taken]}
+    }

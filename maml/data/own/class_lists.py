@@ -23,7 +23,7 @@ def list_classes(
     """
     folders = _class_folders(images)
     finder = PathFinder(folders, optional_extension=False)
-    listed: dict[str, list[str]] = {split: [] for split in lists}
+    listed: Splits[str] = {split: {} for split in lists}
     titles, missing = {}, []
     for split, (name, text) in lists.items():
         for number, line in enumerate(map(str.strip, text.split("\n")), 1):
@@ -34,7 +34,10 @@ def list_classes(
             found = next(filter(None, (finder.find(_less_splits(one)) for one in (line, *cells))), [])
             if len(found) > 1:
                 raise UserError(f"{place} may be {found[0]} or {found[1]}. Give more of its path.")
-            listed[split] += found
+            for folder in found:  # The line `train/cat` leaves out `test/cat`.
+                named = set(filter(split_in, path_parts(line)[:-1]))
+                part = [image for image in folders[folder] if named <= {*path_parts(image)[:-1]}]
+                listed[split][folder] = part or folders[folder]
             if not found and heading_key(line) and not line.startswith("#"):
                 if listed[split]:
                     missing.append(place)
@@ -55,7 +58,9 @@ def list_classes(
     warn_left_out([place for place in titles if place not in slips], "lines that are taken for titles")
     # A class's name leaves out the folders that all classes share.
     shared = posixpath.commonpath(list(map(posixpath.dirname, used))) + "/"
-    return {split: {one.removeprefix(shared): folders[one] for one in listed[split]} for split in listed}
+    return {
+        split: {one.removeprefix(shared): part for one, part in listed[split].items()} for split in listed
+    }
 
 
 def _class_folders(images: Sequence[str]) -> dict[str, list[str]]:
