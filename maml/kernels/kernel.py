@@ -31,6 +31,10 @@ class Kernel:
     rule: Callable[[Any, str], str | None] = lambda shape, direction: None
     #: How much slower than the others it may be in a race and still win, for gains that the race hides.
     head_start: float = 1.0
+    #: Whether it is compared with another kernel before its first use for each shape, on every route.
+    needs_comparison: bool = False
+    #: Whether a convolution's `run` takes a second pair of operands after the bias, and adds their result.
+    takes_pairs: bool = False
 
 
 class _Local(threading.local):

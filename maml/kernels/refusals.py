@@ -14,9 +14,11 @@ class Refusal(Enum):
     UNEXPLAINED = "unexplained"
 
 
+BUILD_FAILED = "Triton could not build or launch"
 # The first match decides. None: a fault of the caller's, or one that leaves the CUDA context unusable.
 _TEXTS: list[tuple[str, Refusal | None]] = [
     (r"(CUDA|HIP)( driver)? error: (out of memory|CUBLAS_STATUS_ALLOC_FAILED)", Refusal.OUT_OF_MEMORY),
+    (BUILD_FAILED, Refusal.UNSUPPORTED),
     (r"CUDA error: CUBLAS_STATUS_NOT_SUPPORTED", Refusal.UNSUPPORTED),
     (r"(CUDA|HIP)( driver)? error|illegal memory access|device-side assert|CUDNN_STATUS_BAD_PARAM", None),
     (

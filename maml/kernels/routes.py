@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from functools import partial
 
-from maml.kernels import patches, vectorised, vendor
+from maml.kernels import patches, triton, vectorised, vendor
 from maml.kernels.kernel import Kernel
 from maml.kernels.pieces import PieceKernel, count_positions, in_pieces
 from maml.kernels.shape import ConvShape, Shape
 
 KERNEL_ROUTES = ("cudnn", "contiguous", "native")
 # The one place where a back end is named.
-_BACKENDS = (vectorised,)
+_BACKENDS = (vectorised, triton)
 
 
 def _on_copies(name: str, *, channels_last: bool) -> Kernel:

@@ -1,0 +1,74 @@
+"""Load Triton on first use, and launch a kernel. Triton compiles it then, and keeps the code on disk."""
+
+import importlib
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from maml import torch_private
+from maml.errors import one_line
+from maml.kernels.kernel import announce_compiling, off_the_clock
+from maml.kernels.refusals import BUILD_FAILED, is_out_of_memory
+
+# Older cards have no TF32, on which the kernels' float32 products rest.
+_OLDEST_CARD = (8, 0)
+# CUDA's limits for the three axes of a grid.
+GRID_LIMITS = (2**31 - 1, 65535, 65535)
+
+
+def obstacle(*tensors: Tensor | None) -> str | None:
+    """Why a Triton kernel cannot take these tensors, if it cannot. Asking loads Triton."""
+    if torch_private.dispatch_modes() or torch_private.fx_tracing() or torch.jit.is_tracing():
+        return "a tracer or a dispatch mode would not see a Triton kernel"
+    if not torch_private.have_plain_memory(*tensors):
+        return "a Triton kernel needs plain tensors"
+    device = next(tensor.device for tensor in tensors if tensor is not None)
+    if device not in _missing:
+        if torch.cuda.is_current_stream_capturing():
+            return "Triton cannot be tried while a CUDA graph is captured"
+        _missing[device] = _probe(device)
+    return _missing[device]
+
+
+# For each device that has been tried, why Triton does not work there.
+_missing: dict[torch.device, str | None] = {}
+
+
+@off_the_clock()
+def _probe(device: torch.device) -> str | None:
+    if torch.version.hip or torch.cuda.get_device_capability(device) < _OLDEST_CARD:
+        return "the Triton kernels need an NVIDIA card of compute capability 8.0 or later"
+    try:
+        out = torch.zeros((), dtype=torch.float32, device=device)
+        launch("probe", "store_one", device, (1,), out)
+        return None if out.item() == 1 else "Triton's launches have no effect on this device"
+    except ImportError as error:
+        return f"the Triton kernels need Triton, which PyTorch's CUDA builds for Linux include: {error}"
+    except RuntimeError as error:
+        return f"Triton, which needs a C compiler, does not work here: {one_line(error)[:200]}"
+
+
+def launch(
+    module: str, name: str, device: torch.device, grid: tuple[int, ...], *args: Any, **options: Any
+) -> None:
+    """Run the function `name` of `jit.<module>` on the device's current stream."""
+    function = _jitted(module, name)
+    try:
+        with torch.cuda.device(device):
+            function[grid](*args, **options)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise RuntimeError(
+            f"{BUILD_FAILED} {name}: {type(error).__name__}: {one_line(error)[-300:]}"
+        ) from error
+
+
+@cache
+@off_the_clock()
+def _jitted(module: str, name: str) -> Any:
+    function = getattr(importlib.import_module(f"{__package__}.jit.{module}"), name)
+    announce_compiling("GPU")
+    return function
