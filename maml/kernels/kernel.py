@@ -49,13 +49,17 @@ def clock() -> float:
     return perf_counter() - _local.compile_seconds
 
 
+def take_off_the_clock(seconds: float) -> None:
+    _local.compile_seconds += seconds
+
+
 @contextmanager
 def off_the_clock() -> Iterator[None]:
-    start = perf_counter()
+    start = clock()  # So that what is taken off inside is not taken off twice.
     try:
         yield
     finally:
-        _local.compile_seconds += perf_counter() - start
+        take_off_the_clock(clock() - start)
 
 
 @cache

@@ -2,6 +2,7 @@
 
 import importlib
 from functools import cache
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from maml import torch_private
 from maml.errors import one_line
-from maml.kernels.kernel import announce_compiling, off_the_clock
+from maml.kernels.kernel import announce_compiling, off_the_clock, take_off_the_clock
 from maml.kernels.refusals import BUILD_FAILED, is_out_of_memory
 
 # Older cards have no TF32, on which the kernels' float32 products rest.
@@ -54,16 +55,26 @@ def launch(
     module: str, name: str, device: torch.device, grid: tuple[int, ...], *args: Any, **options: Any
 ) -> None:
     """Run the function `name` of `jit.<module>` on the device's current stream."""
-    function = _jitted(module, name)
+    function, start, known = _jitted(module, name), perf_counter(), False
     try:
-        with torch.cuda.device(device):
-            function[grid](*args, **options)
+        # With an index below zero the current device stays, as it must for a tensor that has none.
+        with torch.cuda.device(-1 if device.index is None else device.index):
+            build = function[grid](*args, **options)
+        known = build in _launched
+        _launched.add(build)
     except Exception as error:
         if is_out_of_memory(error):
             raise
         raise RuntimeError(
             f"{BUILD_FAILED} {name}: {type(error).__name__}: {one_line(error)[-300:]}"
         ) from error
+    finally:
+        if not known:  # A build's first launch is nearly all compiling or loading.
+            take_off_the_clock(perf_counter() - start)
+
+
+# Triton's interpreter has no builds, and gives None.
+_launched: set[object] = {None}
 
 
 @cache
