@@ -31,6 +31,8 @@ class Kernel:
     rule: Callable[[Any, str], str | None] = lambda shape, direction: None
     #: How much slower than the others it may be in a race and still win, for gains that the race hides.
     head_start: float = 1.0
+    #: Which of PyTorch's flags decides whether it may round float32: "conv" or "matmul".
+    rounds_like: str = "conv"
     #: Whether it is compared with another kernel before its first use for each shape, on every route.
     needs_comparison: bool = False
     #: Whether a convolution's `run` takes a second pair of operands after the bias, and adds their result.

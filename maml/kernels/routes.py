@@ -1,6 +1,7 @@
 """The kernels that each route offers for a shape."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from maml.kernels import patches, triton, vectorised, vendor
@@ -23,7 +24,9 @@ def _on_copies(name: str, *, channels_last: bool) -> Kernel:
 VENDOR = Kernel("vendor", "cudnn", vendor.as_given, vendor.library)
 CHANNELS_FIRST = _on_copies("channels-first", channels_last=False)
 CHANNELS_LAST = _on_copies("channels-last", channels_last=True)
-PATCHES = Kernel("patches", "native", patches.convolve, lambda shape: "patches times a matrix")
+PATCHES = Kernel(
+    "patches", "native", patches.convolve, lambda shape: "patches times a matrix", rounds_like="matmul"
+)
 PLAIN = Kernel("plain", "native", None, lambda shape: "ATen, layer by layer")
 
 
@@ -59,4 +62,5 @@ def _in_pieces(whole: Kernel, piece: PieceKernel, positions: int, cut: str) -> K
     def describe(shape: ConvShape) -> str:
         return f"{whole.describe(shape)} on {cut} at a time"
 
-    return Kernel(f"{whole.name} on {cut}", whole.route, partial(in_pieces, piece, positions), describe)
+    run = partial(in_pieces, piece, positions)
+    return replace(whole, name=f"{whole.name} on {cut}", run=run, describe=describe)

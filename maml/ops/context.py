@@ -11,6 +11,8 @@ from maml import torch_private
 from maml.kernels.kernel import Kernel
 from maml.kernels.shape import ConvShape, Direction, Shape
 
+Pair = tuple[Tensor, Tensor] | None
+
 
 class Call(Protocol):
     """An operator with its operands, on which the policy can run and compare that operator's kernels."""
@@ -27,6 +29,9 @@ class Call(Protocol):
     def trial(self, kernel: Kernel) -> Tensor:
         """Do the work that kernels are timed on, with no effect and no graph."""
 
+    def results(self, kernel: Kernel) -> list[Tensor]:
+        """All that a kernel computes for such a call, to compare it by. Each time the inputs are the same."""
+
     def exact(self, index: tuple[int, ...]) -> tuple[float, float]:
         """One element of a trial's result in float64, and the size of the terms that cancel in it."""
 
@@ -35,9 +40,15 @@ class Chooser(Protocol):
     """Operators keep this on their autograd context: a backward pass may run later, on any thread."""
 
     def convolve(
-        self, shape: ConvShape, direction: Direction, a: Tensor, b: Tensor, bias: Tensor | None
+        self,
+        shape: ConvShape,
+        direction: Direction,
+        a: Tensor,
+        b: Tensor,
+        bias: Tensor | None,
+        pair: Pair = None,
     ) -> Tensor:
-        """Pick a kernel and run it."""
+        """Pick a kernel and run it. With a second `pair` of operands, add that pair's result."""
 
     def gradients(self, shape: ConvShape, y: Tensor, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
         """The input gradient from `y` and `w`, and the weight gradient from `x` and `y`."""

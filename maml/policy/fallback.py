@@ -1,6 +1,6 @@
 """When a kernel refuses, move that one call on to the next."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import NamedTuple
 
@@ -14,6 +14,9 @@ from maml.kernels.refusals import Refusal, classify
 from maml.kernels.routes import kernels_for, kernels_in_pieces
 from maml.ops.context import Call
 from maml.policy.site import Site
+
+# Gives the reason for which a kernel may not run the call at hand, if there is one.
+Obstacle = Callable[[Kernel], str | None]
 
 
 class KernelOutOfMemoryError(KernelError, torch.OutOfMemoryError):
@@ -40,11 +43,13 @@ def refused(site: Site, kernel: Kernel, error: Exception) -> Refused | None:
     return Refused(kernel, kind, text)
 
 
-def next_that_runs(site: Site, call: Call, first: Refused) -> tuple[Kernel, Tensor, list[Refused]]:
+def next_that_runs(
+    site: Site, call: Call, first: Refused, obstacle: Obstacle
+) -> tuple[Kernel, Tensor, list[Refused]]:
     """The first kernel in line that takes the call, its result, and the refusals on the way."""
     refusals = [first]
-    for kernel in _line(site):
-        if kernel.name == first.kernel.name or kernel.name in site.excluded or call.obstacle(kernel):
+    for kernel in in_order(site):
+        if kernel.name == first.kernel.name or kernel.name in site.excluded or obstacle(kernel):
             continue
         try:
             return kernel, call.run(kernel), refusals
@@ -65,7 +70,7 @@ def forced_failure(site: Site, refusal: Refused) -> KernelError:
     )
 
 
-def _line(site: Site) -> Iterator[Kernel]:
+def in_order(site: Site) -> Iterator[Kernel]:
     """The kernels in the order of fallback. Nothing is compiled for one call while another kernel may do."""
     whole = sorted(kernels_for(site.key.shape), key=lambda kernel: kernel.compiled)
     return chain(whole, kernels_in_pieces(site.key.shape))
@@ -75,7 +80,7 @@ def _exhausted(site: Site, refusals: list[Refused]) -> KernelError:
     shape, direction, _ = site.key
     said = site.excluded | {refusal.kernel.name: refusal.text for refusal in refusals}
     by_answer: dict[tuple[str, str], list[str]] = {}
-    for kernel in _line(site):
+    for kernel in in_order(site):
         if kernel.name in said:
             by_answer.setdefault((kernel.route, said[kernel.name]), []).append(kernel.name)
     lines = [f"  {route} ({'; '.join(names)}): {text}" for (route, text), names in by_answer.items()]

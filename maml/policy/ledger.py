@@ -34,8 +34,7 @@ class Ledger:
         self._lock = threading.RLock()  # Reentrant, so that an interrupt cannot lock its own thread out.
 
     def count(self, site: Site, kernel: Kernel, reason: str, seconds: float, *, fallback: bool) -> None:
-        # A native kernel rounds as matrix products do.
-        tf32 = site.may_round and tf32_allowed("matmul" if kernel.route == "native" else "conv")
+        tf32 = site.may_round and tf32_allowed(kernel.rounds_like)
         with self._lock:
             tally = site.tallies.get((kernel.name, reason, tf32))
             if tally is None:

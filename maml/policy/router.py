@@ -16,8 +16,8 @@ from maml.kernels.routes import PLAIN, VENDOR, kernels_for
 from maml.kernels.rules import first_choice, lasting_choice
 from maml.kernels.settings import Settings, read_settings
 from maml.kernels.shape import ConvShape, Direction, Shape
-from maml.ops.context import Call
-from maml.policy import fallback, tuning
+from maml.ops.context import Call, Pair
+from maml.policy import comparison, fallback, tuning
 from maml.policy.ledger import Ledger
 from maml.policy.library_call import current_call
 from maml.policy.pins import Pin
@@ -58,18 +58,31 @@ class Router:
         a: Tensor,
         b: Tensor,
         bias: Tensor | None,
+        pair: Pair = None,
         exact: bool = False,
     ) -> Tensor:
-        if recording_mode() is not None:
-            # A call that is being compiled will recur, and a CUDA graph keeps the kernels that it finds.
-            self._site(shape, direction, read_settings(shape.device)).recurs = True
-            return as_one_step(self.convolve, shape, direction, a, b, bias, exact)
+        a2, b2 = pair or (None, None)
+        if recording_mode() is None:
+            return self._convolve(exact, shape, direction, a, b, bias, a2, b2)
+        # A call that is being compiled will recur, and a CUDA graph keeps the kernels that it finds.
+        self._site(shape, direction, read_settings(shape.device)).recurs = True
+        return as_one_step(self._convolve, exact, shape, direction, a, b, bias, a2, b2)
+
+    def _convolve(self, exact: bool, *fields: Any) -> Tensor:
+        """`fields` are those of a `ConvCall`, spread out so that a recording sees the tensors."""
         if exact:
-            return without_tf32(partial(self.convolve, shape, direction, a, b, bias))
-        site = self._site(shape, direction, read_settings(shape.device))
-        call = ConvCall(shape, direction, a, b, bias)
+            return without_tf32(partial(self._convolve, False, *fields))
+        call = ConvCall(*fields)
+        site = self._site(call.shape, call.direction, read_settings(call.shape.device))
+        if call.a2 is not None and not (site.kernel.takes_pairs and site.settled):
+            return self._convolve(False, *call[:5]).add_(self._convolve(False, *call[:2], *call[5:], None))
         kernel, result = self._run(site, call)
-        if not site.settled and kernel is site.kernel and self._is_due(site) and self._can_afford_tuning():
+        if (
+            not site.settled
+            and kernel is site.kernel
+            and self._is_due(site)
+            and self._can_afford_tuning(site)
+        ):
             return self._tune(site, call, result)
         return result
 
@@ -148,7 +161,7 @@ class Router:
     def _run(self, site: Site, call: Call) -> tuple[Kernel | None, Tensor]:
         """The call's result, after the kernel that gave it, or None if that was a fallback."""
         kernel, reason = site.kernel, site.reason
-        if kernel.obstacle and (obstacle := call.obstacle(kernel)):
+        if kernel.obstacle and (obstacle := self._obstacle(site, call, kernel)):
             kernel, reason = _stand_in(site), obstacle
         start = clock()
         try:
@@ -163,6 +176,33 @@ class Router:
             self._ledger.count(site, kernel, reason, clock() - start, fallback=site.fallback)
             return kernel, result
         return None, self._fall_back(site, call, refusal)
+
+    def _obstacle(self, site: Site, call: Call, kernel: Kernel) -> str | None:
+        """Why the kernel may not run this call. One that fails its comparison before use is dropped."""
+        if (obstacle := call.obstacle(kernel)) or not kernel.needs_comparison:
+            return obstacle
+        # A compiler makes other code for other strides.
+        variant = kernel.name, *(None if tensor is None else tensor.stride() for tensor in call.operands)
+        if variant in site.compared:
+            return None
+        try:
+            with untraced():
+                fault = comparison.fault_of(kernel, site, call)
+        except comparison.Undecided as reason:
+            return f"the {kernel.name} kernel could not be compared first, as {reason}"
+        if fault is None:
+            site.compared.add(variant)
+            return None
+        site.excluded[kernel.name] = fault
+        if site.kernel is kernel:
+            site.kernel, site.reason = _stand_in(site), f"the {kernel.name} kernel was dropped"
+        self._warn_of_dropped(site, kernel.name, fault)
+        return f"the {kernel.name} kernel was dropped"
+
+    def _warn_of_dropped(self, site: Site, name: str, fault: str) -> None:
+        self.note(
+            f"{site.key.direction} of {site.key.shape}", f"dropped the {name} kernel, as {fault}", warn=True
+        )
 
     def _warn_once(self, topic: object, message: str) -> None:
         if not self.quiet:
@@ -211,7 +251,9 @@ class Router:
             due = worth_it or site.calls >= CALLS_BEFORE_TUNING
         return due and site.calls >= site.tune_at
 
-    def _can_afford_tuning(self) -> bool:
+    def _can_afford_tuning(self, site: Site) -> bool:
+        if site.recurs and site.key.shape.device.type == "cuda":  # A CUDA graph keeps its kernels for good.
+            return True
         return self._tuning_seconds <= TUNING_ALLOWANCE + TUNING_SHARE * self._ledger.kernel_seconds
 
     def _tune(self, site: Site, call: Call, result: Any) -> Any:
@@ -221,14 +263,14 @@ class Router:
         start = clock()
         try:
             site.settled = True
-            found = tuning.tune(site, call, result)
+            found = tuning.tune(site, call, result, partial(self._obstacle, site, call))
         finally:
             self._tuning_seconds += clock() - start
             self._tuning_lock.release()
         self._compiling_pays |= site.kernel.compiled
         subject = f"{site.key.direction} of {site.key.shape}"
         for name, fault in found.dropped.items():
-            self.note(subject, f"dropped the {name} kernel, as {fault}", warn=True)
+            self._warn_of_dropped(site, name, fault)
         for name, cause in found.failed.items():
             self.note(subject, f"not fully measured, as {name} failed: {cause}")
         return found.result
@@ -236,7 +278,9 @@ class Router:
     def _fall_back(self, site: Site, call: Call, first: fallback.Refused) -> Tensor:
         shape, direction, _ = site.key
         start = clock()
-        kernel, result, refusals = fallback.next_that_runs(site, call, first)
+        kernel, result, refusals = fallback.next_that_runs(
+            site, call, first, partial(self._obstacle, site, call)
+        )
         reason = f"fallback: {first.kernel.route} refused ({first.kind.value})"
         if first.kind is Refusal.UNSUPPORTED:
             # The next in line that may work another time, even if it lacked memory just now.
@@ -267,9 +311,15 @@ class ExactRouter:
         self._router, self.fuse, self.note = router, router.fuse, router.note
 
     def convolve(
-        self, shape: ConvShape, direction: Direction, a: Tensor, b: Tensor, bias: Tensor | None
+        self,
+        shape: ConvShape,
+        direction: Direction,
+        a: Tensor,
+        b: Tensor,
+        bias: Tensor | None,
+        pair: Pair = None,
     ) -> Tensor:
-        return self._router.convolve(shape, direction, a, b, bias, shape.may_round)
+        return self._router.convolve(shape, direction, a, b, bias, pair, shape.may_round)
 
     def gradients(self, shape: ConvShape, y: Tensor, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
         return self._router.gradients(shape, y, x, w, shape.may_round)

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from maml.kernels import definition
@@ -27,6 +28,9 @@ class ConvCall(NamedTuple):
     a: Tensor
     b: Tensor
     bias: Tensor | None
+    #: A second pair of operands, whose result is added.
+    a2: Tensor | None = None
+    b2: Tensor | None = None
 
     @property
     def operands(self) -> tuple[Tensor | None, ...]:
@@ -36,16 +40,31 @@ class ConvCall(NamedTuple):
         return None if kernel.obstacle is None else kernel.obstacle(*self[2:])
 
     def run(self, kernel: Kernel) -> Tensor:
-        return kernel.run(*self)  # type: ignore[misc, no-any-return]
+        run: Any = kernel.run
+        if self.a2 is None:
+            return run(*self[:5])  # type: ignore[no-any-return]
+        return run(*self) if kernel.takes_pairs else run(*self[:5]).add_(run(*self[:2], *self[5:], None))  # type: ignore[no-any-return]
 
     def trial(self, kernel: Kernel) -> Tensor:
         return self.run(kernel)
+
+    def results(self, kernel: Kernel) -> list[Tensor]:
+        """The result for random operands of the same strides, as the real ones may be zeros."""
+        generator = torch.Generator(self.shape.device).manual_seed(0)
+        operands: list[Any] = [None if t is None else _random_like(t, generator) for t in self[2:]]
+        return [ConvCall(*self[:2], *operands).run(kernel)]
 
     def exact(self, index: tuple[int, ...]) -> tuple[float, float]:
         terms = definition.terms(*self[:4], index)
         return float(terms.sum()) + (0.0 if self.bias is None else float(self.bias[index[1]])), float(
             terms.norm()
         )
+
+
+def _random_like(tensor: Tensor, generator: torch.Generator) -> Tensor:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    memory = torch.empty(last + 1, dtype=tensor.dtype, device=tensor.device)
+    return memory.uniform_(-1, 1, generator=generator).as_strided(tensor.shape, tensor.stride())
 
 
 @dataclass
@@ -69,6 +88,8 @@ class Site:
     settled: bool = False
     # Kernels that are not to be tried again, by name, with what they said or did.
     excluded: dict[str, str] = field(default_factory=dict)
+    # The kernels, each with its operands' strides, that have passed their comparison before use.
+    compared: set[tuple[Any, ...]] = field(default_factory=set, compare=False)
     milliseconds: dict[str, float] = field(default_factory=dict)
     calls: int = 0
     seconds: float = 0.0

@@ -14,7 +14,7 @@ from maml.kernels.routes import CHANNELS_FIRST, CHANNELS_LAST, VENDOR, kernels_f
 from maml.kernels.settings import float32_precisions
 from maml.kernels.shape import ConvShape, Shape
 from maml.ops.context import Call
-from maml.policy.fallback import refused
+from maml.policy.fallback import Obstacle, refused
 from maml.policy.site import Site
 from maml.torch_private import fx_tracing
 
@@ -43,13 +43,14 @@ class Findings:
     failed: dict[str, str] = field(default_factory=dict)
 
 
-def tune(site: Site, call: Call, result: Tensor | None) -> Findings:
+def tune(site: Site, call: Call, result: Tensor | None, obstacle: Obstacle) -> Findings:
     """Give `site` the fastest kernel that is right. `result` is its present one's, if that has run."""
     found = Findings(result)
     try:
         if all(_informative(tensor) for tensor in call.operands[:2] if tensor is not None):
             found.result = call.trial(site.kernel) if result is None else result
-            _choose(site, _race(site, _rivals(site, _agreeing(site, call, found)), call, found))
+            agreed = _agreeing(site, _candidates(site, obstacle, found), call, found)
+            _choose(site, _race(site, _rivals(site, agreed), call, found))
         else:
             # Reading the operands waits for the device, so each try comes twice as late as the last.
             site.settled, site.tune_at = False, 2 * site.calls
@@ -88,22 +89,22 @@ def _largest(tensor: Tensor) -> float:
     return float(torch.maximum(tensor.amax(), -tensor.amin()))
 
 
-def _candidates(site: Site, call: Call, found: Findings) -> list[Kernel]:
+def _candidates(site: Site, obstacle: Obstacle, found: Findings) -> list[Kernel]:
     shape = site.key.shape
     conv, matmul = float32_precisions(shape.device)
-    # Native kernels round as matrix products do. The user may have allowed that for products alone.
+    # Some kernels round as matrix products do. The user may have allowed that for products alone.
     coarser = isinstance(shape, ConvShape) and shape.dtype == torch.float32 and matmul not in ("ieee", conv)
     kernels = [
         kernel
         for kernel in kernels_for(shape)
         if kernel != site.kernel
         and kernel.name not in site.excluded
-        and not (coarser and kernel.route == "native")
+        and not (coarser and kernel.rounds_like == "matmul")
     ]
     for kernel in kernels.copy():
-        if obstacle := call.obstacle(kernel):
+        if reason := obstacle(kernel):
             kernels.remove(kernel)
-            found.failed[f"the {kernel.name} kernel"] = obstacle
+            found.failed[f"the {kernel.name} kernel"] = reason
     return kernels
 
 
@@ -116,10 +117,10 @@ def _attempt(site: Site, kernel: Kernel, call: Call, found: Findings) -> Tensor 
         return None
 
 
-def _agreeing(site: Site, call: Call, found: Findings) -> list[Kernel]:
+def _agreeing(site: Site, candidates: list[Kernel], call: Call, found: Findings) -> list[Kernel]:
     """Run each candidate once, which also warms it up. Gives those that share the answer in `found`."""
-    agreed, tolerance = [site.kernel], _tolerance(site.key.shape)
-    for kernel in _candidates(site, call, found):
+    agreed, tolerance = [site.kernel], tolerance_of(site.key.shape)
+    for kernel in candidates:
         result, other = found.result, _attempt(site, kernel, call, found)
         if other is None:
             continue
@@ -165,7 +166,7 @@ def _fault(value: Tensor, exact: float) -> str:
     return f"its numbers disagree: it gave {float(value):.6g} where the definition gives {exact:.6g}"
 
 
-def _tolerance(shape: Shape) -> float:
+def tolerance_of(shape: Shape) -> float:
     if shape.dtype == torch.float64:
         return 1e-9
     full = shape.dtype == torch.float32 and float32_precisions(shape.device) == ("ieee", "ieee")

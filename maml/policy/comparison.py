@@ -1,0 +1,71 @@
+"""Compare a kernel with the vendor's on the user's own card, before any result rests on it."""
+
+import torch
+from torch import Tensor
+
+from maml.errors import one_line
+from maml.kernels.kernel import Kernel
+from maml.kernels.refusals import classify, is_healthy, is_out_of_memory
+from maml.kernels.shape import ConvShape, Shape
+from maml.ops.context import Call
+from maml.policy import fallback, tuning
+from maml.policy.site import Site
+
+# In a norm, rounding may flip a rectifier or a tie in the pool, which changes a few elements wholly.
+_NORM_TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-2}
+
+
+class Undecided(Exception):
+    """The comparison cannot be made in this call. A later call may try again."""
+
+
+def fault_of(kernel: Kernel, site: Site, call: Call) -> str | None:
+    """What is wrong with `kernel` for calls like this one, or None if it agrees with the reference."""
+    if not tuning.can_measure(call):
+        raise Undecided("a CUDA graph is being captured")
+    reference, expected = _reference(site, call)
+    if not all(tensor.isfinite().all() for tensor in expected):
+        raise Undecided("the operands are not finite")
+    try:
+        gap = max(_gap(site.key.shape, *pair) for pair in zip(call.results(kernel), expected, strict=True))
+    except Exception as error:
+        if not is_healthy(site.key.shape.device):
+            raise
+        if is_out_of_memory(error):
+            raise Undecided("memory ran out") from None
+        return f"it failed: {one_line(error)[:400]}"
+    return (
+        None
+        if gap <= _tolerance(site.key.shape)
+        else f"it differs from the {reference.name} kernel by {gap:.2g}"
+    )
+
+
+def _reference(site: Site, call: Call) -> tuple[Kernel, list[Tensor]]:
+    """The vendor's kernel, or if that refuses the next that needs no comparison, with its results."""
+    for kernel in fallback.in_order(site):
+        if not (kernel.compiled or kernel.name in site.excluded):
+            try:
+                return kernel, call.results(kernel)
+            except Exception as error:
+                if classify(error, site.key.shape.device) is None:
+                    raise
+    raise Undecided("every other kernel refused")
+
+
+def _gap(shape: Shape, ours: Tensor, theirs: Tensor) -> float:
+    """The relative difference: of the worst element for a convolution, and of the whole for a norm."""
+    order, dtype = (
+        float("inf") if isinstance(shape, ConvShape) else 2,
+        torch.promote_types(ours.dtype, torch.float32),
+    )
+    gap, size = (float(torch.linalg.vector_norm(t, order, dtype=dtype)) for t in (ours - theirs, theirs))
+    return float("inf") if gap != gap else gap / size if size else gap
+
+
+def _tolerance(shape: Shape) -> float:
+    return (
+        tuning.tolerance_of(shape)
+        if isinstance(shape, ConvShape)
+        else _NORM_TOLERANCES.get(shape.dtype, 5e-2)
+    )
