@@ -3,13 +3,15 @@
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from maml import torch_private
-from maml.compiling.capture import capture, warm_up
 from maml.compiling.program import Layout, Program, Step, Value, substituted
+from maml.compiling.waits import refusing_waits
+from maml.cuda_graphs import capture, warm_up
 
 # Like pointwise operators, these take a tensor on the GPU wherever they take one on the host.
 _UPLOADING = {"_to_copy", "copy_", "fill_", "rsub", "index", "index_put", "index_put_", "_index_put_impl_"}
@@ -80,8 +82,8 @@ class CudaGraph:
         self._static += self._uploads
         self._on_host(*inputs, *self._uploads)
         with torch.cuda.device(next((gpu for step in program.steps for gpu in _gpus(step)), None)):
-            stream = warm_up(on_device, self._static)
-            outputs, self._replay = capture(on_device.as_function(), self._static, stream)
+            stream = warm_up(partial(refusing_waits(on_device), *self._static))
+            outputs, self._replay = capture(partial(on_device.as_function(), *self._static), stream)
         self._outputs = dict(enumerate(outputs))
         for output in self._outputs.values():
             output.zero_()  # Otherwise a replay that does nothing would pass its comparison.

@@ -1,12 +1,15 @@
 """Measure the kernels for a shape that recurs, on the operands of a real call."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from maml.cuda_graphs import capture, warm_up
 from maml.errors import one_line
 from maml.kernels.kernel import Kernel
 from maml.kernels.refusals import is_healthy
@@ -18,6 +21,9 @@ from maml.policy.fallback import Obstacle, refused
 from maml.policy.site import Site
 from maml.torch_private import fx_tracing
 
+T = TypeVar("T")
+
+_CALLS_IN_A_GRAPH = 10
 # A challenger must win by more than the clock's noise, and a hopeless one is not timed again.
 _MARGIN = 1.11
 _HOPELESS = (3.0, 1.5, 1.2, 1.2, 1.0)  # After each round: this many times the best time.
@@ -184,18 +190,54 @@ def _rivals(site: Site, kernels: list[Kernel]) -> list[Kernel]:
 def _race(site: Site, kernels: list[Kernel], call: Call, found: Findings) -> dict[Kernel, float]:
     """Each kernel's best time, over interleaved rounds."""
     device, best = site.key.shape.device, dict[Kernel, float]()
+    graphs = (
+        _graphs(site, kernels, call, found) if site.recurs and device.type == "cuda" and kernels[1:] else {}
+    )
     for hopeless in _HOPELESS:
         for kernel in kernels:
-            start = _now(device)
-            if _attempt(site, kernel, call, found) is not None:
-                best[kernel] = min(best.get(kernel, float("inf")), _now(device) - start)
+            if graphs:
+                seconds = _seconds(device, graphs[kernel])[0] / _CALLS_IN_A_GRAPH
+            else:
+                seconds, ran = _seconds(device, lambda k=kernel: _attempt(site, k, call, found) is not None)  # type: ignore[misc]
+                if not ran:
+                    continue
+            best[kernel] = min(best.get(kernel, float("inf")), seconds)
         kernels = [kernel for kernel in best if best[kernel] <= hopeless * min(best.values())]
         if len(kernels) < 2:
             break
     return best
 
 
-def _now(device: torch.device) -> float:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return perf_counter()
+def _graphs(
+    site: Site, kernels: list[Kernel], call: Call, found: Findings
+) -> dict[Kernel, Callable[[], None]]:
+    """A CUDA graph of several calls for each kernel, or none if one cannot be captured.
+
+    A compiled step is replayed without the host, whose time would hide kernels of 10 to 100 microseconds.
+    """
+
+    def repeated(kernel: Kernel) -> None:
+        for _ in range(_CALLS_IN_A_GRAPH):
+            call.trial(kernel)
+
+    try:
+        with torch.cuda.device(site.key.shape.device):
+            return {k: capture(partial(repeated, k), warm_up(partial(call.trial, k)))[1] for k in kernels}
+    except Exception as error:
+        _give_up("timing in a CUDA graph", error, site, found)
+        return {}
+
+
+def _seconds(device: torch.device, run: Callable[[], T]) -> tuple[float, T]:
+    """The time of `run`, and its result. An idle GPU's events include the host's time to launch."""
+    if device.type != "cuda":
+        start = perf_counter()
+        result = run()
+        return perf_counter() - start, result
+    stream = torch.cuda.current_stream(device)
+    stream.synchronize()
+    first = stream.record_event(torch.cuda.Event(enable_timing=True))
+    result = run()
+    last = stream.record_event(torch.cuda.Event(enable_timing=True))
+    last.synchronize()
+    return first.elapsed_time(last) / 1e3, result

@@ -19,9 +19,9 @@ def _float32_means_float32():
 def working_graphs(monkeypatch):
     """A simulated device's replay does nothing. There, one reruns the operators into the captured outputs."""
 
-    def capture(run, inputs, stream):
-        outputs = run(*inputs)
-        return outputs, lambda: [old.copy_(new) for old, new in zip(outputs, run(*inputs), strict=True)]
+    def capture(run, stream):
+        outputs = run()
+        return outputs, lambda: [old.copy_(new) for old, new in zip(outputs, run(), strict=True)]
 
     if _is_simulated():
         monkeypatch.setattr(cuda_graph, "capture", capture)

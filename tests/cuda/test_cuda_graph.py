@@ -9,8 +9,8 @@ from torch import nn
 
 import maml
 from maml.compiling import backends, cuda_graph
-from maml.compiling.capture import warm_up
 from maml.compiling.program import Layout, Program, Step, Value
+from maml.compiling.waits import refusing_waits
 from tests.support.replays import assert_like_eager, remarks, replays
 from tests.support.waits import counting_waits
 
@@ -140,7 +140,7 @@ def test_another_thread_may_wait_during_the_warm_up():
     library.impl("double", double, "CUDA")
     layout = Layout.of(one)
     x, y = Value(0, layout), Value(1, layout)
-    warm_up(Program([x], [Step(torch.ops.maml_test.double.default, (x,), {}, y)], [y]), [one])
+    refusing_waits(Program([x], [Step(torch.ops.maml_test.double.default, (x,), {}, y)], [y]))(one)
     assert read == [1]
 
 
@@ -165,7 +165,7 @@ def test_a_failed_capture_is_followed_by_one_that_ends_well(monkeypatch):
 
 @pytest.mark.gpu
 def test_a_capture_that_really_fails_leaves_the_stream_and_the_generator(monkeypatch):
-    monkeypatch.setattr("maml.compiling.capture._refusing_to_wait", lambda operator: operator)
+    monkeypatch.setattr("maml.compiling.waits._refusing_to_wait", lambda operator: operator)
     stream = torch.cuda.current_stream()
     assert replays(like_eager(eigenvalues, warns=FAILED), "a cleaned graph") == 4
     assert_unharmed(stream)

@@ -1,13 +1,11 @@
-"""Capture a CUDA graph, and leave the process as it was if that cannot be done."""
+"""Find the operators that make the host wait for the GPU, which no CUDA graph can hold."""
 
 import threading
 import warnings
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from maml.compiling.program import Program, Run
 from maml.torch_private import facts_of
@@ -19,39 +17,12 @@ class WaitsForDevice(Exception):
     """An operator makes the host wait for the GPU, so a capture would fail."""
 
 
-def warm_up(program: Program, inputs: list[Tensor]) -> torch.cuda.Stream:
-    """Run the program on a new stream, which is then ready for its capture. Raises `WaitsForDevice`.
+def refusing_waits(program: Program) -> Run:
+    """The program as a function that raises `WaitsForDevice` at such an operator.
 
-    Libraries set up their handles and workspaces on first use of a stream, which cannot be captured.
     The library's own steps are not watched: they wait only to time their kernels, and never in a capture.
     """
-    run = program.with_fewer_views().as_graph(_refusing_to_wait).forward
-    current, stream = torch.cuda.current_stream(), torch.cuda.Stream()
-    stream.wait_stream(current)
-    try:
-        with torch.cuda.stream(stream):
-            run(*inputs)
-    finally:
-        current.wait_stream(stream)
-    return stream
-
-
-def capture(
-    run: Run, inputs: list[Tensor], stream: torch.cuda.Stream
-) -> tuple[Sequence[Tensor], Callable[[], None]]:
-    """Capture `run`. Returns its outputs, and a function that computes them again in the same memory."""
-    current, graph = torch.cuda.current_stream(), torch.cuda.CUDAGraph()
-    capturing = partial(torch.cuda.graph, capture_error_mode="thread_local")
-    try:
-        with capturing(graph, stream=stream):
-            return run(*inputs), graph.replay
-    except BaseException:
-        # After a failed capture, PyTorch 2.11 stays on its stream, and its generator refuses every draw
-        # until another capture succeeds. Both the fault and this repair were seen on an H100.
-        torch.cuda.set_stream(current)
-        with capturing(torch.cuda.CUDAGraph(), stream=torch.cuda.Stream()):
-            torch.zeros(1, device="cuda")
-        raise
+    return program.with_fewer_views().as_graph(_refusing_to_wait).forward  # type: ignore[no-any-return]
 
 
 def _refusing_to_wait(operator: Any) -> Callable[..., Any]:
