@@ -98,14 +98,14 @@ def _largest(tensor: Tensor) -> float:
 def _candidates(site: Site, obstacle: Obstacle, found: Findings) -> list[Kernel]:
     shape = site.key.shape
     conv, matmul = float32_precisions(shape.device)
-    # Some kernels round as matrix products do. The user may have allowed that for products alone.
+    # The native route may round as matrix products do, which the user may have allowed for those alone.
     coarser = isinstance(shape, ConvShape) and shape.dtype == torch.float32 and matmul not in ("ieee", conv)
     kernels = [
         kernel
         for kernel in kernels_for(shape)
         if kernel != site.kernel
         and kernel.name not in site.excluded
-        and not (coarser and kernel.rounds_like == "matmul")
+        and not (coarser and kernel.route == "native")
     ]
     for kernel in kernels.copy():
         if reason := obstacle(kernel):
