@@ -103,6 +103,7 @@ class NormShape(NamedTuple):
 
     `g` is the gradient of `y`, and `sums` is `dscale` followed by `dshift`. The last direction gives the
     gradients of  sum(v dx) + u dscale + w dshift.  `maml.ops.norm.batch_norm` has the formulas.
+    Beside images in half precision, all that has one value for each channel is in float32.
     """
 
     size: Size

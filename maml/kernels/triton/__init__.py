@@ -5,5 +5,20 @@ Triton, so reach that through `launch` alone.
 """
 
 from maml.kernels.kernel import Kernel
+from maml.kernels.triton import launch, norm
 
-KERNELS: tuple[Kernel, ...] = ()
+KERNELS = (
+    Kernel(
+        "triton",
+        "native",
+        norm.run,
+        lambda shape: "Triton",
+        norm.takes,
+        compiled=True,
+        obstacle=launch.obstacle,
+        rule=lambda shape, direction: "it needs far fewer launches than the plain form",
+        # The race stops at the first derivative. For the second, ATen makes some 40 launches and this makes 2.
+        head_start=1.5,
+        needs_comparison=True,
+    ),
+)

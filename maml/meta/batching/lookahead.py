@@ -7,7 +7,8 @@ what its result is for:
 - Max-pooling commutes with a ReLU and with the norm, which cost a quarter as much after it.
 
 The bias then gets a gradient of zeros, and the running mean still includes it. Under a negative scale the
-pool keeps the smallest input. Reading that sign would stall a GPU, so there only the ReLU is reordered.
+pool keeps the smallest input. Reading that sign would stall a GPU, so there only a fused kernel pools
+before the norm.
 
 Any other call first runs the pending layers, so all effects keep their order. An output that the model uses a
 second time is computed in full then.
@@ -27,7 +28,7 @@ from maml import torch_private
 from maml.errors import NotBatchable
 from maml.kernels.layout import KNOWN_DEVICES
 from maml.meta.batching.folding import TaskAxis, fold_convolution
-from maml.ops.norm.batch_norm import Running
+from maml.ops.norm.batch_norm import Running, pools_first
 from maml.ops.norm.block import run_block
 from maml.ops.norm.calls import BatchNormCall
 from maml.ops.norm.selections import MaxPool, rectify
@@ -189,9 +190,8 @@ class Lookahead(TaskAxis):
         running = Running(self.fold(given.mean, 0), self.fold(given.var, 0), given.momentum)
         scale, shift, bias = (self.fold(t, 0) for t in (norm.scale, norm.shift, norm.bias))
         if bias is not None:
-            # Add the bias times zero, so that its sources, a learnt rate say, get zeros and not None.
             bias = bias.to(next(t for t in (shift, scale, running.mean, bias) if t is not None).dtype)
-            shift = bias * 0 if shift is None else torch.add(shift, bias, alpha=0)
+            shift = (_cancel if torch_private.transformed() else _CancelledBias.apply)(shift, bias)
         y = run_block(chooser_of(Policy.current()), x, scale, shift, norm.eps, running, pool, slope)
         if running.mean is not None and bias is not None:
             # Through `.data`, so that autograd does not see it, like batch norm's own write.
@@ -254,12 +254,35 @@ class Lookahead(TaskAxis):
         layers = x.layers
         if layers.norm is None and layers.slope is None:
             return NotImplemented
-        # Pooling before a norm reads the sign of its scale, which would stall a GPU.
-        if layers.norm is not None and not (layers.source.is_cpu and layers.source.dtype.itemsize >= 4):
-            return NotImplemented
         self._pending = None
-        note("max_pool2d", "ran before the norm and the rectifier that lead to it")
+        if layers.norm is None or pools_first(layers.source):
+            note("max_pool2d", "ran before the norm and the rectifier that lead to it")
+        else:
+            note("max_pool2d", "ran with the norm that leads to it, and before the rectifier")
         return self._run(layers, MaxPool(*args, **settings))
+
+
+def _cancel(shift: Tensor | None, bias: Tensor) -> Tensor:
+    """The shift plus the bias times zero, so that a bias that is not a number still shows."""
+    return bias * 0 if shift is None else torch.add(shift, bias, alpha=0)
+
+
+class _CancelledBias(torch.autograd.Function):
+    """`_cancel`, with constant zeros as the bias's gradient, so that no higher derivative goes through them.
+
+    With None in their place, a learnt rate would get no gradient, and weight decay would skip the bias.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, shift: Tensor | None, bias: Tensor) -> Tensor:
+        return _cancel(shift, bias)
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        of_shift, of_bias = ctx.needs_input_grad
+        return g if of_shift else None, torch.zeros(
+            g.shape, dtype=g.dtype, device=g.device
+        ) if of_bias else None
 
 
 def _modes() -> _Modes:

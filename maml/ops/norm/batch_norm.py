@@ -56,7 +56,15 @@ def normalize(
         dtype = next((t.dtype for t in (shift, running.mean) if t is not None), wide_dtype(x))
         scale = x.new_ones(x.shape[1], dtype=dtype)
     shift = None if shift is None else dense(shift)
-    return BatchNorm.apply(dense_like(x, x), dense(scale), shift, eps, running, pool)
+    operands = (dense_like(x, x), dense(scale), shift, eps, running)
+    if pool is None or pools_first(x):
+        return BatchNorm.apply(*operands, pool)
+    return pool(BatchNorm.apply(*operands, None))[0]
+
+
+def pools_first(x: Tensor) -> bool:
+    """Whether `normalize` pools before it scales. That reads the scale's sign, which would stall a GPU."""
+    return x.is_cpu and x.dtype == wide_dtype(x)
 
 
 def _written_out(

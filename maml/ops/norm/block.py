@@ -16,7 +16,7 @@ from maml.kernels.routes import PLAIN
 from maml.kernels.shape import NormShape, Statistic
 from maml.ops.context import Chooser, requested
 from maml.ops.norm.batch_norm import Running, normalize, plain_gradient, plain_second
-from maml.ops.norm.channelwise import along_channels
+from maml.ops.norm.channelwise import along_channels, other_axes, wide_dtype
 from maml.ops.norm.selections import MaxPool, rectify, select
 
 
@@ -47,7 +47,8 @@ def _shape(
         return None
     if torch_private.transformed() or torch_private.fx_tracing() or eps <= 0:
         return None
-    if not all(t is None or (t.device == x.device and t.dtype == x.dtype) for t in per_channel):
+    kinds = {(t.device, t.dtype) for t in per_channel if t is not None}
+    if not (kinds <= {(x.device, x.dtype)} or kinds == {(x.device, wide_dtype(x))}):
         return None
     window = (1, 1) if pool is None else pool.tiling()
     if window is None or not all(0 < window[n] <= x.shape[2 + n] for n in (0, 1)):
@@ -82,8 +83,9 @@ class _NormCall(NamedTuple):
         if kernel.run is None:
             y = normalize(x, scale, shift, self.eps, self.running, self.pool)
             return y if self.slope is None else rectify(y, self.slope, overwrite=not torch_private.is_view(y))
-        scale = x.new_ones(x.shape[1]) if scale is None else scale
-        shift = x.new_zeros(x.shape[1]) if shift is None else shift
+        wide = wide_dtype(x)
+        scale = x.new_ones(x.shape[1], dtype=wide) if scale is None else scale.to(wide)
+        shift = x.new_zeros(x.shape[1], dtype=wide) if shift is None else shift.to(wide)
         return NormBlock.apply(x, scale, shift, _Fused(kernel, self.shape), self.running)
 
     def trial(self, kernel: Kernel) -> Tensor:
@@ -94,9 +96,42 @@ class _NormCall(NamedTuple):
             torch.autograd.grad(y, x, y.detach())
         return y.detach()
 
+    def results(self, kernel: Kernel) -> list[Tensor]:
+        """The result, and its first and second derivatives, on seeded operands of this call's shape.
+
+        The call's own operands would not do. Where rounding settles a tie or a sign in them, two right
+        kernels give different derivatives.
+        """
+        with torch.inference_mode(False), torch.enable_grad(), torch_private.unintercepted():
+            generator = torch.Generator(self.x.device).manual_seed(0)
+
+            def noise(like: Tensor) -> Tensor:
+                # Drawn in one order, whatever the layout that a kernel gives.
+                return like.new_empty(like.shape).normal_(generator=generator)
+
+            x, scale, shift = (t.requires_grad_() for t in _clear_cut(self.x, self.eps, generator))
+            y = self._replace(x=x, scale=scale, shift=shift, running=Running()).run(kernel)
+            g = noise(y).requires_grad_()
+            first = torch.autograd.grad(y, (x, scale, shift), g, create_graph=True)
+            second = torch.autograd.grad(first, (g, x, scale), [noise(t) for t in first])
+        return [t.detach() for t in (y, *first, *second)]
+
     def exact(self, index: tuple[int, ...]) -> tuple[float, float]:
         x, scale, shift = (None if t is None else t.double() for t in self.operands)
         return float(self._replace(x=x, scale=scale, shift=shift).trial(PLAIN)[index]), 0.0  # type: ignore[arg-type]
+
+
+def _clear_cut(like: Tensor, eps: float, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
+    """Images, scales and shifts for which no rounding changes a pool's choice or a rectifier's.
+
+    The pixels are small whole numbers, and the norm's zero lies halfway between two of them.
+    """
+    x = torch.empty_like(like, memory_format=torch.channels_last).random_(-4, 5, generator=generator)
+    x[0, :, 0, 0].fill_(5)  # No channel is constant.
+    var, mean = torch.var_mean(x.to(wide_dtype(x)), other_axes(x), correction=0)
+    scale = torch.empty_like(mean).uniform_(0.5, 1.5, generator=generator)
+    scale[1::2].neg_()
+    return x, scale, scale * torch.rsqrt(var + eps) * (mean - 0.5)
 
 
 class _Fused(NamedTuple):
