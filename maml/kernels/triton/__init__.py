@@ -5,9 +5,20 @@ Triton, so reach that through `launch` alone.
 """
 
 from maml.kernels.kernel import Kernel
-from maml.kernels.triton import launch, norm
+from maml.kernels.triton import convolution, launch, norm
 
 KERNELS = (
+    Kernel(
+        "triton",
+        "native",
+        convolution.convolve,
+        convolution.describe,
+        convolution.takes,
+        compiled=True,
+        obstacle=launch.obstacle,
+        needs_comparison=True,
+        takes_pairs=True,
+    ),
     Kernel(
         "triton",
         "native",
@@ -17,7 +28,7 @@ KERNELS = (
         compiled=True,
         obstacle=launch.obstacle,
         rule=lambda shape, direction: "it needs far fewer launches than the plain form",
-        # The race stops at the first derivative. For the second, ATen makes some 40 launches and this makes 2.
+        # The race stops at the first derivative. For the second, ATen makes dozens of launches.
         head_start=1.5,
         needs_comparison=True,
     ),
