@@ -127,7 +127,7 @@ def _checkout_on_the_path(pytestconfig):
 
 @pytest.fixture(autouse=True)
 def _self_tests_done():
-    """Or a self-test would first run inside whichever test comes first, with whatever that one has patched."""
+    """Or a self-test would first run inside whichever test comes first, with what that one has patched."""
     torch_private.failed_self_tests()
 
 

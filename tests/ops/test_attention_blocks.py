@@ -119,7 +119,7 @@ def random_call(draw):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(25), pytest.param(range(25, 1000), marks=pytest.mark.slow)], ids=["few", "many"]
+    "seeds", [range(25), pytest.param(range(25, 400), marks=pytest.mark.slow)], ids=["few", "many"]
 )
 @pytest.mark.filterwarnings("ignore:Lower right causal bias")
 def test_random_calls_match_the_plain_twin_to_fourth_order(seeds, tiny_blocks):

@@ -3,6 +3,7 @@
 As a program it runs them for a processor of the given width and registers, whatever the real one is.
 """
 
+import gc
 import random
 import sys
 from dataclasses import replace
@@ -141,6 +142,8 @@ def check_norm(seed, dtype, window, order=2):
 
 
 if __name__ == "__main__":
+    gc.freeze()  # Or every full collection would walk PyTorch while Numba compiles.
+    gc.set_threshold(20_000)
     pretended = launch.Processor("pretended", int(sys.argv[1]), int(sys.argv[2]))
     launch.processor = lambda: pretended
     for seed in range(18):

@@ -61,7 +61,7 @@ def _size(tree):
 
 
 def _spread(items, most, size):
-    """At most so many, with a number and whether it came before. Few return, with other operands held still."""
+    """At most so many, numbered. If they are few they are repeated, with other operands held still."""
     items = sorted((item for item in items if size(item)), key=size)
     # A large sample costs much and shows no more than a small one.
     items = [item for item in items if size(item) <= 5000] or items[:1]

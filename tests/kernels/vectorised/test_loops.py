@@ -19,6 +19,8 @@ from tests.support.vectorised_cases import CONVOLUTIONS, LAST, check_convolution
 
 pytest.importorskip("numba")
 DTYPES = pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)
+# Optimising a loop whose every access is checked takes longer than running it as it is.
+CHECKED = {"NUMBA_BOUNDSCHECK": "1", "NUMBA_OPT": "0"}
 EDGES = {
     "all in the padding": ConvCase((1, 16, 1, 1), (2, 16, 1, 1), (3, 3), (1, 1), (1, 1), layouts=LAST),
     "one pixel": ConvCase((1, 32, 1, 1), (2, 16, 3, 3), (1, 1), (1, 1), (1, 1), 2, layouts=LAST),
@@ -153,7 +155,7 @@ def test_a_saved_tensor_that_has_changed_is_refused(layer, change, message):
 @pytest.mark.parametrize("processor", ["64 32", "32 16", "16 32"], ids=["AVX-512", "AVX2", "NEON"])
 def test_every_processors_tiles_with_every_access_checked(processor):
     command = [sys.executable, "-m", "tests.support.vectorised_cases", *processor.split()]
-    subprocess.run(command, env=os.environ | {"NUMBA_BOUNDSCHECK": "1"}, check=True)
+    subprocess.run(command, env=os.environ | CHECKED, check=True)
 
 
 @pytest.mark.slow
@@ -166,6 +168,7 @@ buffers.scratch = lambda elements, dtype: torch.zeros(elements // 2)
 with maml.Policy("native"):
     torch.conv1d(torch.ones(1, 1, 40), torch.ones(1, 1, 3))
 """
-    checked = os.environ | {"NUMBA_BOUNDSCHECK": "1"}
-    run = subprocess.run([sys.executable, "-c", code], env=checked, capture_output=True, text=True)
+    run = subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | CHECKED, capture_output=True, text=True
+    )
     assert "IndexError" in run.stderr
