@@ -128,7 +128,7 @@ def test_a_faulty_function_deep_in_a_model_is_named(fault):
     assert not result.ok
     assert not result
     assert result.stock.status == "wrong"
-    assert result.policy.status == ("raises" if fault == "once differentiable" else "wrong")
+    assert result.policy.status == "raises"
     assert result.policy.layers == result.stock.layers == ("3.1.2",)
     assert "at fault: 3.1.2 (Apply)" in str(result)
     assert "first derivative" not in str(result)
