@@ -125,7 +125,7 @@ def numbers(tree):
     """A copy that `assert_close` can compare."""
     if isinstance(tree, dict):
         return {key: numbers(value) for key, value in tree.items() if key != "data"}
-    return copy.deepcopy(tree)
+    return list(tree.encode()) if isinstance(tree, str) else copy.deepcopy(tree)
 
 
 def training(job):

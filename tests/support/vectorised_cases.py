@@ -138,7 +138,7 @@ def check_norm(seed, dtype, window, order=2):
         derivatives(written_out, torch.float64),
         1e-9 if dtype == torch.float64 else 2e-3,
     )
-    assert launch.description() in [note.remark for note in policy.report().notes]
+    assert launch.description() in [row.kernel for row in policy.report().rows]
 
 
 if __name__ == "__main__":
