@@ -151,7 +151,7 @@ def evaluate(processes, make):
     job.step(1)
     if isinstance(job, MetaJob):
         adapt = job._adapt
-        job._adapt = lambda episodes: rows.append(len(episodes)) or adapt(episodes)
+        job._adapt = lambda episodes, *mode: rows.append(len(episodes)) or adapt(episodes, *mode)
     else:
         job.averaged.generator.register_forward_pre_hook(lambda _, args: rows.append(len(args[0])))
     test, tested = job.test(), sum(rows)

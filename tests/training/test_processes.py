@@ -66,7 +66,8 @@ def test_two_processes_replay_their_passes(peer, make):
     assert replays >= 2
 
 
-@pytest.mark.parametrize(("make", "rows"), [(meta_job, [18, 17]), (gan_job, [256, 4])])
+# Each of the 35 test tasks is also scored in a second mode of batch norm.
+@pytest.mark.parametrize(("make", "rows"), [(meta_job, [36, 34]), (gan_job, [256, 4])])
 def test_evaluation_is_shared_out_and_equals_that_of_one_process(peer, make, rows):
     results = peer.joined(cases.evaluate, make)
     assert [tested for _, tested in results] == rows
