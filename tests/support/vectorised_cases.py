@@ -3,6 +3,7 @@
 As a program it runs them for a processor of the given width and registers, whatever the real one is.
 """
 
+import gc
 import random
 import sys
 from dataclasses import replace
@@ -137,10 +138,12 @@ def check_norm(seed, dtype, window, order=2):
         derivatives(written_out, torch.float64),
         1e-9 if dtype == torch.float64 else 2e-3,
     )
-    assert launch.description() in [note.remark for note in policy.report().notes]
+    assert launch.description() in [row.kernel for row in policy.report().rows]
 
 
 if __name__ == "__main__":
+    gc.freeze()  # Or every full collection would walk PyTorch while Numba compiles.
+    gc.set_threshold(20_000)
     pretended = launch.Processor("pretended", int(sys.argv[1]), int(sys.argv[2]))
     launch.processor = lambda: pretended
     for seed in range(18):
