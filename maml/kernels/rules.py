@@ -1,6 +1,7 @@
 """The kernel that `auto` starts from, and keeps if it may not measure.
 
-The oneDNN rules come from timings on x86 with AVX-512 (torch 2.14). None is measured for cuDNN.
+The oneDNN rules come from timings on x86 with AVX-512 (torch 2.14). A back end's own rules are in
+its `Kernel`.
 """
 
 from math import prod

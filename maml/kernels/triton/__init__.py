@@ -16,6 +16,7 @@ KERNELS = (
         convolution.takes,
         compiled=True,
         obstacle=launch.obstacle,
+        rule=convolution.rule,
         needs_comparison=True,
         takes_pairs=True,
     ),

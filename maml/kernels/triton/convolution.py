@@ -22,6 +22,7 @@ _NARROW = 2**31 - 2**16
 _MOST_TAPS_TRIED = 64
 # A weight gradient's pixels are shared out until each of an H100's multiprocessors has four programs.
 _PROGRAMS, _SMALLEST_SHARE = 4 * 132, 256
+_FEW_CHANNELS = 16
 
 
 def takes(shape: Shape) -> bool:
@@ -41,6 +42,14 @@ def _fits(shape: ConvShape) -> bool:
         and max(map(min, plain.kernel, plain.stride)) <= _MOST_TAPS_TRIED
         and all(_divide(plain, direction).programs <= launch.GRID_LIMITS[0] for direction in DIRECTIONS)
     )
+
+
+def rule(shape: ConvShape, direction: str) -> str | None:
+    """From 14 layers on an H100. Half precision follows TF32, unmeasured, and float64 stays with cuDNN."""
+    if _precision(shape) == "tf32x3":
+        return "float32, for which cuDNN has no tensor cores"
+    is_narrow = mirrored(shape, "forward")[0].weight[1] < _FEW_CHANNELS
+    return "few input channels" if is_narrow and shape.dtype != torch.float64 else None
 
 
 def describe(shape: ConvShape) -> str:
