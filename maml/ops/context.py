@@ -53,6 +53,9 @@ class Chooser(Protocol):
     def gradients(self, shape: ConvShape, y: Tensor, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
         """The input gradient from `y` and `w`, and the weight gradient from `x` and `y`."""
 
+    def may_fuse(self, device: torch.device) -> bool:
+        """Whether `fuse` considers fused kernels just now, so that their layout is worth having."""
+
     def fuse(self, shape: Shape, call: Call) -> Tensor:
         """Pick one kernel for an operator and its derivatives, and run the call with it."""
 

@@ -113,16 +113,18 @@ class Router:
         dx = self.convolve(shape, "input_gradient", y, w, None)
         return dx, self.convolve(shape, "weight_gradient", x, y, None)
 
-    def fuse(self, shape: Shape, call: Call) -> Tensor:
-        settings, recurs = read_settings(shape.device), recording_mode() is not None
-        may_tune = not (self.deterministic or settings.deterministic)
+    def may_fuse(self, device: torch.device) -> bool:
         # Until compiling has paid elsewhere, nothing shows that a fused kernel would repay it.
-        pays = self._compiling_pays or (recurs and may_tune)
-        is_wanted = self.route == "native" or (self.route == "auto" and pays)
-        if not is_wanted or kernels_for(shape) == [PLAIN]:
+        pays = self._compiling_pays or (
+            recording_mode() is not None and not (self.deterministic or read_settings(device).deterministic)
+        )
+        return self.route == "native" or (self.route == "auto" and pays)
+
+    def fuse(self, shape: Shape, call: Call) -> Tensor:
+        if not self.may_fuse(shape.device) or kernels_for(shape) == [PLAIN]:
             return call.run(PLAIN)
-        site = self._site(shape, "forward", settings)
-        site.recurs |= recurs
+        site = self._site(shape, "forward", read_settings(shape.device))
+        site.recurs |= recording_mode() is not None
         # Before the call, as one that is being compiled must do the same work the next time.
         if not site.settled and self._is_due(site) and not call.obstacle(kernels_for(shape)[0]):
             with untraced():
@@ -308,7 +310,7 @@ class ExactRouter:
     """
 
     def __init__(self, router: Router) -> None:
-        self._router, self.fuse, self.note = router, router.fuse, router.note
+        self._router, self.may_fuse, self.fuse, self.note = router, router.may_fuse, router.fuse, router.note
 
     def convolve(
         self,

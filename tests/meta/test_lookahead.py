@@ -24,6 +24,7 @@ from tests.support.meta_oracle import (
     snapshot,
     trainable,
 )
+from tests.support.waits import counting_waits
 
 IMAGE = (2, 7, 6)
 BIAS, POOL = "convolution before batch_norm", "max_pool2d"
@@ -498,3 +499,18 @@ def test_torchvision_vgg(batch_norm):
     features = vgg.make_layers([4, "M", 6, 6, "M", 8, "M"], batch_norm)
     model = nn.Sequential(features, nn.Flatten(), nn.Linear(8, 2))
     check(model, BOTH if batch_norm else {POOL}, regression_tasks((3, 9, 8)))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("route", ["auto", "cudnn"])
+def test_a_pool_after_a_plain_norm_waits_for_no_gpu(route):
+    torch.manual_seed(0)
+    layers = nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(12, 2)
+    model = nn.Sequential(*layers).double().cuda()
+    model[1].weight.data[1] = -1
+    support, query = ([t.double().cuda() for t in batch] for batch in regression_tasks((2, 6, 6)))
+    check_meta_backward(model, mse, tuple(support), tuple(query))
+    with maml.Policy(route) as policy, counting_waits() as waits:
+        maml.meta_backward(model, mse, tuple(support), tuple(query))
+    assert not waits
+    assert any("ran with the norm" in note.remark for note in policy.report().notes)

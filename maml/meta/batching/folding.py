@@ -22,6 +22,7 @@ from maml.meta.batching.autocasting import cast_arguments, inner_product
 from maml.meta.batching.branches import Branches
 from maml.ops.norm.calls import BATCH_NORMS, BatchNormCall
 from maml.ops.substitution import every_spelling, with_usual_names
+from maml.policy.policy import Policy, chooser_of
 from maml.state.held_weights import modules_behind
 from maml.torch_private import FUNCTION_CALL
 
@@ -77,14 +78,21 @@ class TaskAxis(torch_private.Mode):
     def is_mapped(self, tensor: Any) -> bool:
         return isinstance(tensor, Tensor) and self.unwrap(tensor)[1] is not None
 
-    def fold(self, tensor: Any, axis: int) -> Any:
-        """All tasks' tensors, joined along `axis`. Call this outside the transform."""
+    def fold(self, tensor: Any, axis: int, channels_last: bool = False) -> Any:
+        """All tasks' tensors, joined along `axis`. Call this outside the transform.
+
+        If that takes a copy, `channels_last` asks for it in that layout. It is for batches of images.
+        """
         if tensor is None:
             return None
         whole, mapped = self.unwrap(tensor)
         if mapped is None:
             whole, mapped = whole.expand(self.tasks, *whole.shape), 0
-        return (whole if mapped == axis else whole.movedim(mapped, axis)).flatten(axis, axis + 1)
+        whole = whole if mapped == axis else whole.movedim(mapped, axis)
+        if not channels_last:
+            return whole.flatten(axis, axis + 1)
+        joined = whole.permute(0, 3, 4, 1, 2).flatten(3) if axis else whole.movedim(2, -1).flatten(0, 1)
+        return joined.movedim(-1, 1)
 
     def store(self, statistic: Tensor | None, folded: Tensor | None) -> None:
         """Write an updated running statistic back, if `fold(statistic, 0)` made a copy and not a view."""
@@ -111,6 +119,11 @@ class TaskAxis(torch_private.Mode):
         return copy if mapped is None else torch_private.wrap_batched(copy, 0, self.level)
 
 
+def fuses_on_gpu(x: Tensor) -> bool:
+    """Whether a fused norm may take `x` on a GPU. If not, a change of layout would only add launches."""
+    return x.is_cuda and chooser_of(Policy.current()).may_fuse(x.device)
+
+
 def fold_convolution(
     rank: int, transposed: bool, axis: TaskAxis, func: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
@@ -127,9 +140,10 @@ def fold_convolution(
         if not (axis.is_mapped(w) or axis.is_mapped(bias)):
             if not axis.is_mapped(x):
                 return func(x, w, bias, **settings)
-            x = axis.fold(x, 0)
-            # The fast CPU norms need channels-last input. For single images, see `unfold`.
-            if rank == 2 and x.is_cpu and len(x) > axis.tasks:
+            for_gpu = rank == 2 and fuses_on_gpu(x)
+            x = axis.fold(x, 0, channels_last=for_gpu)
+            # The fused norms need channels-last input. For single images, see `unfold`.
+            if rank == 2 and (x.is_cpu or for_gpu) and len(x) > axis.tasks:
                 with torch_private.unintercepted():
                     x = dense(x, channels_last=True)
             return axis.unfold(func(x, w, bias, **settings), 0)
@@ -226,6 +240,24 @@ def _matmul(axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> Any:
     return _linear(axis, func, args[0], args[1].mT) if ranks_fit else NotImplemented
 
 
+def _cross_entropy(axis: TaskAxis, func: Any, input: Tensor, target: Tensor, **settings: Any) -> Any:
+    """The usual classification loss, with tasks as samples. `vmap`'s rule has twice as many launches."""
+    ignored = settings.pop("ignore_index", -100)
+    is_usual = settings.pop("reduction", "mean") == "mean" and not settings.pop("label_smoothing", 0)
+    if not is_usual or any(value is not None for value in settings.values()):
+        return NotImplemented
+    if torch_private.vmap_level() != axis.level or not axis.is_mapped(input) or input.dtype.itemsize < 4:
+        return NotImplemented
+    if input.ndim != 2 or target.shape != input.shape[:1] or target.dtype != torch.int64:
+        return NotImplemented
+    size = axis.tasks, len(target)
+    with torch_private.outside_transform():
+        labels = axis.fold(target, 0)
+        losses = func(axis.fold(input, 0), labels, ignore_index=ignored, reduction="none")
+        means = losses.view(size).sum(1) / (labels != ignored).view(size).sum(1)
+        return torch_private.wrap_batched(means, 0, axis.level)
+
+
 def _in_place_activation(axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> Any:
     """An in-place activation. `vmap` writes through a view, whose second derivative fails on CUDA."""
     in_place = func.__name__.endswith("_") or kwargs.get("inplace")
@@ -294,7 +326,9 @@ _ACTIVATIONS = [
     if hasattr(home, name + suffix)
 ]
 # The functions whose rules are right inside a transform of the model's own, too.
-_ANY_LEVEL = frozenset((FUNCTION_CALL, F.linear, *_PRODUCTS, *_INNER_PRODUCTS, *_ACTIVATIONS))
+_ANY_LEVEL = frozenset(
+    (FUNCTION_CALL, F.linear, F.cross_entropy, *_PRODUCTS, *_INNER_PRODUCTS, *_ACTIVATIONS)
+)
 _RULES: dict[Any, Callable[..., Any]] = {
     **vmap_faults.RULES,
     FUNCTION_CALL: _function,
@@ -307,6 +341,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys(_INNER_PRODUCTS, inner_product),
     # `vmap`'s forward rule is right. The entry only keeps it from meeting a nested transform.
     F.layer_norm: lambda *args, **kwargs: NotImplemented,
+    F.cross_entropy: _cross_entropy,
     F.embedding: _embedding,
     F.grid_sample: _grid_sample,
     **dict.fromkeys(every_spelling("grid_sampler", "grid_sampler_2d", "grid_sampler_3d"), _grid_sample),

@@ -27,7 +27,7 @@ from torch import Tensor
 from maml import torch_private
 from maml.errors import NotBatchable
 from maml.kernels.layout import KNOWN_DEVICES
-from maml.meta.batching.folding import TaskAxis, fold_convolution
+from maml.meta.batching.folding import TaskAxis, fold_convolution, fuses_on_gpu
 from maml.ops.norm.batch_norm import Running, pools_first
 from maml.ops.norm.block import run_block
 from maml.ops.norm.calls import BatchNormCall
@@ -171,7 +171,7 @@ class Lookahead(TaskAxis):
             return x
         # The policy is bypassed, as it would replace none of these many small calls.
         with torch_private.outside_transform(), torch_private.unintercepted():
-            x = self.fold(x, 1)
+            x = self.fold(x, 1, channels_last=layers.norm is not None and fuses_on_gpu(x))
             if layers.norm is not None:
                 y = self._normalize(x, layers.norm, pool, layers.slope)
             else:

@@ -225,7 +225,7 @@ def launched(monkeypatch):
 def meta_gradient(model, tasks):
     model, tasks = deepcopy(model).cuda(), [tuple(t.cuda() for t in task) for task in tasks]
     with maml.Policy("native", pins=[maml.Pin("cudnn")]):
-        maml.meta_backward(model, F.cross_entropy, *tasks, lr=0.1, tasks_per_batch=len(tasks[0][0]))
+        maml.meta_backward(model, F.cross_entropy, *tasks, lr=0.1, tasks_per_batch=2)
     return torch.cat([p.grad.flatten() for p in trainable(model)]).cpu()
 
 

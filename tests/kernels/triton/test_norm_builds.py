@@ -39,7 +39,7 @@ def test_every_direction_compiles(capability, shape):
         ptx = build.asm["ptx"]
         assert build.metadata.shared <= SMALL_SHARED_MEMORY
         assert "atom." not in ptx
-        assert ("ld.global.v4" in ptx) == (shape.dtype == torch.float32) or shape.dtype.itemsize == 2
+        assert ("ld.global.v" in ptx) == (shape.size[1] % 4 == 0)
         assert ("fma.rn.f64" if shape.dtype == torch.float64 else "fma.rn.f32") in ptx
         # An offset that had been worked out in 32 bits would be added to its pointer as such.
         offsets = [line for line in build.asm["ttir"].splitlines() if "tt.addptr" in line]

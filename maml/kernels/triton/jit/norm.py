@@ -5,8 +5,8 @@ two phases: sums over the share, and results from the sums of all shares. The fl
 say which a launch runs, so that one build serves any number of images. Every pass works out again which pixel
 a window keeps, and on which side of zero it falls. All arithmetic is in the dtype of `table`.
 
-An image has H by W pixels, and a window PH by PW. A tile has BP windows and BC channels. The number of channels
-is given as `vectors` times VECTOR, which tells the compiler how many neighbours it may load at once.
+An image has H by W pixels, and a window PH by PW. A tile has BP windows and BC channels. The number of
+channels is `vectors` times VECTOR, which tells the compiler how many neighbours it may load at once.
 """
 
 import triton
@@ -18,7 +18,7 @@ MEAN, VARIANCE, R, GAIN, SHIFT, SIGN = (tl.constexpr(int(row)) for row in Statis
 # How many shares' sums are read at once.
 _SHARES_AT_ONCE = tl.constexpr(64)
 
-# Triton would build anew as these become 1 or multiples of 16, and as these vectors' addresses do.
+# Triton would otherwise build anew whenever one of these became 1 or a multiple of 16.
 _SIZES = ["vectors", "count", "windows", "share", "shares", "summing", "finishing"]
 
 
@@ -27,7 +27,7 @@ def _tile(
     start: tl.tensor, end: tl.tensor, c: tl.tensor, channels: tl.tensor,
     H: tl.constexpr, W: tl.constexpr, PH: tl.constexpr, PW: tl.constexpr, BP: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """The windows from `start` on: their offsets in a pooled image, which of them are whole, and their corners.
+    """The windows from `start` on: their offsets in a pooled image, which are whole, and their corners.
 
     A window that the image's edge cuts off has no result, but its pixels are part of the statistics.
     """
