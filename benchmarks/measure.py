@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.workload import COMPILED, JAX, PLAIN, Setting, Workload
+from benchmarks.workload import COMPILED, JAX, JAX_PATCHES, PLAIN, Setting, Unavailable, Workload
 from maml.kernels.refusals import is_healthy
 
 EXACT = 1e-8
@@ -63,7 +63,7 @@ class Measurement:
 
 
 def check(workload: Workload, names: Iterable[str], device: torch.device) -> dict[str, Measurement]:
-    """The float64 error of each contender that is installed."""
+    """The float64 error of each contender that can run here."""
     setting = Setting(device, torch.float64, small=True)
     # By stock PyTorch's own kernels, which take every shape that the vendor library may refuse.
     with torch.backends.cudnn.flags(enabled=False):
@@ -74,7 +74,7 @@ def check(workload: Workload, names: Iterable[str], device: torch.device) -> dic
         try:
             with _recording_failure(name, results[name], device):
                 results[name].exact_error = _error(workload.contenders[name](setting)(), reference)
-        except ImportError as error:
+        except (ImportError, Unavailable) as error:
             print(f"{workload.name}: skipping {name} ({error})")
             del results[name]
     return results
@@ -91,7 +91,8 @@ def measure(
             with _recording_failure(name, results[name], device):
                 start = perf_counter()
                 step = workload.contenders[name](Setting(device))
-                results[name].compile_seconds = perf_counter() - start if name in (COMPILED, JAX) else None
+                if name in (COMPILED, JAX, JAX_PATCHES):
+                    results[name].compile_seconds = perf_counter() - start
                 reference = step() if name == PLAIN else reference
                 warm(step, device)
                 results[name].rough_error = None if reference is None else _error(step(), reference)
@@ -123,7 +124,7 @@ def on_one_thread() -> Iterator[None]:
 def _recording_failure(name: str, result: Measurement, device: torch.device) -> Iterator[None]:
     try:
         yield
-    except ImportError:
+    except (ImportError, Unavailable):
         raise
     except Exception as error:
         result.failure = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"

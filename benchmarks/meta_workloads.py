@@ -10,9 +10,24 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 import maml
-from benchmarks.workload import PLAIN, Setting, Step, Workload, convolution_flops, gradients_of, noise, seeded
+from benchmarks import jax_peer
+from benchmarks.workload import (
+    JAX,
+    JAX_PATCHES,
+    PLAIN,
+    Contender,
+    Setting,
+    Step,
+    Unavailable,
+    Workload,
+    convolution_flops,
+    gradients_of,
+    noise,
+    seeded,
+)
 
 Batch = tuple[Tensor, Tensor]
+GRAPHED = f"{PLAIN}, CUDA graph"
 
 
 @dataclass(frozen=True)
@@ -27,13 +42,13 @@ class FewShot:
     steps: int
     lr: float
 
-    def network(self) -> nn.Module:
+    def network(self, norm: type[nn.BatchNorm2d] = nn.BatchNorm2d) -> nn.Module:
         layers: list[nn.Module] = []
         channels, size = self.channels, self.size
         for _ in range(4):
             layers += [
                 nn.Conv2d(channels, self.filters, 3, stride=1 if self.pool else 2, padding=1),
-                nn.BatchNorm2d(self.filters, track_running_stats=False),
+                norm(self.filters, track_running_stats=False),
                 nn.ReLU(),
                 *([nn.MaxPool2d(2)] if self.pool else []),
             ]
@@ -108,29 +123,78 @@ def with_vmap(model: nn.Module, support: Batch, query: Batch, steps: int, lr: fl
     torch.func.vmap(query_loss)(*support, *query).mean().backward()
 
 
-def _build(problem: FewShot, method: Callable[..., None], setting: Setting) -> Step:
-    model = seeded(problem.network, setting)
+class WrittenNorm(nn.BatchNorm2d):
+    """Batch norm from its formula, as stock batch norm's second derivative is wrong under `vmap`."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        centred = x - x.mean((0, 2, 3), keepdim=True)
+        variance = centred.square().mean((0, 2, 3), keepdim=True)
+        return (
+            centred * (torch.rsqrt(variance + self.eps) * self.weight[:, None, None])
+            + self.bias[:, None, None]
+        )
+
+
+def _build(
+    method: Callable[..., None],
+    problem: FewShot,
+    setting: Setting,
+    norm: type[nn.BatchNorm2d] = nn.BatchNorm2d,
+) -> Step:
+    model = seeded(partial(problem.network, norm), setting)
     support, query = problem.batch(1, setting), problem.batch(problem.queries, setting)
     return gradients_of(model, partial(method, model, support, query, problem.steps, problem.lr))
 
 
-PEERS = {
-    PLAIN: plain,
-    "higher": with_higher,
-    "TorchOpt": with_torchopt,
-    "stock vmap": with_vmap,
+def _in_cuda_graph(problem: FewShot, setting: Setting) -> Step:
+    if setting.device.type != "cuda":
+        raise Unavailable("a CUDA graph needs a GPU")
+    step = _build(plain, problem, setting)
+    with torch.cuda.device(setting.device):
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            step()  # cuDNN and cuBLAS cannot set themselves up during a capture.
+        with torch.cuda.graph(graph, stream=stream):
+            gradients = step()
+
+    # The graph holds only the addresses of the model and the data, so `step` must keep them alive.
+    def replay(_: Step) -> list[Tensor]:
+        graph.replay()
+        return gradients
+
+    return partial(replay, step)
+
+
+def _with_jax(convolve: jax_peer.Convolution, problem: FewShot, setting: Setting) -> Step:
+    loss = jax_peer.conv4_meta_loss(convolve, problem.pool, problem.steps, problem.lr)
+    model = seeded(problem.network, setting)
+    (xs, ys), (xq, yq) = problem.batch(1, setting), problem.batch(problem.queries, setting)
+    return jax_peer.gradient_by_jax(loss, model, xs.movedim(2, -1), ys, xq.movedim(2, -1), yq)
+
+
+PEERS: dict[str, Callable[[FewShot, Setting], Step]] = {
+    PLAIN: partial(_build, plain),
+    GRAPHED: _in_cuda_graph,
+    "higher": partial(_build, with_higher),
+    "TorchOpt": partial(_build, with_torchopt),
+    "stock vmap": partial(_build, with_vmap),
+    "vmap, written norm": partial(_build, with_vmap, norm=WrittenNorm),
+    JAX: partial(_with_jax, jax_peer.lax_conv),
+    JAX_PATCHES: partial(_with_jax, jax_peer.patches_times_matrix),
 }
 PROBLEMS = {
     "omniglot-5": FewShot(1, 28, 64, pool=False, ways=5, queries=1, tasks=32, steps=1, lr=0.4),
     "omniglot-20": FewShot(1, 28, 64, pool=False, ways=20, queries=1, tasks=16, steps=5, lr=0.1),
     "omniglot-pool": FewShot(1, 28, 64, pool=True, ways=5, queries=1, tasks=8, steps=5, lr=0.1),
     "mini-imagenet": FewShot(3, 84, 32, pool=True, ways=5, queries=15, tasks=4, steps=5, lr=0.01),
+    "conv4-48": FewShot(3, 40, 48, pool=True, ways=10, queries=3, tasks=6, steps=3, lr=0.05),
 }
 
 
 def workload(name: str, problem: FewShot) -> Workload:
-    peers = {label: partial(_build, problem, method) for label, method in PEERS.items()}
-    return Workload(name, partial(_build, problem, ours), peers, problem.flops, compiled=True)
+    peers: dict[str, Contender] = {label: partial(peer, problem) for label, peer in PEERS.items()}
+    return Workload(name, partial(_build, ours, problem), peers, problem.flops, compiled=True)
 
 
 def _training_run(steps: int, setting: Setting) -> Step:

@@ -1,7 +1,6 @@
 """Models so small that Python is their cost: the sinusoid network's meta-gradient, and a PINN's gradient."""
 
 import math
-import os
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 import maml
+from benchmarks.jax_peer import gradient_by_jax, load_jax
 from benchmarks.workload import JAX, PLAIN, Contender, Setting, Step, Workload, gradients_of, noise, seeded
 
 Batch = tuple[Tensor, Tensor]
@@ -83,8 +83,8 @@ def _meta_func(steps: int, setting: Setting) -> Step:
 
 
 def _meta_jax(steps: int, setting: Setting) -> Step:
-    jax, (model, support, query) = _jax(), _sinusoids(setting)
-    return _by_jax(_meta_loss(jax, partial(_forward, jax.nn.relu), steps), model, *support, *query)
+    jax, (model, support, query) = load_jax(), _sinusoids(setting)
+    return gradient_by_jax(_meta_loss(jax, partial(_forward, jax.nn.relu), steps), model, *support, *query)
 
 
 def _burgers(setting: Setting) -> tuple[nn.Module, Tensor]:
@@ -120,7 +120,9 @@ def _pinn_func(setting: Setting) -> Step:
 
 
 def _pinn_jax(setting: Setting) -> Step:
-    return _by_jax(_pinn_loss(jax := _jax(), partial(_forward, jax.numpy.tanh)), *_burgers(setting))
+    return gradient_by_jax(
+        _pinn_loss(jax := load_jax(), partial(_forward, jax.numpy.tanh)), *_burgers(setting)
+    )
 
 
 def _forward(activation: Callable[[Any], Any], weights: list[Any], x: Any) -> Any:
@@ -131,25 +133,6 @@ def _forward(activation: Callable[[Any], Any], weights: list[Any], x: Any) -> An
 
 def _by_func(loss: Callable[..., Tensor], model: nn.Module, *data: Tensor) -> Step:
     return partial(torch.func.grad(loss), [weight.detach() for weight in model.parameters()], *data)
-
-
-def _jax() -> Any:
-    # One thread and no work in the background, like the others. XLA reads these when it starts.
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1")
-    import jax
-
-    jax.config.update("jax_cpu_enable_async_dispatch", False)
-    jax.config.update("jax_enable_x64", True)  # Arrays keep the dtype that they are made with.
-    return jax
-
-
-def _by_jax(loss: Callable[..., Any], model: nn.Module, *data: Tensor) -> Step:
-    jax = _jax()
-    weights, arrays = (
-        [jax.numpy.array(t.numpy(force=True)) for t in ts] for ts in (model.parameters(), data)
-    )
-    gradient = jax.jit(jax.grad(loss)).lower(weights, *arrays).compile()
-    return lambda: jax.block_until_ready(gradient(weights, *arrays))  # type: ignore[no-any-return]
 
 
 def _workload(name: str, ours: Contender, peers: dict[str, Contender], compiled: bool = True) -> Workload:

@@ -16,10 +16,15 @@ OURS = "maml"
 COMPILED = "maml.compile"
 PLAIN = "plain PyTorch"
 JAX = "JAX"
+JAX_PATCHES = "JAX, patches"
 FORCED = {f"{OURS}, {route}": route for route in ("cudnn", "contiguous", "native")}
 # The first call finds no .grad, so it has a signature of its own. The next two record and compare, and
 # Inductor builds once enough replays have followed.
 CALLS_BEFORE_THE_BEST_REPLAY = 3 + STEADY_REPLAYS_FOR_INDUCTOR + 1
+
+
+class Unavailable(Exception):
+    """A peer is installed, but not for this device."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,10 @@ Contender = Callable[[Setting], Step]
 
 @dataclass(frozen=True)
 class Workload:
-    """Each contender builds its own copy of one seeded problem. A missing peer raises ImportError."""
+    """Each contender builds its own copy of one seeded problem.
+
+    A peer that cannot run here raises ImportError or `Unavailable`, and is skipped.
+    """
 
     name: str
     ours: Contender

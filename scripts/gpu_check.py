@@ -1,4 +1,4 @@
-"""Run the CUDA tests, the doctor and the benchmarks on this machine's GPU, in under ten minutes.
+"""Run the CUDA tests, the doctor and a few benchmarks on this machine's GPU, in under ten minutes.
 
 It needs a checkout, PyTorch and pytest: no installation and no network.
 """
@@ -16,6 +16,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
+TRITON_TESTS = "tests/kernels/triton"
+# The whole benchmark would not fit: JAX alone compiles for minutes. `make bench` runs it.
+WORKLOADS = ("omniglot-5", "mini-imagenet", "critic")
+SLOW_PEERS = ("JAX", "JAX, patches", "higher", "TorchOpt")
 
 
 class Step(NamedTuple):
@@ -26,12 +30,18 @@ class Step(NamedTuple):
 
 
 def steps(folder: Path) -> list[Step]:
-    report = f"--junitxml={folder / 'tests.xml'}"
-    pytest = ["-m", "pytest", "-m", "cuda", "-v", "-rfEs", "-p", "no:cacheprovider", report]
+    def tests(name: str, selection: str, deadline: float) -> Step:
+        pytest = ["-m", "pytest", "-m", "cuda", "-v", "-rfEs", "-p", "no:cacheprovider"]
+        report = f"--junitxml={folder / name}.xml"
+        return Step(name, [*pytest, "--continue-on-collection-errors", report, selection], deadline)
+
+    benchmarks = ["-m", "benchmarks", "--device", "cuda", "--no-memory", "--no-routes", "--rounds", "3"]
     return [
-        Step("tests", [*pytest, "--continue-on-collection-errors"], 240),
-        Step("doctor", ["-m", "maml", "doctor", "device=cuda"], 420),
-        Step("benchmarks", ["-m", "benchmarks", "--device", "cuda", "--no-memory", "--rounds", "3"], 560),
+        # Apart, so that a slow compiler cannot take the other tests' time.
+        tests("triton-tests", TRITON_TESTS, 150),
+        tests("tests", f"--ignore={TRITON_TESTS}", 330),
+        Step("doctor", ["-m", "maml", "doctor", "device=cuda"], 430),
+        Step("benchmarks", [*benchmarks, "--only", *WORKLOADS, "--without", *SLOW_PEERS], 585),
     ]
 
 

@@ -1,4 +1,4 @@
-"""The benchmarks go on whatever a contender does."""
+"""The benchmarks' peers are right, and the run goes on whatever a contender does."""
 
 from dataclasses import replace
 
@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from benchmarks import __main__ as command
-from benchmarks import measure
-from benchmarks.workload import OURS, PLAIN, Workload
+from benchmarks import measure, meta_workloads
+from benchmarks.workload import JAX, JAX_PATCHES, OURS, PLAIN, Setting, Workload
 
 
 def giving(value):
@@ -56,3 +56,35 @@ def test_a_new_process_goes_on_when_a_peer_breaks_the_device(run, monkeypatch):
     monkeypatch.setattr(command, "in_new_process", lambda args, *rest: started.append(rest) or [])
     run(replace(SOUND, peers={PLAIN: refusing_large}))
     assert started == [(["first"], [PLAIN]), (["sound"], [])]
+
+
+def tiny(pool=False):
+    problem = meta_workloads.FewShot(2, 16, 3, pool, ways=3, queries=1, tasks=2, steps=1, lr=0.1)
+    return meta_workloads.workload("tiny", problem)
+
+
+@pytest.mark.parametrize(
+    ("peer", "package", "pool"),
+    [
+        ("vmap, written norm", "torch", True),
+        pytest.param(JAX, "jax", True, marks=pytest.mark.slow),
+        pytest.param(JAX_PATCHES, "jax", False, marks=pytest.mark.slow),
+    ],
+)
+def test_a_peer_gives_the_plain_loops_meta_gradient(peer, package, pool):
+    pytest.importorskip(package)
+    result = measure.check(tiny(pool), [peer], torch.device("cpu"))[peer]
+    assert result.correct, result
+
+
+def test_a_peer_for_another_device_is_skipped_by_name(capsys):
+    assert not measure.check(tiny(), [meta_workloads.GRAPHED], torch.device("cpu"))
+    assert f"skipping {meta_workloads.GRAPHED} (a CUDA graph needs a GPU)" in capsys.readouterr().out
+
+
+@pytest.mark.cuda
+def test_each_replay_of_the_plain_loop_gives_its_meta_gradient():
+    setting = Setting(torch.device("cuda"), torch.float64)
+    plain, replay = (tiny().peers[name](setting) for name in (PLAIN, meta_workloads.GRAPHED))
+    for _ in range(2):
+        torch.testing.assert_close(replay(), plain())

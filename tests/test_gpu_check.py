@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 
+from benchmarks.catalogue import WORKLOADS
 from scripts import gpu_check
 from scripts.gpu_check import Step
 
@@ -43,6 +44,12 @@ def test_the_last_deadline_is_within_ten_minutes(tmp_path):
     deadlines = [step.deadline for step in gpu_check.steps(tmp_path)]
     assert deadlines == sorted(deadlines)
     assert deadlines[-1] < 600
+
+
+def test_what_is_chosen_and_left_out_exists():
+    contenders = {name for workload in gpu_check.WORKLOADS for name in WORKLOADS[workload].contenders}
+    assert set(gpu_check.SLOW_PEERS) < contenders
+    assert list((gpu_check.ROOT / gpu_check.TRITON_TESTS).glob("test_*.py"))
 
 
 def test_without_a_gpu_nothing_runs_and_nothing_passes(tmp_path, monkeypatch, capsys):
