@@ -7,6 +7,7 @@ from torch import Tensor
 
 from maml import torch_private
 from maml.compiling.cuda_graph import obstacle
+from maml.compiling.launches import with_fewer_launches
 from maml.compiling.optimizers import written_out
 from maml.compiling.program import Program, Run
 
@@ -60,7 +61,7 @@ def choose(program: Program, *, inductor: bool, cuda_graph: bool, shared: bool =
 
 
 def as_graph(program: Program) -> Run:
-    return program.as_function()
+    return with_fewer_launches(program).as_function()
 
 
 def by_inductor(program: Program, inputs: list[Tensor]) -> Run:

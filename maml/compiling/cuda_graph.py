@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from maml import torch_private
+from maml.compiling.launches import with_fewer_launches
 from maml.compiling.program import Layout, Program, Step, Value, substituted
 from maml.compiling.waits import refusing_waits
 from maml.cuda_graphs import capture, warm_up
@@ -68,6 +69,7 @@ class CudaGraph:
 
     def __init__(self, program: Program, inputs: list[Tensor], settled: list[bool]) -> None:
         on_device, on_host = _split(program)
+        on_device = with_fewer_launches(on_device)
         self._order = [[*on_device.outputs, *on_host.outputs].index(value) for value in program.outputs]
         self._on_host, self._lock = on_host.as_function(), threading.Lock()
         self._uploads = [

@@ -25,8 +25,8 @@ from maml.torch_private.convolution import (
     set_precision,
     tf32_allowed,
 )
+from maml.torch_private.foreach import add_many, copies, foreach_operators
 from maml.torch_private.graph import (
-    copies,
     function_behind,
     gradient_requested,
     is_once_differentiable,

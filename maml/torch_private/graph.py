@@ -3,14 +3,12 @@
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from maml.torch_private.self_tests import answering, closed_over, leaf, private, refusing
-
-K = TypeVar("K")
 
 _C: Any = torch._C
 
@@ -196,30 +194,3 @@ def nodes_behind(tensors: Iterable[Tensor], stop_at: Iterable[Any] = ()) -> Iter
             seen.add(node)
             yield node
             waiting += [source for source, _ in node.next_functions]
-
-
-def _copies_many() -> bool:
-    tensor = leaf().detach().T
-    (copy,) = _copy_many([tensor])
-    return (
-        torch.equal(copy, tensor)
-        and copy.stride() == tensor.stride()
-        and copy.data_ptr() != tensor.data_ptr()
-    )
-
-
-@private(_copies_many, lambda tensors: [tensor.clone() for tensor in tensors])
-def _copy_many(tensors: list[Tensor]) -> list[Tensor]:
-    return list(torch._foreach_mul(tensors, 1))
-
-
-def copies(tensors: dict[K, Tensor]) -> dict[K, Tensor]:
-    """A clone of each tensor. On a GPU, one launch copies all the dense tensors of a dtype."""
-    groups: dict[torch.dtype, list[K]] = {}
-    for name, t in tensors.items():
-        if t.is_cuda and type(t) is Tensor and t.layout == torch.strided and t.dtype != torch.bool:
-            groups.setdefault(t.dtype, []).append(name)
-    done: dict[K, Tensor] = {}
-    for names in groups.values():
-        done.update(zip(names, _copy_many([tensors[name] for name in names]), strict=True))
-    return {name: done[name] if name in done else tensor.clone() for name, tensor in tensors.items()}

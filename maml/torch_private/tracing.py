@@ -138,7 +138,9 @@ def facts_of(operator: Any) -> Facts:
         if argument.alias_info is not None and argument.alias_info.is_write
     )
     names = tuple(argument.name for argument in schema.arguments)
-    return Facts(schema.name, names, writes, operator.is_view or schema.name == "aten::_unsafe_view")
+    # The unsafe operators return views too, and their schemas do not say so.
+    is_view = operator.is_view or schema.name.startswith(("aten::_unsafe_view", "aten::unsafe_"))
+    return Facts(schema.name, names, writes, is_view)
 
 
 def is_operator(function: Any) -> bool:

@@ -118,8 +118,8 @@ class InnerLoop:
             # The built-in rules make many small calls, none of which a policy needs to see.
             with torch_private.unintercepted() if self.built_in else nullcontext():
                 directions, moments = self._directions(used, state, moving)
-                for name, direction in directions.items():
-                    weights[name] = _descend(weights[name], direction, rates[name]).requires_grad_()
+                for name, weight in _descend(weights, directions, rates).items():
+                    weights[name] = weight.requires_grad_()
         return InnerState(weights, (state.rule[0], moments), state.taken + 1, state.task_axes, state.each)
 
     def mapped(self, fn: Callable[[Tensor], Tensor]) -> "InnerLoop":
@@ -169,10 +169,33 @@ class InnerLoop:
         )
 
 
-def _descend(weight: Tensor, direction: Tensor, rate: Rate) -> Tensor:
-    if isinstance(rate, Tensor):
-        return weight - direction * rate.to(weight)
-    return torch.add(weight, direction, alpha=-rate)
+def _descend(weights: Tensors, directions: Tensors, rates: dict[str, Rate]) -> Tensors:
+    """The weights that have a direction, after the step. On a GPU, those of one rate share a launch."""
+    moved: Tensors = {}
+    groups: dict[tuple[float, torch.dtype, torch.device], list[str]] = {}
+    for name, direction in directions.items():
+        weight, rate = weights[name], rates[name]
+        if isinstance(rate, Tensor):
+            moved[name] = weight - direction * rate.to(weight)
+        elif weight.is_cuda and _lie_alike(weight, direction):
+            groups.setdefault((rate, weight.dtype, weight.device), []).append(name)
+        else:
+            moved[name] = torch.add(weight, direction, alpha=-rate)
+    for (rate, _, _), names in groups.items():
+        lists = ([side[name] for name in names] for side in (weights, directions))
+        moved.update(zip(names, torch_private.add_many(*lists, -rate), strict=True))
+    return moved
+
+
+def _lie_alike(a: Tensor, b: Tensor) -> bool:
+    """Whether `add_many` can take the pair. With one that it cannot, it launches for every pair."""
+    if torch_private.transformed() or not torch_private.have_plain_memory(a, b):
+        return False
+    if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
+        return False
+    return all(
+        n == 1 or ours == theirs for n, ours, theirs in zip(a.shape, a.stride(), b.stride(), strict=True)
+    )
 
 
 def plan_inner_loop(

@@ -56,9 +56,9 @@ class TaskRunner:
         """The data of this runner's tasks."""
         return batches.one(*self._tasks)
 
-    def replicate(self, name: str, parameter: Tensor) -> Tensor:
-        """The tasks' copy of a parameter that adapts. A layer may write to it, as `max_norm` does."""
-        return parameter.clone()
+    def replicate(self, parameters: Tensors) -> Tensors:
+        """The tasks' copies of the parameters that adapt. A layer may write to one, as `max_norm` does."""
+        return {name: parameter.clone() for name, parameter in parameters.items()}
 
     def run(self, weights: Tensors, loss_fn: Loss, data: Any) -> tuple[Tensor, Any]:
         """A vector of losses, and the outputs. `weights` holds what `replicate` gave, or updates of it."""
@@ -102,16 +102,34 @@ class BatchedTasks(TaskRunner):
     def select(self, batches: TaskData) -> Any:
         return batches.several(self._tasks)
 
-    def replicate(self, name: str, parameter: Tensor) -> Tensor:
+    def replicate(self, parameters: Tensors) -> Tensors:
+        # On a GPU, vectors of one size are stacked, so that one launch sums their gradients over the tasks.
+        groups: dict[tuple[torch.Size, torch.dtype, torch.device], list[str]] = {}
+        for name, parameter in parameters.items():
+            if parameter.is_cuda and parameter.ndim == 1:
+                groups.setdefault((parameter.shape, parameter.dtype, parameter.device), []).append(name)
+        made: Tensors = {}
+        for names in (names for names in groups.values() if len(names) > 2):
+            stacked = torch.stack([parameters[name] for name in names]).unsqueeze(1)
+            rows = stacked.expand(-1, len(self._tasks), -1).contiguous().unbind()
+            made.update(zip(names, map(Tensor.clone, rows), strict=True))
+        return {
+            name: made[name] if name in made else self._replica(name, p) for name, p in parameters.items()
+        }
+
+    def _replica(self, name: str, parameter: Tensor) -> Tensor:
         count = len(self._tasks)
         owner = self.model.owner(name)
         is_filter = parameter.ndim == 4 and isinstance(owner, (nn.Conv2d, nn.ConvTranspose2d))
         if is_filter and parameter.device.type in KNOWN_DEVICES:
             # oneDNN, and cuDNN for its tensor cores, reorder a channels-first activation on every call.
             # Channels-last filters make the whole network channels-last.
+            outs, ins, height, width = parameter.shape
+            if parameter.is_cuda:  # One launch reorders and repeats. A CPU is quicker if it reorders once.
+                strides = parameter.numel(), height * width * ins, 1, width * ins, ins
+                return parameter.new_empty_strided((count, *parameter.shape), strides).copy_(parameter)
             last = parameter.permute(0, 2, 3, 1).reshape(-1)
-            size = (count, parameter.shape[0], *parameter.shape[2:], parameter.shape[1])
-            return last.expand(count, -1).clone().view(size).permute(0, 1, 4, 2, 3)
+            return last.expand(count, -1).clone().view(count, outs, height, width, ins).permute(0, 1, 4, 2, 3)
         return parameter.expand(count, *parameter.shape).clone(memory_format=torch.contiguous_format)
 
     def run(self, weights: Tensors, loss_fn: Loss, data: Any) -> tuple[Tensor, Any]:

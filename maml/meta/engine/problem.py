@@ -86,7 +86,7 @@ class Problem:
 
     def start(self, runner: TaskRunner) -> InnerState:
         with unintercepted():
-            weights = {name: runner.replicate(name, self.parameters[name]) for name in self.loop.rates}
+            weights = runner.replicate({name: self.parameters[name] for name in self.loop.rates})
         given: Tensors = {}
         if self.loop.start is not None:
             _, given = runner.fork().run(

@@ -16,7 +16,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 from maml import torch_private
 from maml.kernels.shape import ConvShape, Direction
-from maml.ops.context import Chooser, autocast_enabled, requested, requested_of
+from maml.ops.context import Chooser, Pair, autocast_enabled, requested, requested_of
 from maml.ops.conv.mapping import fold_mapped
 
 
@@ -42,12 +42,12 @@ class _Call:
     direction: Direction
 
 
-def _run(a: Tensor, b: Tensor, bias: Tensor | None, call: _Call) -> Tensor:
+def _run(a: Tensor, b: Tensor, bias: Tensor | None, call: _Call, pair: Pair = None) -> Tensor:
     if autocast_enabled(call.shape.device):
         # The operands were cast on the way in; a kernel must not be cast again.
         with torch.autocast(call.shape.device.type, enabled=False):
-            return call.chooser.convolve(call.shape, call.direction, a, b, bias)
-    return call.chooser.convolve(call.shape, call.direction, a, b, bias)
+            return call.chooser.convolve(call.shape, call.direction, a, b, bias, pair)
+    return call.chooser.convolve(call.shape, call.direction, a, b, bias, pair)
 
 
 class _Bilinear(torch.autograd.Function):
@@ -104,13 +104,23 @@ class ConvolutionGradients(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, of_x: Any, of_w: Any) -> tuple[Tensor | None, ...]:
-        (y, x, w), (want_y, want_x, want_w), dy = ctx.saved_tensors, requested_of(ctx, 3), None
-        for a, b in ((of_x, w), (x, of_w)) if want_y else ():
-            if a is not None and b is not None:
-                term = convolve(ctx.chooser, ctx.shape, "forward", a, b)
-                dy = term if dy is None else dy + term if torch_private.transformed() else dy.add_(term)
+        (y, x, w), (want_y, want_x, want_w) = ctx.saved_tensors, requested_of(ctx, 3)
+        pairs = [(a, b) for a, b in ((of_x, w), (x, of_w)) if a is not None and b is not None]
+        dy = _summed(_Call(ctx.chooser, ctx.shape, "forward"), *pairs) if want_y and pairs else None
         wanted = want_x and of_w is not None, want_w and of_x is not None
         return dy, *_gradients(ctx, y, of_x, of_w, *wanted), None, None
+
+
+def _summed(call: _Call, first: tuple[Tensor, Tensor], second: Pair = None) -> Tensor:
+    """The sum of the convolutions of one or two pairs. Without a graph to record, one call gives it."""
+    transformed = torch_private.transformed()
+    if not (transformed or torch.is_grad_enabled()):
+        return _run(*first, None, call, second)
+    total = convolve(call.chooser, call.shape, call.direction, *first)
+    if second is None:
+        return total
+    term = convolve(call.chooser, call.shape, call.direction, *second)
+    return total + term if transformed else total.add_(term)
 
 
 def _zero_gradients(ctx: Any) -> list[Tensor | None]:
