@@ -1,6 +1,6 @@
 """`auto`'s rules for a GPU, against times in microseconds from an H100 with PyTorch 2.11.
 
-The table's Triton times are those of a prototype with one tile, and `best` is the best of any kernel and tile.
+The table's Triton times are a prototype's with one tile, and `best` is the best of any kernel and tile.
 """
 
 import csv
@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from maml.kernels import vendor
+from maml.kernels import patches, vendor
 from maml.kernels.rules import lasting_choice
 from maml.kernels.shape import ConvShape
 
@@ -28,6 +28,7 @@ def shape_of(row):
 def test_the_rules_stay_near_the_best_kernel_in_total(precision, suffix, monkeypatch):
     monkeypatch.setattr("maml.kernels.triton.convolution.float32_precisions", lambda _: (precision, "ieee"))
     monkeypatch.setattr(vendor, "library", lambda shape: "cuDNN")
+    monkeypatch.setattr(patches, "positions_that_fit", lambda shape: 2**30)  # It asks the card.
     rows = list(csv.DictReader(TABLE.read_text().splitlines()))
     chosen = sum(float(row[lasting_choice(shape_of(row), row["direction"])[0].name + suffix]) for row in rows)
     assert 1 <= chosen / sum(float(row["best" + suffix]) for row in rows) < 1.3
