@@ -85,7 +85,7 @@ def convolve(
     else:
         size = (work.shares, out.numel()) if work.shares > 1 else (1,)
         summed_in = torch.promote_types(out.dtype, torch.float32)
-        name, extra = "weight_product", torch.empty(size, dtype=summed_in, device=shape.device)
+        name, extra = "weight_product", shape._replace(dtype=summed_in, channels_last=False).empty(size)
     options = {"PRECISION": _precision(shape), "num_warps": 4, "num_stages": 3}
     launch.launch("convolution", name, shape.device, (work.programs,), *tensors, extra, *arguments, **options)
     if extra is not None and work.shares > 1:

@@ -1,0 +1,3 @@
+from tests.support.triton_interpreter import mend_interpreter
+
+mend_interpreter()
