@@ -5,7 +5,7 @@ run, independent copies, sums and products become one `foreach` call.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from itertools import accumulate
 from math import prod
@@ -32,12 +32,10 @@ def with_fewer_launches(program: Program) -> Program:
     return _grouped(_without_repeats(program.with_fewer_views()))
 
 
-def _memory(program: Program) -> dict[Value, Hashable]:
-    """A name for the memory of each value. All inputs have one, as they may overlap."""
-    memory: dict[Value, Hashable] = dict.fromkeys(program.inputs, "inputs")
-    for value in (value for step in program.steps for value in step.makes):
-        memory[value] = memory.get(value.root, value.root)
-    return memory
+def _memory(program: Program) -> Callable[[Value], Hashable]:
+    """A function that names a value's memory. All inputs have one name, as they may overlap."""
+    inputs = set(program.inputs)
+    return lambda value: "inputs" if value.root in inputs else value.root
 
 
 def _elements(value: Value) -> int:
@@ -56,8 +54,8 @@ def _without_repeats(program: Program) -> Program:
     """The program without the small steps whose result an earlier step has given."""
     memory = _memory(program)
     # A result that is written to, or handed to the caller, must be a tensor of its own.
-    own = {memory[value] for step in program.steps for value in step.writes}
-    own |= {memory[value] for value in program.outputs}
+    own = {memory(value) for step in program.steps for value in step.writes}
+    own |= {memory(value) for value in program.outputs}
     versions: Counter[Hashable] = Counter()
     known: dict[Hashable, Value] = {}
     same: dict[Value, Value] = {}
@@ -70,10 +68,10 @@ def _without_repeats(program: Program) -> Program:
             (recorded.args, recorded.kwargs, recorded.result), lambda value: same.get(value, value)
         )
         step, made = replace(recorded, args=args, kwargs=kwargs, result=result), recorded.result
-        versions.update(memory[value] for value in step.writes)
-        if _is_reusable(step) and memory[made] not in own:
+        versions.update(memory(value) for value in step.writes)
+        if _is_reusable(step) and memory(made) not in own:
             # `repr` tells 1 from 1.0, and 0.0 from -0.0.
-            read = (*step.reads, *(versions[memory[value]] for value in recorded.reads))
+            read = (*step.reads, *(versions[memory(value)] for value in recorded.reads))
             first = known.setdefault((step.operator, repr((args, kwargs)), made.layout, read), made)
             if first is not made:
                 same[made] = same.get(first, first)
@@ -152,9 +150,9 @@ def _dependencies(program: Program) -> list[set[int]]:
     found = []
     for place, step in enumerate(program.steps):
         before = {maker[value] for value in step.reads if value in maker}
-        read = set() if _is_view(step) else {memory[value] for value in step.reads}
+        read = set() if _is_view(step) else {memory(value) for value in step.reads}
         before.update(writer[name] for name in read if name in writer)
-        written = {memory[value] for value in step.writes}
+        written = {memory(value) for value in step.writes}
         for name in written:
             before.update(readers.pop(name, ()))
             writer[name] = place
@@ -176,7 +174,7 @@ def _grouped(program: Program) -> Program:
         return program
     missing = _dependencies(program)
     # What a member copies into is allocated as early as the member can run.
-    targets = {value for place in members for value in steps[place].writes}
+    targets = {value.root for place in members for value in steps[place].writes}
     free = [_is_view(step) or (_allocates(step) and step.result in targets) for step in steps]
     users: list[list[int]] = [[] for _ in steps]
     for place, before in enumerate(missing):

@@ -112,6 +112,7 @@ STEPS = [
     lambda a, b: a * torch.rand_like(a),
     lambda a, b: a.copy_(b * 0.5),
     lambda a, b: a.add_(b.sin()),
+    lambda a, b: a.T.T.mul_(0.5),
     lambda a, b: torch.empty_like(a).copy_(b),
 ]
 
