@@ -147,7 +147,6 @@ def _lanes(width: int, dtype: torch.dtype) -> int:
     processor = launch.processor()
     one = processor.lanes(dtype)
     # A narrower tile makes fewer products for each load.
-    costs = {
-        one * count: cost for count, cost in ((4, 4.0), (2, 2.1), (1, 1.4)) if 7 * count < processor.registers
-    }
+    by_registers = {4: 4.0, 3: 3.05, 2: 2.1, 1: 1.4}
+    costs = {one * count: cost for count, cost in by_registers.items() if 7 * count < processor.registers}
     return min(costs, key=lambda lanes: -(-width // lanes) * costs[lanes])

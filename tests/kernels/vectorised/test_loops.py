@@ -69,6 +69,16 @@ def test_each_kind_of_case_reaches_its_own_loops(kind, module, monkeypatch):
     assert sorted(asked) == [(module, "spreading")] * 12 + [(module, "summing")] * 6
 
 
+@pytest.mark.parametrize(
+    ("processor", "lanes"),
+    [((64, 32), [32, 48, 64, 48, 64]), ((32, 16), [16] * 5)],
+    ids=["AVX-512", "AVX2"],
+)
+def test_a_tile_fits_the_channels_and_the_registers(processor, lanes, monkeypatch):
+    monkeypatch.setattr(launch, "processor", lambda: launch.Processor("pretended", *processor))
+    assert [convolution._lanes(width, torch.float32) for width in (32, 48, 64, 96, 128)] == lanes
+
+
 def test_the_native_route_has_three_derivatives():
     case = replace(PLAIN, input=(2, 4, 3, 4), layouts=LAST)
     with Policy("native") as policy:

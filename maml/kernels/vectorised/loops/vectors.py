@@ -1,11 +1,14 @@
 """Vector instructions for Numba, which on its own keeps no tile of results in registers.
 
 A `Memory` is an address with a length, and a `Vector` is what one load from it gives. A vector may be several
-registers wide: LLVM splits it. A tile is a tuple of vectors. `NUMBA_BOUNDSCHECK=1` has every access checked.
+registers wide: LLVM splits it. LLVM would take one of 48 lanes apart into single elements, so a length that
+is no power of two is kept as equal *pieces*. A tile is a tuple of vectors.
+
+`NUMBA_BOUNDSCHECK=1` has every access checked.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, get_args
 
@@ -41,12 +44,33 @@ class Memory(types.Type):
         super().__init__(f"Memory({dtype}, {lanes})")
 
 
+def _piece_lanes(lanes: int) -> int:
+    """The largest power of two that divides `lanes`."""
+    return lanes & -lanes
+
+
+def _vector_type(element: Any, lanes: int) -> Any:
+    piece = ir.VectorType(element, _piece_lanes(lanes))
+    return piece if piece.count == lanes else ir.ArrayType(piece, lanes // piece.count)
+
+
+def _pieces(builder: Any, vector: Any) -> list[Any]:
+    return cgutils.unpack_tuple(builder, vector) if isinstance(vector.type, ir.ArrayType) else [vector]
+
+
+def _joined(builder: Any, pieces: list[Any]) -> Any:
+    return cgutils.pack_array(builder, pieces) if len(pieces) > 1 else pieces[0]
+
+
+def _piecewise(builder: Any, write: Callable[..., Any], *vectors: Any) -> Any:
+    operands = zip(*(_pieces(builder, vector) for vector in vectors), strict=True)
+    return _joined(builder, [write(builder, *pieces) for pieces in operands])
+
+
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Vector) -> None:
-        super().__init__(
-            manager, kind, ir.VectorType(manager.lookup(kind.dtype).get_value_type(), kind.lanes)
-        )
+        super().__init__(manager, kind, _vector_type(manager.lookup(kind.dtype).get_value_type(), kind.lanes))
 
 
 @register_model(Memory)
@@ -61,7 +85,8 @@ class _Code:
     def __init__(self, context: Any, builder: Any, kind: Memory, memory: Any, lanes: int = 0) -> None:
         self.context, self.builder, self.lanes = context, builder, lanes or kind.lanes
         self.data, self.size = cgutils.unpack_tuple(builder, memory, 2)
-        self.vector = ir.VectorType(context.get_value_type(kind.dtype), self.lanes)
+        self.vector = _vector_type(context.get_value_type(kind.dtype), self.lanes)
+        self.piece = ir.VectorType(context.get_value_type(kind.dtype), _piece_lanes(self.lanes))
         self.alignment = kind.dtype.bitwidth // 8
 
     def address(self, offsets: list[Any], count: Any) -> Any:
@@ -77,29 +102,35 @@ class _Code:
 
     def load(self, offsets: list[Any], count: Any = None) -> Any:
         """Lanes from `count` on are zero, and their memory is not touched."""
-        address = self._vector_address(offsets, count)
-        if count is None:
-            return self.builder.load(address, align=self.alignment, typ=self.vector)
-        return self._masked(
-            "load", self.vector, [address, _INT32(self.alignment)], count, [self.vector(None)]
-        )
+        pieces = [
+            self.builder.load(address, align=self.alignment, typ=self.piece)
+            if mask is None
+            else self._masked("load", self.piece, address, _INT32(self.alignment), mask, self.piece(None))
+            for address, mask in self._places(offsets, count)
+        ]
+        return _joined(self.builder, pieces)
 
     def store(self, offsets: list[Any], value: Any, count: Any = None) -> None:
-        address = self._vector_address(offsets, count)
-        if count is None:
-            self.builder.store(value, address, align=self.alignment)
-        else:
-            self._masked("store", ir.VoidType(), [value, address, _INT32(self.alignment)], count, [])
+        places = self._places(offsets, count)
+        for piece, (address, mask) in zip(_pieces(self.builder, value), places, strict=True):
+            if mask is None:
+                self.builder.store(piece, address, align=self.alignment)
+            else:
+                self._masked("store", ir.VoidType(), piece, address, _INT32(self.alignment), mask)
 
-    def _vector_address(self, offsets: list[Any], count: Any) -> Any:
-        address = self.address(offsets, _INT(self.lanes) if count is None else count)
-        return self.builder.bitcast(address, self.vector.as_pointer())
+    def _places(self, offsets: list[Any], count: Any) -> Iterator[tuple[Any, Any]]:
+        """Each piece's address, and with a `count` the mask of its lanes that come before that."""
+        builder, lanes = self.builder, self.piece.count
+        start = self.address(offsets, _INT(self.lanes) if count is None else count)
+        for first in range(0, self.lanes, lanes):
+            mask = None
+            if count is not None:
+                own = ir.VectorType(_INT32, lanes)(list(range(first, first + lanes)))
+                mask = builder.icmp_signed("<", own, _repeated(builder, builder.trunc(count, _INT32), lanes))
+            yield builder.bitcast(builder.gep(start, [_INT(first)]), self.piece.as_pointer()), mask
 
-    def _masked(self, verb: str, result: Any, before: list[Any], count: Any, after: list[Any]) -> Any:
-        places = ir.VectorType(_INT32, self.lanes)(list(range(self.lanes)))
-        counts = _repeated(self.builder, self.builder.trunc(count, _INT32), self.lanes)
-        arguments = [*before, self.builder.icmp_signed("<", places, counts), *after]
-        return _call(self.builder, f"llvm.masked.{verb}.{_suffix(self.vector)}.p0", result, arguments)
+    def _masked(self, verb: str, result: Any, *arguments: Any) -> Any:
+        return _call(self.builder, f"llvm.masked.{verb}.{_suffix(self.piece)}.p0", result, list(arguments))
 
 
 def _suffix(vector: Any) -> str:
@@ -112,8 +143,10 @@ def _call(builder: Any, name: str, result: Any, arguments: list[Any]) -> Any:
 
 
 def _repeated(builder: Any, value: Any, lanes: int) -> Any:
-    first = builder.insert_element(ir.VectorType(value.type, lanes)(ir.Undefined), value, _INT32(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(_INT32, lanes)(None))
+    own = _piece_lanes(lanes)
+    first = builder.insert_element(ir.VectorType(value.type, own)(ir.Undefined), value, _INT32(0))
+    piece = builder.shuffle_vector(first, first, ir.VectorType(_INT32, own)(None))
+    return _joined(builder, [piece] * (lanes // own))
 
 
 def _multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
@@ -283,7 +316,7 @@ def add_products(_: Any, tile: Any, memory: Any, rows: Any, index: Any, vector: 
                 factor = code.load([row, args[3]])
             else:
                 factor = _repeated(builder, builder.load(code.address([row, args[3]], _INT(1))), code.lanes)
-            sums.append(_multiply_add(builder, factor, args[4], total))
+            sums.append(_piecewise(builder, _multiply_add, factor, args[4], total))
         return cgutils.pack_array(builder, sums)
 
     return tile(tile, memory, rows, types.int64, vector, lanewise), write
@@ -357,7 +390,7 @@ def _lanewise(kinds: tuple[Any, ...], write: Callable[..., Any]) -> Any:
             else _repeated(builder, context.cast(builder, value, kind, vector.dtype), vector.lanes)
             for value, kind in zip(args, kinds, strict=True)
         ]
-        return write(builder, *operands)
+        return _piecewise(builder, write, *operands)
 
     return vector(*kinds), write_call
 
