@@ -124,7 +124,7 @@ FUSED = {
 def test_a_fused_optimizer_written_out_takes_the_same_steps(name):
     rewritten = []
 
-    class WritingOut(torch_private.Listener):
+    class WritingOut(torch_private.RecordingMode):
         def run(self, operator, args, kwargs):
             rewritten.append(written_out(operator) is not operator)
             return written_out(operator)(*args, **kwargs)

@@ -182,8 +182,8 @@ def _descend(weights: Tensors, directions: Tensors, rates: dict[str, Rate]) -> T
         else:
             moved[name] = torch.add(weight, direction, alpha=-rate)
     for (rate, _, _), names in groups.items():
-        lists = ([side[name] for name in names] for side in (weights, directions))
-        moved.update(zip(names, torch_private.add_many(*lists, -rate), strict=True))
+        before, steps = ([side[name] for name in names] for side in (weights, directions))
+        moved.update(zip(names, torch_private.add_many(before, steps, -rate), strict=True))
     return moved
 
 
