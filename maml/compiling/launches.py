@@ -114,7 +114,8 @@ def _as_member(step: Step) -> _Member | None:
     tensors = operands[:1] if many is foreach.scale else operands
     if not all(isinstance(tensor, Value) and tensor.layout for tensor in tensors):
         return None
-    first, target = (value.layout for value in (tensors[0], (step.makes or step.writes)[0]))
+    first, target = tensors[0].layout, (step.makes or step.writes)[0].layout
+    assert target is not None
     if first.device.type != "cuda" or first.dtype not in (torch.float32, torch.float64):
         return None
     # One pair with unequal strides makes `foreach` launch for each. Results take the first list's strides.
