@@ -31,7 +31,8 @@ CALLS_BEFORE_TUNING = 20
 # A shape that has taken this long is measured sooner, once a second library call meets it.
 SECONDS_BEFORE_TUNING = 0.03
 # Within a single call of the library, nothing is measured or compiled until a shape has taken this long.
-SECONDS_OF_A_ONE_OFF = 1.0
+# One kernel takes seconds to compile, and loading Numba and comparing large results take hundreds of MB.
+SECONDS_OF_A_ONE_OFF = 5.0
 # Tuning may take this long, plus this share of the time spent in kernels.
 TUNING_ALLOWANCE = 2.0
 TUNING_SHARE = 0.25
