@@ -9,12 +9,12 @@ import torch
 T = TypeVar("T")
 
 
-def warm_up(run: Callable[[], object]) -> torch.cuda.Stream:
-    """Call `run` on a new stream, which is then ready for its capture.
+def warm_up(run: Callable[[], object], stream: torch.cuda.Stream | None = None) -> torch.cuda.Stream:
+    """Call `run` on `stream` or a new one, which is then ready for its capture.
 
     Libraries set up their handles and workspaces on first use of a stream, which cannot be captured.
     """
-    current, stream = torch.cuda.current_stream(), torch.cuda.Stream()
+    current, stream = torch.cuda.current_stream(), torch.cuda.Stream() if stream is None else stream
     stream.wait_stream(current)
     try:
         with torch.cuda.stream(stream):

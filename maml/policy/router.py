@@ -22,7 +22,7 @@ from maml.policy.ledger import Ledger
 from maml.policy.library_call import current_call
 from maml.policy.pins import Pin
 from maml.policy.report import Report
-from maml.policy.site import ConvCall, Key, Site
+from maml.policy.site import ConvCall, Key, Site, misalignment
 from maml.policy.tf32 import without_tf32
 from maml.torch_private import as_one_step, recording_mode, tf32_allowed, untraced
 
@@ -184,8 +184,9 @@ class Router:
         """Why the kernel may not run this call. One that fails its comparison before use is dropped."""
         if (obstacle := call.obstacle(kernel)) or not kernel.needs_comparison:
             return obstacle
-        # A compiler makes other code for other strides.
-        variant = kernel.name, *(None if tensor is None else tensor.stride() for tensor in call.operands)
+        # A compiler makes other code for another precision, which `describe` names, or another layout.
+        layouts = (None if t is None else (t.stride(), misalignment(t) > 0) for t in call.operands)
+        variant = kernel.name, kernel.describe(site.key.shape), *layouts
         if variant in site.compared:
             return None
         try:

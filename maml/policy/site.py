@@ -49,7 +49,7 @@ class ConvCall(NamedTuple):
         return self.run(kernel)
 
     def results(self, kernel: Kernel) -> list[Tensor]:
-        """The result for random operands of the same strides, as the real ones may be zeros."""
+        """The result for random operands of the same layout, as the real ones may be zeros."""
         generator = torch.Generator(self.shape.device).manual_seed(0)
         operands: list[Any] = [None if t is None else _random_like(t, generator) for t in self[2:]]
         return [ConvCall(*self[:2], *operands).run(kernel)]
@@ -61,10 +61,16 @@ class ConvCall(NamedTuple):
         )
 
 
+def misalignment(tensor: Tensor) -> int:
+    """How many elements lie between the last multiple of 16 bytes and the tensor's start."""
+    return tensor.data_ptr() % 16 // tensor.element_size()
+
+
 def _random_like(tensor: Tensor, generator: torch.Generator) -> Tensor:
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    memory = torch.empty(last + 1, dtype=tensor.dtype, device=tensor.device)
-    return memory.uniform_(-1, 1, generator=generator).as_strided(tensor.shape, tensor.stride())
+    first = misalignment(tensor)
+    memory = torch.empty(first + last + 1, dtype=tensor.dtype, device=tensor.device)
+    return memory.uniform_(-1, 1, generator=generator).as_strided(tensor.shape, tensor.stride(), first)
 
 
 @dataclass
@@ -88,7 +94,7 @@ class Site:
     settled: bool = False
     # Kernels that are not to be tried again, by name, with what they said or did.
     excluded: dict[str, str] = field(default_factory=dict)
-    # The kernels, each with its operands' strides, that have passed their comparison before use.
+    # The kernels, each with its precision and its operands' layouts, that have passed their comparison.
     compared: set[tuple[Any, ...]] = field(default_factory=set, compare=False)
     milliseconds: dict[str, float] = field(default_factory=dict)
     calls: int = 0

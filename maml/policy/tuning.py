@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -222,10 +222,19 @@ def _graphs(
 
     try:
         with torch.cuda.device(site.key.shape.device):
-            return {k: capture(partial(repeated, k), warm_up(partial(call.trial, k)))[1] for k in kernels}
+            stream = _timing_stream(site.key.shape.device)
+            return {
+                k: capture(partial(repeated, k), warm_up(partial(call.trial, k), stream))[1] for k in kernels
+            }
     except Exception as error:
         _give_up("timing in a CUDA graph", error, site, found)
         return {}
+
+
+@cache
+def _timing_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all timing, as cuBLAS keeps a workspace of many megabytes for each stream that it has seen."""
+    return torch.cuda.Stream(device)
 
 
 def _seconds(device: torch.device, run: Callable[[], T]) -> tuple[float, T]:

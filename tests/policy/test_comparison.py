@@ -11,6 +11,7 @@ import maml
 from maml.kernels import patches, routes
 from maml.kernels.kernel import Kernel
 from maml.kernels.shape import ConvShape
+from maml.kernels.triton import launch
 from maml.policy import router
 from maml.policy.policy import for_a_run
 from tests.support.refusing import refusing
@@ -86,6 +87,44 @@ def test_zeros_do_not_hide_a_fault(backend):
         convolve(maml.Policy("native"), scale=0)
 
 
+def test_another_precision_is_compared_anew(backend):
+    words, policy = ["New, rounded"], maml.Policy("native")
+    object.__setattr__(backend.KERNELS[0], "describe", lambda shape: words[0])
+    convolve(policy)
+    words[0], backend.spoil = "New, exact", off_in_one_corner
+    with pytest.warns(maml.PolicyWarning, match="dropped"):
+        convolve(policy)
+
+
+def test_an_operand_at_an_odd_address_is_compared_at_one(backend):
+    def run(shape, direction, a, b, bias):
+        return patches.convolve(shape, direction, a, b, bias) + bool(a.data_ptr() % 16)
+
+    def shifted(x, w):
+        return F.conv2d(torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x), w)
+
+    object.__setattr__(backend.KERNELS[0], "run", run)
+    policy = maml.Policy("native")
+    assert convolve(policy) == {"New": 3}
+    with pytest.warns(maml.PolicyWarning, match="dropped"):
+        convolve(policy, step=shifted)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("error", "lasts"), [(torch.OutOfMemoryError("out of memory"), False), (OSError("bad library"), True)]
+)
+def test_a_failed_probe_gives_a_reason_which_lasts_unless_memory_ran_out(error, lasts, monkeypatch):
+    def fail(*arguments):
+        raise error
+
+    monkeypatch.setattr(launch, "_missing", {})
+    monkeypatch.setattr(launch, "launch", fail)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    assert ("bad library" if lasts else "memory ran out") in launch.obstacle(torch.ones(1, device="cuda"))
+    assert bool(launch._missing) == lasts
+
+
 def test_a_one_off_call_does_not_try_it(backend):
     convolve(maml.Policy())
     assert backend.runs == 0
@@ -106,7 +145,7 @@ def test_it_rescues_a_call_that_all_whole_kernels_refuse(backend):
 @pytest.mark.parametrize("compiled", [False, True])
 def test_on_a_gpu_events_decide_and_for_a_compiled_step_they_time_a_graph(compiled, backend, monkeypatch):
     """The new kernel's work takes a tenth of the others' on the clock of these events."""
-    graphs, state = {}, types.SimpleNamespace(replays=0)
+    graphs, state = {}, types.SimpleNamespace(replays=0, streams=set())
     begin, end, record = (
         torch.cuda.CUDAGraph.capture_begin,
         torch.cuda.CUDAGraph.capture_end,
@@ -115,6 +154,7 @@ def test_on_a_gpu_events_decide_and_for_a_compiled_step_they_time_a_graph(compil
 
     def capture_begin(graph, *args, **kwargs):
         graphs[id(graph)] = -backend.runs
+        state.streams.add(torch.cuda.current_stream().stream_id)
         begin(graph, *args, **kwargs)
 
     def capture_end(graph):
@@ -143,3 +183,4 @@ def test_on_a_gpu_events_decide_and_for_a_compiled_step_they_time_a_graph(compil
     step = maml.compile(F.conv2d, backend="graph") if compiled else F.conv2d
     assert convolve(maml.Policy(), router.CALLS_BEFORE_TUNING + 2, device="cuda", step=step)["New"] > 0
     assert (state.replays > 0, max(graphs.values(), default=0)) == (compiled, 10 * compiled)
+    assert len(state.streams) == compiled  # Each stream would cost a cuBLAS workspace.

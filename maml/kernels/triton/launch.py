@@ -29,7 +29,10 @@ def obstacle(*tensors: Tensor | None) -> str | None:
     if device not in _missing:
         if torch.cuda.is_current_stream_capturing():
             return "Triton cannot be tried while a CUDA graph is captured"
-        _missing[device] = _probe(device)
+        try:
+            _missing[device] = _probe(device)
+        except RuntimeError:
+            return "memory ran out while Triton was tried"  # A later call tries again.
     return _missing[device]
 
 
@@ -47,7 +50,9 @@ def _probe(device: torch.device) -> str | None:
         return None if out.item() == 1 else "Triton's launches have no effect on this device"
     except ImportError as error:
         return f"the Triton kernels need Triton, which PyTorch's CUDA builds for Linux include: {error}"
-    except RuntimeError as error:
+    except Exception as error:  # A broken install can raise anything as it is imported.
+        if isinstance(error, RuntimeError) and is_out_of_memory(error):
+            raise
         return f"Triton, which needs a C compiler, does not work here: {one_line(error)[:200]}"
 
 
