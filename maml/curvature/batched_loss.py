@@ -55,7 +55,7 @@ class BatchedLoss:
         return torch_streams(self.model.parameters.values())
 
     @contextmanager
-    def borrowed_streams(self) -> Iterator[None]:
+    def seeded_streams(self) -> Iterator[None]:
         """Seed the loader, so that it gives the same order each time, and restore all generators after."""
         with RandomState([*self.streams, *self.batches.generators(), *foreign_streams()]):
             torch.default_generator.manual_seed(0)

@@ -38,7 +38,7 @@ class Products:
     def multiply(self, vectors: list[Tensors]) -> list[Tensors]:
         """The matrix times each vector. A sum over batches may have a wider dtype than the parameters."""
         samples = self.survey.samples
-        with nullcontext() if self._kept else self.batched.borrowed_streams():
+        with nullcontext() if self._kept else self.batched.seeded_streams():
             if self.keeps_graphs and not self._kept:
                 self._kept = list(self._graphs(samples))
             return self._mean(
@@ -106,7 +106,7 @@ class Products:
         if budget == float("inf") or budget < len(elements) * self.space.bytes:
             return budget == float("inf")
         # This graph is thrown away, as the hooks that count its bytes turn off autograd's in-place check.
-        with batched.borrowed_streams(), scratch_copy(Policy.current()):
+        with batched.seeded_streams(), scratch_copy(Policy.current()):
             batch = next(batch for batch in batched.batches.source if batched.batches.size(batch))
             try:
                 with saved_bytes([*batched.weights.values(), *batched.model.parameters.values()]) as saved:

@@ -42,7 +42,7 @@ def survey(batched: BatchedLoss, probe: Callable[[float], Tensor]) -> Survey:
     The losses alone cannot decide: one may move by rounding, and one near its starting value hardly moves
     under dropout. `probe(samples)` reads the batches anew, and returns the product with one fixed vector.
     """
-    with batched.borrowed_streams():
+    with batched.seeded_streams():
         foreign, first = RandomState(foreign_streams()), _read(batched)
         if not first.sizes:
             raise UserError("There are no batches, or none with a sample in it.")
