@@ -189,10 +189,13 @@ class Router:
         variant = kernel.name, kernel.describe(site.key.shape), *layouts
         if variant in site.compared:
             return None
+        if site.calls < site.compare_at:
+            return f"the {kernel.name} kernel has not been compared yet"
         try:
             with untraced():
                 fault = comparison.fault_of(kernel, site, call)
         except comparison.Undecided as reason:
+            site.compare_at = 2 * site.calls  # A try may have run out of memory, which is slow.
             return f"the {kernel.name} kernel could not be compared first, as {reason}"
         if fault is None:
             site.compared.add(variant)

@@ -105,6 +105,8 @@ class Site:
     recurs: bool = False
     # It is not measured before it has had this many calls.
     tune_at: int = 0
+    # After a comparison that could not be made, the next waits for this many calls.
+    compare_at: int = 0
     # By kernel name, reason, and whether TF32 was on.
     tallies: dict[tuple[str, str, bool], Tally] = field(default_factory=dict)
 

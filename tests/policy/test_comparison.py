@@ -81,6 +81,15 @@ def test_a_wrong_kernel_is_dropped_with_a_warning(policy, spoil, fault, backend)
     assert backend.runs == 1
 
 
+def test_a_comparison_that_lacks_memory_is_tried_ever_more_seldom(backend):
+    def lacking(result):
+        raise torch.OutOfMemoryError("out of memory")
+
+    backend.spoil = lacking
+    assert "New" not in convolve(maml.Policy("native"), 20)
+    assert backend.runs == 6
+
+
 def test_zeros_do_not_hide_a_fault(backend):
     backend.spoil = lambda result: 2 * result
     with pytest.warns(maml.PolicyWarning, match="dropped"):
