@@ -62,21 +62,17 @@ class Router:
         pair: Pair = None,
         exact: bool = False,
     ) -> Tensor:
-        a2, b2 = pair or (None, None)
-        if recording_mode() is None:
-            return self._convolve(exact, shape, direction, a, b, bias, a2, b2)
-        # A call that is being compiled will recur, and a CUDA graph keeps the kernels that it finds.
-        self._site(shape, direction, read_settings(shape.device)).recurs = True
-        return as_one_step(self._convolve, exact, shape, direction, a, b, bias, a2, b2)
-
-    def _convolve(self, exact: bool, *fields: Any) -> Tensor:
-        """`fields` are those of a `ConvCall`, spread out so that a recording sees the tensors."""
-        if exact:
-            return without_tf32(partial(self._convolve, False, *fields))
-        call = ConvCall(*fields)
-        site = self._site(call.shape, call.direction, read_settings(call.shape.device))
-        if call.a2 is not None and not (site.kernel.takes_pairs and site.settled):
-            return self._convolve(False, *call[:5]).add_(self._convolve(False, *call[:2], *call[5:], None))
+        site = self._site(shape, direction, read_settings(shape.device))
+        if recording_mode() is not None:
+            # A call that is being compiled will recur, and a CUDA graph keeps the kernels that it finds.
+            site.recurs = True
+            return as_one_step(self._recorded_convolve, exact, shape, direction, a, b, bias, *pair or ())
+        if exact and shape.may_round:
+            return without_tf32(partial(self.convolve, shape, direction, a, b, bias, pair))
+        if pair and not (site.kernel.takes_pairs and site.settled):
+            first = self.convolve(shape, direction, a, b, bias)
+            return first.add_(self.convolve(shape, direction, *pair, None))
+        call = ConvCall(shape, direction, a, b, bias, *pair or ())
         kernel, result = self._run(site, call)
         if (
             not site.settled
@@ -86,6 +82,10 @@ class Router:
         ):
             return self._tune(site, call, result)
         return result
+
+    def _recorded_convolve(self, exact: bool, *fields: Any) -> Tensor:
+        """`convolve` on the fields of a `ConvCall`, spread out so that a recording sees each tensor."""
+        return self.convolve(*fields[:5], pair=fields[5:] or None, exact=exact)  # type: ignore[misc]
 
     def gradients(
         self, shape: ConvShape, y: Tensor, x: Tensor, w: Tensor, exact: bool = False
@@ -100,7 +100,7 @@ class Router:
             if recording_mode() is not None:
                 sites[0].recurs = sites[1].recurs = True
                 return as_one_step(self.gradients, shape, y, x, w, exact)
-            if exact:
+            if exact and shape.may_round:
                 return without_tf32(partial(self.gradients, shape, y, x, w))
             if all(site.kernel is VENDOR and (site.settled or not self._is_due(site)) for site in sites):
                 start = clock()
@@ -315,18 +315,6 @@ class ExactRouter:
     """
 
     def __init__(self, router: Router) -> None:
-        self._router, self.may_fuse, self.fuse, self.note = router, router.may_fuse, router.fuse, router.note
-
-    def convolve(
-        self,
-        shape: ConvShape,
-        direction: Direction,
-        a: Tensor,
-        b: Tensor,
-        bias: Tensor | None,
-        pair: Pair = None,
-    ) -> Tensor:
-        return self._router.convolve(shape, direction, a, b, bias, pair, shape.may_round)
-
-    def gradients(self, shape: ConvShape, y: Tensor, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
-        return self._router.gradients(shape, y, x, w, shape.may_round)
+        self.may_fuse, self.fuse, self.note = router.may_fuse, router.fuse, router.note
+        self.convolve = partial(router.convolve, exact=True)
+        self.gradients = partial(router.gradients, exact=True)

@@ -64,13 +64,13 @@ def test_a_replay_that_differs_is_dropped_and_leaves_no_trace(fault, monkeypatch
 
 def disturb_convolutions(monkeypatch, size):
     """As on a GPU whose sums do not repeat, each convolution errs by the share that `size()` gives."""
-    generator, right = torch.Generator().manual_seed(0), Router._convolve
+    generator, right = torch.Generator().manual_seed(0), Router._recorded_convolve
 
     def convolve(router, *args):
         result = right(router, *args)
         return result + size() * result.std() * torch.randn(result.shape, generator=generator)
 
-    monkeypatch.setattr(Router, "_convolve", convolve)
+    monkeypatch.setattr(Router, "_recorded_convolve", convolve)
 
 
 def train_with_adam(seed, name, calls=6):
@@ -110,12 +110,12 @@ def test_under_that_noise_an_idle_replay_is_still_caught(fault, monkeypatch):
 
 @pytest.mark.filterwarnings("error::maml.PolicyWarning")
 def test_a_kernel_that_changes_between_the_call_and_its_replay_costs_one_more_comparison(monkeypatch):
-    calls, right = itertools.count(), Router._convolve
+    calls, right = itertools.count(), Router._recorded_convolve
 
     def convolve(router, *args):
         return right(router, *args) * (1.2 if next(calls) < 2 else 1)
 
-    monkeypatch.setattr(Router, "_convolve", convolve)
+    monkeypatch.setattr(Router, "_recorded_convolve", convolve)
     step, x = maml.compile(lambda x: F.conv1d(x, x)), torch.ones(1, 1, 1, requires_grad=True)
     with maml.Policy("contiguous") as policy, torch.no_grad():
         assert [step(x).item() for _ in range(5)][2:] == [1] * 3
