@@ -23,8 +23,9 @@ def composed(tmp_path):
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
-def test_a_users_file_is_read(composed, line_end):
-    config = composed("mine.yaml", TASK.replace("\n", line_end).encode())
+@pytest.mark.parametrize("start", ["", "\ufeff", "# Twenty ways.\n\n", "---\n"])
+def test_a_users_file_is_read(composed, line_end, start):
+    config = composed("mine.yaml", (start + TASK).replace("\n", line_end).encode())
     assert (config.task, config.data.name, config.data.ways) == ("café", "omniglot", 20)
     assert config.optimizer.lr == 0.0003
 
@@ -35,8 +36,7 @@ def test_a_users_file_is_read(composed, line_end):
         ("mine.yaml", b"data:\n\tways: 3", r"not valid YAML.*mine.yaml.*line 2"),
         ("mine.yaml", TASK.encode("utf-16"), "not valid YAML in UTF-8"),
         ("mine.yaml", TASK.encode("cp1252"), "not valid YAML in UTF-8"),
-        ("mine.yaml", TASK.encode("utf-8-sig"), "no byte-order mark"),
-        ("mine.yaml", f"# Twenty ways.\n{TASK}".encode(), "must start with '# @package _global_'"),
+        ("mine.yaml", b"seed: 1", "must start with '# @package _global_'"),
         ("mine.yaml", b"- 1", "must hold lines of the form"),
         ("mine.yml", TASK.encode(), "NAME.yaml"),
         ("omniglot.yaml", b"seed: 1", "never be read, because task=omniglot is built in"),

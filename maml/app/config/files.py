@@ -1,5 +1,6 @@
 """The files of a ``--config-dir``. Hydra reads them, and this settles how they rank beside built-in ones."""
 
+import re
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from maml.errors import UserError
 
 # A group of train.yaml without files. It reads a user's algorithm again, less its built-in defaults.
 OWN_ALGORITHM = "own_algorithm"
+_HEADER = re.compile(r"(?:(?:#.*|---.*|[ \t]*)\n)*?[ \t]*#\s*@package[ \t]+(\S+)")
 
 
 class FileConfigSource(hydra_private.FileConfigSource):
@@ -28,8 +30,12 @@ class FileConfigSource(hydra_private.FileConfigSource):
         result = super().load_config(config_path)
         if not isinstance(result.config, DictConfig):
             raise UserError(f"{config_path} must hold lines of the form 'KEY: VALUE', not a list.")
+        # Hydra overlooks the header after a byte-order mark or another comment.
+        text = Path(self.path, config_path.removesuffix(".yaml") + ".yaml").read_text(encoding="utf-8-sig")
+        if header := _HEADER.match(text):
+            result.header["package"] = header[1]
         if config_path.startswith("task/") and result.header["package"] is None:
-            raise UserError(f"{config_path} must start with '# @package _global_', and no byte-order mark.")
+            raise UserError(f"{config_path} is a task, so it must start with '# @package _global_'.")
         return result
 
     def _own_algorithm(self, config_path: str) -> ConfigResult | None:
