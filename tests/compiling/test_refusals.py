@@ -58,7 +58,7 @@ FUNCTIONS = {
     "with tolist()": lambda s, y: y * y.tolist()[0],
     "to make another of it": lambda s, y: torch.tensor([[y[0] > 9]]),
     "to make another of it (torch.stack": lambda s, y: torch.Tensor([y[0] * 0, y[1] * 0]),
-    "validate_args=False": lambda s, y: torch.distributions.Normal(y, 1).rsample(),
+    "validate_args=False": lambda s, y: torch.distributions.Normal(y, 1, validate_args=True).rsample(),
     "with numpy()": lambda s, y: torch.from_numpy(np.sin(y.numpy())),
     "selects by a mask": lambda s, y: y[y > 0].sum(),
     "aten::nonzero, whose result's shape": lambda s, y: y.relu().nonzero().sum(),

@@ -69,9 +69,9 @@ def test_a_gpu_moves_the_weights_in_one_call_a_step(device):
 def test_a_second_order_term_asks_for_both_its_convolutions_at_once(device, monkeypatch):
     paired, convolve = [], Router.convolve
 
-    def watched(router, shape, direction, a, b, bias, pair=None, *rest):
+    def watched(router, shape, direction, a, b, bias, pair=None, **options):
         paired.extend([shape.weight[1]] if pair else [])
-        return convolve(router, shape, direction, a, b, bias, pair, *rest)
+        return convolve(router, shape, direction, a, b, bias, pair, **options)
 
     monkeypatch.setattr(Router, "convolve", watched)
     model = nn.Sequential(nn.Conv2d(1, 2, 3), nn.Tanh(), nn.Conv2d(2, 3, 4), nn.Flatten()).to(device)
