@@ -29,7 +29,8 @@ def test_every_kernel_in_every_direction(dtype):
         case = random_case(random.Random(seed), sugar=False)
         print(case)
         for arguments, expected in calls(case, dtype, "cuda"):
-            for kernel in routes.kernels_for(arguments[0]):
+            # The Triton kernels have tests of their own.
+            for kernel in (kernel for kernel in routes.kernels_for(arguments[0]) if not kernel.compiled):
                 with Recorder() as recorder:
                     check(kernel.run, arguments, expected)
                 assert not outer_products(recorder)  # They would need Triton, and so a C compiler.
