@@ -16,7 +16,7 @@ from maml.compiling.cuda_graph import CudaGraph, Moved
 from maml.compiling.guard import shares_memory
 from maml.compiling.program import Run
 from maml.compiling.trace import Recording, Trace
-from maml.kernels.layout import KNOWN_DEVICES
+from maml.kernels.layout import KNOWN_DEVICES, extent_of
 from maml.kernels.refusals import is_out_of_memory
 from maml.state.edits import undoing
 
@@ -207,5 +207,4 @@ def _extent(thing: Any) -> int:
     """The bytes from a tensor's first element to the end of its last."""
     if not (isinstance(thing, Tensor) and thing.numel()):
         return 0
-    last = sum((size - 1) * stride for size, stride in zip(thing.shape, thing.stride(), strict=True))
-    return (last + 1) * thing.element_size()
+    return extent_of(thing) * thing.element_size()

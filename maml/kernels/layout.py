@@ -63,3 +63,8 @@ def _is_usual(size: Sequence[int], strides: Sequence[int], channels_last: bool) 
             return 0 in size
         extent *= size[axis]
     return True
+
+
+def extent_of(tensor: Tensor) -> int:
+    """The number of elements in memory from a non-empty tensor's first to its last, both included."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

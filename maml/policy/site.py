@@ -9,6 +9,7 @@ from torch import Tensor
 
 from maml.kernels import definition
 from maml.kernels.kernel import Kernel
+from maml.kernels.layout import extent_of
 from maml.kernels.settings import Settings
 from maml.kernels.shape import ConvShape, Direction, Shape
 from maml.policy.library_call import current_call
@@ -67,9 +68,8 @@ def misalignment(tensor: Tensor) -> int:
 
 
 def _random_like(tensor: Tensor, generator: torch.Generator) -> Tensor:
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     first = misalignment(tensor)
-    memory = torch.empty(first + last + 1, dtype=tensor.dtype, device=tensor.device)
+    memory = torch.empty(first + extent_of(tensor), dtype=tensor.dtype, device=tensor.device)
     return memory.uniform_(-1, 1, generator=generator).as_strided(tensor.shape, tensor.stride(), first)
 
 

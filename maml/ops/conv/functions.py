@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from maml import torch_private
+from maml.kernels.layout import extent_of
 from maml.kernels.shape import ConvShape, Direction
 from maml.ops.context import Chooser, Pair, autocast_enabled, requested, requested_of
 from maml.ops.conv.mapping import fold_mapped
@@ -246,6 +247,6 @@ def is_all_zero(gradient: Tensor) -> bool:
 
 def _glance(tensor: Tensor) -> Tensor:
     """Elements spread over the tensor's memory, which nearly always settle the question."""
-    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    extent = extent_of(tensor)
     step = extent // _GLANCE | 1  # Odd, so that it meets every channel.
     return tensor.as_strided(((extent - 1) // step + 1,), (step,))
