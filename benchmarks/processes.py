@@ -50,7 +50,7 @@ def bare_messages(job: Job, step: int, processes: Processes) -> tuple[int, int, 
     for _ in range(31):
         started = time.perf_counter()
         for message in messages:
-            dist.all_reduce(message, group=processes.device_group)
+            dist.all_reduce(message, group=processes.groups["device"])
         seconds.append(time.perf_counter() - started)
     return len(messages), sum(message.nbytes for message in messages), median(seconds)
 

@@ -104,3 +104,22 @@ def test_a_run_outlives_a_signal_a_killed_process_and_changes_in_their_number(tm
     torch.testing.assert_close(last(run)["model"], last(unbroken)["model"], rtol=1e-4, atol=1e-5)
     logged = EventAccumulator(str(run)).Reload().Scalars("train/loss")
     assert [event.step for event in logged] == list(range(1, steps + 1))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads the threads' names from /proc.")
+def test_no_thread_of_gloo_outlives_a_run(tmp_path):
+    """One that frees a tensor while Python shuts down aborts the process."""
+    (tmp_path / "script.py").write_text(
+        "import gc, pathlib, sys\n"
+        "from maml.app.cli import main\n"
+        "gc.disable()\n"
+        "main(sys.argv[1:])\n"
+        "names = [name.read_text() for name in pathlib.Path('/proc/self/task').glob('*/comm')]\n"
+        "sys.exit(any('gloo_runloop' in name for name in names))\n"
+    )
+    command = [*TORCHRUN[:-3], "script.py", "train", *RUN, "trainer.steps=2"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1"}
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert "result.json" in done.stdout
+    assert done.returncode == 0, done.stderr

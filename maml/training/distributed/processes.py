@@ -3,6 +3,7 @@
 Every method of ``Processes`` but ``share`` and ``own`` is a collective: all must call it, in the same order.
 """
 
+import importlib
 import os
 import sys
 import time
@@ -70,10 +71,8 @@ class Processes:
     rank: int = 0
     count: int = 1
     timeout_seconds: float = 0.0
-    #: Gloo, so that what is sent there never waits for a GPU.
-    host_group: Any = field(default=None, repr=False, compare=False)
-    #: For tensors on the job's device.
-    device_group: Any = field(default=None, repr=False, compare=False)
+    #: The "host" group is Gloo's, which never waits for a GPU. The "device" group is for the job's tensors.
+    groups: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def first(self) -> bool:
@@ -115,7 +114,7 @@ class Processes:
             return value
         tensor = torch.tensor([value], dtype=torch.int64, device="cpu")
         with self._talking():
-            dist.all_reduce(tensor, dist.ReduceOp.MAX, self.host_group)
+            dist.all_reduce(tensor, dist.ReduceOp.MAX, self.groups["host"])
         return int(tensor)
 
     def gather(self, value: T) -> list[T]:
@@ -124,7 +123,7 @@ class Processes:
             return [value]
         values = [value] * self.count
         with self._talking():
-            dist.all_gather_object(values, value, self.host_group)
+            dist.all_gather_object(values, value, self.groups["host"])
         return values
 
     def add_up(self, weighted: Sequence[Tensor], weight: float, plain: Sequence[Tensor]) -> list[Tensor]:
@@ -144,7 +143,7 @@ class Processes:
             scaled.zero_()
         if self.count > 1:
             with phase("all-reduce"), self._talking():
-                dist.all_reduce(flat, dist.ReduceOp.SUM, self.device_group)
+                dist.all_reduce(flat, dist.ReduceOp.SUM, self.groups["device"])
         sums = (part.view(real.shape) for part, real in zip(flat.split(sizes), reals, strict=True))
         return [
             torch.complex(*total.unbind(-1)) if tensor.is_complex() else total
@@ -168,7 +167,7 @@ class Processes:
     def _broadcast(self, value: Any) -> Any:
         box = [value]
         with self._talking():
-            dist.broadcast_object_list(box, 0, self.host_group)
+            dist.broadcast_object_list(box, 0, self.groups["host"])
         return box[0]
 
     @contextmanager
@@ -209,6 +208,9 @@ def joined(device: torch.device, timeout_seconds: float) -> Iterator[Processes]:
             if ours:
                 # PyTorch wraps the hook to name the rank, and never unwraps it.
                 leave.callback(setattr, sys, "excepthook", sys.excepthook)
+                # An optimiser imports this module, which keeps the default group of that moment for good.
+                # Gloo's threads would then outlive Python, and now and then abort the process as it exits.
+                importlib.import_module("torch.distributed.nn")
                 store, rank = _meet(count, timeout)
                 dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=timeout)
             host_group = dist.group.WORLD if ours else dist.new_group(backend="gloo", timeout=timeout)
@@ -220,7 +222,9 @@ def joined(device: torch.device, timeout_seconds: float) -> Iterator[Processes]:
                 "(trainer.process_timeout). Start them with torchrun, and check that all are running and "
                 f"can reach one another.\nThe cause: {_first_line(error)}"
             ) from error
-        yield Processes(dist.get_rank(), count, timeout_seconds, host_group, device_group)
+        groups = {"host": host_group, "device": device_group}
+        leave.callback(groups.clear)  # A group's threads end only once nothing refers to it.
+        yield Processes(dist.get_rank(), count, timeout_seconds, groups)
 
 
 def _meet(count: int, timeout: timedelta) -> tuple[Any, int]:
