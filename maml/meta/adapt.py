@@ -19,7 +19,7 @@ from maml.meta.algorithm.head import find_head
 from maml.meta.algorithm.inner_loop import InnerLoop, Order, plan_inner_loop
 from maml.meta.algorithm.rates import LearningRate
 from maml.meta.algorithm.update_rules import UpdateRule
-from maml.meta.batching.task_data import check_not_empty
+from maml.meta.engine.task_data import check_not_empty
 from maml.policy.library_call import library_call
 from maml.policy.policy import Policy
 from maml.state.edits import with_edits

@@ -12,12 +12,12 @@ from maml.meta.algorithm.head import find_head
 from maml.meta.algorithm.inner_loop import plan_inner_loop
 from maml.meta.algorithm.rates import LearningRate
 from maml.meta.algorithm.update_rules import UpdateRule
-from maml.meta.batching.task_data import first_batches
 from maml.meta.engine.data_parallel import without_ddp
 from maml.meta.engine.driver import backward_over_tasks, evaluate_tasks
 from maml.meta.engine.memory import Limits
 from maml.meta.engine.problem import Problem
 from maml.meta.engine.result import MetaResult
+from maml.meta.engine.task_data import first_batches
 from maml.meta.engine.unroll import backward_through_steps
 from maml.policy.library_call import library_call
 

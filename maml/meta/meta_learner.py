@@ -36,13 +36,13 @@ from maml.meta.algorithm.own_rule import check_rule
 from maml.meta.algorithm.prototypes import Prototypes
 from maml.meta.algorithm.recipes import RECIPES, Recipe, is_within
 from maml.meta.algorithm.update_rules import InnerOptimizer, UpdateRule
-from maml.meta.batching.task_data import PerStepData, first_batches
 from maml.meta.engine import estimators
 from maml.meta.engine.data_parallel import without_ddp
 from maml.meta.engine.driver import Estimator, backward_over_tasks, evaluate_tasks
 from maml.meta.engine.memory import Limits
 from maml.meta.engine.problem import Problem
 from maml.meta.engine.result import MetaResult
+from maml.meta.engine.task_data import PerStepData, first_batches
 from maml.meta.engine.unroll import backward_through_steps
 from maml.policy.library_call import library_call
 from maml.policy.policy import Policy, note, scratch_copy

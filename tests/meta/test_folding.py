@@ -11,7 +11,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import maml
-from maml.meta.batching.folding import TaskAxis
+from maml.batching.folding import TaskAxis
 from tests.support.derivatives import assert_near
 from tests.support.meta_oracle import (
     Wired,

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import maml
-from maml.meta.batching.lookahead import Lookahead
+from maml.batching.lookahead import Lookahead
 from tests.support.cube import Cube
 from tests.support.dispatch import Recorder
 from tests.support.meta_oracle import (

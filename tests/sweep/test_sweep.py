@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from maml.meta.batching import folding
+from maml.batching import folding
 from tests.sweep.judging import Sample, judge
 
 pytest.importorskip("expecttest")  # PyTorch's samples import it.

@@ -11,14 +11,14 @@ from torch import Tensor
 
 from maml.functional.profiling import progress_bar
 from maml.functional.weights import Tensors
-from maml.meta.batching.runners import TaskRunner
-from maml.meta.batching.task_data import group_equal_shapes
 from maml.meta.engine.data_parallel import DataParallel
 from maml.meta.engine.gradient_sum import GradientSum
 from maml.meta.engine.memory import BatchPlan, Limits
 from maml.meta.engine.problem import Problem
 from maml.meta.engine.result import MetaResult, Outcome, gather
+from maml.meta.engine.runners import TaskRunner
 from maml.meta.engine.schedule import BatchSchedule
+from maml.meta.engine.task_data import group_equal_shapes
 from maml.policy.policy import Policy
 from maml.torch_private import unintercepted
 from maml.trees import recording

@@ -8,11 +8,11 @@ from torch import Tensor
 from maml.curvature.solver import conjugate_gradients
 from maml.functional.profiling import phase
 from maml.functional.weights import Tensors
-from maml.meta.batching.runners import TaskRunner
 from maml.meta.engine.gradient_sum import GradientSum
 from maml.meta.engine.memory import BatchPlan
 from maml.meta.engine.problem import Problem
 from maml.meta.engine.result import Outcome
+from maml.meta.engine.runners import TaskRunner
 from maml.meta.engine.unroll import backward_from_losses
 from maml.policy.policy import note
 from maml.torch_private import untraced

@@ -22,10 +22,10 @@ from maml.functional.profiling import saved_bytes
 from maml.functional.python_state import PythonState, objects_in
 from maml.kernels.refusals import Refusal, classify
 from maml.meta.algorithm.inner_loop import InnerLoop
-from maml.meta.batching.runners import Strategy
-from maml.meta.batching.task_data import PerStepData, TaskData
 from maml.meta.engine.problem import Problem
 from maml.meta.engine.result import Outcome
+from maml.meta.engine.runners import Strategy
+from maml.meta.engine.task_data import PerStepData, TaskData
 from maml.ops.context import autocast_enabled
 from maml.policy.library_call import interrupt_behind
 from maml.policy.policy import Policy, scratch_copy
@@ -48,7 +48,7 @@ class Footprint:
     query: int
     # Gradients on their way through a backward pass.
     passing: int
-    # Whether the model runs on the placeholders of `maml.meta.batching.lookahead`.
+    # Whether the model runs on the placeholders of `maml.batching.lookahead`.
     look_ahead: bool
     writes_to_data: bool
     # Whether it draws from Python's or NumPy's global stream.

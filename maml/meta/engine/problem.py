@@ -14,9 +14,9 @@ from maml.meta.algorithm.adapting import starting_weights
 from maml.meta.algorithm.batch_norm import Passes
 from maml.meta.algorithm.head import features_of, loss_of_head
 from maml.meta.algorithm.inner_loop import InnerLoop, InnerState, Order
-from maml.meta.batching.runners import TaskRunner
-from maml.meta.batching.task_data import SelectedData, TaskData, read_support, read_tasks
 from maml.meta.engine.result import Outcome
+from maml.meta.engine.runners import TaskRunner
+from maml.meta.engine.task_data import SelectedData, TaskData, read_support, read_tasks
 from maml.torch_private import unintercepted
 from maml.trees import map_tensors, recordable, recording
 

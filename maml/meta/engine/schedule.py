@@ -12,13 +12,12 @@ from math import ceil
 
 import torch
 
+from maml.batching.branches import TasksDiffer
 from maml.errors import one_line
 from maml.functional.objective import has_side_effects
 from maml.kernels.buffers import release_blocks
 from maml.kernels.layout import KNOWN_DEVICES
 from maml.kernels.refusals import Refusal, classify
-from maml.meta.batching.branches import TasksDiffer
-from maml.meta.batching.runners import Strategy, TaskRunner
 from maml.meta.engine.memory import (
     CHANGES_BATCH,
     LONG_LOOP,
@@ -29,6 +28,7 @@ from maml.meta.engine.memory import (
     task_bytes,
 )
 from maml.meta.engine.problem import Problem
+from maml.meta.engine.runners import Strategy, TaskRunner
 from maml.meta.engine.unroll import NotRepeatable
 from maml.policy.library_call import interrupt_behind
 from maml.policy.policy import Policy, note

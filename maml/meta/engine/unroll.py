@@ -14,11 +14,11 @@ from maml.errors import UserError
 from maml.functional.profiling import phase
 from maml.functional.weights import Tensors
 from maml.meta.algorithm.inner_loop import InnerState
-from maml.meta.batching.runners import TaskRunner
 from maml.meta.engine.gradient_sum import GradientSum
 from maml.meta.engine.memory import BatchPlan
 from maml.meta.engine.problem import Problem
 from maml.meta.engine.result import Outcome
+from maml.meta.engine.runners import TaskRunner
 from maml.ops.context import autocast_enabled
 from maml.policy.policy import Policy, scratch_copy
 from maml.randomness import RandomState, torch_streams

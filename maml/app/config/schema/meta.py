@@ -1,5 +1,7 @@
 """The config of a meta-learning run."""
 
+import math
+import re
 from dataclasses import dataclass, field, fields, replace
 from typing import Annotated, Any, ClassVar
 
@@ -10,14 +12,8 @@ from maml.app.config.model_fit import Fit
 from maml.app.config.schema.meta_data import DATA_VARIANTS, DataConfig, FewShotSetConfig, FolderConfig
 from maml.app.config.schema.meta_model import MODEL_VARIANTS, CustomModelConfig, ModelConfig, PretrainedConfig
 from maml.app.config.schema.optimizer import OPTIMIZERS
-from maml.app.config.schema.run import Data, RunConfig, TrainerConfig, Variants, read_bytes
-from maml.app.config.targets import (
-    check_target,
-    gather_arguments,
-    instantiate,
-    instantiate_function,
-    named_targets,
-)
+from maml.app.config.schema.run import Data, RunConfig, TrainerConfig, Variants
+from maml.app.config.targets import check_target, instantiate, instantiate_function, named_targets
 from maml.data.sampling.episodes import TaskSet
 from maml.data.sampling.samples import SPLITS
 from maml.data.sampling.training_episodes import with_transform
@@ -26,7 +22,7 @@ from maml.functional.objective import Objective
 from maml.functional.weights import Rebindable
 from maml.meta.algorithm.head import DECLARED_LAST, find_head
 from maml.meta.algorithm.recipes import RECIPES, Recipe
-from maml.meta.batching.task_data import first_batches
+from maml.meta.engine.task_data import first_batches
 from maml.meta.meta_learner import MetaLearner
 from maml.randomness import seeded
 from maml.training.distributed.processes import ALONE, Processes
@@ -50,12 +46,8 @@ class AlgorithmConfig(Recipe):
 class CustomAlgorithmConfig(AlgorithmConfig):
     """The target is called as ``MetaLearner`` is: with the model, the recipe, and its own arguments."""
 
-    _target_: Any
+    _target_: str
     arguments: Any
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_target("algorithm", {"_target_": self._target_})
 
     def build(self, model: nn.Module) -> MetaLearner:
         recipe = AlgorithmConfig(**{key.name: getattr(self, key.name) for key in fields(Recipe)})
@@ -67,9 +59,17 @@ class CustomAlgorithmConfig(AlgorithmConfig):
         return learner
 
 
-def own_algorithm(section: dict[str, Any]) -> dict[str, Any]:
-    """A section with a ``_target_``, as the schema has it."""
-    return gather_arguments("algorithm", section, {known.name for known in fields(CustomAlgorithmConfig)})
+_SIZE = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*(?:([kmgt])(i?))?b?")
+
+
+def read_bytes(key: str, value: object) -> float:
+    """A number of bytes, or text such as ``2GB`` (powers of 1000) or ``512MiB`` (powers of 1024)."""
+    if match := _SIZE.fullmatch(str(value).strip().lower()):
+        number, prefix, binary = match.groups()
+        size = float(number) * (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1 if prefix else 0)
+        if 1 <= size < math.inf:
+            return size
+    raise UserError(f"{key} must be a number of bytes, or a size such as 2GB or 512MiB, not {value!r}.")
 
 
 @dataclass
@@ -78,17 +78,9 @@ class MetaTrainerConfig(TrainerConfig):
     validation_tasks: Annotated[int, Range(1, 1_000_000)]
     test_tasks: Annotated[int, Range(1, 1_000_000)]
     tasks_per_batch: Annotated[int, Size(1, 100_000)] | None = None
-    # A number, or text with a unit.
-    memory_budget: Any = None
+    memory_budget: Annotated[Any, read_bytes] | None = None
     score: str | None = None
     headline: Annotated[str, ("alone", "as_trained")] = "alone"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.budget_bytes()
-
-    def budget_bytes(self) -> float | None:
-        return None if self.memory_budget is None else read_bytes("trainer.memory_budget", self.memory_budget)
 
 
 @dataclass
@@ -97,13 +89,11 @@ class MetaConfig(RunConfig):
     model: ModelConfig
     algorithm: AlgorithmConfig
     trainer: MetaTrainerConfig
-    loss: Any = field(default=None, kw_only=True)
+    loss: Annotated[Any, check_target] | None = field(default=None, kw_only=True)
     metrics: Any = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.loss is not None:
-            check_target("loss", self.loss)
         named_targets("metrics", self.metrics, listed=False)
         if self._takes_models_size and not isinstance(self.model, PretrainedConfig):
             raise UserError(
@@ -152,6 +142,7 @@ class MetaConfig(RunConfig):
             or isinstance(self.model, CustomModelConfig | PretrainedConfig)
             or self.data.name == "custom"
         )
+        budget = self.trainer.memory_budget
         return MetaJob(
             learner=learner,
             updater=updater,
@@ -167,7 +158,7 @@ class MetaConfig(RunConfig):
             compiler=self.trainer.compiler(built_in=not (own or varies)),
             ways=self.data.scored_ways,
             rate_ways=self.data.scored_ways,
-            memory_budget=self.trainer.budget_bytes(),
+            memory_budget=budget and read_bytes("trainer.memory_budget", budget),
             tasks_per_batch=self.trainer.tasks_per_batch,
             scoring=scoring,
             headline=self.trainer.headline,

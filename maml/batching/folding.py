@@ -15,11 +15,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maml import torch_private
+from maml.batching import vmap_faults
+from maml.batching.autocasting import cast_arguments, inner_product
+from maml.batching.branches import Branches
 from maml.errors import NotBatchable
 from maml.kernels.layout import KNOWN_DEVICES, dense
-from maml.meta.batching import vmap_faults
-from maml.meta.batching.autocasting import cast_arguments, inner_product
-from maml.meta.batching.branches import Branches
 from maml.ops.norm.calls import BATCH_NORMS, BatchNormCall
 from maml.ops.substitution import every_spelling, with_usual_names
 from maml.policy.policy import Policy, chooser_of
@@ -107,7 +107,7 @@ class TaskAxis(torch_private.Mode):
         """Split a fresh result along `axis`, and hand it back to `vmap`."""
         size = result.shape
         if size[0] == 1 and result.ndim == 4:
-            result = result.contiguous()  # See `maml.meta.batching.runners._for_one_image`.
+            result = result.contiguous()  # See `maml.meta.engine.runners._for_one_image`.
         split = (*size[:axis], self.tasks, size[axis] // self.tasks, *size[axis + 1 :])
         return torch_private.wrap_batched(torch_private.untracked_view(result, split), axis, self.level)
 

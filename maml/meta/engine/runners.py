@@ -10,13 +10,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from maml.batching.folding import TaskAxis
+from maml.batching.lookahead import Lookahead
 from maml.errors import NotBatchable
 from maml.functional.objective import Loss, evaluate
 from maml.functional.weights import Rebindable, Tensors
 from maml.kernels.layout import KNOWN_DEVICES
-from maml.meta.batching.folding import TaskAxis
-from maml.meta.batching.lookahead import Lookahead
-from maml.meta.batching.task_data import TaskData
+from maml.meta.engine.task_data import TaskData
 from maml.policy.policy import note
 from maml.torch_private import copies, node_number
 from maml.trees import is_constant, map_tensors, split_tensors, tree_flatten

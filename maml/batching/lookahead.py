@@ -25,9 +25,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maml import torch_private
+from maml.batching.folding import TaskAxis, fold_convolution, fuses_on_gpu
 from maml.errors import NotBatchable
 from maml.kernels.layout import KNOWN_DEVICES
-from maml.meta.batching.folding import TaskAxis, fold_convolution, fuses_on_gpu
 from maml.ops.norm.batch_norm import Running, pools_first
 from maml.ops.norm.block import run_block
 from maml.ops.norm.calls import BatchNormCall
