@@ -116,10 +116,24 @@ def map_tensors(fn: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """Apply `fn` to each tensor, with its counterparts in `others`, and keep the other leaves."""
     if isinstance(tree, Tensor):
         return fn(tree, *others)
-    if not others and type(tree) in (tuple, list):  # The usual batch, on the path of every inner step.
-        return type(tree)([map_tensors(fn, item) for item in tree])
-    if not others and type(tree) is dict:
-        return {key: map_tensors(fn, item) for key, item in tree.items()}
+    return _map_any(fn, tree, *others) if others else map_instances(fn, tree, Tensor, _map_any)
+
+
+def map_instances(fn: Callable[[Any], Any], tree: Any, kind: Any, otherwise: Any = None) -> Any:
+    """Apply `fn` to each instance of `kind` in plain tuples, lists and dicts, which is quick.
+
+    Any other value is kept, or becomes `otherwise(fn, value)`.
+    """
+    if isinstance(tree, kind):
+        return fn(tree)
+    if type(tree) is tuple or type(tree) is list:
+        return type(tree)([map_instances(fn, item, kind, otherwise) for item in tree])
+    if type(tree) is dict:
+        return {key: map_instances(fn, item, kind, otherwise) for key, item in tree.items()}
+    return otherwise(fn, tree) if otherwise else tree
+
+
+def _map_any(fn: Callable[..., Any], tree: Any, *others: Any) -> Any:
     return tree_map(lambda leaf, *rest: fn(leaf, *rest) if isinstance(leaf, Tensor) else leaf, tree, *others)
 
 

@@ -1,7 +1,5 @@
 """Hand a program to PyTorch's own machinery: Inductor, a CUDA graph, or FX as it is."""
 
-from math import prod
-
 import torch
 from torch import Tensor
 
@@ -45,8 +43,8 @@ def choose(program: Program, *, inductor: bool, cuda_graph: bool, shared: bool =
     if any(device.type == "cuda" for device in devices):
         why = obstacle(program) if cuda_graph else ""
         return (CUDA_GRAPH, "") if why is None else (GRAPH, why)
-    steps = [step for step in program.steps if not any(value.base for value in step.makes)]
-    elements = sum(prod(value.layout.size) for step in steps for value in step.makes if value.layout)
+    steps = [step for step in program.steps if not step.is_view]
+    elements = sum(value.elements for step in steps for value in step.makes)
     routed = not all(torch_private.is_operator(step.operator) for step in steps)
     updates_statistics = any(step.name == "aten::batch_norm_update_stats" for step in program.steps)
     if not inductor or devices != {torch.device("cpu")}:

@@ -1,7 +1,9 @@
 """Save and restore what a replay changes, and compare a replay with the eager call."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from functools import cache
+from itertools import combinations, starmap
+from math import isfinite
 from typing import Any
 
 import torch
@@ -73,16 +75,12 @@ def agree(
             if error <= (allowed := tolerance * (sizes[place] + floor)):
                 continue
             runs = [effects[group][place] for effects in references()]
-            noise = max((d for d in _spread(runs) if d < float("inf")), default=0.0)
+            noise = max(filter(isfinite, starmap(_distance, combinations(runs, 2))), default=0.0)
             # A replay that did nothing leaves zeros, so zeros never pass for a tensor, however noisy.
             is_idle = not _norm(ours[place]) and all(map(_norm, runs))
             if is_idle or error > allowed + _NOISE_MARGIN * noise:
                 return False
     return True
-
-
-def _spread(runs: Sequence[Tensor]) -> Iterator[float]:
-    return (_distance(run, other) for place, run in enumerate(runs) for other in runs[:place])
 
 
 def _distance(ours: Tensor, theirs: Tensor) -> float:

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from maml import torch_private
 from maml.compiling.launches import with_fewer_launches
-from maml.compiling.program import Layout, Program, Step, Value, substituted
+from maml.compiling.program import Layout, Program, Step, Value
 from maml.compiling.waits import refusing_waits
 from maml.cuda_graphs import capture, warm_up
 
@@ -129,8 +128,7 @@ def _split(program: Program) -> tuple[Program, Program]:
             if step.writes:
                 current.clear()
             continue
-        args, kwargs = substituted((step.args, step.kwargs), uploaded)
-        on_device.append(replace(step, args=args, kwargs=kwargs))
+        on_device.append(step.reading({value: uploaded(value) for value in step.reads}))
         # A result that is a view of an input must be one of the caller's tensor, and not of the graph's copy.
         if step.makes and all(value.root in inputs for value in step.makes):
             on_host.append(step)

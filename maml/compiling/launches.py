@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from maml.compiling.program import Layout, Program, Step, Value, substituted
+from maml.compiling.program import Layout, Program, Step, Value
 from maml.torch_private import foreach_operators, is_operator
+from maml.trees import map_instances
 
 _aten = torch.ops.aten
 
@@ -38,14 +39,6 @@ def _memory(program: Program) -> Callable[[Value], Hashable]:
     return lambda value: "inputs" if value.root in inputs else value.root
 
 
-def _elements(value: Value) -> int:
-    return prod(value.layout.size) if value.layout else 0
-
-
-def _is_view(step: Step) -> bool:
-    return any(value.base for value in step.makes)
-
-
 def _allocates(step: Step) -> bool:
     return step.name.startswith(("aten::empty", "aten::new_empty"))
 
@@ -64,15 +57,13 @@ def _without_repeats(program: Program) -> Program:
         for view in recorded.makes:
             if view.base in same:
                 same[view] = replace(view, base=same[view.base])
-        args, kwargs, result = substituted(
-            (recorded.args, recorded.kwargs, recorded.result), lambda value: same.get(value, value)
-        )
-        step, made = replace(recorded, args=args, kwargs=kwargs, result=result), recorded.result
+        result = map_instances(lambda value: same.get(value, value), recorded.result, Value)
+        step, made = replace(recorded.reading(same), result=result), recorded.result
         versions.update(memory(value) for value in step.writes)
         if _is_reusable(step) and memory(made) not in own:
             # `repr` tells 1 from 1.0, and 0.0 from -0.0.
             read = (*step.reads, *(versions[memory(value)] for value in recorded.reads))
-            first = known.setdefault((step.operator, repr((args, kwargs)), made.layout, read), made)
+            first = known.setdefault((step.operator, repr((step.args, step.kwargs)), made.layout, read), made)
             if first is not made:
                 same[made] = same.get(first, first)
                 continue
@@ -84,7 +75,7 @@ def _is_reusable(step: Step) -> bool:
     if step.lasting or step.writes or not isinstance(step.result, Value) or _allocates(step):
         return False
     is_aten = is_operator(step.operator) and step.name.startswith("aten::")
-    return is_aten and _elements(step.result) <= _LARGEST_REUSED
+    return is_aten and step.result.elements <= _LARGEST_REUSED
 
 
 class _Member(NamedTuple):
@@ -151,7 +142,7 @@ def _dependencies(program: Program) -> list[set[int]]:
     found = []
     for place, step in enumerate(program.steps):
         before = {maker[value] for value in step.reads if value in maker}
-        read = set() if _is_view(step) else {memory(value) for value in step.reads}
+        read = set() if step.is_view else {memory(value) for value in step.reads}
         before.update(writer[name] for name in read if name in writer)
         written = {memory(value) for value in step.writes}
         for name in written:
@@ -176,13 +167,13 @@ def _grouped(program: Program) -> Program:
     missing = _dependencies(program)
     # What a member copies into is allocated as early as the member can run.
     targets = {value.root for place in members for value in steps[place].writes}
-    free = [_is_view(step) or (_allocates(step) and step.result in targets) for step in steps]
+    free = [step.is_view or (_allocates(step) and step.result in targets) for step in steps]
     users: list[list[int]] = [[] for _ in steps]
     for place, before in enumerate(missing):
         for earlier in before:
             users[earlier].append(place)
     counted = (
-        max(_elements(members[place].operands[0]), _SMALLEST_COUNTED) if place in members else 0  # type: ignore[arg-type]
+        max(steps[place].reads[0].elements, _SMALLEST_COUNTED) if place in members else 0
         for place in range(len(steps))
     )
     position = list(accumulate(counted))

@@ -1,8 +1,9 @@
 """A recorded call as a flat list of operators, and the FX graph that runs it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from math import prod
 from operator import getitem
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from maml.torch_private import facts_of, is_operator
+from maml.trees import map_instances
 
 _aten = torch.ops.aten
 
@@ -46,6 +48,10 @@ class Value:
     def root(self) -> "Value":
         return self.base or self
 
+    @property
+    def elements(self) -> int:
+        return prod(self.layout.size) if self.layout else 0
+
     def __repr__(self) -> str:
         return f"%{self.number}"
 
@@ -62,13 +68,17 @@ class Step:
     #: Whether the step must run even if nothing reads its result: it draws random numbers, or may raise.
     lasting: bool = field(default=False, repr=False)
 
-    @property
+    @cached_property
     def reads(self) -> list[Value]:
-        return list(values_in((self.args, tuple(self.kwargs.values()))))
+        return values_in([*self.args, *self.kwargs.values()])
+
+    @cached_property
+    def makes(self) -> list[Value]:
+        return values_in(self.result)
 
     @property
-    def makes(self) -> list[Value]:
-        return list(values_in(self.result))
+    def is_view(self) -> bool:
+        return any(value.base for value in self.makes)
 
     @property
     def devices(self) -> set[torch.device]:
@@ -77,6 +87,13 @@ class Step:
     @property
     def name(self) -> str:
         return facts_of(self.operator).name if is_operator(self.operator) else self.operator.__name__
+
+    def reading(self, others: dict[Value, Value]) -> "Step":
+        """The step with each value that it reads exchanged for its entry in `others`, if it has one."""
+        if others.keys().isdisjoint(self.reads):
+            return self
+        args, kwargs = map_instances(lambda value: others.get(value, value), (self.args, self.kwargs), Value)
+        return replace(self, args=args, kwargs=kwargs)
 
 
 @dataclass(frozen=True)
@@ -136,8 +153,7 @@ class Program:
         same: dict[Value, Value] = {}
         steps, inputs, outputs = [], set(self.inputs), set(self.outputs)
         for step in self.steps:
-            args, kwargs = substituted((step.args, step.kwargs), lambda value: same.get(value, value))
-            step, view = replace(step, args=args, kwargs=kwargs), step.result
+            step, view = step.reading(same), step.result
             if isinstance(view, Value) and (base := view.base) and base.layout and (layout := view.layout):
                 known.setdefault((base, base.layout), base)
                 # An output must be a tensor of its own, as `parameter.detach()` is.
@@ -159,9 +175,8 @@ class Program:
         nodes = {value: graph.placeholder(f"input_{place}") for place, value in enumerate(self.inputs)}
         for step in self.steps:
             if is_operator(step.operator):
-                node = graph.call_function(
-                    callee(step.operator), *substituted((step.args, step.kwargs), nodes.__getitem__)
-                )
+                args, kwargs = map_instances(nodes.__getitem__, (step.args, step.kwargs), Value)
+                node = graph.call_function(callee(step.operator), args, kwargs)
             else:
                 node = graph.call_function(_on_tensors(step), tuple(nodes[value] for value in step.reads))
             _name_results(graph, node, step.result, nodes)
@@ -174,21 +189,10 @@ class Program:
         return self.with_fewer_views().as_graph(lambda op: quicker.get(op, op)).forward  # type: ignore[no-any-return]
 
 
-def values_in(tree: Any) -> Iterator[Value]:
-    if isinstance(tree, Value):
-        yield tree
-    elif type(tree) in (list, tuple):
-        for item in tree:
-            yield from values_in(item)
-
-
-def substituted(tree: Any, fn: Callable[[Any], Any], kind: Any = Value) -> Any:
-    """An operator's arguments, with `fn` applied to those of this kind."""
-    if isinstance(tree, kind):
-        return fn(tree)
-    if type(tree) is dict:
-        return {key: substituted(item, fn, kind) for key, item in tree.items()}
-    return type(tree)([substituted(item, fn, kind) for item in tree]) if type(tree) in (list, tuple) else tree
+def values_in(tree: Any) -> list[Value]:
+    found: list[Value] = []
+    map_instances(found.append, tree, Value)
+    return found
 
 
 def _name_results(graph: fx.Graph, node: fx.Node, result: Any, nodes: dict[Value, fx.Node]) -> None:

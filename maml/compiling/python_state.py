@@ -79,36 +79,25 @@ class Change:
     target: tuple[Any, Any] | None
 
 
-class _Cells:
-    """A closure's variables, as a namespace."""
-
-    def __init__(self, cells: dict[str, CellType]) -> None:
-        self._cells = cells
-
-    def get(self, name: str, default: Any) -> Any:
-        try:
-            return self._cells[name].cell_contents
-        except ValueError:  # It has not been assigned yet.
-            return default
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        self._cells[name].cell_contents = value
-
-
 class _Slots:
-    """An object's `__slots__`, as a namespace."""
+    """A closure's variables or an object's `__slots__` as a namespace, from descriptors and owners."""
 
-    def __init__(self, owner: Any) -> None:
-        self._owner, self._slots = owner, _slots_of(type(owner))
+    def __init__(self, slots: dict[str, tuple[Any, Any]]) -> None:
+        self._slots = slots
 
     def get(self, name: str, default: Any) -> Any:
+        descriptor, owner = self._slots[name]
         try:
-            return self._slots[name].__get__(self._owner)
-        except AttributeError:
+            return descriptor.__get__(owner)
+        except (AttributeError, ValueError):  # It has not been assigned yet.
             return default
 
     def __setitem__(self, name: str, value: Any) -> None:
-        self._slots[name].__set__(self._owner, value)
+        descriptor, owner = self._slots[name]
+        descriptor.__set__(owner, value)
+
+    def entries(self) -> Entries:
+        return Entries(self, {name: self.get(name, ABSENT) for name in self._slots})
 
 
 class PythonState:
@@ -299,8 +288,7 @@ class PythonState:
                 self._keep(value, _CLASS_AND_ATTRIBUTES, label)
             self._enter_attributes(value, Entries(vars(value), dict(vars(value))))
         if slots := _slots_of(kind):
-            namespace = _Slots(value)
-            self._enter_attributes(value, Entries(namespace, {n: namespace.get(n, ABSENT) for n in slots}))
+            self._enter_attributes(value, _Slots({n: (slot, value) for n, slot in slots.items()}).entries())
 
     def _keep(self, owner: Any, read: Callable[[Any], tuple[Any, ...]], label: str) -> tuple[Any, ...]:
         before = read(owner)
@@ -313,8 +301,8 @@ class PythonState:
         return before
 
     def _enter_function(self, label: str, function: FunctionType) -> None:
-        cells = _Cells(dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)))
-        entries = Entries(cells, {name: cells.get(name, ABSENT) for name in function.__code__.co_freevars})
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        entries = _Slots({name: (CellType.cell_contents, cell) for name, cell in cells}).entries()
         self.entries.append(entries)
         users = origin_of(function.__globals__.get("__name__")) is Origin.USER
         self._found[id(function)][1].clear()

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from maml.compiling.program import Layout, Program, Step, Value, substituted, values_in
+from maml.compiling.program import Layout, Program, Step, Value, values_in
 from maml.compiling.python_tracer import located
 from maml.torch_private import RecordingMode, facts_of, generator_identity, is_control_flow, is_operator
+from maml.trees import map_instances
 
 _aten = torch.ops.aten
 _PLAIN = (Tensor, nn.Parameter)
@@ -53,7 +54,7 @@ class Recorder(RecordingMode):
         if operator is _aten.lift_fresh.default:
             self._add_literal(args[0])
             return operator(*args, **kwargs)
-        given, keywords = substituted((args, kwargs), self.value_of, (Tensor, torch.Generator))
+        given, keywords = map_instances(self.value_of, (args, kwargs), (Tensor, torch.Generator))
         try:
             result = operator(*args, **kwargs)
         except Exception:  # If the call catches this, its control flow depends on the operator's error.
@@ -85,10 +86,15 @@ class Recorder(RecordingMode):
             self.inputs[self._new(thing)] = thing
         return self._values[thing]  # type: ignore[no-any-return]
 
-    def _new(self, result: Any, base: Value | None = None) -> Any:
+    def _new(self, result: Any, base: Value | None = None, writes: tuple[Value, ...] = ()) -> Any:
+        """A value for each new tensor of a result. None stands for anything else, as for one of `writes`."""
         if isinstance(result, (tuple, list)):
-            return [self._new(part, base) for part in result]
+            return [self._new(part, base, writes) for part in result]
         if not isinstance(result, Tensor):
+            return None
+        if writes and (written := self._values.get(result)) in writes:
+            if written.layout is not None and written.layout != Layout.of(result):
+                self.refuse("resizes a tensor that it passes as out=")
             return None
         plain = type(result) in _PLAIN and result.layout == torch.strided
         if not (plain := plain and not (result.is_nested or result.is_quantized)):
@@ -124,11 +130,7 @@ class Recorder(RecordingMode):
                 written += ["running_mean", "running_var"]  # Batch norm's schemas omit these writes.
             writes = tuple(values_in([named.get(name) for name in written]))
             lasting = torch.Tag.nondeterministic_seeded in tags or (result is None and not writes)
-            made = (
-                self._made(result, writes)
-                if writes
-                else self._new(result, args[0].root if facts.is_view else None)
-            )
+            made = self._new(result, args[0].root if facts.is_view and not writes else None, writes)
             step = Step(operator, args, kwargs, made, writes, lasting)
             self.steps.append(step)
             if lasting or not all(map(self._is_exact, step.reads)):
@@ -153,16 +155,6 @@ class Recorder(RecordingMode):
         return not (
             value.layout is None or value.layout.dtype.is_floating_point or value.root in self._inexact
         )
-
-    def _made(self, result: Any, writes: tuple[Value, ...]) -> Any:
-        """The new values among an in-place operator's results, with None for the tensors that it wrote to."""
-        if isinstance(result, (tuple, list)):
-            return [self._made(part, writes) for part in result]
-        if not isinstance(result, Tensor) or (value := self._values.get(result)) not in writes:
-            return self._new(result)
-        if value.layout is not None and value.layout != Layout.of(result):
-            self.refuse("resizes a tensor that it passes as out=")
-        return None
 
     def _unrepeatable(self, operator: Any, named: dict[str, Any]) -> str | None:
         name, tags = facts_of(operator).name, operator.tags
