@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import maml
-from maml.errors import UserError
+from maml import UserError
 from maml.training.storage.run_folder import RunFolder
 
 ROOT = Path(__file__).parents[1]

@@ -1,5 +1,6 @@
 """Each private call does what we rely on, and its fallback keeps the results right."""
 
+import sys
 from functools import partial
 from types import SimpleNamespace
 
@@ -12,8 +13,6 @@ from torch.utils.checkpoint import checkpoint
 
 import maml
 from maml import Policy, torch_private
-from maml.kernels import vendor
-from maml.ops.conv import calls as conv_calls
 from tests.support.conv_case import PLAIN, random_tensor
 from tests.support.derivatives import assert_near, derivative
 
@@ -24,8 +23,10 @@ GEOMETRY = ((1, 1), (0, 0), (1, 1), False, (0, 0), 1)
 def lose_private_calls(monkeypatch, fresh_self_tests):
     def forget_answers():
         fresh_self_tests()
-        vendor._dispatch.cache_clear()
-        conv_calls._shape.cache_clear()
+        for name, module in list(sys.modules.items()):
+            if name.startswith(("maml.ops.conv", "maml.kernels.vendor")):  # They cache what PyTorch said.
+                for cached in filter(lambda value: hasattr(value, "cache_clear"), vars(module).values()):
+                    cached.cache_clear()
 
     def lose():
         for part in ("checkpoints", "convolution", "graph", "modes", "tracing", "transforms"):

@@ -9,7 +9,6 @@ import maml
 from maml import torch_private
 from maml.compiling import compiled
 from maml.compiling.optimizers import written_out
-from maml.training.precision import deterministic_algorithms
 from tests.support.replays import assert_like_eager, remarks, replays
 
 
@@ -42,8 +41,11 @@ def test_inductor_is_left_out_where_it_does_not_pay(function, size, reason):
 
 
 def test_nor_is_it_used_in_deterministic_mode_or_without_a_compiler(monkeypatch):
-    with deterministic_algorithms():
+    torch.use_deterministic_algorithms(True)
+    try:
         assert "deterministic mode" in made(chain, torch.randn(2))
+    finally:
+        torch.use_deterministic_algorithms(False)
     monkeypatch.setattr(torch_private, "has_cpp_compiler", lambda: False)
     step = maml.compile(chain)
     with maml.Policy() as policy:

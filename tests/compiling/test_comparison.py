@@ -10,7 +10,7 @@ from torch import nn
 
 import maml
 from maml.compiling import backends, signature
-from maml.policy.router import Router
+from tests.support.refusing import watching
 from tests.support.replays import assert_like_eager, recordings, remarks, replays
 
 
@@ -62,15 +62,16 @@ def test_a_replay_that_differs_is_dropped_and_leaves_no_trace(fault, monkeypatch
     assert not replays(assert_like_eager(scenario, warns="when it was replayed as a cleaned graph"))
 
 
-def disturb_convolutions(monkeypatch, size):
-    """As on a GPU whose sums do not repeat, each convolution errs by the share that `size()` gives."""
-    generator, right = torch.Generator().manual_seed(0), Router._recorded_convolve
+@pytest.fixture
+def noisy_convolutions():
+    """As on a GPU whose sums do not repeat, each convolution errs a little."""
+    generator = torch.Generator().manual_seed(0)
 
-    def convolve(router, *args):
-        result = right(router, *args)
-        return result + size() * result.std() * torch.randn(result.shape, generator=generator)
+    def disturb(result):
+        return result + 0.03 * result.std() * torch.randn(result.shape, generator=generator)
 
-    monkeypatch.setattr(Router, "_recorded_convolve", convolve)
+    with watching(["contiguous"], spoil=disturb):
+        yield
 
 
 def train_with_adam(seed, name, calls=6):
@@ -95,29 +96,23 @@ def train_with_adam(seed, name, calls=6):
 
 @pytest.mark.filterwarnings("error::maml.PolicyWarning")
 @pytest.mark.parametrize(("seed", "name"), [*enumerate(["maml", "reptile", "meta_curvature", "meta_sgd"])])
-def test_a_right_step_is_replayed_though_its_sums_do_not_repeat(seed, name, monkeypatch):
-    disturb_convolutions(monkeypatch, lambda: 0.03)
+def test_a_right_step_is_replayed_though_its_sums_do_not_repeat(seed, name, noisy_convolutions):
     assert replays(train_with_adam(seed, name)) >= 2
 
 
 @pytest.mark.parametrize("fault", [do_nothing, skip_writes])
-def test_under_that_noise_an_idle_replay_is_still_caught(fault, monkeypatch):
-    disturb_convolutions(monkeypatch, lambda: 0.03)
+def test_under_that_noise_an_idle_replay_is_still_caught(fault, noisy_convolutions, monkeypatch):
     spoil_replays(monkeypatch, fault)
     with pytest.warns(maml.PolicyWarning, match="gave another result"):
         assert not replays(train_with_adam(0, "maml"))
 
 
 @pytest.mark.filterwarnings("error::maml.PolicyWarning")
-def test_a_kernel_that_changes_between_the_call_and_its_replay_costs_one_more_comparison(monkeypatch):
-    calls, right = itertools.count(), Router._recorded_convolve
-
-    def convolve(router, *args):
-        return right(router, *args) * (1.2 if next(calls) < 2 else 1)
-
-    monkeypatch.setattr(Router, "_recorded_convolve", convolve)
+def test_a_kernel_that_changes_between_the_call_and_its_replay_costs_one_more_comparison():
+    calls = itertools.count()
+    changing = watching(["contiguous"], spoil=lambda result: result * (1.2 if next(calls) < 2 else 1))
     step, x = maml.compile(lambda x: F.conv1d(x, x)), torch.ones(1, 1, 1, requires_grad=True)
-    with maml.Policy("contiguous") as policy, torch.no_grad():
+    with changing, maml.Policy("contiguous") as policy, torch.no_grad():
         assert [step(x).item() for _ in range(5)][2:] == [1] * 3
     assert replays(policy) == 2
 

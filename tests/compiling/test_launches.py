@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
@@ -10,48 +10,38 @@ import torch.nn.functional as F
 
 import maml
 from benchmarks.meta_workloads import PROBLEMS
-from maml.compiling import backends, cuda_graph, launches, signature
+from maml.compiling import cuda_graph, launches, signature
 from maml.kernels.triton import launch
-from maml.policy import comparison
 from tests.support.replays import replays
+from tests.support.tuner import trusted_kernels
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
-@pytest.fixture
-def operators(monkeypatch):
-    """How often the last program that was rewritten calls each operator."""
-    counts = Counter()
-
-    def rewrite(program):
-        program = launches.with_fewer_launches(program)
-        counts.clear()
-        counts.update(step.name.removeprefix("aten::") for step in program.steps)
-        return program
-
-    monkeypatch.setattr(backends, "with_fewer_launches", rewrite)
-    return counts
-
-
 def assert_same_bits(function, make_arguments):
+    """Returns how often the replay calls each operator."""
     step = maml.compile(function, backend="graph")
+    profiler = torch.autograd.profiler.profile()
     with maml.Policy() as policy:
         for seed in range(3):
             found = []
             for run in (function, step):
                 torch.manual_seed(seed)
                 arguments = make_arguments()
-                results = run(*arguments)
+                with profiler if run is step and seed == 2 else nullcontext():
+                    results = run(*arguments)
                 found.append((results, arguments, [[a is b for a in results] for b in results]))
             torch.testing.assert_close(*found, rtol=0, atol=0, equal_nan=True, check_stride=True)
     assert replays(policy) == 1
+    outermost = (event for event in profiler.function_events if event.cpu_parent is None)
+    return Counter(event.name.removeprefix("aten::") for event in outermost)
 
 
-def test_a_repeated_step_runs_once(operators):
+def test_a_repeated_step_runs_once():
     def function(x):
         return [x.sin()[1:].exp() + x.sin()[1:].exp() + x.sin()[:-1]]
 
-    assert_same_bits(function, lambda: [torch.randn(4)])
+    operators = assert_same_bits(function, lambda: [torch.randn(4)])
     assert (operators["sin"], operators["exp"]) == (1, 1)
 
 
@@ -83,19 +73,19 @@ def test_steps_that_only_look_alike_both_run(name):
 
 
 @pytest.mark.cuda
-def test_independent_steps_share_a_launch_unless_they_round_twice(operators):
+def test_independent_steps_share_a_launch_unless_they_round_twice():
     def function(*xs):
         sums = [(x * 0.3 + x).sin() for x in xs]
         return [*sums, *(x.add(x, alpha=0.3) for x in xs)]
 
-    assert_same_bits(function, lambda: [torch.randn(n, 3, device="cuda") for n in (1, 2, 3)])
+    operators = assert_same_bits(function, lambda: [torch.randn(n, 3, device="cuda") for n in (1, 2, 3)])
     assert operators == {"_foreach_mul": 1, "_foreach_add": 1, "sin": 3, "add": 3}
 
 
 @pytest.mark.cuda
-def test_only_so_many_steps_wait_for_one_launch(operators, monkeypatch):
+def test_only_so_many_steps_wait_for_one_launch(monkeypatch):
     monkeypatch.setattr(launches, "_REACH", 3 * launches._SMALLEST_COUNTED)
-    assert_same_bits(
+    operators = assert_same_bits(
         lambda x: [(x + n).sin() * 2 for n in range(20)], lambda: [torch.randn(2, device="cuda")]
     )
     assert 4 <= operators["_foreach_mul"] <= 6
@@ -119,7 +109,7 @@ STEPS = [
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("seed", range(6))
-def test_random_programs_with_views_and_writes_keep_their_bits(seed, device, operators, monkeypatch):
+def test_random_programs_with_views_and_writes_keep_their_bits(seed, device, monkeypatch):
     if seed % 2:
         monkeypatch.setattr(launches, "_REACH", 4 * launches._SMALLEST_COUNTED)
     rng = random.Random(seed)
@@ -135,7 +125,7 @@ def test_random_programs_with_views_and_writes_keep_their_bits(seed, device, ope
         whole = torch.randn(3, 3, 3, device=device)
         return [*whole, whole[0].T]
 
-    assert_same_bits(function, arguments)
+    operators = assert_same_bits(function, arguments)
     assert any("foreach" in name for name in operators) == (device == "cuda")
 
 
@@ -162,7 +152,6 @@ def test_a_compiled_omniglot_step_takes_at_most_200_launches(monkeypatch, record
 
     monkeypatch.setattr(launch, "launch", lambda module, *args, **options: triton.append(module))
     monkeypatch.setattr(launch, "_missing", {torch.device("cuda", 0): None})
-    monkeypatch.setattr(comparison, "fault_of", lambda *args: None)
     monkeypatch.setattr(signature, "agree", lambda *args: True)
     monkeypatch.setattr(cuda_graph, "capture", capture)
 
@@ -175,7 +164,7 @@ def test_a_compiled_omniglot_step_takes_at_most_200_launches(monkeypatch, record
     )
     labels = torch.arange(problem.ways, device="cuda").repeat(problem.tasks, 1)
     sets = [(torch.randn(*labels.shape, 1, 28, 28, device="cuda"), labels.clone()) for _ in range(2)]
-    with maml.Policy(route="native") as policy:
+    with trusted_kernels(), maml.Policy(route="native") as policy:
         for _ in range(4):
             model.zero_grad()
             with counting("around"):

@@ -18,9 +18,9 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 import maml
-from maml import torch_private
 from tests.support.replays import assert_like_eager, replays
 
 
@@ -237,7 +237,7 @@ def test_an_error_while_recording_is_the_users_own_and_leaves_nothing_switched_o
     with maml.Policy() as policy:
         with pytest.raises(error):
             compiled(x, True)
-        assert (sys.getprofile(), torch_private.dispatch_modes(), maml.Policy.current()) == (None, [], policy)
+        assert (sys.getprofile(), _get_current_dispatch_mode(), maml.Policy.current()) == (None, None, policy)
         assert [compiled(x, False) for _ in range(3)] == [1] * 3
     assert replays(policy) == 1
 

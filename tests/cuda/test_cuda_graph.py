@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import maml
-from maml.compiling import backends, cuda_graph
+from maml.compiling import cuda_graph
 from maml.compiling.program import Layout, Program, Step, Value
 from maml.compiling.waits import refusing_waits
 from tests.support.replays import assert_like_eager, remarks, replays
@@ -90,8 +90,11 @@ def test_other_moves_between_devices_keep_the_cleaned_graph(function, operator):
 
 
 def test_a_written_input_that_shares_memory_keeps_the_cleaned_graph():
-    backend, why = backends.choose(Program([], [], []), inductor=True, cuda_graph=True, shared=True)
-    assert (backend, "shares memory" in why) == (backends.GRAPH, True)
+    step, x = maml.compile(lambda whole, part: whole.add_(1)[1:] + part), torch.zeros(3, device="cuda")
+    with maml.Policy() as policy:
+        assert [step(x, x[1:]).tolist() for _ in range(3)] == [[2, 2], [4, 4], [6, 6]]
+    assert "shares memory" in next(iter(remarks(policy, "made")))
+    assert replays(policy, "a cleaned graph") == 1
 
 
 def assert_unharmed(stream):

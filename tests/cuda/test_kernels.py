@@ -1,3 +1,4 @@
+import json
 import random
 from unittest.mock import patch
 
@@ -8,12 +9,12 @@ from torch import nn
 import maml
 from maml.kernels import patches, routes
 from maml.kernels.pieces import count_positions
-from maml.policy import router
 from tests.support.conv_case import PLAIN, ConvCase, random_case
 from tests.support.derivatives import assert_near
 from tests.support.dispatch import Recorder
 from tests.support.kernel_calls import calls, check
 from tests.support.refusing import refusing
+from tests.support.tuner import RECURS
 
 pytestmark = pytest.mark.cuda
 
@@ -54,13 +55,14 @@ def test_the_native_kernels_tiles_follow_the_devices_memory():
     )
 
 
-def test_patches_are_timed_against_cudnn_for_per_task_filters():
+def test_patches_are_timed_against_cudnn_for_per_task_filters(tmp_path):
     layer = nn.Conv2d(32, 32, 3, groups=4).cuda()
     with maml.Policy() as policy, torch.no_grad():
-        for _ in range(router.CALLS_BEFORE_TUNING):
+        for _ in range(RECURS):
             layer(torch.randn(2, 32, 6, 6, device="cuda"))
-    (site,) = policy._router.sites()
-    assert {"vendor", "patches"} <= set(site.milliseconds)
+    policy.save(tmp_path / "plan.json")
+    (choice,) = json.loads((tmp_path / "plan.json").read_text())["choices"]
+    assert {"vendor", "patches"} <= set(choice["milliseconds"])
 
 
 def test_tuning_with_little_memory_to_spare_keeps_the_result():
@@ -72,7 +74,7 @@ def test_tuning_with_little_memory_to_spare_keeps_the_result():
         torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 80 * 2**20) / total)
         try:
             with maml.Policy() as policy:
-                for _ in range(router.CALLS_BEFORE_TUNING + 1):
+                for _ in range(RECURS):
                     assert_near([layer(x)[:, :, ::16].cpu()], [expected], 1e-5)
         finally:
             torch.cuda.set_per_process_memory_fraction(1.0)

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from maml import UserError
 from maml.app.cli import main
 from maml.app.config.device import choose_device, side_by_side
-from maml.errors import UserError
 from maml.meta.algorithm.recipes import RECIPES
 from maml.meta.engine.memory import _default_budget
 from maml.training.precision import check_precision

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from maml.meta.algorithm.batch_norm import BATCH_NORM_MODES
 from maml.meta.algorithm.recipes import RECIPES
-from maml.policy import tuning
 from tests.support.networks import random_network
+from tests.support.tuner import racing
 from tests.support.twins import CHECKS, algorithm, compiled, run_check
 
 # Field by field, Hypothesis would mostly vary earlier examples, and favour the plainest values.
@@ -30,16 +30,10 @@ def test_like_the_plain_twin(check, times):
 
 
 @pytest.mark.parametrize("winner", ["channels-last", "patches"])
-def test_a_compiled_call_is_replayed_whichever_kernel_wins_meanwhile(winner, monkeypatch):
-    winners = []
-
-    def choose(site, seconds):
-        site.kernel = next((kernel for kernel in seconds if kernel.name == winner), site.kernel)
-        winners.append(site.kernel.name)
-
-    monkeypatch.setattr(tuning, "_choose", choose)
-    run_check(compiled, "cpu", 0)  # Images of one pixel, whose strides the layouts leave open.
-    assert winner in winners
+def test_a_compiled_call_is_replayed_whichever_kernel_wins_meanwhile(winner):
+    with racing(winner):
+        policy = run_check(compiled, "cpu", 0)  # Images of one pixel, whose strides the layouts leave open.
+    assert any(row.reason.startswith(f"measured: {winner}") for row in policy.report().rows)
 
 
 @pytest.mark.slow

@@ -10,9 +10,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from maml import Policy, torch_private
-from maml.kernels.routes import KERNEL_ROUTES
-from maml.kernels.shape import DIRECTIONS
-from tests.support.conv_case import ConvCase
+from tests.support.conv_case import DIRECTIONS, KERNEL_ROUTES, ConvCase
 from tests.support.derivatives import assert_near
 from tests.support.dispatch import Recorder, has_onednn
 

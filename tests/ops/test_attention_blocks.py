@@ -16,8 +16,6 @@ from torch.utils.checkpoint import checkpoint
 import maml
 from maml.functional.profiling import saved_bytes
 from maml.ops.formulas import attending
-from maml.ops.formulas.attention import IN_BLOCKS
-from maml.ops.substitution import WRITTEN_OUT
 from tests.ops.test_attention import CASES, MODELS, NAME, QKV, encoder, padded
 from tests.support.derivatives import assert_near, derivative, stock_differentiates_in_inference_mode
 from tests.support.live_bytes import LiveBytes
@@ -36,6 +34,8 @@ from tests.support.substituted import (
     seeded,
 )
 
+WRITTEN_OUT = "written out"
+IN_BLOCKS = "written out in blocks of queries, which each derivative recomputes"
 attention = F.scaled_dot_product_attention
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 

@@ -2,16 +2,15 @@
 
 import pytest
 import torch
+from torch._prims_common import suggest_memory_format
 from torch.autograd import gradcheck, gradgradcheck
 
 from maml import Policy
-from maml.kernels.shape import is_channels_last
-from tests.support.conv_case import ROUTES
+from tests.support.conv_case import KERNEL_ROUTES
 from tests.support.conv_strategy import conv_cases, given, settings
 from tests.support.derivatives import assert_matches_finite_differences, assert_near, derivative
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
-FORCED = ROUTES[1:]
 
 
 def under(policy, case):
@@ -32,7 +31,7 @@ def assert_ran(policy):
 @given(case=conv_cases())
 def test_values_and_views_are_those_of_stock(dtype, tolerance, case):
     expected, stock = case.results(), case.results(dtype)
-    for route in FORCED:
+    for route in KERNEL_ROUTES:
         with Policy(route) as policy:
             results = case.results(dtype)
         assert_ran(policy)
@@ -42,11 +41,11 @@ def test_values_and_views_are_those_of_stock(dtype, tolerance, case):
             if reference.is_contiguous():
                 assert result.view(-1).numel() == reference.numel()
         # The next layer takes its layout from these strides, even from those of axes of size one.
-        if not is_channels_last(stock[0].shape, stock[0].stride()):
-            assert not is_channels_last(results[0].shape, results[0].stride())
+        if suggest_memory_format(stock[0]) == torch.contiguous_format:
+            assert suggest_memory_format(results[0]) == torch.contiguous_format
 
 
-@pytest.mark.parametrize("route", FORCED)
+@pytest.mark.parametrize("route", KERNEL_ROUTES)
 @settings(max_examples=20)
 @given(case=conv_cases())
 def test_derivatives_through_third_order_match_finite_differences(route, case):
@@ -58,7 +57,7 @@ def test_derivatives_through_third_order_match_finite_differences(route, case):
     assert_ran(policy)
 
 
-@pytest.mark.parametrize("route", FORCED)
+@pytest.mark.parametrize("route", KERNEL_ROUTES)
 @settings(max_examples=20)
 @given(case=conv_cases())
 def test_third_order_in_float32_matches_float64(route, case):
@@ -75,7 +74,7 @@ def test_third_order_in_float32_matches_float64(route, case):
 @given(case=conv_cases())
 def test_complex_numbers(case):
     expected = case.results(torch.complex128)
-    for route in FORCED:
+    for route in KERNEL_ROUTES:
         with Policy(route) as policy:
             assert_near(case.results(torch.complex128), expected, 1e-12)
         assert_ran(policy)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import maml
-from maml.errors import UserError
+from maml import UserError
 from tests.support.derivatives import derivative
 from tests.support.meta_oracle import Wired
 from tests.support.substituted import (

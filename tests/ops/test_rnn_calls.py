@@ -7,8 +7,7 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
-from maml import Policy
-from maml.errors import PolicyWarning
+from maml import Policy, PolicyWarning
 from tests.support.conv_case import random_tensor
 from tests.support.derivatives import assert_near
 from tests.support.dispatch import Recorder, has_onednn

@@ -67,7 +67,7 @@ def test_batched_tasks_draw_their_own_dropout_masks():
     assert len(set(losses.tolist())) == 3
 
 
-@pytest.mark.filterwarnings("ignore::maml.errors.PolicyWarning")
+@pytest.mark.filterwarnings("ignore::maml.PolicyWarning")
 @pytest.mark.parametrize("same_lengths", [True, False])
 def test_meta_training_on_packed_sequences(same_lengths):
     def read(self, x, lengths):

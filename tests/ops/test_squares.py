@@ -1,5 +1,7 @@
 """A squared norm is right at a zero vector. Any other function of the norm is right there, or warns."""
 
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,7 +11,7 @@ from torch.func import grad, hessian, jacfwd, jacrev, jvp
 from torch.utils.checkpoint import checkpoint
 
 import maml
-from maml.ops.distances import pairwise, squares, vector_norms
+from maml.ops.distances import pairwise, vector_norms
 from tests.support.derivatives import assert_near
 from tests.support.meta_oracle import Wired, assert_batched
 from tests.support.substituted import leaves
@@ -200,11 +202,12 @@ def test_first_derivatives_are_silent_and_a_penalty_at_zero_is_finite():
 
 def test_a_squared_norm_can_be_differentiated_in_the_norm_and_is_then_forgotten():
     with maml.Policy():
-        n = POINT.clone().requires_grad_().norm(dim=1)
+        x = POINT.clone().requires_grad_()
+        n = x.norm(dim=1)
         assert torch.equal(torch.autograd.grad(n.square().sum(), n)[0], 2 * n)
-    key = id(n)
-    del n
-    assert key not in squares.ROOTS
+    operand = weakref.ref(x)
+    del n, x
+    assert operand() is None
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 from maml import Policy
-from maml.ops.conv.functions import is_all_zero
 from tests.support.conv_case import LAYOUTS, random_tensor
 from tests.support.derivatives import assert_near
 
@@ -45,11 +44,16 @@ def test_zeros_that_can_be_differentiated_keep_their_graph():
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("value", [1e-300, -1e-300, float("nan"), float("inf")])
 def test_one_element_anywhere_counts(layout, value):
+    def is_skipped(gradient):
+        w = torch.ones(8, 1, 1, 1, dtype=torch.float64, requires_grad=True)
+        with Policy() as policy:
+            torch.conv2d(w.new_ones(3, 1, 15, 16), w).backward(gradient)
+        return SKIPPED in str(policy.report())
+
     gradient = random_tensor((3, 8, 15, 16), 0, layout=layout).zero_()
-    with torch.no_grad():
-        assert is_all_zero(gradient)
-        for place in ((0, 0, 0, 0), (1, 3, 7, 2), (2, 7, 14, 15)):
-            gradient[place] = value
-            assert not is_all_zero(gradient)
-            gradient[place] = 0
-        assert not is_all_zero(torch.tensor(value, dtype=torch.float64).expand(4, 1000))
+    assert is_skipped(gradient)
+    for place in ((0, 0, 0, 0), (1, 3, 7, 2), (2, 7, 14, 15)):
+        gradient[place] = value
+        assert not is_skipped(gradient)
+        gradient[place] = 0
+    assert not is_skipped(torch.tensor(value, dtype=torch.float64).expand_as(gradient))

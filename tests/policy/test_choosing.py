@@ -1,8 +1,6 @@
 import copy
 import json
 import pickle
-from collections import Counter
-from contextlib import contextmanager
 from functools import partial
 
 import pytest
@@ -10,11 +8,9 @@ import torch
 import torch.nn.functional as F
 
 import maml
-from maml.kernels.routes import KERNEL_ROUTES
-from maml.policy import router, tuning
-from tests.support.refusing import refusing, wrapping
-
-RECURS = router.CALLS_BEFORE_TUNING + 1
+from tests.support.conv_case import KERNEL_ROUTES
+from tests.support.refusing import refusing, watching
+from tests.support.tuner import RECURS, by_route, racing, room_for, tuning_time
 
 
 def convolve(policy, times=1, size=8, dtype=torch.float32):
@@ -23,30 +19,6 @@ def convolve(policy, times=1, size=8, dtype=torch.float32):
     with policy:
         results = [F.conv2d(x, w, w[:, 0, 0, 0], padding=1) for _ in range(times)]
     return results[-1], F.conv2d(x.double(), w.double(), w[:, 0, 0, 0].double(), padding=1).to(dtype)
-
-
-@pytest.fixture
-def fastest(monkeypatch):
-    """A clock of our own, on which one route wins. Yields the runs per route."""
-
-    @contextmanager
-    def context(winner):
-        clock, runs = [0.0], Counter()
-
-        def wrap(route, function):
-            def run(*arguments):
-                clock[0] += 1.0 if route == winner else 1.2
-                runs[route] += 1
-                return function(*arguments)
-
-            return run
-
-        monkeypatch.setattr(tuning, "perf_counter", lambda: clock[0])
-        monkeypatch.setattr(router, "TUNING_ALLOWANCE", float("inf"))
-        with wrapping(wrap, KERNEL_ROUTES):
-            yield runs
-
-    return context
 
 
 @pytest.fixture
@@ -63,9 +35,9 @@ def last_row(policy):
 
 
 @pytest.mark.parametrize("winner", KERNEL_ROUTES)
-def test_a_shape_that_recurs_gets_the_fastest_route(fastest, winner):
+def test_a_shape_that_recurs_gets_the_fastest_route(winner):
     policy = maml.Policy()
-    with fastest(winner):
+    with racing(winner):
         torch.testing.assert_close(*convolve(policy, RECURS))
     assert (last_row(policy).route, last_row(policy).reason[:8]) == (winner, "measured")
     for other in ({"size": 9}, {"dtype": torch.float64}):
@@ -73,40 +45,38 @@ def test_a_shape_that_recurs_gets_the_fastest_route(fastest, winner):
         assert last_row(policy).reason.startswith("rule")
 
 
-def test_a_one_off_pays_no_tuning(fastest):
-    with fastest("native") as runs:
+def test_a_one_off_pays_no_tuning():
+    with racing("native") as runs:
         convolve(maml.Policy(), 5)
-    assert runs == {"cudnn": 5}
+    assert by_route(runs) == {"cudnn": 5}
 
 
-def test_new_shapes_neither_grow_the_policy_nor_push_out_what_recurs(fastest, monkeypatch):
-    monkeypatch.setattr(router, "MOST_SITES", 8)
+def test_new_shapes_neither_grow_the_policy_nor_push_out_what_recurs():
     policy = maml.Policy()
-    with fastest("native"):
+    with racing("native"):
         convolve(policy, RECURS, size=3)
-    for size in range(4, 40):
-        convolve(policy, size=size)
+    with room_for(8):
+        for size in range(4, 40):
+            convolve(policy, size=size)
     report = policy.report()
     assert len({row.shape for row in report.rows}) <= 8
     assert any(row.reason.startswith("measured") for row in report.rows)
     assert sum(report.calls_by_route.values()) == RECURS + 36
 
 
-def test_tuning_stops_when_it_has_used_its_share(fastest, monkeypatch):
-    with fastest("native") as runs:
-        monkeypatch.setattr(router, "TUNING_ALLOWANCE", 0.0)
-        monkeypatch.setattr(router, "TUNING_SHARE", 0.0)
+def test_tuning_stops_when_it_has_used_its_share():
+    with racing("native") as runs, tuning_time(0):
         policy = maml.Policy()
         convolve(policy, RECURS)
         runs.clear()
         convolve(policy, RECURS, size=9)
-    assert runs == {"cudnn": RECURS}
+    assert by_route(runs) == {"cudnn": RECURS}
 
 
-def test_no_choice_depends_on_a_clock_when_deterministic(fastest):
-    with fastest("native") as runs:
+def test_no_choice_depends_on_a_clock_when_deterministic():
+    with racing("native") as runs:
         convolve(maml.Policy(deterministic=True), RECURS)
-        assert runs == {"cudnn": RECURS}
+        assert by_route(runs) == {"cudnn": RECURS}
         tuned = maml.Policy()
         convolve(tuned, RECURS)
         runs.clear()
@@ -115,16 +85,16 @@ def test_no_choice_depends_on_a_clock_when_deterministic(fastest):
             convolve(tuned, RECURS)
         finally:
             torch.use_deterministic_algorithms(False)
-    assert runs == {"cudnn": RECURS}
+    assert by_route(runs) == {"cudnn": RECURS}
 
 
 @pytest.mark.parametrize("fault", [lambda y: y * 1.01, lambda y: y * float("nan"), torch.zeros_like])
 @pytest.mark.parametrize("faulty", [("native",), ("cudnn",), ("cudnn", "contiguous")])
-def test_a_wrong_kernel_is_dropped_even_if_it_is_fastest_or_has_a_majority(fastest, faulty, fault):
+def test_a_wrong_kernel_is_dropped_even_if_it_is_fastest_or_has_a_majority(faulty, fault):
     policy = maml.Policy()
     with (
-        fastest(faulty[0]),
-        wrapping(lambda route, function: lambda *arguments: fault(function(*arguments)), faulty),
+        racing(faulty[0]),
+        watching(faulty, spoil=fault),
         pytest.warns(maml.PolicyWarning, match="disagree"),
     ):
         torch.testing.assert_close(*convolve(policy, RECURS))
@@ -132,29 +102,29 @@ def test_a_wrong_kernel_is_dropped_even_if_it_is_fastest_or_has_a_majority(faste
     assert "dropped" in str(policy.report())
 
 
-def test_tuning_waits_for_operands_that_tell_kernels_apart(fastest):
+def test_tuning_waits_for_operands_that_tell_kernels_apart():
     policy = maml.Policy()
-    with fastest("native") as runs:
+    with racing("native") as runs:
         with policy:
             for value in [0.0, float("nan")] * RECURS:
                 F.conv2d(torch.full((2, 3, 8, 8), value), torch.ones(4, 3, 3, 3), padding=1)
-        assert set(runs) == {"cudnn"}
+        assert set(by_route(runs)) == {"cudnn"}
         convolve(policy, 3 * RECURS)  # Each look at the operands comes twice as late as the last.
     assert last_row(policy).route == "native"
 
 
-def test_a_candidate_that_refuses_is_passed_over(fastest):
+def test_a_candidate_that_refuses_is_passed_over():
     policy = maml.Policy()
-    with fastest("native"), refusing("CUDNN_STATUS_NOT_SUPPORTED", routes=("contiguous",)):
+    with racing("native"), refusing("CUDNN_STATUS_NOT_SUPPORTED", routes=("contiguous",)):
         torch.testing.assert_close(*convolve(policy, RECURS))
     assert (last_row(policy).route, policy.report().fallbacks) == ("native", 0)
 
 
-def test_reduced_precision_for_matrix_products_does_not_leak_into_convolutions(fastest, set_precision):
+def test_reduced_precision_for_matrix_products_does_not_leak_into_convolutions(set_precision):
     set_precision(torch.backends.mkldnn.matmul, "bf16")
-    with fastest("native") as runs:
+    with racing("native") as runs:
         convolve(maml.Policy(), RECURS)
-    assert set(runs) == {"cudnn", "contiguous"}
+    assert set(by_route(runs)) == {"cudnn", "contiguous"}
 
 
 def test_the_users_flags_are_honoured_and_left_alone(monkeypatch, set_precision):
@@ -206,9 +176,9 @@ def test_a_bad_pin_is_named(build, message):
 
 
 @pytest.fixture
-def plan(fastest, tmp_path):
+def plan(tmp_path):
     policy = maml.Policy(pins=[maml.Pin("contiguous", input=(None, None, 5, 5))])
-    with fastest("native"):
+    with racing("native"):
         convolve(policy, RECURS)
     with refusing("CUDNN_STATUS_NOT_SUPPORTED", routes=("cudnn",)), pytest.warns(maml.PolicyWarning):
         convolve(policy, size=6)
@@ -217,15 +187,15 @@ def plan(fastest, tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_plan_brings_back_choices_refusals_and_pins(plan, fastest, encoding):
+def test_a_plan_brings_back_choices_refusals_and_pins(plan, encoding):
     plan.write_text(json.dumps(json.loads(plan.read_text()), indent=2), encoding=encoding, newline="\r\n")
     loaded = maml.Policy.load(plan)
     for policy in (loaded, copy.deepcopy(loaded), pickle.loads(pickle.dumps(loaded))):
-        with fastest("cudnn") as runs:
+        with racing("cudnn") as runs:
             torch.testing.assert_close(*convolve(policy, RECURS))
             convolve(policy, size=6)
             convolve(policy, size=5)
-        assert runs == {"native": RECURS, "contiguous": 2}
+        assert by_route(runs) == {"native": RECURS, "contiguous": 2}
 
 
 def _changed(*path, to):

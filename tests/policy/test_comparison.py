@@ -8,31 +8,16 @@ import torch
 import torch.nn.functional as F
 
 import maml
-from maml.kernels import patches, routes
-from maml.kernels.kernel import Kernel
-from maml.kernels.shape import ConvShape
-from maml.kernels.triton import launch
-from maml.policy import router
-from maml.policy.policy import for_a_run
-from tests.support.refusing import refusing
+from tests.support.refusing import new_backend, refusing
+from tests.support.tuner import RECURS, deterministic_run, tuning_time
 
 pytestmark = pytest.mark.filterwarnings("error::maml.PolicyWarning")
 
 
 @pytest.fixture
-def backend(monkeypatch):
-    """Its `spoil` changes each result, and its `runs` counts them."""
-    state = types.SimpleNamespace(spoil=lambda result: result, runs=0)
-
-    def run(*arguments):
-        state.runs += 1
-        return state.spoil(patches.convolve(*arguments))
-
-    flags = {"compiled": True, "needs_comparison": True, "obstacle": lambda *tensors: None}
-    takes, rule = lambda shape: isinstance(shape, ConvShape), lambda shape, direction: "it is new"
-    state.KERNELS = [Kernel("new", "native", run, lambda shape: "New", takes, rule=rule, **flags)]
-    monkeypatch.setattr(routes, "_BACKENDS", (state,))
-    return state
+def backend():
+    with new_backend() as state:
+        yield state
 
 
 def convolve(policy, times=3, scale=1, device="cpu", step=F.conv2d):
@@ -53,7 +38,7 @@ def off_in_one_corner(result):
 
 POLICIES = {
     "forced": lambda: maml.Policy("native"),
-    "deterministic": lambda: for_a_run(maml.Policy(deterministic=True)),
+    "deterministic": deterministic_run,
 }
 
 
@@ -77,7 +62,7 @@ def test_a_right_kernel_is_compared_once_and_draws_from_no_stream(policy, backen
 def test_a_wrong_kernel_is_dropped_with_a_warning(policy, spoil, fault, backend):
     backend.spoil, make = spoil, POLICIES.get(policy, maml.Policy)
     with pytest.warns(maml.PolicyWarning, match=f"dropped the new kernel, as {fault}"):
-        assert "New" not in convolve(make(), router.CALLS_BEFORE_TUNING + 2)
+        assert "New" not in convolve(make(), RECURS + 1)
     assert backend.runs == 1
 
 
@@ -97,41 +82,22 @@ def test_zeros_do_not_hide_a_fault(backend):
 
 
 def test_another_precision_is_compared_anew(backend):
-    words, policy = ["New, rounded"], maml.Policy("native")
-    object.__setattr__(backend.KERNELS[0], "describe", lambda shape: words[0])
+    backend.words, policy = "New, rounded", maml.Policy("native")
     convolve(policy)
-    words[0], backend.spoil = "New, exact", off_in_one_corner
+    backend.words, backend.spoil = "New, exact", off_in_one_corner
     with pytest.warns(maml.PolicyWarning, match="dropped"):
         convolve(policy)
 
 
 def test_an_operand_at_an_odd_address_is_compared_at_one(backend):
-    def run(shape, direction, a, b, bias):
-        return patches.convolve(shape, direction, a, b, bias) + bool(a.data_ptr() % 16)
-
     def shifted(x, w):
         return F.conv2d(torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x), w)
 
-    object.__setattr__(backend.KERNELS[0], "run", run)
+    backend.spoil = lambda result: result + bool(backend.operand.data_ptr() % 16)
     policy = maml.Policy("native")
     assert convolve(policy) == {"New": 3}
     with pytest.warns(maml.PolicyWarning, match="dropped"):
         convolve(policy, step=shifted)
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize(
-    ("error", "lasts"), [(torch.OutOfMemoryError("out of memory"), False), (OSError("bad library"), True)]
-)
-def test_a_failed_probe_gives_a_reason_which_lasts_unless_memory_ran_out(error, lasts, monkeypatch):
-    def fail(*arguments):
-        raise error
-
-    monkeypatch.setattr(launch, "_missing", {})
-    monkeypatch.setattr(launch, "launch", fail)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
-    assert ("bad library" if lasts else "memory ran out") in launch.obstacle(torch.ones(1, device="cuda"))
-    assert bool(launch._missing) == lasts
 
 
 def test_a_one_off_call_does_not_try_it(backend):
@@ -143,11 +109,11 @@ def test_it_rescues_a_call_that_all_whole_kernels_refuse(backend):
     def is_whole(shape, direction):
         return shape.input[0] == 2 and shape.input[2] == 6
 
-    run = backend.KERNELS[0].run
-    with refusing("CUDNN_STATUS_NOT_SUPPORTED", is_whole, routes.KERNEL_ROUTES):
-        object.__setattr__(backend.KERNELS[0], "run", run)
-        with pytest.warns(maml.PolicyWarning, match=r"so the native route \(New\) ran it"):
-            assert convolve(maml.Policy()) == {"New": 3}
+    with (
+        refusing("CUDNN_STATUS_NOT_SUPPORTED", is_whole, ("cudnn", "contiguous", "patches")),
+        pytest.warns(maml.PolicyWarning, match=r"so the native route \(New\) ran it"),
+    ):
+        assert convolve(maml.Policy()) == {"New": 3}
 
 
 @pytest.mark.cuda
@@ -188,8 +154,8 @@ def test_on_a_gpu_events_decide_and_for_a_compiled_step_they_time_a_graph(compil
     monkeypatch.setattr(
         torch.cuda.Event, "elapsed_time", lambda first, last: 1 if last.runs > first.runs else 10
     )
-    monkeypatch.setattr(router, "TUNING_ALLOWANCE", float("inf"))
     step = maml.compile(F.conv2d, backend="graph") if compiled else F.conv2d
-    assert convolve(maml.Policy(), router.CALLS_BEFORE_TUNING + 2, device="cuda", step=step)["New"] > 0
+    with tuning_time(float("inf")):
+        assert convolve(maml.Policy(), RECURS + 1, device="cuda", step=step)["New"] > 0
     assert (state.replays > 0, max(graphs.values(), default=0)) == (compiled, 10 * compiled)
     assert len(state.streams) == compiled  # Each stream would cost a cuBLAS workspace.

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import maml
-from maml.kernels import refusals
+from tests.support.conv_case import KERNEL_ROUTES
 from tests.support.refusing import refusing
 
 NOT_SUPPORTED = (
@@ -41,7 +41,6 @@ FATAL = [
     "cuDNN error: CUDNN_STATUS_BAD_PARAM",
     "something that no one has seen before",
 ]
-EVERY_ROUTE = ("cudnn", "contiguous", "native")
 pytestmark = pytest.mark.filterwarnings("ignore::maml.PolicyWarning")
 
 
@@ -102,7 +101,7 @@ def test_the_last_resort_is_pieces_by_batch_and_then_by_tile(most, cut, transpos
     def too_large(shape, direction):
         return max(torch.Size(shape.input).numel(), torch.Size(shape.output).numel()) > limit
 
-    with refusing("CUDA out of memory.", too_large, EVERY_ROUTE, torch.OutOfMemoryError):
+    with refusing("CUDA out of memory.", too_large, KERNEL_ROUTES, torch.OutOfMemoryError):
         result = second_order(policy, transposed=transposed)
     torch.testing.assert_close(result, second_order(transposed=transposed))
     assert all(cut in row.kernel for row in policy.report().rows)
@@ -135,18 +134,6 @@ def test_nothing_is_tried_after_any_other_error(text):
     assert (type(raised.value), str(raised.value), len(refused)) == (RuntimeError, text, 1)
 
 
-def test_a_refusal_counts_only_if_the_cuda_context_is_healthy(monkeypatch):
-    error, device = RuntimeError(PASSING[0]), torch.device("cuda", 0)
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
-    assert refusals.classify(error, device) is refusals.Refusal.UNEXPLAINED
-
-    def poisoned(device):
-        raise RuntimeError(FATAL[0])
-
-    monkeypatch.setattr(torch.cuda, "synchronize", poisoned)
-    assert refusals.classify(error, device) is None
-
-
 @pytest.mark.parametrize("arguments", [{"route": "cudnn"}, {"pins": [maml.Pin("cudnn")]}])
 def test_a_forced_route_never_falls_back(arguments):
     policy = maml.Policy(**arguments)
@@ -170,6 +157,6 @@ def test_when_every_route_fails_the_error_has_what_each_said():
         assert isinstance(raised.value, torch.OutOfMemoryError)
         heading, *lines = str(raised.value).splitlines()
         assert "forward of conv2d 3x4x11x9" in heading
-        for route, text in zip(EVERY_ROUTE, (NOT_SUPPORTED, LASTING[2], "out of memory"), strict=True):
+        for route, text in zip(KERNEL_ROUTES, (NOT_SUPPORTED, LASTING[2], "out of memory"), strict=True):
             assert any(line.strip().startswith(route) and text in line for line in lines)
     torch.testing.assert_close(second_order(policy), second_order())

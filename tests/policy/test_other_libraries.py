@@ -12,6 +12,7 @@ from torch._higher_order_ops import associative_scan, scan, while_loop
 from torch._higher_order_ops.map import map as map_rows
 from torch.nn.attention.flex_attention import flex_attention
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 import maml
 from maml import Policy, UserError, torch_private
@@ -123,7 +124,7 @@ def test_a_compiled_function_runs_control_flow_eagerly(name):
     (operator, plain), x, compiled = CONTROL_FLOW[name], X.clone().requires_grad_(), maml.compile(curvature)
     with Policy(), pytest.warns(maml.PolicyWarning, match="ran eagerly"):
         assert_near([compiled(operator, x) for _ in range(3)], [curvature(plain, x)] * 3, 1e-10)
-    assert torch_private.dispatch_modes() == []
+    assert _get_current_dispatch_mode() is None
 
 
 def test_control_flow_that_ran_outside_the_policy_is_refused():

@@ -1,15 +1,12 @@
 import warnings
+from dataclasses import replace
 
 import pytest
 import torch
 
-from maml import Policy, PolicyWarning
-from maml.policy.policy import chooser_of
-from maml.policy.report import Report, Row
-from tests.support.conv_case import EXAMPLES, PLAIN
+from maml import Policy, PolicyWarning, meta_evaluate
+from tests.support.conv_case import DIRECTIONS, EXAMPLES, PLAIN
 from tests.support.dispatch import has_onednn
-
-DIRECTIONS = ["forward", "input_gradient", "weight_gradient"]
 
 
 @pytest.mark.skipif(not has_onednn(), reason="needs oneDNN")
@@ -26,7 +23,7 @@ def test_rows_name_what_really_ran(route, dtype, kernel):
     with Policy(route) as policy:
         PLAIN.results(dtype)
     rows = policy.report().rows
-    assert [row.direction for row in rows] == DIRECTIONS
+    assert [row.direction for row in rows] == list(DIRECTIONS)
     assert {(row.route, row.kernel, row.reason, row.calls) for row in rows} == {(route, kernel, "forced", 1)}
 
 
@@ -41,9 +38,23 @@ def test_the_text_has_each_shape_once_above_its_rows():
     assert [line.split()[0] for line in lines] == ["conv2d", *DIRECTIONS, "conv1d", *DIRECTIONS]
 
 
+def test_a_shape_names_only_the_settings_that_are_not_the_default():
+    with Policy() as policy:
+        EXAMPLES["transposed"].results(torch.float32)
+        PLAIN.results()
+    assert [row.shape for row in policy.report().rows[::3]] == [
+        "conv_transpose2d 2x4x5x4 * 4x3x3x2 stride=2x3 padding=1x0 output_padding=1x2 dilation=1x2 "
+        "groups=2 float32 cpu",
+        "conv2d 2x4x9x8 * 6x4x3x3 padding=1 float64 cpu",
+    ]
+
+
 def test_long_figures_have_their_thousands_marked():
-    row = Row("conv2d", "forward", "native", "patches", "forced", 11988, 107.47)
-    assert "11,988  107,470.0" in str(Report("native", (row,), (), {"native": 11988}, 0))
+    with Policy() as policy:
+        PLAIN.results()
+    report = policy.report()
+    row = replace(report.rows[0], calls=11988, seconds=107.47)
+    assert "11,988  107,470.0" in str(replace(report, rows=(row,)))
 
 
 def test_a_report_is_a_snapshot():
@@ -55,10 +66,12 @@ def test_a_report_is_a_snapshot():
 
 
 def test_a_note_warns_once_and_counts_every_time():
-    policy = Policy()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    def unbatchable(outputs, targets):
+        return outputs.sum() * targets.sum().item()
+
+    model, tasks = torch.nn.Linear(1, 1), (torch.ones(2, 1, 1), torch.ones(2, 1, 1))
+    with Policy() as policy, warnings.catch_warnings(record=True, action="always") as caught:
         for _ in range(3):
-            chooser_of(policy).note("tasks", "one at a time", warn=True)
+            meta_evaluate(model, unbatchable, tasks, tasks)
     assert [warning.category for warning in caught] == [PolicyWarning]
-    assert "tasks: one at a time (3x)" in str(policy.report())
+    assert f"{caught[0].message} (6x)" in str(policy.report())  # Once for each task.

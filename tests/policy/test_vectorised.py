@@ -11,12 +11,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import maml
-from maml.kernels.vectorised import norm
-from maml.policy import router, tuning
-from maml.policy.policy import for_a_run, plan_of
 from tests.support.conv_case import random_tensor
 from tests.support.derivatives import assert_near
 from tests.support.dispatch import Recorder
+from tests.support.refusing import is_norm, refusing, watching
+from tests.support.tuner import deterministic_run, racing
 
 pytest.importorskip("numba")
 LOOPS = "vectorised loops"
@@ -54,42 +53,39 @@ def norm_remarks(report):
     )
 
 
-@pytest.fixture
-def loops_run(monkeypatch):
-    """The orders of the norm's passes that the loops have run."""
-    orders, run = [], norm._run
-    monkeypatch.setattr(
-        norm, "_run", lambda block, order, *rest: orders.append(order) or run(block, order, *rest)
-    )
-    return orders
+def is_norms_forward(shape, direction):
+    return is_norm(shape, direction) and direction == "forward"
+
+
+def directions(runs):
+    return [direction for _, _, direction in runs]
 
 
 @pytest.fixture
-def clock(monkeypatch):
-    """Every convolution kernel takes as long, and a norm's pass in the loops takes `clock["loops"]` more."""
-    state, run = {"now": 0.0, "loops": -0.2}, norm._run
+def loops_run():
+    """The norm's passes that the loops have run."""
+    with watching(["vectorised"], is_norm) as runs:
+        yield runs
 
-    def tick():
-        state["now"] += 1
-        return state["now"]
 
-    def timed(*arguments):
-        state["now"] += state["loops"]
-        run(*arguments)
+@pytest.fixture
+def clock():
+    """Every convolution kernel takes as long, and a norm is fastest in the loops."""
+    with racing("vectorised", is_norm):
+        yield
 
-    monkeypatch.setattr(tuning, "perf_counter", tick)
-    monkeypatch.setattr(norm, "_run", timed)
-    monkeypatch.setattr(router, "TUNING_ALLOWANCE", float("inf"))
-    monkeypatch.setattr(router, "SECONDS_BEFORE_TUNING", 0)
-    monkeypatch.setattr(router, "SECONDS_OF_A_ONE_OFF", float("inf"))
-    return state
+
+@pytest.fixture
+def slow_loops():
+    with racing("vectorised", is_norm, lead=-5):
+        yield
 
 
 def test_the_native_route_runs_all_three_orders_in_the_loops(loops_run):
     report = check(maml.Policy("native"))
     assert all(LOOPS in row.kernel for row in report.rows)
     assert LOOPS in norm_remarks(report)
-    assert set(loops_run) == {0, 1, 2}
+    assert set(directions(loops_run)) == {"forward", "gradient", "second"}
 
 
 @pytest.mark.parametrize("route", ["cudnn", "contiguous"])
@@ -126,29 +122,27 @@ def test_auto_measures_them_from_the_second_call_on(clock):
     assert "measured: vectorised" in norm_remarks(report)
 
 
-def test_a_norm_stays_with_aten_if_that_is_faster(clock):
-    clock["loops"] = 5
+def test_a_norm_stays_with_aten_if_that_is_faster(slow_loops):
     assert "layer by layer, measured" in norm_remarks(check(maml.Policy(), 3))
 
 
-def test_a_norm_stays_with_aten_if_the_loops_disagree(clock, monkeypatch):
-    forward = norm.forward
-    monkeypatch.setattr(norm, "forward", lambda block, x, scale, shift: forward(block, x, scale, shift + 1))
-    with pytest.warns(maml.PolicyWarning, match="batch_norm .* dropped the vectorised kernel"):
+def test_a_norm_stays_with_aten_if_the_loops_disagree(clock):
+    with (
+        watching(["vectorised"], is_norms_forward, spoil=lambda results: (results[0] + 1, *results[1:])),
+        pytest.warns(maml.PolicyWarning, match="batch_norm .* dropped the vectorised kernel"),
+    ):
         assert LOOPS not in norm_remarks(check(maml.Policy(), 3))
 
 
-def test_a_norm_whose_kernel_lacks_memory_falls_back(monkeypatch):
-    def lacking(*operands):
-        raise torch.OutOfMemoryError("out of memory")
+def test_a_norm_whose_kernel_lacks_memory_falls_back():
+    with (
+        refusing("out of memory", is_norms_forward, ["vectorised"], torch.OutOfMemoryError),
+        pytest.warns(maml.PolicyWarning, match="refused the forward of batch_norm"),
+    ):
+        assert "layer by layer, fallback" in norm_remarks(check(deterministic_run()))
 
-    monkeypatch.setattr(norm, "forward", lacking)
-    with pytest.warns(maml.PolicyWarning, match="refused the forward of batch_norm"):
-        assert "layer by layer, fallback" in norm_remarks(check(for_a_run(maml.Policy(deterministic=True))))
 
-
-def test_a_plan_keeps_a_norms_choice(clock, tmp_path):
-    clock["loops"] = 5
+def test_a_plan_keeps_a_norms_choice(slow_loops, tmp_path):
     check(measured := maml.Policy(), 3)
     measured.save(tmp_path / "plan.json")
     report = check(maml.Policy.load(tmp_path / "plan.json", deterministic=True))
@@ -171,7 +165,7 @@ def test_without_a_clock_they_run_in_training_or_by_a_plan(clock, tmp_path):
     check(measured, 2)
     measured.save(tmp_path / "plan.json")
     for policy in (
-        for_a_run(maml.Policy(deterministic=True)),
+        deterministic_run(),
         maml.Policy.load(tmp_path / "plan.json", deterministic=True),
     ):
         report = check(policy)
@@ -183,7 +177,7 @@ def test_a_compiled_step_replays_them(loops_run):
     policy, compiled = maml.Policy("native"), maml.compile(step)
     check(policy, 5, run=compiled)
     assert "replayed" in str(policy.report())
-    assert loops_run.count(2) >= 2 * 5
+    assert directions(loops_run).count("second") >= 2 * 5
 
 
 def test_a_dispatch_mode_sees_every_operator_and_the_report_says_why(loops_run):
@@ -205,7 +199,7 @@ def test_batched_gradients_through_a_norm_that_ran_in_the_loops(order, loops_run
             y = torch.autograd.grad(y.sum(), x, create_graph=True)[0] if order == 2 else y
         found.append(torch.autograd.grad(y, x, vectors, is_grads_batched=True))
     assert_near(*found, 1e-10)
-    assert loops_run == [0, 1][:order]
+    assert directions(loops_run) == ["forward", "gradient"][:order]
 
 
 def test_threads_share_a_policy():
@@ -223,10 +217,11 @@ def test_threads_share_a_policy():
 
 def test_a_released_plan_that_names_retired_kernels_opens_whole(tmp_path):
     old = json.loads((Path(__file__).parents[1] / "fixtures/format_1/plan.json").read_text())
-    here = maml.Policy()
-    check(here)
     path = tmp_path / "plan.json"
-    path.write_text(json.dumps(old | {key: plan_of(here)[key] for key in ("libraries", "devices")}))
+    check(policy := maml.Policy())
+    policy.save(path)
+    here = json.loads(path.read_text())
+    path.write_text(json.dumps(old | {key: here[key] for key in ("libraries", "devices")}))
     maml.Policy.load(path).save(path)
     new = json.loads(path.read_text())
     assert {"gather", "batch-last", "batch-channels-last"} < {choice["kernel"] for choice in old["choices"]}

@@ -8,7 +8,9 @@ import torch.nn.functional as F
 from maml.kernels.shape import ConvShape
 
 LAYOUTS = ("dense", "channels_last", "sliced", "reversed")
-ROUTES = ("auto", "cudnn", "contiguous", "native")
+KERNEL_ROUTES = ("cudnn", "contiguous", "native")
+ROUTES = ("auto", *KERNEL_ROUTES)
+DIRECTIONS = ("forward", "input_gradient", "weight_gradient")
 
 
 def random_tensor(size, seed, dtype=torch.float64, layout="dense", device="cpu"):

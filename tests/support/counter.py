@@ -6,15 +6,16 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-from maml.policy.policy import Policy
-from maml.training.job import Evaluation
+from maml import Policy
+from maml.training.job import Evaluation, Job
 from maml.training.loop import Schedule, run_job
+from maml.training.storage.callbacks import Callbacks
 from maml.training.storage.checkpoint import recover
 from maml.training.storage.record import Origin
 from maml.training.storage.run_folder import RunFolder
 
 
-class Counter:
+class Counter(Job):
     """Its one weight is the number of steps taken, and it is at its best at ``peak``.
 
     ``during`` gives a function to call in a step, by the step's number.
@@ -26,13 +27,10 @@ class Counter:
     divergence_advice = "Count slower."
 
     def __init__(self, peak=4, diverges_at=None, during=None):
-        self.policy = Policy()
+        super().__init__(policy=Policy(), device=torch.device("cpu"), seed=0)
         self.weight = torch.zeros(())
         self.peak, self.diverges_at = peak, diverges_at
         self.draws, self.during = [], during or {}
-
-    def prepare(self):
-        return ""
 
     def step(self, step):
         self.during.get(step, lambda: None)()
@@ -50,6 +48,9 @@ class Counter:
     def pictures(self):
         return {"bean": torch.zeros(3, 4, 4, dtype=torch.uint8)}
 
+    def landscapes(self):
+        return []
+
     def state_dict(self):
         return {"model": {"weight": self.weight}}
 
@@ -65,9 +66,11 @@ def run(job, path, steps=7, log_every=3, validate_every=2, checkpoint_every=5, s
         job.load_state_dict(saved)
     elif not folder.holds_run():
         folder.claim("note: <b>*as typed*</b>\n")
-    schedule = Schedule(steps, log_every, validate_every, checkpoint_every, skip_limit=skip_limit)
+    schedule = Schedule(
+        steps, log_every, validate_every, checkpoint_every, profile=False, skip_limit=skip_limit
+    )
     config = {"trainer": {"steps": steps}, "sizes": [1, 2], "root": None}
-    return run_job(job, schedule, folder, Origin(config), seed=0, device=torch.device("cpu"), saved=saved)
+    return run_job(job, schedule, folder, Origin(config), saved, Callbacks())
 
 
 def checkpoint(path, name):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from maml.kernels.shape import DIRECTIONS
+from tests.support.conv_case import DIRECTIONS
 from tests.support.derivatives import assert_near
 
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.bfloat16: 3e-2}

@@ -166,7 +166,9 @@ def compiled(device, network, route, work):
         return run
 
     fast = calls(partial(maml.compile, backend="graph"))
-    assert replays(assert_like_twin(network, device, route, fast, calls(lambda step: step)))
+    policy = assert_like_twin(network, device, route, fast, calls(lambda step: step))
+    assert replays(policy)
+    return policy
 
 
 # Each check, with what it draws besides the network and the route, and its examples in the quick run.
@@ -184,4 +186,4 @@ def run_check(check, device, seed):
     rng = random.Random(f"{check.__name__} {seed}")
     network, choices = random_network(rng), [rng.choice(among) for among in (ROUTES, *CHECKS[check][0])]
     print(network, choices)  # Shown if it fails.
-    check(device, network, *choices)
+    return check(device, network, *choices)

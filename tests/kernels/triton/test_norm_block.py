@@ -17,6 +17,7 @@ from maml.ops.norm import block
 from maml.ops.norm.batch_norm import Running
 from maml.ops.norm.selections import MaxPool
 from tests.support.meta_oracle import reference, trainable
+from tests.support.tuner import trusted_kernels
 
 pytestmark = pytest.mark.cuda
 EPS = 1e-5
@@ -217,9 +218,9 @@ def launched(monkeypatch):
         run(shape, name, *args, **options)
 
     monkeypatch.setattr(norm, "_run", counted)
-    monkeypatch.setattr("maml.policy.comparison.fault_of", lambda *args: None)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    return calls
+    with trusted_kernels():
+        yield calls
 
 
 def meta_gradient(model, tasks):
