@@ -167,6 +167,7 @@ def test_copies_of_a_row_are_spread_over_the_splits():
     ("top", "row", "columns", "values"),
     [
         ("Weight, kg;Height, cm", "60,5;150", ("Weight, kg", "Height, cm"), [60.5, 150]),
+        ("a;b", "60,5;1,25", ("a", "b"), [60.5, 1.25]),
         ("Sales by year,,\n\nall,2019,2020", "1,2,3", ("all", "2019", "2020"), [1, 2, 3]),
         ("Exported by Lab, Tuesday\na,b,c", "1,2,3", ("a", "b", "c"), [1, 2, 3]),
         ("temp,400,410", "1,2e-05,3e-05", ("temp", "400", "410"), [1, 2e-5, 3e-5]),

@@ -118,7 +118,7 @@ def test_unreadable_images_are_counted_and_named(tmp_path, cache, pack):
 
 @pytest.mark.parametrize("pack", [folder, archive])
 def test_a_file_past_the_limit_is_refused(tmp_path, pack, monkeypatch):
-    monkeypatch.setattr(image_files, "MAX_BYTES", 1000)
+    monkeypatch.setattr("maml.data.io.files.MAX_BYTES", 1000)
     with pytest.raises(UserError, match=r"big.png: it has 1,001 bytes, over the limit of 1,000"):
         contents(pack(tmp_path / "a", FILES | {"007/big.png": bytes(1001)}))
 
@@ -163,7 +163,8 @@ def test_an_image_of_the_same_size_and_date_is_decoded_again(tmp_path):
     for shade in (10, 200):
         Image.new("L", (4, 4), shade).save(tmp_path / "new.bmp")
         (root := tmp_path / "images").mkdir(exist_ok=True)
-        (root / "a.bmp").write_bytes((tmp_path / "new.bmp").read_bytes())
-        os.utime(root / "a.bmp", (1e9, 1e9))
-        assert (image_files.read_images(root, ["a.bmp"], size=4, channels=1) == shade).all()
+        for name in ("a.bmp", "b.bmp", "c.bmp"):
+            (root / name).write_bytes((tmp_path / "new.bmp").read_bytes())
+            os.utime(root / name, (1e9, 1e9))
+        assert contents(root)[1] == [[(shade, 0)]] * 3
         time.sleep(0.02)  # A file system's clock ticks coarsely.

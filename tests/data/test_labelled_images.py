@@ -10,7 +10,6 @@ import torch
 from PIL import Image
 
 from maml.data import load_cifar_fs, load_folder, load_mini_imagenet
-from maml.data.own.class_lists import list_classes
 from maml.data.sets.few_shot_sets import CIFAR_FS, MINI_IMAGENET
 from maml.errors import UserError
 
@@ -207,9 +206,13 @@ def repickled(**fields):
         (tables(heading="a,b,c", row="{file},{name},x"), "no heading says which is the label"),
         (tables(heading="filename", row="{file}"), "gives no labels"),
         (changed(tables(), "val.csv", "NA", "N\0A"), "NUL bytes"),
-        (lists(lambda text: text.encode("utf-16-le")), "Save it as UTF-8"),
+        (lists(lambda text: text.encode("utf-16-le")), "NUL bytes.*in UTF-8"),
         (tables() | {"more/3-0.png": png(0, 0)}, "fit several images"),
         (tables() | {"val.csv": b"PK\x03\x04"}, "val.csv cannot be used: it is a workbook"),
+        (
+            tables() | {"val.csv": "filename,label\n3-0.png,、".encode("shift_jis")},
+            "val.csv.*unknown encoding",
+        ),
         (images("{file}"), "Nothing divides its 21 images into classes"),
         ({"notes.txt": "x"}, "holds no images.*notes.txt"),
         (plain(3, folder="a"), "2-way tasks need 4 classes.*has 3"),
@@ -305,7 +308,7 @@ def test_images_are_mapped_from_a_cache_that_notices_changes(tmp_path, monkeypat
     load(root)
     with monkeypatch.context() as patch:
         patch.setattr("maml.data.io.image_files.decode_image", None)
-        patch.setattr("maml.data.own.image_pickles.load_plain_pickle", None)
+        patch.setattr("maml.data.own.image_pickles._Unpickler", None)
         assert isinstance(load(root).test.examples.base, np.memmap)
     assert sorted(root.rglob("*")) == before
     if "set-cache-test.pkl" in files:
@@ -393,9 +396,8 @@ def test_the_other_sets_pickles_do_not_pass_either(tmp_path, place, start):
         load_mini_imagenet(write(tmp_path / place, cache_pickles(start)), ways=2, shots=1, queries=1)
 
 
-@pytest.mark.parametrize(("line", "taken"), [("cat", 2), ("train/cat", 1)])
-def test_a_class_list_may_name_one_splits_part_of_a_class(line, taken):
-    images = ["train/cat/1.png", "test/cat/2.png", "train/dog/3.png"]
-    assert list_classes({"train": ("train.txt", line)}, images, partial=False) == {
-        "train": {"cat": images[:taken]}
-    }
+@pytest.mark.parametrize(("line", "taken"), [("c0", 3), ("train/c0", 2)])
+def test_a_class_list_may_name_one_splits_part_of_a_class(tmp_path, line, taken):
+    files = plain(4, folder="train") | {"test/c0/2.png": png(0, 2), "test.txt": "c2\nc3"}
+    tasks = load(write(tmp_path / "a.zip", files | {"train.txt": f"{line}\nc1"}))
+    assert contents(tasks)[0][0] == [(0, index) for index in range(taken)]

@@ -83,6 +83,14 @@ def test_a_bad_cell_is_named(tmp_path, row, message):
         read(tmp_path, f"site;dose;weight;yield\na;0,5;2,5;3\n\n{row}\n")
 
 
+@pytest.mark.parametrize("total", ["Total;2;5;6", "GRAND TOTAL:;2;5;6", ";Sum;5;6"])
+def test_a_row_of_totals_is_refused_and_a_task_of_that_name_is_not(tmp_path, total):
+    top = "site;dose;weight;yield\n"
+    with pytest.raises(UserError, match=r"row 4, '.*', may sum up the others"):
+        read(tmp_path, f"{top}a;1;2;3\nb;1;3;3\n{total}\n")
+    assert read(tmp_path, f"{top}Total;1;2;3\nTotal;1;3;3\n") == [[1, 2, 3], [1, 3, 3]]
+
+
 def write(path, tasks=10, rows=6):
     values = np.random.default_rng(0).normal(size=(tasks * rows, 2)) * [100, 1] + [1000, 0]
     names = [f"{row % tasks:03}" for row in range(len(values))]

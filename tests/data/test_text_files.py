@@ -16,4 +16,4 @@ def test_short_lists_and_tables_are_read_as_they_were_typed(encoding):
         text = heading + "".join(
             row.format(draw.choice(words)) for _ in range(draw.choice([0, 1, 2, 3, 5, 40]))
         )
-        assert decode_text(text.encode(encoding), "a.csv") == text
+        assert decode_text(text.encode(encoding)) == text

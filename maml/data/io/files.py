@@ -2,15 +2,17 @@
 
 import contextlib
 import functools
+import logging
 import os
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
-from typing import Protocol
 
 from maml.data.io.cache import digest
-from maml.errors import UserError
+from maml.errors import UserError, some_of
+from maml.validation import did_you_mean
 
+MAX_BYTES = 500_000_000
 # An archive is refused if it unpacks to more than both of these. Real images never shrink that much.
 MAX_UNPACKED_BYTES = 2_000_000_000
 MAX_EXPANSION = 200
@@ -22,14 +24,12 @@ _HIDDEN_BY_PROGRAMS = (
 )
 _UTF8_FLAG = 0x800
 
-
-class Reader(Protocol):
-    def __call__(self, limit: int | None = None) -> bytes:
-        """The file's bytes, unless there are over `limit`. An error gives the cause without the name."""
-
-
+# Gives a file's bytes, up to `MAX_BYTES` if `limited`. An error gives the cause without the name.
+Reader = Callable[..., bytes]
 # The name of each file, relative and with forward slashes, and a function that reads it.
 Files = dict[str, Reader]
+
+log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
@@ -41,11 +41,28 @@ def naming(what: str) -> Iterator[None]:
         raise UserError(f"{what} cannot be used: {error}") from error
 
 
+def refuse_all(faults: Sequence[str], what: str, advice: str) -> None:
+    """Raise if there are any `faults`. The message counts them as `what`, and shows the first few."""
+    if faults:
+        raise UserError(f"{len(faults):,} {what}:\n{some_of(faults)}\n{advice}")
+
+
+def warn_left_out(names: Sequence[str], what: str) -> None:
+    if names:
+        log.warning("Left out %d %s:\n%s", len(names), what, some_of(names))
+
+
 @contextlib.contextmanager
-def open_files(source: Path) -> Iterator[Files]:
-    """The files in `source`, less hidden ones and what operating systems leave behind."""
+def open_files(source: Path, *, everything: bool = False) -> Iterator[Files]:
+    """The files in `source`, less what programs leave behind.
+
+    Only `everything` has hidden files, and the folders too, whose names end in a slash.
+    """
+    if not os.path.exists(source):
+        beside = did_you_mean(source.name, [path.name for path in source.parent.glob("*")])
+        raise UserError(f"{source} does not exist. {beside}".strip() + " Give a folder or a zip archive.")
     if source.is_dir():
-        yield {name: functools.partial(_read_file, entry) for name, entry in _walk(source) if name[-1] != "/"}
+        yield {name: functools.partial(_read_file, entry) for name, entry in _walk(source, everything)}
         return
     try:
         archive = zipfile.ZipFile(source)
@@ -61,8 +78,8 @@ def open_files(source: Path) -> Iterator[Files]:
         files: Files = {}
         for member in archive.infolist():
             parts = (name := _member_name(member)).split("/")
-            if parts[-1] and not any(map(is_litter, parts)):
-                if name in files:
+            if (parts[-1] or everything) and not any(_is_skipped(part, everything) for part in parts):
+                if name in files and not everything:
                     raise UserError(f"{source} holds two files named {name}. Pack it again with only one.")
                 files[name] = functools.partial(_read_member, archive, member)
         yield files
@@ -72,26 +89,13 @@ def empty_folders(source: Path, files: Iterable[str]) -> list[str]:
     """The outermost folders in `source` that hold none of `files`, at any depth."""
     inner = map(PurePosixPath, {name.rpartition("/")[0] for name in files})
     filled = {folder for path in inner for folder in (path, *path.parents)}
-    folders = (PurePosixPath(name) for name in _all_names(source) if name.endswith("/"))
-    return sorted(str(f) for f in folders if f.parent in filled and f not in filled and not is_litter(f.name))
+    with open_files(source, everything=True) as names:
+        folders = (PurePosixPath(name) for name in names if name.endswith("/"))
+    return sorted(str(f) for f in folders if f.parent in filled and f not in filled and f.name[0] != ".")
 
 
-def hidden_files(source: Path) -> list[str]:
-    """What `open_files` leaves out only for a leading dot, which may be part of a name: ".22 calibre"."""
-    return [name for name in _all_names(source) if any(map(is_litter, name.split("/")))]
-
-
-def _all_names(source: Path) -> list[str]:
-    """Of the files and the folders that no program has left behind. A folder's name ends in a slash."""
-    if source.is_dir():
-        return [name for name, _ in _walk(source, skip=_is_of_a_program)]
-    with zipfile.ZipFile(source) as archive:
-        names = map(_member_name, archive.infolist())
-    return [name for name in names if not any(map(_is_of_a_program, name.split("/")))]
-
-
-def _is_of_a_program(name: str) -> bool:
-    return name.lower() in _LITTER or name.lower().startswith(_HIDDEN_BY_PROGRAMS)
+def _is_skipped(name: str, everything: bool) -> bool:
+    return name.lower() in _LITTER or name.lower().startswith(_HIDDEN_BY_PROGRAMS if everything else ".")
 
 
 def fingerprint(source: Path) -> str:
@@ -101,7 +105,7 @@ def fingerprint(source: Path) -> str:
     """
     entries = _walk(source) if source.is_dir() else [("", source)]
     try:
-        stats = ((name, entry.stat()) for name, entry in entries if not name.endswith("/"))
+        stats = ((name, entry.stat()) for name, entry in entries)
         return digest(
             sorted(f"{name} {s.st_size} {s.st_mtime_ns} {s.st_ctime_ns} {s.st_ino}" for name, s in stats)
         )
@@ -120,9 +124,9 @@ def _member_name(member: zipfile.ZipInfo) -> str:
     return "/".join([*(folder for folder in folders if folder not in ("", ".", "..")), last])
 
 
-def _read_file(file: Path | os.DirEntry[str], limit: int | None = None) -> bytes:
+def _read_file(file: Path | os.DirEntry[str], limited: bool = True) -> bytes:
     try:
-        _check_size(file.stat().st_size, limit)
+        _check_size(file.stat().st_size, limited)
         # A user may name a pipe, but one that lies in a folder would block for ever.
         if isinstance(file, os.DirEntry) and not file.is_file():
             raise UserError("it is not a regular file.")
@@ -131,33 +135,27 @@ def _read_file(file: Path | os.DirEntry[str], limit: int | None = None) -> bytes
         raise UserError(f"it cannot be read ({error.strerror}).") from error
 
 
-def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, limit: int | None = None) -> bytes:
-    _check_size(member.file_size, limit)
-    if member.flag_bits & 1:
-        raise UserError("it needs a password. Unpack the archive and give the folder.")
+def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, limited: bool = True) -> bytes:
+    _check_size(member.file_size, limited)
     try:
-        with archive.open(member) as file:
+        with archive.open(member.filename) as file:
             # With a count, no more is inflated than the archive declares.
             return file.read(member.file_size + 1)
     except Exception as error:  # zipfile and each decompressor report damage in ways of their own.
         raise UserError(f"it cannot be unpacked ({error}).") from error
 
 
-def _check_size(size: int, limit: int | None) -> None:
-    if limit is not None and size > limit:
-        raise UserError(f"it has {size:,} bytes, over the limit of {limit:,}.")
+def _check_size(size: int, limited: bool) -> None:
+    if limited and size > MAX_BYTES:
+        raise UserError(f"it has {size:,} bytes, over the limit of {MAX_BYTES:,}.")
 
 
-def is_litter(name: str) -> bool:
-    return name.startswith(".") or name.lower() in _LITTER
-
-
-def _walk(
-    folder: Path, prefix: str = "", skip: Callable[[str], bool] = is_litter
-) -> Iterator[tuple[str, os.DirEntry[str]]]:
+def _walk(folder: Path, everything: bool = False, prefix: str = "") -> Iterator[tuple[str, os.DirEntry[str]]]:
     try:
         with os.scandir(folder) as listing:
-            entries = [(entry, entry.is_dir()) for entry in listing if not skip(entry.name)]
+            entries = [
+                (entry, entry.is_dir()) for entry in listing if not _is_skipped(entry.name, everything)
+            ]
     except OSError as error:
         raise UserError(f"{error.filename} cannot be read: {error.strerror}.") from error
     for entry, is_folder in entries:
@@ -166,10 +164,11 @@ def _walk(
         elif entry.is_symlink() and folder.resolve().is_relative_to(Path(entry).resolve()):
             raise UserError(f"{entry.path} is a link to a folder that contains it.")
         else:
-            yield f"{prefix}{entry.name}/", entry
+            if everything:
+                yield f"{prefix}{entry.name}/", entry
             # A hidden folder is only looked at for a warning, so it need not be readable.
-            with contextlib.suppress(*[UserError] * is_litter(entry.name)):
-                yield from _walk(Path(entry), f"{prefix}{entry.name}/", skip)
+            with contextlib.suppress(*[UserError] * entry.name.startswith(".")):
+                yield from _walk(Path(entry), everything, f"{prefix}{entry.name}/")
 
 
 def single_file(path: Path) -> Reader:

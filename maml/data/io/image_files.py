@@ -1,19 +1,21 @@
 """Decode many images from a folder or a zip archive, through the cache."""
 
+import functools
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 from tqdm import tqdm
 
 from maml.data.io.cache import cached, digest
-from maml.data.io.files import Files, empty_folders, fingerprint, hidden_files, open_files
-from maml.data.io.images import DECODER_VERSION, MAX_BYTES, check_image_shape, decode_image, is_image_name
+from maml.data.io.files import Files, empty_folders, fingerprint, open_files, refuse_all, warn_left_out
+from maml.data.io.images import DECODER_VERSION, ImageFormat, decode_image, is_image_name
+from maml.data.io.marks import Marks, mark
 from maml.errors import UserError, some_of
-from maml.validation import did_you_mean
 
 _THREADS = 4
 _CHUNK = 64
@@ -21,9 +23,53 @@ _CHUNK = 64
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class ListedImages:
+    """Images that are listed but not yet decoded, so that a mistake is found before that wait."""
+
+    source: Path
+    names: list[str]
+    #: From `cache_of`.
+    cached: Callable[..., np.ndarray]
+    decode: Callable[[ImageFormat], Iterator[np.ndarray]]
+    marks: Marks
+    #: By split and class, rows of `names`.
+    splits: dict[str, dict[str, list[int]]] = field(default_factory=dict)
+
+    def read(self, form: ImageFormat) -> np.ndarray:
+        """Read-only, mapped bytes (names, channels, size, size), decoded once and again after a change."""
+
+        def decode() -> Iterator[np.ndarray]:
+            log.info("Decoding %d images in %s; later runs will use the cache.", len(self.names), self.source)
+            return (image[None] for image in self.decode(form))
+
+        return self.cached(f"images-{form.channels}x{form.size}", decode)
+
+
+def cache_of(paths: Sequence[Path], names: Iterable[str]) -> Callable[..., np.ndarray]:
+    """`cached(name, decode)`, for whatever is derived from these images in `paths`."""
+    place = digest(str(path.resolve()) for path in paths)[:16]
+    stamp = digest([str(DECODER_VERSION), *map(fingerprint, paths), *names])
+    return lambda name, decode: cached(f"{name}-{place}", stamp, decode)
+
+
+def list_files(source: Path, names: list[str]) -> ListedImages:
+    def decode(form: ImageFormat) -> Iterator[np.ndarray]:
+        with open_files(source) as files:
+            yield from decode_images(source, files, names, size=form.size, channels=form.channels)
+
+    # Of the files' bytes. Pixels would depend on `size`, and on the version of the library that decodes them.
+    def read_marks() -> list[np.ndarray]:
+        with open_files(source) as files:
+            return [np.array([mark(files[name]()) for name in names])]
+
+    cache = cache_of([source], names)
+    marks = functools.cache(lambda: cache("marks", read_marks))
+    return ListedImages(source, names, cache, decode, lambda groups: [marks()[g].tolist() for g in groups])
+
+
 def list_images(source: Path) -> list[str]:
     """The sorted names of the images at any depth in `source`. Other files are named in a warning."""
-    check_exists(source, "images")
     with open_files(source) as files:
         names = sorted(files)
     images = [name for name in names if is_image_name(name)]
@@ -36,51 +82,16 @@ def list_images(source: Path) -> list[str]:
     return images
 
 
-def check_exists(source: Path, content: str) -> None:
-    if not os.path.exists(source):
-        beside = (
-            os.listdir(source.parent) if os.access(source.parent, os.R_OK) and source.parent.is_dir() else []
-        )
-        advice = f"{did_you_mean(source.name, beside)} Give a folder of {content}, or a zip archive of one."
-        raise UserError(f"{source} does not exist. {advice.lstrip()}")
-
-
 def warn_of_empty_folders(source: Path, images: Iterable[str]) -> None:
     """Each may be a class whose copying failed."""
     warn_left_out(empty_folders(source, images), f"of the folders in {source}, as they hold no images")
 
 
 def warn_of_hidden_images(source: Path) -> None:
-    hidden = sorted(filter(is_image_name, hidden_files(source)))
+    """A leading dot may be part of a name: ".22 calibre"."""
+    with open_files(source, everything=True) as files:
+        hidden = sorted(name for name in files if is_image_name(name) and "/." in f"/{name}")
     warn_left_out(hidden, f"images in {source}, as a dot before a name hides it. To use them, rename it")
-
-
-def warn_left_out(names: Sequence[str], what: str) -> None:
-    if names:
-        log.warning("Left out %d %s:\n%s", len(names), what, some_of(names))
-
-
-def images_stamp(source: Path, names: Sequence[str]) -> str:
-    """Changes whenever decoding these images might give other pixels."""
-    return f"{DECODER_VERSION} {fingerprint(source)} {digest(names)}"
-
-
-def read_images(source: Path, names: Sequence[str], *, size: int, channels: int) -> np.ndarray:
-    """Read-only, memory-mapped bytes (names, channels, size, size), decoded once and again after a change.
-
-    Each source has one cache entry for each size and channel count, so ask for all its images at once.
-    """
-    check_image_shape(size, channels)
-
-    def decode() -> Iterator[np.ndarray]:
-        log.info("Decoding %d images in %s; later runs will use the cache.", len(names), source)
-        with open_files(source) as files:
-            yield from (
-                one[None] for one in decode_images(source, files, names, size=size, channels=channels)
-            )
-
-    entry = f"images-{digest([str(source.resolve())])[:16]}-{channels}x{size}"
-    return cached(entry, images_stamp(source, names), decode)
 
 
 def decode_images(
@@ -92,7 +103,7 @@ def decode_images(
         if name not in files:
             return f"{name}: there is no such file."
         try:
-            return decode_image(files[name](MAX_BYTES), size, channels)
+            return decode_image(files[name](), size, channels)
         except UserError as error:
             return f"{name}: {error}"
 
@@ -109,8 +120,5 @@ def decode_images(
                     faults.append(result)
                 elif not faults:
                     yield result
-    if faults:
-        raise UserError(
-            f"{len(faults):,} of the {len(names):,} images in {source} cannot be used:\n{some_of(faults)}\n"
-            "Remove each one, or save it again as a PNG or JPEG."
-        )
+    advice = "Remove each one, or save it again as a PNG or JPEG."
+    refuse_all(faults, f"of the {len(names):,} images in {source} cannot be used", advice)

@@ -1,6 +1,5 @@
 """Decode one image, however it was saved, to bytes of shape (channels, size, size)."""
 
-import functools
 import io
 import sys
 import warnings
@@ -15,7 +14,6 @@ from maml.errors import UserError
 from maml.validation import check_count
 
 MAX_PIXELS = 80_000_000
-MAX_BYTES = 500_000_000
 MAX_SIZE = 4096
 # Raise this whenever decoding changes, so that older caches are rebuilt.
 DECODER_VERSION = 3
@@ -124,7 +122,7 @@ def _open(data: bytes) -> Image.Image:
 
         # Registering the plug-in would change Pillow for the user's whole program.
         return HeifImageFile(io.BytesIO(data))
-    return Image.open(io.BytesIO(data), formats=_available_formats())
+    return Image.open(io.BytesIO(data), formats=_FORMATS)
 
 
 def _deep_colour(image: Any, data: bytes) -> np.ndarray | None:
@@ -214,9 +212,3 @@ def _eight_bits(image: Image.Image, deep: np.ndarray | None) -> Image.Image:
     alpha = alpha * np.float32(255 / (white if alpha.max(initial=0) <= white else 65535))
     pixels = np.rint(np.dstack([scaled, alpha])).astype(np.uint8)
     return Image.frombytes("L" if deep is None else image.mode, pixels.shape[1::-1], pixels.tobytes())
-
-
-@functools.cache
-def _available_formats() -> tuple[str, ...]:
-    Image.init()
-    return tuple(name for name in _FORMATS if name in Image.OPEN)

@@ -1,15 +1,11 @@
 """Marks: short digests of examples, by which a run recognises its data wherever that is kept."""
 
 import hashlib
-from collections.abc import Callable, Sequence
-from functools import cache
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from maml.data.io.cache import cached, digest
-from maml.data.io.files import fingerprint, open_files
 from maml.randomness import seeded_for_transforms
 
 # From groups of rows to the marks of each group's examples.
@@ -26,18 +22,6 @@ def mark(value: Any) -> str:
 
 def marks_of_rows(examples: Any, groups: list[list[int]]) -> list[list[str]]:
     return [[mark(examples[row]) for row in rows] for rows in groups]
-
-
-def marks_of_files(source: Path, names: Sequence[str]) -> Marks:
-    """By their bytes. Pixels would depend on `size`, and on the version of the library that decodes them."""
-
-    def read() -> list[np.ndarray]:
-        with open_files(source) as files:
-            return [np.array([mark(files[name]()) for name in names])]
-
-    entry = f"marks-{digest([str(source.resolve())])[:16]}"
-    known = cache(lambda: cached(entry, f"{fingerprint(source)} {digest(names)}", read))
-    return lambda groups: [known()[rows].tolist() for rows in groups]
 
 
 def probed_marks(read: Callable[[int], Any], groups: list[list[int]]) -> list[list[str]]:

@@ -12,14 +12,15 @@ from pathlib import Path
 
 import numpy as np
 
-from maml.data.io.files import naming, single_file
+from maml.data.io.files import naming, refuse_all, single_file
 from maml.data.io.text_files import as_typed, read_text
-from maml.errors import UserError, some_of
+from maml.errors import UserError
 from maml.validation import suggest
 
 DELIMITERS = (",", ";", "\t", "|")
 DECIMALS = ("auto", "point", "comma")
 IGNORING_ADVICE = " To leave a column out, set data.ignore_columns=[NAME]."
+_CORRECTING = "Correct the cells, or remove their rows."
 # How far down a heading is looked for.
 _TOP_ROWS = 50
 _MARKS = {"point": ".", "comma": ","}
@@ -33,6 +34,7 @@ _NUMBERS = {
 }
 # What pandas writes above its index, on saving a table again.
 _NO_NAME = re.compile(r"(Unnamed: \d+(\.\d+)?)?")
+_TOTAL = re.compile(r"(grand |sub-?)?totals?:?|sum:?", re.IGNORECASE)
 
 # Each row's line in the file, and its cells.
 Rows = list[tuple[int, list[str]]]
@@ -70,10 +72,12 @@ class Table:
         return [cell for cell in self.heading if not _NO_NAME.fullmatch(cell)]
 
     def texts(self, column: str) -> list[str]:
+        """The cells of a column, of which none may be empty. Without a column, all are."""
+        if not column:
+            return [""] * len(self.rows)
         place = self.heading.index(column)
-        self._refuse(
-            [f"row {row}, column {column!r} is empty" for row, cells in self.rows if not cells[place]]
-        )
+        empty = [f"row {row}, column {column!r} is empty" for row, cells in self.rows if not cells[place]]
+        refuse_all(empty, f"of the cells of {self.name} cannot be used", _CORRECTING)
         return [cells[place] for _, cells in self.rows]
 
     def shown_decimal(self, columns: Sequence[str]) -> str | None:
@@ -103,18 +107,13 @@ class Table:
         mark = min(faults, key=lambda name: len(faults[name])) if decimal == "auto" else decimal
 
         def fault(index: int) -> str:
-            if not texts[index]:
-                return f"{cell(index)} is empty"
-            is_text = all(np.isnan(values[index]) for values in readings.values())
-            mixed = (
-                f"but other cells have a decimal {mark}"
-                if decimal == "auto"
-                else f"but data.decimal is {mark}"
-            )
-            reason = "which is not a number" if is_text else mixed
-            return f"{cell(index)} holds {texts[index][:40]!r}, {reason}"
+            if not _is_number(text := texts[index]):
+                return f"holds {text[:40]!r}, which is not a number" if text else "is empty"
+            against = "other cells have a decimal" if decimal == "auto" else "data.decimal is"
+            return f"holds {text[:40]!r}, but {against} {mark}"
 
-        self._refuse(list(map(fault, faults[mark].tolist())), advice)
+        unusable = [f"{cell(index)} {fault(index)}" for index in faults[mark].tolist()]
+        refuse_all(unusable, f"of the cells of {self.name} cannot be used", _CORRECTING + advice)
         # Cells such as 1,234, which can be read either way.
         unclear = np.flatnonzero(abs(readings["point"] - readings["comma"]) > 0).tolist()
         if decimal == "auto" and unclear:
@@ -136,13 +135,6 @@ class Table:
                     "Name the decimal mark: data.decimal=point or data.decimal=comma."
                 )
         return readings[mark].reshape(-1, len(places))
-
-    def _refuse(self, faults: list[str], advice: str = "") -> None:
-        if faults:
-            raise UserError(
-                f"{self.name} has {len(faults):,} unusable cell{'s' * (len(faults) > 1)}:\n"
-                f"{some_of(faults)}\nCorrect the cells, or remove their rows.{advice}"
-            )
 
 
 def read_number(text: str, decimal: str) -> float:
@@ -170,6 +162,10 @@ def heading_key(cell: str) -> str:
 
 def split_rows(text: str, delimiter: str) -> Rows:
     """The line number and trimmed cells of each row that is not empty."""
+    if re.search(r"[\0-\x08]", text):
+        raise UserError(
+            "it is a workbook, or holds NUL bytes or other control codes. Save it as CSV in UTF-8."
+        )
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     rows, line = [], 1
     try:
@@ -200,7 +196,8 @@ def find_heading(text: str, expected: Sequence[str]) -> Heading:
 
 def _first_full_row(text: str) -> Heading | None:
     """Under the delimiter that gives the most numbers. A title leaves cells empty, and so may an index."""
-    tables = {delimiter: top_rows(text, delimiter) for delimiter in DELIMITERS}
+    # Commas lose a tie: they part 1,5;2,5 into two numbers as well.
+    tables = {delimiter: top_rows(text, delimiter) for delimiter in reversed(DELIMITERS)}
     delimiter = max(tables, key=lambda d: sum(_is_number(cell) for _, cells in tables[d] for cell in cells))
     rows = [row for row in tables[delimiter] if not _is_remark(row[1])]
     shapes = [{place for place, cell in enumerate(cells) if cell and place} for _, cells in rows]
@@ -220,11 +217,9 @@ def parse_table(name: str, text: str, delimiter: str, start: int, heading: list[
     """The rows below line `start`. Remarks are skipped, and so are the headings of files that were joined."""
     rows = split_rows(text, delimiter)
     body = [(row, cells) for row, cells in rows if row > start and cells != heading and not _is_remark(cells)]
-    if long := [f"row {row}" for row, cells in body if any(cells[len(heading) :])]:
-        raise UserError(
-            f"{len(long):,} of its rows have more cells than the heading:\n{some_of(long)}\n"
-            "If cells hold commas, quote them, or part the cells by semicolons."
-        )
+    long = [f"row {row}" for row, cells in body if any(cells[len(heading) :])]
+    advice = "If cells hold commas, quote them, or part the cells by semicolons."
+    refuse_all(long, "of its rows have more cells than the heading", advice)
     if not body:
         raise UserError("it has no rows under a heading.")
     padding = [""] * len(heading)
@@ -242,4 +237,12 @@ def read_table(path: Path, expected: Sequence[str]) -> Table:
             raise UserError(f"several of its columns are headed {twice[0]!r}. Rename or remove all but one.")
         if len(heading) == 1 and re.search(r"\d,\d", text):  # A comma in a lone column is part of a number.
             delimiter = ";"
-        return parse_table(str(path), text, delimiter, start, heading)
+        table = parse_table(str(path), text, delimiter, start, heading)
+        names = [next(filter(None, cells)) for _, cells in table.rows]
+        for name, count in Counter(filter(_TOTAL.fullmatch, names)).items():
+            if count == 1:  # A name that several rows bear is a task's.
+                row = table.rows[names.index(name)][0]
+                raise UserError(
+                    f"row {row}, {name!r}, may sum up the others. Remove it, or rename it if it is data."
+                )
+        return table

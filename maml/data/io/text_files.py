@@ -1,6 +1,5 @@
 """Read text that people typed, or saved from a spreadsheet."""
 
-import logging
 import math
 import re
 import unicodedata
@@ -10,7 +9,6 @@ from charset_normalizer import from_bytes
 from maml.data.io.files import Reader, naming
 from maml.errors import UserError
 
-MAX_TEXT_BYTES = 500_000_000
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 
 # Joiners stay, since they shape Persian, Indic scripts and emoji.
@@ -19,32 +17,22 @@ _LOOKALIKES = {
     **dict.fromkeys([0xAD, 0x200B, 0x200E, 0x200F, *range(0x202A, 0x202F), 0x2060, 0xFEFF], ""),
 }
 
-log = logging.getLogger(__name__)
-
 
 def read_text(read: Reader, name: str) -> str:
     """The file's text, with Unix line ends, and spelt `as_typed`."""
     with naming(name):
-        data = read(MAX_TEXT_BYTES)
-        if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-            raise UserError("it is a workbook or an archive under another name. Save it as CSV.")
-    return as_typed(decode_text(data, name))
+        return as_typed(re.sub(r"\r\n?", "\n", decode_text(read())))
 
 
-def decode_text(data: bytes, name: str) -> str:
-    """The text of the file `name`, however it was saved, with Unix line ends."""
+def decode_text(data: bytes) -> str:
     # The library judges how much a text looks like a language, and a list of names does not. So it gets no
     # threshold and one byte to judge by, and the first encoding that is valid wins.
     match = from_bytes(
         data, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
     ).best()
-    if match is None or "\0" in (text := str(match)):
-        raise UserError(
-            f"{name} cannot be used: it holds NUL bytes or others that are not text. Save it as UTF-8."
-        )
-    if match.encoding == "cp1252":
-        log.warning("%s is not UTF-8, so it is read as Windows-1252 (Western European).", name)
-    return re.sub(r"\r\n?", "\n", text)
+    if match is None:
+        raise UserError("it is a workbook, or its text is in an unknown encoding. Save it as CSV in UTF-8.")
+    return str(match)
 
 
 def as_typed(text: str) -> str:

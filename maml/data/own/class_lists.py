@@ -6,17 +6,17 @@ import posixpath
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from maml.data.io.image_files import warn_left_out
+from maml.data.io.files import refuse_all, warn_left_out
 from maml.data.io.tables import DELIMITERS, heading_key, split_rows
 from maml.data.io.text_files import path_parts
-from maml.data.own.label_tables import LABEL_HEADINGS, PathFinder
+from maml.data.own.label_tables import LABEL_HEADINGS, Labelled, PathFinder
 from maml.data.sampling.class_splits import Splits, split_in
-from maml.errors import UserError, some_of
+from maml.errors import UserError
 
 
 def list_classes(
     lists: Mapping[str, tuple[str, str]], images: Sequence[str], *, partial: bool
-) -> Splits[str]:
+) -> list[Labelled]:
     """The images of the listed classes, given each split's file name and text.
 
     With `partial`, a class without a folder is no error.
@@ -49,18 +49,17 @@ def list_classes(
     used = {folder for found in listed.values() for folder in found}
     unlisted = [posixpath.basename(folder) for folder in folders.keys() - used]
     slips = [place for place, line in titles.items() if difflib.get_close_matches(line, unlisted, 1, 0.75)]
-    if (missing := slips + missing) and not partial:
-        raise UserError(
-            f"{len(missing):,} of the listed classes cannot be found as folders of images:\n"
-            f"{some_of(missing)}\nAdd the folders, or correct or remove the lines."
-        )
-    warn_left_out(missing, "listed classes that cannot be found as folders of images")
+    missing, what = slips + missing, "listed classes that cannot be found as folders of images"
+    if not partial:
+        refuse_all(missing, what, "Add the folders, or correct or remove the lines.")
+    warn_left_out(missing, what)
     warn_left_out([place for place in titles if place not in slips], "lines that are taken for titles")
     # A class's name leaves out the folders that all classes share.
     shared = posixpath.commonpath(list(map(posixpath.dirname, used))) + "/"
-    return {
-        split: {one.removeprefix(shared): part for one, part in listed[split].items()} for split in listed
-    }
+    parts = (
+        (split, one.removeprefix(shared), part) for split in listed for one, part in listed[split].items()
+    )
+    return [(split, name, image) for split, name, part in parts for image in part]
 
 
 def _class_folders(images: Sequence[str]) -> dict[str, list[str]]:

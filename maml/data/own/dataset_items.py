@@ -2,14 +2,14 @@
 
 import math
 from collections import UserDict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import TensorDataset
+from torch.utils.data import StackDataset, TensorDataset
 from tqdm import tqdm
 
 from maml.data.sampling.user_dataset import (
@@ -36,7 +36,9 @@ class Items:
         self.paired = isinstance(data, tuple) and len(data) in (2, 3)
         self.items = data[0] if self.paired else data
         if self.paired and isinstance(self.items, Mapping):
-            self.items = _Columns(self.items)
+            if len(lengths := sorted(set(map(len, self.items.values())))) != 1:
+                raise UserError(f"The arrays in the dict of inputs must have one length, not {lengths}.")
+            self.items = StackDataset(**self.items)
         check_indexable(self.items)
         self._arrays = list(map(_listed, data[1:])) if self.paired else []
         for values, role in zip(self._arrays, ("labels", "tasks"), strict=False):
@@ -54,16 +56,19 @@ class Items:
             return any(_as_class(self._described(index)[0]) is None for index in self._spots())
 
     def read_labels(self, *, regression: bool) -> None:
+        targets = []
         with seeded_for_transforms(0):
-            if regression:
-                self.labels, targets = map(list, zip(*self._each(self._task_and_target), strict=True))
-                for index, target in enumerate(targets):
-                    with naming_item(index):
-                        if target.shape != targets[0].shape:  # type: ignore[attr-defined]
+            self.labels = [] if regression else self._declared_labels()
+            unread = range(len(self.labels), len(self.items))
+            for index in tqdm(unread, "Reading labels", leave=False, disable=self.paired or None):
+                label, task = self._described(index)
+                with naming_item(index):
+                    self.labels.append(_task(task) if regression else _label(label))
+                    if regression:
+                        targets.append(_target(label))
+                        if targets[-1].shape != targets[0].shape:
                             raise UserError("its target has another shape than the first item's.")
-                self.targets = torch.stack(targets)  # type: ignore[arg-type]
-            else:
-                self.labels = self._declared_labels() or self._each(self._class)
+        self.targets = torch.stack(targets) if regression else None
 
     def classes(self) -> list[str]:
         """Each item's class. Two image folders both number theirs from 0, so names count where known."""
@@ -81,12 +86,11 @@ class Items:
         with naming_item(index):
             if self.targets is not None and not torch.equal(_target(label), self.targets[index]):
                 raise UserError("its target has changed since it was first read.")
-            label = _label(label) if self.targets is None else self.labels[index]
-        if label != self.labels[index]:
-            raise UserError(
-                f"Item {index} of the data set has the label {label}, but was listed as "
-                f"{self.labels[index]}. A label must not change, and must agree with the set's targets."
-            )
+            if self.targets is None and _label(label) != self.labels[index]:
+                raise UserError(
+                    f"it has the label {_label(label)}, but was listed as {self.labels[index]}. "
+                    "A label must not change, and must agree with the set's targets."
+                )
         return _without_batch_axis(value)
 
     def _item(self, index: int) -> tuple[Any, Any, Any]:
@@ -100,59 +104,23 @@ class Items:
             return self._item(index)[1:]
         return self._arrays[0][index], self._arrays[1][index] if len(self._arrays) > 1 else None
 
-    def _class(self, index: int) -> str:
-        label = self._described(index)[0]
-        with naming_item(index):
-            return _label(label)
-
-    def _task_and_target(self, index: int) -> tuple[str, Tensor]:
-        target, task = self._described(index)
-        with naming_item(index):
-            if task is None:
-                raise UserError(
-                    f"it names no task, and ways=1 means regression. {_NAMING_TASKS} "
-                    "For classes, ways must be at least 2."
-                )
-            if (name := _as_class(task)) is None:
-                raise UserError(f"its task is {task!r}, and must be one whole number or a name.")
-            return name, _target(target)
-
-    def _each(self, read: Callable[[int], Any]) -> list[Any]:
-        indices = range(len(self.items))
-        return list(map(read, tqdm(indices, "Reading labels", leave=False, disable=self.paired or None)))
-
     def _spots(self) -> list[int]:
         count = len(self.items)
         return (
             list(range(count)) if self.paired else np.linspace(0, count - 1, _SPOT_CHECKS, dtype=int).tolist()
         )
 
-    def _declared_labels(self) -> list[str] | None:
+    def _declared_labels(self) -> list[str]:
         """torchvision's `targets` spare reading every image, where they are what the items really carry."""
-        if self.paired or getattr(self.items, "target_transform", None) is not None:
-            return None
-        try:
-            labels = list(map(_label, _listed(getattr(self.items, "targets", None))))
-        except UserError:
-            return None
-        if len(labels) != len(self.items):
-            return None
-        return labels if all(self._class(index) == labels[index] for index in self._spots()) else None
-
-
-@dataclass(frozen=True)
-class _Columns:
-    """A dict of arrays, as a sequence of dicts."""
-
-    arrays: Mapping[str, Any]
-
-    def __len__(self) -> int:
-        if len(lengths := set(map(len, self.arrays.values()))) != 1:
-            raise UserError(f"The arrays in the dict of inputs must have one length, not {sorted(lengths)}.")
-        return lengths.pop()
-
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        return {key: array[index] for key, array in self.arrays.items()}
+        declared = None if self.paired else getattr(self.items, "targets", None)
+        if getattr(self.items, "target_transform", None) is None:
+            with suppress(UserError):
+                labels = list(map(_label, _listed(declared)))
+                if len(labels) == len(self.items) and all(
+                    _label(self._described(index)[0]) == labels[index] for index in self._spots()
+                ):
+                    return labels
+        return []
 
 
 def _unpack(item: Any) -> tuple[Any, Any, Any]:
@@ -210,11 +178,21 @@ def _label(label: Any) -> str:
     if label is None:
         raise UserError("it has no label. Return (input, label).")
     if (name := _as_class(label)) is None:
-        shown = label.item() if hasattr(label, "item") and math.prod(label.shape) == 1 else label
         raise UserError(
-            f"its label is {shown!r}, and a class must be one whole number or a name. "
+            f"its label is {label!r}, and a class must be one whole number or a name. "
             f"For regression, each item must name its task. {_NAMING_TASKS}"
         )
+    return name
+
+
+def _task(task: Any) -> str:
+    if task is None:
+        raise UserError(
+            f"it names no task, and ways=1 means regression. {_NAMING_TASKS} "
+            "For classes, ways must be at least 2."
+        )
+    if (name := _as_class(task)) is None:
+        raise UserError(f"its task is {task!r}, and must be one whole number or a name.")
     return name
 
 

@@ -1,6 +1,7 @@
 """Few-shot tasks from a user's labelled `Dataset`, or from a pair of tensors."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from maml.data.io.files import naming
 from maml.data.io.images import ImageFormat, check_image_shape, to_pixels
 from maml.data.io.marks import mark, probed_marks
 from maml.data.own.dataset_items import Items
@@ -18,7 +20,6 @@ from maml.data.sampling.samples import SPLITS
 from maml.data.sampling.user_dataset import Indexable, as_given, as_tensor, has_channels_last, naming_item
 from maml.errors import UserError
 from maml.randomness import seeded_for_transforms
-from maml.trees import tree_map
 
 Labelled = Indexable | tuple[Any, ...]
 
@@ -105,19 +106,9 @@ def tasks_from_dataset(
     reader = _Reader(list(parts.values()), size)
     entries = ((split, label) for split, part in parts.items() for label in part.classes())
     splits = plan.divide(grouped((*entry, row) for row, entry in enumerate(entries)), "the data set")
-    samplers = (
-        plan.sampler(reader, splits[split], partial(reader.marks, targets=targets), targets)
-        for split in SPLITS
-    )
-    train_tasks, validation_tasks, test_tasks = samplers
+    marks = partial(reader.marks, targets=targets)
     name = name or ("tensors" if isinstance(dataset, tuple) else type(dataset).__name__)
-    return TaskSet(
-        *(name, train_tasks, validation_tasks, test_tasks, reader.shape[1:]),
-        outputs=ways if targets is None else targets.shape[-1],
-        classification=not regression,
-        synthetic=False,
-        image_format=reader.image_format,
-    )
+    return plan.tasks(name, reader, splits, marks, targets, image_format=reader.image_format)
 
 
 class _Reader:
@@ -126,26 +117,27 @@ class _Reader:
     def __init__(self, parts: Sequence[Items], size: int | None) -> None:
         self.parts, self.size = parts, size
         self.starts = np.cumsum([0, *(len(part.labels) for part in parts)])
-        #: A tensor, or a dict of them.
-        self.first: Any = None
+        #: By key. An input that is no dict has the one key None.
+        self.first: dict[str | None, Tensor] = {}
         with seeded_for_transforms(0):
-            self.first = first = self._one(parts[0], 0)
-            for part in parts[1:]:
+            for part in parts:
                 self._one(part, 0)
+        first: Any = self.first.get(None)
         shape = tuple(getattr(first, "shape", ()))
         self.shape = (int(self.starts[-1]), *shape)
         plain = len(shape) == 3 and first.dtype == torch.uint8 and shape[0] in (1, 3) and shape[1] == shape[2]
         self.image_format = ImageFormat(shape[1], shape[0]) if plain else None
 
     def read(self, rows: Tensor, generator: torch.Generator) -> Any:
-        batch = tree_map(lambda first: first.new_empty((len(rows), *first.shape)), self.first)
+        batch = {key: first.new_empty((len(rows), *first.shape)) for key, first in self.first.items()}
         owners = np.searchsorted(self.starts, rows.numpy(), "right") - 1
         seed = draw_seed(generator)
         for owner in np.unique(owners):
             part, places = self.parts[owner], np.flatnonzero(owners == owner)
             read = self._many(part, rows.numpy()[places] - self.starts[owner], seed + int(owner))
-            tree_map(lambda whole, some, places=places: whole.__setitem__(places, some), batch, read)
-        return batch
+            for key, whole in batch.items():
+                whole[places] = read[key]
+        return batch.get(None, batch)
 
     def marks(self, groups: list[list[int]], targets: Tensor | None) -> list[list[str]]:
         def read(row: int) -> Any:
@@ -160,56 +152,49 @@ class _Reader:
             return [[mark(read(row)) for row in rows] for rows in groups]
         return probed_marks(read, groups)
 
-    def _many(self, part: Items, indices: np.ndarray, seed: int) -> Any:
+    def _many(self, part: Items, indices: np.ndarray, seed: int) -> dict[str | None, Tensor]:
         items = part.items
         numeric = isinstance(items, Tensor) or (isinstance(items, np.ndarray) and items.dtype != object)
         if part.paired and numeric and self.size is None:
             batch = _standard(as_tensor(items[indices]))
             # Otherwise the loop below names the item.
             if batch.isfinite().all():
-                return batch
+                return {None: batch}
         with seeded_for_transforms(seed):
-            return tree_map(lambda *each: torch.stack(each), *(self._one(part, i) for i in indices.tolist()))
+            each = [self._one(part, index) for index in indices.tolist()]
+        return {key: torch.stack([one[key] for one in each]) for key in self.first}
 
-    def _one(self, part: Items, index: int) -> Any:
-        value, first = part.input(index), self.first
+    def _one(self, part: Items, index: int) -> dict[str | None, Tensor]:
+        value, one = part.input(index), {}
         with naming_item(index):
-            keys, wanted = (set(one) if isinstance(one, Mapping) else None for one in (value, first))
-            if first is not None and keys != wanted:
-                raise UserError(f"its input has the keys {keys}, and the first item's has {wanted}.")
-            if keys is None:
-                return self._tensor(value, first)
-            fields = {}
-            for key in first or value:
-                try:
-                    fields[key] = self._tensor(value[key], first and first[key])
-                except UserError as error:
-                    raise UserError(f"under {key!r}, {error}") from error
-            return fields
+            for key, field in value.items() if isinstance(value, Mapping) else [(None, value)]:
+                with naming(f"its field {key!r}") if key else nullcontext():
+                    one[key] = self._tensor(field, self.first.get(key))
+            self.first = self.first or one
+            found, wanted = (
+                {key: (t.dtype, tuple(t.shape)) for key, t in x.items()} for x in (one, self.first)
+            )
+            if found != wanted:
+                raise UserError(
+                    f"it is {found.get(None, found)}, but the first item is {wanted.get(None, wanted)}. "
+                    "Give all inputs one type and shape: pad sequences, or for images set size."
+                )
+        return one
 
     def _tensor(self, value: Any, first: Tensor | None) -> Tensor:
-        tensor = self._pixels(value, first) if isinstance(value, Image.Image) else self._array(value, first)
-        if first is not None and (tensor.shape, tensor.dtype) != (first.shape, first.dtype):
-            raise UserError(
-                f"it is {tensor.dtype} of shape {tuple(tensor.shape)}, but the first item is "
-                f"{first.dtype} of shape {tuple(first.shape)}. Give all inputs one type and "
-                "shape: pad sequences, and for images of mixed sizes set size."
-            )
-        return tensor
-
-    def _pixels(self, image: Image.Image, first: Tensor | None) -> Tensor:
-        grey = Image.getmodebase(image.mode) == "L" if first is None else len(first) == 1
-        return torch.from_numpy(to_pixels(image, self.size, 1 if grey else 3))
-
-    def _array(self, value: Any, first: Tensor | None) -> Tensor:
-        tensor = _standard(as_tensor(value)[None])[0]
-        if not tensor.isfinite().all():
-            raise UserError("it holds NaN or infinity.")
-        if self.size is None:
-            return tensor
-        if tensor.dtype != torch.uint8 or len(tensor) > 4:
-            raise UserError("size applies to PIL images and images of bytes. Resize others in the data set.")
-        return self._pixels(Image.fromarray(tensor.permute(1, 2, 0).squeeze(2).numpy()), first)
+        if not isinstance(value, Image.Image):
+            tensor = _standard(as_tensor(value)[None])[0]
+            if not tensor.isfinite().all():
+                raise UserError("it holds NaN or infinity.")
+            if self.size is None:
+                return tensor
+            if tensor.dtype != torch.uint8 or len(tensor) > 4:
+                raise UserError(
+                    "size applies to PIL images and images of bytes. Resize others in the data set."
+                )
+            value = Image.fromarray(tensor.permute(1, 2, 0).squeeze(2).numpy())
+        grey = Image.getmodebase(value.mode) == "L" if first is None else len(first) == 1
+        return torch.from_numpy(to_pixels(value, self.size, 1 if grey else 3))
 
 
 def _standard(batch: Tensor) -> Tensor:

@@ -7,9 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from maml.data.io.image_files import list_images, read_images, warn_of_empty_folders
-from maml.data.io.images import check_image_shape
-from maml.data.io.marks import marks_of_files
+from maml.data.io.image_files import list_files, list_images, warn_of_empty_folders
+from maml.data.io.images import ImageFormat
 from maml.data.sampling.class_splits import SPLIT_OF_WORD
 from maml.data.sampling.samples import SampleSet, from_images, held_out_count, split_by_name
 from maml.errors import UserError, some_of
@@ -31,7 +30,7 @@ def load_image_folder(root: str | Path | None, *, size: int, channels: int) -> S
     Returns:
         A `SampleSet`. Validation and the test each hold a tenth of the images, and at most 5,000.
     """
-    check_image_shape(size, channels)
+    form = ImageFormat(size, channels)
     if not root:
         raise UserError("Set data.root to your folder of images, or to a zip archive of one.")
     source = Path(root).expanduser().absolute()
@@ -43,8 +42,8 @@ def load_image_folder(root: str | Path | None, *, size: int, channels: int) -> S
     if classes:
         warn_of_empty_folders(source, names)
     rows = split_by_name(["/".join(path) for path in paths], labels, held_out)
-    images = read_images(source, names, size=size, channels=channels)
-    return from_images(source.resolve().name, images, labels, classes, rows, marks_of_files(source, names))
+    images = list_files(source, names)
+    return from_images(source.resolve().name, images.read(form), labels, classes, rows, images.marks)
 
 
 def _label(source: Path, paths: list[list[str]]) -> tuple[list[str], np.ndarray]:

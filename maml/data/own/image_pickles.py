@@ -1,22 +1,22 @@
 """The two forms of pickle in which mini-ImageNet and CIFAR-FS are passed around, one file for each split."""
 
+import collections
 import io
 import logging
+import pickle
 import posixpath
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from maml.data.io.cache import cached, digest
-from maml.data.io.files import fingerprint, open_files
-from maml.data.io.image_files import warn_left_out
-from maml.data.io.images import DECODER_VERSION, MAX_PIXELS, ImageFormat, to_pixels
+from maml.data.io.files import open_files, warn_left_out
+from maml.data.io.image_files import ListedImages, cache_of
+from maml.data.io.images import ImageFormat, to_pixels
 from maml.data.io.marks import mark
-from maml.data.io.pickles import load_plain_pickle
-from maml.data.own.layouts import LabelledImages
 from maml.data.sampling.class_splits import grouped, split_in
 from maml.errors import UserError
 
@@ -37,11 +37,10 @@ def find_pickles(source: Path, names: Iterable[str]) -> dict[str, str]:
     return found
 
 
-def list_pickles(source: Path, pickles: Mapping[str, str]) -> LabelledImages:
+def list_pickles(source: Path, pickles: Mapping[str, str]) -> ListedImages:
     """The images of each split's file, numbered in one run. Once they are cached, no pickle is opened."""
     paths = [source / name for name in pickles.values()] if source.is_dir() else [source]
-    stamp = digest([str(DECODER_VERSION), *pickles.values(), *map(fingerprint, paths)])
-    entry = f"pickles-{digest([str(source.resolve()), *pickles.values()])[:16]}"
+    cached = cache_of(paths, pickles.values())
 
     def describe() -> list[np.ndarray]:
         rows = [
@@ -52,12 +51,11 @@ def list_pickles(source: Path, pickles: Mapping[str, str]) -> LabelledImages:
         return [np.array(rows)]
 
     def decode(form: ImageFormat) -> Iterator[np.ndarray]:
-        log.info("Decoding the pickles in %s; later runs will use the cache.", source)
         for name in pickles.values():
             for image in _load(source, name)[0]:
-                yield to_pixels(Image.fromarray(image), form.size, form.channels)[None]
+                yield to_pixels(Image.fromarray(image), form.size, form.channels)
 
-    splits, labels, names, marks = cached(f"{entry}-labels", stamp, describe).T.tolist()
+    splits, labels, names, marks = cached("labels", describe).T.tolist()
     classes = grouped(zip(splits, labels, names, strict=True)).values()
     # Numbers that start again in each file, and run to different ends, cannot mean the same classes.
     if len(set(map(len, classes))) > 1 and all({*one} == {*map(str, range(len(one)))} for one in classes):
@@ -65,26 +63,28 @@ def list_pickles(source: Path, pickles: Mapping[str, str]) -> LabelledImages:
         labels = [f"{split} {label}" for split, label in zip(splits, labels, strict=True)]
     unlabelled = [name for name, label in zip(names, labels, strict=True) if not label]
     warn_left_out(unlabelled, f"images in {source} that no class lists")
-    return LabelledImages(
-        source,
-        grouped((splits[row], label, row) for row, label in enumerate(labels) if label),
-        names,
-        stamp,
-        lambda form: cached(f"{entry}-{form.channels}x{form.size}", stamp, lambda: decode(form)),
-        lambda groups: [[marks[row] for row in rows] for rows in groups],
+    rows = grouped((splits[row], label, row) for row, label in enumerate(labels) if label)
+    return ListedImages(
+        source, names, cached, decode, lambda groups: [[marks[r] for r in g] for g in groups], rows
     )
 
 
 def _load(source: Path, name: str) -> tuple[np.ndarray, list[str]]:
+    """Python 2's strings are read as Latin-1."""
     try:
         if source.is_dir():
             with (source / name).open("rb") as file:
-                return _contents(load_plain_pickle(file))
+                return _contents(_Unpickler(file, encoding="latin1").load())
         with open_files(source) as files:
-            return _contents(load_plain_pickle(io.BytesIO(files[name]())))
-    except (UserError, OSError) as error:
+            return _contents(_Unpickler(io.BytesIO(files[name](limited=False)), encoding="latin1").load())
+    except Exception as error:  # Unpickling damaged bytes can raise nearly anything.
+        cause = (
+            error
+            if isinstance(error, UserError | OSError)
+            else f"it is damaged, or not a pickle ({error!r})."
+        )
         raise UserError(
-            f"{name} in {source} cannot be used: {error}\n"
+            f"{name} in {source} cannot be used: {cause}\n"
             "Replace it with the published file, or save its images in one folder per class."
         ) from error
 
@@ -96,7 +96,7 @@ def _contents(value: Any) -> tuple[np.ndarray, list[str]]:
         images = _images(fields["image_data"])
         labels = [""] * len(images)
         for name, rows in fields["class_dict"].items():
-            for row in _listed(rows, f"the class {_text(name)}"):
+            for row in np.ravel(rows).tolist():
                 if not isinstance(row, int) or not 0 <= row < len(images) or labels[row]:
                     raise UserError(f"the class {_text(name)} lists row {row!r}, which is absent or taken.")
                 labels[row] = _text(name)
@@ -104,7 +104,7 @@ def _contents(value: Any) -> tuple[np.ndarray, list[str]]:
         images = _images(fields["data"])
         numbers = fields.get("catname2label")
         names = {_text(n): _text(name) for name, n in numbers.items()} if isinstance(numbers, dict) else {}
-        labels = [names.get(label, label) for label in map(_text, _listed(fields["labels"], "labels"))]
+        labels = [names.get(label, label) for label in map(_text, np.ravel(fields["labels"]).tolist())]
         if len(labels) != len(images):
             raise UserError(f"it has {len(images):,} images and {len(labels):,} labels.")
     else:
@@ -127,18 +127,66 @@ def _images(value: Any) -> np.ndarray:
             f"its images are {images.dtype} of shape {images.shape}, not bytes of shape "
             "(images, height, width, 3)."
         )
-    if images.shape[1] * images.shape[2] > MAX_PIXELS:
-        raise UserError(f"its images are over the limit of {MAX_PIXELS:,} pixels.")
     return images
-
-
-def _listed(value: Any, what: str) -> list[Any]:
-    if isinstance(value, np.ndarray):
-        return value.ravel().tolist()
-    if not isinstance(value, list | tuple):
-        raise UserError(f"{what} is a {type(value).__name__}, not a list.")
-    return list(value)
 
 
 def _text(value: Any) -> str:
     return value.decode("latin1") if isinstance(value, bytes) else str(value)
+
+
+class _Dtype:
+    """Stands in for NumPy's, whose pickled state can make it take raw bytes for pointers to objects."""
+
+    def __init__(self, code: str, *flags: object) -> None:
+        if not re.fullmatch(r"[biufcSU]\d+", code):
+            raise UserError(f"it holds an array of type {code!r}, and only numbers and text are read.")
+        self.dtype = np.dtype(code)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.dtype = self.dtype.newbyteorder(state[1])
+
+
+class _Array:
+    """Stands in for an array until `np.asarray` is called."""
+
+    array: np.ndarray
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        shape, dtype, fortran, data = state[-4:]
+        self.array = _array(data, dtype, shape, "F" if fortran else "C")
+
+    def __array__(self, dtype: object = None, copy: object = None) -> np.ndarray:
+        return self.array
+
+
+def _array(data: Any, dtype: _Dtype, shape: Any, order: Any, axes: Any = None) -> np.ndarray:
+    flat = np.frombuffer(data.encode("latin1") if isinstance(data, str) else data, dtype.dtype)
+    return flat.reshape(shape, order=order) if axes is None else flat.reshape(shape).transpose(axes)
+
+
+_ALLOWED: dict[str, Callable[..., Any]] = {
+    "numpy.dtype": _Dtype,
+    "numpy.ndarray": _Array,
+    "numpy.core.multiarray._reconstruct": lambda *_: _Array(),
+    "numpy.core.multiarray.scalar": lambda dtype, data: _array(data, dtype, (), "C").item(),
+    "numpy.core.numeric._frombuffer": _array,
+    "collections.OrderedDict": collections.OrderedDict,
+    "collections.defaultdict": lambda *_: {},
+    "builtins.list": list,
+    "builtins.set": set,
+    "builtins.frozenset": frozenset,
+    # How Python 3 writes bytes in the protocols that Python 2 can read.
+    "builtins.bytes": lambda: b"",
+    "_codecs.encode": lambda text, _: text.encode("latin1"),
+}
+
+
+class _Unpickler(pickle.Unpickler):
+    """Reads arrays and plain values, and refuses whatever would run code."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        known = f"{module}.{name}".replace("numpy._core", "numpy.core").replace("__builtin__", "builtins")
+        if known not in _ALLOWED:
+            raise UserError(f"it asks for {module}.{name}, and only arrays and plain values are read.")
+        # A pickle can set attributes on whatever it is handed, so it is handed nothing that lasts.
+        return lambda *arguments: _ALLOWED[known](*arguments)

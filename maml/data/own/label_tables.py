@@ -1,17 +1,16 @@
 """Tables that give each image's label, and perhaps its split."""
 
-import logging
 import posixpath
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from maml.data.io.files import naming
+from maml.data.io.files import naming, refuse_all, warn_left_out
 from maml.data.io.images import is_image_name
-from maml.data.io.tables import DELIMITERS, Heading, Table, find_heading, heading_key, parse_table, top_rows
+from maml.data.io.tables import DELIMITERS, Heading, find_heading, heading_key, parse_table, top_rows
 from maml.data.io.text_files import path_parts
-from maml.data.sampling.class_splits import SPLIT_OF_WORD, UNSPLIT, Splits, grouped, split_in
-from maml.errors import UserError, some_of
+from maml.data.sampling.class_splits import SPLIT_OF_WORD, UNSPLIT, split_in
+from maml.errors import UserError
 
 # Headings, without case, spaces or punctuation. Of several in one table, the earliest here is used.
 _FILE = (
@@ -21,7 +20,8 @@ _FILE = (
 LABEL_HEADINGS = ("label", "class", "classname", "labelname", "category", "labels", "classes", "target")
 _SPLIT = ("split", "subset", "set", "partition")
 
-log = logging.getLogger(__name__)
+# An image's split, class and name.
+Labelled = tuple[str, str, str]
 
 
 @dataclass(frozen=True)
@@ -48,10 +48,10 @@ def read_entries(name: str, text: str, split: str = UNSPLIT) -> list[Entry]:
     if not labels:  # Of two columns, the one without the files holds either splits or labels.
         other = next((cell for cell in table.heading if cell and cell != files), "")
         holds_splits = heading_key(other) == "split" or all(
-            cell.casefold() in SPLIT_OF_WORD for cell in _cells(table, other)
+            cell.casefold() in SPLIT_OF_WORD for cell in table.texts(other)
         )
         labels, splits = ("", other) if holds_splits else (other, "")
-    columns = (_cells(table, column) for column in (files, labels, "" if split else splits))
+    columns = map(table.texts, (files, labels, "" if split else splits))
     entries = []
     for (line, _), file, label, word in zip(table.rows, *columns, strict=True):
         if "\n" in file + label:
@@ -64,10 +64,6 @@ def read_entries(name: str, text: str, split: str = UNSPLIT) -> list[Entry]:
 
 def _column(heading: list[str], names: Sequence[str]) -> str:
     return next((cell for name in names for cell in heading if heading_key(cell) == name), "")
-
-
-def _cells(table: Table, column: str) -> list[str]:
-    return table.texts(column) if column else [""] * len(table.rows)
 
 
 def _heading(text: str) -> Heading | None:
@@ -124,7 +120,7 @@ class PathFinder:
         return found
 
 
-def label_images(entries: Sequence[Entry], finder: PathFinder, *, partial: bool) -> Splits[str]:
+def label_images(entries: Sequence[Entry], finder: PathFinder, *, partial: bool) -> list[Labelled]:
     """The images that the rows name. With `partial`, a row without its image is no error."""
     taken: dict[str, tuple[Entry, str]] = {}
     missing, unclear, clashing, repeated = [], [], [], []
@@ -135,31 +131,22 @@ def label_images(entries: Sequence[Entry], finder: PathFinder, *, partial: bool)
             continue
         if len(found) > 1:
             unclear.append(f"{entry} may be {found[0]} or {found[1]}")
-            continue
         label = entry.label or "".join(path_parts(found[0])[-2:-1])
         first, first_label = taken.setdefault(found[0], (entry, label))
         if (first.split, first_label) != (entry.split, label):
             clashing.append(f"{entry} is {label}, and {first_label} in {first.table}, row {first.line}")
         elif first is not entry:
             repeated.append(str(entry))
-
-    def report(lines: list[str], fault: str) -> str:
-        return f"{len(lines):,} of the {len(entries):,} rows of labels {fault}:\n{some_of(lines)}"
-
-    if missing and not (partial and taken):
-        raise UserError(f"{report(missing, 'name no image')}\nAdd the images, or correct or remove the rows.")
-    if unclear:
-        raise UserError(f"{report(unclear, 'fit several images')}\nGive more of each path.")
-    if clashing:
-        fault = "give an image a second label or split"
-        raise UserError(f"{report(clashing, fault)}\nKeep one row for each image.")
+    of_all = f"of the {len(entries):,} rows of labels"
+    if not (partial and taken):
+        refuse_all(missing, f"{of_all} name no image", "Add the images, or correct or remove the rows.")
+    refuse_all(unclear, f"{of_all} fit several images", "Give more of each path.")
+    refuse_all(clashing, f"{of_all} give an image a second label or split", "Keep one row for each image.")
     if not any(entry.label for entry in entries) and len({label for _, label in taken.values()}) < 2:
         raise UserError(
             f"{entries[0].table} gives no labels, and no folders divide the images into classes. "
             "Add a column named label."
         )
-    if missing:
-        log.warning("%s", report(missing, "name no image, and are left out"))
-    if repeated:
-        log.warning("%s", report(repeated, "repeat an earlier row, and count once"))
-    return grouped((entry.split, label, image) for image, (entry, label) in taken.items())
+    warn_left_out(missing, f"{of_all}, as they name no image")
+    warn_left_out(repeated, f"{of_all}, as they repeat an earlier row")
+    return [(entry.split, label, image) for image, (entry, label) in taken.items()]

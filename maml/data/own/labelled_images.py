@@ -1,19 +1,18 @@
 """Few-shot tasks from a folder or zip archive of labelled images, in any layout that is recognised."""
 
 import logging
+import os
 from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 
-from maml.data.io.cache import cached, digest
-from maml.data.io.files import open_files
-from maml.data.io.image_files import check_exists, images_stamp, read_images, warn_left_out
+from maml.data.io.files import open_files, warn_left_out
+from maml.data.io.image_files import ListedImages
 from maml.data.io.images import ImageFormat, is_image_name
-from maml.data.io.marks import mark, marks_of_files
-from maml.data.io.text_files import path_parts
+from maml.data.io.marks import mark
 from maml.data.own.image_pickles import find_pickles, list_pickles
-from maml.data.own.layouts import LabelledImages, label_files
+from maml.data.own.layouts import label_files
 from maml.data.sampling.class_splits import EpisodePlan, Splits
 from maml.data.sampling.episodes import TaskSet
 from maml.data.sampling.samples import SPLITS
@@ -85,7 +84,7 @@ def load_folder(
 
 
 def image_tasks(
-    listed: LabelledImages,
+    listed: ListedImages,
     name: str,
     splits: Splits[int],
     plan: EpisodePlan,
@@ -94,19 +93,11 @@ def image_tasks(
 ) -> TaskSet:
     images = listed.read(image_format)
     _warn_of_copies(listed, images, splits)
-    train, validation, test = (plan.sampler(images, splits[split], listed.marks) for split in SPLITS)
-    return TaskSet(
-        *(name, train, validation, test, images.shape[1:], plan.ways),
-        classification=True,
-        synthetic=False,
-        image_format=image_format,
-        remark=remark,
-    )
+    return plan.tasks(name, images, splits, listed.marks, image_format=image_format, remark=remark)
 
 
-def _warn_of_copies(listed: LabelledImages, images: np.ndarray, splits: Splits[int]) -> None:
-    name = f"sums-{digest([str(listed.source.resolve()), str(images.shape)])[:16]}"
-    sums = cached(name, listed.stamp, lambda: [np.array(list(map(mark, images)))]).tolist()
+def _warn_of_copies(listed: ListedImages, images: np.ndarray, splits: Splits[int]) -> None:
+    sums = listed.cached(f"sums-{images[0].size}", lambda: [np.array(list(map(mark, images)))]).tolist()
     copies: dict[str, dict[str, int]] = defaultdict(dict)
     for split in SPLITS:
         if split != "validation" or splits[split] is not splits["train"]:
@@ -123,19 +114,17 @@ def _warn_of_copies(listed: LabelledImages, images: np.ndarray, splits: Splits[i
         )
 
 
-def list_labelled(source: Path, *, partial: bool) -> LabelledImages:
+def list_labelled(source: Path, *, partial: bool) -> ListedImages:
     """With `partial`, tables and lists may name images and classes that are not there."""
-    check_exists(source, "labelled images")
-    if source.is_file() and source.suffix.lower() in (".csv", ".tsv", ".txt", ".pkl", ".pickle"):
+    if os.path.isfile(source) and source.suffix.lower() in (".csv", ".tsv", ".txt", ".pkl", ".pickle"):
         raise UserError(f"{source} is one file of a data set. Set data.root to the folder that holds it all.")
     with open_files(source) as files:
-        if any(map(is_image_name, files)):
-            # A picture that lies beside a full set of pickles does not make them a folder of images.
-            few = sum(map(is_image_name, files)) < 8
-            if not (few and find_pickles(source, files)):
-                return _list_files(source, label_files(source, files, partial=partial))
-        names = sorted(files)
-    if pickles := find_pickles(source, names):
+        names, count = sorted(files), sum(map(is_image_name, files))
+        # A picture that lies beside a full set of pickles does not make them a folder of images.
+        pickles = find_pickles(source, names) if count < 8 else {}
+        if count and not pickles:
+            return label_files(source, files, partial=partial)
+    if pickles:
         warn_left_out(sorted({*names} - {*pickles.values()}), f"files beside the pickles in {source}")
         return list_pickles(source, pickles)
     archives = [name for name in names if name.lower().endswith(".zip")]
@@ -146,22 +135,4 @@ def list_labelled(source: Path, *, partial: bool) -> LabelledImages:
     raise UserError(
         f"{source} holds no images (.png, .jpg and the like), and no pickles named for their splits.{holds}\n"
         "Set data.root to the folder or the zip archive of one data set. Unpack other kinds of archive first."
-    )
-
-
-def _list_files(source: Path, splits: Splits[str]) -> LabelledImages:
-    names = sorted({name for classes in splits.values() for found in classes.values() for name in found})
-    row_of = {name: row for row, name in enumerate(names)}
-
-    def rows(found: list[str]) -> list[int]:
-        # By the file's own name first, so that every layout of the same images gives the same episodes.
-        return [row_of[name] for name in sorted(found, key=lambda name: path_parts(name)[::-1])]
-
-    return LabelledImages(
-        source,
-        {split: {name: rows(found) for name, found in classes.items()} for split, classes in splits.items()},
-        names,
-        images_stamp(source, names),
-        lambda form: read_images(source, names, size=form.size, channels=form.channels),
-        marks_of_files(source, names),
     )

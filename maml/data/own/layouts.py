@@ -3,25 +3,24 @@
 import logging
 import posixpath
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
-from maml.data.io.files import Files
-from maml.data.io.image_files import warn_left_out, warn_of_empty_folders, warn_of_hidden_images
-from maml.data.io.images import ImageFormat, is_image_name
-from maml.data.io.marks import Marks
+from maml.data.io.files import Files, refuse_all, warn_left_out
+from maml.data.io.image_files import ListedImages, list_files, warn_of_empty_folders, warn_of_hidden_images
+from maml.data.io.images import is_image_name
 from maml.data.io.text_files import path_parts, read_text
 from maml.data.own.class_lists import list_classes
-from maml.data.own.label_tables import Entry, PathFinder, label_images, read_entries
-from maml.data.sampling.class_splits import UNSPLIT, Splits, grouped, split_in
-from maml.errors import UserError, some_of
+from maml.data.own.label_tables import Entry, Labelled, PathFinder, label_images, read_entries
+from maml.data.sampling.class_splits import UNSPLIT, grouped, split_in
+from maml.errors import UserError
 
 # In order of preference, where one folder has several kinds.
 _TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
 _PUBLISHED_LISTS = ("bertinetto", "ravi-larochelle")
+# What else the name of a split's folder may hold.
+_BESIDE_SPLIT = ("", "meta", "set", "data", "images", "split", "classes")
 
 # Each image, and what is left of its path.
 Paths = dict[str, list[str]]
@@ -29,23 +28,8 @@ Paths = dict[str, list[str]]
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class LabelledImages:
-    """Images that are listed but not yet decoded, so that a mistake is found before that wait.
-
-    `splits` holds rows of `names`, and of what `read` gives. `stamp` changes whenever the images may have.
-    """
-
-    source: Path
-    splits: Splits[int]
-    names: list[str]
-    stamp: str
-    read: Callable[[ImageFormat], np.ndarray]
-    marks: Marks
-
-
-def label_files(source: Path, files: Files, *, partial: bool) -> Splits[str]:
-    """The names of the images by split and class. Whatever is not used is named in a warning.
+def label_files(source: Path, files: Files, *, partial: bool) -> ListedImages:
+    """The images by split and class. Whatever is not used is named in a warning.
 
     With `partial`, tables and lists may name images and classes that are not there.
     """
@@ -54,22 +38,25 @@ def label_files(source: Path, files: Files, *, partial: bool) -> Splits[str]:
     try:
         if split_files := _split_files(texts):
             used = list(split_files.values())
-            splits = _by_split_files(files, split_files, _nearest(images, used[0]), partial)
-        elif entries := _single_table(files, texts, images):
-            used = [entries[0].table]
-            splits = label_images(entries, PathFinder(images), partial=partial)
+            entries = _by_split_files(files, split_files, _nearest(images, used[0]), partial)
+        elif table := _single_table(files, texts, images):
+            used = [table[0].table]
+            entries = label_images(table, PathFinder(images), partial=partial)
         else:
-            used, splits = [], _by_folders(images)
+            used, entries = [], _by_folders(images)
             warn_of_empty_folders(source, images)
     except UserError as error:
         raise UserError(f"In {source}:\n{error}") from error
     warn_of_hidden_images(source)
-    labelled = {image for classes in splits.values() for found in classes.values() for image in found}
+    row_of = {image: row for row, image in enumerate(sorted({image for *_, image in entries}))}
     reason = f"which {', '.join(used)} do not name" if used else "which are in no class folder"
-    warn_left_out(sorted({*images} - labelled), f"of the {len(images)} images in {source}, {reason}")
+    warn_left_out(sorted({*images} - row_of.keys()), f"of the {len(images)} images in {source}, {reason}")
     others = sorted(files.keys() - {*images, *used})
     warn_left_out(others, f"of the {len(files)} files in {source}, as neither images nor their labels")
-    return splits
+    # By the file's own name first, so that every layout of the same images gives the same episodes.
+    entries.sort(key=lambda entry: path_parts(entry[2])[::-1])
+    rows = grouped((split, name, row_of[image]) for split, name, image in entries)
+    return replace(list_files(source, list(row_of)), splits=rows)
 
 
 def _split_files(texts: Iterable[str]) -> dict[str, str]:
@@ -88,11 +75,8 @@ def _split_files(texts: Iterable[str]) -> dict[str, str]:
 
     keys = sorted((key for key, found in sets.items() if len(found) > 1), key=rank)
     if len(keys) > 1 and rank(keys[0]) == rank(keys[1]):
-        rivals = [", ".join(sets[key].values()) for key in keys]
-        raise UserError(
-            f"There are {len(keys)} sets of split files:\n{some_of(rivals)}\n"
-            "Set data.root to the folder of one data set, or move the other files away."
-        )
+        advice = "Set data.root to the folder of one data set, or move the other files away."
+        refuse_all([", ".join(sets[key].values()) for key in keys], "sets of split files were found", advice)
     return sets[keys[0]] if keys else {}
 
 
@@ -104,7 +88,7 @@ def _nearest(images: list[str], name: str) -> list[str]:
     return images
 
 
-def _by_split_files(files: Files, names: dict[str, str], images: list[str], partial: bool) -> Splits[str]:
+def _by_split_files(files: Files, names: dict[str, str], images: list[str], partial: bool) -> list[Labelled]:
     texts = {split: (name, read_text(files[name], name)) for split, name in names.items()}
     tables = {name: read_entries(name, text, split) for split, (name, text) in texts.items()}
     if not any(tables.values()):
@@ -131,10 +115,8 @@ def _single_table(files: Files, texts: Sequence[str], images: list[str]) -> list
         if found > (len(images) / 2 if in_folders else 0):
             tables.append(entries)
     if len(tables) > 1:
-        raise UserError(
-            f"{len(tables)} tables label the images:\n{some_of([entries[0].table for entries in tables])}\n"
-            "Keep one, or name them train.csv, val.csv and test.csv."
-        )
+        advice = "Keep one, or name them train.csv, val.csv and test.csv."
+        refuse_all([entries[0].table for entries in tables], "tables label the images", advice)
     if faults and not tables:
         if not in_folders:
             raise faults[0]
@@ -142,29 +124,24 @@ def _single_table(files: Files, texts: Sequence[str], images: list[str]) -> list
     return tables[0] if tables else None
 
 
-def _by_folders(images: Sequence[str]) -> Splits[str]:
+def _by_folders(images: Sequence[str]) -> list[Labelled]:
     folders = _outermost({image: path_parts(image) for image in images})
-    told = {name: split for name in folders if (split := _split_of_folder(name))}
+    told = {name: found[0] for name in folders if (found := split_in(name)) and found[1] in _BESIDE_SPLIT}
     # CIFAR-100 has a class called train. A split's folder differs from it by holding class folders.
     nested = [name for name in told if any(len(path) > 1 for path in folders[name].values())]
     if len(nested) > 1 or (nested and len(told) == len(folders)):
         parts = [(told[name], _outermost(folders[name])) for name in nested]
     else:
         parts = [(UNSPLIT, folders)]
-    splits = grouped(
+    entries = [
         (split, name, image) for split, classes in parts for name in classes for image in classes[name]
-    )
-    if sum(map(len, splits.values())) < 2:
+    ]
+    if len({entry[:2] for entry in entries}) < 2:
         raise UserError(
             f"Nothing divides its {len(images):,} images into classes. Put them in one folder per class, or "
             "add a CSV file with the columns filename and label."
         )
-    return splits
-
-
-def _split_of_folder(name: str) -> str | None:
-    split, rest = split_in(name) or (None, "")
-    return split if rest in ("", "meta", "set", "data", "images", "split", "classes") else None
+    return entries
 
 
 def _outermost(paths: Paths) -> dict[str, Paths]:

@@ -85,15 +85,8 @@ def load_table(
     standard = form.standardise(torch.from_numpy(values))
     # In an order that moving a column does not change.
     marks = partial(marks_of_rows, values[:, np.argsort(columns)])
-    train, validation, test = (
-        plan.sampler(standard[:, :-1], splits[split], marks, targets=standard[:, -1:]) for split in SPLITS
-    )
-    return TaskSet(
-        *(Path(table.name).name, train, validation, test, (len(inputs),), 1),
-        classification=False,
-        synthetic=False,
-        table_format=form,
-    )
+    name = Path(table.name).name
+    return plan.tasks(name, standard[:, :-1], splits, marks, targets=standard[:, -1:], table_format=form)
 
 
 def in_table_format(tasks: TaskSet, wanted: TableFormat) -> TaskSet:
