@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -42,13 +43,13 @@ class BatchedLoss:
         self.rounding = max(torch.finfo(dtype).eps for dtype in dtypes)
 
     def loss(self, batch: Any) -> float:
-        return self._run(batch, lambda: evaluate(self.model.model, self.loss_fn, self._own(batch))[0].item())
+        return self._run(batch, lambda own: evaluate(self.model.model, self.loss_fn, own)[0].item())
 
     def graph(self, batch: Any) -> Graph:
         # The loss may also hold the parameters themselves, as weight decay over a list of them does.
         held = self.space.parameters
         leaves = [*((name, self.weights[name]) for name in held), *held.items()]
-        return self._run(batch, lambda: self._build(self.model.model, self.loss_fn, self._own(batch), leaves))
+        return self._run(batch, lambda own: self._build(self.model.model, self.loss_fn, own, leaves))
 
     @property
     def streams(self) -> list[Stream]:
@@ -70,11 +71,8 @@ class BatchedLoss:
         listed = [self.batches.source] if self.batches.listed else []
         self._tensors += tensors_in(listed)  # Held, so that no new tensor can take one's id.
         self._state = ModuleState(modules, listed)
-        self._recorded, self._buffers, self._sums = (
-            self._facts(),
-            self.model.copy_buffers(),
-            self._frozen_sums(),
-        )
+        self._buffers, self._sums = self.model.copy_buffers(), self._frozen_sums()
+        self._recorded = self._facts()
 
     def changed(self) -> bool:
         """Whether graphs are stale. Values are compared too, as a write through `.data` bumps no version."""
@@ -98,20 +96,16 @@ class BatchedLoss:
         """A frozen backbone may be large, so its parameters are compared by their sums and not by copies."""
         return [p.sum() for name, p in self.model.parameters.items() if name not in self.weights]
 
-    def _own(self, batch: Any) -> Any:
-        return own_copy(batch, self._device)
-
     def _copy_weights(self) -> Tensors:
         return {name: p.detach().clone().requires_grad_() for name, p in self.model.trainable.items()}
 
-    def _run(self, batch: Any, fn: Callable[[], T]) -> T:
+    def _run(self, batch: Any, fn: Callable[[Any], T]) -> T:
         """Every batch starts from the model's own buffers and weights, whatever the last one wrote."""
         writes = sum(map(version, self.weights.values()))
+        call = partial(without_trace, batch, lambda: fn(own_copy(batch, self._device)))
         try:
             with Policy.current():
-                return self.model.run(
-                    self.weights, self.model.copy_buffers(), lambda: without_trace(batch, fn)
-                )
+                return self.model.run(self.weights, self.model.copy_buffers(), call)
         finally:
             if writes != sum(map(version, self.weights.values())):
                 self.weights = self._copy_weights()

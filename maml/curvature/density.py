@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from maml.curvature.basis import norm, project_out, signs
-from maml.curvature.products import Products, Progress
+from maml.curvature.products import Products
 
 _WIDTHS_IN_THE_RANGE = 100
 _WIDTHS_IN_A_MARGIN = 5
@@ -37,13 +37,13 @@ class Density:
 
 
 def quadrature(
-    matrix: Products, steps: int, probes: int, generator: torch.Generator, progress: Progress | None
+    matrix: Products, steps: int, probes: int, generator: torch.Generator
 ) -> tuple[Tensor, Tensor]:
     """Nodes in rising order, and weights that add up to 1."""
     rules = []
     for start in range(0, probes, matrix.group):
         rows = signs(matrix.space.empty(min(matrix.group, probes - start)), generator)
-        rules += _rules(matrix, rows.div_(sqrt(matrix.space.size)), steps, progress)
+        rules += _rules(matrix, rows.div_(sqrt(matrix.space.size)), steps)
     nodes, weights = (torch.cat(parts) for parts in zip(*rules, strict=True))
     order = nodes.argsort()
     return nodes[order], weights[order] / probes
@@ -63,15 +63,13 @@ def blurred(nodes: Tensor, weights: Tensor, width: float | None, points: int) ->
     return Density(grid, masses / cell, nodes, weights, width)
 
 
-def _rules(
-    matrix: Products, current: Tensor, steps: int, progress: Progress | None
-) -> list[tuple[Tensor, Tensor]]:
+def _rules(matrix: Products, current: Tensor, steps: int) -> list[tuple[Tensor, Tensor]]:
     """A Gauss rule for each row of `current`. The rows step together, to share their passes over the data."""
     previous, following = torch.zeros_like(current), torch.empty_like(current)
     chains: list[tuple[list[float], list[float]]] = [([], []) for _ in current]
     running = chains
     for _ in range(steps):
-        matrix.multiply_rows(current, following, progress)
+        matrix.multiply_rows(current, following)
         alive = []
         for place, (alphas, betas) in enumerate(running):
             row = following[place]

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from math import inf
 from typing import TYPE_CHECKING, Any, overload
 
@@ -136,16 +137,14 @@ class _Matrix:
             An `Eigenpairs`.
         """
         with library_call(self._model), recording():
-            matrix = self._current()
+            matrix = self._current(progress)
             if check_count("k", k) > matrix.space.size:
                 raise UserError(f"k is {k}, but the matrix has only {matrix.space.size} eigenvalues.")
             check_choice("which", which, lanczos.RANKS)
             tolerance = _tolerance(tolerance, matrix, 1e-3)
             most = 500 + 20 * k if max_products is None else check_count("max_products", max_products, k)
             rank, near = lanczos.RANKS[which], None if start is None else _unit_rows(start, matrix)
-            pairs = lanczos.top_eigenpairs(
-                matrix, int(k), rank, near, tolerance, most, _generator(seed), _callback(progress)
-            )
+            pairs = lanczos.top_eigenpairs(matrix, int(k), rank, near, tolerance, most, _generator(seed))
         if not pairs.converged:
             warnings.warn(
                 f"The eigenvalues did not converge to {tolerance:g} in {pairs.products} products; the "
@@ -169,9 +168,7 @@ class _Matrix:
             A `Trace`, with each estimate's standard error.
         """
         with library_call(self._model), recording():
-            return hutchinson.trace(
-                self._current(), check_count("probes", probes), _generator(seed), _callback(progress)
-            )
+            return hutchinson.trace(self._current(progress), check_count("probes", probes), _generator(seed))
 
     def diagonal(
         self, *, probes: int = 100, exact: bool = False, seed: int = 0, progress: Progress | None = None
@@ -188,9 +185,9 @@ class _Matrix:
         """
         with library_call(self._model), recording():
             if exact:
-                return hutchinson.exact_diagonal(self._current(), _callback(progress))
+                return hutchinson.exact_diagonal(self._current(progress))
             return hutchinson.diagonal(
-                self._current(), check_count("probes", probes), _generator(seed), _callback(progress)
+                self._current(progress), check_count("probes", probes), _generator(seed)
             )
 
     def density(
@@ -217,13 +214,11 @@ class _Matrix:
         Returns:
             A `Density`. Plot its `density` over its `grid`.
         """
-        width, points = (
-            None if width is None else check_number("width", width, Range(above=0)),
-            check_count("points", points, 8),
-        )
+        width = None if width is None else check_number("width", width, Range(above=0))
+        points = check_count("points", points, 8)
         steps, probes = check_count("steps", steps), check_count("probes", probes)
         with library_call(self._model), recording():
-            rule = density.quadrature(self._current(), steps, probes, _generator(seed), _callback(progress))
+            rule = density.quadrature(self._current(progress), steps, probes, _generator(seed))
             return density.blurred(*rule, width, points)
 
     def solve(
@@ -259,16 +254,16 @@ class _Matrix:
         damping = check_number("damping", damping, Range())
         if not isinstance(indefinite, bool):
             raise UserError(f"indefinite must be True or False, not {indefinite!r}.")
-        most, progress = check_count("max_iterations", max_iterations), _callback(progress)
+        most = check_count("max_iterations", max_iterations)
         with library_call(self._model), recording():
-            matrix = self._current()
+            matrix = self._current(progress)
             tolerance = _tolerance(tolerance, matrix, 1e-4)
             vectors, as_given = _read_vectors(vector, matrix)
             _require_finite("The vector", vectors)
-            found = systems.Solver(matrix, damping, indefinite, tolerance, most, progress).solve(vectors)
-            result = systems.gathered(found, as_given([each.solution for each in found]))
-        if not result.converged:
-            warnings.warn(systems.explain_failure(found), ConvergenceWarning, stacklevel=2)
+            result, failure = systems.solve(matrix, vectors, damping, indefinite, tolerance, most)
+            result = replace(result, solution=as_given(result.solution))
+        if failure:
+            warnings.warn(failure, ConvergenceWarning, stacklevel=2)
         return result
 
     def to_scipy(self) -> "LinearOperator":
@@ -293,13 +288,13 @@ class _Matrix:
         dtype = np.float64 if self._current().space.dtype == torch.float64 else np.float32
         return LinearOperator(self.shape, multiply, multiply, multiply, dtype=dtype, rmatmat=multiply)
 
-    def _current(self) -> Products:
+    def _current(self, progress: Progress | None = None) -> Products:
         with library_call(self._model), recording():
             if self._products is None or self._products.batched.changed():
                 self._products = None  # Frees the old graphs first.
                 batched = BatchedLoss(self._model, self._loss_fn, self._batches, self._patterns, self._build)
                 self._products = Products(batched, self._budget)
-            return self._products
+            return self._products.reporting_to(progress)
 
 
 class Hessian(_Matrix):
@@ -419,9 +414,3 @@ def _tolerance(given: float | None, matrix: Products, in_float32: float) -> floa
 
 def _generator(seed: int) -> torch.Generator:
     return torch.Generator().manual_seed(check_count("seed", seed, 0) % 2**64)
-
-
-def _callback(progress: Any) -> Progress | None:
-    if progress is not None and not callable(progress):
-        raise UserError(f"progress must be a function, such as a tqdm bar's update, not {progress!r}.")
-    return progress

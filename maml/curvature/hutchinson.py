@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from maml.curvature.basis import signs
-from maml.curvature.products import Products, Progress
+from maml.curvature.products import Products
 from maml.functional.weights import Tensors
 
 
@@ -46,11 +46,11 @@ class Diagonal:
     standard_error: Tensors
 
 
-def trace(matrix: Products, probes: int, generator: torch.Generator, progress: Progress | None) -> Trace:
+def trace(matrix: Products, probes: int, generator: torch.Generator) -> Trace:
     space = matrix.space
     sums = [
         torch.stack([part.sum() for part in sample.split(space.sizes)])
-        for sample in _samples(matrix, probes, generator, progress)
+        for sample in _samples(matrix, probes, generator)
     ]
     table = torch.stack(sums).cpu().double()
     parameters = dict(zip(space.parameters, table.T, strict=True))
@@ -67,11 +67,9 @@ def trace(matrix: Products, probes: int, generator: torch.Generator, progress: P
     )
 
 
-def diagonal(
-    matrix: Products, probes: int, generator: torch.Generator, progress: Progress | None
-) -> Diagonal:
+def diagonal(matrix: Products, probes: int, generator: torch.Generator) -> Diagonal:
     mean, squares = (matrix.space.empty(1)[0].zero_() for _ in range(2))
-    for count, sample in enumerate(_samples(matrix, probes, generator, progress), start=1):
+    for count, sample in enumerate(_samples(matrix, probes, generator), start=1):
         sample -= mean
         mean.add_(sample, alpha=1 / count)
         squares.addcmul_(sample, sample, value=1 - 1 / count)
@@ -79,25 +77,23 @@ def diagonal(
     return Diagonal(matrix.space.unflatten(mean), matrix.space.unflatten(error))
 
 
-def exact_diagonal(matrix: Products, progress: Progress | None) -> Diagonal:
+def exact_diagonal(matrix: Products) -> Diagonal:
     space = matrix.space
     entries = space.empty(1)[0]
     for start in range(0, space.size, matrix.group):
         units = space.empty(min(matrix.group, space.size - start)).zero_()
         units.diagonal(start).fill_(1)
-        products = matrix.multiply_rows(units, torch.empty_like(units), progress)
+        products = matrix.multiply_rows(units, torch.empty_like(units))
         entries[start : start + len(units)] = products.diagonal(start)
     return Diagonal(space.unflatten(entries), space.unflatten(torch.zeros_like(entries)))
 
 
-def _samples(
-    matrix: Products, probes: int, generator: torch.Generator, progress: Progress | None
-) -> Iterator[Tensor]:
+def _samples(matrix: Products, probes: int, generator: torch.Generator) -> Iterator[Tensor]:
     """Each z * Hz, in memory that is used again."""
     rows, products = (matrix.space.empty(min(matrix.group, probes)) for _ in range(2))
     for start in range(0, probes, matrix.group):
         z = signs(rows[: probes - start], generator)
-        yield from matrix.multiply_rows(z, products[: len(z)], progress).mul_(z)
+        yield from matrix.multiply_rows(z, products[: len(z)]).mul_(z)
 
 
 def _estimate(samples: Tensor) -> Estimate:

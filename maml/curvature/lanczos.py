@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from maml.curvature.basis import combine, norm, project_out
-from maml.curvature.products import Products, Progress
+from maml.curvature.products import Products
 from maml.functional.weights import Tensors
 
 # Limits on the basis's size, which give way if the method needs more rows.
@@ -71,7 +71,6 @@ def top_eigenpairs(
     tolerance: float,
     most: int,
     generator: torch.Generator,
-    progress: Progress | None,
 ) -> Eigenpairs:
     """A block of b vectors finds an eigenvalue at most b times, so it is widened on finding that many.
 
@@ -82,7 +81,7 @@ def top_eigenpairs(
     while True:
         krylov, steps = _Krylov(matrix, k, width, rank, start, generator), 0
         while True:
-            products += krylov.step(most - products, progress)
+            products += krylov.step(most - products)
             steps += 1
             if krylov.done < k:
                 continue
@@ -143,13 +142,11 @@ class _Krylov:
         for _ in range(width):
             self._append_random(start)
 
-    def step(self, most: int, progress: Progress | None) -> int:
+    def step(self, most: int) -> int:
         """Multiply the waiting rows, and append what is new in the products. Returns their number."""
         start, old = self.done, self.size
         count = min(old - start, most)
-        new = self._matrix.multiply_rows(
-            self.basis[start : start + count], self.basis[old : old + count], progress
-        )
+        new = self._matrix.multiply_rows(self.basis[start : start + count], self.basis[old : old + count])
         t = self._t[start : start + count]
         # Project out the latest rows first. They hold nearly all the overlap, so one full pass then suffices.
         recent = max(0, start - self._width)
