@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from statistics import fmean
 
-import torch
-
 from maml.errors import UserError
 from maml.policy.policy import scratch_copy
 from maml.randomness import seeded
@@ -24,10 +22,8 @@ _EFFORT = Effort(eigenvalues=1, tolerance=1e-2, probes=32)
 
 
 class CurvatureLog:
-    def __init__(
-        self, job: Job, record: Record, say: Callable[[str], None], *, seed: int, device: torch.device
-    ) -> None:
-        self._job, self._record, self._say, self._seed, self._device = job, record, say, seed, device
+    def __init__(self, job: Job, record: Record, say: Callable[[str], None]) -> None:
+        self._job, self._record, self._say = job, record, say
         # Calls under the job's own policy would bring its tuning forward, and count in its report.
         self._policy = scratch_copy(job.policy)
         self._said: set[str] = set()
@@ -62,13 +58,11 @@ class CurvatureLog:
 
     def _measure(self) -> list[Spectrum]:
         """From random vectors. No checkpoint holds the last ones, so a warm start would not resume."""
-        with seeded(self._device, self._seed, "curvature"), self._policy:
-            landscapes = self._job.landscapes()
+        job = self._job
+        with seeded(job.device, job.seed, "curvature"), self._policy:
+            landscapes = job.landscapes()
             effort = _EFFORT.shared_among(len(landscapes))
-            return [
-                measure(landscape, effort, seed=self._seed, index=index)
-                for index, landscape in enumerate(landscapes)
-            ]
+            return [measure(each, effort, seed=job.seed, index=i) for i, each in enumerate(landscapes)]
 
     def _say_once(self, topic: str, line: str) -> None:
         if topic not in self._said:

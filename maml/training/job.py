@@ -1,13 +1,41 @@
-"""All that the loop knows about the thing it trains."""
+"""All that the loop knows about the thing it trains, and what every such job shares."""
 
 import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, ClassVar, TypeVar
 
+import torch
 from torch import Tensor
 
+from maml.compiling.compiled import Compiled
 from maml.policy.policy import Policy
+from maml.training.distributed.processes import ALONE, Processes
 from maml.training.landscape import Landscape
+from maml.training.precision import computing_in
+from maml.training.progress import say
+
+T = TypeVar("T")
+
+# Recording and comparing cost as much as a few dozen steps save.
+STEPS_FOR_A_GRAPH = 200
+# Inductor takes about 10,000 times as long to compile an operator as it saves in one call of it.
+STEPS_FOR_INDUCTOR = 20_000
+
+
+@dataclass(frozen=True)
+class StepCompiler:
+    enabled: bool = False
+    inductor: bool = False
+
+    @classmethod
+    def choose(cls, setting: bool | str, steps: int, *, built_in: bool) -> "StepCompiler":
+        """By `trainer.compile` and the whole run's length, so that a resumed run chooses as the first did."""
+        if setting != "auto":
+            return cls(bool(setting), inductor=True)
+        return cls(built_in and steps >= STEPS_FOR_A_GRAPH, inductor=steps >= STEPS_FOR_INDUCTOR)
 
 
 @dataclass(frozen=True)
@@ -45,35 +73,42 @@ class Evaluation:
         return {**metrics, **self.conditions}
 
 
-class Job(Protocol):
+@dataclass(kw_only=True)
+class Job(ABC):
     """Something to train. It owns its models, optimisers and data, and writes no file.
 
     Of several processes, all call ``prepare``, ``step``, ``validate`` and ``test`` together and get the same
     results. The other methods involve no other process, and every process holds the same state.
     """
 
-    @property
-    def policy(self) -> Policy:
-        """The policy whose report the run keeps."""
+    policy: Policy
+    device: torch.device
+    seed: int
+    precision: str = "fp32"
+    processes: Processes = ALONE
+    compiler: StepCompiler = field(default_factory=StepCompiler)
+
+    #: What throughput counts, in the plural: "tasks".
+    unit: ClassVar[str]
+    #: What to change when steps keep raising ``NonFinite``.
+    divergence_advice: ClassVar[str]
+    #: Whether the weights are also validated before the first step, and may be the best.
+    start_competes: ClassVar[bool] = False
 
     @property
+    @abstractmethod
     def description(self) -> str:
         """One line that says what is trained on what."""
 
     @property
-    def unit(self) -> str:
-        """What throughput counts, in the plural: "tasks"."""
-
-    @property
+    @abstractmethod
     def units_per_step(self) -> int: ...
-
-    @property
-    def divergence_advice(self) -> str:
-        """What to change when steps keep raising ``NonFinite``."""
 
     def prepare(self) -> str:
         """Check the job's fast paths before its first step, and say how that went. It moves no weight."""
+        return ""
 
+    @abstractmethod
     def step(self, step: int) -> dict[str, Tensor]:
         """Make update number ``step``, counted from 1.
 
@@ -82,19 +117,48 @@ class Job(Protocol):
         Parts wrapped in ``maml.functional.profiling.phase(name)`` show by name in a profile.
         """
 
+    @abstractmethod
     def validate(self) -> Evaluation:
         """Score the current weights, on the same data each time, and change nothing."""
 
+    @abstractmethod
     def test(self) -> Evaluation:
         """Score the current weights on data that neither ``step`` nor ``validate`` sees."""
 
+    @abstractmethod
     def pictures(self) -> dict[str, Tensor]:
         """Named uint8 images of shape (3, height, width)."""
 
+    @abstractmethod
     def landscapes(self) -> list[Landscape]:
         """The losses that ``trainer.curvature_every`` follows, always on the same data. Changes nothing."""
 
+    @abstractmethod
     def state_dict(self) -> dict[str, Any]:
         """``model``, a state dict, and all else that later steps depend on: tensors and plain values."""
 
+    @abstractmethod
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        """Goes around the job's models and losses. Sampling stays outside, so that the data is the same."""
+        with computing_in(self.precision, self.device), self.policy:
+            yield
+
+    def compiled(self, function: Callable[..., T], name: str, *, whole: bool = False) -> Callable[..., T]:
+        """``function``, compiled if the run calls for that. It is the ``whole`` step, or an update's passes.
+
+        Several processes all-reduce between the passes and the optimiser, and a replay cannot. So one
+        process compiles the whole step, and several compile only the passes.
+        """
+        if not self.compiler.enabled or whole != (self.processes.count == 1):
+            return function
+        compiled = Compiled(function, inductor=self.compiler.inductor, cuda_graph=True, name=name, say=say)
+        policy = self.policy
+
+        def under_policy(*args: Any) -> Any:
+            with policy:
+                return compiled(*args)
+
+        return under_policy

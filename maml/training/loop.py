@@ -14,16 +14,15 @@ from maml.errors import UserError
 from maml.functional.profiling import EARLIEST_END, Tracer, phase, steps_ending_at
 from maml.randomness import seeded
 from maml.training.curvature_log import CurvatureLog
-from maml.training.distributed.processes import ALONE, Processes
 from maml.training.job import Evaluation, Job
-from maml.training.progress import Progress
+from maml.training.progress import Progress, say
 from maml.training.signals import Signals
 from maml.training.storage.callbacks import Callbacks
 from maml.training.storage.checkpoint import load_checkpoint
 from maml.training.storage.record import Origin, Record, Result
 from maml.training.storage.run_folder import RunFolder
 from maml.training.updates import NonFinite
-from maml.validation import Count, Range
+from maml.validation import Count, CountOrZero, Range
 
 
 @dataclass
@@ -36,6 +35,10 @@ class Schedule:
     checkpoint_every: Count
     #: The run ends when this many steps in a row were not finite.
     skip_limit: Count = field(default=10, kw_only=True)
+    #: Whether to trace a few steps.
+    profile: bool
+    #: The number of steps between measurements of the curvature, or 0 for none.
+    curvature_every: CountOrZero = field(default=0, kw_only=True)
 
     def next_chore(self, step: int) -> int:
         """The first step after ``step`` that a chore follows. Every such step is logged."""
@@ -61,22 +64,14 @@ def run_job(
     schedule: Schedule,
     folder: RunFolder,
     origin: Origin,
-    *,
-    seed: int,
-    device: torch.device,
-    saved: dict[str, Any] | None = None,
-    processes: Processes = ALONE,
-    profile: bool = False,
-    curvature_every: int = 0,
-    callbacks: Callbacks | None = None,
-    start_competes: bool = False,
+    saved: dict[str, Any] | None,
+    callbacks: Callbacks,
 ) -> Result:
     """Train ``job`` in a claimed and locked folder, and return what ``result.json`` holds.
 
-    ``saved`` is the checkpoint that ``job`` was restored from. ``profile`` traces a few steps.
-    ``curvature_every`` is the number of steps between measurements of the curvature, or 0 for none.
-    If the ``start_competes``, the weights are also validated before the first step, and may be the best.
+    ``saved`` is the checkpoint that ``job`` was restored from.
     """
+    processes, device = job.processes, job.device
     at = _Position(**{key.name: saved[key.name] for key in fields(_Position) if saved and key.name in saved})
 
     def saved_note() -> str:
@@ -92,23 +87,23 @@ def run_job(
         record = None
         if processes.first:
             record = stack.enter_context(closing(Record(folder, job, origin, saved, callbacks)))
-            record.start(at.step)
+            callbacks.tell("on_start", folder.path, origin.config, at.step)
         traced = range(0)
-        if profile and record:
+        if schedule.profile and record:
             # The trace ends on a logged step, so that it shows logging without adding any.
             traced = steps_ending_at(schedule.next_chore(at.step + EARLIEST_END - 1), after=at.step)
             if not traced:
                 print("There is no step to profile, so there will be no trace.", flush=True)
         tracer = Tracer(traced, lambda: folder.trace, device)
-        run = _Run(job, schedule, record, processes, signals, tracer, seed, device, curvature_every, at)
+        run = _Run(job, schedule, record, signals, tracer, at)
         if record and saved:  # So that a longer trainer.steps outlives the next kill.
             record.checkpoint(asdict(at), is_new=False)
         if at.step < schedule.steps:
-            with seeded(device, seed, "comparison"):
+            with seeded(device, job.seed, "comparison"):
                 if line := job.prepare():
                     print(line, flush=True)
-        with closing(Progress(schedule.steps, job.unit, at.step)) as progress, closing(tracer):
-            run.train(progress, start_competes)
+        with closing(Progress(schedule.steps, at.step)) as progress, closing(tracer):
+            run.train(progress)
         with signals.released_at_once():
             job.load_state_dict(processes.from_first(lambda: load_checkpoint(folder.best)))
             test, result = run.test()
@@ -121,27 +116,19 @@ class _Run:
     job: Job
     schedule: Schedule
     record: Record | None
-    processes: Processes
     signals: Signals
     tracer: Tracer
-    seed: int
-    device: torch.device
-    curvature_every: int
     at: _Position
     #: Printed after a step's checkpoint, which a closed terminal or pipe then cannot prevent.
     lines: list[str] = field(default_factory=list)
 
-    def train(self, progress: Progress, start_competes: bool) -> None:
-        schedule, at = self.schedule, self.at
-        curvature = None
-        if self.record:
-            curvature = CurvatureLog(
-                self.job, self.record, self.lines.append, seed=self.seed, device=self.device
-            )
-        if start_competes and at.step == 0 < schedule.steps and at.validated_step is None:
+    def train(self, progress: Progress) -> None:
+        job, schedule, at = self.job, self.schedule, self.at
+        curvature = CurvatureLog(job, self.record, self.lines.append) if self.record else None
+        if job.start_competes and at.step == 0 < schedule.steps and at.validated_step is None:
             with phase("validation"):
                 self._validate()
-            self._say(progress)
+            self._say()
         while at.step < schedule.steps or at.validated_step != at.step:
             signal, metrics, rate = self._advance_to(schedule.next_chore(at.step), progress, curvature)
             self.tracer.after(at.step)
@@ -154,18 +141,18 @@ class _Run:
                     self.record.checkpoint(asdict(at))
             if signal:
                 # No process ends, and so has its launcher end the others, before the first has saved.
-                self.signals.release(self.processes.largest(signal))
+                self.signals.release(self.job.processes.largest(signal))
             if rate:
-                progress.show(at.step, metrics, rate)
-            self._say(progress)
+                progress.show(at.step, f"{rate:.1f} {job.unit}/s", metrics)
+            self._say()
 
-    def _say(self, progress: Progress) -> None:
+    def _say(self) -> None:
         while self.lines:
-            progress.say(self.lines.pop(0))
+            say(self.lines.pop(0))
 
     def test(self) -> tuple[Evaluation, Result]:
         at = self.at
-        with seeded(self.device, self.seed, "test"):
+        with seeded(self.job.device, self.job.seed, "test"):
             test = self.job.test()
         result: Result = {
             "step": at.step,
@@ -191,10 +178,10 @@ class _Run:
             history.append(self._step())
             progress.advance()
             # Not a chore, which would cut short the span that the metrics are averaged over.
-            every = self.curvature_every
+            every = self.schedule.curvature_every
             if curvature and every and (at.step % every == 0 or at.step == self.schedule.steps):
                 started += self._time_curvature(curvature)
-            signal = self.processes.largest(self.signals.pending)
+            signal = self.job.processes.largest(self.signals.pending)
         if at.step == first_step:
             return 0, {}, 0.0
         with phase("logging"):
@@ -208,10 +195,10 @@ class _Run:
         return signal, metrics, rate
 
     def _step(self) -> dict[str, Tensor]:
-        at, rank = self.at, self.processes.rank
+        at, rank = self.at, self.job.processes.rank
         purpose = f"train {rank}" if rank else "train"  # Or all processes would share their dropout masks.
         try:
-            with phase(f"step {at.step}"), seeded(self.device, self.seed, purpose, at.step):
+            with phase(f"step {at.step}"), seeded(self.job.device, self.job.seed, purpose, at.step):
                 metrics = self.job.step(at.step)
         except NonFinite as cause:
             self._skip(str(cause))
@@ -234,8 +221,8 @@ class _Run:
 
     def _time_curvature(self, curvature: CurvatureLog) -> float:
         """Record it, and return the seconds that this took."""
-        if self.device.type == "cuda":  # The steps that are still queued belong to training.
-            torch.cuda.synchronize(self.device)
+        if self.job.device.type == "cuda":  # The steps that are still queued belong to training.
+            torch.cuda.synchronize(self.job.device)
         started = time.perf_counter()
         with phase("curvature"):
             curvature.record(self.at.step)
@@ -243,7 +230,7 @@ class _Run:
 
     def _validate(self) -> None:
         at = self.at
-        with seeded(self.device, self.seed, "validation"):
+        with seeded(self.job.device, self.job.seed, "validation"):
             validation = self.job.validate()
             pictures = self.job.pictures() if self.record else {}
         score = -math.inf if math.isnan(validation.score) else validation.score

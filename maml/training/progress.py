@@ -15,45 +15,55 @@ _SECONDS_BETWEEN_LINES = 10.0
 _HEADLINE_METRICS = 2
 
 
-class Progress:
-    def __init__(self, steps: int, unit: str, done: int = 0) -> None:
-        self._steps, self._done_before = steps, done
-        self._unit = unit
-        self._started = time.monotonic()
-        self._next_line = self._started
+def say(line: str) -> None:
+    """Print a line that stays, above any bar."""
+    tqdm.write(line, file=sys.stdout)
+    sys.stdout.flush()
+
+
+class _Bar:
+    def __init__(self, total: int, done: int, counts: str, *, leave: bool) -> None:
+        self._total, self._done = total, done
+        self._started = self._next_line = time.monotonic()
         self._bar = tqdm(
-            total=steps,
+            total=total,
             initial=done,
             file=sys.stdout,
             disable=not sys.stdout.isatty(),
             dynamic_ncols=True,
             smoothing=0,  # The mean over the whole run, so that the time left includes validation.
-            bar_format="{percentage:3.0f}%|{bar}| {n}/{total}, {remaining} left{postfix}",
+            leave=leave,
+            bar_format="{percentage:3.0f}%|{bar}| " + counts + "{remaining} left{postfix}",
         )
+
+    def close(self) -> None:
+        self._bar.close()
+
+    def _show(self, status: str, position: str, *, refresh: bool = False, last: bool = False) -> None:
+        """Beside the bar. Without one, a line with the ``position`` comes now and then, and ``last``."""
+        if not self._bar.disable:
+            self._bar.set_postfix_str(status, refresh=refresh)
+        elif (now := time.monotonic()) >= self._next_line or last:
+            self._next_line = now + _SECONDS_BETWEEN_LINES
+            say(f"{position}, {status}")
+
+
+class Progress(_Bar):
+    """Counts a run's steps, of which some may be ``done`` before it starts."""
+
+    def __init__(self, steps: int, done: int) -> None:
+        super().__init__(steps, done, "{n}/{total}, ", leave=True)
 
     def advance(self) -> None:
         self._bar.update()
 
-    def show(self, step: int, metrics: Mapping[str, float], units_per_second: float) -> None:
+    def show(self, step: int, throughput: str, metrics: Mapping[str, float]) -> None:
         """Show the throughput and the first few ``metrics``."""
         headline = [f"{name} {value:.3f}" for name, value in list(metrics.items())[:_HEADLINE_METRICS]]
-        status = ", ".join([f"{units_per_second:.1f} {self._unit}/s", *headline])
-        now = time.monotonic()
-        if not self._bar.disable:
-            self._bar.set_postfix_str(status, refresh=False)
-        elif now >= self._next_line or step == self._steps:
-            self._next_line = now + _SECONDS_BETWEEN_LINES
-            seconds_per_step = (now - self._started) / (step - self._done_before)
-            left = tqdm.format_interval(seconds_per_step * (self._steps - step))
-            self.say(f"step {step}/{self._steps}, {left} left, {status}")
-
-    def say(self, line: str) -> None:
-        """Print a line that stays, above the bar."""
-        tqdm.write(line, file=sys.stdout)
-        sys.stdout.flush()
-
-    def close(self) -> None:
-        self._bar.close()
+        seconds_per_step = (time.monotonic() - self._started) / (step - self._done)
+        left = tqdm.format_interval(seconds_per_step * (self._total - step))
+        position = f"step {step}/{self._total}, {left} left"
+        self._show(", ".join([throughput, *headline]), position, last=step == self._total)
 
 
 @contextmanager
@@ -73,23 +83,12 @@ def policy_warnings_as_lines() -> Iterator[None]:
         yield
 
 
-class ProductProgress:
+class ProductProgress(_Bar):
     """Counts Hessian-vector products through parts whose lengths are only estimates."""
 
     def __init__(self, expected: int) -> None:
-        self._expected, self._done, self._end_of_part = expected, 0, 0
-        self._label = ""
-        self.products = 0
-        self._next_line = time.monotonic()
-        self._bar = tqdm(
-            total=expected,
-            file=sys.stdout,
-            disable=not sys.stdout.isatty(),
-            dynamic_ncols=True,
-            smoothing=0,
-            leave=False,
-            bar_format="{percentage:3.0f}%|{bar}| {remaining} left{postfix}",
-        )
+        super().__init__(expected, 0, "", leave=False)
+        self._label, self._end_of_part, self._products = "", 0, 0
 
     def begin(self, label: str, expected: int) -> None:
         """Start a part, whether or not the previous one took as many products as was expected."""
@@ -98,17 +97,10 @@ class ProductProgress:
         self._end_of_part += expected
 
     def advance(self) -> None:
-        self.products += 1
+        self._products += 1
         # A part that runs over holds the bar still, while the count goes on.
         step = int(self._done < self._end_of_part)
         self._done += step
-        status = f"{self._label}, product {self.products}"
-        if not self._bar.disable:
-            self._bar.set_postfix_str(status, refresh=not step)
-            self._bar.update(step)
-        elif (now := time.monotonic()) >= self._next_line:
-            self._next_line = now + _SECONDS_BETWEEN_LINES
-            print(f"{100 * self._done // self._expected}%, {status}", flush=True)
-
-    def close(self) -> None:
-        self._bar.close()
+        position = f"{100 * self._done // self._total}%"
+        self._show(f"{self._label}, product {self._products}", position, refresh=not step)
+        self._bar.update(step)

@@ -20,9 +20,9 @@ from maml.gan.pair import Pair
 from maml.randomness import seeded
 from maml.state.buffers import SavedBuffers
 from maml.training.distributed.processes import joined
+from maml.training.job import StepCompiler
 from maml.training.jobs.gan import GanAlgorithm, GanJob
 from maml.training.jobs.meta import MetaJob
-from maml.training.step_compiler import StepCompiler
 from maml.training.updates import NonFinite, Rates, Updater
 from tests.support.process_pair import PATIENCE
 from tests.support.replays import replays

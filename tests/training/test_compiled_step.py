@@ -10,8 +10,8 @@ from maml.app.cli import main
 from maml.meta.algorithm.recipes import RECIPES
 from maml.randomness import seeded
 from maml.state.buffers import SavedBuffers
+from maml.training.job import STEPS_FOR_A_GRAPH, STEPS_FOR_INDUCTOR, StepCompiler
 from maml.training.precision import deterministic_algorithms
-from maml.training.step_compiler import STEPS_FOR_A_GRAPH, STEPS_FOR_INDUCTOR, StepCompiler
 from maml.training.updates import NonFinite
 from tests.app.test_config import checked
 from tests.support import small_runs

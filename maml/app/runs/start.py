@@ -2,9 +2,9 @@
 
 import gc
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, redirect_stdout
-from dataclasses import asdict, replace
+from collections.abc import Mapping
+from contextlib import ExitStack, redirect_stdout
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +12,27 @@ import torch
 from omegaconf import DictConfig, OmegaConf
 
 from maml.app.config.device import choose_device
-from maml.app.config.schema.meta import MetaConfig
 from maml.app.config.schema.run import RunConfig
 from maml.app.config.sizes import naming_sizes
 from maml.app.config.validate import check_config
-from maml.app.runs.continuation import check_continues, keep_headline, recorded_config, restore
+from maml.app.runs.continuation import check_continues, keep_headline, recorded_config
 from maml.app.runs.data_check import data_of_run
-from maml.app.runs.stored import code_in
+from maml.app.runs.stored import StoredRun, code_in
 from maml.data.sampling.inventory import Inventory
 from maml.errors import UserError
+from maml.policy.policy import adopt_plan
 from maml.training.distributed.processes import Processes, joined
 from maml.training.job import Job
 from maml.training.loop import run_job
 from maml.training.precision import check_precision, deterministic_algorithms, rounding_as
 from maml.training.progress import policy_warnings_as_lines
+from maml.training.storage.callbacks import Callbacks
 from maml.training.storage.checkpoint import Recovered, check_storable, recover
 from maml.training.storage.record import Origin, Result
 from maml.training.storage.run_folder import RunFolder, replace_text
+
+# A change of one of these keys asks a finished run for another result.
+_OF_THE_RESULT = ("trainer.steps", "trainer.test_tasks", "trainer.test_samples", "model.id", "metrics")
 
 
 def train(
@@ -93,27 +97,14 @@ def train(
         if saved:
             keep_headline(checked, saved)
         resolved = asdict(checked)
-        origin = Origin(resolved, dict(choices or {}), needs_trust=code_in(resolved) is not None)
         # Built before anything is written, so that a mistake leaves the folder as it was.
         job, inventory = _build(checked, device, processes, run, saved)
-        origin = replace(origin, inventory=asdict(inventory) if inventory else None)
+        listed = asdict(inventory) if inventory else None
+        origin = Origin(resolved, dict(choices or {}), needs_trust=bool(code_in(resolved)), inventory=listed)
         check_storable({"config": resolved, **job.state_dict()})
-        callbacks = checked.build_callbacks() if processes.first else None
+        callbacks = checked.build_callbacks() if processes.first else Callbacks()
         processes.from_first(lambda: _take_over(run, resolved, found, stack))
-        return run_job(
-            job,
-            checked.trainer,
-            run,
-            origin,
-            seed=checked.seed,
-            device=device,
-            saved=saved,
-            processes=processes,
-            profile=checked.trainer.profile,
-            curvature_every=checked.trainer.curvature_every,
-            callbacks=callbacks,
-            start_competes=isinstance(checked, MetaConfig),
-        )
+        return run_job(job, checked.trainer, run, origin, saved, callbacks)
 
 
 def _look_into(
@@ -129,10 +120,15 @@ def _look_into(
     found = recover(run)
     if not run.holds_work():
         return found, None
-    recorded = recorded_config(run, found)
-    asks_for_more = check_continues(asdict(config), recorded, found, run)
+    changed = check_continues(config, recorded_config(run, found.state), run)
+    if found.state is not None and config.trainer.steps < found.state["step"]:
+        raise UserError(
+            f"trainer.steps is {config.trainer.steps}, and the run in {run.path} has already taken "
+            f"{found.state['step']}. Give at least that."
+        )
+    asks_for_more = any(key.startswith(_OF_THE_RESULT) for key in changed)
     result = None if asks_for_more or found.damaged else run.finished_result(config.trainer.steps)
-    if result is not None and not _has_other_data(run, config, recorded):
+    if result is not None and not _has_other_data(run, config, moved="data.root" in changed):
         return found, result
     if found.state is None and run.result.exists():
         raise UserError(
@@ -142,13 +138,9 @@ def _look_into(
     return found, None
 
 
-def _has_other_data(run: RunFolder, config: RunConfig, recorded: dict[str, Any]) -> bool:
+def _has_other_data(run: RunFolder, config: RunConfig, *, moved: bool) -> bool:
     """For a finished run, whose figures must not be passed off as those of other data."""
-    earlier, moved = (
-        Inventory.read(run.read_inventory()),
-        recorded["data"]["root"] != asdict(config)["data"]["root"],
-    )
-    if earlier is None:
+    if (earlier := Inventory.read(run.read_inventory())) is None:
         if moved:
             print("This run does not record its data. Its result is that of the data it was trained on.")
         return False
@@ -158,7 +150,8 @@ def _has_other_data(run: RunFolder, config: RunConfig, recorded: dict[str, Any])
         if moved:
             raise
         return False  # The result still holds when the data has been tidied away.
-    return data_of_run(config, data, earlier, run.path).changed
+    _, now = data_of_run(config, data, earlier, run.path)
+    return now is not None and now.fingerprint != earlier.fingerprint
 
 
 def _build(
@@ -170,14 +163,37 @@ def _build(
 ) -> tuple[Job, Inventory | None]:
     if saved:
         config.follow(saved)
-    with _collector_paused():
-        own = data_of_run(
-            config, config.load_data(), Inventory.read((saved or {}).get("inventory")), run.path
-        )
-        job = config.build(device, processes, own.data)
+    earlier = Inventory.read((saved or {}).get("inventory"))
+    with ExitStack() as paused:
+        # The first optimiser imports PyTorch's compiler, whose many objects set off full collections.
+        if gc.isenabled():
+            paused.callback(gc.enable)
+            gc.disable()
+        data, inventory = data_of_run(config, config.load_data(), earlier, run.path)
+        job = config.build(device, processes, data)
     if saved:
-        restore(job, config, saved, run)
-    return job, own.inventory
+        _restore(job, config, saved, run)
+    return job, inventory
+
+
+def _restore(job: Job, config: RunConfig, saved: dict[str, Any], run: RunFolder) -> None:
+    fresh = job.state_dict()
+    if missing := sorted(fresh.keys() - saved.keys() - {"head"}):
+        raise UserError(
+            f"The checkpoint in {run.path} has no {' or '.join(missing)}, so it cannot be resumed. "
+            f"To start a new run from its weights, use model.state_dict={run.path}."
+        )
+    stored = StoredRun(run, config, saved, {})
+    stored.check_data_fits(fresh["data"])
+    with stored.naming_misfits():
+        job.load_state_dict(saved)
+    if "kernel_plan" in saved and job.policy.route == "auto":
+        adopt_plan(job.policy, saved["kernel_plan"], "of the checkpoint")
+    old, new = saved["config"]["trainer"]["steps"], config.trainer.steps
+    if old != new and config.optimizer.schedule != "constant":
+        print(
+            f"The {config.optimizer.schedule} schedule now spans {new} steps, not {old}, so the rate jumps."
+        )
 
 
 def _take_over(run: RunFolder, config: dict[str, Any], found: Recovered | None, stack: ExitStack) -> None:
@@ -194,15 +210,3 @@ def _take_over(run: RunFolder, config: dict[str, Any], found: Recovered | None, 
         print("The run has no checkpoint yet, so it starts again.")
     else:
         print(f"Resuming after step {found.state['step']}, from {found.file.name}")
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """The first optimiser imports PyTorch's compiler, whose many objects set off full collections."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

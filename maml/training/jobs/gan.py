@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial
 from itertools import chain
 from typing import Annotated, Any, NamedTuple
 
@@ -17,15 +16,12 @@ from maml.functional.weights import Rebindable, copy_module
 from maml.gan.augment import DRAWS
 from maml.gan.pair import LOSSES, Pair, critic_loss, generator_loss, in_eval_mode, sample_scores
 from maml.gan.penalty import KINDS, draw_noise, mix_points, penalty_at
-from maml.policy.policy import Policy
 from maml.randomness import seeded, stream
 from maml.state.buffers import SavedBuffers
-from maml.training.distributed.processes import ALONE, Processes, Share
-from maml.training.job import Evaluation
+from maml.training.distributed.processes import Share
+from maml.training.job import Evaluation, Job
 from maml.training.jobs.gan_scores import Compared, score_samples
 from maml.training.landscape import Landscape, repeating
-from maml.training.precision import computing_in
-from maml.training.step_compiler import StepCompiler
 from maml.training.updates import Checks, Updater
 from maml.trees import upload
 from maml.validation import Count, Fraction, NonNegative, Range
@@ -74,7 +70,7 @@ Rate = float | Tensor
 
 
 @dataclass(kw_only=True)
-class GanJob:
+class GanJob(Job):
     """Trains ``pair``, which is on ``device`` already. Scores and pictures are of the averaged generator."""
 
     pair: Pair
@@ -82,15 +78,9 @@ class GanJob:
     critic_updater: Updater
     data: SampleSet
     algorithm: GanAlgorithm
-    policy: Policy
-    device: torch.device
-    seed: int
     batch_size: int
     validation_samples: int
     test_samples: int
-    precision: str = "fp32"
-    processes: Processes = ALONE
-    compiler: StepCompiler = field(default_factory=StepCompiler)
     #: If given, the networks see the data standardised, and it is scored so.
     units: Units | None = None
     averaged: Pair = field(init=False)
@@ -103,14 +93,10 @@ class GanJob:
         self.processes.copy_first(self.pair.critic)
         frozen = copy_module(self.pair.generator).eval().requires_grad_(False)
         self.averaged = replace(self.pair, generator=frozen)
-        # Several processes all-reduce between an update's passes and its optimiser, and a replay cannot.
-        # So one process compiles the whole step, and several compile only each update's passes.
-        alone = self.processes.count == 1
-        self._compiled_step = self.compiler(self._learn, "the step", self.policy, when=alone)
-        part = partial(self.compiler, policy=self.policy, when=not alone)
-        self._compiled_critic = part(self._critic_passes, "the critic's update")
-        self._compiled_penalty = part(self._penalty_passes, "the penalty's update")
-        self._compiled_generator = part(self._generator_passes, "the generator's update")
+        self._compiled_step = self.compiled(self._learn, "the step", whole=True)
+        self._compiled_critic = self.compiled(self._critic_passes, "the critic's update")
+        self._compiled_penalty = self.compiled(self._penalty_passes, "the penalty's update")
+        self._compiled_generator = self.compiled(self._generator_passes, "the generator's update")
 
     @property
     def units_per_step(self) -> int:
@@ -125,9 +111,6 @@ class GanJob:
         classes = f", {len(self.pair.classes)} classes" if self.pair.classes else ""
         remarks = ", augmented" * self.algorithm.augment + ", standardised" * (self.units is not None)
         return f"{self.algorithm.name} on {self.data.label}{remarks}: {sizes} parameters{classes}"
-
-    def prepare(self) -> str:
-        return ""  # A GAN batches no tasks.
 
     def step(self, step: int) -> dict[str, Tensor]:
         random, algorithm = stream(self.seed, "train", step), self.algorithm
@@ -231,14 +214,9 @@ class GanJob:
         return self.units.standardise(samples) if self.units else samples
 
     @contextmanager
-    def _computing(self) -> Iterator[None]:
-        with computing_in(self.precision, self.device), self.policy:
-            yield
-
-    @contextmanager
     def _looking(self) -> Iterator[None]:
         """In eval mode, so that validating moves no buffer of the critic's."""
-        with in_eval_mode(self.pair.critic), self._computing(), torch.no_grad():
+        with in_eval_mode(self.pair.critic), self.computing(), torch.no_grad():
             yield
 
     def draw_noise(self, real: Tensor, random: torch.Generator) -> list[Tensor]:
@@ -329,7 +307,7 @@ class GanJob:
         return metrics | {"critic_loss": adversarial, "critic_gradient_norm": norm}
 
     def _critic_passes(self, batch: _Batch) -> tuple[Metrics, Tensor]:
-        with self._computing():
+        with self.computing():
             with phase("critic"), torch.no_grad():
                 fake = self.pair.generate(batch.latents, batch.labels)
             terms = self.critic_terms(batch, fake, self._share.rows)
@@ -341,14 +319,14 @@ class GanJob:
 
     def _penalty_passes(self, batch: _Batch, fake: Tensor) -> Metrics:
         real, labels, _, noise, draws = batch
-        with phase("penalty"), self._computing():
+        with phase("penalty"), self.computing():
             penalty, norms, _ = self.penalty(real, fake, labels, noise or [], draws, self._share.rows)
         _backward(self.algorithm.penalty_weight * self.algorithm.penalty_every * penalty, self.critic_updater)
         return {"penalty": penalty.detach(), "input_gradient_norm": norms.mean()}
 
     def _generator_passes(self, batch: _Batch) -> Metrics:
         pair, (real, labels, latents, _, draws), of_real = self.pair, batch, None
-        with phase("generator"), self._computing():
+        with phase("generator"), self.computing():
             of_fake = pair.score(pair.generate(latents, labels), labels, draws[1])
             if self.algorithm.loss == "relativistic":
                 with torch.no_grad():
@@ -378,7 +356,7 @@ class GanJob:
         self.averaged.generator.load_state_dict(current)
 
     def _samples(self, labels: Tensor, random: torch.Generator) -> Tensor:
-        with self._computing():
+        with self.computing():
             return torch.cat(list(self.averaged.stream_samples(labels, random, self.device)))
 
     def compared(self, split: str, count: int) -> Compared:
@@ -387,15 +365,13 @@ class GanJob:
         count = min(count, sampler.size or count)
         held_out, _ = sampler.sample(count, random)
         seen, labels = self.data.train.sample(count, random)
-        with self._computing():
+        with self.computing():
             own = list(self.averaged.stream_samples(labels, random, self.device, self.processes.own))
         fake = torch.cat(list(chain(*self.processes.gather(own))))
         return Compared(self._standard(held_out), self._standard(seen), fake)
 
     def score(self, sets: Compared, *, with_controls: bool) -> Evaluation:
-        return score_samples(
-            self.data, *sets, self.seed, with_controls=with_controls, processes=self.processes
-        )
+        return score_samples(self.data, sets, self.seed, with_controls, self.processes)
 
 
 def _backward(loss: Tensor, updater: Updater) -> None:

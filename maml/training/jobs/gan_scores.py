@@ -30,16 +30,10 @@ class Compared(NamedTuple):
 
 
 def score_samples(
-    data: SampleSet,
-    held_out: Tensor,
-    seen: Tensor,
-    fake: Tensor,
-    seed: int,
-    *,
-    with_controls: bool,
-    processes: Processes = ALONE,
+    data: SampleSet, compared: Compared, seed: int, with_controls: bool, processes: Processes = ALONE
 ) -> Evaluation:
-    """By sliced Wasserstein distance, of the sets that are `Compared`."""
+    """By sliced Wasserstein distance."""
+    held_out, seen, fake = compared
     spoilt = controls(seen, stream(seed, "controls")) if with_controls and len(data.shape) == 3 else {}
     sets = [fake, seen, *spoilt.values()]
     # Every set is measured on equal patches and directions, so that scores compare.

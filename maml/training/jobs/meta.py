@@ -30,12 +30,11 @@ from maml.meta.engine.problem import Problem
 from maml.meta.engine.result import MetaResult
 from maml.meta.meta_learner import MetaLearner, has_batch_norm, mode_alone, plan_backward
 from maml.models.pretrained import Pretrained
-from maml.policy.policy import Policy, chooser_of
+from maml.policy.policy import chooser_of
 from maml.randomness import seeded, stream
 from maml.state.buffers import SavedBuffers
 from maml.state.edits import with_edits
-from maml.training.distributed.processes import ALONE, Processes
-from maml.training.job import Evaluation
+from maml.training.job import Evaluation, Job
 from maml.training.jobs.baseline import NEAREST_CENTROID, choose_baseline, frozen_encoder
 from maml.training.jobs.learner_state import learner_state, load_learner
 from maml.training.jobs.task_scores import (
@@ -47,8 +46,6 @@ from maml.training.jobs.task_scores import (
     with_both_accuracies,
 )
 from maml.training.landscape import Landscape, repeating
-from maml.training.precision import computing_in
-from maml.training.step_compiler import StepCompiler
 from maml.training.updates import Checks, Updater
 from maml.trees import map_tensors, upload
 
@@ -60,22 +57,17 @@ _TASKS_COMPARED = 2
 
 
 @dataclass(kw_only=True)
-class MetaJob:
+class MetaJob(Job):
     """Trains ``learner``, which is on ``device`` already."""
 
     learner: MetaLearner
     updater: Updater
     tasks: TaskSet
-    policy: Policy
-    device: torch.device
-    seed: int
     tasks_per_step: int
     validation_tasks: int
     test_tasks: int
-    precision: str = "fp32"
     memory_budget: float | None = None
     tasks_per_batch: int | None = None
-    processes: Processes = ALONE
     #: The classes of a validation or test task, and of the tasks that the inner rate is meant for.
     #: By default those of a training task, which has one for each of the model's outputs.
     ways: int | None = None
@@ -84,24 +76,21 @@ class MetaJob:
     headline: str = "alone"
     #: Batch norm's mode in validation and the test, in place of the headline's.
     batch_norm: str | None = None
-    compiler: StepCompiler = field(default_factory=StepCompiler)
     scoring: Scoring = field(default_factory=Scoring)
     #: For a pretrained model, the same tasks with its backbone's published features as their inputs.
     _frozen: TaskSet | None = field(default=None, init=False)
 
     unit = "tasks"
     divergence_advice = "Lower algorithm.inner_lr or optimizer.lr."
+    start_competes = True
 
     def __post_init__(self) -> None:
         self.scoring.check(self.tasks)
         self.processes.copy_first(self.learner)
         if isinstance(self.model, Pretrained):
             self._frozen = with_features(self.tasks, frozen_encoder(self.model, self.device, self.precision))
-        # Several processes all-reduce between the passes and the update, and a replay cannot. So one
-        # process compiles the whole step, and several compile only the passes.
-        alone = self.processes.count == 1
-        self._compiled_step = self.compiler(self._learn, "the step", self.policy, when=alone)
-        self._compiled_passes = self.compiler(self._passes, "the meta-gradient", self.policy, when=not alone)
+        self._compiled_step = self.compiled(self._learn, "the step", whole=True)
+        self._compiled_passes = self.compiled(self._passes, "the meta-gradient")
 
     @property
     def model(self) -> nn.Module:
@@ -160,7 +149,7 @@ class MetaJob:
 
         count = len(range(self.tasks_per_step)[self.processes.share(self.tasks_per_step).rows])
         limits = Limits(self.memory_budget, self.tasks_per_batch)
-        with computing_in(self.precision, self.device), self.policy:
+        with self.computing():
             verdict = compare_batching(self.learner, plan, tasks, count, limits)
         verdicts = self.processes.gather((verdict.status, verdict.message))
         if faults := [message for status, message in verdicts if status == "wrong"]:
@@ -204,7 +193,7 @@ class MetaJob:
 
     def _passes(self, support: Any, query: Any, step: Tensor, ways: int | None) -> dict[str, Tensor]:
         support_loss, query_loss = self.losses("train", ways)
-        with phase("meta-gradient"), computing_in(self.precision, self.device), self.policy:
+        with phase("meta-gradient"), self.computing():
             result = self.learner.backward(
                 support_loss,
                 support,
@@ -215,15 +204,12 @@ class MetaJob:
                 memory_budget=self.memory_budget,
             )
         with phase("logging"):
-            return self._metrics(result, targets_of(query), ways)
-
-    def _metrics(self, result: MetaResult, targets: Tensor, ways: int | None) -> dict[str, Tensor]:
-        metrics = {"loss": result.loss}
-        if self.tasks.classification and isinstance(logits := logits_of(result.outputs), Tensor):
-            metrics["accuracy"] = accuracies(logits[..., :ways], targets).mean()
-        for inner_step, loss in enumerate(result.support_losses.mean(dim=1)):
-            metrics[f"support_loss_after_{inner_step}"] = loss
-        return metrics
+            metrics = {"loss": result.loss}
+            if self.tasks.classification and isinstance(logits := logits_of(result.outputs), Tensor):
+                metrics["accuracy"] = accuracies(logits[..., :ways], targets_of(query)).mean()
+            for inner_step, loss in enumerate(result.support_losses.mean(dim=1)):
+                metrics[f"support_loss_after_{inner_step}"] = loss
+            return metrics
 
     def validate(self) -> Evaluation:
         measures = self._scores("validation", self._fed.validation, self._measure, self.validation_tasks)
@@ -317,7 +303,7 @@ class MetaJob:
     def _adapt(self, episodes: Episodes, mode: str | None = None) -> MetaResult:
         """Of validation or test tasks, with only the outputs that stand for their classes."""
         support_loss, query_loss = self.losses("test", episodes.ways)
-        with computing_in(self.precision, self.device), self.policy:
+        with self.computing():
             result = self.learner.evaluate(
                 support_loss,
                 episodes.support,

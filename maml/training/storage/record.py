@@ -46,16 +46,10 @@ class Origin:
 
 class Record:
     def __init__(
-        self,
-        folder: RunFolder,
-        job: Job,
-        origin: Origin,
-        saved: Mapping[str, Any] | None,
-        callbacks: Callbacks | None = None,
+        self, folder: RunFolder, job: Job, origin: Origin, saved: dict[str, Any] | None, callbacks: Callbacks
     ) -> None:
         """``saved`` is the checkpoint that ``job`` was restored from. The folder is locked."""
-        self._folder, self._job, self._origin = folder, job, origin
-        self._callbacks = callbacks or Callbacks()
+        self._folder, self._job, self._origin, self._callbacks = folder, job, origin, callbacks
         self._result: Result | None = None
         # The weights of step 0, while they are the best. They are written with the first other checkpoint,
         # so that a run which fails before then leaves its folder free for the corrected command.
@@ -80,9 +74,6 @@ class Record:
                 self.board.text("config", folder.config.read_text(encoding="utf-8"), step)
             if saved is None:
                 self.board.text("job", job.description, 0)
-
-    def start(self, step: int) -> None:
-        self._callbacks.tell("on_start", self._folder.path, self._origin.config, step)
 
     def close(self) -> None:
         self.board.close()
@@ -127,11 +118,7 @@ class Record:
                 f"No checkpoint holds it. {self._job.divergence_advice}"
             )
         with self.writing():
-            state |= {
-                **position,
-                **self._origin.entries(),
-                "kernel_plan": plan_of(self._job.policy),
-            }
+            state |= {**position, **self._origin.entries(), "kernel_plan": plan_of(self._job.policy)}
             self.board.sync()
             waiting, self._best_start = self._best_start, None
             if best and position["step"] == 0:
