@@ -5,7 +5,7 @@ own weights back, and the fast weights would get no gradient.
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,10 +15,20 @@ from torch import Tensor, nn
 from maml import torch_private
 from maml.policy.library_call import is_exact, library_call
 from maml.policy.policy import Policy
-from maml.state.edits import Edit, with_edits, with_tensors
+from maml.policy.recomputation import function_calls
+from maml.state.edits import Edit, T, with_edits, with_tensors
 from maml.state.held_weights import modules_behind, objects_behind
 from maml.state.module_state import ModuleState
 from maml.state.turns import Turn
+
+
+def with_bound_edits(modules: list[nn.Module], edits: list[Edit], fn: Callable[[], T]) -> T:
+    """Like `with_edits`, but the edits also hold in the backward pass of each Function that `fn` applies."""
+    first, calls = torch_private.next_node_number(), function_calls()
+    result = with_edits(edits, fn)
+    if edits and calls != function_calls():
+        bind_functions(result, first, modules, edits)
+    return result
 
 
 def bind_functions(result: Any, first: int, modules: list[nn.Module], edits: list[Edit]) -> None:
@@ -37,7 +47,13 @@ def bind_functions(result: Any, first: int, modules: list[nn.Module], edits: lis
         with Turn(modules, thread):
             return ModuleState(reached).restoring(as_in_forward)
 
-    for node, function in _functions(result, first):
+    def is_earlier(node: Any) -> bool:
+        return torch_private.node_number(node) < first
+
+    for node in torch_private.nodes_behind(objects_behind([result], Tensor), is_last=is_earlier):
+        function = torch_private.function_behind(node)
+        if function is None or is_earlier(node) or function.__module__.startswith(("maml.", "torch.")):
+            continue
         # An edit's tensor may descend from this node. Held by the node, it would make a reference cycle.
         cut = partial(_detached_from, torch_private.node_number(node))
         own = [with_tensors(edit, cut) for edit in edits]
@@ -48,16 +64,3 @@ def bind_functions(result: Any, first: int, modules: list[nn.Module], edits: lis
 def _detached_from(number: int, tensor: Tensor) -> Tensor:
     is_later = tensor.grad_fn is not None and torch_private.node_number(tensor.grad_fn) >= number
     return tensor.detach() if is_later else tensor
-
-
-def _functions(result: Any, first: int) -> Iterator[tuple[Any, Any]]:
-    waiting = [tensor.grad_fn for tensor in objects_behind([result], Tensor)]
-    seen: set[Any] = {None}
-    while waiting:
-        node: Any = waiting.pop()
-        if node not in seen and torch_private.node_number(node) >= first:
-            seen.add(node)
-            waiting += [source for source, _ in node.next_functions]
-            function = torch_private.function_behind(node)
-            if function is not None and not function.__module__.startswith(("maml.", "torch.")):
-                yield node, function

@@ -4,11 +4,7 @@ The user's model never keeps these changes. Each task keeps its own, as edits th
 and so behaves as it would on a copy of the model. A trial pass keeps nothing, in the model or in the batch.
 """
 
-# This saves evaluating the inner functions' annotations in every pass.
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -23,19 +19,9 @@ from maml.trees import tree_flatten
 
 # The id of a table, and a key.
 Place = tuple[int, Any]
-# A tensor that a pass gets, its version then, its place, and the id of the tensor that it stands for.
-_Lent = tuple[Tensor, int, Place, int]
 
 # A plain tensor with more elements, such as a mask, is copied once for all passes, and again after a write.
 _SMALL = 2**12
-# The edits that the library has made in the pass that is running.
-_own_edits: ContextVar[list[Edit]] = ContextVar("own_edits")
-
-
-def write_for_pass(edits: list[Edit]) -> None:
-    """Make edits that end with the running pass, and do not count as the model's state."""
-    _own_edits.get([]).extend(edits)
-    write(edits)
 
 
 @dataclass
@@ -43,126 +29,136 @@ class PythonState:
     """The changes that passes have made to one set of modules. Forks share values, as no pass alters them."""
 
     #: By place: the edit, and what the user's model held there.
-    _carried: dict[Place, tuple[Edit, Any]] = field(default_factory=dict)
+    carried: dict[Place, tuple[Edit, Any]] = field(default_factory=dict)
     #: By the id of one of the model's plain tensors: the tensor, its version, and the tensor that passes get.
-    _shared: dict[int, tuple[Tensor, int, Tensor]] = field(default_factory=dict)
-    _cache: list[Any] = field(default_factory=list)
+    shared: dict[int, tuple[Tensor, int, Tensor]] = field(default_factory=dict)
+    cache: list[Any] = field(default_factory=list)
     #: Whether any pass has stored anything.
     changed: bool = False
     #: The numbers of the autograd nodes through which the last pass could read an earlier one's graph.
     entrances: range = range(0)
 
-    def fork(self) -> PythonState:
-        return PythonState(self._carried, self._shared, self._cache, self.changed)
+    def fork(self) -> "PythonState":
+        return PythonState(self.carried, self.shared, self.cache, self.changed)
 
     def edits(self) -> list[Edit]:
         """The changes, except where the user has since assigned another value, which takes precedence."""
-        return [edit for edit, own in self._carried.values() if edit[1] is WHOLE or read(*edit[:2]) is own]
+        return [edit for edit, own in self.carried.values() if edit[1] is WHOLE or read(*edit[:2]) is own]
 
-    def run(
+    def copy_of(self, tensor: Tensor) -> Tensor:
+        """Passes share the model's large tensors and those with a graph, which the first pass identifies."""
+        if not self.carried and id(tensor) not in self.shared:
+            if tensor.requires_grad:
+                self.shared[id(tensor)] = tensor, -1, tensor
+            elif tensor.numel() > _SMALL and not torch.is_inference_mode_enabled():
+                self.shared[id(tensor)] = tensor, version_of(tensor), tensor.clone()
+        _, writes, shared = self.shared.get(id(tensor), (tensor, None, tensor))
+        return shared if writes is not None and writes in (-1, version_of(tensor)) else tensor.clone()
+
+
+class Pass:
+    """One call with `edits` and `state` in place, whose changes move from the objects to `state`.
+
+    Nothing is kept of what it stores at the places of `edits` and `skipped`.
+    """
+
+    def __init__(
         self,
+        state: PythonState,
         modules: Collection[nn.Module],
-        others: Collection[Any],
-        fn: Callable[[], T],
+        others: Collection[Any] = (),
         edits: Sequence[Edit] = (),
-        after: Callable[[T, list[Edit]], T] = lambda result, changes: result,
-        skipped: Callable[[], Collection[Place]] = tuple,
-    ) -> T:
-        """Call `fn` with `edits` and this state in place. Then move its changes from the objects to here.
+        skipped: Sequence[Edit] = (),
+    ) -> None:
+        self.state, self._modules, self._others = state, modules, others
+        self._edits, self._skipped, self._carried = edits, skipped, state.edits()
+        self._undo = inverse([*edits, *self._carried])
+        self._is_running = False
+        self._kept: list[Edit] = []
+        # For each plain tensor that the pass gets: the tensor, its version, its place, and its source's id.
+        self._lent: list[tuple[Tensor, int, Place, int]] = []
 
-        `after` gets the result and the state's edits, while those still hold. `skipped` places are not kept.
-        """
-        carried, outer = self.edits(), _own_edits.get([])
-        undo_edits, kept, reached = inverse([*edits, *carried]), list[Edit](), set[int]()
-        to_restore: ModuleState | None = None
-
-        def run_pass() -> T:
-            nonlocal to_restore
-            write([*edits, *carried])
-            start = ModuleState(modules, others, cache=None if carried or others else self._cache)
-            copies, lent = self._copy_tensors(start, carried, skipped)
-            if copies:
-                undo_edits[:0] = inverse(copies)
-                write(copies)
-                start = ModuleState(modules, others)
-            to_restore, own = start, list[Edit]()
-            _own_edits.set(own)
+    def run(self, fn: Callable[[], T]) -> T:
+        def call() -> T:
+            self.begin()
             result = fn()
-            reversals = start.reversals()
-            changes = start.changes(reversals)
-            if copies or changes:
-                skip = {*skipped(), *map(place_of, own)}
-                stored = [edit for edit in changes if place_of(edit) not in skip]
-                kept.extend(self._worth_keeping(copies, lent) + stored)
-                self.changed = self.changed or bool(stored)
-                reached.update(start.table_ids())
-            result = after(result, carried + copies + changes)
-            to_restore = start if reversals else None
+            self.end()
             return result
 
-        def undo() -> None:
-            _own_edits.set(outer)
-            if to_restore is not None:
-                to_restore.restore()
-            write(undo_edits)
+        return undoing(self.undo, call)
 
-        result = undoing(undo, run_pass)
-        if kept:
-            self._carried = {
+    def begin(self) -> None:
+        write([*self._edits, *self._carried])
+        cache = None if self._carried or self._others else self.state.cache
+        self._start = ModuleState(self._modules, self._others, cache=cache)
+        self._copies = self._copy_tensors()
+        if self._copies:
+            self._undo[:0] = inverse(self._copies)
+            write(self._copies)
+            self._start = ModuleState(self._modules, self._others)
+        self._is_running = True
+
+    def end(self) -> list[Edit]:
+        """Find what the call has stored. Returns the edits that stand for the state, which still hold."""
+        reversals = self._start.reversals()
+        self._undo[:0], self._is_running = reversals, False
+        if not (reversals or self._copies):
+            return self._carried
+        changes = self._start.changes(reversals)
+        stored = self._unless_skipped(changes)
+        self.state.changed |= bool(stored)
+        self._kept = self._copies_to_keep() + stored
+        return self._carried + self._copies + changes
+
+    def undo(self) -> None:
+        """Take everything back, from any point on. It may be repeated, as `undoing` requires."""
+        if self._is_running:
+            self._start.restore()
+            self._is_running = False
+        write(self._undo)
+        if self._kept:
+            reached = self._start.table_ids()
+            self.state.carried = {
                 (id(table), key): ((table, key, value), None if key is WHOLE else read(table, key))
-                for table, key, value in carried + kept
+                for table, key, value in self._carried + self._kept
                 if id(table) in reached
             }
-        return result
 
-    def _copy_tensors(
-        self, start: ModuleState, carried: list[Edit], skipped: Callable[[], Collection[Place]]
-    ) -> tuple[list[Edit], list[_Lent]]:
-        """The edits that give a pass copies of the plain tensors, as it may write to them in place."""
-        entries, self.entrances = start.plain_tensors(), range(0)
-        if carried:  # A buffer that an earlier pass has registered needs a copy too.
+    def _unless_skipped(self, edits: list[Edit]) -> list[Edit]:
+        places = set(map(place_of, (*self._edits, *self._skipped)))
+        return [edit for edit in edits if place_of(edit) not in places]
+
+    def _copy_tensors(self) -> list[Edit]:
+        """The edits that give the pass copies of the plain tensors, as it may write to them in place."""
+        entries, self.state.entrances = self._start.plain_tensors(), range(0)
+        if self._carried:  # A buffer that an earlier pass has registered needs a copy too.
             found = set(map(place_of, entries))
-            entries += [e for e in carried if isinstance(e[2], Tensor) and place_of(e) not in found]
+            entries += [e for e in self._carried if isinstance(e[2], Tensor) and place_of(e) not in found]
         if not entries:
-            return [], []
-        skip, first, made, lent = (
-            skipped(),
-            torch_private.next_node_number(),
-            dict[int, Tensor](),
-            list[_Lent](),
-        )
+            return []
+        first, made = torch_private.next_node_number(), dict[int, Tensor]()
 
         def copy(place: Place, tensor: Tensor) -> Tensor:
             if id(tensor) not in made:
-                made[id(tensor)] = self._copy(tensor)
-            lent.append((made[id(tensor)], version_of(made[id(tensor)]), place, id(tensor)))
+                made[id(tensor)] = self.state.copy_of(tensor)
+            self._lent.append((made[id(tensor)], version_of(made[id(tensor)]), place, id(tensor)))
             return made[id(tensor)]
 
         with torch.enable_grad():
-            copies = [with_tensors(e, partial(copy, place_of(e))) for e in entries if place_of(e) not in skip]
-        self.entrances = range(first, torch_private.next_node_number())
-        return copies, lent
+            copies = [with_tensors(e, partial(copy, place_of(e))) for e in self._unless_skipped(entries)]
+        self.state.entrances = range(first, torch_private.next_node_number())
+        return copies
 
-    def _copy(self, tensor: Tensor) -> Tensor:
-        """Passes share the model's large tensors and those with a graph, which the first pass identifies."""
-        if not self._carried and id(tensor) not in self._shared:
-            if tensor.requires_grad:
-                self._shared[id(tensor)] = tensor, -1, tensor
-            elif tensor.numel() > _SMALL and not torch.is_inference_mode_enabled():
-                self._shared[id(tensor)] = tensor, version_of(tensor), tensor.clone()
-        _, writes, shared = self._shared.get(id(tensor), (tensor, None, tensor))
-        return shared if writes is not None and writes in (-1, version_of(tensor)) else tensor.clone()
-
-    def _worth_keeping(self, copies: list[Edit], lent: list[_Lent]) -> list[Edit]:
+    def _copies_to_keep(self) -> list[Edit]:
         """The unshared copies, even those that look unchanged: a write through `.data` bumps no version."""
         places = set()
-        for tensor, writes, place, source in lent:
+        for tensor, writes, place, source in self._lent:
             if version_of(tensor) != writes:
-                self.changed = True
-                self._shared.pop(source, None)
-            if source not in self._shared:
+                self.state.changed = True
+                self.state.shared.pop(source, None)
+            if source not in self.state.shared:
                 places.add(place)
-        return [edit for edit in copies if place_of(edit) in places]
+        return [edit for edit in self._copies if place_of(edit) in places]
 
 
 def place_of(edit: Edit) -> Place:
@@ -176,7 +172,7 @@ def version_of(tensor: Tensor) -> int:
 def without_trace(batch: Any, fn: Callable[[], T]) -> T:
     """Call `fn`, and take back what it stores in the batch's objects, such as a key/value cache."""
     objects = objects_in(batch)
-    return PythonState().run((), objects, fn) if objects else fn()
+    return Pass(PythonState(), (), objects).run(fn) if objects else fn()
 
 
 def objects_in(batch: Any) -> list[Any]:

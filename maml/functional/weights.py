@@ -1,12 +1,9 @@
 """Run an unmodified module with other weights, and leave it as it was."""
 
-# This saves evaluating the inner functions' annotations in every pass.
-from __future__ import annotations
-
 import copy
 import operator
-import threading
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,13 +13,12 @@ from torch import Tensor, nn
 from maml import torch_private
 from maml.errors import UserError
 from maml.functional.functions import bind_functions
-from maml.functional.python_state import Place, PythonState, place_of
+from maml.functional.python_state import Pass, PythonState, without_trace
 from maml.policy import recomputation
 from maml.policy.library_call import forget_cached_weights
 from maml.policy.policy import note
-from maml.state.edits import ABSENT, WHOLE, Edit, T, read, undoing, with_edits, with_tensors
+from maml.state.edits import ABSENT, WHOLE, Edit, T, read, retry_undo, undoing, with_tensors
 from maml.state.module_state import ModuleState
-from maml.state.turns import Turn
 from maml.trees import map_tensors
 
 Tensors = dict[str, Tensor]
@@ -31,6 +27,7 @@ _Copies = dict[int, tuple[Tensor, int, Tensor]]
 
 _HALF = (torch.bfloat16, torch.float16)
 _NO_CHECKPOINTS = "With this version of PyTorch, fast weights cannot follow activation checkpointing."
+_refusing_checkpoints = partial(torch.autograd.graph.disable_saved_tensors_hooks, _NO_CHECKPOINTS)
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -77,7 +74,7 @@ class Rebindable:
             if (attributes := torch_private.uncompiled_attributes(module))
         }
 
-    def for_task(self) -> Rebindable:
+    def for_task(self) -> "Rebindable":
         """A copy that starts from this one's `state`, and carries what each call stores to the next."""
         task = object.__new__(type(self))
         vars(task).update(vars(self), state=self.state.fork(), _carries=True)
@@ -89,65 +86,66 @@ class Rebindable:
     def copy_buffers(self) -> Tensors:
         return torch_private.copies(self.buffers)
 
-    def run(self, parameters: Tensors, buffers: Tensors, fn: Callable[[], T]) -> T:
-        """Call `fn` while the model holds these tensors. `buffers` gets any buffer that it replaces.
+    def run(self, parameters: Tensors, buffers: Tensors, fn: Callable[..., T], *args: Any) -> T:
+        """Call `fn(*args)` while the model holds these tensors. `buffers` gets any buffer that it replaces.
 
         Whatever else the call stores on the modules is taken back: weights made by spectral norm, caches,
         the mode. A `widened` parameter is cast back for the call. Use it in a `library_call`.
         """
-        given = (
-            parameters
-            | buffers
-            | {
-                name: parameters[name].to(dtype)
-                for name, dtype in self.narrow.items()
-                if name in parameters and parameters[name].dtype == torch.float32
-            }
-        )
-        modules = self._modules.values()
+        given, modules = parameters | buffers, self._modules.values()
+        for name, dtype in self.narrow.items():
+            if name in parameters and parameters[name].dtype == torch.float32:
+                given[name] = parameters[name].to(dtype)
+        edits, skipped = self._edits_for(given)
+        current = Pass(self.state if self._carries else self.state.fork(), modules, (), edits, skipped)
+        first, calls = torch_private.next_node_number(), recomputation.function_calls()
+        capture = partial(self._capture, torch.is_grad_enabled(), torch_private.transforms_active(), {})
+        try:  # As in `undoing`, which is written out so that the model is called from here.
+            try:
+                current.begin()
+                recomputation.enter(capture, modules)
+                try:
+                    # Autocast and `parametrize` must neither reuse the model's own weights nor keep these.
+                    forget_cached_weights()
+                    with nullcontext() if torch_private.checkpoints_visible() else _refusing_checkpoints():
+                        result = fn(*args)
+                finally:
+                    recomputation.leave()
+                    forget_cached_weights()
+                changes = current.end()
+                if calls != recomputation.function_calls():
+                    bind_functions(result, first, list(modules), edits + changes)
+                for table, key, name in self._places if changes else ():
+                    if name in buffers and (now := read(table, key)) is not given[name] and now is not ABSENT:
+                        buffers[name] = now
+                # The model may return a list that it also holds, and which is about to be put back.
+                refilled = {id(table) for table, key, _ in changes if key is WHOLE}
+                if refilled and refilled & ModuleState((), [result]).table_ids():
+                    result = map_tensors(lambda tensor: tensor, result)
+                return result
+            finally:
+                current.undo()
+        except BaseException:
+            retry_undo(current.undo)
+            raise
+
+    def trial(self, parameters: Tensors, batch: Any, fn: Callable[[], T]) -> T:
+        """`run` on copies of the buffers, which also takes back what `fn` stores in the batch's objects."""
+        return self.run(parameters, self.copy_buffers(), without_trace, batch, fn)
+
+    def _edits_for(self, given: Tensors) -> tuple[list[Edit], list[Edit]]:
+        """The edits that give the model these tensors, and the further places that hold no Python state."""
         edits: list[Edit] = [(table, key, given[name]) for table, key, name in self._places if name in given]
+        skipped: list[Edit] = [*self._places]
+        for rnn in self._rnns:
+            for key, weights in torch_private.rnn_lists(rnn).items():
+                edits.append((vars(rnn), key, weights))
+                skipped.append((weights, WHOLE, None))
         edits += self._edits
-        lists = [(vars(rnn), *entry) for rnn in self._rnns for entry in torch_private.rnn_lists(rnn).items()]
-        edits += lists
         for name, attributes in self._uncompiled.items():
             edits += [(vars(self._modules[name]), *entry) for entry in attributes.items()]
             note(f"torch.compile of {name or 'the model'}", "ran uncompiled")
-        first, calls = torch_private.next_node_number(), recomputation.function_calls()
-        capture = partial(self._capture, torch.is_grad_enabled(), torch_private.transforms_active(), {})
-
-        def call() -> T:
-            recomputation.enter(capture, modules)
-            try:
-                # Autocast and `parametrize` must neither reuse the model's own weights nor keep these.
-                forget_cached_weights()
-                if torch_private.checkpoints_visible():
-                    return fn()
-                with torch.autograd.graph.disable_saved_tensors_hooks(_NO_CHECKPOINTS):
-                    return fn()
-            finally:
-                recomputation.leave()
-                forget_cached_weights()
-
-        def finish(result: T, changes: list[Edit]) -> T:
-            if calls != recomputation.function_calls():
-                bind_functions(result, first, list(modules), edits + changes)
-            for table, key, name in self._places if changes else ():
-                if name in buffers and (now := read(table, key)) is not given[name] and now is not ABSENT:
-                    buffers[name] = now
-            # The model may return a list that it also holds, and which is about to be put back.
-            refilled = {id(table) for table, key, _ in changes if key is WHOLE}
-            if refilled and refilled & ModuleState((), [result]).table_ids():
-                return map_tensors(lambda tensor: tensor, result)  # type: ignore[no-any-return]
-            return result
-
-        def given_anew() -> set[Place]:
-            return {
-                *map(place_of, (*self._places, *edits)),
-                *((id(weights), WHOLE) for _, _, weights in lists),
-            }
-
-        state = self.state if self._carries else self.state.fork()
-        return state.run(modules, (), call, edits, finish, given_anew)
+        return edits, skipped
 
     def _capture(
         self, differentiable: bool, mapped: bool, copies: _Copies, reentrant: Any
@@ -159,23 +157,15 @@ class Rebindable:
             return operator.call
         if mapped:  # The recomputation would run after the transform has ended.
             raise UserError("the model uses activation checkpointing, which cannot be recomputed in vmap")
-        modules, thread = self._modules.values(), threading.get_ident()
-        state, tables = ModuleState(modules), [torch_private.tensor_tables(module)[1] for module in modules]
-        buffers = [(table, key, b) for table in tables for key, b in table.items() if b is not None]
+        modules = self._modules.values()
         with torch.enable_grad():
-            values = {id(buffer): _copy(buffer, copies) for _, _, buffer in buffers}
+            state = ModuleState(modules, copy=lambda _, buffer: _copy(buffer, copies))
 
-        def replay(fn: Callable[[], T]) -> T:
-            with Turn(modules, thread):
-                fresh = {key: value.clone() for key, value in values.items()}
-                edits = state.reversals() + [(table, key, fresh[id(b)]) for table, key, b in buffers]
-                forget_cached_weights()
-                return undoing(
-                    forget_cached_weights,
-                    lambda: with_edits(edits, lambda: ModuleState(modules).restoring(fn)),
-                )
+        def recompute(fn: Callable[[], T]) -> T:
+            forget_cached_weights()
+            return undoing(forget_cached_weights, partial(ModuleState(modules).restoring, fn))
 
-        return replay
+        return lambda fn: state.rewinding(partial(recompute, fn))
 
 
 def _copy(buffer: Tensor, copies: _Copies) -> Tensor:

@@ -16,7 +16,7 @@ from torch import nn
 
 from maml import torch_private
 from maml.errors import PolicyWarning, UserError
-from maml.state.held_weights import HeldWeights, modules_behind, with_held_weights
+from maml.state.held_weights import HeldWeights, modules_behind
 
 # Calls a function in the circumstances of the first pass.
 Replay = Callable[[Callable[[], Any]], Any]
@@ -79,7 +79,7 @@ def bind_checkpoints() -> None:
                 held, _scopes.starting = starting[2], None
             else:
                 held = _held_weights(block, keywords)
-            bound.capture(None, partial(with_held_weights, held, threading.get_ident()))
+            bound.capture(None, held.rewinding)
     for context in torch_private.reentrant_checkpoints():
         if not isinstance(block := torch_private.recompute_function(context), _Bound):
             torch_private.set_recompute_function(context, bound := _Bound(block))
@@ -97,16 +97,16 @@ def _cannot_follow() -> None:
     )
 
 
-def _held_weights(*block_and_arguments: Any) -> list[HeldWeights]:
+def _held_weights(*block_and_arguments: Any) -> HeldWeights:
     if not _scopes.open:
-        return []
+        return HeldWeights([])
     looked_after = {module for _, modules in _scopes.open for module in modules}
     modules = modules_behind([*block_and_arguments, *torch_private.functionally_called()])
-    return [HeldWeights(module) for module in modules if module not in looked_after]
+    return HeldWeights([module for module in modules if module not in looked_after])
 
 
-def _refuse_if_swapped(block: Any, held: list[HeldWeights], fn: Callable[[], Any]) -> Any:
-    if any(weights.swapped() for weights in held):
+def _refuse_if_swapped(block: Any, held: HeldWeights, fn: Callable[[], Any]) -> Any:
+    if held.swapped():
         raise reentrant_error(block, {})
     return fn()
 
@@ -145,7 +145,7 @@ class _Scopes(threading.local):
     def __init__(self) -> None:
         self.open: list[tuple[Capture, Iterable[nn.Module]]] = []
         # The keywords, block and weights of a checkpoint whose block is about to run.
-        self.starting: tuple[dict[str, Any], Any, list[HeldWeights]] | None = None
+        self.starting: tuple[dict[str, Any], Any, HeldWeights] | None = None
         self.function_calls = 0
 
 

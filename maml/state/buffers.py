@@ -1,4 +1,4 @@
-"""The values of modules' buffers. A training step saves these alone, and a `ModuleState` on request."""
+"""The networks' buffers before an update: to check it, to average it over processes, and to take it back."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from maml.state.module_state import is_dense, write_back
 from maml.torch_private import copies
 
 
-# A dataclass, so that a compiled function can return one.
+# Plain data, so that a compiled step can return it, which it could not do with a `ModuleState`.
 @dataclass(init=False, eq=False, repr=False)
 class SavedBuffers:
     _networks: tuple[nn.Module, ...]
@@ -31,11 +32,7 @@ class SavedBuffers:
         for (module, name), (buffer, value) in self._saved.items():
             if getattr(module, name) is not buffer:
                 setattr(module, name, buffer)
-            if buffer.shape != value.shape:  # A quantisation observer resizes its buffers in place.
-                buffer.data = value
-            # A needless write would spoil any graph of the caller's that has saved this buffer.
-            elif not torch.equal(buffer, value):
-                buffer.detach().copy_(value)
+            write_back(buffer, value)
 
     def spoilt(self) -> Tensor | None:
         """Whether a buffer's finite entry has become NaN or infinite. A mask may start with infinities."""
@@ -62,5 +59,5 @@ class SavedBuffers:
     def _current(self) -> Iterator[tuple[tuple[nn.Module, str], Tensor]]:
         for module in self._modules:
             for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
-                if buffer.layout == torch.strided and not buffer.is_meta:
+                if is_dense(buffer):
                     yield (module, name), buffer

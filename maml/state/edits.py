@@ -34,15 +34,21 @@ def undoing(undo: Callable[[], None], fn: Callable[[], T]) -> T:
         finally:
             undo()
     except BaseException:  # This may have come from inside the `finally`.
-        while True:
-            with suppress(KeyboardInterrupt):
-                undo()
-                break
+        retry_undo(undo)
         raise
+
+
+def retry_undo(undo: Callable[[], None]) -> None:
+    """Call `undo` until no Ctrl-C cuts it short."""
+    while True:
+        with suppress(KeyboardInterrupt):
+            return undo()
 
 
 def with_edits(edits: Sequence[Edit], fn: Callable[[], T]) -> T:
     """Call `fn` with `edits` in place. Whatever else it changes stays changed."""
+    if not edits:
+        return fn()
     before = inverse(edits)
 
     def edited() -> T:

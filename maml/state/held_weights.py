@@ -14,8 +14,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from maml import torch_private
-from maml.state.edits import ABSENT, Edit, T, read, with_edits
-from maml.state.turns import Turn
+from maml.state.edits import ABSENT, MODE, Edit, T, read
+from maml.state.module_state import ModuleState, buffer_values
 
 # These limits keep the search for a block's modules out of any data set that it refers to.
 _MOST_STEPS, _MOST_ITEMS = 5, 256
@@ -59,58 +59,47 @@ def _references(value: Any) -> Iterable[Any]:
     return vars(value).values() if type(value).__dictoffset__ else ()
 
 
-class HeldWeights:
-    """One module's weights and mode, as a checkpoint in the user's own loop starts.
+class HeldWeights(ModuleState):
+    """A record of only the modules' weights and modes, as a checkpoint in the user's own loop starts.
 
-    A `ModuleState` would rewind the user's other attributes too, and keep the activations in them alive.
+    A whole record would rewind the user's other attributes too, and keep the activations in them alive.
     """
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module, self._training = module, module.training
-        self._parameters, self._buffers = (dict(t.items()) for t in torch_private.tensor_tables(module))
-        self._lists = torch_private.rnn_lists(module)
-        self._sources = [(source, source.copy()) for source in torch_private.higher_weights(module)]
-        self._plain = {key: _weakly(v) for key, v in vars(module).items() if isinstance(v, Tensor)}
-        # Batch and spectral norm write vectors as they train. Larger buffers are masks and tables.
-        buffers = self._buffers.values() if module.training else ()
-        self._values = {id(b): b.detach().clone() for b in buffers if _is_plain_vector(b)}
+    def __init__(self, modules: list[nn.Module]) -> None:
+        super().__init__(())
+        self._modules, self._values = modules, buffer_values(modules, _copy_if_written)
+        self._parameters: list[Edit] = []
+        self._others: list[Edit] = []
+        self._lists: list[Edit] = []
+        self._plain: list[tuple[nn.Module, str, Callable[[], Tensor | None]]] = []
+        for module in modules:
+            own, (parameters, buffers) = vars(module), torch_private.tensor_tables(module)
+            self._parameters += [(parameters, *entry) for entry in parameters.items()]
+            self._others += [(module, MODE, module.training), *((buffers, *e) for e in buffers.items())]
+            self._others += [(own, key, ABSENT) for key, _ in (*parameters.items(), *buffers.items())]
+            self._lists += [(own, *entry) for entry in torch_private.rnn_lists(module).items()]
+            self._lists += [(held, slice(None), held.copy()) for held in torch_private.higher_weights(module)]
+            self._plain += [(module, key, _weakly(v)) for key, v in own.items() if isinstance(v, Tensor)]
 
     def swapped(self) -> bool:
-        """Whether the module's parameters are other tensors by now."""
-        if self._sources:  # A module of `higher` holds nothing but fast weights.
-            return True
-        now = dict(torch_private.tensor_tables(self.module)[0].items())
-        return any(now.get(key) is not value for key, value in self._parameters.items()) or any(
-            key in now for key in self._plain
+        """Whether the parameters are other tensors by now. A module of `higher` has only fast weights."""
+        return (
+            any(isinstance(key, slice) for _, key, _ in self._lists)
+            or any(read(table, key) is not value for table, key, value in self._parameters)
+            or any(key in torch_private.tensor_tables(module)[0] for module, key, _ in self._plain)
         )
 
-    def edits(self, fresh: dict[int, Tensor]) -> list[Edit]:
-        """The edits that put the weights back. Buffers get throwaway copies, shared by id through `fresh`."""
-        attributes = dict.fromkeys((*self._parameters, *self._buffers), ABSENT)
-        attributes |= {key: value for key, held in self._plain.items() if (value := held()) is not None}
-        attributes |= {key: value.copy() for key, value in self._lists.items()}
-        if self.module.training != self._training:
-            attributes["training"] = self._training
-        fresh |= {key: value.clone() for key, value in self._values.items() if key not in fresh}
-        buffers = {key: fresh.get(id(buffer), buffer) for key, buffer in self._buffers.items()}
-        tables = vars(self.module), *torch_private.tensor_tables(self.module)
-        return [(source, slice(None), contents) for source, contents in self._sources] + [
-            (table, key, value)
-            for table, contents in zip(tables, (attributes, self._parameters, buffers), strict=True)
-            for key, value in contents.items()
-            if read(table, key) is not value
-        ]
+    def reversals(self) -> list[Edit]:
+        plain = [(vars(module), key, t) for module, key, held in self._plain if (t := held()) is not None]
+        entries = {(id(edit[0]), edit[1]): edit for edit in self._parameters + self._others + plain}
+        changed = [edit for edit in entries.values() if read(*edit[:2]) is not edit[2]]
+        return changed + [(table, key, weights.copy()) for table, key, weights in self._lists]
 
 
-def with_held_weights(held: list[HeldWeights], thread: int, fn: Callable[[], T]) -> T:
-    """Call `fn` while the modules hold these weights again. `thread` ran the forward pass."""
-    fresh: dict[int, Tensor] = {}
-    with Turn([weights.module for weights in held], thread):
-        return with_edits([edit for weights in held for edit in weights.edits(fresh)], fn)
-
-
-def _is_plain_vector(buffer: Tensor | None) -> bool:
-    return not (buffer is None or nn.parameter.is_lazy(buffer) or buffer.requires_grad or buffer.ndim > 1)
+def _copy_if_written(module: nn.Module, buffer: Tensor) -> Tensor | None:
+    """Batch and spectral norm write vectors as they train. Larger buffers are masks and tables."""
+    is_left = not module.training or nn.parameter.is_lazy(buffer) or buffer.requires_grad or buffer.ndim > 1
+    return None if is_left else buffer.detach().clone()
 
 
 def _weakly(tensor: Tensor) -> Callable[[], Tensor | None]:

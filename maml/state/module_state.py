@@ -1,6 +1,7 @@
 """A record of what some modules hold, to tell later whether it has changed and to restore it."""
 
 import sys
+import threading
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable
 from functools import lru_cache
@@ -9,10 +10,10 @@ from operator import is_
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from maml import torch_private
-from maml.state.buffers import SavedBuffers
 from maml.state.edits import (
     ABSENT,
     CLASS,
@@ -24,13 +25,17 @@ from maml.state.edits import (
     read,
     undoing,
     values_of,
+    with_edits,
     write,
 )
+from maml.state.turns import Turn
 
 _CONTAINERS = frozenset((dict, OrderedDict, defaultdict, Counter, list, set, deque))
 # These limits keep the search for containers out of any data set that a module refers to.
 _MOST_STEPS, _MOST_ITEMS = 8, 256
 _flat = chain.from_iterable
+# Gets a module and one of its buffers, and gives a copy, or None to leave that buffer out.
+_Copy = Callable[[nn.Module, Tensor], Tensor | None]
 
 
 class KeepsRecords:
@@ -41,9 +46,9 @@ class ModuleState:
     """The objects that `modules` and `others`, such as a batch, hold just now.
 
     It covers each module's class, attributes, parameters, buffers, children and hooks, and the contents of
-    the containers and plain objects among them. No tensor is copied, unless `buffer_values` is set: `restore`
-    then also undoes writes to buffers. Records of the same modules may share a `cache`, at first an empty
-    list, which saves the search for containers while no attribute changes.
+    the containers and plain objects among them. No tensor is copied, except by `copy(module, buffer)` for
+    `restore` and `rewinding`. Records of the same modules may share a `cache`, at first an empty list,
+    which saves the search for containers while no attribute changes.
     """
 
     def __init__(
@@ -51,7 +56,7 @@ class ModuleState:
         modules: Collection[nn.Module],
         others: Iterable[Any] = (),
         *,
-        buffer_values: bool = False,
+        copy: _Copy | None = None,
         cache: list[Any] | None = None,
     ) -> None:
         found: _Attributes = cache[0] if cache and not cache[0].reversals() else _Attributes(modules, others)
@@ -59,7 +64,8 @@ class ModuleState:
         if cache is not None and not (found.has_tensors or found.has_large_table):
             cache[:] = [found]
         self._attributes, self._weights = found, _Tables(found.weight_tables, [])
-        self._buffers = SavedBuffers(*modules) if buffer_values else None
+        self._modules, self._thread = modules, threading.get_ident()
+        self._values = buffer_values(modules, copy) if copy else []
 
     def changed(self) -> bool:
         """Whether any object has been added, removed or replaced. A write to a tensor does not count."""
@@ -67,12 +73,19 @@ class ModuleState:
 
     def restore(self) -> None:
         write(self.reversals())
-        if self._buffers is not None:
-            self._buffers.restore()
+        for _, _, buffer, value in self._values:
+            write_back(buffer, value)
 
     def restoring(self, fn: Callable[[], T]) -> T:
         """Call `fn`, and then `restore`."""
         return undoing(self.restore, fn)
+
+    def rewinding(self, fn: Callable[[], T]) -> T:
+        """Call `fn` with the record back in place, and throwaway buffers, as a checkpoint's block needs."""
+        with Turn(self._modules, self._thread):
+            fresh = {id(buffer): value.clone() for _, _, buffer, value in self._values}
+            buffers = [(table, key, fresh[id(buffer)]) for table, key, buffer, _ in self._values]
+            return with_edits(self.reversals() + buffers, fn)
 
     def reversals(self) -> list[Edit]:
         """The edits that undo every change since the record was made."""
@@ -105,6 +118,31 @@ class ModuleState:
         return direct + [
             (t, WHOLE, read(t, WHOLE)) for t in small if any(map(has_plain_tensor, values_of(t)))
         ]
+
+
+def copy_if_dense(module: nn.Module, buffer: Tensor) -> Tensor | None:
+    return buffer.detach().clone() if is_dense(buffer) else None
+
+
+def is_dense(buffer: Tensor) -> bool:
+    return buffer.layout == torch.strided and not buffer.is_meta
+
+
+def write_back(buffer: Tensor, value: Tensor) -> None:
+    if buffer.shape != value.shape:  # A quantisation observer resizes its buffers in place.
+        buffer.data = value
+    # A needless write would spoil any graph of the caller's that has saved this buffer.
+    elif not torch.equal(buffer, value):
+        buffer.detach().copy_(value)
+
+
+def buffer_values(modules: Collection[nn.Module], copy: _Copy) -> list[tuple[Any, str, Tensor, Tensor]]:
+    return [
+        (table, key, buffer, value)
+        for module, (_, table) in zip(modules, map(torch_private.tensor_tables, modules), strict=True)
+        for key, buffer in table.items()
+        if buffer is not None and (value := copy(module, buffer)) is not None
+    ]
 
 
 class _Tables:

@@ -185,12 +185,18 @@ def nodes_of(tensor: Tensor) -> list[Any]:
     return [node for node in nodes if node is not None]
 
 
-def nodes_behind(tensors: Iterable[Tensor], stop_at: Iterable[Any] = ()) -> Iterator[Any]:
-    """Each node in the graph of these tensors, once. The walk does not enter the nodes `stop_at`."""
-    waiting: list[Any] = [tensor.grad_fn for tensor in tensors]
+def nodes_behind(
+    starts: Iterable[Any], stop_at: Iterable[Any] = (), is_last: Callable[[Any], bool] | None = None
+) -> Iterator[Any]:
+    """Each node in the graph of these tensors or nodes, once.
+
+    The walk does not enter the nodes `stop_at`. `is_last` is asked after each node whether to stop behind it.
+    """
+    waiting: list[Any] = [start.grad_fn if isinstance(start, Tensor) else start for start in starts]
     seen = {None, *stop_at}
     while waiting:
         if (node := waiting.pop()) not in seen:
             seen.add(node)
             yield node
-            waiting += [source for source, _ in node.next_functions]
+            if is_last is None or not is_last(node):
+                waiting += [source for source, _ in node.next_functions]

@@ -1,29 +1,28 @@
 """Which statistics batch norm uses for the queries, and MAML++'s statistics and scales per inner step.
 
 Unless the mode is frozen, a support set is normalised by its own statistics. The layers' attributes are
-changed, so that a subclass's own `forward` still runs. Each pass is a `Rebindable.run`, which takes the
-changes back.
+changed for the length of a pass, so that a subclass's own `forward` still runs.
 """
 
 import operator
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from maml.errors import PolicyWarning, UserError
+from maml.functional.functions import with_bound_edits
 from maml.functional.objective import Loss, Objective, evaluate
-from maml.functional.python_state import write_for_pass
 from maml.meta.algorithm.batch_norm_calls import OnBatchStatistics, by_batch_statistics
 from maml.ops.norm.batch_norm import normalize_by
 from maml.ops.norm.channelwise import other_axes, wide_dtype
 from maml.policy import recomputation
-from maml.state.edits import MODE, Edit, with_edits
+from maml.state.edits import MODE, Edit, T, with_edits
 from maml.torch_private import Mode, tensor_tables
 
 
@@ -43,8 +42,6 @@ class Passes:
     def query(self, loss_fn: Loss, support_loss_fn: Loss, index: int) -> Loss:
         return loss_fn
 
-
-T = TypeVar("T")
 
 BATCH_NORM_MODES = ("transductive", "support", "running", "frozen")
 _MOMENTUM = 0.1
@@ -168,20 +165,19 @@ class NormPasses(Passes):
 
     def in_layers(self, learner: Any, index: int, fn: Callable[[], T], *, from_tables: bool = False) -> T:
         """Call `fn` with the model's layers as a pass after `index` inner steps needs them."""
-        modes: list[Edit] = []
-        for module in learner.model.modules() if self.evaluating else ():
-            if "training" not in vars(module):  # A scripted module keeps its mode elsewhere.
-                modes.append((module, MODE, False))
-            elif module.training:
-                modes.append((vars(module), "training", False))
-        write_for_pass(modes)
-        edits: list[Edit] = []
-        # These edits are undone before the pass ends, or it would take them for the model's own writes.
+        modules = list(learner.model.modules())
+        edits: list[Edit] = [  # A scripted module keeps its mode outside `vars`.
+            (vars(module), "training", False) if "training" in vars(module) else (module, MODE, False)
+            for module in modules
+            if self.evaluating and module.training
+        ]
+        # A Function's backward pass does not get these, or it would move the statistics a second time.
         rows: list[Edit] = []
         for name, layer in batch_norms(learner.model).items():
             own, tables = vars(layer), learner.learnt.norm(name)
+            tracks = layer.training and layer.track_running_stats and not self.evaluating
             edits.append((own, "training", not (from_tables or self.mode == "frozen")))
-            edits.append((own, "track_running_stats", layer.training and layer.track_running_stats))
+            edits.append((own, "track_running_stats", tracks))
             if tables is None:
                 continue
             parameters, buffers = tensor_tables(layer)
@@ -192,11 +188,9 @@ class NormPasses(Passes):
                 mean, var = tables.statistics(index)
                 rows += [(buffers, "running_mean", mean), (buffers, "running_var", var)]
                 rows.append((buffers, "num_batches_tracked", None))
-        write_for_pass(edits)
-        if self.seen is None:
-            return with_edits(rows, fn)
-        with OnBatchStatistics(learner.model, partial(self.seen.add, True)):
-            return with_edits(rows, fn)
+        watch = self.seen is not None and OnBatchStatistics(learner.model, partial(self.seen.add, True))
+        with watch or nullcontext():
+            return with_bound_edits(modules, edits, partial(with_edits, rows, fn))
 
 
 def _row(table: Tensor, index: int) -> Tensor:

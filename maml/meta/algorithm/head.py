@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from maml.errors import UserError
 from maml.functional.objective import Loss, Objective, call, evaluate
-from maml.functional.python_state import without_trace
 from maml.functional.weights import Rebindable
 from maml.meta.algorithm.output_layer import (
     announce,
@@ -63,10 +62,7 @@ def why_not_last(model: nn.Module, head: nn.Module, inputs: Any) -> str | None:
     }
     inputs = map_tensors(lambda tensor: tensor.detach().clone(), inputs)
     with RandomState(torch_streams(own)).replayed(), torch.enable_grad():
-        watched = partial(_watching, head, model, inputs)
-        output, calls = rebindable.run(
-            weights, rebindable.copy_buffers(), partial(without_trace, inputs, watched)
-        )
+        output, calls = rebindable.trial(weights, inputs, partial(_watching, head, model, inputs))
     if len(calls) != 1:
         return f"the head is called {len(calls)} times"
     args, kwargs, result, writes = calls[0]

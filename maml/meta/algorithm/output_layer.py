@@ -1,8 +1,7 @@
 """Which layer produces a model's output: by its structure where that shows it, and else by a call."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -11,11 +10,10 @@ from torch import Tensor, nn
 
 from maml.errors import UserError
 from maml.functional.objective import Loss, Objective, call, evaluate, has_side_effects, logits_of
-from maml.functional.python_state import without_trace
 from maml.functional.weights import Rebindable
 from maml.policy.policy import Policy, note, scratch_copy
 from maml.randomness import RandomState, torch_streams
-from maml.torch_private import untraced
+from maml.torch_private import nodes_behind, untraced
 from maml.trees import map_tensors, tree_flatten
 
 log = logging.getLogger(__name__)
@@ -131,25 +129,23 @@ def _trial(model: nn.Module, within: str, loss_fn: Loss, batch: Any) -> tuple[se
     outputs: list[_Node] = []
 
     def run() -> None:
+        # The pass takes these hooks back.
         hooks: list[tuple[nn.Module, Any]] = [
             (m, partial(_mark, produced, name)) for name, m in layers.items()
         ]
-        hooks.append(
-            (model.get_submodule(within), lambda _, args, out: outputs.extend(_nodes(logits_of(out))))
-        )
-        with ExitStack() as stack:
-            for module, hook in hooks:
-                if not isinstance(module, torch.jit.ScriptModule):
-                    stack.enter_context(module.register_forward_hook(hook))
-            if isinstance(loss_fn, Objective) or not (isinstance(batch, tuple | list) and len(batch) == 2):
-                result = evaluate(model, loss_fn, batch)[0]
-            else:
-                result = logits_of(call(model, batch[0]))
+        hooks.append((model.get_submodule(within), lambda _, __, out: outputs.extend(_nodes(logits_of(out)))))
+        for module, hook in hooks:
+            if not isinstance(module, torch.jit.ScriptModule):
+                module.register_forward_hook(hook)
+        if isinstance(loss_fn, Objective) or not (isinstance(batch, tuple | list) and len(batch) == 2):
+            result = evaluate(model, loss_fn, batch)[0]
+        else:
+            result = logits_of(call(model, batch[0]))
         # An Objective may call the model's parts, and never the model.
         outputs.extend([] if outputs else _nodes(result))
 
     with RandomState(torch_streams(copies.values())).replayed(), torch.enable_grad():
-        rebindable.run(copies, rebindable.copy_buffers(), partial(without_trace, batch, run))
+        rebindable.trial(copies, batch, run)
     return _last_layers(outputs, produced, owners), layers.keys() <= set(produced.values())
 
 
@@ -168,7 +164,7 @@ def _last_layers(outputs: list[_Node], produced: dict[_Node, str], owners: dict[
     def bare_weight(start: _Node) -> set[str]:
         """The layer of a weight that is used without calling it, as in `F.linear(x, layer.weight)`."""
         layers = set()
-        for node in _upstream([start]):
+        for node in nodes_behind([start]):
             if (key := id(getattr(node, "variable", None))) in owners:
                 layers.add(owners[key])
             if node in produced or len(layers) > 1:
@@ -176,22 +172,12 @@ def _last_layers(outputs: list[_Node], produced: dict[_Node, str], owners: dict[
         return layers
 
     nearest: dict[_Node, set[str]] = {}
-    for node in _upstream(outputs, stop=nearest.__contains__):
+    for node in nodes_behind(outputs, is_last=nearest.__contains__):
         if layers := {produced[node]} if node in produced else set().union(*map(bare_weight, _parents(node))):
             nearest[node] = layers
-    feeding = set(_upstream([parent for node in nearest for parent in _parents(node)]))
+    feeding = set(nodes_behind([parent for node in nearest for parent in _parents(node)]))
     return set().union(*(layers for node, layers in nearest.items() if node not in feeding))
 
 
 def _parents(node: _Node) -> list[_Node]:
     return [parent for parent, _ in node.next_functions if parent is not None]
-
-
-def _upstream(starts: list[_Node], stop: Callable[[_Node], bool] = lambda node: False) -> Iterator[_Node]:
-    """These nodes and all that they depend on. `stop` is asked about a node after it has been given out."""
-    waiting, seen = list(starts), set()
-    while waiting:
-        if (node := waiting.pop()) not in seen:
-            seen.add(node)
-            yield node
-            waiting += [] if stop(node) else _parents(node)

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 
 from maml.errors import UserError
 from maml.functional.profiling import phase
 from maml.functional.weights import Tensors, widened
 from maml.meta.engine.data_parallel import DataParallel
+from maml.torch_private import nodes_behind
 
 
 class GradientSum:
@@ -130,15 +130,5 @@ def _backward(pairs: list[tuple[Tensor, Tensor]]) -> None:
 
 def _leaves(outputs: list[Tensor]) -> list[Tensor]:
     """Every tensor whose `.grad` a backward pass from `outputs` would reach."""
-    stack: list[Any] = list(dict.fromkeys(get_gradient_edge(output).node for output in outputs))
-    leaves, seen = [], {None, *stack}
-    while stack:
-        node = stack.pop()
-        edges = node.next_functions
-        if not edges and hasattr(node, "variable"):
-            leaves.append(node.variable)
-        for child, _ in edges:
-            if child not in seen:
-                seen.add(child)
-                stack.append(child)
-    return leaves
+    ends = [n.variable for n in nodes_behind(outputs) if hasattr(n, "variable") and not n.next_functions]
+    return list(dict.fromkeys([output for output in outputs if output.is_leaf] + ends))

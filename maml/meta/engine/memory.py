@@ -19,7 +19,7 @@ from torch import nn
 
 from maml.errors import UserError
 from maml.functional.profiling import saved_bytes
-from maml.functional.python_state import PythonState, objects_in
+from maml.functional.python_state import Pass, PythonState, objects_in
 from maml.kernels.refusals import Refusal, classify
 from maml.meta.algorithm.inner_loop import InnerLoop
 from maml.meta.engine.problem import Problem
@@ -30,7 +30,7 @@ from maml.ops.context import autocast_enabled
 from maml.policy.library_call import interrupt_behind
 from maml.policy.policy import Policy, scratch_copy
 from maml.randomness import RandomState, foreign_streams, torch_streams
-from maml.state.buffers import SavedBuffers
+from maml.state.module_state import ModuleState, copy_if_dense
 from maml.torch_private import unintercepted, untraced, version
 from maml.trees import map_tensors, signature, split_tensors
 from maml.validation import Range, check_count
@@ -141,13 +141,13 @@ def _first_that_runs(problem: Problem, task: int) -> Footprint | None:
     for strategy in [Strategy.SINGLE] if policy.route == "stock" else Strategy:
         random = RandomState(torch_streams(problem.parameters.values()))
         losses = problem.loss_modules()
-        foreign, buffers = RandomState(foreign_streams()), SavedBuffers(*losses)
+        foreign, held = RandomState(foreign_streams()), ModuleState(losses, copy=copy_if_dense)
         try:
             with random, random.watching(), scratch_copy(policy):
                 trial, in_batch = _copy_of_task(problem, task), PythonState()
                 objects = objects_in((trial.support.stacked, trial.query.stacked))
-                measure = partial(in_batch.run, (), objects, partial(_measure, trial, strategy))
-                footprint = PythonState().run(losses, (), measure)
+                measure = partial(Pass(in_batch, (), objects).run, partial(_measure, trial, strategy))
+                footprint = Pass(PythonState(), losses).run(measure)
         except Exception as error:
             if interrupt_behind(error):
                 raise
@@ -156,7 +156,7 @@ def _first_that_runs(problem: Problem, task: int) -> Footprint | None:
                 return None
             continue
         finally:
-            buffers.restore()
+            held.restore()
             if drew := foreign.has_moved():
                 foreign.restore()
         if in_batch.changed:

@@ -18,7 +18,7 @@ from maml.functional.weights import Rebindable, Tensors
 from maml.kernels.layout import KNOWN_DEVICES
 from maml.meta.engine.task_data import TaskData
 from maml.policy.policy import note
-from maml.torch_private import copies, node_number
+from maml.torch_private import copies, node_number, nodes_behind
 from maml.trees import is_constant, map_tensors, split_tensors, tree_flatten
 
 
@@ -62,9 +62,9 @@ class TaskRunner:
 
     def run(self, weights: Tensors, loss_fn: Loss, data: Any) -> tuple[Tensor, Any]:
         """A vector of losses, and the outputs. `weights` holds what `replicate` gave, or updates of it."""
-        forward = partial(evaluate, self.model.model, loss_fn, data)
-        loss, outputs = self.model.run(self._shared | weights, self._common, forward)
-        self.read_earlier_graph |= _reaches(loss, self.model.state.entrances)
+        model = self.model
+        loss, outputs = model.run(self._shared | weights, self._common, evaluate, model.model, loss_fn, data)
+        self.read_earlier_graph |= _reaches(loss, model.state.entrances)
         return loss.unsqueeze(0), outputs
 
     def task_buffers(self) -> Tensors:
@@ -145,8 +145,8 @@ class BatchedTasks(TaskRunner):
             nonlocal rebuild_outputs
             buffers = self._common | own
             with self._mode(len(self._tasks)) as axis:
-                forward = partial(evaluate, model.model, loss_fn, rebuild_data(tensors))
-                loss, outputs = model.run(self._shared | weights, buffers, forward)
+                weights, batch = self._shared | weights, rebuild_data(tensors)
+                loss, outputs = model.run(weights, buffers, evaluate, model.model, loss_fn, batch)
             loss, outputs, buffers = axis.finish((loss, outputs, buffers))
             self._common = {name: buffers[name] for name in self._common}
             if any(map(axis.is_mapped, self._common.values())):
@@ -171,16 +171,8 @@ class BatchedTasks(TaskRunner):
 
 def _reaches(loss: Tensor, numbers: range) -> bool:
     """Whether the graph of `loss` has a node with one of these numbers."""
-    waiting: list[Any] = [loss.grad_fn] if numbers else []
-    seen: set[Any] = {None}
-    while waiting:
-        node = waiting.pop()
-        if node not in seen and node_number(node) >= numbers.start:
-            if node_number(node) in numbers:
-                return True
-            seen.add(node)
-            waiting += [source for source, _ in node.next_functions]
-    return False
+    nodes = nodes_behind([loss], is_last=lambda node: node_number(node) < numbers.start) if numbers else ()
+    return any(node_number(node) in numbers for node in nodes)
 
 
 def _for_each_task(tasks: int, fn: Callable[..., Any], *arguments: Any) -> Any:

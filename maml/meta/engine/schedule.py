@@ -33,7 +33,7 @@ from maml.meta.engine.unroll import NotRepeatable
 from maml.policy.library_call import interrupt_behind
 from maml.policy.policy import Policy, note
 from maml.randomness import RandomState, foreign_streams, torch_streams
-from maml.state.module_state import ModuleState
+from maml.state.module_state import ModuleState, copy_if_dense
 from maml.torch_private import unintercepted
 
 # Memory may have been short only for a while, so the full batch gets another try after this many calls.
@@ -101,7 +101,7 @@ class BatchSchedule:
             streams += foreign_streams()
         random = RandomState(streams)
         # The tasks of a batch have the same objects.
-        held = ModuleState(self.problem.loss_modules(), self._objects(batch[0]), buffer_values=True)
+        held = ModuleState(self.problem.loss_modules(), self._objects(batch[0]), copy=copy_if_dense)
         try:
             yield batch
         except Exception as error:
