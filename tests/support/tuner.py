@@ -1,4 +1,4 @@
-"""The clock and the limits by which a policy chooses kernels. No other test needs the policy's insides."""
+"""The clock and the limits by which a policy chooses kernels, so that tests need not know its insides."""
 
 from collections import Counter
 from contextlib import contextmanager
