@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -6,8 +7,7 @@ import torch
 import maml
 from maml.app.config.validate import check_config
 from maml.data import load_omniglot
-from maml.data.sampling.alphabets import within_alphabets
-from maml.data.sampling.classes import split_classes
+from maml.data.sampling.class_splits import EpisodePlan
 from maml.data.sampling.training_episodes import resize_training
 from maml.errors import UserError
 
@@ -20,11 +20,10 @@ def load(*, ways=4, shots=2, queries=3, rotate=False):
     places = [(a, c) for a, size in enumerate(SIZES.values()) for c in range(size)]
     images = torch.tensor([[[[[a, c], [d, -1.0]]] for d in range(DRAWERS)] for a, c in places])
     names = [f"{list(SIZES)[a]}/{c}" for a, c in places]
-    splits = {split: torch.randperm(len(names)) for split in ("train", "validation", "test")}
-    sizes = {"ways": ways, "shots": shots, "queries": queries}
-    return within_alphabets(
-        split_classes("x", images, splits, **sizes, rotate=rotate, synthetic=True, names=names)
-    )
+    rows = {names[n]: range(n * DRAWERS, (n + 1) * DRAWERS) for n in torch.randperm(len(names)).tolist()}
+    plan = EpisodePlan(ways=ways, shots=shots, queries=queries, rotate=rotate)
+    tasks = plan.tasks("x", images.flatten(0, 1), dict.fromkeys(("train", "validation", "test"), rows))
+    return replace(tasks, train=replace(tasks.train, within_alphabet=True))
 
 
 def draw(sampler, tasks=400):
@@ -35,7 +34,7 @@ def draw(sampler, tasks=400):
 
 
 def test_a_task_has_one_alphabet_and_one_drawer_for_each_shot_and_query():
-    alphabets, characters, drawers, _ = draw(load().test).unbind(-1)
+    alphabets, characters, drawers, _ = draw(load().train).unbind(-1)
     assert (alphabets == alphabets[:, :1, :1]).all()
     assert (characters == characters[:, :, :1]).all()
     assert (drawers == drawers[:, :1]).all()
@@ -46,17 +45,15 @@ def test_a_task_has_one_alphabet_and_one_drawer_for_each_shot_and_query():
 
 
 def test_the_alphabets_that_are_large_enough_are_equally_likely():
-    counts = Counter(draw(load().test)[:, 0, 0, 0].tolist())
+    counts = Counter(draw(load().train)[:, 0, 0, 0].tolist())
     assert counts.keys() == {1, 2}
     assert 160 < counts[1] < 240
 
 
-def test_only_training_tasks_are_turned_and_each_as_a_whole():
-    tasks = load(rotate=True)
-    train, validation, test = (draw(s).argmin(-1) for s in (tasks.train, tasks.validation, tasks.test))
-    assert (train == train[:, :1, :1]).all()
-    assert train.unique().tolist() == [0, 1, 2, 3]
-    assert validation.unique().tolist() == test.unique().tolist() == [3]
+def test_a_task_is_turned_as_a_whole():
+    turns = draw(load(rotate=True).train).argmin(-1)
+    assert (turns == turns[:, :1, :1]).all()
+    assert turns.unique().tolist() == [0, 1, 2, 3]
 
 
 def test_larger_training_tasks_stay_within_one_alphabet():

@@ -4,6 +4,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
+from maml.data import load_glyphs
 from maml.data.sampling.classes import ClassSampler
 from maml.errors import UserError
 
@@ -91,15 +92,25 @@ def test_a_class_has_one_rotation_in_a_task(rotate):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"ways": 7}, "ways is 7, but the split has only 6 classes"),
+        ({"ways": 7}, "ways is 7, but the train split has only 6 classes"),
         ({"shots": 5}, r"5 \+ 1 = 6, but the smallest class has only 5"),
-        ({"ways": 1}, "ways must be a whole number of at least 2"),
-        ({"shots": 0}, "shots must"),
-        ({"queries": 1.5}, "queries must"),
-        ({"queries": True}, "queries must"),
         ({"rotate": True}, "square"),
     ],
 )
 def test_an_impossible_episode_is_refused(change, cause):
     with pytest.raises(UserError, match=cause):
         ClassSampler(EXAMPLES, MEMBERS, **{"ways": 6, "shots": 4, "queries": 1, **change})
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"ways": 1}, "ways must be a whole number of at least 2"),
+        ({"shots": 0}, "shots must"),
+        ({"queries": 1.5}, "queries must"),
+        ({"queries": True}, "queries must"),
+    ],
+)
+def test_a_size_that_is_no_count_is_refused(change, cause):
+    with pytest.raises(UserError, match=cause):
+        load_glyphs(**{"ways": 6, "shots": 4, "queries": 1, **change})

@@ -2,6 +2,7 @@ import hashlib
 import io
 import os
 import random
+import re
 import shutil
 import zipfile
 from pathlib import Path
@@ -15,7 +16,7 @@ from PIL import Image
 from maml.data import load_omniglot
 from maml.data.io.files import open_files
 from maml.data.sets import omniglot
-from maml.data.sets.omniglot import PARTS, URL, Part
+from maml.data.sets.omniglot import PARTS, URL
 from maml.errors import UserError
 
 BACKGROUND, EVALUATION = "images_background", "images_evaluation"
@@ -56,7 +57,8 @@ def load(root):
 
 
 def contents(tasks):
-    return [split.examples[split.members].numpy() for split in (tasks.train, tasks.validation, tasks.test)]
+    splits = (tasks.train, tasks.validation, tasks.test)
+    return [split.examples[torch.stack(split.members)].numpy() for split in splits]
 
 
 def snapshot(folder):
@@ -70,11 +72,11 @@ def parts(monkeypatch, cache):
         part: {f"{part}/{alphabet}/character{c:02}/{i:02}.png": drawing(c, i) for c in span for i in range(3)}
         for part, alphabet, span in [(BACKGROUND, "Old_(script)", range(5)), (EVALUATION, "Né", range(5, 8))]
     }
-    published = [
-        Part(name, len(files) // 3, hashlib.md5(zipped(files)).hexdigest()) for name, files in parts.items()
-    ]
+    published = {
+        name: (len(files) // 3, hashlib.md5(zipped(files)).hexdigest()) for name, files in parts.items()
+    }
     monkeypatch.setattr(omniglot, "PARTS", published)
-    monkeypatch.setattr(omniglot, "SPLITS", {"train": 4, "validation": 2, "test": 2})
+    monkeypatch.setitem(omniglot.HELD_OUT, "characters", (2, 2))
     monkeypatch.setattr(omniglot, "DRAWINGS", 3)
     monkeypatch.delenv("MAML_DATA", raising=False)
     return parts
@@ -104,7 +106,7 @@ def test_addresses_and_sums_are_torchvisions():
     from torchvision.datasets import Omniglot
 
     assert Omniglot.download_url_prefix == URL
-    assert {part.name: part.md5 for part in PARTS} == Omniglot.zips_md5
+    assert {name: md5 for name, (_, md5) in PARTS.items()} == Omniglot.zips_md5
 
 
 def test_drawings_are_inverted_and_smoothly_resized(clean):
@@ -306,15 +308,25 @@ def test_a_split_by_alphabet_needs_the_published_names(parts, root):
         load_omniglot(root, ways=2, shots=1, queries=1, split="vinyals")
 
 
-def test_the_split_depends_on_names_alone():
-    def split(names):
-        return {key: [names[i] for i in rows] for key, rows in omniglot.split_characters(names).items()}
+def test_the_split_depends_on_names_alone(parts, root):
+    tasks = load(write(root, parts))
+    splits = [tasks.train.names, tasks.validation.names, tasks.test.names]
+    names = {"/".join(name.split("/")[1:3]) for files in parts.values() for name in files}
+    order = sorted(names, key=lambda name: hashlib.sha256(name.encode()).hexdigest())
+    assert splits == [order[:4], order[4:6], order[6:]]
 
-    names = [f"alphabet{index // 30}/character{index % 30}" for index in range(1623)]
-    splits = split(names)
-    assert splits == split(names[::-1])
-    assert [len(members) for members in splits.values()] == [1100, 100, 423]
-    assert sorted(name for members in splits.values() for name in members) == sorted(names)
+
+def test_within_an_alphabet_only_training_tasks_are_turned(parts, root, monkeypatch):
+    monkeypatch.setitem(omniglot.HELD_OUT, "lake", (2, 3))
+    monkeypatch.setattr(omniglot, "VALIDATION_ALPHABETS", ["Other"])
+    files = parts[BACKGROUND]
+    parts[BACKGROUND] = {re.sub(r"Old_\(script\)(?=/character0[34])", "Other", n): files[n] for n in files}
+    tasks = load_omniglot(write(root, parts), ways=2, shots=1, queries=2, split="lake", within_alphabet=True)
+    assert tasks.label == "omniglot (Lake split, within one alphabet)"
+    for sampler in (tasks.train, tasks.validation, tasks.test):
+        images = sampler.sample(20, torch.Generator().manual_seed(0)).query[0].flatten(0, 1)
+        upright = ((255 * images).round()[:, None] == sampler.examples).flatten(2).all(2).any(1)
+        assert upright.all() == (sampler is not tasks.train)
 
 
 @pytest.mark.real_data
@@ -330,7 +342,7 @@ class TestRealData:
 
     def test_the_split_never_changes(self, tasks):
         # Another split would put the training characters of a saved run into its test set.
-        members = torch.cat([tasks.train.members, tasks.validation.members, tasks.test.members])
+        members = torch.stack([*tasks.train.members, *tasks.validation.members, *tasks.test.members])
         assert hashlib.sha256(str(members[:, 0].tolist()).encode()).hexdigest()[:16] == "b2f1837c5d846bc4"
 
     @pytest.mark.parametrize(
@@ -342,9 +354,7 @@ class TestRealData:
     )
     def test_splits_by_alphabet(self, real_data_root, split, label, characters, alphabets, shared):
         tasks = load_omniglot(real_data_root, ways=20, shots=1, queries=1, split=split)
-        names, _ = omniglot._load_characters(real_data_root, 28)
-        samplers = (tasks.train, tasks.validation, tasks.test)
-        found = [[names[row // 20] for row in sampler.members[:, 0]] for sampler in samplers]
+        found = [sampler.names for sampler in (tasks.train, tasks.validation, tasks.test)]
         train, validation, test = ({name.split("/")[0] for name in part} for part in found)
         assert tasks.label == f"omniglot ({label})"
         assert list(map(len, found)) == characters

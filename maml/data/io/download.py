@@ -46,6 +46,8 @@ def obtain(
     """The copy that `find` finds in `root`. Without one, the files in `sums` are downloaded to `folder`."""
     if copy := find(root):
         return copy
+    if os.path.isfile(root):
+        raise UserError(f"data.root must be the folder with {name}'s files, but {root} is a file.")
     destination = _writable_root(root, folder, name)
     try:
         return find(destination) or [

@@ -3,20 +3,21 @@
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Annotated, Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from maml.data.io.cache import digest
-from maml.data.io.image_files import warn_left_out
+from maml.data.io.files import warn_left_out
 from maml.data.io.marks import Marks
 from maml.data.sampling.classes import ClassSampler, Examples
+from maml.data.sampling.episodes import TaskSet
 from maml.data.sampling.samples import SPLITS
 from maml.errors import UserError, some_of
-from maml.validation import check_count
+from maml.validation import Count, CountOrZero, Range, check_count, check_fields
 
 T = TypeVar("T")
 
@@ -40,11 +41,11 @@ class EpisodePlan:
     """The episodes that are wanted, and how to come by classes for them. `load_folder` has the meanings."""
 
     ways: int
-    shots: int
-    queries: int
+    shots: Count
+    queries: Count
     rotate: bool = False
-    split_ways: int | None = None
-    min_examples: int = 0
+    split_ways: Annotated[int, Range(2)] | None = None
+    min_examples: CountOrZero = 0
     resplit: bool = False
     #: Then each "class" is a task of its own, and there is one way.
     regression: bool = False
@@ -55,20 +56,22 @@ class EpisodePlan:
 
     def __post_init__(self) -> None:
         check_count("ways", self.ways, least=1 if self.regression else 2)
-        check_count("shots", self.shots)
-        check_count("queries", self.queries)
-        check_count("min_examples", self.min_examples, least=0)
-        if self.split_ways is not None:
-            check_count("split_ways", self.split_ways, least=2)
+        check_fields(self)
 
     def divide(self, given: Splits[T], what: str, *, adjustable: bool = True) -> Splits[T]:
-        """All three splits, each fit for the episodes. Those that are not `given` are made.
+        """All three splits, fit for the episodes and sorted by class. Those not `given` are made.
 
-        Errors suggest `min_examples` only if the caller's own arguments make that `adjustable`.
+        Errors suggest `min_examples` and `resplit` only if the caller's own arguments make them `adjustable`.
         """
         if self.resplit or len(given) == 1:
             given = {UNSPLIT: pooled(given)}
-        _check_disjoint(given, what, self._noun)
+        if shared := shared_classes(given):
+            resplit = f", or set resplit to true to pool the splits and divide the {self._noun} anew"
+            raise UserError(
+                f"A few-shot test needs {self._noun} that training never saw, but {what} has {len(shared):,} "
+                f"of its {len(pooled(given)):,} {self._noun} in more than one split:\n{some_of(shared)}\n"
+                f"Keep each in one split{resplit * adjustable}."
+            )
         given = self._large_enough(given, what, adjustable)
         splits = self._complete(given, what)
         for split in ("test", "train", "validation"):
@@ -85,18 +88,23 @@ class EpisodePlan:
                 )
         return splits
 
-    def sampler(
+    def tasks(
         self,
+        name: str,
         examples: Examples,
-        classes: Mapping[str, list[int]],
-        marks: Marks,
+        splits: Mapping[str, Mapping[str, Sequence[int]]],
+        marks: Marks | None = None,
         targets: Tensor | None = None,
-    ) -> ClassSampler:
-        names = sorted(classes)
-        members = [torch.tensor(classes[name], device="cpu") for name in names]
-        return ClassSampler(
-            examples, members, self.ways, self.shots, self.queries, self.rotate, names, marks, targets
-        )
+        **fields: Any,
+    ) -> TaskSet:
+        """From the rows of each split's classes, whose order decides the draws. `fields` go to `TaskSet`."""
+        episode = (self.ways, self.shots, self.queries, self.rotate)
+        for split in SPLITS:
+            members = [torch.tensor(rows, device="cpu") for rows in splits[split].values()]
+            fields[split] = ClassSampler(examples, members, *episode, [*splits[split]], marks, targets, split)
+        fields.setdefault("synthetic", False)
+        shape, outputs = tuple(examples.shape[1:]), self.ways if targets is None else targets.shape[-1]
+        return TaskSet(name, input_shape=shape, outputs=outputs, classification=targets is None, **fields)
 
     def _large_enough(self, given: Splits[T], what: str, adjustable: bool) -> Splits[T]:
         sizes = sorted((len(items), name) for classes in given.values() for name, items in classes.items())
@@ -113,7 +121,9 @@ class EpisodePlan:
                 + (f", or set min_examples to {needed} to leave such {self._noun} out." if some_fit else ".")
             )
         return {
-            split: {name: items for name, items in classes.items() if len(items) >= self.min_examples}
+            split: {
+                name: classes[name] for name in sorted(classes) if len(classes[name]) >= self.min_examples
+            }
             for split, classes in given.items()
         }
 
@@ -189,16 +199,11 @@ def shared_classes(splits: Splits[T]) -> list[str]:
     return [f"{name}: {' and '.join(found)}" for name, found in sorted(places.items()) if len(found) > 1]
 
 
-def _check_disjoint(splits: Splits[T], what: str, noun: str) -> None:
-    if shared := shared_classes(splits):
-        raise UserError(
-            f"A few-shot test needs {noun} that training never saw, but {what} has {len(shared):,} of its "
-            f"{len(pooled(splits)):,} {noun} in more than one split:\n{some_of(shared)}\n"
-            f"Keep each in one split, or set resplit to true to pool the splits and divide the {noun} anew."
-        )
+def shuffled(names: Iterable[str]) -> list[str]:
+    """In the order of their hashes, which no seed, library version or directory order changes."""
+    return sorted(names, key=lambda name: digest([name]))
 
 
 def _take(classes: dict[str, list[T]], count: int) -> tuple[dict[str, list[T]], dict[str, list[T]]]:
-    # Ordering by a hash of the name is a shuffle that no seed, library version or directory order changes.
-    order = sorted(classes, key=lambda name: digest([name]))
-    return {name: classes[name] for name in order[:count]}, {name: classes[name] for name in order[count:]}
+    rest = dict(classes)
+    return {name: rest.pop(name) for name in sorted(shuffled(classes)[:count])}, rest

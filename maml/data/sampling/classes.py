@@ -4,7 +4,8 @@ Axes: T tasks, W ways, K examples of one class.
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -12,9 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from maml.data.io.images import ImageFormat
 from maml.data.io.marks import Marks
-from maml.data.sampling.episodes import Episodes, TaskSet
+from maml.data.sampling.episodes import Episodes
 from maml.errors import UserError
 from maml.trees import tree_map
 from maml.validation import check_count
@@ -46,10 +46,14 @@ class ClassSampler:
 
     A task's examples are ordered by label; which class gets which label is drawn anew for every task.
     With `rotate`, each class of each task is turned by one multiple of 90 degrees.
+
+    `within_alphabet` gives Lake's tasks, of classes named "alphabet/character" whose examples are in the
+    order of their drawers. A task then has one alphabet, and one drawer for each shot and each query. It is
+    turned as a whole, so that its characters stay as alike as they were.
     """
 
     examples: Examples
-    members: Sequence[Tensor] | Tensor
+    members: Sequence[Tensor]
     ways: int
     shots: int
     queries: int
@@ -59,11 +63,18 @@ class ClassSampler:
     marks: Marks | None = None
     #: For regression, each example's target, in the place of a label.
     targets: Tensor | None = None
+    split: str = "train"
+    within_alphabet: bool = False
 
     def __post_init__(self) -> None:
         smallest = min(map(len, self.members), default=0)
-        classes, regression = {"the split": len(self.members)}, self.targets is not None
-        check_episode_fits(self.ways, self.shots, self.queries, classes, smallest, regression=regression)
+        check_episode_fits(self, f"{self.split} split", len(self.members), smallest)
+        if self.within_alphabet and self.ways > (most := max(map(len, self._alphabets))):
+            raise UserError(
+                f"ways is {self.ways}, but within_alphabet draws from one alphabet, and the largest in the "
+                f"{self.split} split has only {most} characters. Lower ways. Of the splits, only lake keeps "
+                "every alphabet whole."
+            )
         shape = tuple(self.examples.shape[1:])
         if self.rotate and (len(shape) < 2 or shape[-1] != shape[-2]):
             raise UserError(f"Only square images can be rotated, and these have shape {shape}.")
@@ -73,11 +84,11 @@ class ClassSampler:
         rows, starts, _ = self._index
         classes_TW, places_TWK = self._choose(tasks, generator)
         rows_TWK = rows[starts[classes_TW, None] + places_TWK]
-        inputs_TWK = tree_map(
-            lambda t: t.unflatten(0, rows_TWK.shape), self._read(rows_TWK.flatten(), generator)
-        )
+        inputs = read_rows(self.examples, rows_TWK.flatten(), generator)
+        inputs_TWK = tree_map(lambda values: values.unflatten(0, rows_TWK.shape), inputs)
         if self.rotate:
-            turns_TW = self._turns(tasks, generator)
+            shape = (tasks, 1 if self.within_alphabet else self.ways)
+            turns_TW = torch.randint(4, shape, generator=generator, device="cpu").expand(-1, self.ways)
             for turns in (1, 2, 3):
                 chosen = turns_TW == turns
                 inputs_TWK[chosen] = inputs_TWK[chosen].rot90(turns, (-2, -1))
@@ -93,70 +104,57 @@ class ClassSampler:
 
     def _choose(self, tasks: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         """Each task's classes, and the places of its examples among their members."""
-        sizes = self._index[2]
-        classes_TW = distinct(torch.full((tasks,), len(sizes), device="cpu"), self.ways, generator)
-        return classes_TW, distinct(sizes[classes_TW], self.shots + self.queries, generator)
-
-    def _turns(self, tasks: int, generator: torch.Generator) -> Tensor:
-        return torch.randint(4, (tasks, self.ways), generator=generator, device="cpu")
+        sizes, count = self._index[2], self.shots + self.queries
+        if not self.within_alphabet:
+            classes_TW = distinct(torch.full((tasks,), len(sizes), device="cpu"), self.ways, generator)
+            return classes_TW, distinct(sizes[classes_TW], count, generator)
+        classes, starts, lengths = self._large_alphabets
+        alphabets_T = torch.randint(len(lengths), (tasks,), generator=generator, device="cpu")
+        classes_TW = classes[starts[alphabets_T, None] + distinct(lengths[alphabets_T], self.ways, generator)]
+        return classes_TW, distinct(sizes[classes_TW[:, :1]], count, generator).expand(-1, self.ways, -1)
 
     @functools.cached_property
     def _index(self) -> tuple[Tensor, Tensor, Tensor]:
         return joined(list(self.members))
 
-    def _read(self, rows: Tensor, generator: torch.Generator) -> Any:
-        if isinstance(self.examples, Tensor):
-            return self.examples.index_select(0, rows)
-        if isinstance(self.examples, np.ndarray):
-            return torch.from_numpy(self.examples[rows.numpy()])
-        return self.examples.read(rows, generator)
+    @functools.cached_property
+    def _alphabets(self) -> list[list[int]]:
+        classes = defaultdict(list)
+        for number, name in enumerate(self.names):
+            classes[name.partition("/")[0]].append(number)
+        return list(classes.values())
+
+    @functools.cached_property
+    def _large_alphabets(self) -> tuple[Tensor, Tensor, Tensor]:
+        return joined([torch.tensor(one, device="cpu") for one in self._alphabets if len(one) >= self.ways])
 
 
-def check_episode_fits(
-    ways: int, shots: int, queries: int, classes: Mapping[str, int], size: int, *, regression: bool = False
-) -> None:
-    """Refuse an episode too large for a split in `classes`, or for a class of `size` examples."""
-    check_count("ways", ways, least=1 if regression else 2)
-    check_count("shots", shots)
-    check_count("queries", queries)
-    split = min(classes, key=classes.__getitem__)
-    if ways > classes[split]:
-        most = classes[split]
-        raise UserError(f"ways is {ways}, but {split} has only {most} classes. Lower ways to {most} at most.")
+def check_episode_fits(episode: Any, split: str, classes: int, size: int) -> None:
+    """Refuse a plan or a sampler whose episode needs more than so many `classes` of `size` examples."""
+    ways, shots, queries = episode.ways, episode.shots, episode.queries
+    if ways > classes:
+        raise UserError(
+            f"ways is {ways}, but the {split} has only {classes} classes. Lower ways to {classes} at most."
+        )
     if shots + queries > size:
         raise UserError(
             f"shots + queries is {shots} + {queries} = {shots + queries}, "
-            f"but the smallest {'task' if regression else 'class'} has only {size} examples. "
+            f"but the smallest {'task' if ways == 1 else 'class'} has only {size} examples. "
             "Lower shots or queries."
         )
 
 
-def split_classes(
-    name: str,
-    images: Tensor,
-    splits: Mapping[str, Tensor],
-    *,
-    ways: int,
-    shots: int,
-    queries: int,
-    rotate: bool,
-    synthetic: bool,
-    names: Sequence[str] = (),
-) -> TaskSet:
-    """Make tasks of drawings (classes, examples, 1, size, size) with ink high, given each split's classes."""
-    members = torch.arange(images.shape[0] * images.shape[1], device="cpu").view(images.shape[:2])
-    train, validation, test = (
-        ClassSampler(
-            *(images.flatten(0, 1), members[splits[split]], ways, shots, queries, rotate),
-            names=[names[index] for index in splits[split].tolist() if names],
-        )
-        for split in ("train", "validation", "test")
-    )
-    shape = tuple(images.shape[2:])
-    ink = ImageFormat(shape[-1], 1, invert=True)
-    return TaskSet(
-        name, train, validation, test, shape, ways, classification=True, synthetic=synthetic, image_format=ink
-    )
+def read_rows(examples: Examples, rows: Tensor, generator: torch.Generator) -> Any:
+    if isinstance(examples, Tensor):
+        return examples.index_select(0, rows)
+    if isinstance(examples, np.ndarray):
+        return torch.from_numpy(examples[rows.numpy()])
+    return examples.read(rows, generator)
+
+
+def scaled(values: Tensor) -> Tensor:
+    """Bytes as floats from 0 to 1. Other values stay as they are."""
+    return values.float().div_(255) if values.dtype == torch.uint8 else values
 
 
 def joined(groups: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
@@ -186,5 +184,4 @@ def _scores(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
 
 
 def _examples(places: slice, values_TWK: Tensor) -> Tensor:
-    values = values_TWK[:, :, places].flatten(1, 2)
-    return (values.float().div_(255) if values.dtype == torch.uint8 else values).contiguous()
+    return scaled(values_TWK[:, :, places].flatten(1, 2)).contiguous()

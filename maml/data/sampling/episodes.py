@@ -2,15 +2,13 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from maml.trees import tree_flatten, tree_map
-
-if TYPE_CHECKING:
-    from maml.data.io.images import ImageFormat
+from maml.data.io.images import ImageFormat
+from maml.trees import map_tensors, tree_flatten
 
 Batch = tuple[Tensor, Tensor]
 
@@ -52,10 +50,7 @@ class Episodes:
         return self._mapped(lambda tensor: tensor.to(device))
 
     def _mapped(self, fn: Callable[[Tensor], Tensor]) -> "Episodes":
-        sets = tree_map(
-            lambda leaf: fn(leaf) if isinstance(leaf, Tensor) else leaf, (self.support, self.query)
-        )
-        return replace(self, support=sets[0], query=sets[1])
+        return replace(self, support=map_tensors(fn, self.support), query=map_tensors(fn, self.query))
 
 
 class TaskSampler(Protocol):
@@ -145,7 +140,7 @@ class TaskSet:
     outputs: int
     classification: bool
     synthetic: bool
-    image_format: "ImageFormat | None" = None
+    image_format: ImageFormat | None = None
     remark: str = ""
     table_format: TableFormat | None = None
 

@@ -22,8 +22,6 @@ from maml.errors import UserError, some_of
 
 # By class: the number of examples, the digest of all their marks, and the lowest marks, parted by spaces.
 Classes = dict[str, str]
-# By split and class: the number of examples, and their marks.
-_Contents = dict[str, dict[str, tuple[int, list[str]]]]
 
 _MARKS_KEPT = 3
 _NAMED = 5
@@ -63,59 +61,59 @@ class DataIndex:
 
     def __init__(self, data: TaskSet | SampleSet) -> None:
         self._data = data
-        self._contents: _Contents = {
-            split: {name: (count, sorted(marks)) for name, count, marks in _classes(data, split)}
-            for split in SPLITS
-        }
-        splits = {
-            split: {name: _entry(*content) for name, content in classes.items()}
-            for split, classes in self._contents.items()
-        }
+        self._marks: dict[str, list[str]] = {}
+        splits: dict[str, Classes] = {split: {} for split in SPLITS}
+        for split in SPLITS:
+            for name, count, marks in _classes(data, split):
+                self._marks[name] = marks = sorted(marks)
+                splits[split][name] = " ".join([str(count), digest(marks)[:16], *marks[:_MARKS_KEPT]])
         lines = sorted(f"{split} {name} {entry}" for split in SPLITS for name, entry in splits[split].items())
         self.inventory = Inventory(digest(lines), splits)
 
     def in_splits_of(self, run: Inventory) -> tuple[TaskSet, Inventory]:
         """The tasks with each class that the run knows in the run's split, and the run's new inventory."""
-        known, own = _Recogniser(run), _by_class(self.inventory)
+        found, _ = self._found_in(run)
         splits: dict[str, Classes] = {split: {} for split in SPLITS}
-        for name, (_, marks) in self._pooled().items():
-            entry = next(iter(own[name].values()))
+        for name, own in _by_class(self.inventory).items():
+            entry = next(iter(own.values()))
             unchanged = [split for split in SPLITS if run.splits[split].get(name) == entry]
-            found = known.by_name(name) | known.by_marks(marks)
             # Of the splits that a changed class draws on, the earliest: it is then never tested by mistake.
-            for split in unchanged or [split for split in SPLITS if split in found][:1] or own[name]:
+            for split in unchanged or [split for split in SPLITS if split in found[name]][:1] or own:
                 splits[split][name] = entry
         if not splits["validation"].keys() - splits["train"].keys():  # Too few classes to hold any out.
             splits["validation"] = splits["train"]
         gone = {name: e for name, e in run.splits["train"].items() if splits["train"].get(name) != e}
         inventory = Inventory(self.inventory.fingerprint, splits, run.trained_earlier | gone)
-        return self._with_classes({split: sorted(splits[split]) for split in SPLITS}, SPLITS), inventory
+        return self._with_classes({split: sorted(splits[split]) for split in SPLITS}), inventory
 
     def unseen_by(self, run: Inventory) -> tuple[TaskSet, list[str]]:
         """The tasks in their own splits, less the test classes that the run trained on, which it also names.
 
         Unrelated data sets share names such as 0 and 1, so names count only if some example is shared too.
         """
-        known = _Recogniser(run)
-        related = any(known.by_marks(marks) for _, marks in self._pooled().values())
-        test = self._contents["test"]
-        seen = [
-            name
-            for name in test
-            if "train" in known.by_name(name) | known.by_marks(test[name][1]) and related
-        ]
-        return self._with_classes({"test": [name for name in test if name not in seen]}, ("test",)), seen
+        (found, related), test = self._found_in(run), self.inventory.splits["test"]
+        seen = [name for name in test if related and "train" in found[name]]
+        return self._with_classes({"test": [name for name in test if name not in seen]}), seen
 
-    def _pooled(self) -> dict[str, tuple[int, list[str]]]:
-        return {name: content for classes in self._contents.values() for name, content in classes.items()}
+    def _found_in(self, run: Inventory) -> tuple[dict[str, set[str]], bool]:
+        """By class, the splits in which the run has had its name or a mark. And whether it had any mark."""
+        by_name: dict[str, set[str]] = defaultdict(set)
+        by_mark: dict[str, set[str]] = defaultdict(set)
+        for split, classes in (*run.splits.items(), ("train", run.trained_earlier)):
+            for name, entry in classes.items():
+                by_name[_loosely(name)].add(split)
+                for mark in entry.split()[2:]:
+                    by_mark[mark].add(split)
+        shared = {name: [by_mark[m] for m in marks if m in by_mark] for name, marks in self._marks.items()}
+        return {name: by_name[_loosely(name)].union(*shared[name]) for name in shared}, any(shared.values())
 
-    def _with_classes(self, names: dict[str, list[str]], splits: tuple[str, ...]) -> TaskSet:
+    def _with_classes(self, names: dict[str, list[str]]) -> TaskSet:
         tasks = self._data
         assert isinstance(tasks, TaskSet)
         samplers: dict[str, Any] = {split: getattr(tasks, split) for split in SPLITS}
         members = {n: rows for s in samplers.values() for n, rows in zip(s.names, s.members, strict=True)}
-        for split in splits:
-            sampler, chosen = samplers[split], names[split]
+        for split, chosen in names.items():
+            sampler = samplers[split]
             if len(chosen) < sampler.ways:
                 raise UserError(
                     f"With the run's training classes kept out of the test, the {split} split has only "
@@ -124,25 +122,6 @@ class DataIndex:
             if set(chosen) != set(sampler.names):  # The order of classes decides the episodes.
                 samplers[split] = replace(sampler, names=chosen, members=[members[name] for name in chosen])
         return replace(tasks, **samplers)
-
-
-class _Recogniser:
-    """Finds the splits in which a run has had a class."""
-
-    def __init__(self, run: Inventory) -> None:
-        self._names: dict[str, set[str]] = defaultdict(set)
-        self._marks: dict[str, set[str]] = defaultdict(set)
-        for split, classes in (*run.splits.items(), ("train", run.trained_earlier)):
-            for name, entry in classes.items():
-                self._names[_loosely(name)].add(split)
-                for mark in entry.split()[2:]:
-                    self._marks[mark].add(split)
-
-    def by_name(self, name: str) -> set[str]:
-        return self._names.get(_loosely(name), set())
-
-    def by_marks(self, marks: list[str]) -> set[str]:
-        return {split for mark in marks for split in self._marks.get(mark, ())}
 
 
 def _classes(data: TaskSet | SampleSet, split: str) -> Iterator[tuple[str, int, list[str]]]:
@@ -159,10 +138,6 @@ def _classes(data: TaskSet | SampleSet, split: str) -> Iterator[tuple[str, int, 
         groups = [sampler.rows[labels == label].tolist() for label in np.unique(labels)]
     marks = sampler.marks(groups) if sampler.marks else marks_of_rows(np.asarray(sampler.examples), groups)
     return zip(names, map(len, groups), marks, strict=True)
-
-
-def _entry(count: int, marks: list[str]) -> str:
-    return " ".join([str(count), digest(marks)[:16], *marks[:_MARKS_KEPT]])
 
 
 def _by_class(inventory: Inventory) -> dict[str, dict[str, str]]:

@@ -1,8 +1,8 @@
 """Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017), from a copy on disk or a download."""
 
 import itertools
-import os
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from maml.data.io.download import data_root, find_copy, obtain
@@ -50,18 +50,11 @@ def load_fashion_mnist(root: str | Path | None = None, *, size: int = 28) -> Sam
     """
     check_image_shape(size, 1)
     folder = data_root(root)
-    if os.path.isfile(folder):
-        raise UserError(
-            f"data.root must be the folder with Fashion-MNIST's four files, but {folder} is a file."
-        )
     sums = {f"{name}.gz": md5 for name, md5 in MD5.items()}
-    debian = [] if root or _find(folder) else _find(DEBIAN_FOLDER)
-    paths = debian or obtain("Fashion-MNIST", folder, _find, URL, sums, _TORCHVISION_FOLDER)
+    find = partial(find_copy, folders=_FOLDERS, layouts=_LAYOUTS)
+    debian = [] if root or find(folder) else find(DEBIAN_FOLDER)
+    paths = debian or obtain("Fashion-MNIST", folder, find, URL, sums, _TORCHVISION_FOLDER)
     return load_published("fashion_mnist", paths, _read, CLASSES, size, (60_000, 10_000))
-
-
-def _find(root: Path) -> list[Path]:
-    return find_copy(root, _FOLDERS, _LAYOUTS)
 
 
 def _read(paths: list[Path]) -> list[Part]:

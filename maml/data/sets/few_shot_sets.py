@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from maml.data.io.download import data_root
+from maml.data.io.image_files import ListedImages
 from maml.data.io.images import ImageFormat
 from maml.data.own.image_pickles import find_pickles, list_pickles
-from maml.data.own.labelled_images import image_tasks, list_labelled
-from maml.data.own.layouts import LabelledImages
+from maml.data.own.labelled_images import list_labelled, read_splits
 from maml.data.sampling.class_splits import EpisodePlan, Splits, grouped, pooled, shared_classes
 from maml.data.sampling.episodes import TaskSet
-from maml.errors import UserError, some_of
+from maml.errors import UserError
 
 CLASSES = {"train": 64, "validation": 16, "test": 20}
 IMAGES = 60_000
@@ -127,21 +127,17 @@ def _load(known: FewShotSet, root: str | Path | None, plan: EpisodePlan, size: i
     # CIFAR-100's own train and test parts have every class in both, and CIFAR-FS pools them.
     if known.knows(given) and (len(given) == 1 or len(shared_classes(given)) == len(classes)):
         given = grouped((known.split_of(name), name, row) for name, rows in classes.items() for row in rows)
-    if shared := shared_classes(given):
-        raise UserError(
-            f"{images.source} has {len(shared)} of its {len(classes)} classes in more than one split:\n"
-            f"{some_of(shared)}\nKeep each class in one split, or replace the copy with the published files."
-        )
     if given.keys() != CLASSES.keys():
         raise UserError(
             f"{images.source} has neither the three splits of {known.name} nor its class names, so the "
             "published split is unknown. Add the missing files, or use task=folder, which makes a split."
         )
-    splits = plan.divide(given, known.name, adjustable=False)
+    splits = plan.divide(given, str(images.source), adjustable=False)
     remark = _departures(known, splits, size)
     if remark:
         log.warning("Results on %s (%s) are not comparable with published ones.", known.name, remark)
-    return image_tasks(images, known.name, splits, plan, image_format, remark)
+    pixels = read_splits(images, splits, image_format)
+    return plan.tasks(known.name, pixels, splits, images.marks, image_format=image_format, remark=remark)
 
 
 def _departures(known: FewShotSet, splits: Splits[int], size: int) -> str:
@@ -159,7 +155,7 @@ def _departures(known: FewShotSet, splits: Splits[int], size: int) -> str:
     return "; ".join(remarks)
 
 
-def _find(known: FewShotSet, root: Path, chosen: bool) -> LabelledImages:
+def _find(known: FewShotSet, root: Path, chosen: bool) -> ListedImages:
     """A copy named for the set, in `root` or one folder further down, or else `root` itself."""
     children = _children(root)
     laid_out = any(path.name.lower() in ("train", "train.csv", "train.txt", "splits") for path in children)

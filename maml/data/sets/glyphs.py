@@ -13,10 +13,12 @@ import numpy as np
 import torch
 from numpy.random import RandomState
 
-from maml.data.sampling.classes import check_episode_fits, split_classes
+from maml.data.io.images import ImageFormat
+from maml.data.sampling.class_splits import EpisodePlan
+from maml.data.sampling.classes import check_episode_fits
 from maml.data.sampling.episodes import TaskSet
 
-SPLITS = {"train": 800, "validation": 100, "test": 200}
+CHARACTERS = {"train": range(800), "validation": range(800, 900), "test": range(900, 1100)}
 DRAWINGS = 20
 SIZE = 28
 
@@ -47,19 +49,14 @@ def load_glyphs(*, ways: int, shots: int, queries: int) -> TaskSet:
         >>> images.shape, labels.shape
         (torch.Size([32, 15, 1, 28, 28]), torch.Size([32, 15]))
     """
-    classes = {f"the {split} split of glyphs": count for split, count in SPLITS.items()}
-    check_episode_fits(ways, shots, queries, classes, DRAWINGS)
-    indices = torch.arange(sum(SPLITS.values()), device="cpu").split(list(SPLITS.values()))
-    return split_classes(
-        "glyphs",
-        torch.from_numpy(_all_glyphs()),
-        dict(zip(SPLITS, indices, strict=True)),
-        ways=ways,
-        shots=shots,
-        queries=queries,
-        rotate=True,
-        synthetic=True,
-    )
+    plan = EpisodePlan(ways=ways, shots=shots, queries=queries, rotate=True)
+    check_episode_fits(plan, "validation split of glyphs", len(CHARACTERS["validation"]), DRAWINGS)
+    splits = {
+        split: {str(number): range(number * DRAWINGS, (number + 1) * DRAWINGS) for number in numbers}
+        for split, numbers in CHARACTERS.items()
+    }
+    images, ink = torch.from_numpy(_all_glyphs()).flatten(0, 1), ImageFormat(SIZE, 1, invert=True)
+    return plan.tasks("glyphs", images, splits, synthetic=True, image_format=ink)
 
 
 @functools.cache
@@ -67,7 +64,7 @@ def _all_glyphs() -> np.ndarray:
     # NumPy promises that RandomState's stream never changes, and makes no such promise for Generator.
     random = RandomState(0)
     # Small batches keep the scratch arrays in the processor's cache.
-    return np.concatenate([draw_glyphs(20, random) for _ in range(sum(SPLITS.values()) // 20)])
+    return np.concatenate([draw_glyphs(20, random) for _ in range(CHARACTERS["test"].stop // 20)])
 
 
 def draw_glyphs(characters: int, random: RandomState) -> np.ndarray:

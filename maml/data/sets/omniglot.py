@@ -1,12 +1,9 @@
 """Omniglot (Lake et al., 2015): finding a copy, and preparing it as MAML's code does."""
 
-import dataclasses
 import io
 import logging
-import os
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -18,37 +15,26 @@ from tqdm import tqdm
 from maml.data.io.cache import cached, digest
 from maml.data.io.download import data_root, find_copy, obtain, reading_copy
 from maml.data.io.files import Files, Reader, fingerprint, open_files
-from maml.data.io.images import DECODER_VERSION, MAX_BYTES, check_image_shape, to_pixels
-from maml.data.sampling.alphabets import within_alphabets
-from maml.data.sampling.classes import check_episode_fits, split_classes
+from maml.data.io.images import DECODER_VERSION, ImageFormat, check_image_shape, to_pixels
+from maml.data.sampling.class_splits import EpisodePlan, shuffled
+from maml.data.sampling.classes import check_episode_fits
 from maml.data.sampling.episodes import TaskSet
-from maml.data.sampling.samples import SampleSet, from_images, held_out_count, split_by_name
+from maml.data.sampling.samples import SPLITS, SampleSet, from_images, held_out_count, split_by_name
 from maml.errors import UserError
-
-
-@dataclass(frozen=True)
-class Part:
-    """One of the two published archives."""
-
-    name: str
-    characters: int
-    md5: str
-
+from maml.validation import check_choice
 
 URL = "https://raw.githubusercontent.com/brendenlake/omniglot/master/python"
-PARTS = (
-    Part("images_background", 964, "68d2efa1b9178cc56df9314c21c6e718"),
-    Part("images_evaluation", 659, "6b91aef0f799c5bb55b94e3f2daec811"),
-)
+# The two published archives, with their numbers of characters and their MD5 sums.
+PARTS = {
+    "images_background": (964, "68d2efa1b9178cc56df9314c21c6e718"),
+    "images_evaluation": (659, "6b91aef0f799c5bb55b94e3f2daec811"),
+}
 
 # "python" is where a clone of the authors' repository has the archives.
 _FOLDERS = ("", "omniglot-py", "omniglot", "Omniglot", "omniglot/omniglot-py", "python", "omniglot/python")
 
-SPLITS = {"train": 1100, "validation": 100, "test": 423}
-ALPHABET_SPLITS = {
-    "alphabets": {"train": 1028, "validation": 172, "test": 423},
-    "lake": {"train": 792, "validation": 172, "test": 659},
-}
+# For each value of `split`, the numbers of validation characters and of test characters. The rest train.
+HELD_OUT = {"characters": (100, 423), "alphabets": (172, 423), "lake": (172, 659)}
 VALIDATION_ALPHABETS = ("Armenian", "Bengali", "Early_Aramaic", "Hebrew", "Mkhedruli_(Georgian)")
 DRAWINGS = 20
 SIZE = 28
@@ -96,25 +82,23 @@ def load_omniglot(
     Returns:
         A `TaskSet` of grey 28x28 images in which ink is 1.
     """
-    if split not in _REMARKS:
-        raise UserError(f"split cannot be {split!r}. The choices are: {', '.join(_REMARKS)}.")
-    counts = ALPHABET_SPLITS.get(split, SPLITS)
-    classes = {f"the {name} split of Omniglot": count for name, count in counts.items()}
-    check_episode_fits(ways, shots, queries, classes, DRAWINGS)
+    check_choice("split", split, HELD_OUT)
+    plan = EpisodePlan(ways=ways, shots=shots, queries=queries, rotate=rotate)
+    check_episode_fits(plan, "validation split of Omniglot", HELD_OUT[split][0], DRAWINGS)
     names, images = _load_characters(root, SIZE)
-    tasks = split_classes(
-        "omniglot",
-        torch.from_numpy(images),
-        split_characters(names) if split == "characters" else split_alphabets(names, counts),
-        ways=ways,
-        shots=shots,
-        queries=queries,
-        rotate=rotate,
-        synthetic=False,
-        names=names,
-    )
-    tasks = dataclasses.replace(tasks, remark=_REMARKS[split])
-    return within_alphabets(tasks) if within_alphabet else tasks
+    rows = {name: range(number * DRAWINGS, (number + 1) * DRAWINGS) for number, name in enumerate(names)}
+    splits = {key: {name: rows[name] for name in part} for key, part in _divide(names, split).items()}
+    remark = ", ".join(filter(None, [_REMARKS[split], "within one alphabet" * within_alphabet]))
+    ink = ImageFormat(SIZE, 1, invert=True)
+    tasks = plan.tasks("omniglot", torch.from_numpy(images), splits, image_format=ink, remark=remark)
+    if not within_alphabet:
+        return tasks
+    # Only training tasks stay rotated, since Lake's test is upright.
+    samplers = {
+        key: replace(getattr(tasks, key), within_alphabet=True, rotate=rotate and key == "train")
+        for key in SPLITS
+    }
+    return replace(tasks, **samplers)
 
 
 def load_omniglot_images(root: str | Path | None = None, *, size: int = SIZE) -> SampleSet:
@@ -134,77 +118,66 @@ def load_omniglot_images(root: str | Path | None = None, *, size: int = SIZE) ->
     drawings = [f"{name}/{drawing}" for name in names for drawing in range(DRAWINGS)]
     characters = np.arange(len(names)).repeat(DRAWINGS)
     rows = split_by_name(drawings, characters, held_out_count(len(drawings), "Omniglot"))
-    return from_images(
-        "omniglot", images.reshape(-1, 1, size, size), labels[characters], alphabets.tolist(), rows
-    )
+    return from_images("omniglot", images, labels[characters], alphabets.tolist(), rows)
 
 
-def split_characters(names: Sequence[str]) -> dict[str, torch.Tensor]:
-    """The indices of each split's characters, given their "alphabet/character" names.
-
-    Ordering by a hash of the name is a shuffle that no seed, library version or directory order changes.
-    """
-    order = sorted(range(len(names)), key=lambda index: digest([names[index]]))
-    return dict(zip(SPLITS, torch.tensor(order, device="cpu").split(list(SPLITS.values())), strict=True))
-
-
-def split_alphabets(names: Sequence[str], counts: Mapping[str, int]) -> dict[str, torch.Tensor]:
-    """Like `split_characters`, for names in published order: background, then evaluation, each sorted.
+def _divide(names: list[str], split: str) -> dict[str, list[str]]:
+    """Each split's characters, given all in published order: background, then evaluation, each sorted.
 
     Both published test sets are the last characters in that order.
     """
-    rest, test = torch.arange(len(names), device="cpu").tensor_split([len(names) - counts["test"]])
-    held_out = torch.tensor([names[row].split("/")[0] in VALIDATION_ALPHABETS for row in rest], device="cpu")
-    if (found := int(held_out.sum())) != counts["validation"]:
+    validation, test = HELD_OUT[split]
+    order = shuffled(names) if split == "characters" else names
+    rest = order[:-test]
+    if split == "characters":
+        return {"train": rest[:-validation], "validation": rest[-validation:], "test": order[-test:]}
+    held_out = [name for name in rest if name.split("/")[0] in VALIDATION_ALPHABETS]
+    if len(held_out) != validation:
         raise UserError(
-            f"This split validates on the {counts['validation']} characters of "
-            f"{', '.join(VALIDATION_ALPHABETS)}, and the copy of Omniglot has {found} under those names. "
+            f"This split validates on the {validation} characters of {', '.join(VALIDATION_ALPHABETS)}, "
+            f"and the copy of Omniglot has {len(held_out)} under those names. "
             "Give its folders their published names, or use the split by characters."
         )
-    return {"train": rest[~held_out], "validation": rest[held_out], "test": test}
+    return {"train": [n for n in rest if n not in held_out], "validation": held_out, "test": order[-test:]}
 
 
 def _load_characters(root: str | Path | None, size: int) -> tuple[list[str], np.ndarray]:
     folder = data_root(root)
-    if folder.name.removesuffix(".zip") in {part.name for part in PARTS}:
+    if folder.name.removesuffix(".zip") in PARTS:
         folder = folder.parent
-    if os.path.isfile(folder):
-        raise UserError(
-            f"data.root must be a folder that holds images_background and images_evaluation, zipped or "
-            f"unpacked, but {folder} is a file."
-        )
     parts = [_load(part, folder, size) for part in PARTS]
-    names = [name for part in parts for name in part["name"].tolist()]
-    if repeated := sorted(name for name, count in Counter(names).items() if count > 1):
+    background, evaluation = (part["name"].tolist() for part in parts)
+    if repeated := sorted({*background} & {*evaluation}):
         raise UserError(
             f"Omniglot's images_background and images_evaluation both hold {repeated[0]}, so it could land "
             "in two splits. Replace the copy with the published files."
         )
-    return names, np.concatenate([part["images"] for part in parts])
+    images = np.concatenate([part["images"] for part in parts])
+    return background + evaluation, images.reshape(-1, 1, size, size)
 
 
-def _load(part: Part, root: Path, size: int) -> np.ndarray:
+def _load(part: str, root: Path, size: int) -> np.ndarray:
     """A record for each character, with its name and its images."""
     # The archive comes first: it is quicker to read, and the unpacking beside it may have been cut short.
-    find = partial(find_copy, folders=_FOLDERS, layouts=[[f"{part.name}.zip"], [part.name]])
-    (source,) = obtain("Omniglot", root, find, URL, {f"{part.name}.zip": part.md5}, "omniglot-py")
-    name = f"omniglot-{part.name}-{digest([str(source.resolve())])[:16]}-{size}"
+    find = partial(find_copy, folders=_FOLDERS, layouts=[[f"{part}.zip"], [part]])
+    (source,) = obtain("Omniglot", root, find, URL, {f"{part}.zip": PARTS[part][1]}, "omniglot-py")
+    name = f"omniglot-{part}-{digest([str(source.resolve())])[:16]}-{size}"
     return cached(name, f"{DECODER_VERSION} {fingerprint(source)}", lambda: [_decode(part, source, size)])
 
 
-def _decode(part: Part, source: Path, size: int) -> np.ndarray:
+def _decode(part: str, source: Path, size: int) -> np.ndarray:
     with reading_copy("Omniglot", source), open_files(source) as files:
         characters = _list_characters(part, files)
         log.info("Decoding %s; later runs will use the cache.", source)
         images = [
             [_decode_drawing(name, files[name], size) for name in drawings]
-            for drawings in tqdm(characters.values(), f"Decoding {part.name}", leave=False, disable=None)
+            for drawings in tqdm(characters.values(), f"Decoding {part}", leave=False, disable=None)
         ]
     fields = [("name", f"U{max(map(len, characters))}"), ("images", "u1", (DRAWINGS, 1, size, size))]
     return np.array(list(zip(characters, images, strict=True)), fields)
 
 
-def _list_characters(part: Part, files: Files) -> dict[str, list[str]]:
+def _list_characters(part: str, files: Files) -> dict[str, list[str]]:
     characters = defaultdict(list)
     for name in sorted(files):
         # Counting from the end allows for archives that were packed or unpacked with a folder more or less.
@@ -214,16 +187,14 @@ def _list_characters(part: Part, files: Files) -> dict[str, list[str]]:
     if wrong := [character for character, drawings in characters.items() if len(drawings) != DRAWINGS]:
         others = f" (and {len(wrong) - 1} more characters have a wrong count)" if len(wrong) > 1 else ""
         raise UserError(f"{wrong[0]} has {len(characters[wrong[0]])} drawings, not {DRAWINGS}{others}.")
-    if len(characters) != part.characters:
-        raise UserError(
-            f"It has {len(characters)} characters (<alphabet>/<character>/*.png), not {part.characters}."
-        )
+    if len(characters) != (count := PARTS[part][0]):
+        raise UserError(f"It has {len(characters)} characters (<alphabet>/<character>/*.png), not {count}.")
     return characters
 
 
 def _decode_drawing(name: str, read: Reader, size: int) -> np.ndarray:
     try:
-        image: Image.Image = Image.open(io.BytesIO(read(MAX_BYTES)), formats=["PNG"])
+        image: Image.Image = Image.open(io.BytesIO(read()), formats=["PNG"])
         if image.size != _PUBLISHED_SIZE:
             raise ValueError(f"it is {image.width}x{image.height} pixels, not 105x105")
         return 255 - to_pixels(image, size, 1)

@@ -25,16 +25,7 @@ class SinusoidSampler:
         check_count("shots", self.shots)
         check_count("queries", self.queries)
 
-    def sample(self, tasks: int, generator: torch.Generator) -> Episodes:
-        return self._sample(tasks, generator, grid=None)
-
-    def sample_curves(self, tasks: int, generator: torch.Generator, points: int = 200) -> Episodes:
-        """The tasks that `sample` would draw, with an even grid over [-5, 5] as the query, for plots."""
-        check_count("points", points, least=2)
-        grid = torch.linspace(*INPUTS, points, dtype=torch.float32, device="cpu")
-        return self._sample(tasks, generator, grid)
-
-    def _sample(self, tasks: int, generator: torch.Generator, grid: Tensor | None) -> Episodes:
+    def sample(self, tasks: int, generator: torch.Generator, grid: Tensor | None = None) -> Episodes:
         check_count("tasks", tasks)
 
         def uniform(bounds: tuple[float, float], points: int) -> Tensor:
@@ -47,6 +38,12 @@ class SinusoidSampler:
         return Episodes(
             (support, amplitude * torch.sin(support - phase)), (query, amplitude * torch.sin(query - phase))
         )
+
+    def sample_curves(self, tasks: int, generator: torch.Generator, points: int = 200) -> Episodes:
+        """The tasks that `sample` would draw, with an even grid over [-5, 5] as the query, for plots."""
+        check_count("points", points, least=2)
+        grid = torch.linspace(*INPUTS, points, dtype=torch.float32, device="cpu")
+        return self.sample(tasks, generator, grid)
 
 
 def load_sinusoid(*, shots: int, queries: int) -> TaskSet:

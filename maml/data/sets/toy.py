@@ -7,8 +7,7 @@ import torch
 
 from maml.data.sampling.episodes import Batch, draw_seed
 from maml.data.sampling.samples import SPLITS, SampleSet
-from maml.errors import UserError
-from maml.validation import check_count
+from maml.validation import check_choice, check_count
 
 DISTRIBUTIONS = ("8gaussians", "25gaussians", "swiss_roll")
 
@@ -62,8 +61,7 @@ def load_toy(distribution: str = "8gaussians") -> SampleSet:
         >>> points.shape, bool((points - samples.centres[labels]).abs().max() < 0.1)
         (torch.Size([64, 2]), True)
     """
-    if distribution not in DISTRIBUTIONS:
-        raise UserError(f"distribution must be one of {', '.join(DISTRIBUTIONS)}, not {distribution!r}.")
+    check_choice("distribution", distribution, DISTRIBUTIONS)
     train, validation, test = (ToySampler(distribution, split) for split in range(len(SPLITS)))
     centres = torch.from_numpy(_MIXTURES[distribution][0]).float() if distribution in _MIXTURES else None
     classes = () if centres is None else tuple(map(str, range(len(centres))))
