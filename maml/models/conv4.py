@@ -1,6 +1,5 @@
 """The four-block convolutional network of the few-shot literature."""
 
-import math
 from collections.abc import Sequence
 from typing import Literal
 
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from maml.errors import UserError
 from maml.models.stack import Stack, check_sizes
+from maml.validation import Range, check_choice, check_number
 
 # The ink's root-mean-square distance from its centre, as a share of half the side, once it is centred.
 _SPREAD = 0.55
@@ -64,12 +64,10 @@ class Conv4(Stack):
         check_sizes("input_shape", *input_shape)
         check_sizes("outputs", outputs)
         check_sizes("filters", filters)
-        if downsample not in ("stride", "pool"):
-            raise UserError(f"downsample must be 'stride' or 'pool', not {downsample!r}.")
-        if head not in ("flatten", "mean"):
-            raise UserError(f"head must be 'flatten' or 'mean', not {head!r}.")
-        if head_std is not None and not 0 <= head_std < math.inf:
-            raise UserError(f"head_std must be a number of at least 0, or None, not {head_std!r}.")
+        check_choice("downsample", downsample, ("stride", "pool"))
+        check_choice("head", head, ("flatten", "mean"))
+        if head_std is not None:
+            check_number("head_std", head_std, Range(0))
         channels, height, width = input_shape
         pool = downsample == "pool"
         if pool and min(height, width) < 16:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from maml.errors import UserError
 from maml.models.stack import check_sizes
-from maml.validation import Range
+from maml.validation import check_count
 
 Size = tuple[int, int]
 _SMALLEST_IMAGE = 7
@@ -43,9 +43,7 @@ def halvings(shape: Sequence[int]) -> list[Size]:
 
 def class_table(classes: int, features: int) -> nn.Embedding | None:
     """A learnt vector for each class, or None for a network without classes."""
-    if not Range(0).holds(classes, whole=True):
-        raise UserError(f"classes must be the number of classes, or 0 for none, not {classes!r}.")
-    return nn.Embedding(classes, features) if classes else None
+    return nn.Embedding(classes, features) if check_count("classes", classes, least=0) else None
 
 
 def check_call(network: nn.Module, x: Tensor, shape: Sequence[int], labels: Tensor | None) -> None:

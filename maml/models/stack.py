@@ -6,8 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from maml.errors import UserError
-from maml.validation import Range
+from maml.validation import check_count
 
 
 class Stack(nn.Sequential):
@@ -31,5 +30,4 @@ class Stack(nn.Sequential):
 
 def check_sizes(name: str, *sizes: int) -> None:
     for size in sizes:
-        if not Range(1).holds(size, whole=True):
-            raise UserError(f"{name} takes whole numbers of at least 1, not {size!r}.")
+        check_count(name, size)

@@ -58,8 +58,9 @@ def test_slices_and_copies():
     [
         ({"input_shape": (1,)}, "needs images"),
         ({"input_shape": (1, 15, 28), "downsample": "pool"}, "at least 16x16"),
-        ({"downsample": "avg"}, "'stride' or 'pool'"),
-        ({"head": "max"}, "'flatten' or 'mean'"),
+        ({"downsample": "avg"}, "downsample cannot be .avg.*stride, pool"),
+        ({"head": "max"}, "head cannot be .max.*flatten, mean"),
+        ({"head_std": -1}, "head_std must be a number of at least 0"),
         ({"filters": 0}, "filters"),
         ({"outputs": 2.5}, "outputs"),
     ],
