@@ -68,7 +68,9 @@ def test_noise_that_cannot_be_held_fixed_is_not_called_a_fault(noise):
 
 def test_a_gap_that_float64_closes_is_a_tie(monkeypatch):
     """A flipped ReLU moves a float32 gradient by some per cent, as this layer does."""
-    passes, both = [], batching._Trial.both
-    monkeypatch.setattr(batching._Trial, "both", lambda *a, wide: passes.append(wide) or both(*a, wide=wide))
+    passes, both = [], batching._loop_and_batch
+    monkeypatch.setattr(
+        batching, "_loop_and_batch", lambda *a, wide: passes.append(wide) or both(*a, wide=wide)
+    )
     assert maml.check(sandwich(Misbatched(1.03, only=torch.float32)), F.mse_loss, batch(3)).batched.ok
     assert passes == [False, True]

@@ -9,8 +9,8 @@ import torch
 
 from maml.app.cli import main
 from maml.diagnosis.doctor import examination, machine
+from maml.diagnosis.doctor.examination import Trial, relative_errors
 from maml.diagnosis.doctor.reported_failures import CASES
-from maml.diagnosis.doctor.trial import Trial, relative_errors
 from maml.diagnosis.doctor.worker import Worker
 from tests.support.refusing import refusing, wrapping
 

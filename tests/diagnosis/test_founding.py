@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from maml import KernelError, Policy, PolicyWarning
+from maml.diagnosis.doctor.examination import TOLERANCE, reference, relative_errors
 from maml.diagnosis.doctor.reported_failures import CASES
-from maml.diagnosis.doctor.trial import TOLERANCE, reference, relative_errors
 from maml.kernels import patches
 from maml.kernels.rules import first_choice
 from tests.support.conv_case import ROUTES, ConvCase
@@ -16,6 +16,15 @@ from tests.support.refusing import refusing
 
 SIZE = 12
 MAML, LARGE, TRANSPOSED, HOOK, LSTM = CASES
+NOT_SUPPORTED = "CUDNN_STATUS_NOT_SUPPORTED. This error may appear if you passed in a non-contiguous input."
+# What each report's user got.
+ERRORS = {
+    MAML: NOT_SUPPORTED,
+    LARGE: NOT_SUPPORTED,
+    TRANSPOSED: "cuDNN requires contiguous weight tensor",
+    HOOK: "Unable to find a valid cuDNN algorithm to run convolution",
+    LSTM: "cudnn RNN backward can only be called in training mode",
+}
 
 each_route = pytest.mark.parametrize("route", ROUTES)
 needs_onednn = pytest.mark.skipif(not has_onednn(), reason="needs oneDNN")
@@ -27,7 +36,7 @@ def cases(*chosen):
 
 
 def run(case, route, dtype=torch.float32, size=SIZE, device="cpu"):
-    computation = case.prepare(size, dtype, torch.device(device))
+    computation = case.set_up(size, dtype, torch.device(device))
     with Policy(route) as policy:
         results = computation()
     return max(relative_errors(results, expected(case, size)).values()), policy.report()
@@ -49,8 +58,8 @@ def test_each_route_agrees_with_float64(case, route, dtype, tolerance):
 )
 def test_only_the_refused_calls_move_on(case, refusers, rescuer):
     with (
-        refusing(case.error, lambda _, direction: direction == "weight_gradient", refusers),
-        pytest.warns(PolicyWarning, match=case.error[:25]),
+        refusing(ERRORS[case], lambda _, direction: direction == "weight_gradient", refusers),
+        pytest.warns(PolicyWarning, match=ERRORS[case][:25]),
     ):
         error, report = run(case, "auto")
     assert error < 1e-4
@@ -60,13 +69,13 @@ def test_only_the_refused_calls_move_on(case, refusers, rescuer):
 
 
 def test_the_report_and_the_error_name_the_transposed_layer():
-    with refusing(TRANSPOSED.error), pytest.warns(PolicyWarning):
+    with refusing(ERRORS[TRANSPOSED]), pytest.warns(PolicyWarning):
         _, report = run(TRANSPOSED, "auto")
-    with refusing(TRANSPOSED.error), pytest.raises(KernelError) as raised:
+    with refusing(ERRORS[TRANSPOSED]), pytest.raises(KernelError) as raised:
         run(TRANSPOSED, "cudnn")
     for text in (str(report), str(raised.value)):
         assert all(part in text for part in ("conv_transpose2d 4x16x12x12 * 16x8x4x4", "forward", "cudnn"))
-    assert TRANSPOSED.error in str(raised.value)
+    assert ERRORS[TRANSPOSED] in str(raised.value)
     assert "patches times a matrix" in str(report)
 
 
@@ -102,8 +111,8 @@ def fused_rnn_backward(name, args):
 )
 def test_the_call_that_stops_stock_pytorch_is_never_made(case, when):
     expected(case, SIZE)
-    with OldCudnn(case.error, when):
-        with pytest.raises(RuntimeError, match=case.error):
+    with OldCudnn(ERRORS[case], when):
+        with pytest.raises(RuntimeError, match=ERRORS[case]):
             run(case, "stock")
         error, report = run(case, "cudnn")
     assert error < 1e-4

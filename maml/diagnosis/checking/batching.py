@@ -7,7 +7,6 @@ large, and far larger than the plain loop's own rounding.
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
 from functools import partial
 from math import prod
 from typing import Any
@@ -39,6 +38,7 @@ _GROSS, _TIMES_ROUNDING = 0.1, 10
 # A tensor is held to its own size, down to this share of the whole gradient's.
 _SMALLEST_SHARE = 1e-2
 _ATTEMPTS = 3
+_LOSSES = "the query losses"
 
 
 def compare_batching(
@@ -55,11 +55,13 @@ def compare_batching(
     The model, the random streams and the active policy's report and choices stay as they were.
     """
     with library_call(model), recording(), separate_footprints(model), scratch_copy(Policy.current()):
-        trial = _Trial(Rebindable(model), plan, tasks[:count], count, limits)
+        held = Rebindable(model)
+        is_wide = all(p.dtype in (torch.float64, torch.complex128) for p in held.trainable.values())
         try:
             for seed in range(_ATTEMPTS):
                 # A fault is there at every point, and a tie is not.
-                if (verdict := _judge(trial, seed, always_wide)).status != "wrong":
+                both = partial(_loop_and_batch, held, plan, tasks[:count], count, limits, seed)
+                if (verdict := _judge(both, is_wide, always_wide)).status != "wrong":
                     break
         except _Noisy:
             return Verdict("inconclusive", message="the model draws random numbers that cannot be held fixed")
@@ -70,16 +72,15 @@ def compare_batching(
     return verdict
 
 
-def _judge(trial: "_Trial", seed: int, always_wide: bool) -> Verdict:
-    plain, batched = trial.both(seed, wide=False)
+def _judge(both: Callable[..., tuple[Tensors, Tensors]], is_wide: bool, always_wide: bool) -> Verdict:
+    plain, batched = both(wide=False)
     if not all(tensor.isfinite().all() for tensor in plain.values()):
         return Verdict("inconclusive", message="the plain loop's meta-gradient is not finite")
     gap, name = _gap(batched, plain)
-    is_wide = all(p.dtype in (torch.float64, torch.complex128) for p in trial.model.trainable.values())
     if gap <= (_CLOSE_IN_FLOAT64 if is_wide or always_wide else _CLOSE):
         return Verdict("ok", gap)
     try:
-        exact, wide = (plain, batched) if is_wide else trial.both(seed, wide=True)
+        exact, wide = (plain, batched) if is_wide else both(wide=True)
     except RuntimeError as error:  # The model may not run in float64, or not fit in memory then.
         if interrupt_behind(error):
             raise
@@ -109,56 +110,42 @@ def _gap(ours: Tensors, theirs: Tensors) -> tuple[float, str]:
     return gaps[name], name
 
 
-_LOSSES = "the query losses"
+def _loop_and_batch(
+    model: Rebindable, plan: Planner, tasks: list[Task], count: int, limits: Limits, seed: int, *, wide: bool
+) -> tuple[Tensors, Tensors]:
+    """The losses and the gradient of the loop and of the batch, a little off the model's weights."""
+    copy = wide_copy if wide else lambda tensor: tensor.detach().clone()
+    generator = torch.Generator().manual_seed(seed)
+    parameters = {
+        name: _jittered(copy(p), generator).requires_grad_() if p.requires_grad else copy(p)
+        for name, p in model.parameters.items()
+    }
+    buffers = {name: copy(buffer) for name, buffer in model.buffers.items()}
+    drew: list[bool] = []
 
+    def run(order: list[int], limits: Limits) -> Tensors:
+        def in_model() -> Tensors:
+            support, query = zip(*(map_tensors(copy, tasks[task]) for task in order), strict=True)
+            problem, estimator = plan(list(support), list(query))
+            random, foreign = RandomState(torch_streams(parameters.values())), RandomState(foreign_streams())
+            with Widening() if wide else nullcontext(), _WithoutNoise():
+                losses, gradient = gradient_over_tasks(problem, limits, estimator)
+            if random.has_moved():
+                raise _Noisy
+            drew.append(foreign.has_moved())
+            return {name: wide_copy(t).cpu() for name, t in (gradient | {_LOSSES: losses}).items()}
 
-@dataclass(frozen=True)
-class _Trial:
-    model: Rebindable
-    plan: Planner
-    tasks: list[Task]
-    count: int
-    limits: Limits
+        return run_repeatably(Rebindable(model.model), {}, partial(without_trace, tasks, in_model))
 
-    def both(self, seed: int, *, wide: bool) -> tuple[Tensors, Tensors]:
-        """The losses and the gradient of the loop and of the batch, a little off the model's weights."""
-        copy = wide_copy if wide else lambda tensor: tensor.detach().clone()
-        generator = torch.Generator().manual_seed(seed)
-        parameters = {
-            name: _jittered(copy(p), generator).requires_grad_() if p.requires_grad else copy(p)
-            for name, p in self.model.parameters.items()
-        }
-        buffers = {name: copy(buffer) for name, buffer in self.model.buffers.items()}
-        drew: list[bool] = []
+    def both() -> tuple[Tensors, Tensors]:
+        order, one_by_one = [place % len(tasks) for place in range(count)], Limits(limits.memory_budget, 1)
+        alone = [run([task], one_by_one) for task in range(len(tasks))]
+        if any(drew):  # From Python or NumPy, so each task's numbers depend on its place.
+            return run(order, one_by_one), run(order, limits)
+        plain = {name: torch.stack([alone[task][name] for task in order]).mean(0) for name in alone[0]}
+        return plain | {_LOSSES: torch.cat([alone[task][_LOSSES] for task in order])}, run(order, limits)
 
-        def run(order: list[int], limits: Limits) -> Tensors:
-            def in_model() -> Tensors:
-                support, query = zip(*(map_tensors(copy, self.tasks[task]) for task in order), strict=True)
-                problem, estimator = self.plan(list(support), list(query))
-                random = RandomState(torch_streams(parameters.values()))
-                foreign = RandomState(foreign_streams())
-                with Widening() if wide else nullcontext(), _WithoutNoise():
-                    losses, gradient = gradient_over_tasks(problem, limits, estimator)
-                if random.has_moved():
-                    raise _Noisy
-                drew.append(foreign.has_moved())
-                return {name: wide_copy(t).cpu() for name, t in (gradient | {_LOSSES: losses}).items()}
-
-            return run_repeatably(
-                Rebindable(self.model.model), {}, partial(without_trace, self.tasks, in_model)
-            )
-
-        def both() -> tuple[Tensors, Tensors]:
-            order = [place % len(self.tasks) for place in range(self.count)]
-            alone = [run([task], Limits(self.limits.memory_budget, 1)) for task in range(len(self.tasks))]
-            if any(drew):  # From Python or NumPy, so each task's numbers depend on its place.
-                return run(order, Limits(self.limits.memory_budget, 1)), run(order, self.limits)
-            plain = {name: torch.stack([alone[task][name] for task in order]).mean(0) for name in alone[0]}
-            return plain | {_LOSSES: torch.cat([alone[task][_LOSSES] for task in order])}, run(
-                order, self.limits
-            )
-
-        return self.model.run(parameters, buffers, both)
+    return model.run(parameters, buffers, both)
 
 
 def _jittered(tensor: Tensor, generator: torch.Generator) -> Tensor:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from maml.curvature.hvp import hvp
 from maml.diagnosis.checking.batching import compare_batching
 from maml.diagnosis.checking.differences import Subject, Verdict, compare, raised
 from maml.diagnosis.checking.float64 import Widening, hold_spectral_norms, run_repeatably, run_wide, wide_copy
-from maml.diagnosis.checking.layers import LayerCalls, at_fault, named_layers, tracing
+from maml.diagnosis.checking.layers import MODEL, at_fault, named_layers, tracing
 from maml.errors import UserError
 from maml.functional.objective import Loss, Objective, evaluate, has_side_effects, score
 from maml.functional.python_state import without_trace
@@ -28,7 +28,7 @@ from maml.policy.library_call import library_call
 from maml.policy.policy import Policy
 from maml.trees import map_tensors, recording
 
-_MODEL, _LOSS = "the model", "the loss"
+_LOSS = "the loss"
 _NOT_COMPARED = Verdict("inconclusive", message="not compared, as a single task fails already")
 # As many tasks as it takes for every way of batching to come in, of which so many differ.
 _TASKS, _DISTINCT_TASKS = 8, 2
@@ -119,7 +119,7 @@ def check(model: nn.Module, loss_fn: Loss, batch: Any) -> Check:
         with policy:
             batched = _NOT_COMPARED if verdicts[0].status == "raises" else _batched(model, loss_fn, batch)
     blamed = {name for verdict in verdicts for name in verdict.layers}
-    kinds = [(name, type(layer).__name__) for name, layer in _layers(model).items() if name in blamed]
+    kinds = [(name, type(layer).__name__) for name, layer in named_layers(model).items() if name in blamed]
     return Check(verdicts[0], verdicts[1], tuple(kinds), batched)
 
 
@@ -134,14 +134,8 @@ def _names_float64(verdict: Verdict) -> bool:
 
 def _runs_as_it_is(model: Rebindable, loss_fn: Loss, batch: Any) -> bool:
     """Whether a second derivative can be taken in the model's own precision."""
-    subject = Subject(
-        model,
-        [],
-        lambda _: _evaluated(loss_fn, model.model, map_tensors(lambda t: t.detach().clone(), batch))[0],
-        arithmetic=nullcontext,
-    )
     try:
-        subject.derivatives(subject.given(), subject.given())
+        run_repeatably(model, {}, partial(hvp, model.model, loss_fn, batch, model.trainable))
     except Exception:
         return False
     return True
@@ -171,10 +165,6 @@ def _batched(model: nn.Module, loss_fn: Loss, batch: Any) -> Verdict:
     return compare_batching(model, plan, tasks, _TASKS, Limits(), always_wide=True)
 
 
-def _layers(model: nn.Module) -> dict[str, nn.Module]:
-    return {name or _MODEL: layer for name, layer in named_layers(model).items()}
-
-
 class _LossLayer(nn.Module):
     """Lets the loss be traced and checked like a layer."""
 
@@ -187,7 +177,7 @@ class _LossLayer(nn.Module):
 
 
 def _verdict(model: Rebindable, loss_fn: Loss, batch: Any) -> Verdict:
-    layers = _layers(model.model)
+    layers = named_layers(model.model)
     if callable(loss_fn) and not isinstance(loss_fn, type):
         layers[_LOSS] = loss_fn = _LossLayer(loss_fn)
 
@@ -198,14 +188,13 @@ def _verdict(model: Rebindable, loss_fn: Loss, batch: Any) -> Verdict:
         with Widening():
             return loss()
 
-    trace = LayerCalls()
-    try:
-        with tracing(layers, trace):
+    with tracing(layers) as (calls, raisers):
+        try:
             depends = run_repeatably(model, {}, forward).requires_grad
-    except Exception as error:
-        if isinstance(error, UserError) and error not in trace.raisers:
-            raise
-        return replace(raised(error), layers=(trace.raisers.get(error, _LOSS),))
+        except Exception as error:
+            if isinstance(error, UserError) and error not in raisers:
+                raise
+            return replace(raised(error), layers=(raisers.get(error, _LOSS),))
     if not depends:
         raise UserError(
             "The loss does not depend on any trainable parameter. "
@@ -215,8 +204,8 @@ def _verdict(model: Rebindable, loss_fn: Loss, batch: Any) -> Verdict:
     verdict = compare(Subject(model, [], lambda _: loss()))
     if verdict.ok:
         return verdict
-    blamed = at_fault(trace.calls, verdict)
+    blamed = at_fault(calls, verdict)
     # An objective cannot be checked apart from the model, so it is blamed when nothing else is.
     if not blamed and verdict.status != "inconclusive":
-        blamed = [_LOSS if isinstance(loss_fn, Objective) else _MODEL]
+        blamed = [_LOSS if isinstance(loss_fn, Objective) else MODEL]
     return replace(verdict, layers=tuple(blamed))

@@ -7,7 +7,6 @@ So the product is right if any difference agrees with it, and wrong if two agree
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Literal
@@ -24,38 +23,6 @@ from maml.ops.distances.non_smooth import AT_ZERO
 from maml.policy.audit import explained
 from maml.policy.policy import Policy
 
-_NEARLY = 0.99
-
-
-class FixedRows(observing):
-    """Marks the entries of `leaves` in embedding rows that get no gradient: padding and renormalised ones."""
-
-    def __init__(self, leaves: list[Tensor]) -> None:
-        super().__init__(self._notice)
-        self.leaves = leaves
-        self.masks = [torch.zeros_like(leaf, dtype=torch.bool) for leaf in leaves]
-
-    def _notice(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        if func in (F.embedding, F.embedding_bag):  # These hand their settings over as keywords.
-            self._mark(args[1], kwargs.get("padding_idx"), kwargs.get("max_norm"), kwargs.get("norm_type", 2))
-        elif func in (torch.embedding, torch.ops.aten.embedding, torch.ops.aten.embedding.default):
-            given = dict(zip(("weight", "indices", "padding_idx"), args, strict=False)) | kwargs
-            if given.get("padding_idx", -1) >= 0:
-                self._mark(given["weight"], given["padding_idx"], None, 2)
-
-    def _mark(self, table: Tensor, padding: int | None, max_norm: float | None, order: float) -> None:
-        if (padding is None and max_norm is None) or not (table.requires_grad and torch.is_grad_enabled()):
-            return
-        fixed = torch.zeros_like(table)
-        if padding is not None:
-            fixed[padding] = 1
-        if max_norm is not None:
-            fixed[table.detach().norm(order, dim=1) > _NEARLY * max_norm] = 1
-        sources = torch.autograd.grad(table, self.leaves, fixed, retain_graph=True, materialize_grads=True)
-        for mask, source in zip(self.masks, sources, strict=True):
-            mask |= source.to_dense() != 0
-
-
 Status = Literal["ok", "wrong", "raises", "inconclusive"]
 
 _TOLERANCE = 1e-5
@@ -69,6 +36,7 @@ _CONSENSUS = 20
 _JITTER = 1e-3
 _JITTER_OF_ZERO = 1e-2
 _ATTEMPTS = 2
+_NEARLY = 0.99
 _HERE = "at these very weights"
 _NOT_FINITE = "the loss is finite, but a derivative is not"
 
@@ -102,7 +70,6 @@ class Subject:
     module: Rebindable
     inputs: list[Tensor]
     function: Callable[[list[Tensor]], Tensor]
-    arithmetic: Callable[[], AbstractContextManager[Any]] = Widening
 
     def derivatives(
         self, point: list[Tensor], direction: list[Tensor] | None = None
@@ -112,7 +79,7 @@ class Subject:
         weights = dict(zip(self.module.trainable, leaves, strict=False))
 
         def differentiate() -> tuple[Tensor, list[Tensor], list[Tensor]]:
-            with self.arithmetic():
+            with Widening():
                 # Copies, as a layer may work in place.
                 value = self.function([leaf.clone() for leaf in leaves[len(weights) :]])
             gradient = _gradient(value, leaves, create_graph=direction is not None)
@@ -125,22 +92,55 @@ class Subject:
         return [*map(Tensor.detach, self.module.trainable.values()), *self.inputs]
 
     def fixed_entries(self) -> list[Tensor]:
-        """For each tensor, where autograd's derivatives are by design not those of the function."""
+        """For each tensor, where autograd's derivatives are by design not those of the function.
+
+        Those are the embedding rows that get no gradient: padding and renormalised ones.
+        """
         leaves = [tensor.clone().requires_grad_() for tensor in self.given()]
-        weights, rows = dict(zip(self.module.trainable, leaves, strict=False)), FixedRows(leaves)
+        weights = dict(zip(self.module.trainable, leaves, strict=False))
+        masks = [torch.zeros_like(leaf, dtype=torch.bool) for leaf in leaves]
+
+        def notice(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+            if rows := _fixed_rows(func, args, kwargs):
+                table, fixed = rows
+                sources = torch.autograd.grad(table, leaves, fixed, retain_graph=True, materialize_grads=True)
+                for mask, source in zip(masks, sources, strict=True):
+                    mask |= source.to_dense() != 0
 
         def look() -> None:
-            with Widening(), rows:
+            with Widening(), observing(notice):
                 self.function([leaf.clone() for leaf in leaves[len(weights) :]])
 
         run_repeatably(self.module, weights, look)
-        return rows.masks
+        return masks
+
+
+def _fixed_rows(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Tensor, Tensor] | None:
+    """If this call is an embedding with rows that get no gradient: its table, and ones in those rows."""
+    padding, max_norm = None, None
+    if func in (F.embedding, F.embedding_bag):  # These hand their settings over as keywords.
+        table, padding, max_norm = args[1], kwargs.get("padding_idx"), kwargs.get("max_norm")
+    elif func in (torch.embedding, torch.ops.aten.embedding, torch.ops.aten.embedding.default):
+        given = dict(zip(("weight", "indices", "padding_idx"), args, strict=False)) | kwargs
+        if given.get("padding_idx", -1) >= 0:
+            table, padding = given["weight"], given["padding_idx"]
+    if (padding is None and max_norm is None) or not (table.requires_grad and torch.is_grad_enabled()):
+        return None
+    fixed = torch.zeros_like(table)
+    if padding is not None:
+        fixed[padding] = 1
+    if max_norm is not None:
+        fixed[table.detach().norm(kwargs.get("norm_type", 2), dim=1) > _NEARLY * max_norm] = 1
+    return table, fixed
 
 
 def compare(subject: Subject) -> Verdict:
     for seed in range(_ATTEMPTS):
         try:
-            verdict = _compare_at_random(subject, torch.Generator().manual_seed(seed))
+            point, direction = _probe(subject, torch.Generator().manual_seed(seed))
+            verdict = _compare_at(subject, point, direction)
+            if verdict.ok:
+                return _fault_at_given_point(subject, direction) or verdict
         except Exception as error:
             return raised(error)
         if verdict.status != "inconclusive":
@@ -151,13 +151,6 @@ def compare(subject: Subject) -> Verdict:
 def raised(error: Exception) -> Verdict:
     error = explained(error) or error
     return Verdict("raises", message=f"{type(error).__name__}: {one_line(error)}")
-
-
-def _compare_at_random(subject: Subject, generator: torch.Generator) -> Verdict:
-    point, direction = _probe(subject, generator)
-    direction = [d.masked_fill(fixed, 0) for d, fixed in zip(direction, subject.fixed_entries(), strict=True)]
-    verdict = _compare_at(subject, point, direction)
-    return (_fault_at_given_point(subject, direction) or verdict) if verdict.ok else verdict
 
 
 def _fault_at_given_point(subject: Subject, direction: list[Tensor]) -> Verdict | None:
@@ -269,7 +262,7 @@ def _probe(subject: Subject, generator: torch.Generator) -> tuple[list[Tensor], 
         # Each entry keeps its sign and shrinks, so that a probability stays one, and a zero stays put.
         point.append(tensor * (1 - _JITTER * draw(torch.rand, tensor)))
         direction.append(draw(torch.randn, tensor) * _finite(tensor))
-    return point, direction
+    return point, [d.masked_fill(at, 0) for d, at in zip(direction, subject.fixed_entries(), strict=True)]
 
 
 def _differences(

@@ -17,6 +17,7 @@ from maml.functional.python_state import without_trace
 from maml.functional.weights import Rebindable
 from maml.trees import split_tensors
 
+MODEL = "the model"
 # A recurrent cell may be called thousands of times.
 _MOST_CALLS = 4
 # Not one of the seeds that the directions are drawn from.
@@ -36,20 +37,15 @@ class Call:
     children: list["Call"] = field(default_factory=list)
 
 
-@dataclass
-class LayerCalls:
-    """The outermost calls of one forward pass, and the innermost layer that each exception left."""
-
-    calls: list[Call] = field(default_factory=list)
-    raisers: dict[BaseException, str] = field(default_factory=dict)
-
-
 def named_layers(model: nn.Module) -> dict[str, nn.Module]:
-    return {name: module for name, module in model.named_modules() if not _OPAQUE & set(name.split("."))}
+    return {name or MODEL: layer for name, layer in model.named_modules() if not _OPAQUE & {*name.split(".")}}
 
 
 @contextmanager
-def tracing(layers: dict[str, nn.Module], trace: LayerCalls) -> Iterator[None]:
+def tracing(layers: dict[str, nn.Module]) -> Iterator[tuple[list[Call], dict[BaseException, str]]]:
+    """Collects the outermost calls of one forward pass, and the innermost layer that each exception left."""
+    calls: list[Call] = []
+    raisers: dict[BaseException, str] = {}
     open_calls: list[Call] = []
     counts: Counter[str] = Counter()
 
@@ -58,12 +54,12 @@ def tracing(layers: dict[str, nn.Module], trace: LayerCalls) -> Iterator[None]:
         wanted = torch.is_grad_enabled() and counts[name] <= _MOST_CALLS
         call = Call(name, module, *_snapshot((args, kwargs) if wanted else ()))
         if wanted:
-            (open_calls[-1].children if open_calls else trace.calls).append(call)
+            (open_calls[-1].children if open_calls else calls).append(call)
         open_calls.append(call)
 
     def leave(name: str, *_: Any) -> None:
         if (error := sys.exception()) is not None:
-            trace.raisers.setdefault(error, name)
+            raisers.setdefault(error, name)
         if open_calls and open_calls[-1].name == name:
             open_calls.pop()
 
@@ -78,7 +74,7 @@ def tracing(layers: dict[str, nn.Module], trace: LayerCalls) -> Iterator[None]:
             hooks.enter_context(
                 nn.Module.register_forward_hook(module, partial(leave, name), always_call=True)
             )
-        yield
+        yield calls, raisers
 
 
 def at_fault(calls: list[Call], whole: Verdict) -> list[str]:

@@ -6,8 +6,7 @@ Activations are smooth, because one ReLU that flips would part two right answers
 """
 
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -26,15 +25,17 @@ class Case:
     full_size: int
     #: The size that a CPU gets through quickly.
     quick_size: int
-    #: What the user got.
-    error: str
+
+    def set_up(self, size: int, dtype: torch.dtype, device: torch.device) -> Computation:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            return self.prepare(size, dtype, device)
 
 
 def maml_by_hand(size: int, dtype: torch.dtype, device: torch.device) -> Computation:
-    with _seeded():
-        conv = nn.Conv2d(3, 1, 3, padding=1).to(device, dtype)
-        support, query = torch.rand(2, 1, 3, size, size).to(device, dtype)
-        support_mask, query_mask = (torch.rand(2, 1, 1, size, size) < 0.2).to(device, dtype)
+    conv = nn.Conv2d(3, 1, 3, padding=1).to(device, dtype)
+    support, query = torch.rand(2, 1, 3, size, size).to(device, dtype)
+    support_mask, query_mask = (torch.rand(2, 1, 1, size, size) < 0.2).to(device, dtype)
 
     def run() -> Results:
         weights = list(conv.parameters())
@@ -55,12 +56,11 @@ def maml_by_hand(size: int, dtype: torch.dtype, device: torch.device) -> Computa
 
 
 def large_hessian_product(size: int, dtype: torch.dtype, device: torch.device) -> Computation:
-    with _seeded():
-        layers = (nn.Conv2d(1, 1, 3, padding=d, dilation=d, bias=False) for d in (1, 2))
-        model = nn.Sequential(*layers).to(device, dtype)
-        vector = torch.randn(2, 1, 1, 3, 3).to(device, dtype)
-        image = torch.randn(1, 1, size, size).to(device, dtype)
-        mask = (image > 0).to(dtype)
+    layers = (nn.Conv2d(1, 1, 3, padding=d, dilation=d, bias=False) for d in (1, 2))
+    model = nn.Sequential(*layers).to(device, dtype)
+    vector = torch.randn(2, 1, 1, 3, 3).to(device, dtype)
+    image = torch.randn(1, 1, size, size).to(device, dtype)
+    mask = (image > 0).to(dtype)
 
     def run() -> Results:
         weights = list(model.parameters())
@@ -73,9 +73,8 @@ def large_hessian_product(size: int, dtype: torch.dtype, device: torch.device) -
 
 
 def transposed_gradient_norm(size: int, dtype: torch.dtype, device: torch.device) -> Computation:
-    with _seeded():
-        model = nn.Sequential(nn.ConvTranspose2d(16, 8, 4, stride=2, padding=1), nn.Tanh()).to(device, dtype)
-        x = torch.randn(4, 16, size, size).to(device, dtype).requires_grad_()
+    model = nn.Sequential(nn.ConvTranspose2d(16, 8, 4, stride=2, padding=1), nn.Tanh()).to(device, dtype)
+    x = torch.randn(4, 16, size, size).to(device, dtype).requires_grad_()
 
     def run() -> Results:
         (gradient,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
@@ -87,14 +86,13 @@ def transposed_gradient_norm(size: int, dtype: torch.dtype, device: torch.device
 
 
 def hook_and_two_backwards(size: int, dtype: torch.dtype, device: torch.device) -> Computation:
-    with _seeded():
-        model = nn.Sequential(
-            *(nn.Conv2d(3, 16, 3, stride=2, padding=1), nn.Tanh()),
-            *(nn.Conv2d(16, 32, 3, stride=2, padding=1), nn.Tanh()),
-            *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10)),
-        ).to(device, dtype)
-        x = torch.rand(4, 3, size, size).to(device, dtype).requires_grad_()
-        labels = torch.arange(4, device=device)
+    model = nn.Sequential(
+        *(nn.Conv2d(3, 16, 3, stride=2, padding=1), nn.Tanh()),
+        *(nn.Conv2d(16, 32, 3, stride=2, padding=1), nn.Tanh()),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10)),
+    ).to(device, dtype)
+    x = torch.rand(4, 3, size, size).to(device, dtype).requires_grad_()
+    labels = torch.arange(4, device=device)
 
     def run() -> Results:
         kept: list[Tensor] = []
@@ -116,9 +114,8 @@ def hook_and_two_backwards(size: int, dtype: torch.dtype, device: torch.device) 
 
 def lstm_attributions(size: int, dtype: torch.dtype, device: torch.device) -> Computation:
     points = 16
-    with _seeded():
-        model = _SequenceScorer().to(device, dtype).eval()
-        x = torch.randn(2, 8, size).to(device, dtype)
+    model = _SequenceScorer().to(device, dtype).eval()
+    x = torch.randn(2, 8, size).to(device, dtype)
 
     def attributions(*, create_graph: bool) -> Tensor:
         """Integrated gradients from a baseline of zeros, all points of the path in one batch."""
@@ -152,13 +149,6 @@ class _SequenceScorer(nn.Module):
         return self.head(states.mean(dim=1))
 
 
-@contextmanager
-def _seeded() -> Iterator[None]:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        yield
-
-
 def _grad(tensor: Tensor) -> Tensor:
     if tensor.grad is None:
         raise RuntimeError("The backward pass left a gradient empty.")
@@ -169,29 +159,11 @@ def _gradients(model: nn.Module) -> Results:
     return {f"gradient of {name}": _grad(parameter) for name, parameter in model.named_parameters()}
 
 
-_NOT_SUPPORTED = "CUDNN_STATUS_NOT_SUPPORTED. This error may appear if you passed in a non-contiguous input."
+# docs/gpu.md gives the error that each user got.
 CASES = (
-    Case("MAML by hand", maml_by_hand, 256, 256, _NOT_SUPPORTED),
-    Case("Hessian-vector product on a large image", large_hessian_product, 3591, 256, _NOT_SUPPORTED),
-    Case(
-        "Gradient norm through a transposed convolution",
-        transposed_gradient_norm,
-        64,
-        32,
-        "cuDNN requires contiguous weight tensor",
-    ),
-    Case(
-        "A hook and two backward passes",
-        hook_and_two_backwards,
-        224,
-        224,
-        "Unable to find a valid cuDNN algorithm to run convolution",
-    ),
-    Case(
-        "Integrated gradients of an LSTM in eval mode",
-        lstm_attributions,
-        50,
-        50,
-        "cudnn RNN backward can only be called in training mode",
-    ),
+    Case("MAML by hand", maml_by_hand, 256, 256),
+    Case("Hessian-vector product on a large image", large_hessian_product, 3591, 256),
+    Case("Gradient norm through a transposed convolution", transposed_gradient_norm, 64, 32),
+    Case("A hook and two backward passes", hook_and_two_backwards, 224, 224),
+    Case("Integrated gradients of an LSTM in eval mode", lstm_attributions, 50, 50),
 )
