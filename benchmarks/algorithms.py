@@ -14,10 +14,10 @@ import torch
 from matplotlib.figure import Figure
 
 import maml
+from benchmarks.tables import markdown_table
 from maml.app.config.validate import check_config
 from maml.meta.algorithm.recipes import RECIPES
 from maml.randomness import seeded
-from maml.tables import markdown_table
 from maml.training.job import Evaluation
 
 # A compiled step would be recorded again each time that the schedule's length is corrected.

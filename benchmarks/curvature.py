@@ -16,9 +16,8 @@ from torch.nn.utils import parameters_to_vector
 import maml
 from benchmarks.gradient_workloads import RESNET
 from benchmarks.measure import EXACT, ROUGH, Measurement, interleaved, warm
-from benchmarks.tables import milliseconds
+from benchmarks.tables import markdown_table, milliseconds
 from benchmarks.workload import OURS, Setting, Step, noise, seeded
-from maml.tables import markdown_table
 
 NAME = "curvature"
 _TOP = 5

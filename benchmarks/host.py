@@ -10,9 +10,9 @@ from time import perf_counter
 import torch
 
 from benchmarks.catalogue import WORKLOADS
+from benchmarks.tables import markdown_table
 from benchmarks.workload import PLAIN, Setting, under
 from maml import Policy, compile
-from maml.tables import markdown_table
 
 _WARM_STEPS = 20
 

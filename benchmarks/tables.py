@@ -1,10 +1,17 @@
 """The results as Markdown."""
 
+from collections.abc import Sequence
+
 from benchmarks.measure import Measurement
 from benchmarks.workload import COMPILED, FORCED, OURS
-from maml.tables import markdown_table
 
 Results = dict[str, Measurement]
+
+
+def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    rule = ["-" * width for width in widths]
+    return "\n".join(f"| {' | '.join(map(str.ljust, cells, widths))} |" for cells in (header, rule, *rows))
 
 
 def fastest_peer(results: Results) -> str | None:

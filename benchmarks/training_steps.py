@@ -9,10 +9,9 @@ import torch
 
 import maml
 from benchmarks.measure import BURST, Measurement, burst, interleaved, on_one_thread
-from benchmarks.tables import compile_time, milliseconds
+from benchmarks.tables import compile_time, markdown_table, milliseconds
 from benchmarks.workload import CALLS_BEFORE_THE_BEST_REPLAY
 from maml.randomness import seeded
-from maml.tables import markdown_table
 
 NAME = "training-steps"
 _RUNS = {"maml_sinusoid": "experiment=maml_sinusoid", "gan_toy": "task=gan_toy"}

@@ -10,25 +10,15 @@ _NUMBER = re.compile(r" *[+-][.,]?\d+(?:[.,'\u2019 \xa0\u202f]\d+)*\.?(?:[eE][+-
 
 
 def text_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    return "\n".join("  ".join(cells).rstrip() for cells in _aligned(header, rows))
-
-
-def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    first, *others = _aligned(header, rows)
-    rule = ["-" * len(cell) for cell in first]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in (first, rule, *others))
-
-
-def csv_text(value: object) -> str:
-    text = str(value)
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
-
-
-def _aligned(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[list[str]]:
     """Columns of numbers go to the right."""
     columns = []
     for column in zip(header, *rows, strict=True):
         width = max(map(len, column))
         numeric = all(cell.replace(",", "").replace(".", "").isdigit() for cell in column[1:])
         columns.append([cell.rjust(width) if numeric else cell.ljust(width) for cell in column])
-    return [list(cells) for cells in zip(*columns, strict=True)]
+    return "\n".join("  ".join(cells).rstrip() for cells in zip(*columns, strict=True))
+
+
+def csv_text(value: object) -> str:
+    text = str(value)
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text

@@ -43,8 +43,6 @@ def sample_scores(scores: Any, count: int = 1) -> Tensor:
 
 
 def _cost_of_low(kind: str, outputs: list[Tensor]) -> Tensor:
-    if kind not in LOSSES:
-        raise UserError(f"There is no adversarial loss {kind!r}. Choose one of {', '.join(LOSSES)}.")
     return _mean([-x.mean() if kind == "wasserstein" else F.softplus(-x).mean() for x in outputs])
 
 

@@ -118,7 +118,21 @@ def gradient_penalty(
         >>> maml.gradient_penalty(critic, real, kind="r1").item()
         9.0
     """
-    _check_options(critic, kind, args, kwargs, patches, generator)
+    if not callable(critic):
+        raise UserError(f"The critic must be a module or a function, not a {type(critic).__name__}.")
+    if kind not in KINDS:
+        raise UserError(f"There is no penalty of kind {kind!r}. Choose one of {', '.join(KINDS)}.")
+    if not isinstance(args, tuple | list):
+        raise UserError(f"args must be a tuple, such as (labels,), not a {type(args).__name__}.")
+    if not isinstance(kwargs, Mapping | None):
+        raise UserError(f"kwargs must be a dict of the critic's keywords, not a {type(kwargs).__name__}.")
+    if patches not in ("sum", "mean"):
+        raise UserError(f"patches must be 'sum' or 'mean', not {patches!r}.")
+    if generator is not None and not isinstance(generator, torch.Generator):
+        raise UserError(
+            f"generator must be a torch.Generator of random numbers, not a {type(generator).__name__}. "
+            "Pass a generator network's samples as fake."
+        )
     samples = _checked_samples(kind, {"real": real, "fake": fake})
     real, fake = samples[0], samples[-1]
     # Under autocast the generator's samples are narrower than the real ones.
@@ -231,26 +245,6 @@ def _sample_norms(flat: Tensor) -> Tensor:
     # Scaled, so that squares neither overflow nor vanish. An epsilon under the root would bias the norm.
     scaled = torch.addcdiv(vanishes.to(flat.dtype), flat, largest + vanishes)
     return (torch.linalg.vector_norm(scaled, dim=1, keepdim=True) * largest.masked_fill(vanishes, 0)).view(-1)
-
-
-def _check_options(
-    critic: object, kind: str, args: object, kwargs: object, patches: str, generator: object
-) -> None:
-    if not callable(critic):
-        raise UserError(f"The critic must be a module or a function, not a {type(critic).__name__}.")
-    if kind not in KINDS:
-        raise UserError(f"There is no penalty of kind {kind!r}. Choose one of {', '.join(KINDS)}.")
-    if not isinstance(args, tuple | list):
-        raise UserError(f"args must be a tuple, such as (labels,), not a {type(args).__name__}.")
-    if not isinstance(kwargs, Mapping | None):
-        raise UserError(f"kwargs must be a dict of the critic's keywords, not a {type(kwargs).__name__}.")
-    if patches not in ("sum", "mean"):
-        raise UserError(f"patches must be 'sum' or 'mean', not {patches!r}.")
-    if generator is not None and not isinstance(generator, torch.Generator):
-        raise UserError(
-            f"generator must be a torch.Generator of random numbers, not a {type(generator).__name__}. "
-            "Pass a generator network's samples as fake."
-        )
 
 
 def _checked_samples(kind: str, given: dict[str, Tensor | None]) -> list[Tensor]:

@@ -1,23 +1,30 @@
 """How close generated samples are to real ones, measured without a pretrained network.
 
 The work is done in NumPy on the CPU, where it sorts several times faster than torch and is out of reach
-of autocast and of the kernel policy.
+of autocast and of the kernel policy. Images are compared by patches from each scale of a Laplacian pyramid,
+after Karras et al. (2018). Its filters are separable: one small matrix for the rows, and one for the columns.
 """
 
 import math
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
 from maml.errors import UserError
-from maml.gan.quality_patches import blur, patch_pairs, scale_names
 
 DIRECTIONS = 256
 NEAR = 0.2
 FAIR_SHARE = 0.25
+PATCH = 7
+PATCHES = 2**15
 
 _DIRECTIONS_AT_ONCE = 32
+_BINOMIAL = np.array([1, 4, 6, 4, 1]) / 16
+# Below this share of the images' own spread, a scale holds only rounding errors.
+_FLAT = 1e-3
 
 
 def distances(real: Tensor, fake: Tensor, generator: torch.Generator) -> dict[str, float]:
@@ -51,14 +58,14 @@ def distances(real: Tensor, fake: Tensor, generator: torch.Generator) -> dict[st
     if reals.shape[1:] != fakes.shape[1:]:
         raise UserError(f"Real samples have shape {reals.shape[1:]}, but generated ones {fakes.shape[1:]}.")
     random = _random(generator)
-    scales = [f"swd_{name}" for name in scale_names(*reals.shape[2:])] if reals.ndim == 4 else []
+    scales = [f"swd_{name}" for name in _scale_names(*reals.shape[2:])] if reals.ndim == 4 else []
     if not (np.isfinite(reals).all() and np.isfinite(fakes).all()):
         return dict.fromkeys(["swd", *scales], math.nan)
     # A diverging generator's samples can be finite and still overflow.
     with np.errstate(over="ignore", invalid="ignore"):
         if not scales:
             return {"swd": _sliced(reals.reshape(len(reals), -1), fakes.reshape(len(fakes), -1), random)}
-        values = [_sliced(*pair, random) for pair in patch_pairs(reals, fakes, random)]
+        values = [_sliced(*pair, random) for pair in _patch_pairs(reals, fakes, random)]
     return {"swd": sum(values) / len(values), **dict(zip(scales, values, strict=True))}
 
 
@@ -122,7 +129,7 @@ def controls(real: Tensor, generator: torch.Generator) -> dict[str, Tensor]:
     """
     reals, random = _as_array("real", real), _random(generator)
     if reals.ndim == 4:
-        blurred = blur(reals, max(1, min(reals.shape[2:]) / 28))
+        blurred = _blur(reals, max(1, min(reals.shape[2:]) / 28))
     else:
         blurred = reals + reals.std(0) / 2 * random.standard_normal(reals.shape, np.float32)
     spoilt = {
@@ -165,3 +172,77 @@ def _as_array(name: str, samples: Tensor) -> np.ndarray:
 
 def _random(generator: torch.Generator) -> np.random.Generator:
     return np.random.default_rng(int(torch.randint(2**62, (), generator=generator, device=generator.device)))
+
+
+def _scale_names(height: int, width: int) -> list[int]:
+    """The shorter side at each scale. Images are halved for as long as a patch still fits."""
+    sides = [min(height, width)]
+    while (half := math.ceil(sides[-1] / 2)) >= PATCH:
+        sides.append(half)
+    return sides
+
+
+def pyramid(images: np.ndarray) -> Iterator[np.ndarray]:
+    """The detail that each halving loses, finest first, and then the small image that is left."""
+    for _ in _scale_names(*images.shape[2:])[1:]:
+        height, width = images.shape[2:]
+        smaller = _apply(images, *(_filter(length, _BINOMIAL)[::2] for length in (height, width)))
+        yield images - _apply(
+            smaller, *(2 * _filter(length, _BINOMIAL)[:, ::2] for length in (height, width))
+        )
+        images = smaller
+    yield images
+
+
+def _patch_pairs(
+    real: np.ndarray, fake: np.ndarray, random: np.random.Generator
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Flat patches of both sets at each scale, in units of the real set's standard deviation there.
+
+    Scaling each set by its own deviation, as the paper does, would hide lost contrast and much of a blur.
+    """
+    spread = _deviation(real)
+    for reals, fakes in zip(pyramid(real), pyramid(fake), strict=True):
+        unit = max(_deviation(reals), _FLAT * spread) or 1.0
+        take = _patch_taker(reals.shape[2], reals.shape[3], random)
+        yield take(reals) / unit, take(fakes) / unit
+
+
+def _blur(images: np.ndarray, deviation: float) -> np.ndarray:
+    reach = math.ceil(3 * deviation)
+    taps = np.exp(-0.5 * (np.arange(-reach, reach + 1) / deviation) ** 2)
+    return _apply(images, *(_filter(length, taps / taps.sum()) for length in images.shape[2:]))
+
+
+def _patch_taker(height: int, width: int, random: np.random.Generator) -> Callable[[np.ndarray], np.ndarray]:
+    window = (min(PATCH, height), min(PATCH, width))
+    across = width - window[1] + 1
+    # Both sets go round the same shuffled list of places, so that no difference comes from where we look.
+    places = random.permutation((height - window[0] + 1) * across)
+
+    def take(images: np.ndarray) -> np.ndarray:
+        each = min(math.ceil(PATCHES / len(images)), len(places))
+        patches = np.arange(len(images) * each)
+        top, left = np.divmod(places[patches % len(places)], across)
+        windows = sliding_window_view(images, window, axis=(2, 3))  # type: ignore[call-overload]
+        return windows[patches // each, :, top, left].reshape(len(patches), -1)
+
+    return take
+
+
+def _deviation(images: np.ndarray) -> float:
+    return math.sqrt(
+        np.mean([images[:, channel].var(dtype=np.float64) for channel in range(images.shape[1])])
+    )
+
+
+def _filter(length: int, taps: np.ndarray) -> np.ndarray:
+    """The matrix that correlates a line with `taps`, mirrored at its ends."""
+    sources = sliding_window_view(np.pad(np.arange(length), len(taps) // 2, mode="reflect"), len(taps))
+    matrix = np.zeros((length, length))
+    np.add.at(matrix, (np.arange(length)[:, None], sources), taps[None].repeat(length, 0))
+    return matrix
+
+
+def _apply(images: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    return rows.astype(np.float32) @ images @ columns.T.astype(np.float32, order="C")

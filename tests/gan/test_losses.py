@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import maml
 from maml import UserError
 from maml.gan.pair import LOSSES, critic_loss, generator_loss
 
@@ -30,8 +31,8 @@ def test_large_half_scores_do_not_overflow(kind):
         assert generator_loss(kind, scores, -scores).dtype == torch.float32
 
 
-def test_bad_input_is_named():
+def test_bad_input_is_named(tmp_path):
     with pytest.raises(UserError, match=r"'hinge'.*wasserstein, non_saturating"):
-        generator_loss("hinge", torch.ones(2))
+        maml.train(maml.compose_config(["task=gan_toy", "algorithm.loss=hinge"]), tmp_path)
     with pytest.raises(UserError, match="tuple holds none"):
         critic_loss("wasserstein", torch.ones(2), (None,))

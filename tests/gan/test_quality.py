@@ -8,8 +8,7 @@ import torch.nn.functional as F
 from maml.data import load_omniglot_images, load_toy
 from maml.data.sets.glyphs import draw_glyphs
 from maml.errors import UserError
-from maml.gan.quality import controls, distances, mode_coverage
-from maml.gan.quality_patches import pyramid
+from maml.gan.quality import controls, distances, mode_coverage, pyramid
 
 
 def seeded(seed=0):
