@@ -199,6 +199,8 @@ def _open(value: Any, whole: Predicate, path: Path) -> tuple[Any, Iterable[Any]]
     if whole is None:
         if registered := _open_registered(value):
             return registered
+        if kind.__new__ is tuple.__new__ and not getattr(value, "__dict__", None):
+            return None, value
     elif isinstance(value, tuple) and not getattr(value, "__dict__", None):
         return None, value
     elif is_dataclass(kind) and not isinstance(value, dict) and not whole(value):

@@ -22,10 +22,10 @@ from maml.state.module_state import ModuleState
 from maml.state.turns import Turn
 
 
-def with_bound_edits(modules: list[nn.Module], edits: list[Edit], fn: Callable[[], T]) -> T:
-    """Like `with_edits`, but the edits also hold in the backward pass of each Function that `fn` applies."""
+def with_bound_edits(modules: list[nn.Module], edits: list[Edit], once: list[Edit], fn: Callable[[], T]) -> T:
+    """Call `fn` with both lists of edits. `edits` also hold in the backward pass of its Functions."""
     first, calls = torch_private.next_node_number(), function_calls()
-    result = with_edits(edits, fn)
+    result = with_edits(edits + once, fn)
     if edits and calls != function_calls():
         bind_functions(result, first, modules, edits)
     return result

@@ -177,9 +177,5 @@ def without_trace(batch: Any, fn: Callable[[], T]) -> T:
 
 def objects_in(batch: Any) -> list[Any]:
     """The objects in a batch, such as a key/value cache, which a copy of its tensors would still share."""
-    if isinstance(batch, Tensor):
-        return []
-    if type(batch) in (tuple, list):  # PyTorch's general walk is slow.
-        return [found for part in batch for found in objects_in(part)]
     leaves, _ = tree_flatten(batch)
     return [leaf for leaf in leaves if hasattr(leaf, "__dict__") and not isinstance(leaf, Tensor)]

@@ -115,14 +115,7 @@ class Rebindable:
                 changes = current.end()
                 if calls != recomputation.function_calls():
                     bind_functions(result, first, list(modules), edits + changes)
-                for table, key, name in self._places if changes else ():
-                    if name in buffers and (now := read(table, key)) is not given[name] and now is not ABSENT:
-                        buffers[name] = now
-                # The model may return a list that it also holds, and which is about to be put back.
-                refilled = {id(table) for table, key, _ in changes if key is WHOLE}
-                if refilled and refilled & ModuleState((), [result]).table_ids():
-                    result = map_tensors(lambda tensor: tensor, result)
-                return result
+                return self._collect(result, changes, given, buffers) if changes else result
             finally:
                 current.undo()
         except BaseException:
@@ -146,6 +139,17 @@ class Rebindable:
             edits += [(vars(self._modules[name]), *entry) for entry in attributes.items()]
             note(f"torch.compile of {name or 'the model'}", "ran uncompiled")
         return edits, skipped
+
+    def _collect(self, result: T, changes: list[Edit], given: Tensors, buffers: Tensors) -> T:
+        """Before `changes` are undone, take any new buffers from the model, and make `result` safe."""
+        for table, key, name in self._places:
+            if name in buffers and (now := read(table, key)) is not given[name] and now is not ABSENT:
+                buffers[name] = now
+        # The model may return a list that it also holds, and which is about to be put back.
+        refilled = {id(table) for table, key, _ in changes if key is WHOLE}
+        if refilled and refilled & ModuleState((), [result]).table_ids():
+            result = map_tensors(lambda tensor: tensor, result)
+        return result
 
     def _capture(
         self, differentiable: bool, mapped: bool, copies: _Copies, reentrant: Any

@@ -182,7 +182,7 @@ def take_steps(
     def run(task: Rebindable, weights: Tensors, buffers: Tensors, loss: Loss, index: int) -> Any:
         if not index or isinstance(batches, PerStep):
             check_not_empty(batch, "The support set")
-        return task.run(weights, buffers, partial(evaluate, model.model, passes.support(loss, index), batch))
+        return task.run(weights, buffers, evaluate, model.model, passes.support(loss, index), batch)
 
     check_covers(batches, loop.steps, "The support set")
     with recording():

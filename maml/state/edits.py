@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
+from maml.trees import tree_map
+
 T = TypeVar("T")
 # A table, such as a module's attributes or parameters, one of its keys, and the value to put there.
 Edit = tuple[Any, Any, Any]
@@ -110,18 +112,15 @@ def has_plain_tensor(value: Any) -> bool:
     return isinstance(value, Tensor) and not isinstance(value, nn.Parameter)
 
 
-def _mapped(fn: Callable[[Tensor], Tensor], value: Any) -> Any:
-    if not has_plain_tensor(value):
-        return value
-    if isinstance(value, Tensor):
-        return fn(value)
-    return getattr(value, "_make", type(value))([_mapped(fn, item) for item in value])
-
-
 def with_tensors(edit: Edit, fn: Callable[[Tensor], Tensor]) -> Edit:
     """The edit, with `fn` applied to the tensors that it writes, other than parameters."""
     table, key, value = edit
-    if key is not WHOLE:
-        return table, key, _mapped(fn, value)
-    items = [_mapped(fn, item) for item in values_of(value)]
-    return table, key, dict(zip(value, items, strict=True)) if isinstance(value, dict) else items
+
+    def is_leaf(item: Any) -> bool:  # A list or a dict within the value has edits of its own.
+        is_contents = key is WHOLE and item is value
+        return not (is_contents or (isinstance(item, tuple) and has_plain_tensor(item)))
+
+    def mapped(leaf: Any) -> Any:
+        return fn(leaf) if isinstance(leaf, Tensor) and has_plain_tensor(leaf) else leaf
+
+    return table, key, tree_map(mapped, value, is_leaf=is_leaf)

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -185,6 +186,9 @@ def nodes_of(tensor: Tensor) -> list[Any]:
     return [node for node in nodes if node is not None]
 
 
+_source = itemgetter(0)
+
+
 def nodes_behind(
     starts: Iterable[Any], stop_at: Iterable[Any] = (), is_last: Callable[[Any], bool] | None = None
 ) -> Iterator[Any]:
@@ -199,4 +203,4 @@ def nodes_behind(
             seen.add(node)
             yield node
             if is_last is None or not is_last(node):
-                waiting += [source for source, _ in node.next_functions]
+                waiting += map(_source, node.next_functions)

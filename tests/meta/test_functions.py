@@ -125,3 +125,14 @@ def test_it_is_refused_where_pytorch_does_not_let_us_in(monkeypatch, fresh_self_
     monkeypatch.setattr(torch_private.graph, "setattr", lambda *arguments: None, raising=False)
     with pytest.raises(maml.UserError, match="cannot give fast weights to the backward pass"):
         maml.adapt(through(Recompute), F.mse_loss, tuple(t[0] for t in tasks()[0]))
+
+
+@pytest.mark.filterwarnings("ignore::maml.PolicyWarning")
+def test_the_backward_pass_has_the_modes_of_a_learners_evaluation():
+    def losses(apply):
+        model = network(apply)
+        model.block.layer = nn.Sequential(nn.Dropout(), model.block.layer, nn.BatchNorm1d(4).double())
+        return maml.MetaLearner(model).evaluate(F.mse_loss, *tasks(), batch_norm="frozen").step_losses
+
+    found = losses(lambda block, x: Recompute.apply(block, x, *block.parameters()))
+    torch.testing.assert_close(found, losses(lambda block, x: block(x)), **TOLERANCE)

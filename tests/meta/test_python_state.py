@@ -1,5 +1,6 @@
 """What `forward` stores outside buffers acts as on a copy of the model, and no trial leaves a trace."""
 
+from collections import namedtuple
 from copy import deepcopy
 from types import SimpleNamespace
 
@@ -256,3 +257,19 @@ def test_the_check_and_hessian_products_leave_a_cache_empty():
     product = maml.hvp(model, mse_loss, batches[0], vector)
     torch.testing.assert_close(maml.Hessian(model, mse_loss, [batches[0]]) @ vector, product)
     assert len(cache.keys) == cache.length == 0
+
+
+@pytest.mark.parametrize("pack", [tuple, type("Own", (tuple,), {}), namedtuple("Named", "total notes")._make])
+def test_a_tensor_in_any_tuple_is_the_tasks_own(pack):
+    def middle(self, h):
+        total, notes = self.held[0]
+        assert notes is self.seen
+        assert type(self.held[0]) is kind
+        return h * total.add_(1).clone()
+
+    model, x = Stateful(middle), torch.randn(4, 3)
+    model.held = [pack([torch.zeros(()), model.seen])]
+    kind = type(model.held[0])
+    fast = maml.adapt(model, mse_loss, (x, x[:, :1]), steps=2, lr=0.0)
+    torch.testing.assert_close(fast(x), model.head(model.body(x).tanh() * 3))
+    assert model.held[0][0] == 0

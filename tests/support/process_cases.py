@@ -18,7 +18,7 @@ from maml.errors import UserError
 from maml.functional.profiling import naming_phases
 from maml.gan.pair import Pair
 from maml.randomness import seeded
-from maml.state.buffers import SavedBuffers
+from maml.training.buffers import SavedBuffers
 from maml.training.distributed.processes import joined
 from maml.training.job import StepCompiler
 from maml.training.jobs.gan import GanAlgorithm, GanJob

@@ -9,7 +9,7 @@ import maml
 from maml.app.cli import main
 from maml.meta.algorithm.recipes import RECIPES
 from maml.randomness import seeded
-from maml.state.buffers import SavedBuffers
+from maml.training.buffers import SavedBuffers
 from maml.training.job import STEPS_FOR_A_GRAPH, STEPS_FOR_INDUCTOR, StepCompiler
 from maml.training.precision import deterministic_algorithms
 from maml.training.updates import NonFinite

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn, optim
 
-from maml.state.buffers import SavedBuffers
+from maml.training.buffers import SavedBuffers
 from maml.training.updates import NonFinite, Rates, Updater
 
 

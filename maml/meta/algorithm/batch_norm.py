@@ -22,7 +22,7 @@ from maml.meta.algorithm.batch_norm_calls import OnBatchStatistics, by_batch_sta
 from maml.ops.norm.batch_norm import normalize_by
 from maml.ops.norm.channelwise import other_axes, wide_dtype
 from maml.policy import recomputation
-from maml.state.edits import MODE, Edit, T, with_edits
+from maml.state.edits import MODE, Edit, T
 from maml.torch_private import Mode, tensor_tables
 
 
@@ -137,7 +137,7 @@ class NormPasses(Passes):
 
     def support(self, loss_fn: Loss, index: int) -> Loss:
         def loss(learner: Any, batch: Any) -> tuple[Tensor, Any]:
-            return self.in_layers(learner, index, lambda: evaluate(learner.model, loss_fn, batch))
+            return self.in_layers(learner, index, partial(evaluate, learner.model, loss_fn, batch))
 
         return Objective(loss)
 
@@ -190,7 +190,7 @@ class NormPasses(Passes):
                 rows.append((buffers, "num_batches_tracked", None))
         watch = self.seen is not None and OnBatchStatistics(learner.model, partial(self.seen.add, True))
         with watch or nullcontext():
-            return with_bound_edits(modules, edits, partial(with_edits, rows, fn))
+            return with_bound_edits(modules, edits, rows, fn)
 
 
 def _row(table: Tensor, index: int) -> Tensor:

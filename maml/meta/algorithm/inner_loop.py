@@ -1,6 +1,5 @@
 """The inner loop: gradient steps that stay differentiable."""
 
-import operator
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -15,7 +14,7 @@ from maml.functional.per_step import PerStep, is_stored, map_stored
 from maml.functional.weights import Rebindable, Tensors, widened
 from maml.meta.algorithm import update_rules
 from maml.meta.algorithm.adapting import Adapt, Start, check_start, choose_adapting
-from maml.meta.algorithm.own_rule import Each, UserRule, check_rule
+from maml.meta.algorithm.own_rule import UserRule, check_rule
 from maml.meta.algorithm.rates import LearningRate, Rate, Rates, rates_at, read_rates
 from maml.meta.algorithm.update_rules import InnerOptimizer, UpdateRule
 from maml.trees import map_tensors, split_tensors
@@ -40,7 +39,6 @@ class InnerState:
     taken: int
     #: 1 if every tensor has tasks along its first axis, and 0 for a single task.
     task_axes: int
-    each: Each
 
     def tensors(self) -> Tensors:
         """The weights by name, and the rule's tensors by their place."""
@@ -78,9 +76,7 @@ class InnerLoop:
         ours = getattr(type(self.optimizer), "update", None) is InnerOptimizer.update
         return self.optimizer if ours and isinstance(self.optimizer, InnerOptimizer) else None
 
-    def begin(
-        self, weights: Tensors, given: Tensors, task_axes: int = 0, each: Each = operator.call
-    ) -> InnerState:
+    def begin(self, weights: Tensors, given: Tensors, task_axes: int = 0) -> InnerState:
         """The first state, from the tasks' copies of the adapting `weights` and those `given` by `start`."""
         # Copies, so that an inner gradient stops at each and does not go on to another that it came from.
         weights = weights | {
@@ -91,10 +87,10 @@ class InnerLoop:
             weights |= {name: widened(weights[name]) for name in self.rates}
         moving, moments = {name: weights[name] for name in self.rates}, None
         if self.built_in is None:
-            moments = UserRule(self.optimizer, each, self.prefix).init(moving)
+            moments = UserRule(self.optimizer, task_axes, self.prefix).init(moving)
         elif not update_rules.is_plain_sgd(self.built_in):
             moments = InnerOptimizer.init(self.built_in, moving)
-        return InnerState(weights, (moving if self.proximal else {}, moments), 0, task_axes, each)
+        return InnerState(weights, (moving if self.proximal else {}, moments), 0, task_axes)
 
     def step(self, state: InnerState, losses: Tensor) -> InnerState:
         """The next state, given the losses at this one's weights. Each task descends its own loss."""
@@ -120,7 +116,7 @@ class InnerLoop:
                 directions, moments = self._directions(used, state, moving)
                 for name, weight in _descend(weights, directions, rates).items():
                     weights[name] = weight.requires_grad_()
-        return InnerState(weights, (state.rule[0], moments), state.taken + 1, state.task_axes, state.each)
+        return InnerState(weights, (state.rule[0], moments), state.taken + 1, state.task_axes)
 
     def mapped(self, fn: Callable[[Tensor], Tensor]) -> "InnerLoop":
         """A copy with `fn` applied to each of the loop's tensors, but for those in functions or modules."""
@@ -163,7 +159,7 @@ class InnerLoop:
                 name: update_rules.precondition(g, self.curvature[name], axes) for name, g in grads.items()
             }
         if settings is None:
-            return UserRule(self.optimizer, state.each, self.prefix).update(grads, moments, params)
+            return UserRule(self.optimizer, axes, self.prefix).update(grads, moments, params)
         return (
             (grads, None) if moments is None else update_rules.apply_moments(settings, grads, moments, params)
         )

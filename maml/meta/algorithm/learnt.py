@@ -1,7 +1,6 @@
 """What an algorithm learns besides the model's own weights."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 from torch import Tensor, nn
 
@@ -12,9 +11,7 @@ from maml.meta.algorithm.batch_norm import StepNorm, batch_norms
 from maml.meta.algorithm.rates import Rate
 from maml.meta.algorithm.recipes import Recipe
 from maml.meta.algorithm.update_rules import InnerOptimizer, UpdateRule, identity_factors
-from maml.state.edits import Edit, with_edits
-
-T = TypeVar("T")
+from maml.state.edits import Edit, T, with_edits
 
 
 class MetaParameters(nn.Module):
@@ -66,7 +63,7 @@ class MetaParameters(nn.Module):
             edits += [(vars(layer), "training", False) for layer in part.modules() if evaluating]
             for layer in batch_norms(part).values():
                 edits += [(vars(layer), "training", True), (vars(layer), "track_running_stats", False)]
-        return with_edits(edits, fn) if edits else fn()
+        return with_edits(edits, fn)
 
     def check_covers(self, adapting: Tensors) -> None:
         for name, parameter in adapting.items():

@@ -8,16 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from maml.batching.folding import TaskAxis
 from maml.errors import UserError
 from maml.functional.weights import Tensors, widened
 from maml.meta.algorithm.update_rules import UpdateRule
 from maml.state.edits import with_edits
 from maml.torch_private import tensor_tables
-from maml.trees import map_tensors, tree_flatten
+from maml.trees import map_tensors, split_tensors, tree_flatten
 from maml.validation import nearest_name
-
-# `each(fn, *arguments)` calls a function that is written for one task on each task of the arguments.
-Each = Callable[..., Any]
 
 
 def check_rule(rule: Any) -> None:
@@ -35,7 +33,7 @@ class UserRule:
     """Wraps a user's `rule`, so that it gets a gradient for every weight and a state that it may write to."""
 
     rule: UpdateRule
-    each: Each
+    task_axes: int
     prefix: str
 
     def init(self, params: Tensors) -> Any:
@@ -64,7 +62,7 @@ class UserRule:
             for key, own in table.items()
             if own is not None and (wide := widened(own)) is not own
         ]
-        return with_edits(edits, lambda: self.each(fn, *arguments))
+        return with_edits(edits, lambda: _for_each_task(fn, arguments) if self.task_axes else fn(*arguments))
 
     def _update(self, grads: Tensors, state: Any, params: Tensors) -> tuple[Tensors, Any]:
         result, method = self.rule.update(grads, state, dict(params)), f"{type(self.rule).__name__}.update"
@@ -84,6 +82,22 @@ class UserRule:
 
     def _as_in_model(self, tensors: Tensors) -> Tensors:
         return {name.removeprefix(self.prefix): tensor for name, tensor in tensors.items()}
+
+
+def _for_each_task(fn: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    """Map `fn` over the tasks. Arguments and results that are not tensors are shared by all of them."""
+    tensors, rebuild_arguments = split_tensors(arguments)
+    tasks, rebuild_result = len(tensors[0]), rebuild_arguments
+
+    def one_task(tensors: list[Tensor]) -> list[Tensor]:
+        nonlocal rebuild_result
+        with TaskAxis(tasks) as axis:
+            result = fn(*rebuild_arguments(tensors))
+        tensors, rebuild_result = split_tensors(axis.finish(result))
+        return tensors
+
+    results = torch.func.vmap(one_task, randomness="different")(tensors)
+    return rebuild_result(results)
 
 
 def _checked_state(state: Any) -> Any:

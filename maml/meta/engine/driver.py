@@ -64,19 +64,20 @@ def _run_batches(
 ) -> list[tuple[list[int], Outcome]]:
     """Run all batches, and return each one's tasks and outcome. One that fails is undone and retried."""
     outcomes: list[tuple[list[int], Outcome]] = []
-    done = 0
+    done, sums = 0, total.sums
     with progress_bar(problem.support.count, problem.progress) as show:
         for tasks in group_equal_shapes(problem.support, problem.query):
             schedule = BatchSchedule(problem, tasks, limits)
             while schedule.waiting:
-                with schedule.attempt() as batch, total.transaction():
+                total.sums = sums.copy()  # Without what a failed attempt has added.
+                with schedule.attempt() as batch:
                     own, plan = schedule.problem, schedule.plan
                     if problem.progress:
                         own = replace(
                             own, on_step=_counting(show, done, len(batch), plan.runs(own.loop.steps))
                         )
                     outcomes.append((batch, estimator(own, schedule.runner(batch), plan, total)))
-                    done += len(batch)
+                    done, sums = done + len(batch), total.sums
                 show(done)
     return outcomes
 

@@ -68,7 +68,7 @@ def implicit(
     query_gradient = {name: query_gradient.get(name, torch.zeros_like(w)) for name, w in weights.items()}
 
     with phase("implicit gradient"):
-        loss = problem.support_losses(support_runner, state, Outcome()).sum()
+        loss = problem.on_support(support_runner, weights, problem.loss_fn, state.taken)[0].sum()
         slopes = torch.autograd.grad(loss, list(weights.values()), create_graph=True, allow_unused=True)
         varying = {
             name: g for name, g in zip(weights, slopes, strict=True) if g is not None and g.requires_grad

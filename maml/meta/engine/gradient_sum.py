@@ -3,8 +3,6 @@
 Until then nothing of the caller's has changed, so a batch can fail and be run again.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -20,7 +18,7 @@ from maml.torch_private import nodes_behind
 class GradientSum:
     def __init__(self) -> None:
         self._originals: dict[Tensor, Tensor] = {}
-        self._sums: dict[Tensor, Tensor] = {}
+        self.sums: dict[Tensor, Tensor] = {}
 
     def leaf_for(self, tensor: Tensor) -> Tensor:
         """A detached leaf to use in place of a caller's tensor. `backward` passes its gradient on, once."""
@@ -29,16 +27,6 @@ class GradientSum:
         leaf = tensor.detach().requires_grad_()
         self._originals[leaf] = tensor
         return leaf
-
-    @contextmanager
-    def transaction(self) -> Iterator[None]:
-        """If the block raises, take back what it has added."""
-        before = self._sums.copy()
-        try:
-            yield
-        except BaseException:
-            self._sums = before
-            raise
 
     def add(self, outputs: Tensors, gradients: Tensors, inputs: Tensors) -> Tensors:
         """Backpropagate `gradients` from `outputs` into the sum. Those of `inputs` are returned instead."""
@@ -60,7 +48,7 @@ class GradientSum:
         reached = {leaf: result for leaf, result in zip(leaves, results, strict=True) if result is not None}
         for leaf, result in reached.items():
             if leaf not in ours:
-                self._sums[leaf] = widened(self._sums[leaf]) + result if leaf in self._sums else result
+                self.sums[leaf] = widened(self.sums[leaf]) + result if leaf in self.sums else result
         return {name: reached[leaf] for name, leaf in inputs.items() if leaf in reached}
 
     @staticmethod
@@ -70,12 +58,12 @@ class GradientSum:
 
     def of(self, tensor: Tensor) -> Tensor:
         """The sum so far for one of the caller's tensors."""
-        parts = (part for leaf, part in self._sums.items() if self._originals.get(leaf, leaf) is tensor)
+        parts = (part for leaf, part in self.sums.items() if self._originals.get(leaf, leaf) is tensor)
         return sum((part.to_dense() for part in parts), torch.zeros_like(tensor)).to(tensor.dtype)
 
     def average(self, leaves: list[Tensor], processes: DataParallel) -> None:
         sums = self._with_zeros(leaves)
-        self._sums.update(zip(leaves, processes.averaged([sums[leaf] for leaf in leaves]), strict=True))
+        self.sums.update(zip(leaves, processes.averaged([sums[leaf] for leaf in leaves]), strict=True))
 
     def backward(self, parameters: list[Tensor], processes: DataParallel) -> None:
         """Add the sums to the caller's `.grad`. Those of `parameters` that were not used get zeros."""
@@ -103,7 +91,7 @@ class GradientSum:
         return _KnownGradient.apply(loss, list(sums.values()), *inputs)  # type: ignore[no-any-return]
 
     def _with_zeros(self, parameters: list[Tensor]) -> dict[Tensor, Tensor]:
-        sums = {leaf: total.to(leaf.dtype) for leaf, total in self._sums.items()}
+        sums = {leaf: total.to(leaf.dtype) for leaf, total in self.sums.items()}
         return {leaf: torch.zeros_like(leaf) for leaf in parameters if leaf not in sums} | sums
 
 

@@ -89,33 +89,30 @@ class Problem:
             weights = runner.replicate({name: self.parameters[name] for name in self.loop.rates})
         given: Tensors = {}
         if self.loop.start is not None:
-            _, given = runner.fork().run(
-                {}, *self._support_pass(runner, starting_weights(self.loop.start), 0)
-            )
-        return self.loop.begin(weights, given, runner.task_axes, runner.each)
+            _, given = self.on_support(runner.fork(), {}, starting_weights(self.loop.start), 0)
+        return self.loop.begin(weights, given, runner.task_axes)
 
     def step(self, runner: TaskRunner, state: InnerState, outcome: Outcome) -> InnerState:
         """One inner step on the support sets."""
         with phase("inner step"):
-            losses = self.support_losses(runner, state, outcome)
+            losses, _ = self.on_support(runner, state.weights, self.loss_fn, state.taken)
+            self._after_pass(runner, outcome)
             outcome.support_losses.append(losses.detach())
             state = self.loop.step(state, losses)
         if self.on_step is not None:
             self.on_step()
         return state
 
-    def support_losses(self, runner: TaskRunner, state: InnerState, outcome: Outcome) -> Tensor:
-        losses, _ = runner.run(state.weights, *self._support_pass(runner, self.loss_fn, state.taken))
-        self._after_pass(runner, outcome)
-        return losses
+    def on_support(self, runner: TaskRunner, weights: Tensors, loss: Loss, index: int) -> tuple[Tensor, Any]:
+        """The losses and outputs of a pass over the support sets, after `index` steps."""
+        return runner.run(weights, self.passes.support(loss, index), self._support_data(runner, index))
 
     def score(self, runner: TaskRunner, state: InnerState, outcome: Outcome) -> Tensor:
         """Each task's query loss."""
         # An Objective may differentiate the model itself, as a gradient penalty does.
         own_gradients = any(isinstance(loss, Objective) for loss in (self.loss_fn, self.query_loss_fn))
         with phase("query"), torch.set_grad_enabled(self.loop.order > 0 or own_gradients):
-            query_pass = self._query_pass(runner, self.query_loss_fn, self.loss_fn, state.taken)
-            losses, outputs = runner.run(state.weights, *query_pass)
+            losses, outputs = self._on_query(runner, state, self.query_loss_fn, self.loss_fn)
         self._after_pass(runner, outcome)
         outcome.query_losses.append(losses.detach())
         outcome.query_outputs.append(
@@ -129,9 +126,9 @@ class Problem:
             return self
         capture = features_of(self.head)
         with phase("body"), torch.set_grad_enabled(self.loop.order > 0):
-            _, support = runner.run(state.weights, *self._support_pass(runner, capture, 0))
+            _, support = self.on_support(runner, state.weights, capture, 0)
             self._after_pass(runner, outcome)
-            _, query = runner.run(state.weights, *self._query_pass(runner, capture, capture, 0))
+            _, query = self._on_query(runner, state, capture, capture)
         return replace(
             self,
             loss_fn=loss_of_head(self.head, self.loss_fn),
@@ -150,15 +147,10 @@ class Problem:
         roots = (*(owner for owner in owners if isinstance(owner, nn.Module)), *self.loop.modules())
         return list(dict.fromkeys(module for root in roots for module in root.modules()))
 
-    def _support_pass(self, runner: TaskRunner, loss_fn: Loss, index: int) -> tuple[Loss, Any]:
-        return self.passes.support(loss_fn, index), self._support_data(runner, index)
-
-    def _query_pass(
-        self, runner: TaskRunner, loss_fn: Loss, support_loss_fn: Loss, index: int
-    ) -> tuple[Loss, Any]:
+    def _on_query(self, runner: TaskRunner, state: InnerState, loss: Loss, support_loss: Loss) -> Any:
         data = self._data(runner, self.query)
-        data = (self._support_data(runner, index), data) if self.passes.reads_support else data
-        return self.passes.query(loss_fn, support_loss_fn, index), data
+        data = (self._support_data(runner, state.taken), data) if self.passes.reads_support else data
+        return runner.run(state.weights, self.passes.query(loss, support_loss, state.taken), data)
 
     def _support_data(self, runner: TaskRunner, index: int) -> Any:
         """The support batch after `index` steps. After the last step, the last batch is reused."""

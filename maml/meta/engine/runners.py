@@ -1,10 +1,7 @@
 """Evaluate a model with per-task weights: for one task, or for many in each kernel call."""
 
-import operator
-from collections.abc import Callable
 from copy import copy
 from enum import Enum, auto
-from functools import partial
 from typing import Any, Self
 
 import torch
@@ -46,8 +43,6 @@ class TaskRunner:
         self.model = model.for_task()
         #: Whether a loss has depended on an earlier pass's graph through that state.
         self.read_earlier_graph = False
-        #: Calls a function of one task for each of this runner's tasks.
-        self.each: Callable[..., Any] = operator.call
         self._shared, self._tasks = shared, tasks
         # The buffers without a task axis, and those with one.
         self._common, self._own = model.copy_buffers(), Tensors()
@@ -91,7 +86,6 @@ class BatchedTasks(TaskRunner):
 
     def __init__(self, model: Rebindable, shared: Tensors, tasks: list[int], *, look_ahead: bool) -> None:
         super().__init__(model, shared, tasks)
-        self.each = partial(_for_each_task, len(tasks))
         self._mode = Lookahead if look_ahead else TaskAxis
         # Layers in training mode may write each task's statistics; counters and constants stay common.
         own = [
@@ -173,22 +167,6 @@ def _reaches(loss: Tensor, numbers: range) -> bool:
     """Whether the graph of `loss` has a node with one of these numbers."""
     nodes = nodes_behind([loss], is_last=lambda node: node_number(node) < numbers.start) if numbers else ()
     return any(node_number(node) in numbers for node in nodes)
-
-
-def _for_each_task(tasks: int, fn: Callable[..., Any], *arguments: Any) -> Any:
-    """Map `fn` over the tasks. Arguments and results that are not tensors are shared by all of them."""
-    tensors, rebuild_arguments = split_tensors(arguments)
-    rebuild_result: Any = None
-
-    def one_task(tensors: list[Tensor]) -> list[Tensor]:
-        nonlocal rebuild_result
-        with TaskAxis(tasks) as axis:
-            result = fn(*rebuild_arguments(tensors))
-        tensors, rebuild_result = split_tensors(axis.finish(result))
-        return tensors
-
-    results = torch.func.vmap(one_task, randomness="different")(tensors)
-    return rebuild_result(results)
 
 
 def _for_one_image(weights: Tensors) -> Tensors:
