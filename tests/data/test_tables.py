@@ -126,7 +126,7 @@ def test_tasks_are_split_whole_and_standardised_by_the_training_ones(tmp_path, c
     assert form.scales == pytest.approx([trained[:, 0].std(), 1, trained[:, 2].std()])
 
     drawn = tasks.test.sample(5, torch.Generator())
-    rows = form.restore(torch.cat([torch.cat(drawn.support, -1), torch.cat(drawn.query, -1)], 1))
+    rows = form.units().restore(torch.cat([torch.cat(drawn.support, -1), torch.cat(drawn.query, -1)], 1))
     distances, nearest = torch.cdist(rows, torch.from_numpy(values)[None]).min(-1)
     assert distances.max() < 1e-3
     for task in nearest.tolist():

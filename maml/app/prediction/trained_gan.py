@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from maml.app.config.schema.gan import GanConfig
 from maml.app.runs.stored import StoredRun
-from maml.data.sampling.samples import Units
+from maml.data.sampling.episodes import Units
 from maml.errors import UserError
 from maml.randomness import seeded, stream
 from maml.training.precision import rounding_as

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from maml.data.io.marks import mark, marks_of_rows
 from maml.data.io.tables import DECIMALS, IGNORING_ADVICE, Table, read_table
@@ -82,7 +81,7 @@ def load_table(
     scales = np.where(np.ptp(trained, axis=0) > 0, trained.std(axis=0), 1.0)
     means = trained.mean(axis=0).tolist()
     form = TableFormat(task, inputs, target, means, scales.tolist(), table.shown_decimal(columns))
-    standard = form.standardise(torch.from_numpy(values))
+    standard = form.units().standardise(torch.from_numpy(values))
     # In an order that moving a column does not change.
     marks = partial(marks_of_rows, values[:, np.argsort(columns)])
     name = Path(table.name).name
@@ -99,10 +98,10 @@ def in_table_format(tasks: TaskSet, wanted: TableFormat) -> TaskSet:
             f"The run takes the columns {', '.join(wanted.inputs)}, and {tasks.name} has "
             f"{', '.join(own.inputs)}. Rename them, or set data.ignore_columns."
         )
-    order = [*map(own.inputs.index, wanted.inputs), -1]
+    order, old, new = [*map(own.inputs.index, wanted.inputs), -1], own.units(), wanted.units()
 
     def convert(batch: Batch, generator: torch.Generator) -> Batch:
-        values: Tensor = wanted.standardise(own.restore(torch.cat(batch, dim=-1))[..., order])
+        values = new.standardise(old.restore(torch.cat(batch, dim=-1))[..., order])
         return values[..., :-1], values[..., -1:]
 
     return replace(with_each_set(tasks, convert, SPLITS), table_format=wanted)

@@ -1,6 +1,6 @@
-"""What every source of tasks hands to the trainer."""
+"""What every source of tasks hands to the trainer, and the units of standardised numbers."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -80,6 +80,32 @@ class TaskSampler(Protocol):
         """
 
 
+@dataclass(frozen=True, eq=False)
+class Units:
+    """The mean and the deviation of each element of a sample, in float64 on the CPU."""
+
+    means: Tensor
+    #: 0 for an element that never varies. It is then restored exactly.
+    scales: Tensor
+
+    @classmethod
+    def of(cls, samples: Tensor) -> "Units":
+        samples = samples.double()
+        varies = (samples != samples[0]).any(dim=0)
+        return cls(samples.mean(dim=0).where(varies, samples[0]), samples.std(dim=0, correction=0) * varies)
+
+    @classmethod
+    def read(cls, stored: Mapping[str, Any]) -> "Units | None":
+        """From a checkpoint's `data`."""
+        return cls(**stored["units"]) if "units" in stored else None
+
+    def standardise(self, samples: Tensor) -> Tensor:
+        return ((samples - self.means) / self.scales.where(self.scales > 0, 1)).float()
+
+    def restore(self, samples: Tensor) -> Tensor:
+        return samples * self.scales + self.means
+
+
 @dataclass(frozen=True)
 class TableFormat:
     """A table's columns, and the mean and the scale of each input and then of the target."""
@@ -92,19 +118,9 @@ class TableFormat:
     #: The decimal mark that the table's cells showed, if any did.
     decimal: str | None = field(default=None, compare=False)
 
-    def standardise(self, values: Tensor) -> Tensor:
-        """From the table's units to the model's, in float32. The target may be left out."""
-        means, scales = self._units(values)
-        return ((values - means) / scales).float()
-
-    def restore(self, values: Tensor) -> Tensor:
-        """Back to the table's units, in float64."""
-        means, scales = self._units(values)
-        return values * scales + means
-
-    def _units(self, values: Tensor) -> Tensor:
-        units = torch.tensor([self.means, self.scales], dtype=torch.float64, device=values.device)
-        return units[:, : values.shape[-1]]
+    def units(self, columns: int | None = None) -> Units:
+        """Of the inputs and then the target, or of only so many `columns`."""
+        return Units(*torch.tensor([self.means, self.scales], dtype=torch.float64, device="cpu")[:, :columns])
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -78,32 +78,6 @@ class SampleSet:
     def label(self) -> str:
         """The name to show beside a result, so that generated data is never taken for real data."""
         return f"{self.name} (synthetic)" if self.synthetic else self.name
-
-
-@dataclass(frozen=True, eq=False)
-class Units:
-    """The mean and the deviation of each element of a sample, in float64 on the CPU."""
-
-    means: Tensor
-    #: 0 for an element that never varies. It is then restored exactly.
-    scales: Tensor
-
-    @classmethod
-    def of(cls, samples: Tensor) -> "Units":
-        samples = samples.double()
-        varies = (samples != samples[0]).any(dim=0)
-        return cls(samples.mean(dim=0).where(varies, samples[0]), samples.std(dim=0, correction=0) * varies)
-
-    @classmethod
-    def read(cls, stored: Mapping[str, Any]) -> "Units | None":
-        """From a checkpoint's `data`."""
-        return cls(**stored["units"]) if "units" in stored else None
-
-    def standardise(self, samples: Tensor) -> Tensor:
-        return ((samples - self.means) / self.scales.where(self.scales > 0, 1)).float()
-
-    def restore(self, samples: Tensor) -> Tensor:
-        return samples * self.scales + self.means
 
 
 @dataclass(frozen=True, eq=False)
