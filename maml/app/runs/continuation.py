@@ -1,4 +1,4 @@
-"""Whether a config continues a stored run, and putting a job back where that run was."""
+"""Whether a config continues a stored run."""
 
 from dataclasses import asdict
 from typing import Any
@@ -10,11 +10,9 @@ from omegaconf.errors import OmegaConfBaseException
 from maml.app.config.schema.meta import MetaConfig
 from maml.app.config.schema.run import RunConfig
 from maml.app.config.validate import check_config
-from maml.app.runs.stored import StoredRun, with_former_headline
+from maml.app.runs.stored import with_former_headline
 from maml.errors import UserError
-from maml.policy.policy import adopt_plan
-from maml.training.job import Job
-from maml.training.storage.checkpoint import Recovered, flatten
+from maml.training.storage.checkpoint import flatten
 from maml.training.storage.run_folder import RunFolder
 
 # They say where, how long and how closely watched a run is. All others say what it learns.
@@ -44,7 +42,6 @@ FREE_KEYS = (
     "policy.plan",
     *(f"trainer.{key}" for key in _TRAINER_KEYS),
 )
-_OF_THE_RESULT = ("trainer.steps", "trainer.test_tasks", "trainer.test_samples", "model.id")
 
 
 def keep_headline(config: RunConfig, saved: dict[str, Any]) -> None:
@@ -55,10 +52,10 @@ def keep_headline(config: RunConfig, saved: dict[str, Any]) -> None:
         print("The run keeps trainer.headline=as_trained, by which it has chosen its best weights so far.")
 
 
-def recorded_config(run: RunFolder, found: Recovered) -> dict[str, Any]:
+def recorded_config(run: RunFolder, saved: dict[str, Any] | None) -> dict[str, Any]:
     """The checkpoint's config, or without a checkpoint the folder's. Nothing is evaluated."""
-    if found.state is not None:
-        return with_former_headline(found.state["config"])
+    if saved is not None:
+        return with_former_headline(saved["config"])
     try:
         values = OmegaConf.to_container(OmegaConf.create(run.config.read_text(encoding="utf-8-sig")))
     except (OSError, ValueError, AssertionError, yaml.YAMLError, OmegaConfBaseException) as error:
@@ -70,13 +67,11 @@ def recorded_config(run: RunFolder, found: Recovered) -> dict[str, Any]:
     return with_former_headline({str(key): value for key, value in values.items()})
 
 
-def check_continues(
-    config: dict[str, Any], recorded: dict[str, Any], found: Recovered, run: RunFolder
-) -> bool:
-    """Refuse a ``config`` that contradicts the run. Returns whether it asks for another result."""
+def check_continues(config: RunConfig, recorded: dict[str, Any], run: RunFolder) -> list[str]:
+    """Refuse a ``config`` that contradicts the run. Returns the keys that it changes."""
     if "${" not in repr(recorded):  # Checking adds the keys of later releases, but it evaluates.
         recorded = asdict(check_config(recorded))
-    new, old = flatten(config), flatten(recorded)
+    new, old = flatten(asdict(config)), flatten(recorded)
     if old.get("trainer.headline") == "as_trained":  # See `keep_headline`.
         new["trainer.headline"] = "as_trained"
     changed = [key for key in new | old if new.get(key) != old.get(key) and "${" not in str(old.get(key))]
@@ -89,29 +84,4 @@ def check_continues(
             "Leave that out, or start a new run in another folder. A resumed run may change trainer.steps, "
             "its intervals, device, data.root and policy."
         )
-    if found.state is not None and new["trainer.steps"] < found.state["step"]:
-        raise UserError(
-            f"trainer.steps is {new['trainer.steps']}, and the run in {run.path} has already taken "
-            f"{found.state['step']}. Give at least that."
-        )
-    return any(key in _OF_THE_RESULT or key.startswith("metrics") for key in changed)
-
-
-def restore(job: Job, config: RunConfig, saved: dict[str, Any], run: RunFolder) -> None:
-    fresh = job.state_dict()
-    if missing := sorted(fresh.keys() - saved.keys() - {"head"}):
-        raise UserError(
-            f"The checkpoint in {run.path} has no {' or '.join(missing)}, so it cannot be resumed. "
-            f"To start a new run from its weights, use model.state_dict={run.path}."
-        )
-    stored = StoredRun(run, config, saved, {})
-    stored.check_data_fits(fresh["data"])
-    with stored.naming_misfits():
-        job.load_state_dict(saved)
-    if "kernel_plan" in saved and job.policy.route == "auto":
-        adopt_plan(job.policy, saved["kernel_plan"], "of the checkpoint")
-    old, new = saved["config"]["trainer"]["steps"], config.trainer.steps
-    if old != new and config.optimizer.schedule != "constant":
-        print(
-            f"The {config.optimizer.schedule} schedule now spans {new} steps, not {old}, so the rate jumps."
-        )
+    return changed

@@ -1,6 +1,6 @@
 """Load a run's data, and refuse it if it is not what the run was trained on."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from maml.app.config.schema.run import Data, RunConfig
@@ -11,22 +11,24 @@ from maml.data.sampling.samples import SPLITS
 from maml.errors import UserError
 
 
-@dataclass(frozen=True)
-class RunData:
-    data: Data
-    #: What the run remembers from now on. None for data that cannot be listed.
-    inventory: Inventory | None
-    changed: bool = False
+def data_of_run(
+    config: RunConfig, data: Data, earlier: Inventory | None, run: Path, *, is_other: bool = False
+) -> tuple[Data, Inventory | None]:
+    """``data`` for the run at ``run``, and what the run remembers of it from now on.
 
-
-def data_of_run(config: RunConfig, data: Data, earlier: Inventory | None, run: Path) -> RunData:
-    """``data`` for the run at ``run``. Each class that ``earlier`` knows stays in the split that it had."""
-    if not _can_be_listed(data):
-        return RunData(data, None)
+    Each class that ``earlier`` knows stays in the split that it had. If the user asks for another data set
+    or split (``is_other``), that only loses the test classes that the run trained on.
+    """
+    # Generated data cannot change, and a user's own sampler does not say what it draws from.
+    own = isinstance(data, TaskSet) and not all(isinstance(getattr(data, s), ClassSampler) for s in SPLITS)
+    if data.synthetic or own or (is_other and not (earlier and isinstance(data, TaskSet))):
+        return data, None
     now = DataIndex(data)
     if earlier is None or earlier == now.inventory:
-        return RunData(data, now.inventory)
-    if changed := now.inventory.fingerprint != earlier.fingerprint:
+        return data, now.inventory
+    if now.inventory.fingerprint != earlier.fingerprint:
+        if is_other:
+            return _unseen(now, earlier), None
         changes = describe_changes(now.inventory, earlier)
         if not config.accept_changed_data:
             promise = ": no training class then enters a test" if isinstance(data, TaskSet) else ""
@@ -35,23 +37,17 @@ def data_of_run(config: RunConfig, data: Data, earlier: Inventory | None, run: P
                 f"Check data.root. To use this data all the same, add accept_changed_data=true{promise}."
             )
         print(f"The data has changed since the run in {run} was trained on it.{changes}")
-    if not isinstance(data, TaskSet):
-        if changed:
+        if not isinstance(data, TaskSet):
             print(
                 "Warning: samples that are now held out may have been trained on, which flatters the scores."
             )
-        return RunData(data, now.inventory, changed)
+    if not isinstance(data, TaskSet):
+        return data, now.inventory
     tasks, inventory = now.in_splits_of(earlier)
-    return RunData(_remarked(tasks, "changed since training began"), inventory, changed)
+    return _remarked(tasks, "changed since training began"), inventory
 
 
-def other_data(config: RunConfig, data: Data, earlier: Inventory | None, run: Path) -> Data:
-    """Another data set or split that the user asks for, less the test classes that the run trained on."""
-    if not _can_be_listed(data) or earlier is None or not isinstance(data, TaskSet):
-        return data
-    now = DataIndex(data)
-    if now.inventory.fingerprint == earlier.fingerprint:
-        return data_of_run(config, data, earlier, run).data
+def _unseen(now: DataIndex, earlier: Inventory) -> TaskSet:
     tasks, seen = now.unseen_by(earlier)
     if not seen:
         return tasks
@@ -59,12 +55,6 @@ def other_data(config: RunConfig, data: Data, earlier: Inventory | None, run: Pa
         f"The run was trained on {len(seen):,} of these test classes, such as {seen[0]!r}. They are left out."
     )
     return _remarked(tasks, f"less {len(seen):,} classes that the run trained on")
-
-
-def _can_be_listed(data: Data) -> bool:
-    """Generated data cannot change, and a user's own sampler does not say what it draws from."""
-    own = isinstance(data, TaskSet) and not all(isinstance(getattr(data, s), ClassSampler) for s in SPLITS)
-    return not (data.synthetic or own)
 
 
 def describe_changes(now: Inventory, earlier: Inventory) -> str:

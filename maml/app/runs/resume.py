@@ -31,7 +31,7 @@ def resume(arguments: Sequence[str]) -> Result:
     if not run.holds_run():
         raise UserError(explain_missing_run(run.path))
     found = recover(run)
-    recorded = recorded_config(run, found)
+    recorded = recorded_config(run, found.state)
     choices = {"task": recorded.get("task"), **(found.state or {}).get("choices", {})}
     overrides = [
         word for word in arguments if word not in own and not _restates(word, run, choices, recorded)

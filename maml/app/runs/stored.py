@@ -20,7 +20,7 @@ from maml.app.config.schema.meta_model import PretrainedConfig
 from maml.app.config.schema.run import Data, RunConfig
 from maml.app.config.targets import targets_in
 from maml.app.config.validate import check_config
-from maml.app.runs.data_check import data_of_run, other_data
+from maml.app.runs.data_check import data_of_run
 from maml.data.io.download import foreign_root
 from maml.data.sampling.inventory import Inventory
 from maml.errors import UserError
@@ -67,9 +67,7 @@ class StoredRun:
                 "Warning: this run does not record its classes. "
                 "If they have changed, it may be tested on some that it trained on."
             )
-        if self.asks_for_other_data:
-            return other_data(self.config, data, earlier, self.folder.path)
-        return data_of_run(self.config, data, earlier, self.folder.path).data
+        return data_of_run(self.config, data, earlier, self.folder.path, is_other=self.asks_for_other_data)[0]
 
     def restore(self, device: torch.device) -> Job:
         """The job as the checkpoint left it. This loads the data."""
@@ -148,7 +146,7 @@ def stored_config(
     config = check_config(with_former_headline(values))
     config.accept_changed_data = False  # Each change must be accepted on its own.
     given = set(map(key_of, overrides))
-    notes = _anchor_paths(config, working_folder) | _replace_unusable(config)
+    notes = _fit_to_this_machine(config, working_folder)
     return config, {key: note for key, note in notes.items() if key not in given}
 
 
@@ -200,46 +198,35 @@ def _read(file: Path) -> dict[str, Any]:
         raise UserError(f"{error} {advice}") from error
 
 
-def _anchor_paths(config: RunConfig, working_folder: object) -> dict[str, str]:
-    """A relative path means what it meant to the run, if that is still there. Here it may be other data."""
-    notes: dict[str, str] = {}
-    if not isinstance(working_folder, str) or "${" in working_folder:  # It would be evaluated.
-        return notes
-    for section, name in (("data", "root"), ("model", "id"), ("policy", "plan")):
-        holder, key = getattr(config, section, None), f"{section}.{name}"
-        if path := getattr(holder, name, None):
-            here = os.path.expanduser(path)
-            there = os.path.join(working_folder, here)
-            if os.path.exists(there) and os.path.realpath(there) != os.path.realpath(here):
-                notes[key] = f"The run's {key}, {path}, is {there} from here."
-                setattr(holder, name, there)
-    return notes
-
-
-def _replace_unusable(config: RunConfig) -> dict[str, str]:
-    """Give their defaults to the keys that name what only the run's own machine had."""
-    replaced = {}
+def _fit_to_this_machine(config: RunConfig, working_folder: object) -> dict[str, str]:
+    """Change the keys that name a device or a path of the run's own machine. Returns a note on each."""
+    notes = {}
     try:
         choose_device(config.device)
     except UserError:
-        replaced["device"] = f"The run's device, {config.device}, is not here. Using device=auto."
+        notes["device"] = f"The run's device, {config.device}, is not here. Using device=auto."
         config.device = "auto"
-    if (plan := config.policy.plan) is not None:
-        file = os.path.expanduser(plan)
-        if not (os.path.isfile(file) and os.access(file, os.R_OK)):
-            replaced["policy.plan"] = f"The run's kernel plan, {plan}, is not here. Going on without it."
-            config.policy.plan = None
-    data = getattr(config, "data", None)
-    root = getattr(data, "root", None)
-    if (
-        data
-        and root
-        and not data.name.endswith(("folder", "table", "custom"))
-        and not os.path.exists(os.path.expanduser(root))
-    ):
-        replaced["data.root"] = f"The run's data.root, {root}, is not here. Using the default."
-        data.root = None
-    return replaced
+    # An interpolation would be evaluated.
+    start = working_folder if isinstance(working_folder, str) and "${" not in working_folder else ""
+    for section, name in (("data", "root"), ("model", "id"), ("policy", "plan")):
+        holder, key = getattr(config, section), f"{section}.{name}"
+        if not (path := getattr(holder, name, None)):
+            continue
+        place = os.path.expanduser(path)
+        # A relative path means what it meant to the run, if that is still there. Here it may be other data.
+        there = os.path.join(start, place)
+        if os.path.exists(there) and os.path.realpath(there) != os.path.realpath(place):
+            notes[key], place = f"The run's {key}, {path}, is {there} from here.", there
+            setattr(holder, name, there)
+        if key == "policy.plan" and not (os.path.isfile(place) and os.access(place, os.R_OK)):
+            notes[key], holder.plan = (
+                f"The run's kernel plan, {path}, is not here. Going on without it.",
+                None,
+            )
+        is_built_in = key == "data.root" and not holder.name.endswith(("folder", "table", "custom"))
+        if is_built_in and not os.path.exists(place):
+            notes[key], holder.root = f"The run's data.root, {path}, is not here. Using the default.", None
+    return notes
 
 
 def _find_checkpoint(path: Path, checkpoint: str) -> Path:
@@ -253,14 +240,11 @@ def _find_checkpoint(path: Path, checkpoint: str) -> Path:
 
 
 def explain_missing_run(path: Path) -> str:
-    def runs_in(parent: Path) -> list[str]:
-        return sorted({str(found.parents[1]) for found in parent.glob("*/checkpoints/*.pt")})
-
+    parent = path if path.is_dir() else path.parent
+    runs = sorted({found.parents[1].name for found in parent.glob("*/checkpoints/*.pt")})
     if path.is_dir():
-        problem, nearest = f"{path} holds no checkpoint.", runs_in(path)[-1:]
+        problem, nearest = f"{path} holds no checkpoint.", runs[-1:]
     else:
-        names = [Path(run).name for run in runs_in(path.parent)]
-        problem = f"There is no run at {path}."
-        nearest = [str(path.parent / name) for name in get_close_matches(path.name, names, n=1)]
+        problem, nearest = f"There is no run at {path}.", get_close_matches(path.name, runs, n=1)
     advice = "Give the folder that training printed at its start."
-    return f"{problem} {f'Did you mean {nearest[0]}?' if nearest else advice}"
+    return f"{problem} {f'Did you mean {parent / nearest[0]}?' if nearest else advice}"

@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-import yaml
 from omegaconf import DictConfig
 
 from maml.app.config.schema.run import RunConfig
@@ -15,7 +14,6 @@ from maml.app.runs.continuation import check_continues, recorded_config
 from maml.app.runs.data_check import describe_changes
 from maml.data.sampling.inventory import DataIndex, Inventory
 from maml.errors import UserError
-from maml.training.storage.checkpoint import Recovered
 from maml.training.storage.record import Result, is_finite
 from maml.training.storage.run_folder import RunFolder, replace_text
 
@@ -42,25 +40,17 @@ class SweepJob:
     outcome: Result | JobFailed | None = None
 
     def stored_result(self) -> Result | None:
-        """If its folder holds a finished run of exactly its config."""
+        """If its folder holds a finished run of exactly its config. A run that contradicts it is refused."""
         run = RunFolder(self.folder)
+        if self.checked is None or not run.holds_work():
+            return None
         try:
-            if self.checked and yaml.safe_load(run.config.read_bytes()) == asdict(self.checked):
-                result = run.finished_result(self.checked.trainer.steps)
-                return result if result and is_finite(result) else None
-        except (OSError, ValueError, yaml.YAMLError):
-            pass  # The job runs, and says what is wrong with its folder.
-        return None
-
-    def check_continues(self) -> None:
-        """Refuse a config that contradicts the run in its folder, without reading a checkpoint."""
-        run, nothing = RunFolder(self.folder), Recovered()
-        try:
-            recorded = recorded_config(run, nothing)
+            recorded = recorded_config(run, None)
         except UserError:
-            return  # There is no run yet, or the job checks against its checkpoint.
-        if self.checked and run.holds_work():
-            check_continues(asdict(self.checked), recorded, nothing, run)
+            return None  # The job runs, and checks against its checkpoint.
+        changed = check_continues(self.checked, recorded, run)
+        result = run.finished_result(self.checked.trainer.steps)
+        return result if result and is_finite(result) and not changed else None
 
 
 def check_data_is_unchanged(jobs: Sequence[SweepJob]) -> None:
@@ -68,11 +58,9 @@ def check_data_is_unchanged(jobs: Sequence[SweepJob]) -> None:
     inventories: dict[str, Inventory | None] = {}
     for job in jobs:
         run, config = RunFolder(job.folder), job.checked
-        if config is None or not run.holds_work():
+        if config is None or not run.holds_work() or not (earlier := Inventory.read(run.read_inventory())):
             continue
         section = asdict(config)["data"]
-        if (earlier := Inventory.read(run.read_inventory())) is None:
-            continue
         key = repr((section, config.seed if "dataset" in section else None))
         if key not in inventories:
             inventories[key] = None
@@ -112,7 +100,7 @@ def number_jobs(sweep: Path, points: Sequence[Settings]) -> list[int]:
     try:
         entries = json.loads((sweep / "jobs.json").read_bytes())
         earlier = {int(entry["job"]): dict(entry["settings"]) for entry in entries}
-        started = {entry["job"] for entry in entries if RunFolder(sweep / entry["folder"]).holds_work()}
+        started = {int(entry["job"]) for entry in entries if RunFolder(sweep / entry["folder"]).holds_work()}
     except FileNotFoundError:
         return list(range(len(points)))
     except (ValueError, KeyError, TypeError) as error:
@@ -121,17 +109,14 @@ def number_jobs(sweep: Path, points: Sequence[Settings]) -> list[int]:
         ) from error
     keys = [*varied_keys(points), *varied_keys(earlier.values())]
     fresh = itertools.count(max(earlier, default=-1) + 1)
+    known: dict[str, list[int]] = {}
+    for number, settings in earlier.items():
+        known.setdefault(describe(settings, keys), []).append(number)
     numbers = []
     for point in points:
-        same = (
-            number
-            for number, settings in earlier.items()
-            if describe(settings, keys) == describe(point, keys)
-        )
-        number = next(same, None)
-        numbers.append(next(fresh) if number is None else number)
-        earlier.pop(numbers[-1], None)
-    for number in sorted(started & earlier.keys()):
+        same = known.get(describe(point, keys))
+        numbers.append(same.pop(0) if same else next(fresh))
+    for number in sorted(started - set(numbers)):
         raise UserError(
             f"{sweep} holds another sweep: this one lacks its job {number}, "
             f"{describe(earlier[number], list(earlier[number]))}. "

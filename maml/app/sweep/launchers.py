@@ -56,59 +56,51 @@ def report_failure(number: int, message: str) -> None:
 def run_jobs(jobs: Sequence[SweepJob], config: DictConfig, callbacks: Callbacks) -> None:
     """Give each job its ``outcome``. A job goes on with what its folder holds, so a requeued one resumes."""
     target, folder = config.hydra.launcher._target_, Path(config.hydra.sweep.dir)
-    numbers = {os.path.abspath(job.folder): job.number for job in jobs}
+    task = _Task({os.path.abspath(job.folder): job.number for job in jobs})
 
-    def launch(batch: Sequence[SweepJob], task: _Task) -> None:
+    def launch(batch: Sequence[SweepJob]) -> None:
+        context = HydraContext(cast(Any, _Composed), callbacks)
         with explaining_mistakes():
-            launcher = Plugins.instance().instantiate_launcher(
-                HydraContext(cast(Any, _Unpacker()), callbacks), task, config
-            )
-        for job, returned in zip(
-            batch, launcher.launch([_packed(job.config) for job in batch], 0), strict=True
-        ):
-            outcome = outcome_of(returned)
+            launcher = Plugins.instance().instantiate_launcher(context, task, config)
+        overrides = [[_Composed(" ".join(job.config.hydra.overrides.task))] for job in batch]
+        for job, (composed,) in zip(batch, overrides, strict=True):
+            composed.config = job.config
+        for job, outcome in zip(batch, map(outcome_of, launcher.launch(overrides, 0)), strict=True):
             job.outcome = outcome if isinstance(outcome, dict | JobFailed) else JobFailed(repr(outcome))
 
     if target.endswith(".BasicLauncher"):
-        launch(jobs, _Task(numbers, os.getpid()))
-        return
+        task.home = os.getpid()
+        return launch(jobs)
     if target.endswith(".JoblibLauncher"):
         import joblib
 
+        task.home = os.getpid()
+        task.seats = min(len(jobs), joblib.effective_n_jobs(config.hydra.launcher.n_jobs))
         print(f"Running {len(jobs)} jobs. Their output is in {folder / 'logs'}", flush=True)
-        with stopping_workers() as stop:
-            seats = min(len(jobs), joblib.effective_n_jobs(config.hydra.launcher.n_jobs))
-            task = _Task(numbers, os.getpid(), folder / "logs", stop, seats)
-            _outlast_deaths(jobs, lambda batch: launch(batch, task), stop)
+        with stopping_workers() as task.stop:
+            _outlast_deaths(jobs, launch, task.stop)
     else:
+        task.seats = len(jobs) if target.endswith(".LocalLauncher") else 1
         print(f"Submitting {len(jobs)} jobs. They write to {folder}, and this command waits.", flush=True)
         with _awaiting_every_job() if "submitit" in target else nullcontext():
-            launch(jobs, _Task(numbers, seats=len(jobs) if target.endswith(".LocalLauncher") else 1))
+            launch(jobs)
     for job in jobs:
         if isinstance(job.outcome, JobFailed):
             report_failure(job.number, job.outcome.trace or job.outcome.message)
 
 
-class _Packed(str):
-    """Stands for a job's overrides, and carries the config that was checked.
+class _Composed(str):
+    """A job's overrides with the config that was checked. The class is also the launcher's config loader.
 
-    A launcher would compose it anew where the job runs, perhaps days later and from edited files.
+    A launcher takes only text, which it would compose where the job runs, perhaps days later and from
+    edited files.
     """
 
     config: DictConfig
 
-
-def _packed(config: DictConfig) -> list[str]:
-    packed = _Packed(" ".join(config.hydra.overrides.task))
-    packed.config = config
-    return [packed]
-
-
-class _Unpacker:
-    """All that a launcher asks of its config loader."""
-
-    def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[_Packed]) -> DictConfig:
-        return copy.deepcopy(sweep_overrides[0].config)
+    @staticmethod
+    def load_sweep_config(master_config: DictConfig, overrides: list["_Composed"]) -> DictConfig:
+        return copy.deepcopy(overrides[0].config)
 
 
 @dataclass
@@ -119,8 +111,7 @@ class _Task:
     numbers: dict[str, int]
     #: The sweep's own process, if jobs run on its machine.
     home: int | None = None
-    #: For workers that share a terminal: where their output goes, and the file that tells them to stop.
-    logs: Path | None = None
+    #: For workers that share a terminal: the file that tells them to stop. Their output goes to `logs`.
     stop: Path | None = None
     #: How many jobs run at once on one machine.
     seats: int = 1
@@ -130,30 +121,28 @@ class _Task:
         with read_write(hydra):
             number = hydra.job.num = self.numbers[hydra.runtime.output_dir]
         title = f"Job {number}: {' '.join(hydra.overrides.task)}"
-        if self.logs is None or self.stop is None:
+        if self.stop is None:
             print(f"\n{title}", flush=True)
-            with side_by_side(number % self.seats, self.seats, str(config.device)):
-                return self._train(config, number)
+            return self._train(config, number, number % self.seats)
+        seat, _ = _take_seat(self.stop.parent)
         if self.stop.exists():
             raise JobFailed("The sweep was stopped.")
         print(title, flush=True)
-        self.logs.mkdir(exist_ok=True)
+        (logs := Path(hydra.sweep.dir, "logs")).mkdir(exist_ok=True)
         with (
-            (self.logs / f"{number}.log").open("a", encoding="utf-8", errors="backslashreplace") as log,
+            (logs / f"{number}.log").open("a", encoding="utf-8", errors="backslashreplace") as log,
             redirect_stdout(log),
             redirect_stderr(log),
             nullcontext() if os.getpid() == self.home else stoppable(self.stop),
-            side_by_side(_take_seat(self.stop.parent)[0], self.seats, str(config.device)),
         ):
-            if self.stop.exists():  # It came while this worker took its seat.
-                raise JobFailed("The sweep was stopped.")
-            result = self._train(config, number)
+            result = self._train(config, number, seat)
         print(f"Job {number} has finished.", flush=True)
         return result
 
-    def _train(self, config: DictConfig, number: int) -> Result:
+    def _train(self, config: DictConfig, number: int, seat: int) -> Result:
         try:
-            return train_as_job(config, resume=True)
+            with side_by_side(seat, self.seats, str(config.device)):
+                return train_as_job(config, resume=True)
         except UserError as mistake:
             failure = JobFailed(str(mistake))
         except Exception as fault:
@@ -184,23 +173,17 @@ def _outlast_deaths(
     jobs: Sequence[SweepJob], launch: Callable[[Sequence[SweepJob]], None], stop: Path
 ) -> None:
     """When a worker dies, joblib kills the others. Those that were under way resume, one at a time."""
-    batches = [list(jobs)]
-    while batches and not stop.exists():
-        batch = batches.pop(0)
+    while (left := [job for job in jobs if job.outcome is None]) and not stop.exists():
         try:
-            launch(batch)
+            launch(left)
         except BrokenExecutor as death:
-            if len(batch) == 1:
-                batch[0].outcome = JobFailed("Its process died. It may have run out of memory.", str(death))
-                continue
-            for job in batch:
-                job.outcome = job.stored_result()
-            left = [job for job in batch if job.outcome is None]
-            begun = [job for job in left if job.folder.exists()] or left[:1]
-            others = [job for job in left if all(job is not other for other in begun)]
-            batches = [*([job] for job in begun), *filter(None, [others]), *batches]
-            if not stop.exists():
+            if len(left) == 1:
+                left[0].outcome = JobFailed("Its process died. It may have run out of memory.", str(death))
+            elif not stop.exists():
                 print("A worker has died. The jobs that were under way go on one at a time.", file=sys.stderr)
+                for job in [job for job in left if job.folder.exists()] or left[:1]:
+                    job.outcome = job.stored_result()
+                    _outlast_deaths([job], launch, stop)
 
 
 @contextmanager

@@ -3,8 +3,8 @@
 import math
 import shlex
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
@@ -101,7 +101,10 @@ def sweep(loader: ConfigLoader, config: DictConfig, overrides: Sequence[str], *,
                 state.follow_sweeper(swept)
         except KeyboardInterrupt:
             if state.jobs:
-                _say_how_to_go_on(config, folder)
+                place = shlex.quote(f"hydra.sweep.dir={folder}")
+                queued = "Jobs that Slurm has taken go on, unless you scancel them. " * is_slurm(config)
+                advice = f"To go on with the whole sweep, repeat its command with: resume=auto {place}"
+                print(f"\n{queued}{advice}", file=sys.stderr, flush=True)
             raise
         context.callbacks.on_multirun_end(config=config, config_name=hydra.job.config_name)
         with explaining_mistakes():
@@ -150,7 +153,6 @@ class _Sweep:
                 hydra_context=self.context, task_function=lambda config: None, config=self.config
             )
         sweeper.launcher = cast(Any, self)
-        self._refuse_to_overwrite()
         self._claim()
         sweeper.sweep(swept)
 
@@ -171,7 +173,7 @@ class _Sweep:
         for job in jobs:
             if not self.resume and RunFolder(job.folder).holds_work():
                 raise self._taken()
-            job.check_continues()
+            job.outcome = job.outcome or job.stored_result()
         check_data_is_unchanged(jobs)
         return jobs
 
@@ -180,20 +182,23 @@ class _Sweep:
         hydra = config.hydra
         hydra.mode, hydra.job.num, hydra.job.id = RunMode.MULTIRUN, number, number
         hydra.sweep.dir = as_literal(self.folder)
-        with _as_current_job(config):
-            subdir = str(hydra.sweep.subdir)
-            job = SweepJob(number, settings_of(point), config, self.folder / subdir)
-            try:
-                own = OmegaConf.masked_copy(config, [k for k in map(str, config) if k != "hydra"])
-                job.checked = check_config(own)
-                if not is_slurm(config):
-                    choose_device(job.checked.device)
-                job.outcome = job.stored_result()
-            except UserError as mistake:
-                # An environment variable may be set on the job's node alone.
-                if not (is_slurm(config) and isinstance(mistake.__cause__, InterpolationResolutionError)):
-                    job.outcome = JobFailed(str(mistake))
+        hydra.runtime.output_dir = "${hydra.sweep.dir}/${hydra.sweep.subdir}"
+        with read_write(hydra):  # Undoes the flag that Hydra sets.
+            HydraConfig.instance().set_config(config)  # For interpolations such as ${hydra:job.num}.
+        subdir = str(hydra.sweep.subdir)
+        job = SweepJob(number, settings_of(point), config, self.folder / subdir)
+        try:
+            job.checked = check_config(
+                OmegaConf.masked_copy(config, [str(k) for k in config if k != "hydra"])
+            )
+            if not is_slurm(config):
+                choose_device(job.checked.device)
+        except UserError as mistake:
+            # An environment variable may be set on the job's node alone.
+            if not (is_slurm(config) and isinstance(mistake.__cause__, InterpolationResolutionError)):
+                job.outcome = JobFailed(str(mistake))
         hydra.sweep.subdir = as_literal(subdir)
+        HydraConfig.instance().cfg = None  # A launcher would send it along with every job.
         return job
 
     def _run(self, jobs: list[SweepJob]) -> None:
@@ -220,7 +225,7 @@ class _Sweep:
     def _claim(self) -> None:
         with explaining_mistakes():
             self.locks.enter_context(RunFolder(self.folder).locked())
-            self._refuse_to_overwrite()  # Again, now that no other sweep can come between.
+            self._refuse_to_overwrite()  # Under the lock, so that no other sweep can come between.
             if not (record := self.folder / "multirun.yaml").exists() or not self.resume:
                 replace_text(record, OmegaConf.to_yaml(self.config))
         self.context.callbacks.on_multirun_start(
@@ -232,26 +237,3 @@ class _Sweep:
             f"{self.folder} already holds a sweep, and a new one would overwrite it. "
             "Add resume=auto to go on with it, or choose another hydra.sweep.dir."
         )
-
-
-@contextmanager
-def _as_current_job(config: DictConfig) -> Iterator[None]:
-    """For interpolations such as ``${hydra:job.num}``."""
-    current = HydraConfig.instance()
-    config.hydra.runtime.output_dir = "${hydra.sweep.dir}/${hydra.sweep.subdir}"
-    with read_write(config.hydra):  # Undoes the flag that Hydra sets.
-        current.set_config(config)
-        try:
-            yield
-        finally:
-            current.cfg = None
-
-
-def _say_how_to_go_on(config: DictConfig, folder: Path) -> None:
-    place = shlex.quote(f"hydra.sweep.dir={folder}")
-    waiting = "Jobs that Slurm has taken go on, unless you scancel them. " if is_slurm(config) else ""
-    print(
-        f"\n{waiting}To go on with the whole sweep, repeat its command with: resume=auto {place}",
-        file=sys.stderr,
-        flush=True,
-    )

@@ -3,9 +3,12 @@
 import math
 import shlex
 import statistics
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from maml.app.output import write_csv
 from maml.app.sweep.jobs import JobFailed, SweepJob, describe, varied_keys
@@ -21,17 +24,21 @@ _SCORE = "validation/score"
 class _Setting:
     """The jobs that differ in their seed alone."""
 
-    values: tuple[str, ...]
-    #: One for each seed. A repeated seed is no new evidence.
-    results: list[Result]
-    failed: list[int]
+    #: By seed. A repeated seed is no new evidence.
+    results: dict[int | str, Result] = field(default_factory=dict)
+    failed: list[int] = field(default_factory=list)
 
     def estimate(self, metric: str) -> tuple[float | None, float | None]:
         """The mean and half its 95 % interval. Leaving out a seed without a finite value would flatter it."""
-        values = [value for result in self.results if isinstance(value := result.get(metric), int | float)]
-        if not values or len(values) < len(self.results):
+        values: list[Any] = [result.get(metric) for result in self.results.values()]
+        if not values or not all(isinstance(value, int | float) for value in values):
             return None, None
-        return statistics.fmean(values), _half_interval(values)
+        if (count := len(values)) == 1:
+            return float(values[0]), None
+        from scipy.special import stdtrit  # Slow to import, and a single run has no use for it.
+
+        half = float(stdtrit(count - 1, 0.975)) * statistics.stdev(values) / math.sqrt(count)
+        return statistics.fmean(values), half
 
     def cell(self, metric: str) -> str:
         factor, places = _HEADLINES.get(metric, (1, 4))
@@ -42,8 +49,14 @@ class _Setting:
 def summarise(folder: Path, jobs: Sequence[SweepJob]) -> None:
     varied = varied_keys([job.settings for job in jobs])
     keys = [key for key in varied if key != "seed"]
-    settings = _settings(jobs, keys)
-    results = [result for setting in settings for result in setting.results]
+    settings: dict[tuple[str, ...], _Setting] = defaultdict(_Setting)
+    for job in jobs:
+        setting = settings[tuple(job.settings.get(key, "") for key in keys)]
+        if isinstance(job.outcome, JobFailed):
+            setting.failed.append(job.number)
+        elif job.outcome is not None:
+            setting.results[_seed(job)] = job.outcome
+    results = [result for setting in settings.values() for result in setting.results.values()]
     headlines = (next((name for name in _HEADLINES if name in result), _SCORE) for result in results)
     shown = list(dict.fromkeys([*headlines, _SCORE]))
     measured = (name for result in results for name in result if name.startswith("test/"))
@@ -51,8 +64,8 @@ def summarise(folder: Path, jobs: Sequence[SweepJob]) -> None:
 
     header = [*keys, "seeds", *(f"{name} %" if name == "test/accuracy" else name for name in shown), "failed"]
     rows = [
-        [*s.values, str(len(s.results)), *map(s.cell, shown), ", ".join(f"job {n}" for n in s.failed)]
-        for s in settings
+        [*values, str(len(s.results)), *map(s.cell, shown), ", ".join(f"job {n}" for n in s.failed)]
+        for values, s in settings.items()
     ]
     print(f"\nMean +/- 95 % interval over seeds (Student's t)\n\n{text_table(header, rows)}\n")
     for job in jobs:
@@ -60,19 +73,12 @@ def summarise(folder: Path, jobs: Sequence[SweepJob]) -> None:
             label = f" ({describe(job.settings, varied)})" if varied else ""
             print(f"Job {job.number}{label} failed: {job.outcome.message.splitlines()[0]}")
 
-    write_csv(
-        folder / "summary.csv",
-        [*keys, "seeds", "failed", *(f"{name}_{part}" for name in metrics for part in ("mean", "ci95"))],
-        (
-            [
-                *s.values,
-                len(s.results),
-                " ".join(map(str, s.failed)),
-                *(x for m in metrics for x in s.estimate(m)),
-            ]
-            for s in settings
-        ),
+    columns = [f"{name}_{part}" for name in metrics for part in ("mean", "ci95")]
+    summary = (
+        [*values, len(s.results), " ".join(map(str, s.failed)), *chain(*map(s.estimate, metrics))]
+        for values, s in settings.items()
     )
+    write_csv(folder / "summary.csv", [*keys, "seeds", "failed", *columns], summary)
     write_csv(
         folder / "jobs.csv", ["job", *keys, "seed", "error", *metrics], (_row(j, keys, metrics) for j in jobs)
     )
@@ -83,20 +89,6 @@ def summarise(folder: Path, jobs: Sequence[SweepJob]) -> None:
     )
 
 
-def _settings(jobs: Sequence[SweepJob], keys: Sequence[str]) -> list[_Setting]:
-    groups: dict[tuple[str, ...], list[SweepJob]] = {}
-    for job in jobs:
-        groups.setdefault(tuple(job.settings.get(key, "") for key in keys), []).append(job)
-    return [
-        _Setting(
-            values,
-            list({_seed(job): job.outcome for job in group if isinstance(job.outcome, dict)}.values()),
-            [job.number for job in group if isinstance(job.outcome, JobFailed)],
-        )
-        for values, group in groups.items()
-    ]
-
-
 def _seed(job: SweepJob) -> int | str:
     return job.checked.seed if job.checked else job.settings.get("seed", "")
 
@@ -105,11 +97,3 @@ def _row(job: SweepJob, keys: Sequence[str], metrics: Sequence[str]) -> list[obj
     error = job.outcome.message if isinstance(job.outcome, JobFailed) else ""
     result = job.outcome if isinstance(job.outcome, dict) else {}
     return [job.number, *map(job.settings.get, keys), _seed(job), error, *map(result.get, metrics)]
-
-
-def _half_interval(values: Sequence[float]) -> float | None:
-    if len(values) < 2:
-        return None
-    from scipy.special import stdtrit  # Slow to import, and a single run has no use for it.
-
-    return float(stdtrit(len(values) - 1, 0.975)) * statistics.stdev(values) / math.sqrt(len(values))

@@ -39,26 +39,19 @@ def stopping_workers() -> Iterator[Path]:
         raise Stopped(received[0])
 
 
-class _WorkerHandler:
-    """A worker that died of a signal, between jobs or before a job's loop, would take the others along."""
-
-    in_job = False
-
-    def __call__(self, number: int, frame: object) -> None:
-        if self.in_job:
-            self.in_job = False
-            raise Stopped(number)
-
-
-_WORKER_HANDLER = _WorkerHandler()
-
-
 @contextmanager
 def stoppable(stop: Path) -> Iterator[None]:
-    """Goes around a job in a worker. ``stop`` is the file of ``stopping_workers``."""
-    for number in stopping_signals():
-        signal.signal(number, _WORKER_HANDLER)
-    ended = threading.Event()
+    """Goes around a job in a worker. ``stop`` is the file of ``stopping_workers``.
+
+    Its handler stays after the job, as a worker that died of a signal would take the others along.
+    """
+    in_job, ended = False, threading.Event()
+
+    def stop_job(number: int, frame: object) -> None:
+        nonlocal in_job
+        if in_job:
+            in_job = False
+            raise Stopped(number)
 
     def watch() -> None:
         while not ended.wait(_SECONDS_BETWEEN_LOOKS):
@@ -66,12 +59,14 @@ def stoppable(stop: Path) -> Iterator[None]:
                 # Not SIGINT, which would count as a second Ctrl-C after the terminal's own.
                 return signal.raise_signal(signal.SIGTERM)
 
+    for number in stopping_signals():
+        signal.signal(number, stop_job)
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
     try:
-        _WORKER_HANDLER.in_job = True
+        in_job = True
         yield
     finally:
-        _WORKER_HANDLER.in_job = False
+        in_job = False
         ended.set()
         watcher.join()
