@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import maml
-from maml.app.prediction.backtracking import Backtracking
+from maml.app.prediction.backtracking import AdaptSettings, Backtracking
 
 
 def adapted_weight(x, **settings):
@@ -14,7 +14,8 @@ def adapted_weight(x, **settings):
     torch.nn.init.zeros_(model.weight)
     learner = maml.MetaLearner(model, **({"inner_lr": 0.1, "inner_steps": 1} | settings))
     before = learner.recipe, [value.tolist() for value in learner.parameters()]
-    adapted = Backtracking(learner, 1, "support")(F.mse_loss, (torch.tensor([[x]]), torch.tensor([[x]])))
+    adapt = Backtracking(learner, AdaptSettings(1, "support"))
+    adapted = adapt(F.mse_loss, (torch.tensor([[x]]), torch.tensor([[x]])))
     assert (learner.recipe, [value.tolist() for value in learner.parameters()]) == before
     return adapted.params["weight"].item()
 

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from maml.app.prediction.scores import Adapting, choose_groups
+import maml
+from maml.app.prediction.backtracking import AdaptSettings
+from maml.app.prediction.scores import Adapting
 
-CPU = torch.device("cpu")
 
-
-def oracle(ways, calls):
+def oracle(ways, rounds, calls):
     """Inputs are their own true scores. It finds each class's output from the loss, as adapting does."""
 
     def adapt(loss_fn, batch):
@@ -27,6 +27,8 @@ def oracle(ways, calls):
 
         return adapted
 
+    adapt.learner = maml.MetaLearner(torch.nn.Linear(1, ways))
+    adapt.settings = AdaptSettings(rounds=rounds, batch_size=4)
     return adapt
 
 
@@ -35,14 +37,13 @@ def oracle(ways, calls):
 def test_groups_that_agree_give_the_true_scores(classes, ways, rounds):
     generator = torch.Generator().manual_seed(0)
     labels, queries = torch.arange(classes).repeat(2)[1:], torch.randn(11, classes, generator=generator)
-    groups = choose_groups(classes, ways, rounds, generator)
-    logits = Adapting(oracle(ways, []), (torch.eye(classes)[labels], labels), groups, CPU, 4).score(queries)
+    support = torch.eye(classes)[labels], labels
+    logits = Adapting(oracle(ways, rounds, []), support, ways, None, seed=0).score(queries)
     torch.testing.assert_close(logits.float(), queries - queries.mean(dim=1, keepdim=True), atol=1e-4, rtol=0)
 
 
 def test_each_class_weighs_the_same_in_the_loss():
     labels, calls = torch.tensor([0, 0, 0, 0, 1, 2, 2]), []
-    groups = choose_groups(3, 3, 1, torch.Generator())
-    Adapting(oracle(3, calls), (torch.eye(3)[labels], labels), groups, CPU, 4).score(torch.eye(3))
+    Adapting(oracle(3, 1, calls), (torch.eye(3)[labels], labels), 3, None, seed=0).score(torch.eye(3))
     by_class = torch.zeros(3, 3).index_add(0, labels, calls[0])
     torch.testing.assert_close(by_class, (1 / 3 - torch.eye(3)) / 3)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import maml
 from maml.app.cli import main
 from maml.app.config.validate import check_config
-from maml.app.prediction.files import DecodedImages
+from maml.app.prediction.files import LazyInputs
 from maml.models.backbone import Backbone, Features
 from maml.randomness import stream
 from tests.support.backbones import save_photos, save_timm, save_transformers
@@ -224,9 +224,9 @@ def test_training_that_only_harms_ends_with_the_starting_weights(tmp_path, capsy
 
 def test_a_frozen_backbone_takes_the_support_images_a_batch_at_a_time(files, tmp_path, monkeypatch):
     train(tmp_path / "run", *arguments(files, "model.learn=nothing"))
-    sizes, fetch = [], DecodedImages.__getitem__
+    sizes, fetch = [], LazyInputs.__getitem__
     monkeypatch.setattr(
-        DecodedImages, "__getitem__", lambda self, rows: sizes.append(len(got := fetch(self, rows))) or got
+        LazyInputs, "__getitem__", lambda self, rows: sizes.append(len(got := fetch(self, rows))) or got
     )
     maml.load_run(tmp_path / "run").predict(files / "photos", files / "photos/kind0", batch_size=4)
     assert max(sizes) == 4

@@ -9,7 +9,7 @@ import pillow_heif
 import pytest
 from PIL import Image
 
-from maml.app.prediction.files import open_support
+from maml.app.prediction import files
 from maml.data import ImageFormat
 from maml.data.own.label_tables import PathFinder
 from maml.data.own.labelled_images import list_labelled
@@ -19,8 +19,8 @@ GREY = ImageFormat(8, 1)
 
 
 def read_support(source, image_format):
-    with open_support(source, image_format) as (images, labels):
-        return images[:], labels
+    images, labels = files.read_support(source, image_format)
+    return images[:], labels
 
 
 def saved(image, kind="PNG", **options):

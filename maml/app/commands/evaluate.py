@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -20,12 +19,11 @@ from maml.app.prediction.scores import encode
 from maml.app.runs.stored import StoredRun
 from maml.data.sampling.episodes import TaskSet, with_each_set
 from maml.errors import UserError
-from maml.gan.fidelity import FEWEST, check_installed
 from maml.models.backbone import Backbone
 from maml.randomness import seeded
 from maml.training.job import Evaluation, Job
 from maml.training.jobs.gan import GanJob
-from maml.training.jobs.gan_scores import with_feature_scores
+from maml.training.jobs.gan_scores import FEWEST, check_installed, with_feature_scores
 from maml.training.jobs.pictures import is_images, to_bytes
 from maml.training.precision import check_precision, deterministic_algorithms, rounding_as
 from maml.training.progress import policy_warnings_as_lines
@@ -111,7 +109,7 @@ def _test(job: Job, features: str | None, device: torch.device) -> Evaluation:
         pixels = to_bytes(images).to(device).float() / 255
         return network(F.interpolate(pixels, size, mode="bicubic", antialias=True).clamp(0, 1))  # type: ignore[no-any-return]
 
-    of_all = partial(encode, of_batch, batch_size=len(sets.fake), label="Features")
+    of_all = partial(encode, of_batch, device=device, batch_size=len(sets.fake), label="Features")
     return with_feature_scores(test, sets, of_all, f"{backbone.id} at {size} pixels")
 
 
@@ -144,7 +142,9 @@ def _restore(run: StoredRun, device: torch.device, mode_is_given: bool) -> Job:
 
 def _result(run: StoredRun, test: Evaluation) -> Result:
     """As in ``result.json``, ``step`` is how far training went and ``best_step`` is the tested weights'."""
-    trained, score = _own_result(run), run.state.get("best_score", math.nan)
+    trained, score = run.folder.read_result(), run.state.get("best_score", math.nan)
+    if run.state["step"] not in (trained.get("step"), trained.get("best_step")):
+        trained = {}  # The checkpoint was copied beside another run's result.
     return {
         "step": trained.get("step", run.state["step"]),
         "best_step": run.state["step"],
@@ -153,9 +153,3 @@ def _result(run: StoredRun, test: Evaluation) -> Result:
         "train/seconds": trained.get("train/seconds"),
         "train/skipped_steps": trained.get("train/skipped_steps", run.state.get("skipped_steps")),
     }
-
-
-def _own_result(run: StoredRun) -> dict[str, Any]:
-    """Empty if the run is unfinished, or if a checkpoint was copied beside another run's result."""
-    result = run.folder.read_result()
-    return result if run.state["step"] in (result.get("step"), result.get("best_step")) else {}

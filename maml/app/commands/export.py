@@ -7,8 +7,9 @@ from pathlib import Path
 from maml.app.commands.options import AdaptOptions, read_options
 from maml.app.config.sizes import naming_sizes
 from maml.app.output import check_keeps_inputs
+from maml.app.prediction.backtracking import ROUNDS
 from maml.app.prediction.exporting import check_export, export
-from maml.app.prediction.trained_run import ROUNDS, TrainedRun
+from maml.app.prediction.trained_run import TrainedRun
 from maml.app.prediction.untrained import FrozenBackbone
 from maml.models.backbone import DEFAULT_BACKBONE
 from maml.training.progress import policy_warnings_as_lines

@@ -11,7 +11,7 @@ import torch
 from maml.app.config.arguments import key_of, read_arguments
 from maml.app.config.device import choose_device
 from maml.app.config.schema.run import RunConfig
-from maml.app.prediction.trained_run import AdaptSettings
+from maml.app.prediction.backtracking import AdaptSettings
 from maml.app.runs.stored import StoredRun, open_run
 from maml.errors import UserError
 from maml.models.backbone import DEFAULT_BACKBONE

@@ -7,9 +7,10 @@ from pathlib import Path
 from maml.app.commands.options import AdaptOptions, read_options
 from maml.app.config.sizes import naming_sizes
 from maml.app.output import check_keeps_inputs, check_output, writing
+from maml.app.prediction.backtracking import BATCH_SIZE, ROUNDS
 from maml.app.prediction.classifier import Predictions
 from maml.app.prediction.regression import Estimates
-from maml.app.prediction.trained_run import BATCH_SIZE, ROUNDS, TrainedRun
+from maml.app.prediction.trained_run import TrainedRun
 from maml.app.prediction.untrained import FrozenBackbone
 from maml.models.backbone import DEFAULT_BACKBONE
 from maml.training.progress import policy_warnings_as_lines

@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import Annotated, cast
 
 import torch
 from torch import Tensor
@@ -12,9 +12,12 @@ from maml.errors import UserError
 from maml.functional.objective import Loss, evaluate
 from maml.functional.weights import copy_module
 from maml.meta.adapt import Adapted
+from maml.meta.algorithm.batch_norm import BATCH_NORM_MODES
 from maml.meta.meta_learner import MetaLearner
 from maml.trees import map_tensors
+from maml.validation import Range, Size
 
+ROUNDS, BATCH_SIZE = 5, 128
 _HALVINGS = 20
 # A factor for the rates that moves no weight. A rate of 0 would mean that a weight does not adapt.
 _STANDSTILL = 1e-40
@@ -24,21 +27,30 @@ _TOLERANCE = 1e-3
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class AdaptSettings:
+    """What `predict`, `export` and their commands all take."""
+
+    steps: Annotated[int, Range(0, 100_000)] | None = None
+    batch_norm: Annotated[str, BATCH_NORM_MODES] | None = None
+    rounds: Annotated[int, Size(1, 10_000)] = ROUNDS
+    batch_size: Annotated[int, Size(1, 1_000_000)] = BATCH_SIZE
+
+
 @dataclass
 class Backtracking:
     """Called like `MetaLearner.adapt`. The rates suit the training tasks, and a new task may be steeper."""
 
     learner: MetaLearner
-    steps: int
-    batch_norm: str
+    settings: AdaptSettings
     warned: bool = False
 
     @torch.no_grad()
     def __call__(self, loss_fn: Loss, batch: Batch, task: str = "this support set") -> Adapted:
-        def attempt(learner: MetaLearner, steps: int = self.steps) -> tuple[Adapted, float]:
+        def attempt(learner: MetaLearner, steps: int | None = self.settings.steps) -> tuple[Adapted, float]:
             # Copies, as the model may write to its inputs.
             own, again = (map_tensors(Tensor.clone, batch) for _ in range(2))
-            adapted = learner.adapt(loss_fn, own, steps=steps, batch_norm=self.batch_norm)
+            adapted = learner.adapt(loss_fn, own, steps=steps, batch_norm=self.settings.batch_norm)
             return adapted, float(evaluate(adapted, loss_fn, again)[0])  # type: ignore[arg-type]
 
         adapted, loss = attempt(self.learner)

@@ -4,8 +4,7 @@ import io
 import json
 import logging
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -40,8 +39,11 @@ def check_export(path: Path) -> None:
 def export(classifier: Classifier, path: Path) -> Path:
     """Returns the description beside ``path``. Nothing is written unless it gives the module's logits."""
     module, examples = copy_module(classifier.module).cpu().requires_grad_(False), classifier.examples
+    logged_above = logging.root.manager.disable
     try:
-        with _without_chatter():
+        # The exporters warn of their own insides. What they made is checked afterwards.
+        logging.disable(logging.WARNING)
+        with warnings.catch_warnings(action="ignore"):
             batch = ({0: torch.export.Dim("batch")},)
             program = torch.export.export(module, (examples[:2].clone(),), dynamic_shapes=batch)
             content, run = _as_onnx(program) if path.suffix.lower() == ".onnx" else _as_pt2(program)
@@ -51,6 +53,8 @@ def export(classifier: Classifier, path: Path) -> Path:
     except Exception as error:  # The exporters raise nearly anything at a model that they cannot follow.
         cause = next(filter(None, str(error.__cause__ or error).splitlines()), type(error).__name__)
         raise UserError(f"PyTorch cannot export this model as {path.suffix}: {cause}") from error
+    finally:
+        logging.disable(logged_above)
     with torch.no_grad():
         expected = module(examples)
     for found, fault in ((together, "gives other logits"), (alone, "depends on an image's batch")):
@@ -111,15 +115,3 @@ def _describe(classifier: Classifier) -> dict[str, Any]:
             "transform": classifier.transform,
         },
     }
-
-
-@contextmanager
-def _without_chatter() -> Iterator[None]:
-    """The exporters warn of their own insides. What they made is checked afterwards."""
-    earlier = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(earlier)

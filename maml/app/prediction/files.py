@@ -1,17 +1,15 @@
 """The support and query images of a prediction, from folders or zip archives."""
 
-import math
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
 import torch
 from torch import Tensor
 
-from maml.data.io.files import empty_folders, open_files, single_file
+from maml.data.io.files import Files, empty_folders, open_files, read_file
 from maml.data.io.image_files import decode_images, list_images
 from maml.data.io.images import ImageFormat, is_image_name
 from maml.data.io.text_files import as_typed
@@ -21,27 +19,23 @@ _LAYOUT = "Give each label a folder of its own, as in support/cat/1.png and supp
 
 
 @dataclass(frozen=True)
-class DecodedImages:
-    """A model's inputs, kept on disk: they are read once for each group of classes, and may be many."""
+class LazyInputs:
+    """A model's inputs, fetched a slice at a time, as all of them together may not fit in memory."""
 
-    names: Sequence[str]
-    image_format: ImageFormat
-    file: IO[bytes]
+    count: int
+    fetch: Callable[[slice], Tensor]
 
     def __len__(self) -> int:
-        return len(self.names)
+        return self.count
 
     def __getitem__(self, rows: slice) -> Tensor:
-        start, stop, _ = rows.indices(len(self))
-        shape = (self.image_format.channels, self.image_format.size, self.image_format.size)
-        self.file.seek(start * math.prod(shape))
-        data = bytearray(self.file.read((stop - start) * math.prod(shape)))
-        pixels = torch.frombuffer(data, dtype=torch.uint8).view(-1, *shape)
-        return (255 - pixels if self.image_format.invert else pixels).float().div_(255)
+        return self.fetch(rows)
 
 
-@contextmanager
-def open_support(source: Path, image_format: ImageFormat) -> Iterator[tuple[DecodedImages, list[str]]]:
+Inputs = Tensor | LazyInputs
+
+
+def read_support(source: Path, image_format: ImageFormat) -> tuple[LazyInputs, list[str]]:
     """The images in ``source/LABEL/``, at any depth, and their labels."""
     names = list_images(source)
     parts, around = [name.split("/") for name in names], 0
@@ -61,35 +55,40 @@ def open_support(source: Path, image_format: ImageFormat) -> Iterator[tuple[Deco
         )
     if len(set(labels)) == 1:
         raise UserError(f"{source} has only the label {labels[0]!r}, and a choice needs two. {_LAYOUT}")
-    with _decoded(source, names, image_format) as images:
-        yield images, labels
+    with open_files(source) as files:
+        return _decoded(source, files, names, image_format), labels
 
 
-@contextmanager
-def open_queries(source: Path, image_format: ImageFormat) -> Iterator[DecodedImages]:
-    """The images at any depth in ``source``, or the one image that it is."""
-    names = [source.name] if _is_one_image(source) else list_images(source)
-    with _decoded(source, names, image_format) as images:
-        yield images
+def read_queries(source: Path, image_format: ImageFormat) -> tuple[LazyInputs, list[str]]:
+    """The images at any depth in ``source``, or the one image that it is, and their names."""
+    if source.is_file() and is_image_name(name := source.name):
+        return _decoded(source, {name: lambda: read_file(source)}, [name], image_format), [name]
+    names = list_images(source)
+    with open_files(source) as files:
+        return _decoded(source, files, names, image_format), names
 
 
-@contextmanager
-def _decoded(source: Path, names: Sequence[str], image_format: ImageFormat) -> Iterator[DecodedImages]:
-    with tempfile.TemporaryFile() as spool:
-        alone = _is_one_image(source)
-        with nullcontext({source.name: single_file(source)}) if alone else open_files(source) as files:
-            size, channels = image_format.size, image_format.channels
-            try:
-                for pixels in decode_images(source, files, names, size=size, channels=channels):
-                    spool.write(pixels.tobytes())
-                spool.flush()
-            except OSError as error:
-                raise UserError(
-                    f"Cannot keep the decoded images in {tempfile.gettempdir()}: {error.strerror}. "
-                    "Set TMPDIR to another folder."
-                ) from error
-        yield DecodedImages(names, image_format, spool)
+def _decoded(source: Path, files: Files, names: Sequence[str], image_format: ImageFormat) -> LazyInputs:
+    """The pixels are kept in a temporary file, since they are read once for each group of classes."""
+    size, channels = image_format.size, image_format.channels
+    spool = tempfile.TemporaryFile()  # noqa: SIM115
 
+    def fetch(rows: slice) -> Tensor:
+        start, stop, _ = rows.indices(len(names))
+        spool.seek(start * channels * size**2)
+        data = bytearray(spool.read((stop - start) * channels * size**2))
+        pixels = torch.frombuffer(data, dtype=torch.uint8).view(-1, channels, size, size)
+        return (255 - pixels if image_format.invert else pixels).float().div_(255)
 
-def _is_one_image(source: Path) -> bool:
-    return source.is_file() and is_image_name(source.name)
+    # The raw file, because closing the buffer would try again to write to a full disk.
+    weakref.finalize(fetch, spool.raw.close)
+    try:
+        for pixels in decode_images(source, files, names, size=size, channels=channels):
+            spool.write(pixels.tobytes())
+        spool.flush()
+    except OSError as error:
+        raise UserError(
+            f"Cannot keep the decoded images in {tempfile.gettempdir()}: {error.strerror}. "
+            "Set TMPDIR to another folder."
+        ) from error
+    return LazyInputs(len(names), fetch)

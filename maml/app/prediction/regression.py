@@ -2,10 +2,8 @@
 
 import math
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +11,12 @@ import torch
 from torch import Tensor
 
 from maml.app.output import write_csv
+from maml.app.prediction.backtracking import Backtracking
 from maml.data.io.tables import Table, read_table
-from maml.data.sampling.episodes import Batch, TableFormat
+from maml.data.sampling.episodes import TableFormat
 from maml.errors import UserError, some_of
+from maml.functional.objective import Loss
+from maml.trees import upload
 
 _ROLE = "which the run was trained on"
 
@@ -45,40 +46,46 @@ class Estimates:
         write_csv(Path(path).expanduser(), [*self._heading, name], rows)
 
 
+@torch.no_grad()
 def estimate(
-    adapt: Callable[[Batch, str], Callable[[Tensor], Tensor]],
-    support: Any,
-    query: Any,
-    form: TableFormat,
-    decimal: str,
+    adapt: Backtracking, loss_fn: Loss, support: Any, query: Any, form: TableFormat, decimal: str
 ) -> Estimates:
     """Adapt to each task's rows of the file `support`, and predict that task's rows of `query`."""
-    known, asked = (_read(role, path, form) for role, path in (("support", support), ("query", query)))
+    for role, path in (("support", support), ("query", query)):
+        if not isinstance(path, str | os.PathLike):
+            raise UserError(f"This run was trained on a table, so {role} must be a CSV file.")
+    expected = [form.task, *form.inputs, form.target]
+    known, asked = (read_table(Path(path).expanduser(), expected) for path in (support, query))
     given = [known.column(name, _ROLE) for name in (*form.inputs, form.target)]
     examples = known.numbers(given, decimal, known=[form.decimal])
-    read = partial(asked.numbers, decimal=decimal, known=[form.decimal, known.shown_decimal(given)])
+    marks = [form.decimal, known.shown_decimal(given)]
     columns = [asked.column(name, _ROLE) for name in form.inputs]
-    inputs = read(columns)
-    standard, queries = (form.standardise(torch.from_numpy(values)) for values in (examples, inputs))
-    outputs = torch.empty(len(queries), 1)
+    inputs = asked.numbers(columns, decimal, known=marks)
+    standard, queries = (form.units(x.shape[1]).standardise(torch.from_numpy(x)) for x in (examples, inputs))
+    outputs, device = torch.empty(len(queries), 1), next(adapt.learner.model.parameters()).device
     for task, own, rows in _tasks(known, asked, form.task):
         which = f"the task {task!r}" if task else "this support set"
-        outputs[rows] = adapt((standard[own, :-1], standard[own, -1:]), which)(queries[rows]).float()
+        adapted = adapt(loss_fn, upload((standard[own, :-1], standard[own, -1:]), device), which)
+        for part in torch.tensor(rows).split(adapt.settings.batch_size):
+            outputs[part] = adapted(queries[part].to(device)).cpu().float()
         if not outputs[rows].isfinite().all():
             raise UserError(f"A prediction for {which} is not finite. Check the units of {asked.name}.")
-    values = form.restore(torch.cat([queries, outputs], dim=1))[:, -1]
+    values = form.units().restore(torch.cat([queries, outputs], dim=1))[:, -1]
     # No more digits than the model has.
     places = 6 - math.floor(math.log10(form.scales[-1]))
     values = torch.tensor([round(value, places) for value in values.tolist()], dtype=torch.float64)
-    return Estimates(
-        values, asked.heading, _cells(asked, dict(zip(columns, inputs.T, strict=True)), form, read)
-    )
-
-
-def _read(role: str, path: Any, form: TableFormat) -> Table:
-    if not isinstance(path, str | os.PathLike):
-        raise UserError(f"This run was trained on a table, so {role} must be a CSV file.")
-    return read_table(Path(path).expanduser(), [form.task, *form.inputs, form.target])
+    # The output has the inputs as numbers, and the target too if the query has all of it.
+    numbers = dict(zip(columns, inputs.T, strict=True))
+    if target := asked.find(form.target):
+        with suppress(UserError):
+            numbers[target] = asked.numbers([*columns, target], decimal, known=marks)[:, -1]
+    cells: list[list[Any]] = [list(row) for _, row in asked.rows]
+    for name, column in numbers.items():
+        for row, value in zip(cells, column.tolist(), strict=True):
+            row[asked.heading.index(name)] = (
+                int(value) if value.is_integer() and abs(value) < 2**53 else value
+            )
+    return Estimates(values, asked.heading, cells)
 
 
 def _tasks(support: Table, query: Table, column: str) -> list[tuple[str, list[int], list[int]]]:
@@ -104,23 +111,3 @@ def _by_task(table: Table, column: str) -> dict[str, list[int]]:
     for place, task in enumerate(table.texts(found) if found else [""] * len(table.rows)):
         tasks.setdefault(task, []).append(place)
     return tasks
-
-
-def _cells(
-    table: Table, numbers: dict[str, Any], form: TableFormat, read: Callable[..., Any]
-) -> list[list[Any]]:
-    """The inputs as numbers, and the target too if the query has all of it. The rest stays text."""
-    if target := table.find(form.target):
-        with suppress(UserError):
-            numbers = numbers | {target: read([*numbers, target])[:, -1]}
-    return [
-        [
-            _plain(numbers[name][place]) if name in numbers else cell
-            for name, cell in zip(table.heading, cells, strict=True)
-        ]
-        for place, (_, cells) in enumerate(table.rows)
-    ]
-
-
-def _plain(value: float) -> float | int:
-    return int(value) if value.is_integer() and abs(value) < 2**53 else float(value)

@@ -2,51 +2,35 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from maml.app.config.device import choose_device
-from maml.app.config.model_fit import has_lazy_layers, shape_lazy_layers
+from maml.app.config.model_fit import has_lazy_layers
 from maml.app.config.schema.meta import MetaConfig
-from maml.app.prediction.backtracking import Backtracking
+from maml.app.prediction.backtracking import BATCH_SIZE, ROUNDS, AdaptSettings, Backtracking
 from maml.app.prediction.classifier import EXAMPLES, Classifier, Predictions, number_labels
 from maml.app.prediction.exporting import check_export, export
-from maml.app.prediction.files import open_queries, open_support
+from maml.app.prediction.files import Inputs, LazyInputs, read_queries, read_support
 from maml.app.prediction.regression import Estimates, estimate
-from maml.app.prediction.scores import Adapting, Inputs, Transformed, plan_adapting
+from maml.app.prediction.scores import Adapting
 from maml.app.prediction.trained_gan import TrainedGan
 from maml.app.runs.stored import StoredRun, open_run
 from maml.data.io.images import ImageFormat
 from maml.data.sampling.episodes import TableFormat
 from maml.data.sampling.training_episodes import transformed
 from maml.errors import UserError
-from maml.meta.algorithm.batch_norm import BATCH_NORM_MODES
-from maml.randomness import seeded, stream
+from maml.randomness import seeded
 from maml.training.jobs.learner_state import load_learner
 from maml.training.precision import check_precision, computing_in, deterministic_algorithms, rounding_as
-from maml.trees import upload
-from maml.validation import Range, Size, check_fields
-
-ROUNDS, BATCH_SIZE = 5, 128
-
-
-@dataclass(frozen=True)
-class AdaptSettings:
-    """What `predict`, `export` and their commands all take."""
-
-    steps: Annotated[int, Range(0, 100_000)] | None = None
-    batch_norm: Annotated[str, BATCH_NORM_MODES] | None = None
-    rounds: Annotated[int, Size(1, 10_000)] = ROUNDS
-    batch_size: Annotated[int, Size(1, 1_000_000)] = BATCH_SIZE
-
+from maml.validation import check_fields
 
 _Place = str | os.PathLike[str]
 # A run seeds the random streams and sets flags, and all threads share those.
@@ -161,22 +145,22 @@ class TrainedRun:
                 "In Python, use maml.load_run(RUN).learner.adapt(loss_fn, (x, y))."
             )
         adapt = self._backtracking(AdaptSettings(steps, batch_norm, rounds, batch_size))
-        if "table_format" in self._data:
-            with self._running():
-                return self._estimate(adapt, support, query, batch_size)
-        with (
-            self._open_support(support) as (inputs, labels),
-            self._running(),
-            self._open_queries(query) as (queries, paths),
-        ):
-            classes, targets = number_labels(labels)
-            if adapt.batch_norm == "transductive" and min(len(queries), batch_size) == 1:
+        with self._running():
+            if "table_format" in self._data:
+                loss = self._config.build_scoring(self._device).loss
+                form = TableFormat(**self._data["table_format"])
+                decimal = getattr(self._config.data, "decimal", "auto")
+                return estimate(adapt, F.mse_loss if loss is None else loss, support, query, form, decimal)
+            inputs, labels = self._read("support", support)
+            queries, paths = self._read("query", query)
+            if adapt.settings.batch_norm == "transductive" and min(len(queries), batch_size) == 1:
                 raise UserError(
                     "batch_norm=transductive needs several queries at once. Use batch_norm=support."
                 )
-            adapting = self._adapting(adapt, (self._prepared(inputs), targets), rounds, batch_size)
-            logits = adapting.score(self._prepared(queries))
-        _check_finite(logits)
+            classes, adapting = self._adapting(adapt, inputs, labels)
+            logits = adapting.score(queries)
+        if not logits.isfinite().all():
+            raise UserError("Adapting to this support set diverged. Lower steps or algorithm.inner_lr.")
         return Predictions(classes, logits.softmax(dim=1).float(), paths)
 
     def export(
@@ -210,15 +194,13 @@ class TrainedRun:
             )
         check_export(path := Path(output).expanduser())
         adapt = self._backtracking(AdaptSettings(steps, batch_norm, rounds, batch_size))
-        if adapt.batch_norm == "transductive":
+        if adapt.settings.batch_norm == "transductive":
             raise UserError("An exported model labels each image by itself. Use batch_norm=support.")
-        with self._open_support(support) as (inputs, labels), self._running():
-            classes, targets = number_labels(labels)
-            inputs = self._prepared(inputs)
+        with self._running():
+            inputs, labels = self._read("support", support)
             examples = inputs[:EXAMPLES]
-            module = self._adapting(adapt, (inputs, targets), rounds, batch_size).module()
-        with torch.no_grad():
-            _check_finite(module(examples.to(self._device)))
+            classes, adapting = self._adapting(adapt, inputs, labels)
+            module = adapting.module()
         transform = getattr(self._config.data, "transform", None)
         return export(Classifier(module, classes, self.image_format, examples, transform), path)
 
@@ -227,16 +209,13 @@ class TrainedRun:
         if settings.steps == 0 and not self.learner.recipe.prototypes:
             raise UserError("steps must be at least 1, not 0: this run adapts only by its steps.")
         steps = self._config.algorithm.test_inner_steps if settings.steps is None else settings.steps
-        return Backtracking(self.learner, steps, settings.batch_norm or self.default_batch_norm)
+        batch_norm = settings.batch_norm or self.default_batch_norm
+        return Backtracking(self.learner, replace(settings, steps=steps, batch_norm=batch_norm))
 
-    def _adapting(
-        self, adapt: Backtracking, support: tuple[Inputs, Tensor], rounds: int, batch_size: int
-    ) -> Adapting:
-        shape_lazy_layers(self.learner.model, support[0][:2].to(self._device))
-        ways, generator = self._data["outputs"], stream(self._config.seed, "predict")
-        return plan_adapting(
-            adapt, support, ways, self._config.data.scored_ways, rounds, batch_size, generator
-        )
+    def _adapting(self, adapt: Backtracking, inputs: Inputs, labels: list[Any]) -> tuple[list[Any], Adapting]:
+        (classes, targets), config = number_labels(labels), self._config
+        ways = self._data["outputs"]
+        return classes, Adapting(adapt, (inputs, targets), ways, config.data.scored_ways, config.seed)
 
     @property
     def default_batch_norm(self) -> str:
@@ -257,56 +236,31 @@ class TrainedRun:
         ):
             yield
 
-    def _prepared(self, inputs: Inputs) -> Inputs:
-        transform = self._config.data.input_transform()
-        if transform is None:
-            return inputs
-        return Transformed(inputs, partial(transformed, transform=transform, key="data.transform"))
-
-    def _estimate(self, adapt: Backtracking, support: Any, query: Any, batch_size: int) -> Estimates:
-        device = self._device
-        loss = self._config.build_scoring(device).loss
-
-        def fit(batch: Any, task: str) -> Callable[[Tensor], Tensor]:
-            adapted = adapt(F.mse_loss if loss is None else loss, upload(batch, device), task)
-            return lambda rows: torch.cat([adapted(part.to(device)).cpu() for part in rows.split(batch_size)])
-
-        form, decimal = (
-            TableFormat(**self._data["table_format"]),
-            getattr(self._config.data, "decimal", "auto"),
-        )
-        with torch.no_grad():
-            return estimate(fit, support, query, form, decimal)
-
-    @contextmanager
-    def _open_support(self, support: Any) -> Iterator[tuple[Inputs, list[Any]]]:
-        if isinstance(support, str | os.PathLike):
-            with open_support(Path(support).expanduser(), self._require_image_format()) as opened:
-                yield opened
-            return
-        if not isinstance(support, tuple | list) or len(support) != 2:
-            raise UserError("support must be a folder, or a pair (inputs, labels).")
-        inputs = self._as_inputs("support", support[0])
-        labels = _as_labels(support[1])
-        if len(labels) != len(inputs):
-            raise UserError(f"support has {len(inputs)} inputs and {len(labels)} labels.")
-        yield inputs, labels
-
-    @contextmanager
-    def _open_queries(self, query: Any) -> Iterator[tuple[Inputs, list[str] | None]]:
-        if isinstance(query, str | os.PathLike):
-            with open_queries(Path(query).expanduser(), self._require_image_format()) as images:
-                yield images, list(images.names)
+    def _read(self, role: str, given: Any) -> tuple[Inputs, Any]:
+        """The inputs after the run's transform, with the support's labels or the queries' paths."""
+        inputs: Inputs
+        if isinstance(given, str | os.PathLike):
+            if self.image_format is None:
+                raise UserError(
+                    f"This run was trained on {self._data['label']}, which does not say how a file "
+                    "becomes an input. In Python, give tensors to "
+                    "maml.load_run(RUN).predict((inputs, labels), queries)."
+                )
+            read = read_support if role == "support" else read_queries
+            inputs, names = read(Path(given).expanduser(), self.image_format)
+        elif role == "query":
+            inputs, names = self._as_inputs(role, given), None
+        elif isinstance(given, tuple | list) and len(given) == 2:
+            inputs, names = self._as_inputs(role, given[0]), _as_labels(given[1])
+            if len(names) != len(inputs):
+                raise UserError(f"support has {len(inputs)} inputs and {len(names)} labels.")
         else:
-            yield self._as_inputs("query", query), None
-
-    def _require_image_format(self) -> ImageFormat:
-        if self.image_format is None:
-            raise UserError(
-                f"This run was trained on {self._data['label']}, which does not say how a file becomes "
-                "an input. In Python, give tensors to maml.load_run(RUN).predict((inputs, labels), queries)."
-            )
-        return self.image_format
+            raise UserError("support must be a folder, or a pair (inputs, labels).")
+        if (transform := self._config.data.input_transform()) is None:
+            return inputs, names
+        return LazyInputs(
+            len(inputs), lambda rows: transformed(inputs[rows], transform, "data.transform")
+        ), names
 
     def _as_inputs(self, role: str, value: Any) -> Tensor:
         if not self.input_shape:
@@ -341,8 +295,3 @@ def _as_labels(labels: Any) -> list[Any]:
     if isinstance(labels, str) or not hasattr(labels, "__iter__"):
         raise UserError(f"The support labels must be a list or a tensor, not {labels!r}.")
     return [label.tolist() if hasattr(label, "tolist") else label for label in labels]
-
-
-def _check_finite(logits: Tensor) -> None:
-    if not logits.isfinite().all():
-        raise UserError("Adapting to this support set diverged. Lower steps or algorithm.inner_lr.")

@@ -1,6 +1,5 @@
 """Label images with a pretrained backbone and no training."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor, nn
 
 from maml.app.prediction.classifier import EXAMPLES, Classifier, Predictions, number_labels
 from maml.app.prediction.discriminant import DiscriminantHead, left_out_labels
-from maml.app.prediction.files import open_queries, open_support
+from maml.app.prediction.files import read_queries, read_support
 from maml.app.prediction.scores import encode
 from maml.data.io.images import ImageFormat
 from maml.errors import UserError
@@ -28,24 +27,20 @@ class FrozenBackbone:
     def predict(self, support: Path, query: Path) -> tuple[Predictions, str]:
         """Also a line on how far to trust them."""
         # First, so that a bad query is named before the wait.
-        with open_queries(query, self.image_format) as queries:
-            classifier, trust = self.fit(support)
-            logits = encode(self._on(classifier.module), queries, self._batch_size, "Predicting")
-        return Predictions(classifier.classes, logits.softmax(dim=1), list(queries.names)), trust
+        queries, paths = read_queries(query, self.image_format)
+        classifier, trust = self.fit(support)
+        logits = encode(classifier.module, queries, self._device, self._batch_size, "Predicting")
+        return Predictions(classifier.classes, logits.softmax(dim=1), paths), trust
 
     def fit(self, support: Path) -> tuple[Classifier, str]:
-        with open_support(support, self.image_format) as (images, labels):
-            features = encode(self._on(self._network), images, self._batch_size, "Reading the examples")
-            examples = images[:EXAMPLES]
+        images, labels = read_support(support, self.image_format)
+        features = encode(self._network, images, self._device, self._batch_size, "Reading the examples")
         if not features.isfinite().all():
             raise UserError(f"The backbone {self._source.id} gives features that are not finite.")
         classes, targets = number_labels(labels)
         module = nn.Sequential(self._network, DiscriminantHead(features, targets).to(self._device)).eval()
         trust = describe_left_out(left_out_labels(features, targets), targets, classes)
-        return Classifier(module, classes, self.image_format, examples), trust
-
-    def _on(self, module: nn.Module) -> Callable[[Tensor], Tensor]:
-        return lambda images: module(images.to(self._device))
+        return Classifier(module, classes, self.image_format, images[:EXAMPLES]), trust
 
 
 def describe_left_out(found: Tensor, targets: Tensor, classes: list[str]) -> str:
