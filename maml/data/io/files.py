@@ -62,7 +62,7 @@ def open_files(source: Path, *, everything: bool = False) -> Iterator[Files]:
         beside = did_you_mean(source.name, [path.name for path in source.parent.glob("*")])
         raise UserError(f"{source} does not exist. {beside}".strip() + " Give a folder or a zip archive.")
     if source.is_dir():
-        yield {name: functools.partial(_read_file, entry) for name, entry in _walk(source, everything)}
+        yield {name: functools.partial(read_file, entry) for name, entry in _walk(source, everything)}
         return
     try:
         archive = zipfile.ZipFile(source)
@@ -124,7 +124,7 @@ def _member_name(member: zipfile.ZipInfo) -> str:
     return "/".join([*(folder for folder in folders if folder not in ("", ".", "..")), last])
 
 
-def _read_file(file: Path | os.DirEntry[str], limited: bool = True) -> bytes:
+def read_file(file: Path | os.DirEntry[str], limited: bool = True) -> bytes:
     try:
         _check_size(file.stat().st_size, limited)
         # A user may name a pipe, but one that lies in a folder would block for ever.
@@ -169,8 +169,3 @@ def _walk(folder: Path, everything: bool = False, prefix: str = "") -> Iterator[
             # A hidden folder is only looked at for a warning, so it need not be readable.
             with contextlib.suppress(*[UserError] * entry.name.startswith(".")):
                 yield from _walk(Path(entry), everything, f"{prefix}{entry.name}/")
-
-
-def single_file(path: Path) -> Reader:
-    """An entry of `Files`, for a file that the user has named."""
-    return functools.partial(_read_file, path)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from maml.data.io.files import naming, refuse_all, single_file
+from maml.data.io.files import naming, read_file, refuse_all
 from maml.data.io.text_files import as_typed, read_text
 from maml.errors import UserError
 from maml.validation import suggest
@@ -228,7 +228,7 @@ def parse_table(name: str, text: str, delimiter: str, start: int, heading: list[
 
 def read_table(path: Path, expected: Sequence[str]) -> Table:
     """A file of numbers. Where no column is `expected`, the first full row is the heading."""
-    text = read_text(single_file(path), str(path))
+    text = read_text(lambda: read_file(path), str(path))
     with naming(str(path)):
         delimiter, start, heading = (not expected and _first_full_row(text)) or find_heading(text, expected)
         if heading and _is_data(heading) and not expected:

@@ -24,7 +24,6 @@ from maml.errors import UserError
 from maml.randomness import seeded_for_transforms
 
 _SPOT_CHECKS = 16
-_NAMING_TASKS = 'Return (input, target, task), or a dict with "task".'
 
 
 class Items:
@@ -40,10 +39,14 @@ class Items:
                 raise UserError(f"The arrays in the dict of inputs must have one length, not {lengths}.")
             self.items = StackDataset(**self.items)
         check_indexable(self.items)
+        count = len(self.items)
         self._arrays = list(map(_listed, data[1:])) if self.paired else []
         for values, role in zip(self._arrays, ("labels", "tasks"), strict=False):
-            if len(values) != len(self.items):
-                raise UserError(f"There are {len(self.items):,} inputs and {len(values):,} {role}.")
+            if len(values) != count:
+                raise UserError(f"There are {count:,} inputs and {len(values):,} {role}.")
+        self._spots = (
+            range(count) if self.paired else np.linspace(0, count - 1, _SPOT_CHECKS, dtype=int).tolist()
+        )
         #: Each item's class, or for regression its task. `read_labels` fills these two.
         self.labels: list[str] = []
         self.targets: Tensor | None = None
@@ -53,7 +56,7 @@ class Items:
         with seeded_for_transforms(0):
             if self._described(0)[1] is None:
                 return False
-            return any(_as_class(self._described(index)[0]) is None for index in self._spots())
+            return any(_as_class(self._described(index)[0]) is None for index in self._spots)
 
     def read_labels(self, *, regression: bool) -> None:
         targets = []
@@ -63,7 +66,7 @@ class Items:
             for index in tqdm(unread, "Reading labels", leave=False, disable=self.paired or None):
                 label, task = self._described(index)
                 with naming_item(index):
-                    self.labels.append(_task(task) if regression else _label(label))
+                    self.labels.append(_name(task, "task") if regression else _name(label))
                     if regression:
                         targets.append(_target(label))
                         if targets[-1].shape != targets[0].shape:
@@ -86,9 +89,9 @@ class Items:
         with naming_item(index):
             if self.targets is not None and not torch.equal(_target(label), self.targets[index]):
                 raise UserError("its target has changed since it was first read.")
-            if self.targets is None and _label(label) != self.labels[index]:
+            if self.targets is None and _name(label) != self.labels[index]:
                 raise UserError(
-                    f"it has the label {_label(label)}, but was listed as {self.labels[index]}. "
+                    f"it has the label {_name(label)}, but was listed as {self.labels[index]}. "
                     "A label must not change, and must agree with the set's targets."
                 )
         return _without_batch_axis(value)
@@ -104,22 +107,15 @@ class Items:
             return self._item(index)[1:]
         return self._arrays[0][index], self._arrays[1][index] if len(self._arrays) > 1 else None
 
-    def _spots(self) -> list[int]:
-        count = len(self.items)
-        return (
-            list(range(count)) if self.paired else np.linspace(0, count - 1, _SPOT_CHECKS, dtype=int).tolist()
-        )
-
     def _declared_labels(self) -> list[str]:
         """torchvision's `targets` spare reading every image, where they are what the items really carry."""
-        declared = None if self.paired else getattr(self.items, "targets", None)
-        if getattr(self.items, "target_transform", None) is None:
-            with suppress(UserError):
-                labels = list(map(_label, _listed(declared)))
-                if len(labels) == len(self.items) and all(
-                    _label(self._described(index)[0]) == labels[index] for index in self._spots()
-                ):
-                    return labels
+        if self.paired or getattr(self.items, "target_transform", None) is not None:
+            return []
+        with suppress(UserError):
+            labels = list(map(_name, _listed(getattr(self.items, "targets", None))))
+            agree = (_name(self._described(index)[0]) == labels[index] for index in self._spots)
+            if len(labels) == len(self.items) and all(agree):
+                return labels
         return []
 
 
@@ -174,25 +170,13 @@ def _as_class(label: Any) -> str | None:
     return label if isinstance(label, str) else None
 
 
-def _label(label: Any) -> str:
-    if label is None:
-        raise UserError("it has no label. Return (input, label).")
-    if (name := _as_class(label)) is None:
+def _name(value: Any, role: str = "label") -> str:
+    if (name := _as_class(value)) is None:
+        fault = f"no {role}" if value is None else f"the {role} {value!r}, not one whole number or a name"
         raise UserError(
-            f"its label is {label!r}, and a class must be one whole number or a name. "
-            f"For regression, each item must name its task. {_NAMING_TASKS}"
+            f"it has {fault}. For classes, return (input, label), and set ways to at least 2. For "
+            'regression, each item must name its task: return (input, target, task), or a dict with "task".'
         )
-    return name
-
-
-def _task(task: Any) -> str:
-    if task is None:
-        raise UserError(
-            f"it names no task, and ways=1 means regression. {_NAMING_TASKS} "
-            "For classes, ways must be at least 2."
-        )
-    if (name := _as_class(task)) is None:
-        raise UserError(f"its task is {task!r}, and must be one whole number or a name.")
     return name
 
 

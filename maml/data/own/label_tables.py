@@ -1,13 +1,15 @@
-"""Tables that give each image's label, and perhaps its split."""
+"""Text files that label images: tables with a row for each image, and lists of each split's class folders."""
 
+import difflib
+import functools
 import posixpath
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from maml.data.io.files import naming, refuse_all, warn_left_out
 from maml.data.io.images import is_image_name
-from maml.data.io.tables import DELIMITERS, Heading, find_heading, heading_key, parse_table, top_rows
+from maml.data.io.tables import DELIMITERS, find_heading, heading_key, parse_table, split_rows, top_rows
 from maml.data.io.text_files import path_parts
 from maml.data.sampling.class_splits import SPLIT_OF_WORD, UNSPLIT, split_in
 from maml.errors import UserError
@@ -17,11 +19,11 @@ _FILE = (
     *("filename", "filepath", "path", "file", "imagepath", "imagefile", "imagename", "image", "img"),
     *("filenames", "files", "images", "imageid", "id", "name"),
 )
-LABEL_HEADINGS = ("label", "class", "classname", "labelname", "category", "labels", "classes", "target")
+_LABEL = ("label", "class", "classname", "labelname", "category", "labels", "classes", "target")
 _SPLIT = ("split", "subset", "set", "partition")
 
 # An image's split, class and name.
-Labelled = tuple[str, str, str]
+ImageLabel = tuple[str, str, str]
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ def read_entries(name: str, text: str, split: str = UNSPLIT) -> list[Entry]:
         if not (heading := _heading(text)):
             return []
         table = parse_table(name, text, *heading)
-    files, labels, splits = (_column(table.heading, names) for names in (_FILE, LABEL_HEADINGS, _SPLIT))
+    files, labels, splits = (_column(table.heading, names) for names in (_FILE, _LABEL, _SPLIT))
     if not labels:  # Of two columns, the one without the files holds either splits or labels.
         other = next((cell for cell in table.heading if cell and cell != files), "")
         holds_splits = heading_key(other) == "split" or all(
@@ -66,10 +68,10 @@ def _column(heading: list[str], names: Sequence[str]) -> str:
     return next((cell for name in names for cell in heading if heading_key(cell) == name), "")
 
 
-def _heading(text: str) -> Heading | None:
+def _heading(text: str) -> tuple[str, int, list[str]] | None:
     """The table's own heading, or else one that is made up to stand above its first image."""
-    _, _, cells = own = find_heading(text, (*_FILE, *LABEL_HEADINGS))
-    labelled = _column(cells, LABEL_HEADINGS) or sum(map(bool, cells)) == 2
+    _, _, cells = own = find_heading(text, (*_FILE, *_LABEL))
+    labelled = _column(cells, _LABEL) or sum(map(bool, cells)) == 2
     if _column(cells, _FILE) and labelled and not any(map(is_image_name, cells)):
         return own
     # Names have spaces too, so a space parts the cells only if nothing else can.
@@ -120,7 +122,7 @@ class PathFinder:
         return found
 
 
-def label_images(entries: Sequence[Entry], finder: PathFinder, *, partial: bool) -> list[Labelled]:
+def label_images(entries: Sequence[Entry], finder: PathFinder, *, partial: bool) -> list[ImageLabel]:
     """The images that the rows name. With `partial`, a row without its image is no error."""
     taken: dict[str, tuple[Entry, str]] = {}
     missing, unclear, clashing, repeated = [], [], [], []
@@ -150,3 +152,70 @@ def label_images(entries: Sequence[Entry], finder: PathFinder, *, partial: bool)
     warn_left_out(missing, f"{of_all}, as they name no image")
     warn_left_out(repeated, f"{of_all}, as they repeat an earlier row")
     return [(entry.split, label, image) for image, (entry, label) in taken.items()]
+
+
+def list_classes(
+    lists: Mapping[str, tuple[str, str]], images: Sequence[str], *, partial: bool
+) -> list[ImageLabel]:
+    """The images of the listed classes, given each split's file name and text.
+
+    With `partial`, a class without a folder is no error.
+    """
+    folders = _class_folders(images)
+    finder = PathFinder(folders, optional_extension=False)
+    listed: dict[tuple[str, str], list[str]] = {}
+    titles, missing = {}, []
+    for split, (name, text) in lists.items():
+        before = len(listed)
+        for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+            place = f"{name}, line {number}: {line}"
+            cells = (
+                cell for delimiter in DELIMITERS for _, row in split_rows(line, delimiter) for cell in row
+            )
+            found = next(filter(None, (finder.find(_less_splits(one)) for one in (line, *cells))), [])
+            if len(found) > 1:
+                raise UserError(f"{place} may be {found[0]} or {found[1]}. Give more of its path.")
+            for folder in found:  # The line `train/cat` leaves out `test/cat`.
+                named = set(filter(split_in, path_parts(line)[:-1]))
+                part = [image for image in folders[folder] if named <= {*path_parts(image)[:-1]}]
+                listed[split, folder] = part or folders[folder]
+            if not found and heading_key(line) and not line.startswith("#"):
+                if len(listed) > before:
+                    missing.append(place)
+                elif heading_key(line) not in _LABEL:
+                    titles[place] = line
+        if len(listed) == before:
+            raise UserError(f"{name} names no folder of images. Give one class folder's name on each line.")
+    # Above the first class, a line is a title unless it looks like a slip for a folder that no list has.
+    used = {folder for _, folder in listed}
+    unlisted = [posixpath.basename(folder) for folder in folders.keys() - used]
+    slips = [place for place, line in titles.items() if difflib.get_close_matches(line, unlisted, 1, 0.75)]
+    missing, what = slips + missing, "listed classes that cannot be found as folders of images"
+    if not partial:
+        refuse_all(missing, what, "Add the folders, or correct or remove the lines.")
+    warn_left_out(missing, what)
+    warn_left_out([place for place in titles if place not in slips], "lines that are taken for titles")
+    # A class's name leaves out the folders that all classes share.
+    shared = posixpath.commonpath(list(map(posixpath.dirname, used))) + "/"
+    return [
+        (split, one.removeprefix(shared), image) for (split, one), part in listed.items() for image in part
+    ]
+
+
+def _class_folders(images: Sequence[str]) -> dict[str, list[str]]:
+    """The images under each folder. A class may have a part in each split's folder, as CIFAR-100's have."""
+    paths = {image: path_parts(image)[:-1] for image in images}
+    # CIFAR-100 has a class called train. Unlike a split's folder of that name, it holds its images itself.
+    like_splits = set(filter(split_in, {path[-1] for path in paths.values() if path}))
+    folders = defaultdict(list)
+    for image, path in paths.items():
+        for depth, name in enumerate(path, 1):
+            if depth == len(path) or name not in like_splits:
+                folders[_less_splits("/".join(path[:depth]))].append(image)
+    return folders
+
+
+@functools.lru_cache
+def _less_splits(path: str) -> str:
+    parts = path_parts(path)
+    return "/".join([*(part for part in parts[:-1] if not split_in(part)), *parts[-1:]])

@@ -80,23 +80,13 @@ def load_folder(
         raise UserError("Set data.root to your folder of labelled images, or to a zip archive of one.")
     images = list_labelled(Path(root).expanduser().absolute(), partial=False)
     splits = plan.divide(images.splits, str(images.source))
-    return image_tasks(images, images.source.resolve().name, splits, plan, image_format)
+    pixels = read_splits(images, splits, image_format)
+    return plan.tasks(images.source.resolve().name, pixels, splits, images.marks, image_format=image_format)
 
 
-def image_tasks(
-    listed: ListedImages,
-    name: str,
-    splits: Splits[int],
-    plan: EpisodePlan,
-    image_format: ImageFormat,
-    remark: str = "",
-) -> TaskSet:
+def read_splits(listed: ListedImages, splits: Splits[int], image_format: ImageFormat) -> np.ndarray:
+    """The decoded images. Those that are the same in several splits are named in a warning."""
     images = listed.read(image_format)
-    _warn_of_copies(listed, images, splits)
-    return plan.tasks(name, images, splits, listed.marks, image_format=image_format, remark=remark)
-
-
-def _warn_of_copies(listed: ListedImages, images: np.ndarray, splits: Splits[int]) -> None:
     sums = listed.cached(f"sums-{images[0].size}", lambda: [np.array(list(map(mark, images)))]).tolist()
     copies: dict[str, dict[str, int]] = defaultdict(dict)
     for split in SPLITS:
@@ -112,6 +102,7 @@ def _warn_of_copies(listed: ListedImages, images: np.ndarray, splits: Splits[int
             "Images in %s that are the same in more than one split, %d in all, are used as they are:\n%s",
             *(listed.source, len(shared), some_of(shared)),
         )
+    return images
 
 
 def list_labelled(source: Path, *, partial: bool) -> ListedImages:

@@ -11,8 +11,7 @@ from maml.data.io.files import Files, refuse_all, warn_left_out
 from maml.data.io.image_files import ListedImages, list_files, warn_of_empty_folders, warn_of_hidden_images
 from maml.data.io.images import is_image_name
 from maml.data.io.text_files import path_parts, read_text
-from maml.data.own.class_lists import list_classes
-from maml.data.own.label_tables import Entry, Labelled, PathFinder, label_images, read_entries
+from maml.data.own.label_tables import Entry, ImageLabel, PathFinder, label_images, list_classes, read_entries
 from maml.data.sampling.class_splits import UNSPLIT, grouped, split_in
 from maml.errors import UserError
 
@@ -88,7 +87,9 @@ def _nearest(images: list[str], name: str) -> list[str]:
     return images
 
 
-def _by_split_files(files: Files, names: dict[str, str], images: list[str], partial: bool) -> list[Labelled]:
+def _by_split_files(
+    files: Files, names: dict[str, str], images: list[str], partial: bool
+) -> list[ImageLabel]:
     texts = {split: (name, read_text(files[name], name)) for split, name in names.items()}
     tables = {name: read_entries(name, text, split) for split, (name, text) in texts.items()}
     if not any(tables.values()):
@@ -124,7 +125,7 @@ def _single_table(files: Files, texts: Sequence[str], images: list[str]) -> list
     return tables[0] if tables else None
 
 
-def _by_folders(images: Sequence[str]) -> list[Labelled]:
+def _by_folders(images: Sequence[str]) -> list[ImageLabel]:
     folders = _outermost({image: path_parts(image) for image in images})
     told = {name: found[0] for name in folders if (found := split_in(name)) and found[1] in _BESIDE_SPLIT}
     # CIFAR-100 has a class called train. A split's folder differs from it by holding class folders.
