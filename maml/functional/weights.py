@@ -100,18 +100,14 @@ class Rebindable:
         current = Pass(self.state if self._carries else self.state.fork(), modules, (), edits, skipped)
         first, calls = torch_private.next_node_number(), recomputation.function_calls()
         capture = partial(self._capture, torch.is_grad_enabled(), torch_private.transforms_active(), {})
+        recomputation.enter(capture, modules)
         try:  # As in `undoing`, which is written out so that the model is called from here.
             try:
                 current.begin()
-                recomputation.enter(capture, modules)
-                try:
-                    # Autocast and `parametrize` must neither reuse the model's own weights nor keep these.
-                    forget_cached_weights()
-                    with nullcontext() if torch_private.checkpoints_visible() else _refusing_checkpoints():
-                        result = fn(*args)
-                finally:
-                    recomputation.leave()
-                    forget_cached_weights()
+                # Autocast and `parametrize` must neither reuse the model's own weights nor keep these.
+                forget_cached_weights()
+                with nullcontext() if torch_private.checkpoints_visible() else _refusing_checkpoints():
+                    result = fn(*args)
                 changes = current.end()
                 if calls != recomputation.function_calls():
                     bind_functions(result, first, list(modules), edits + changes)
@@ -121,6 +117,9 @@ class Rebindable:
         except BaseException:
             retry_undo(current.undo)
             raise
+        finally:
+            recomputation.leave()
+            forget_cached_weights()
 
     def trial(self, parameters: Tensors, batch: Any, fn: Callable[[], T]) -> T:
         """`run` on copies of the buffers, which also takes back what `fn` stores in the batch's objects."""
