@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from maml.curvature.hessian import ConvergenceWarning, Hessian
-from maml.curvature.hutchinson import Estimate
+from maml.curvature.hutchinson import Estimate, Trace
 from maml.curvature.lanczos import Eigenpairs, Which
 from maml.curvature.space import select
 from maml.functional.objective import Objective
@@ -103,8 +103,7 @@ class Spectrum:
     #: The highest eigenvalue, which alone limits a step's length. A negative one may be larger in magnitude.
     top: float
     converged: bool
-    trace: Estimate
-    layers: dict[str, Estimate]
+    trace: Trace
     grid: list[float]
     density: list[float]
     descent: Descent | None
@@ -158,7 +157,6 @@ def measure(
         top=top,
         converged=converged,
         trace=trace,
-        layers=trace.per_layer,
         grid=grid,
         density=density,
         descent=descent,

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn, optim
 
 from maml.functional.profiling import phase
-from maml.state.buffers import SavedBuffers
 from maml.state.edits import Edit, with_edits
 from maml.torch_private import skipping_attributes
+from maml.training.buffers import SavedBuffers
 from maml.training.distributed.combining import combine
 from maml.training.distributed.processes import ALONE, Processes
 from maml.trees import upload
@@ -51,13 +51,9 @@ class Checks:
     #: For each update: the names and values of what must be finite, and what to restore if one is not.
     updates: list[tuple[list[str], Tensor, SavedBuffers]] = field(default_factory=list)
 
-    def any_failed(self) -> Tensor:
-        """1 or 0, on the device."""
-        return self._values().isfinite().all().logical_not().float()
-
     def settle(self) -> None:
         """Raises ``NonFinite`` for the first update that failed, with the buffers as they were before it."""
-        values = iter(self._values().tolist() if self.updates else ())
+        values = iter(self.values().tolist() if self.updates else ())
         updates, self.updates = self.updates, []
         for names, _, buffers in updates:
             for name, value in zip(names, values, strict=False):
@@ -65,7 +61,7 @@ class Checks:
                     buffers.restore()
                     raise NonFinite(f"{name} is {'not finite' if name == _BUFFER else value}")
 
-    def _values(self) -> Tensor:
+    def values(self) -> Tensor:
         return torch.cat([values for _, values, _ in self.updates])
 
 
@@ -147,7 +143,7 @@ class Updater:
                 if not processes_reached:  # As in one process: neither momentum nor decay moves it.
                     parameter.grad = None
             fused = self.optimizer.defaults.get("fused")
-            failed = checks.any_failed() if fused else None
+            failed = checks.values().isfinite().all().logical_not().float() if fused else None
             if later is None or not fused:
                 checks.settle()
             self._descend(rate, parameters, norm, failed)

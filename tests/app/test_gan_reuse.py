@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import maml
 from maml.app.cli import main
-from maml.gan.fidelity import fidelity
+from maml.training.jobs.gan_scores import fidelity
 from tests.support.backbones import save_photos, save_timm
 
 pytestmark = pytest.mark.slow

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from maml.curvature.hvp import hvp
 from maml.diagnosis.checking.batching import compare_batching
 from maml.diagnosis.checking.differences import Subject, Verdict, compare, raised
-from maml.diagnosis.checking.float64 import Widening, hold_spectral_norms, run_repeatably, run_wide, wide_copy
+from maml.diagnosis.checking.float64 import hold_spectral_norms, run_repeatably, run_wide, wide_copy, widely
 from maml.diagnosis.checking.layers import MODEL, at_fault, named_layers, tracing
 from maml.errors import UserError
 from maml.functional.objective import Loss, Objective, evaluate, has_side_effects, score
@@ -113,7 +113,8 @@ def check(model: nn.Module, loss_fn: Loss, batch: Any) -> Check:
         for side in (policy, Policy("stock")):
             with side:
                 verdict = run_wide(original, lambda: _verdict(Rebindable(model), loss_fn, batch))
-                if _names_float64(verdict) and _runs_as_it_is(original, loss_fn, batch):
+                of_dtype = verdict.status == "raises" and re.search("(?i)double|float|dtype", verdict.message)
+                if of_dtype and _runs_as_it_is(original, loss_fn, batch):
                     verdict = Verdict("inconclusive", message=f"it fails only in float64: {verdict.message}")
                 verdicts.append(verdict)
         with policy:
@@ -126,10 +127,6 @@ def check(model: nn.Module, loss_fn: Loss, batch: Any) -> Check:
 def _evaluated(loss_fn: Loss, model: nn.Module, batch: Any) -> tuple[Tensor, Any]:
     """Every pass of the check finds the batch as it was given."""
     return without_trace(batch, partial(evaluate, model, loss_fn, batch))
-
-
-def _names_float64(verdict: Verdict) -> bool:
-    return verdict.status == "raises" and re.search("double|float|dtype", verdict.message, re.I) is not None
 
 
 def _runs_as_it_is(model: Rebindable, loss_fn: Loss, batch: Any) -> bool:
@@ -184,10 +181,7 @@ def _verdict(model: Rebindable, loss_fn: Loss, batch: Any) -> Verdict:
     def loss() -> Tensor:
         return _evaluated(loss_fn, model.model, map_tensors(wide_copy, batch))[0]
 
-    def forward() -> Tensor:
-        with Widening():
-            return loss()
-
+    forward = partial(widely, loss)
     with tracing(layers) as (calls, raisers):
         try:
             depends = run_repeatably(model, {}, forward).requires_grad

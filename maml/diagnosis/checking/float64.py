@@ -46,7 +46,7 @@ class Widening(Mode):
 
     def __enter__(self) -> Self:
         # A checkpoint recomputes its block in a backward pass, which no mode reaches.
-        recomputation.enter(lambda reentrant: _widely)
+        recomputation.enter(lambda reentrant: widely)
         super().__enter__()  # type: ignore[no-untyped-call]
         return self
 
@@ -68,7 +68,7 @@ class Widening(Mode):
         return _widen(result) if isinstance(result, Tensor) else result
 
 
-def _widely(fn: Callable[[], T]) -> T:
+def widely(fn: Callable[[], T]) -> T:
     with Widening():
         return fn()
 

@@ -44,27 +44,22 @@ class Worker:
             self._running = process, ours
             # Importing PyTorch does not count against the first call.
             self.call(bool, _SECONDS_TO_START)
-        process, connection = self._running
+        (process, connection), deadline, reason = self._running, time.monotonic() + seconds, ""
         try:
             # `send` would pass tensors through shared memory, of which containers have little.
             connection.send_bytes(pickle.dumps(function))
-            if (reason := self._wait(process, connection, seconds)) is None:
-                return pickle.loads(connection.recv_bytes())
+            while not reason:
+                if connection.poll(_SECONDS_BETWEEN_LOOKS):
+                    return pickle.loads(connection.recv_bytes())
+                if self._memory is not None and held_by(process.pid) > self._memory:
+                    reason = f"Stopped for taking more than {self._memory / 2**30:.1f} GiB of memory."
+                elif time.monotonic() > deadline:
+                    reason = f"Stopped after {seconds:g} s."
         except (EOFError, OSError):
             process.join(5)
             reason = f"The process died with exit code {process.exitcode}."
         self.close()
         raise WorkerLost(reason)
-
-    def _wait(self, process: BaseProcess, connection: Connection, seconds: float) -> str | None:
-        """None once there is an answer, or else the reason to stop waiting."""
-        deadline = time.monotonic() + seconds
-        while not connection.poll(_SECONDS_BETWEEN_LOOKS):
-            if self._memory is not None and held_by(process.pid) > self._memory:
-                return f"Stopped for taking more than {self._memory / 2**30:.1f} GiB of memory."
-            if time.monotonic() > deadline:
-                return f"Stopped after {seconds:g} s."
-        return None
 
     def close(self) -> None:
         if self._running is not None:

@@ -141,9 +141,8 @@ class Processes:
             scaled.mul_(weight)
         else:  # Zero times NaN would still be NaN.
             scaled.zero_()
-        if self.count > 1:
-            with phase("all-reduce"), self._talking():
-                dist.all_reduce(flat, dist.ReduceOp.SUM, self.groups["device"])
+        with phase("all-reduce"), self._talking():
+            dist.all_reduce(flat, dist.ReduceOp.SUM, self.groups["device"])
         sums = (part.view(real.shape) for part, real in zip(flat.split(sizes), reals, strict=True))
         return [
             torch.complex(*total.unbind(-1)) if tensor.is_complex() else total
@@ -155,10 +154,11 @@ class Processes:
         if self.count == 1:
             return
         # A buffer need not be in the state dict.
-        state, buffers = self.from_first(
-            lambda: (_on_cpu(network.state_dict()), _on_cpu(dict(network.named_buffers())))
-        )
+        state = network.state_dict()
+        held = state, dict(network.named_buffers())
+        first, buffers = self.from_first(lambda: map_tensors(lambda tensor: tensor.detach().cpu(), held))
         if not self.first:
+            state.update(first)  # In place, since a state dict carries its modules' versions as an attribute.
             network.load_state_dict(state)
             for name, buffer in network.named_buffers():
                 if name not in state and not torch.equal(buffer.cpu(), buffers[name]):
@@ -262,12 +262,6 @@ def _nccl(timeout: timedelta) -> Iterator[Any]:
         raise
     finally:
         dist.destroy_process_group(group)
-
-
-def _on_cpu(state: dict[str, Any]) -> dict[str, Any]:
-    # In place, since a state dict carries its modules' versions as an attribute.
-    state.update({name: map_tensors(lambda t: t.detach().cpu(), value) for name, value in state.items()})
-    return state
 
 
 def _first_line(error: Exception) -> str:

@@ -1,7 +1,7 @@
 """What a classification run has to beat: the nearest centroid, with nothing meta-learnt."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from operator import itemgetter
 from typing import Any
@@ -20,8 +20,7 @@ from maml.meta.algorithm.output_layer import layer_by_trial
 from maml.meta.algorithm.prototypes import prototype_head
 from maml.meta.meta_learner import MetaLearner
 from maml.models.pretrained import Pretrained
-from maml.training.job import Evaluation
-from maml.training.jobs.task_scores import accuracies, half_interval, targets_of
+from maml.training.jobs.task_scores import accuracies, targets_of
 from maml.trees import map_tensors, upload
 
 NEAREST_CENTROID = "nearest_centroid"
@@ -58,15 +57,6 @@ class Baseline:
             head = prototype_head(known, labels, int(labels.max()) + 1)
             scores.append(accuracies(F.linear(asked, *head), answers))
         return {NEAREST_CENTROID: torch.stack(scores)[None]}
-
-    def added_to(self, test: Evaluation, scores: Tensor) -> Evaluation:
-        mean, half = scores.mean().item(), half_interval(scores)
-        figure = f"{100 * mean:.2f} +/- {100 * half:.2f} %"
-        return replace(
-            test,
-            metrics=test.metrics | {NEAREST_CENTROID: mean, f"{NEAREST_CENTROID}_ci95": half},
-            details=f"Nearest centroid of {self.name}, on the same tasks: {figure}",
-        )
 
 
 def choose_baseline(tasks: TaskSet, learner: MetaLearner, loss: Loss | None) -> Baseline | None:

@@ -9,7 +9,8 @@ from typing import Annotated, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from maml.data.sampling.samples import Sampler, SampleSet, Units
+from maml.data.sampling.episodes import Units
+from maml.data.sampling.samples import Sampler, SampleSet
 from maml.errors import UserError
 from maml.functional.profiling import phase
 from maml.functional.weights import Rebindable, copy_module
@@ -17,8 +18,8 @@ from maml.gan.augment import DRAWS
 from maml.gan.pair import LOSSES, Pair, critic_loss, generator_loss, in_eval_mode, sample_scores
 from maml.gan.penalty import KINDS, draw_noise, mix_points, penalty_at
 from maml.randomness import seeded, stream
-from maml.state.buffers import SavedBuffers
-from maml.training.distributed.processes import Share
+from maml.training.buffers import SavedBuffers
+from maml.training.distributed.processes import ALONE, Processes, Share
 from maml.training.job import Evaluation, Job
 from maml.training.jobs.gan_scores import Compared, score_samples
 from maml.training.landscape import Landscape, repeating
@@ -355,9 +356,10 @@ class GanJob(Job):
                 current[name] = mean.lerp(current[name], 1 - kept)
         self.averaged.generator.load_state_dict(current)
 
-    def _samples(self, labels: Tensor, random: torch.Generator) -> Tensor:
+    def _samples(self, labels: Tensor, random: torch.Generator, makers: Processes = ALONE) -> Tensor:
         with self.computing():
-            return torch.cat(list(self.averaged.stream_samples(labels, random, self.device)))
+            own = list(self.averaged.stream_samples(labels, random, self.device, makers.own))
+        return torch.cat(list(chain(*makers.gather(own))))
 
     def compared(self, split: str, count: int) -> Compared:
         """At most ``count`` samples of ``split``, and as many others to compare with them."""
@@ -365,9 +367,7 @@ class GanJob(Job):
         count = min(count, sampler.size or count)
         held_out, _ = sampler.sample(count, random)
         seen, labels = self.data.train.sample(count, random)
-        with self.computing():
-            own = list(self.averaged.stream_samples(labels, random, self.device, self.processes.own))
-        fake = torch.cat(list(chain(*self.processes.gather(own))))
+        fake = self._samples(labels, random, self.processes)
         return Compared(self._standard(held_out), self._standard(seen), fake)
 
     def score(self, sets: Compared, *, with_controls: bool) -> Evaluation:

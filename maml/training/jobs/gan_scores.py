@@ -1,5 +1,6 @@
 """How a GAN's samples are scored against held-out ones."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import chain
@@ -8,13 +9,17 @@ from typing import NamedTuple
 from torch import Tensor
 
 from maml.data.sampling.samples import SampleSet
-from maml.gan.fidelity import MEASURES, fidelity
+from maml.extras import require
 from maml.gan.quality import controls, distances, mode_coverage
 from maml.randomness import stream
 from maml.tables import text_table
 from maml.training.distributed.processes import ALONE, Processes
 from maml.training.job import Evaluation
 
+MEASURES = ("kid", "fid", "precision", "recall")
+#: Precision and recall look at each sample's third neighbour.
+FEWEST = 4
+_KID_SUBSET, _KID_SUBSETS = 1000, 100
 _FEWEST_TO_JUDGE = 8
 _TIMES_REAL = 100
 _NOT_FINITE = "some samples are not finite. Check the generator in eval mode, or lower optimizer.lr."
@@ -86,3 +91,28 @@ def with_feature_scores(
         conditions=test.conditions | {"features": name},
         details="\n  ".join(lines),
     )
+
+
+def check_installed() -> None:
+    require("torch_fidelity", "fid", "Scoring with KID and FID")
+
+
+def fidelity(real: Tensor, fake: Tensor) -> dict[str, float]:
+    """By torch-fidelity, of rows of features on the CPU, as many of each. NaN if one is not finite."""
+    from torch_fidelity.metric_fid import fid_features_to_statistics, fid_statistics_to_metric
+    from torch_fidelity.metric_kid import kid_features_to_metric
+    from torch_fidelity.metric_prc import prc_features_to_metric
+
+    if not (real.isfinite().all() and fake.isfinite().all()):
+        return dict.fromkeys(MEASURES, math.nan)
+    real, fake, size = real.double(), fake.double(), min(len(real), _KID_SUBSET)
+    subsets = 1 if size == len(real) else _KID_SUBSETS  # Or each would be the whole set.
+    kid = kid_features_to_metric(fake, real, kid_subset_size=size, kid_subsets=subsets, verbose=False)
+    fid = fid_statistics_to_metric(*map(fid_features_to_statistics, (fake, real)), verbose=False)
+    coverage = prc_features_to_metric(fake, real, save_cpu_ram=True, prc_batch_size=2000, verbose=False)
+    return {
+        "kid": kid["kernel_inception_distance_mean"],
+        "fid": fid["frechet_inception_distance"],
+        "precision": coverage["precision"],
+        "recall": coverage["recall"],
+    }

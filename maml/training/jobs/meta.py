@@ -32,8 +32,8 @@ from maml.meta.meta_learner import MetaLearner, has_batch_norm, mode_alone, plan
 from maml.models.pretrained import Pretrained
 from maml.policy.policy import chooser_of
 from maml.randomness import seeded, stream
-from maml.state.buffers import SavedBuffers
 from maml.state.edits import with_edits
+from maml.training.buffers import SavedBuffers
 from maml.training.job import Evaluation, Job
 from maml.training.jobs.baseline import NEAREST_CENTROID, choose_baseline, frozen_encoder
 from maml.training.jobs.learner_state import learner_state, load_learner
@@ -43,7 +43,7 @@ from maml.training.jobs.task_scores import (
     first_outputs,
     half_interval,
     targets_of,
-    with_both_accuracies,
+    with_accuracies,
 )
 from maml.training.landscape import Landscape, repeating
 from maml.training.updates import Checks, Updater
@@ -219,25 +219,24 @@ class MetaJob(Job):
         test = self._headline_test()
         if "accuracy" not in test.metrics or "accuracy" in self.scoring.metrics:
             return test
-        mode, same = (
-            self._mode or mode_alone(self.learner),
-            (test.metrics["accuracy"], test.metrics["accuracy_ci95"]),
-        )
-        if mode == "frozen" or not has_batch_norm(self.learner):
-            return with_both_accuracies(test, alone=same, together=same)
-        other = mode_alone(self.learner) if mode == "transductive" else "transductive"
+        mode = self._mode or mode_alone(self.learner)
+        alone = together = test.metrics["accuracy"], test.metrics["accuracy_ci95"]
+        if mode != "frozen" and has_batch_norm(self.learner):
+            other = mode_alone(self.learner) if mode == "transductive" else "transductive"
 
-        def measure(episodes: Episodes) -> dict[str, Tensor]:
-            logits = logits_of(self._adapt(episodes, other).outputs)
-            return {"accuracy": accuracies(logits, targets_of(episodes.query))[None]}
+            def measure(episodes: Episodes) -> dict[str, Tensor]:
+                logits = logits_of(self._adapt(episodes, other).outputs)
+                return {"accuracy": accuracies(logits, targets_of(episodes.query))[None]}
 
-        try:
-            scores = self._scores("test", self._fed.test, measure, self.test_tasks)["accuracy"][0]
-            second = scores.mean().item(), half_interval(scores)
-        except UserError as error:  # The headline stands, also for a model that has only the one mode.
-            second, test = (math.nan, math.nan), replace(test, warning=f"{test.warning} {error}".strip())
-        alone, together = (second, same) if mode == "transductive" else (same, second)
-        return with_both_accuracies(test, alone=alone, together=together)
+            try:
+                scores = self._scores("test", self._fed.test, measure, self.test_tasks)["accuracy"][0]
+                second = scores.mean().item(), half_interval(scores)
+            except UserError as error:  # The headline stands, also for a model that has only the one mode.
+                second, test = (math.nan, math.nan), replace(test, warning=f"{test.warning} {error}".strip())
+            alone, together = (second, together) if mode == "transductive" else (alone, second)
+        test = replace(test, headline=(*(test.headline or ()), "accuracy_alone", "accuracy_together"))
+        line = "With each query alone: {}. With a task's queries together: {}"
+        return with_accuracies(test, line, accuracy_alone=alone, accuracy_together=together)
 
     def _headline_test(self) -> Evaluation:
         scores = partial(self._scores, "test", count=self.test_tasks)
@@ -247,8 +246,10 @@ class MetaJob(Job):
             measures = scores(self._fed.test, lambda drawn: self._measure(drawn) | baseline.measure(drawn))
         else:
             measures = scores(self.tasks.test, self._measure) | scores(self._frozen.test, baseline.measure)
-        of_baseline = measures.pop(NEAREST_CENTROID)
-        return baseline.added_to(self._evaluation(measures, self.test_tasks), of_baseline[0])
+        figures = measures.pop(NEAREST_CENTROID)[0]
+        test = self._evaluation(measures, self.test_tasks)
+        line = f"Nearest centroid of {baseline.name}, on the same tasks: {{}}"
+        return with_accuracies(test, line, nearest_centroid=(figures.mean().item(), half_interval(figures)))
 
     def pictures(self) -> dict[str, Tensor]:
         # Importing matplotlib takes half a second, which the first step should not wait for.

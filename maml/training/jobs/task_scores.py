@@ -109,24 +109,23 @@ class Scoring:
 
     def _words(self, tasks: TaskSet, name: str, mean: float, half: float) -> str:
         if name == "accuracy" and name not in self.metrics:
-            return f"accuracy {100 * mean:.2f} +/- {100 * half:.2f} %"
+            return f"accuracy {_percent(mean, half)}"
         if name == "loss" and self.loss is None:
             return f"{'standardised ' * bool(tasks.table_format)}mean squared error {mean:.3f} +/- {half:.3f}"
         return f"{name.replace('_', ' ')} {mean:.4g} +/- {half:.2g}"
 
 
-def with_both_accuracies(
-    test: Evaluation, *, alone: tuple[float, float], together: tuple[float, float]
-) -> Evaluation:
-    """Each is a mean, and half the width of its interval."""
-    metrics, words = dict(test.metrics), []
-    for name, (mean, half) in (("alone", alone), ("together", together)):
-        metrics |= {f"accuracy_{name}": mean, f"accuracy_{name}_ci95": half}
-        words.append("not measured" if math.isnan(mean) else f"{100 * mean:.2f} +/- {100 * half:.2f} %")
-    line = f"With each query alone: {words[0]}. With a task's queries together: {words[1]}"
-    headline = (*(test.headline or ()), "accuracy_alone", "accuracy_together")
-    details = "\n  ".join(filter(None, (line, test.details)))
-    return replace(test, metrics=metrics, headline=headline, details=details)
+def with_accuracies(test: Evaluation, line: str, **figures: tuple[float, float]) -> Evaluation:
+    """Adds means, each with half the width of its interval, and a ``line`` that has a place for each."""
+    metrics = dict(test.metrics)
+    for name, (mean, half) in figures.items():
+        metrics |= {name: mean, f"{name}_ci95": half}
+    line = line.format(*("not measured" if math.isnan(m) else _percent(m, h) for m, h in figures.values()))
+    return replace(test, metrics=metrics, details="\n  ".join(filter(None, (line, test.details))))
+
+
+def _percent(mean: float, half: float) -> str:
+    return f"{100 * mean:.2f} +/- {100 * half:.2f} %"
 
 
 def targets_of(batch: Any) -> Any:

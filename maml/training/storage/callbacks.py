@@ -8,6 +8,7 @@ from typing import Any
 from tqdm import tqdm
 
 from maml.errors import UserError
+from maml.trees import tree_map
 
 EVENTS = ("on_start", "on_log", "on_pictures", "on_end")
 
@@ -32,7 +33,8 @@ class Callbacks:
             if not hasattr(callback, event):
                 continue
             try:
-                getattr(callback, event)(*map(_own_copy, arguments))
+                # Copies, as trackers add keys to the dicts that they are given.
+                getattr(callback, event)(*tree_map(lambda leaf: leaf, arguments))
             except Exception:
                 if event == "on_start":
                     raise
@@ -40,8 +42,3 @@ class Callbacks:
                     self._failed.add((key, event))
                     remark = f"Warning: {event} of {key} failed, and the run goes on. This is said only once."
                     tqdm.write(f"{traceback.format_exc()}{remark}", file=sys.stderr)
-
-
-def _own_copy(value: Any) -> Any:
-    """Trackers add keys to the dicts that they are given."""
-    return {key: _own_copy(item) for key, item in value.items()} if isinstance(value, dict) else value

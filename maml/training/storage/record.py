@@ -4,8 +4,8 @@ import copy
 import json
 import os
 import shlex
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -57,7 +57,7 @@ class Record:
         # Entries that start non-finite, such as attention masks, are exempt from the divergence check.
         self._never_finite = non_finite_entries(job.state_dict())
         step = saved["step"] if saved else 0
-        with self.writing():
+        with self._folder.writing(self._advice):
             folder.set_result_aside()
             if origin.inventory is not None:
                 replace_text(folder.inventory, json.dumps(origin.inventory, indent=1))
@@ -81,7 +81,7 @@ class Record:
 
     def scalars(self, section: str, values: Mapping[str, float], step: int) -> None:
         """For TensorBoard and the callbacks alike."""
-        with self.writing():
+        with self._folder.writing(self._advice):
             self.board.scalars(section, values, step)
             self.board.flush()
         if values:
@@ -101,7 +101,7 @@ class Record:
             self._callbacks.tell(
                 "on_pictures", step, {f"validation/{name}": p for name, p in pictures.items()}
             )
-        with self.writing():
+        with self._folder.writing(self._advice):
             self.board.histograms("validation", validation.histograms, step)
             self.board.pictures("validation", pictures, step)
             # Not as a Markdown table, in whose cells TensorBoard breaks numbers across lines.
@@ -117,7 +117,7 @@ class Record:
                 f"Training diverged by step {position['step']}: {broken[0]} is not finite. "
                 f"No checkpoint holds it. {self._job.divergence_advice}"
             )
-        with self.writing():
+        with self._folder.writing(self._advice):
             state |= {**position, **self._origin.entries(), "kernel_plan": plan_of(self._job.policy)}
             self.board.sync()
             waiting, self._best_start = self._best_start, None
@@ -132,7 +132,7 @@ class Record:
 
     def test(self, step: int, test: Evaluation, result: Result) -> None:
         headline = {name: test.metrics[name] for name in test.headline or test.metrics}
-        with self.writing():
+        with self._folder.writing(self._advice):
             self._kernels()
             with closing(Board(self._folder.path, of_test=True)) as board:
                 board.text(
@@ -148,15 +148,9 @@ class Record:
         self._result = result
         self._callbacks.tell("on_log", step, {f"test/{name}": value for name, value in headline.items()})
 
-    @contextmanager
-    def writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise UserError(
-                f"Cannot write to {self._folder.path}: {error.strerror}. Its checkpoints are whole. "
-                f"Once that is mended, go on with\n  {self._origin.resume_command(self._folder)}"
-            ) from error
+    def _advice(self) -> str:
+        command = self._origin.resume_command(self._folder)
+        return f"Its checkpoints are whole. Once that is mended, go on with\n  {command}"
 
     def _kernels(self) -> None:
         policy = self._job.policy

@@ -4,7 +4,7 @@ import json
 import os
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -133,11 +133,11 @@ class RunFolder:
             yield
 
     @contextmanager
-    def writing(self) -> Iterator[None]:
+    def writing(self, advice: Callable[[], str] = lambda: _OTHER_FOLDER) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            raise UserError(f"Cannot write to {self.path}: {error.strerror}. {_OTHER_FOLDER}") from error
+            raise UserError(f"Cannot write to {self.path}: {error.strerror}. {advice()}") from error
 
 
 def replace_text(path: Path, text: str) -> None:
