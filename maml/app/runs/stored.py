@@ -118,7 +118,12 @@ def open_run(
     """``path`` is a run's folder, or one of its checkpoints. ``overrides`` are ``KEY=VALUE`` arguments."""
     check_choice("checkpoint", checkpoint, ("best", "last"))
     file = path if path.is_file() else _find_checkpoint(path, checkpoint)
-    state = _read(file)
+    try:
+        state = load_checkpoint(file)
+    except DamagedCheckpoint as error:
+        others = [str(other) for other in RunFolder(file.parent.parent).checkpoints if other != file]
+        advice = f"Try run={others[0]}" if others else "Give the run's folder, or a whole copy."
+        raise UserError(f"{error} {advice}") from error
     stored, replaced = stored_config(
         state["config"], file, overrides, state.get("working_folder"), trust=trust
     )
@@ -187,15 +192,6 @@ def _overridden(stored: RunConfig, overrides: Sequence[str], state: dict[str, An
                 "This run learnt its inner rates, so algorithm.inner_lr would change nothing. Leave it out."
             )
     return config
-
-
-def _read(file: Path) -> dict[str, Any]:
-    try:
-        return load_checkpoint(file)
-    except DamagedCheckpoint as error:
-        others = [str(other) for other in RunFolder(file.parent.parent).checkpoints if other != file]
-        advice = f"Try run={others[0]}" if others else "Give the run's folder, or a whole copy."
-        raise UserError(f"{error} {advice}") from error
 
 
 def _fit_to_this_machine(config: RunConfig, working_folder: object) -> dict[str, str]:

@@ -3,8 +3,8 @@
 import math
 import shlex
 import sys
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
@@ -92,23 +92,11 @@ def sweep(loader: ConfigLoader, config: DictConfig, overrides: Sequence[str], *,
         hydra.mode, hydra.sweep.dir, hydra.overrides.task = RunMode.MULTIRUN, as_literal(folder), swept
         configure_log(hydra.hydra_logging, hydra.verbose)
         context = HydraContext(loader, Callbacks(config))
-    with ExitStack() as locks:
-        state = _Sweep(context, config, folder, resume, locks)
-        try:
-            if hydra.sweeper._target_.endswith(".BasicSweeper"):
-                state.run_grid(swept)
-            else:
-                state.follow_sweeper(swept)
-        except KeyboardInterrupt:
-            if state.jobs:
-                place = shlex.quote(f"hydra.sweep.dir={folder}")
-                queued = "Jobs that Slurm has taken go on, unless you scancel them. " * is_slurm(config)
-                advice = f"To go on with the whole sweep, repeat its command with: resume=auto {place}"
-                print(f"\n{queued}{advice}", file=sys.stderr, flush=True)
-            raise
-        context.callbacks.on_multirun_end(config=config, config_name=hydra.job.config_name)
-        with explaining_mistakes():
-            summarise(folder, state.jobs)
+    state = _Sweep(context, config, folder, resume)
+    if hydra.sweeper._target_.endswith(".BasicSweeper"):
+        state.run_grid(swept)
+    else:
+        state.follow_sweeper(swept)
     failures = [job.outcome for job in state.jobs if isinstance(job.outcome, JobFailed)]
     return 1 if any(failure.trace for failure in failures) else 2 if failures else 0
 
@@ -127,7 +115,6 @@ class _Sweep:
     config: DictConfig
     folder: Path
     resume: bool
-    locks: ExitStack
     jobs: list[SweepJob] = field(default_factory=list)
 
     def run_grid(self, swept: list[str]) -> None:
@@ -139,8 +126,8 @@ class _Sweep:
             jobs = self._plan(points, number_jobs(self.folder, [settings_of(point) for point in points]))
         if all(isinstance(job.outcome, JobFailed) for job in jobs):
             raise UserError(cast(JobFailed, jobs[0].outcome).message)
-        self._claim()
-        self._run(jobs)
+        with self._under_way():
+            self._run(jobs)
 
     def follow_sweeper(self, swept: list[str]) -> None:
         """A plugin chooses the points, and takes this object for its launcher."""
@@ -153,8 +140,8 @@ class _Sweep:
                 hydra_context=self.context, task_function=lambda config: None, config=self.config
             )
         sweeper.launcher = cast(Any, self)
-        self._claim()
-        sweeper.sweep(swept)
+        with self._under_way():
+            sweeper.sweep(swept)
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> list[JobReturn]:
         with explaining_mistakes():
@@ -222,15 +209,27 @@ class _Sweep:
             if is_slurm(self.config) or any(folder.holds_work() for folder in folders):
                 raise self._taken()
 
-    def _claim(self) -> None:
-        with explaining_mistakes():
-            self.locks.enter_context(RunFolder(self.folder).locked())
-            self._refuse_to_overwrite()  # Under the lock, so that no other sweep can come between.
-            if not (record := self.folder / "multirun.yaml").exists() or not self.resume:
-                replace_text(record, OmegaConf.to_yaml(self.config))
-        self.context.callbacks.on_multirun_start(
-            config=self.config, config_name=self.config.hydra.job.config_name
-        )
+    @contextmanager
+    def _under_way(self) -> Iterator[None]:
+        """Goes around the jobs. It claims the folder before them, and sums them up afterwards."""
+        config, callbacks, name = self.config, self.context.callbacks, self.config.hydra.job.config_name
+        with RunFolder(self.folder).locked():
+            with explaining_mistakes():
+                self._refuse_to_overwrite()  # Under the lock, so that no other sweep can come between.
+                if not (record := self.folder / "multirun.yaml").exists() or not self.resume:
+                    replace_text(record, OmegaConf.to_yaml(config))
+            callbacks.on_multirun_start(config=config, config_name=name)
+            try:
+                yield
+            except KeyboardInterrupt:
+                place = shlex.quote(f"hydra.sweep.dir={self.folder}")
+                queued = "Jobs that Slurm has taken go on, unless you scancel them. " * is_slurm(config)
+                advice = f"To go on with the whole sweep, repeat its command with: resume=auto {place}"
+                print(f"\n{queued}{advice}", file=sys.stderr, flush=True)
+                raise
+            callbacks.on_multirun_end(config=config, config_name=name)
+            with explaining_mistakes():
+                summarise(self.folder, self.jobs)
 
     def _taken(self) -> UserError:
         return UserError(

@@ -68,10 +68,16 @@ def summarise(folder: Path, jobs: Sequence[SweepJob]) -> None:
         for values, s in settings.items()
     ]
     print(f"\nMean +/- 95 % interval over seeds (Student's t)\n\n{text_table(header, rows)}\n")
+    lines = []
     for job in jobs:
+        error, figures = "", job.outcome if isinstance(job.outcome, dict) else {}
         if isinstance(job.outcome, JobFailed):
+            error = job.outcome.message
             label = f" ({describe(job.settings, varied)})" if varied else ""
-            print(f"Job {job.number}{label} failed: {job.outcome.message.splitlines()[0]}")
+            print(f"Job {job.number}{label} failed: {error.splitlines()[0]}")
+        lines.append(
+            [job.number, *map(job.settings.get, keys), _seed(job), error, *map(figures.get, metrics)]
+        )
 
     columns = [f"{name}_{part}" for name in metrics for part in ("mean", "ci95")]
     summary = (
@@ -79,9 +85,7 @@ def summarise(folder: Path, jobs: Sequence[SweepJob]) -> None:
         for values, s in settings.items()
     )
     write_csv(folder / "summary.csv", [*keys, "seeds", "failed", *columns], summary)
-    write_csv(
-        folder / "jobs.csv", ["job", *keys, "seed", "error", *metrics], (_row(j, keys, metrics) for j in jobs)
-    )
+    write_csv(folder / "jobs.csv", ["job", *keys, "seed", "error", *metrics], lines)
     print(
         f"Files are in {folder}\n  summary.csv, jobs.csv\n"
         f"  Curves and HParams: tensorboard --logdir {shlex.quote(str(folder))}",
@@ -91,9 +95,3 @@ def summarise(folder: Path, jobs: Sequence[SweepJob]) -> None:
 
 def _seed(job: SweepJob) -> int | str:
     return job.checked.seed if job.checked else job.settings.get("seed", "")
-
-
-def _row(job: SweepJob, keys: Sequence[str], metrics: Sequence[str]) -> list[object]:
-    error = job.outcome.message if isinstance(job.outcome, JobFailed) else ""
-    result = job.outcome if isinstance(job.outcome, dict) else {}
-    return [job.number, *map(job.settings.get, keys), _seed(job), error, *map(result.get, metrics)]
