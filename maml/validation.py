@@ -66,7 +66,7 @@ def check_choice(key: str, value: object, choices: Collection[str]) -> None:
 
 
 def check_fields(settings: Any, prefix: str = "") -> None:
-    """Check each field of a dataclass that is annotated with a `Range` or a tuple of choices."""
+    """Check each field of a dataclass that is annotated with a `Range`, choices or ``check(key, value)``."""
     kind: type = type(settings)
     for name, annotation in declared(kind).items():
         _check_value(prefix + name, getattr(settings, name), annotation)
@@ -83,6 +83,8 @@ def _check_value(key: str, value: Any, annotation: Any) -> None:
         kind, allowed = parts
         if isinstance(allowed, Range):
             check_number(key, value, allowed, whole=kind is int)
+        elif callable(allowed):
+            allowed(key, value)
         else:
             check_choice(key, value, allowed)
     elif get_origin(annotation) in (Union, UnionType):

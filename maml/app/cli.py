@@ -41,9 +41,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"Error: {error}", file=sys.stderr)
         return 2
     except BrokenPipeError:
-        if not _reader_has_left():
-            raise
-        return 141
+        try:
+            print(flush=True)
+        except BrokenPipeError:  # As after `| head`. Python would complain again when it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
+        raise
     except Stopped as stop:  # The run has said how to go on.
         return 128 + stop.signal
     except KeyboardInterrupt:
@@ -54,13 +57,3 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise
         print(f"Error: {explanation}", file=sys.stderr)
         return 2
-
-
-def _reader_has_left() -> bool:
-    """As after ``| head``. If so, output is dropped, or Python would complain when it flushes at exit."""
-    try:
-        print(flush=True)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return True
-    return False

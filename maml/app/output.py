@@ -20,7 +20,8 @@ def check_output(path: Path, suffix: str) -> None:
     if path.suffix.lower() != suffix or os.path.isdir(path):
         raise UserError(f"output must be a {suffix} file, not {path}.")
     with writing(path):
-        try_writing(path)
+        # This makes no folder, and leaves nothing behind.
+        tempfile.TemporaryFile(dir=next(folder for folder in path.parents if folder.exists())).close()
 
 
 def check_keeps_inputs(path: Path, run: StoredRun | None, *inputs: Path) -> None:
@@ -41,17 +42,14 @@ def check_keeps_inputs(path: Path, run: StoredRun | None, *inputs: Path) -> None
             raise UserError(f"Writing {path} would replace {what} {one}. Choose another output.")
 
 
-def try_writing(path: Path) -> None:
-    """Raise the ``OSError`` that writing there would. It makes no folder, and leaves nothing behind."""
-    tempfile.TemporaryFile(dir=next(folder for folder in path.parents if folder.exists())).close()
-
-
 @contextmanager
-def writing(path: Path, advice: str = "Choose another output.") -> Iterator[None]:
+def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}. {advice}") from error
+        raise UserError(
+            f"Cannot write {path}: {error.strerror}. Choose another, as in output=DIR/{path.name}."
+        ) from error
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

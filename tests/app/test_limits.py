@@ -46,9 +46,9 @@ def limits():
         (prefix + name, most)
         for prefix, kind in classes
         for name, annotation in declared(kind).items()
-        for most in whole_numbers(annotation)
         # Regression takes only ways=1.
         if not NO_SIZE.fullmatch(name) and not (issubclass(kind, RegressionConfig) and name == "ways")
+        for most in whole_numbers(annotation)
     }
 
 

@@ -9,7 +9,7 @@ import yaml
 
 from maml import MetaLearner
 from maml.app.cli import main
-from maml.app.config.schema.run import read_bytes
+from maml.app.config.schema.meta import read_bytes
 from maml.app.runs.start import train
 from maml.errors import UserError
 

@@ -11,7 +11,6 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.utils import JobRuntime
 
 from maml.app.cli import main
-from maml.app.config.hydra_private import fresh_singletons
 from maml.app.runs.stored import open_run
 from maml.errors import UserError
 
@@ -122,7 +121,7 @@ def test_a_file_that_is_no_checkpoint_is_named(run, tmp_path):
 
 
 def test_data_can_be_swapped_in_a_program_that_uses_hydra_itself(run):
-    with fresh_singletons(), initialize_config_module("maml.configs", job_name="theirs", version_base="1.2"):
+    with initialize_config_module("maml.configs", job_name="theirs", version_base="1.2"):
         theirs = GlobalHydra.instance().hydra
         assert open_run(run, ["data=glyphs", "data.ways=5"]).config.data.name == "glyphs"
         assert GlobalHydra.instance().hydra is theirs

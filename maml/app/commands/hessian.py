@@ -2,25 +2,24 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
-from maml.app.commands.hessian_report import FORMAT, as_tables, summarise
+from maml.app.commands.hessian_report import FORMAT, as_tables, draw_spectra, summarise
 from maml.app.commands.options import RunOptions, read_options
-from maml.app.config.schema.meta import MetaConfig
 from maml.app.config.sizes import naming_sizes
-from maml.app.output import check_keeps_inputs, try_writing, writing
+from maml.app.output import check_keeps_inputs, check_output, writing
 from maml.app.runs.stored import StoredRun
 from maml.atomic import atomic_write
 from maml.errors import UserError
 from maml.training.job import Job
 from maml.training.jobs.gan import GanJob, critic_landscape
 from maml.training.jobs.meta import MetaJob, task_landscape
-from maml.training.landscape import Effort, Landscape, Spectrum, measure
+from maml.training.landscape import Effort, Landscape, measure
 from maml.training.precision import deterministic_algorithms, rounding_as
 from maml.training.progress import ProductProgress, policy_warnings_as_lines
 from maml.training.storage.run_folder import replace_text
@@ -51,7 +50,6 @@ adapting, or a GAN critic's with its penalty.
 Any other key overrides the run's config, as in data.root=DIR or algorithm.test_inner_steps=1."""
 
 _TASKS = 8
-_OTHER_OUTPUT = "Name another folder with output=DIR."
 
 
 @dataclass(frozen=True)
@@ -95,7 +93,6 @@ class _Plan:
 def main(arguments: Sequence[str]) -> None:
     options, overrides, device = read_options(_Options, arguments)
     run = options.open(overrides)
-    _check_kind(options, run)
     report_file, plot_file = _output_files(options.output, run)
     run.say_what_was_replaced()
     seed = run.config.seed if options.seed is None else options.seed
@@ -123,29 +120,20 @@ def main(arguments: Sequence[str]) -> None:
         "overrides": overrides,
         **findings,
     }
-    # Importing matplotlib takes half a second, which --help should not wait for.
-    from maml.app.commands.hessian_plot import draw_spectra
-
     try:
-        with writing(report_file, _OTHER_OUTPUT):
+        with writing(report_file):
             replace_text(report_file, json.dumps(report, indent=2, allow_nan=False))
-        with writing(plot_file, _OTHER_OUTPUT), atomic_write(plot_file) as file:
+        with writing(plot_file), atomic_write(plot_file) as file:
             draw_spectra(report, caption).savefig(file, format="png", dpi=150)
     finally:  # Neither a full disk nor a closed pipe loses the other result.
         print(f"\n{as_tables(report)}\n", flush=True)
     print(f"Wrote {report_file} and {plot_file}")
 
 
-def _check_kind(options: _Options, run: StoredRun) -> None:
-    if isinstance(run.config, MetaConfig):
-        if options.samples is not None:
-            raise UserError("samples goes with a GAN run. For this one, set tasks or data.shots.")
-    elif options.tasks is not None or options.examples is not None:
-        raise UserError("tasks and examples go with a meta-learning run. For a GAN run, set samples.")
-
-
 def _plan(job: Job, options: _Options, seed: int) -> _Plan:
     if isinstance(job, GanJob):
+        if options.tasks is not None or options.examples is not None:
+            raise UserError("tasks and examples go with a meta-learning run. For a GAN run, set samples.")
         count, algorithm = options.samples or job.batch_size, job.algorithm
         return _Plan(
             f"The critic's loss ({algorithm.name}) on {count} samples of {job.data.label}",
@@ -153,6 +141,8 @@ def _plan(job: Job, options: _Options, seed: int) -> _Plan:
             {"critic": [partial(critic_landscape, job, count, seed=seed, split=options.split)]},
         )
     assert isinstance(job, MetaJob)
+    if options.samples is not None:
+        raise UserError("samples goes with a GAN run. For this one, set tasks or data.shots.")
     count, examples = options.tasks or _TASKS, options.examples or "support"
     make = partial(task_landscape, job, seed=seed, split=options.split, examples=examples)
     steps = job.algorithm.test_inner_steps
@@ -179,19 +169,16 @@ def _analyse(plan: _Plan, options: _Options, seed: int) -> dict[str, Any]:
     ).shared_among(count)
     sections: dict[str, Any] = {}
     failures = {}
-
-    def spectra(name: str) -> Iterator[Spectrum]:
-        for index, make in enumerate(plan.sections[name]):
-            label = name.replace("_", " ") + (f", task {index + 1}/{count}" if count > 1 else "")
-            progress.begin(label, effort.expected_products)
-            yield measure(
-                make(), effort, seed=seed, index=index, parameters=options.patterns, progress=progress.advance
-            )
-
     with closing(ProductProgress(len(plan.sections) * count * effort.expected_products)) as progress:
-        for name in plan.sections:
+        spectrum = partial(measure, seed=seed, parameters=options.patterns, progress=progress.advance)
+        for name, makers in plan.sections.items():
+            spectra = []
             try:
-                sections[name] = summarise(list(spectra(name)))
+                for index, make in enumerate(makers):
+                    label = name.replace("_", " ") + (f", task {index + 1}/{count}" if count > 1 else "")
+                    progress.begin(label, effort.expected_products)
+                    spectra.append(spectrum(make(), effort, index=index))
+                sections[name] = summarise(spectra)
             except UserError as error:
                 if not sections:
                     raise
@@ -209,12 +196,10 @@ def _output_files(output: Path | None, run: StoredRun) -> tuple[Path, Path]:
     named = place if suffix in (".json", ".png") else place / "hessian"
     report, plot = (named if suffix == kind else named.with_suffix(kind) for kind in (".json", ".png"))
     check_keeps_inputs(plot, run)
-    with writing(report, _OTHER_OUTPUT):
-        try_writing(report)
-        if report.exists() and not _is_report(report):
-            raise UserError(f"{report} is not an earlier result of maml hessian. Choose another output.")
-        if plot.is_dir():
-            raise UserError(f"{plot} is a folder. Choose another output.")
+    check_output(report, ".json")
+    check_output(plot, ".png")
+    if report.exists() and not _is_report(report):
+        raise UserError(f"{report} is not an earlier result of maml hessian. Choose another output.")
     return report, plot
 
 
@@ -222,5 +207,5 @@ def _is_report(path: Path) -> bool:
     """An empty file counts, as one that mktemp has made."""
     try:
         return not (text := path.read_bytes()) or json.loads(text)["format"] == FORMAT
-    except (ValueError, TypeError, KeyError):
+    except (OSError, ValueError, TypeError, KeyError):
         return False

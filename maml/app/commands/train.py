@@ -1,15 +1,13 @@
 """``maml train``: reads the command line, then starts a run or a sweep, or resumes one."""
 
 import argparse
-import os
 from collections.abc import Sequence
 
 from hydra.core.config_loader import ConfigLoader
 from hydra.types import RunMode
 
-from maml.app.config.composing import BUILT_IN, compose, config_loader, explaining_mistakes, own_hydra
+from maml.app.config.composing import compose, config_loader, explaining_mistakes, own_hydra, quote_path
 from maml.app.config.hydra_private import Hydra, flags_parser
-from maml.app.config.overrides import quote_path
 from maml.app.runs.launch import launch
 from maml.app.runs.resume import resume
 from maml.app.sweep.planning import first_point, sweep
@@ -31,12 +29,10 @@ def main(arguments: Sequence[str]) -> int:
         check_finite(resume(options.overrides))
         return 0
     options.overrides = [quote_path(override, sweep=options.multirun) for override in overrides]
-    main_path, name = options.config_path or BUILT_IN, options.config_name or "train"
+    name = options.config_name or "train"
     with own_hydra():
         with explaining_mistakes():
-            loader = config_loader(
-                options.config_dir, main_path if "://" in main_path else os.path.abspath(main_path)
-            )
+            loader = config_loader(options.config_dir, options.config_path)
             if _show(loader, name, options):
                 return 0
             point = first_point(loader, options.overrides)

@@ -5,27 +5,19 @@ from collections.abc import Sequence
 from dataclasses import MISSING, fields
 from pathlib import Path
 from types import NoneType
-from typing import Any, TypeVar, get_args, get_type_hints, overload
+from typing import Any, TypeVar, get_args, get_type_hints
 
 from maml.errors import UserError
 from maml.validation import check_fields, suggest
 
+T = TypeVar("T")
 _KIND_WORDS = {int: "a whole number", float: "a number", bool: "true or false"}
 
 
-@overload
-def as_path(value: str) -> Path: ...
-@overload
-def as_path(value: None) -> None: ...
-def as_path(value: str | None) -> Path | None:
+def as_path(value: str) -> Path:
     """As in a shell, a ``~name`` that is nobody's home is an ordinary name."""
-    if value is None:
-        return None
     expanded = os.path.expanduser(value)
     return Path(expanded).absolute() if expanded.startswith("~") else Path(expanded)
-
-
-T = TypeVar("T")
 
 
 def key_of(argument: str) -> str:
@@ -65,8 +57,3 @@ def _convert(key: str, text: str, annotation: Any) -> Any:
         return as_path(text) if kind is Path else kind(text)
     except (KeyError, ValueError):
         raise UserError(f"{key} must be {_KIND_WORDS[kind]}, not {text!r}.") from None
-
-
-def as_names(value: object) -> list[str]:
-    """Of a key that takes a name, or a list of them."""
-    return [str(name) for name in (value if isinstance(value, list) else [value]) if name is not None]

@@ -4,9 +4,8 @@ Hydra's public entry points exit on a mistake, and run a sweep without checking 
 """
 
 import argparse
-import threading
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
@@ -17,6 +16,7 @@ from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.hydra import Hydra
 from hydra._internal.sources_registry import SourcesRegistry
+from hydra._internal.utils import _locate as locate
 from hydra._internal.utils import create_config_search_path, get_args_parser
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
@@ -32,14 +32,12 @@ __all__ = [
     "FileConfigSource",
     "Hydra",
     "create_config_search_path",
+    "locate",
 ]
-
-#: Held by library calls that swap the singletons, which all threads share.
-ONE_AT_A_TIME = threading.Lock()
 
 
 @contextmanager
-def fresh_singletons() -> Iterator[None]:
+def fresh_singletons(file_source: type[FileConfigSource]) -> Iterator[None]:
     """Hydra keeps its state in singletons. The block gets new ones, and shares only what is registered."""
     Plugins.instance()
     private = (GlobalHydra, HydraConfig, JobRuntime, version.VersionBase)
@@ -47,12 +45,9 @@ def fresh_singletons() -> Iterator[None]:
     with (
         patch.object(Singleton, "_instances", shared),
         patch.object(BaseContainer, "_resolvers", dict(BaseContainer._resolvers)),
+        patch.dict(SourcesRegistry.instance().types, file=file_source),
     ):
         yield
-
-
-def reading_files_with(source: type[FileConfigSource]) -> AbstractContextManager[object]:
-    return patch.dict(SourcesRegistry.instance().types, file=source)
 
 
 def flags_parser() -> argparse.ArgumentParser:

@@ -14,11 +14,9 @@ from maml.functional.python_state import without_trace
 from maml.functional.weights import Rebindable
 from maml.gan.pair import in_eval_mode
 from maml.kernels.refusals import is_out_of_memory
-from maml.state.edits import undoing
 from maml.trees import map_tensors
 
-_TORCH = Path(torch.__file__).parent
-
+_TORCH, _PACKAGE = Path(torch.__file__).parent, Path(__file__).parents[2]
 
 # How much is known to be asked of a model. A user's loss may take any outputs, and an Objective or a user's
 # algorithm may call the model in any way.
@@ -48,12 +46,17 @@ def check_fit(model: nn.Module, tasks: TaskSet, device: torch.device, fit: Fit =
         advice = "Change the model's arguments"
         if getattr(inputs, "ndim", 0) == 4:
             advice += ", or the images' size or channels where the data has data.size and data.channels"
-        given = f"the inputs of {tasks.label}, {map_tensors(_describe, inputs)}"
-        if not _raised_by_a_layer(error):
+        shapes = map_tensors(lambda tensor: f"a {tensor.dtype} batch of shape {tuple(tensor.shape)}", inputs)
+        given = f"the inputs of {tasks.label}, {shapes}"
+        frames = traceback.extract_tb(error.__traceback__)
+        # Unless one of PyTorch's layers refused its input, the fault is the model's and needs its traceback.
+        if _TORCH not in Path(frames[-1].filename).parents:
             error.add_note(f"{name} was being tried on {given}.")
             raise
+        own = [frame for frame in frames if not {_TORCH, _PACKAGE} & {*Path(frame.filename).parents}]
+        place = f"at {(own or frames)[-1].filename}, line {(own or frames)[-1].lineno}"
         raise UserError(
-            f"{name} cannot take {given}:\n  {type(error).__name__}: {error}\n  {_place(error)}\n{advice}."
+            f"{name} cannot take {given}:\n  {type(error).__name__}: {error}\n  {place}\n{advice}."
         ) from error
 
     if fit != "outputs":
@@ -74,10 +77,6 @@ def check_fit(model: nn.Module, tasks: TaskSet, device: torch.device, fit: Fit =
         )
 
 
-def _describe(tensor: Tensor) -> str:
-    return f"a {tensor.dtype} batch of shape {tuple(tensor.shape)}"
-
-
 def has_lazy_layers(model: nn.Module) -> bool:
     return any(isinstance(module, nn.modules.lazy.LazyModuleMixin) for module in model.modules())
 
@@ -96,20 +95,3 @@ def shape_lazy_layers(model: nn.Module, inputs: Any) -> None:
     if has_lazy_layers(model):
         with in_eval_mode(model):
             call(model, inputs)
-
-
-def _raised_by_a_layer(error: Exception) -> bool:
-    """One of PyTorch's layers refused its input. An error in the user's own lines needs its traceback."""
-    return Path(traceback.extract_tb(error.__traceback__)[-1].filename).is_relative_to(_TORCH)
-
-
-def _place(error: Exception) -> str:
-    """The innermost line outside PyTorch and this package's callers: the model's own, if it has any."""
-    frames = traceback.extract_tb(error.__traceback__)
-    ours = (
-        __file__,
-        *(function.__code__.co_filename for function in (Rebindable.run, undoing, call, without_trace)),
-    )
-    own = [f for f in frames if f.filename not in ours and not Path(f.filename).is_relative_to(_TORCH)]
-    frame = (own or frames)[-1]
-    return f"at {frame.filename}, line {frame.lineno}"

@@ -1,84 +1,19 @@
-"""Hydra's ``KEY=VALUE`` overrides, on a command line and on a stored config."""
+"""Hydra's ``KEY=VALUE`` overrides on a stored config."""
 
-import os
-import re
 from collections.abc import Mapping, Sequence
-from importlib.resources import files
-from typing import Any, cast
+from typing import Any
 
-from hydra import compose, initialize_config_module
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString
-from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from maml.app.config.arguments import as_path
-from maml.app.config.hydra_private import ONE_AT_A_TIME, fresh_singletons
+from maml.app.config.composing import compose_config, explaining_mistakes, quote_path
 from maml.app.config.validate import explain_unknown_key
 from maml.errors import UserError
-from maml.validation import check_choice, suggest
 
-_PATH_KEYS = ("data.root", "model.id", "model.state_dict", "policy.plan", "hydra.run.dir", "hydra.sweep.dir")
-_COLUMN_KEYS = ("data.task_column", "data.target_column")
 # These may hold a section, but are no group of files.
 OPEN_KEYS = ("loss", "metrics", "callbacks")
-# How a list, a dict, a quotation or a sweep such as range(3) starts.
-_GRAMMAR = re.compile(r"""[\[{'"]|[a-z_]*\(""")
-_KEPT_KEYS = ("ways", "split_ways", "shots", "queries", "transform", *(key[5:] for key in _COLUMN_KEYS))
-
-
-def quote_path(argument: str, *, sweep: bool = False) -> str:
-    """Hydra's grammar refuses accents, brackets and ``=`` outside quotes, and paths have them.
-
-    Any key of a user's own class may hold a path, so other text is quoted too if Hydra cannot read it.
-    """
-    key, equals, value = argument.partition("=")
-    is_path = key.lstrip("+") in _PATH_KEYS + _COLUMN_KEYS
-    if not equals or value == "null" or (value[:1] in ("'", '"') and _is_readable(argument)):
-        return argument
-    if is_path and not value:  # Most likely an unset shell variable, and never meant as the current folder.
-        wanted = "a name" if key in _COLUMN_KEYS else "a path"
-        raise UserError(f"{key}= has no value. Give {wanted}, or leave the key out.")
-    if not is_path and (_GRAMMAR.match(value) or _is_readable(argument)):
-        return argument
-    several = sweep and not key.lstrip("+").startswith("hydra.") and not os.path.exists(as_path(value))
-    paths = value.split(",") if several else [value]
-    quoted = (QuotedString(os.path.expanduser(path), Quote.single).with_quotes() for path in paths)
-    return f"{key}={','.join(quoted)}"
-
-
-def _is_readable(argument: str) -> bool:
-    try:
-        OverridesParser.create().parse_overrides([argument])
-    except HydraException:
-        return False
-    return True
-
-
-def explain_unreadable(argument: str) -> str:
-    return f"Cannot read {argument!r}. Write KEY=VALUE, or \"KEY='VALUE'\" if it has odd characters."
-
-
-def explain_refused(message: str) -> str | None:
-    """Hydra's complaint about a ``+`` or a ``~``, in the command line's terms. None for any other."""
-    if deleted := re.match(r"Could not delete from config. '(.*?)' does not exist", message):
-        return explain_unknown_key(deleted[1])
-    if added := re.match(r"Multiple values for (\S+)\. |force-add of config groups .*'\+\+(.*?)=", message):
-        group = added[1] or added[2]
-        return (
-            f"{group} has a choice already. Write {group}=NAME without a +, "
-            f"or in a file's defaults 'override /{group}: NAME'."
-        )
-    return None
-
-
-def check_folder_keys(hydra_section: DictConfig) -> None:
-    """Hydra lets a ``+`` add any key there, and the run would go to another folder than was meant."""
-    known = ("hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir")
-    for key in (f"hydra.{kind}.{name!s}" for kind in ("run", "sweep") for name in hydra_section[kind]):
-        if key not in known:
-            raise UserError(f"There is no key {key}. {suggest(key, known)}")
+_KEPT_KEYS = ("ways", "split_ways", "shots", "queries", "transform", "task_column", "target_column")
 
 
 def apply_overrides(
@@ -90,24 +25,23 @@ def apply_overrides(
     keeps the run's episode sizes and, as far as it has keys for that, its transform, its columns and its
     ``image_format``.
     """
-    overrides = [(argument, _parse(argument)) for argument in arguments]
-    swaps = {argument: override for argument, override in overrides if _swaps_data(override)}
+    overrides = [(argument, *_parse(argument)) for argument in arguments]
+    swaps = [w for w, key, value in overrides if key in ("task", "data") and not isinstance(value, dict)]
     if swaps:
         kept = {key: values["data"][key] for key in _KEPT_KEYS if key in values["data"]} | dict(image_format)
         # As in training, the data group beats a task's choice.
-        chosen = sorted(swaps.values(), key=lambda override: override.key_or_group == "data")[-1]
-        data = _data_section(chosen.key_or_group, str(chosen.value()))
+        chosen = sorted((word.lstrip("+") for word in swaps), key=lambda word: word.startswith("data"))[-1]
+        data: Any = OmegaConf.to_container(compose_config([chosen]).data)
         values = {**values, "data": data | {key: kept[key] for key in kept.keys() & data.keys()}}
     config = OmegaConf.create(dict(values), flags={"struct": True})
-    for argument, override in (pair for pair in overrides if pair[0] not in swaps):
-        key, value = override.key_or_group, override.value()
+    for argument, key, value in (override for override in overrides if override[0] not in swaps):
         if isinstance(values.get(key), dict) and not isinstance(value, dict) and key not in OPEN_KEYS:
             raise UserError(
                 f"{argument} picks a config file, which only a new run can do. "
                 "Set single keys of the run's config.yaml, as in data.shots=5."
             )
         try:
-            adds = override.is_add() or override.is_force_add() or key == "loss._target_"
+            adds = argument.startswith("+") or key == "loss._target_"
             OmegaConf.update(config, key, value, force_add=adds or isinstance(value, dict))
         except (ConfigAttributeError, ConfigKeyError) as error:
             raise UserError(explain_unknown_key(key)) from error
@@ -116,22 +50,9 @@ def apply_overrides(
     return config
 
 
-def _swaps_data(override: Override) -> bool:
-    return override.key_or_group in ("task", "data") and not isinstance(override.value(), dict)
-
-
-def _data_section(group: str, name: str) -> dict[str, Any]:
-    folder = files("maml.configs") / group
-    check_choice(group, name, sorted(file.name.removesuffix(".yaml") for file in folder.iterdir()))
-    with ONE_AT_A_TIME, fresh_singletons(), initialize_config_module("maml.configs", version_base="1.3"):
-        return cast(dict[str, Any], OmegaConf.to_container(compose("train", [f"{group}={name}"]).data))
-
-
-def _parse(argument: str) -> Override:
-    try:
-        override = OverridesParser.create().parse_overrides([quote_path(argument)])[0]
-    except HydraException as error:
-        raise UserError(explain_unreadable(argument)) from error
+def _parse(argument: str) -> tuple[str, Any]:
+    with explaining_mistakes():
+        (override,) = OverridesParser.create().parse_overrides([quote_path(argument)])
     if override.is_delete() or override.package is not None:
         raise UserError(f"Cannot apply {argument!r} to a stored run. Write KEY=VALUE.")
     if override.is_sweep_override():
@@ -139,4 +60,4 @@ def _parse(argument: str) -> Override:
             f"{argument} is a sweep, and this command takes one value. Write a list as [1,2], "
             "and text with a comma as \"KEY='A,B'\"."
         )
-    return override
+    return override.key_or_group, override.value()

@@ -33,7 +33,8 @@ def load_starting_weights(
     If the weights are a run's, this gives what its checkpoint says of its data.
     """
     own, (saved, data) = model.state_dict(), _read(path, model)
-    saved = _unwrapped(saved, own)
+    while not saved.keys() & own.keys() and all(name.startswith(_WRAPPERS) for name in saved):
+        saved = {name.partition(".")[2]: value for name, value in saved.items()}
     kind = "these networks" if type(model) is nn.ModuleDict else type(model).__name__
     if isinstance(model, Pretrained):  # Such a run holds only its changes to the backbone.
         saved = model.backbone.state_dict(prefix="backbone.") | saved
@@ -79,13 +80,6 @@ def _read(path: Path, model: nn.Module) -> tuple[dict[str, Any], dict[str, Any] 
             if isinstance(state, dict) and any(isinstance(value, Tensor) for value in state.values()):
                 return {str(name): value for name, value in state.items()}, data
     raise UserError(f"model.state_dict: {file} holds no state dict. {advice}")
-
-
-def _unwrapped(saved: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-    for prefix in _WRAPPERS:
-        if not saved.keys() & own.keys() and all(name.startswith(prefix) for name in saved):
-            return _unwrapped({name.removeprefix(prefix): value for name, value in saved.items()}, own)
-    return saved
 
 
 def _head_names(model: nn.Module, outputs: int, tasks: TaskSet | None) -> list[str]:

@@ -1,11 +1,9 @@
 """Users' own classes, named by ``_target_``."""
 
-import importlib.util
 import inspect
 import os
-import pkgutil
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,22 +11,25 @@ import hydra.utils
 from hydra.errors import InstantiationException
 from torch import nn
 
+from maml.app.config.hydra_private import locate
 from maml.errors import UserError
 from maml.functional.objective import Objective
+
+
+@contextmanager
+def _importing_from_here() -> Iterator[None]:
+    """``python -m maml`` finds modules in the current folder, so the other spellings do too."""
+    here = os.getcwd()
+    sys.path.append(here)
+    try:
+        yield
+    finally:
+        del sys.path[len(sys.path) - 1 - sys.path[::-1].index(here)]
 
 
 def check_target(key: str, spec: Any) -> None:
     if not isinstance(spec, dict) or not isinstance(spec.get("_target_"), str):
         raise UserError(f"{key} needs an import path, as in {key}._target_=my_module.MyClass.")
-
-
-def gather_arguments(key: str, section: dict[str, Any], ours: Collection[str]) -> dict[str, Any]:
-    """Hydra puts arguments beside a ``_target_``. The schema holds all that are not ``ours`` in one key."""
-    given = section.get("arguments", {})
-    if not isinstance(given, dict):
-        raise UserError(f"{key}.arguments must be a section of the class's arguments, not {given!r}.")
-    arguments = given | {name: value for name, value in section.items() if name not in ours}
-    return {name: value for name, value in section.items() if name in ours} | {"arguments": arguments}
 
 
 def named_targets(key: str, specs: Any, *, listed: bool = True) -> dict[str, dict[str, Any]]:
@@ -60,8 +61,7 @@ def instantiate(key: str, spec: dict[str, Any], *first: Any) -> Any:
 def instantiate_function(key: str, spec: dict[str, Any]) -> Any:
     """For a loss, a metric or a transform. A class is built, and so is called a function that needs no more
     than the entries. Any other function is itself the result, with the entries as its keywords."""
-    with _importing_from_here():
-        target = _locate(key, spec["_target_"])
+    target = _locate(key, spec["_target_"])
     if isinstance(target, Objective) and len(spec) == 1:
         return target
     is_factory = isinstance(target, type) or (
@@ -79,14 +79,13 @@ def _has_value(parameter: inspect.Parameter, spec: dict[str, Any]) -> bool:
     return optional or parameter.name in spec or "_args_" in spec
 
 
-def arguments_of(key: str, path: str) -> Collection[str]:
-    """The names in the signature of the target at ``path``."""
-    with _importing_from_here():
-        target = _locate(key, path)
+def signature_of(key: str, path: str) -> inspect.Signature:
+    if not callable(target := _locate(key, path)):
+        raise UserError(f"{key}._target_ is {path}, which is neither a class nor a function.")
     try:
-        return inspect.signature(target).parameters
-    except (TypeError, ValueError):
-        return ()
+        return inspect.signature(target)
+    except ValueError:  # Some built-in functions have none.
+        return inspect.signature(lambda *args, **keywords: None)
 
 
 def instantiate_network(key: str, spec: dict[str, Any]) -> nn.Module:
@@ -102,63 +101,39 @@ def targets_in(value: Any, key: str = "") -> Iterator[tuple[str, dict[str, Any]]
     """Every section with a ``_target_``, however deep, and its key."""
     if isinstance(value, dict) and "_target_" in value:
         yield key, value
-    items = (
-        value.items()
-        if isinstance(value, dict)
-        else enumerate(value)
-        if isinstance(value, list | tuple)
-        else ()
-    )
-    for name, item in items:
+    if isinstance(value, list | tuple):
+        value = dict(enumerate(value))
+    for name, item in value.items() if isinstance(value, dict) else ():
         yield from targets_in(item, f"{key}.{name}" if key else str(name))
 
 
 def _check_call(key: str, spec: dict[str, Any], first: tuple[Any, ...]) -> None:
     path = spec["_target_"]
-    function = _locate(key, str(path))
-    if not callable(function):
-        raise UserError(f"{key}._target_ is {path}, which is neither a class nor a function.")
-    try:
-        signature = inspect.signature(function)
-    except ValueError:  # Some built-in functions have none.
-        return
+    signature = signature_of(key, str(path))
     arguments = {name: value for name, value in spec.items() if not (name[:1] == name[-1:] == "_")}
     try:
         (signature.bind_partial if spec.get("_partial_") else signature.bind)(
             *(first or spec.get("_args_", ())), **arguments
         )
     except TypeError as error:
-        uncalled = inspect.isfunction(function) and "missing" in str(error) and "." in key
+        uncalled = inspect.isfunction(_locate(key, path)) and "missing" in str(error) and "." in key
         raise UserError(
             f"{key} does not fit {path}{signature}: {error}. Give an argument as +{key}.NAME=VALUE."
             + f" To pass the function on without calling it, add +{key}._partial_=true." * uncalled
         ) from None
 
 
+@_importing_from_here()
 def _locate(key: str, path: str) -> Any:
     advice = "Write it as my_module.MyClass, for a module that is installed or in the current folder."
     if not all(part.isidentifier() for part in path.split(".")):
         raise UserError(f"{key}._target_ is {path!r}, which is not an import path. {advice}")
     try:
-        return pkgutil.resolve_name(path)
-    except (ModuleNotFoundError, AttributeError) as error:
-        # Either may also come from inside the user's module, and is then a fault of that module's.
-        if error.name not in path.split("."):
-            raise
-        if isinstance(error, AttributeError) and hasattr(error.obj, "__path__"):
-            # resolve_name drops the ImportError of a package's module, as if there were no such module.
-            module = f"{error.obj.__name__}.{error.name}"  # type: ignore[attr-defined]
-            if importlib.util.find_spec(module):
-                importlib.import_module(module)
+        return locate(path)
+    except ImportError as failure:
+        error: Any = failure.__cause__
+        # One that names no part of the path comes from inside the user's module, and is a fault of that.
+        is_absent = isinstance(error, ModuleNotFoundError | AttributeError)
+        if not (is_absent and str(error.name).rpartition(".")[2] in path.split(".")):
+            raise error from None
         raise UserError(f"{key}._target_ is {path}, which was not found: {error}. {advice}") from None
-
-
-@contextmanager
-def _importing_from_here() -> Iterator[None]:
-    """``python -m maml`` finds modules in the current folder, so the other spellings do too."""
-    here = os.getcwd()
-    sys.path.append(here)
-    try:
-        yield
-    finally:
-        del sys.path[len(sys.path) - 1 - sys.path[::-1].index(here)]

@@ -8,9 +8,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigKeyError, MissingMandatoryValue, OmegaConfBaseException
 
 from maml.app.config.schema.gan import GAN_VARIANTS, GanConfig
-from maml.app.config.schema.meta import META_VARIANTS, MetaConfig, own_algorithm
-from maml.app.config.schema.meta_data import DATA_VARIANTS, own_data
-from maml.app.config.schema.meta_model import OWN_MODEL_ADVICE, own_model
+from maml.app.config.schema.meta import META_VARIANTS, MetaConfig
+from maml.app.config.schema.meta_data import DATA_VARIANTS
+from maml.app.config.schema.meta_model import OWN_MODEL_ADVICE
 from maml.app.config.schema.run import RunConfig, Variants
 from maml.errors import UserError
 from maml.validation import check_choice, did_you_mean
@@ -24,6 +24,12 @@ class _Family(NamedTuple):
 
 _FAMILIES = (_Family("meta-learning", MetaConfig, META_VARIANTS), _Family("GAN", GanConfig, GAN_VARIANTS))
 _COMMAND_LINE_KEYS = ("inner_loop", "resume")
+_OPTIONAL = ("model.state_dict", "algorithm.augment")
+# These hold a user's own targets and their arguments.
+_FREE_FORM = (
+    *("metrics.", "callbacks.", "model.generator.", "model.critic."),
+    *("data.transform.", "data.train_transform.", "data.dataset.", "data.validation.", "data.test."),
+)
 
 
 def check_config(config: DictConfig | Mapping[str, Any]) -> RunConfig:
@@ -37,9 +43,7 @@ def check_config(config: DictConfig | Mapping[str, Any]) -> RunConfig:
         )
         assert isinstance(values, dict)
         _settle_own_parts(values)
-        family = _family_of(values)
-        if family.schema is GanConfig:
-            values = {key: v for key, v in values.items() if v is not None or key not in ("loss", "metrics")}
+        family = max(_FAMILIES, key=lambda family: len(_sections_of(family, values)))
         schema = _empty_schema(values, family)
         return cast(RunConfig, OmegaConf.to_object(OmegaConf.merge(schema, values)))
     except ConfigKeyError as error:
@@ -57,21 +61,37 @@ def _settle_own_parts(values: dict[Any, Any]) -> None:
             del section["_target_"]
     # model=pretrained sets data.size to null, whether or not the data has that key.
     if _name(values, "model") == "pretrained" and isinstance(data := values.get("data"), dict):
-        kind = DATA_VARIANTS["custom"] if "_target_" in data else DATA_VARIANTS.get(_name(values, "data"))
-        if data.get("size", 0) is None and not (kind and "size" in {key.name for key in fields(kind)}):
+        kind = DATA_VARIANTS.get("custom" if "_target_" in data else _name(values, "data"))
+        if data.get("size", 0) is None and "size" not in _keys(kind):
             del data["size"]
-    if values.get("loss") == {}:
-        values["loss"] = None
-    for key, convert in (("model", own_model), ("data", own_data), ("algorithm", own_algorithm)):
-        section = values.get(key)
-        if (
-            isinstance(section, dict)
-            and "_target_" in section
-            and _name(values, key) not in GAN_VARIANTS[key]
-        ):
-            values[key] = convert(section)
+    for key in ("loss", "metrics"):  # A GAN's schema has neither.
+        if key in values and values[key] in (None, {}):
+            del values[key]
+    for key in ("model", "data", "algorithm"):
+        section, name = values.get(key), _name(values, key)
+        if isinstance(section, dict) and "_target_" in section and name not in GAN_VARIANTS[key]:
+            values[key] = _gather_arguments(key, section, name)
     if isinstance(section := values.get("algorithm"), dict):
         section.setdefault("name", "custom")
+
+
+def _gather_arguments(key: str, section: dict[str, Any], name: Any) -> dict[str, Any]:
+    """Hydra puts arguments beside a ``_target_``. The schema holds them in the one key ``arguments``."""
+    variants = META_VARIANTS[key]
+    ours, given = _keys(variants["custom"]), section.get("arguments", {})
+    if not isinstance(given, dict):
+        raise UserError(f"{key}.arguments must be a section of the class's arguments, not {given!r}.")
+    if key == "model" and name != "custom":
+        if name in variants:
+            raise UserError(explain_unknown_key("model._target_"))
+        ours.remove("name")
+    if key == "data":  # It may have been written over a task's own, whose unset keys are no arguments.
+        unset = {known for known in _keys(variants.get(name)) if not section.get(known)} - ours
+        section = {known: value for known, value in section.items() if known not in unset}
+        section = {"root": None, "ways": 5, "shots": 5, "queries": 5} | section
+    arguments = given | {known: value for known, value in section.items() if known not in ours}
+    kept = {known: value for known, value in section.items() if known in ours} | {"arguments": arguments}
+    return kept if key == "algorithm" else kept | {"name": "custom"}
 
 
 def explain_unknown_key(key: str) -> str:
@@ -82,21 +102,15 @@ def explain_unknown_key(key: str) -> str:
         return f"{key} goes with a meta-learning task. A GAN takes model=gan_custom and data=gan_dataset."
     if key.startswith("loss."):
         return f"{key} goes with a meta-learning task, as an argument of loss._target_. Add it as +{key}."
-    if key.startswith(("metrics.", "callbacks.", "data.transform.", "data.train_transform.")):
-        return f"{key} is not a key of this config. Add it as +{key}."
-    if key == "model.state_dict":
-        return f"{key} is not in your model file. Add it as +{key}."
-    if key == "algorithm.augment":
-        return f"{key} goes with a GAN task. With an algorithm file of your own, add it as +{key}."
     owners = _owners()
+    if key.startswith(_FREE_FORM):
+        places = " or ".join(owners.get(".".join(key.split(".")[:2]), []))
+        add = f"With {places}, add" if places else "Add"
+        return f"{key} is not a key of this config. {add} it as +{key}."
     argument = f" To pass it to a model._target_, write +{key}." if key.startswith("model.") else ""
     if owners.get(key):
-        places = " or ".join(owners[key])
-        return f"{key} is not a key of this config. It goes with {places}.{argument}"
-    if key.rpartition(".")[0] in ("model.generator", "model.critic", "data.dataset"):
-        return (
-            f"{key} is not a key of this config. With model=gan_custom or data=gan_dataset, add it as +{key}."
-        )
+        advice = f" If a file of your own lacks it, add it as +{key}." if key in _OPTIONAL else argument
+        return f"{key} is not a key of this config. It goes with {' or '.join(owners[key])}.{advice}"
     # Someone who types steps=500 means trainer.steps.
     elsewhere = [known for known in owners if known.endswith(f".{key.rpartition('.')[2]}")]
     others = [known for known in (*owners, *_COMMAND_LINE_KEYS) if known != key]
@@ -126,30 +140,24 @@ def _name(values: dict[Any, Any], section: str) -> Any:
     return name if isinstance(name, str) else None
 
 
-def _family_of(values: dict[Any, Any]) -> _Family:
-    """The one that most sections belong to. A section of the other is named as the mistake."""
-    members = [
-        [
-            section
-            for section, names in family.variants.items()
-            if _name(values, section) in names
-            and (section, _name(values, section)) != ("algorithm", "custom")
-        ]
-        for family in _FAMILIES
-    ]
-    ours = max(range(len(_FAMILIES)), key=lambda index: len(members[index]))
-    for family, sections in zip(_FAMILIES, members, strict=True):
-        for section in (section for section in sections if section not in members[ours]):
-            choices = ", ".join(_FAMILIES[ours].variants[section])
-            raise UserError(
-                f"{section}={_name(values, section)} goes with a {family.label} task, and this is a "
-                f"{_FAMILIES[ours].label} task. Its choices are: {choices}."
-            )
-    return _FAMILIES[ours]
+def _keys(kind: type | None) -> set[str]:
+    return {field.name for field in fields(kind)} if kind else set()
+
+
+def _sections_of(family: _Family, values: dict[Any, Any]) -> set[str]:
+    """The sections that name one of the family's variants. The family with the most is the config's."""
+    return {section for section, names in family.variants.items() if _name(values, section) in names}
 
 
 def _empty_schema(values: dict[Any, Any], family: _Family) -> DictConfig:
     """With each section of the variant that ``values`` names."""
+    for other in _FAMILIES:
+        for key in sorted(_sections_of(other, values) - _sections_of(family, values)):
+            if (key, _name(values, key)) != ("algorithm", "custom"):
+                raise UserError(
+                    f"{key}={_name(values, key)} goes with a {other.label} task, and this is a "
+                    f"{family.label} task. Its choices are: {', '.join(family.variants[key])}."
+                )
     schema: DictConfig = OmegaConf.structured(family.schema)
     for field in (field for field in fields(family.schema) if is_dataclass(field.type)):
         section = values.get(field.name)

@@ -5,6 +5,7 @@ import logging
 import math
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
@@ -12,15 +13,16 @@ import torch
 from torch import nn
 
 from maml import models
-from maml.app.config.arguments import as_names, as_path
+from maml.app.config.arguments import as_path
 from maml.app.config.schema.optimizer import OPTIMIZERS, AdamConfig, OptimizerConfig
-from maml.app.config.schema.run import RunConfig, TrainerConfig, Variants, check_channels
+from maml.app.config.schema.run import RunConfig, TrainerConfig, Variants, check_channels, load_with
 from maml.app.config.starting_weights import load_starting_weights
 from maml.app.config.targets import check_target, instantiate, instantiate_network
 from maml.data.io.tables import DECIMALS
 from maml.data.own.image_folder import load_image_folder
 from maml.data.own.number_tables import load_table_rows
-from maml.data.sampling.samples import SampleSet, Units, from_dataset
+from maml.data.sampling.episodes import Units
+from maml.data.sampling.samples import SampleSet, from_dataset
 from maml.data.sets.cifar10 import load_cifar10
 from maml.data.sets.fashion_mnist import load_fashion_mnist
 from maml.data.sets.omniglot import load_omniglot_images
@@ -32,10 +34,13 @@ from maml.training.distributed.processes import ALONE, Processes
 from maml.training.jobs.gan import GanAlgorithm, GanJob
 from maml.validation import Range, Size, check_number
 
-_NAMED_IMAGES = {
+_LOADERS: dict[str, Callable[..., SampleSet]] = {
+    "gan_toy": load_toy,
     "gan_omniglot": load_omniglot_images,
     "gan_fashion_mnist": load_fashion_mnist,
     "gan_cifar10": load_cifar10,
+    "gan_folder": load_image_folder,
+    "gan_table": load_table_rows,
 }
 _PAIRS = {
     "gan_mlp": (models.MLPGenerator, models.MLPCritic),
@@ -50,12 +55,12 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class SamplesConfig(ABC):
+class SamplesConfig:
     name: str
     root: str | None
 
-    @abstractmethod
-    def load(self) -> SampleSet: ...
+    def load(self) -> SampleSet:
+        return load_with(_LOADERS[self.name], self)
 
     def units(self, data: SampleSet, *, in_own_units: bool) -> Units | None:
         """How to standardise it, if at all. Networks that are `in_own_units` may not expect that."""
@@ -70,52 +75,28 @@ def _training_samples(data: SampleSet, most: int) -> torch.Tensor:
 class ToyConfig(SamplesConfig):
     distribution: Annotated[str, DISTRIBUTIONS]
 
-    def load(self) -> SampleSet:
-        return load_toy(self.distribution)
-
 
 @dataclass
 class NamedImagesConfig(SamplesConfig):
     size: Annotated[int, Size(8, 1_024)]
 
-    def load(self) -> SampleSet:
-        return _NAMED_IMAGES[self.name](as_path(self.root), size=self.size)
-
 
 @dataclass
 class ImageFolderConfig(NamedImagesConfig):
-    channels: int
-
-    def __post_init__(self) -> None:
-        check_channels(self.channels)
-
-    def load(self) -> SampleSet:
-        root = as_path(self.root)
-        if root is None:
-            raise UserError("Say where your images are: data.root=FOLDER, or a zip archive.")
-        return load_image_folder(root, size=self.size, channels=self.channels)
+    channels: Annotated[int, check_channels]
 
 
 @dataclass
 class SampleDatasetConfig(SamplesConfig):
-    dataset: Any
+    dataset: Annotated[Any, check_target]
     classes: Annotated[int, Size(0, 100_000)] | None
     value_range: list[float]
     size: Annotated[int, Size(1, 4_096)] | None
     images: bool | None = None
     standardise: bool | None = None
 
-    def __post_init__(self) -> None:
-        check_target("data.dataset", self.dataset)
-        if len(self.value_range) != 2 or not 0 < self.value_range[1] - self.value_range[0] < math.inf:
-            raise UserError(f"data.value_range must be [lowest, highest], not {self.value_range}.")
-
     def load(self) -> SampleSet:
-        lowest, highest = self.value_range
-        dataset = instantiate("data.dataset", self.dataset)
-        return from_dataset(
-            dataset, classes=self.classes, value_range=(lowest, highest), size=self.size, images=self.images
-        )
+        return load_with(from_dataset, self, dataset=instantiate("data.dataset", self.dataset))
 
     def units(self, data: SampleSet, *, in_own_units: bool) -> Units | None:
         if len(data.shape) == 3 and self.standardise:
@@ -142,10 +123,6 @@ class TableRowsConfig(SamplesConfig):
     ignore_columns: Any
     decimal: Annotated[str, DECIMALS]
 
-    def load(self) -> SampleSet:
-        ignored = as_names(self.ignore_columns)
-        return load_table_rows(as_path(self.root), ignore_columns=ignored, decimal=self.decimal)
-
     def units(self, data: SampleSet, *, in_own_units: bool) -> Units:
         return Units.of(_training_samples(data, sys.maxsize))
 
@@ -163,8 +140,7 @@ class PairConfig(ABC):
                 "one folder per class, or for your own Dataset set data.classes."
             )
         pair = self._build(shape, classes if self.conditional else ())
-        pair.generator.to(device)
-        pair.critic.to(device)
+        pair.networks().to(device)
         pair.size_lazy_layers(device)
         return pair
 
@@ -179,26 +155,22 @@ class BuiltInPairConfig(PairConfig):
     layer_norm: bool
 
     def _build(self, shape: tuple[int, ...], classes: tuple[str, ...]) -> Pair:
-        generator, critic = _PAIRS[self.name]
-        networks: list[Any] = [
-            generator(shape, latent=self.latent, width=self.width, classes=len(classes)),
-            critic(shape, width=self.width, classes=len(classes), layer_norm=self.layer_norm),
-        ]
-        for network in networks:
+        make_generator, make_critic = _PAIRS[self.name]
+        generator: Any = make_generator(shape, latent=self.latent, width=self.width, classes=len(classes))
+        critic: Any = make_critic(shape, width=self.width, classes=len(classes), layer_norm=self.layer_norm)
+        for network in (generator, critic):
             network.to(memory_format=torch.channels_last)  # Or every kernel reorders its operands.
-        return Pair(networks[0], networks[1], (self.latent,), shape, classes)
+        return Pair(generator, critic, (self.latent,), shape, classes)
 
 
 @dataclass
 class CustomPairConfig(PairConfig):
     # A size or a shape.
     latent: Any
-    generator: Any
-    critic: Any
+    generator: Annotated[Any, check_target]
+    critic: Annotated[Any, check_target]
 
     def __post_init__(self) -> None:
-        check_target("model.generator", self.generator)
-        check_target("model.critic", self.critic)
         if not self._latent() or not all(type(size) is int and size > 0 for size in self._latent()):
             raise UserError(f"model.latent must be a size, or a shape such as [100,1,1], not {self.latent}.")
         check_number("The size of model.latent", math.prod(self._latent()), Range(1, 10**7), whole=True)
@@ -207,10 +179,8 @@ class CustomPairConfig(PairConfig):
         return tuple(self.latent) if isinstance(self.latent, list) else (self.latent,)
 
     def _build(self, shape: tuple[int, ...], classes: tuple[str, ...]) -> Pair:
-        generator, critic = (
-            _network(f"model.{role}", getattr(self, role), self.conditional)
-            for role in ("generator", "critic")
-        )
+        generator = _network("model.generator", self.generator, self.conditional)
+        critic = _network("model.critic", self.critic, self.conditional)
         return Pair(generator, critic, self._latent(), shape, classes)
 
 
@@ -303,7 +273,7 @@ class GanConfig(RunConfig):
 GAN_VARIANTS: Variants = {
     "data": {
         "gan_toy": ToyConfig,
-        **dict.fromkeys(_NAMED_IMAGES, NamedImagesConfig),
+        **dict.fromkeys(("gan_omniglot", "gan_fashion_mnist", "gan_cifar10"), NamedImagesConfig),
         "gan_folder": ImageFolderConfig,
         "gan_table": TableRowsConfig,
         "gan_dataset": SampleDatasetConfig,

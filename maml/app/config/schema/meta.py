@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from typing import Annotated, Any, ClassVar
 
 import torch
@@ -32,6 +33,7 @@ from maml.validation import Range, Size
 
 # To find the head, which might differ from task to task.
 _TASKS_TRIED = 4
+_named_metrics = partial(named_targets, listed=False)
 
 
 @dataclass
@@ -90,19 +92,7 @@ class MetaConfig(RunConfig):
     algorithm: AlgorithmConfig
     trainer: MetaTrainerConfig
     loss: Annotated[Any, check_target] | None = field(default=None, kw_only=True)
-    metrics: Any = field(default=None, kw_only=True)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        named_targets("metrics", self.metrics, listed=False)
-        if self._takes_models_size and not isinstance(self.model, PretrainedConfig):
-            raise UserError(
-                "data.size must be a number of pixels. Only model=pretrained has a size of its own."
-            )
-
-    @property
-    def _takes_models_size(self) -> bool:
-        return isinstance(self.data, FolderConfig | FewShotSetConfig) and self.data.size is None
+    metrics: Annotated[Any, _named_metrics] = field(default=None, kw_only=True)
 
     def follow(self, checkpoint: dict[str, Any]) -> None:
         self.model.follow(checkpoint)
@@ -110,9 +100,13 @@ class MetaConfig(RunConfig):
             self.algorithm.head = checkpoint.get("head", DECLARED_LAST)
 
     def load_data(self, seed: int | None = None) -> Data:
-        if not (self._takes_models_size and isinstance(self.model, PretrainedConfig)):
+        if not isinstance(self.data, FolderConfig | FewShotSetConfig) or self.data.size is not None:
             return super().load_data(seed)
-        sized = replace(self.data, size=self.model.source.preprocessing.size)  # type: ignore[call-arg]
+        if not isinstance(self.model, PretrainedConfig):
+            raise UserError(
+                "data.size must be a number of pixels. Only model=pretrained has a size of its own."
+            )
+        sized = replace(self.data, size=self.model.source.preprocessing.size)
         return replace(self, data=sized).load_data(seed)
 
     def build(self, device: torch.device, processes: Processes = ALONE, data: Any = None) -> MetaJob:
@@ -183,7 +177,7 @@ class MetaConfig(RunConfig):
         return replace(algorithm, head=find_head(Rebindable(model), loss, batches))
 
     def build_scoring(self, device: torch.device) -> Scoring:
-        specs = named_targets("metrics", self.metrics, listed=False)
+        specs = _named_metrics("metrics", self.metrics)
         with seeded(device, self.seed, "scoring"):
             metrics = {key.removeprefix("metrics."): _on(device, key, spec) for key, spec in specs.items()}
             loss = None if self.loss is None else _on(device, "loss", self.loss)

@@ -1,20 +1,18 @@
 """The ``data`` section of a meta-learning run."""
 
 import os
-from abc import ABC, abstractmethod
-from dataclasses import dataclass, fields
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import reduce
 from typing import Annotated, Any
 
-from maml.app.config.arguments import as_names, as_path
-from maml.app.config.schema.run import check_channels
+from maml.app.config.schema.run import check_channels, load_with
 from maml.app.config.targets import (
-    arguments_of,
     check_target,
-    gather_arguments,
     instantiate,
     instantiate_function,
     named_targets,
+    signature_of,
 )
 from maml.data.io.tables import DECIMALS
 from maml.data.own.dataset_tasks import tasks_from_dataset
@@ -30,20 +28,27 @@ from maml.data.sets.sinusoid import load_sinusoid
 from maml.errors import UserError
 from maml.validation import Fraction, Range, Size
 
+_LOADERS: dict[str, Callable[..., TaskSet]] = {
+    "glyphs": load_glyphs,
+    "omniglot": load_omniglot,
+    "sinusoid": load_sinusoid,
+    "cifar_fs": load_cifar_fs,
+    "mini_imagenet": load_mini_imagenet,
+    "folder": load_folder,
+    "table": load_table,
+}
+
 
 @dataclass
-class DataConfig(ABC):
+class DataConfig:
     name: str
     root: str | None
     ways: Annotated[int, Size(2, 10_000)]
     shots: Annotated[int, Size(1, 100_000)]
     queries: Annotated[int, Size(1, 100_000)]
 
-    def _episode(self) -> dict[str, Any]:
-        return {"ways": self.ways, "shots": self.shots, "queries": self.queries}
-
-    @abstractmethod
-    def load(self) -> TaskSet: ...
+    def load(self) -> TaskSet:
+        return load_with(_LOADERS[self.name], self)
 
     @property
     def scored_ways(self) -> int | None:
@@ -77,12 +82,10 @@ class ClassesConfig(SampledConfig):
     train_shift: Annotated[int, Range(0, 4_096)] = 0
     train_mirror: bool = False
     train_warp: Fraction = 0.0
-    transform: Any = None
-    train_transform: Any = None
+    transform: Annotated[Any, named_targets] = None
+    train_transform: Annotated[Any, named_targets] = None
 
     def __post_init__(self) -> None:
-        named_targets("data.transform", self.transform)
-        named_targets("data.train_transform", self.train_transform)
         if self.train_ways is not None and self.train_ways < self.ways:
             raise UserError(
                 f"data.ways is {self.ways}, and the head has only data.train_ways = {self.train_ways} "
@@ -111,31 +114,16 @@ def _chained(key: str, specs: Any) -> Transform | None:
 
 
 @dataclass
-class GlyphsConfig(ClassesConfig):
-    def load(self) -> TaskSet:
-        return load_glyphs(**self._episode())
-
-
-@dataclass
 class OmniglotConfig(ClassesConfig):
     rotate: bool
     split: Annotated[str, ("characters", "alphabets", "lake")] = "characters"
     within_alphabet: bool = False
-
-    def load(self) -> TaskSet:
-        keys = {key: getattr(self, key) for key in ("rotate", "split", "within_alphabet")}
-        return load_omniglot(as_path(self.root), **self._episode(), **keys)
 
 
 @dataclass
 class FewShotSetConfig(ClassesConfig):
     # None stands for a pretrained model's own.
     size: Annotated[int, Size(1, 4_096)] | None
-
-    def load(self) -> TaskSet:
-        assert self.size is not None
-        load = load_cifar_fs if self.name == "cifar_fs" else load_mini_imagenet
-        return load(as_path(self.root), **self._episode(), size=self.size)
 
 
 @dataclass
@@ -146,24 +134,12 @@ class OwnDataConfig(ClassesConfig):
     min_examples: Annotated[int, Range(0, 1_000_000)]
     resplit: bool
 
-    def _episode(self) -> dict[str, Any]:
-        keys = ("rotate", "split_ways", "min_examples", "resplit")
-        return super()._episode() | {key: getattr(self, key) for key in keys}
-
 
 @dataclass
 class FolderConfig(OwnDataConfig):
     # None stands for a pretrained model's own.
     size: Annotated[int, Size(1, 4_096)] | None
-    channels: int
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_channels(self.channels)
-
-    def load(self) -> TaskSet:
-        assert self.size is not None
-        return load_folder(as_path(self.root), **self._episode(), size=self.size, channels=self.channels)
+    channels: Annotated[int, check_channels]
 
 
 @dataclass
@@ -171,24 +147,15 @@ class DatasetConfig(OwnDataConfig):
     # 1 for regression.
     ways: Annotated[int, Size(1, 10_000)]
     split_ways: Annotated[int, Range(1, 10_000)]
-    dataset: Any
-    validation: Any
-    test: Any
+    dataset: Annotated[Any, check_target]
+    validation: Annotated[Any, check_target] | None
+    test: Annotated[Any, check_target] | None
     size: Annotated[int, Size(1, 4_096)] | None
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for key, spec in self._specs().items():
-            check_target(f"data.{key}", spec)
-
     def load(self) -> TaskSet:
-        sets = {key: instantiate(f"data.{key}", spec) for key, spec in self._specs().items()}
-        name = self.dataset["_target_"].rpartition(".")[2]
-        return tasks_from_dataset(**sets, **self._episode(), size=self.size, name=name)
-
-    def _specs(self) -> dict[str, Any]:
-        others = {"validation": self.validation, "test": self.test}
-        return {"dataset": self.dataset} | {key: spec for key, spec in others.items() if spec is not None}
+        specs = {"dataset": self.dataset, "validation": self.validation, "test": self.test}
+        sets = {key: spec and instantiate(f"data.{key}", spec) for key, spec in specs.items()}
+        return load_with(tasks_from_dataset, self, **sets, name=self.dataset["_target_"].rpartition(".")[2])
 
 
 @dataclass
@@ -203,12 +170,6 @@ class RegressionConfig(SampledConfig):
 
 
 @dataclass
-class SinusoidConfig(RegressionConfig):
-    def load(self) -> TaskSet:
-        return load_sinusoid(shots=self.shots, queries=self.queries)
-
-
-@dataclass
 class TableConfig(RegressionConfig):
     task_column: str
     target_column: str
@@ -217,50 +178,30 @@ class TableConfig(RegressionConfig):
     decimal: Annotated[str, DECIMALS]
     min_examples: Annotated[int, Range(0, 1_000_000)]
 
-    def load(self) -> TaskSet:
-        keys = ("task_column", "target_column", "shots", "queries", "decimal", "min_examples")
-        return load_table(
-            as_path(self.root),
-            ignore_columns=as_names(self.ignore_columns),
-            **{key: getattr(self, key) for key in keys},
-        )
-
 
 @dataclass
 class CustomDataConfig(DataConfig):
     ways: Annotated[int, Size(1, 10_000)]
-    _target_: Any
+    _target_: str
     arguments: Any
-
-    def __post_init__(self) -> None:
-        check_target("data", {"_target_": self._target_})
 
     @property
     def scored_ways(self) -> None:
         return None
 
     def load(self) -> TaskSet:
-        taken = arguments_of("data", self._target_)
-        ours = self._episode() | ({} if self.root is None else {"root": os.path.expanduser(self.root)})
-        spec = {key: value for key, value in ours.items() if key in taken} | self.arguments
+        taken = signature_of("data", self._target_).parameters
+        root = self.root and os.path.expanduser(self.root)
+        ours = {"ways": self.ways, "shots": self.shots, "queries": self.queries, "root": root}
+        spec = {key: v for key, v in ours.items() if key in taken and v is not None} | self.arguments
         source = instantiate("data", spec | {"_target_": self._target_})
         return tasks_of_source(source, self._target_.rpartition(".")[2])
 
 
-def own_data(section: dict[str, Any]) -> dict[str, Any]:
-    """A section with a ``_target_``, as the schema has it. It may have been written over a task's own."""
-    name, ours = section.get("name"), {known.name for known in fields(CustomDataConfig)}
-    replaced = DATA_VARIANTS.get(name) if isinstance(name, str) else None
-    unset = {known.name for known in fields(replaced or DataConfig) if not section.get(known.name)} - ours
-    section = {"root": None, "ways": 5, "shots": 5, "queries": 5} | section
-    kept = {key: value for key, value in section.items() if key not in unset}
-    return gather_arguments("data", kept, ours) | {"name": "custom"}
-
-
 DATA_VARIANTS: dict[str, type] = {
-    "glyphs": GlyphsConfig,
+    "glyphs": ClassesConfig,
     "omniglot": OmniglotConfig,
-    "sinusoid": SinusoidConfig,
+    "sinusoid": RegressionConfig,
     "cifar_fs": FewShotSetConfig,
     "mini_imagenet": FewShotSetConfig,
     "folder": FolderConfig,

@@ -1,7 +1,7 @@
 """The ``model`` section of a meta-learning run."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Annotated, Any
 
@@ -11,7 +11,7 @@ from torch import nn
 from maml.app.config.arguments import as_path
 from maml.app.config.model_fit import Fit, check_fit
 from maml.app.config.starting_weights import load_starting_weights
-from maml.app.config.targets import check_target, gather_arguments, instantiate_network
+from maml.app.config.targets import instantiate_network
 from maml.data.sampling.episodes import TaskSet
 from maml.errors import UserError
 from maml.models import LSTM, MLP, Conv4, ResNet12
@@ -128,11 +128,8 @@ class PretrainedConfig(ModelConfig):
 
 @dataclass
 class CustomModelConfig(ModelConfig):
-    _target_: Any
+    _target_: str
     arguments: Any
-
-    def __post_init__(self) -> None:
-        check_target("model", {"_target_": self._target_})
 
     def build(self, input_shape: Sequence[int], outputs: int) -> nn.Module:
         return instantiate_network("model", {**self.arguments, "_target_": self._target_})
@@ -146,12 +143,3 @@ MODEL_VARIANTS: dict[str, type] = {
     "pretrained": PretrainedConfig,
     "custom": CustomModelConfig,
 }
-
-
-def own_model(section: dict[str, Any]) -> dict[str, Any]:
-    """A section with a ``_target_``, as the schema has it."""
-    name = section.get("name", "custom")
-    if name != "custom" and name in list(MODEL_VARIANTS):
-        raise UserError(f"model._target_ does not go with the built-in model {name}. {OWN_MODEL_ADVICE}")
-    ours = {known.name for known in fields(CustomModelConfig)} - (set() if name == "custom" else {"name"})
-    return gather_arguments("model", section, ours) | {"name": "custom"}

@@ -1,11 +1,11 @@
 """What the config of every run has, with its ``policy`` section."""
 
-import math
-import re
+import inspect
 import warnings
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields, is_dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import torch
 
@@ -20,12 +20,13 @@ from maml.policy.plan import UnusablePlan, read
 from maml.policy.policy import ROUTES, Policy, adopt_plan, for_a_run
 from maml.randomness import seeded
 from maml.training.distributed.processes import ALONE, Processes
-from maml.training.job import Job
+from maml.training.job import Job, StepCompiler
 from maml.training.loop import Schedule
 from maml.training.precision import PRECISIONS
-from maml.training.step_compiler import StepCompiler
 from maml.training.storage.callbacks import Callbacks
-from maml.validation import CountOrZero, Range, check_fields, suggest
+from maml.validation import Range, check_fields, suggest
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -80,8 +81,6 @@ Data = TaskSet | SampleSet
 
 @dataclass
 class TrainerConfig(Schedule):
-    profile: bool
-    curvature_every: CountOrZero = field(default=0, kw_only=True)
     process_timeout: Annotated[float, Range(1, 10**9)] = field(default=600.0, kw_only=True)
     compile: Any = field(default="auto", kw_only=True)
 
@@ -104,11 +103,10 @@ class RunConfig(ABC):
     trainer: TrainerConfig
     policy: PolicyConfig
     accept_changed_data: bool = field(default=False, kw_only=True)
-    callbacks: Any = field(default=None, kw_only=True)
+    callbacks: Annotated[Any, named_targets] = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         check_fields(self)
-        named_targets("callbacks", self.callbacks)
         for name, section in vars(self).items():
             if is_dataclass(section):
                 check_fields(section, f"{name}.")
@@ -131,19 +129,15 @@ class RunConfig(ABC):
         """``data`` comes from ``load_data``, which is called if it is not given."""
 
 
-_SIZE = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*(?:([kmgt])(i?))?b?")
+def load_with(loader: Callable[..., T], section: Any, **given: Any) -> T:
+    """Call a loader of `maml.data`. Each argument that is not ``given`` is the section's key of that name."""
+    values = vars(section) | {"root": None if section.root is None else as_path(section.root)} | given
+    if "ignore_columns" in values:  # A name, or a list of them.
+        names = ignored if isinstance(ignored := values["ignore_columns"], list) else [ignored]
+        values["ignore_columns"] = [str(name) for name in names if name is not None]
+    return loader(**{name: values[name] for name in inspect.signature(loader).parameters})
 
 
-def read_bytes(key: str, value: object) -> float:
-    """A number of bytes, or text such as ``2GB`` (powers of 1000) or ``512MiB`` (powers of 1024)."""
-    if match := _SIZE.fullmatch(str(value).strip().lower()):
-        number, prefix, binary = match.groups()
-        size = float(number) * (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1 if prefix else 0)
-        if 1 <= size < math.inf:
-            return size
-    raise UserError(f"{key} must be a number of bytes, or a size such as 2GB or 512MiB, not {value!r}.")
-
-
-def check_channels(channels: int) -> None:
+def check_channels(key: str, channels: int) -> None:
     if channels not in (1, 3):
-        raise UserError(f"data.channels must be 1 (grey) or 3 (colour), not {channels}.")
+        raise UserError(f"{key} must be 1 (grey) or 3 (colour), not {channels}.")
