@@ -12,7 +12,7 @@ from maml.errors import UserError
 from maml.functional.profiling import phase
 from maml.functional.weights import Tensors, widened
 from maml.meta.engine.data_parallel import DataParallel
-from maml.torch_private import nodes_behind
+from maml.torch_private import nodes_behind, unintercepted
 
 
 class GradientSum:
@@ -69,15 +69,18 @@ class GradientSum:
         """Add the sums to the caller's `.grad`. Those of `parameters` that were not used get zeros."""
         sums = self._with_zeros(parameters)
         ours = [(self._originals[leaf], total) for leaf, total in sums.items() if leaf in self._originals]
+        with unintercepted():
+            leaves = [(tensor, total) for tensor, total in ours if tensor.is_leaf]
+            others = [(tensor, total) for tensor, total in ours if not tensor.is_leaf]
         # The caller's own graphs first: they can fail (already freed, say), which cannot be undone.
-        _backward([(tensor, total) for tensor, total in ours if not tensor.is_leaf])
+        _backward(others)
         # `autograd.grad` has run these leaves' hooks already.
         for leaf in sums.keys() - self._originals.keys():
             leaf.grad = (torch.zeros_like(leaf) if leaf.grad is None else leaf.grad).add_(sums[leaf])
         wrapped = processes.wrapped_parameters()
-        empty = [tensor for tensor, _ in ours if tensor.is_leaf and tensor.grad is None]
+        empty = [tensor for tensor, _ in leaves if tensor.grad is None]
         try:
-            _backward([(wrapped.get(tensor, tensor), total) for tensor, total in ours if tensor.is_leaf])
+            _backward([(wrapped.get(tensor, tensor), total) for tensor, total in leaves])
         except torch.OutOfMemoryError:  # A first .grad is a copy. Adding to one takes no memory.
             for tensor in empty:
                 tensor.grad = None
@@ -91,7 +94,8 @@ class GradientSum:
         return _KnownGradient.apply(loss, list(sums.values()), *inputs)  # type: ignore[no-any-return]
 
     def _with_zeros(self, parameters: list[Tensor]) -> dict[Tensor, Tensor]:
-        sums = {leaf: total.to(leaf.dtype) for leaf, total in self.sums.items()}
+        with unintercepted():
+            sums = {leaf: total.to(leaf.dtype) for leaf, total in self.sums.items()}
         return {leaf: torch.zeros_like(leaf) for leaf in parameters if leaf not in sums} | sums
 
 
