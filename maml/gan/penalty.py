@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +30,34 @@ _NEEDS = {
 KINDS = tuple(_NEEDS)
 
 
+@overload
+def gradient_penalty(
+    critic: Callable[..., Any],
+    real: Tensor | None = None,
+    fake: Tensor | None = None,
+    *,
+    kind: str = "two_sided",
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    patches: str = "sum",
+    generator: torch.Generator | None = None,
+    return_norms: Literal[False] = False,
+    return_scores: Literal[False] = False,
+) -> Tensor: ...
+@overload
+def gradient_penalty(
+    critic: Callable[..., Any],
+    real: Tensor | None = None,
+    fake: Tensor | None = None,
+    *,
+    kind: str = "two_sided",
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    patches: str = "sum",
+    generator: torch.Generator | None = None,
+    return_norms: bool = False,
+    return_scores: bool = False,
+) -> Any: ...
 def gradient_penalty(
     critic: Callable[..., Any],
     real: Tensor | None = None,

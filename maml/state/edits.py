@@ -121,6 +121,13 @@ def with_tensors(edit: Edit, fn: Callable[[Tensor], Tensor]) -> Edit:
         return not (is_contents or (isinstance(item, tuple) and has_plain_tensor(item)))
 
     def mapped(leaf: Any) -> Any:
-        return fn(leaf) if isinstance(leaf, Tensor) and has_plain_tensor(leaf) else leaf
+        if not has_plain_tensor(leaf):
+            return leaf
+        if isinstance(leaf, Tensor):
+            return fn(leaf)
+        # A tuple with a constructor or attributes of its own, which `tree_map` leaves closed.
+        rebuilt = tuple.__new__(type(leaf), tree_map(mapped, tuple(leaf), is_leaf=is_leaf))
+        getattr(rebuilt, "__dict__", {}).update(getattr(leaf, "__dict__", {}))
+        return rebuilt
 
     return table, key, tree_map(mapped, value, is_leaf=is_leaf)

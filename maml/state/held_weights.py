@@ -8,6 +8,7 @@ import gc
 import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import chain
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -67,16 +68,15 @@ class HeldWeights(ModuleState):
 
     def __init__(self, modules: list[nn.Module]) -> None:
         super().__init__(())
-        self._modules, self._values = modules, buffer_values(modules, _copy_if_written)
-        self._parameters: list[Edit] = []
-        self._others: list[Edit] = []
+        self._modules = modules
+        # The tables are looked up again later, as a user may give a module new ones.
+        self._weights = [[dict(table.items()) for table in torch_private.tensor_tables(m)] for m in modules]
+        self._copies = {id(buffer): value for _, _, buffer, value in buffer_values(modules, _copy_if_written)}
+        self._modes: list[Edit] = [(module, MODE, module.training) for module in modules]
         self._lists: list[Edit] = []
         self._plain: list[tuple[nn.Module, str, Callable[[], Tensor | None]]] = []
         for module in modules:
-            own, (parameters, buffers) = vars(module), torch_private.tensor_tables(module)
-            self._parameters += [(parameters, *entry) for entry in parameters.items()]
-            self._others += [(module, MODE, module.training), *((buffers, *e) for e in buffers.items())]
-            self._others += [(own, key, ABSENT) for key, _ in (*parameters.items(), *buffers.items())]
+            own = vars(module)
             self._lists += [(own, *entry) for entry in torch_private.rnn_lists(module).items()]
             self._lists += [(held, slice(None), held.copy()) for held in torch_private.higher_weights(module)]
             self._plain += [(module, key, _weakly(v)) for key, v in own.items() if isinstance(v, Tensor)]
@@ -85,15 +85,30 @@ class HeldWeights(ModuleState):
         """Whether the parameters are other tensors by now. A module of `higher` has only fast weights."""
         return (
             any(isinstance(key, slice) for _, key, _ in self._lists)
-            or any(read(table, key) is not value for table, key, value in self._parameters)
+            or any(read(table, key) is not value for table, key, value in self._entries(0))
             or any(key in torch_private.tensor_tables(module)[0] for module, key, _ in self._plain)
         )
 
     def reversals(self) -> list[Edit]:
+        tables = zip(self._modules, self._weights, strict=True)
+        shadows = [(vars(module), key, ABSENT) for module, held in tables for key in chain(*held)]
         plain = [(vars(module), key, t) for module, key, held in self._plain if (t := held()) is not None]
-        entries = {(id(edit[0]), edit[1]): edit for edit in self._parameters + self._others + plain}
-        changed = [edit for edit in entries.values() if read(*edit[:2]) is not edit[2]]
+        edits = self._entries(0) + self._entries(1) + self._modes + shadows + plain
+        changed = [e for e in {(id(e[0]), e[1]): e for e in edits}.values() if read(*e[:2]) is not e[2]]
         return changed + [(table, key, weights.copy()) for table, key, weights in self._lists]
+
+    def _buffer_values(self) -> list[tuple[Any, str, Tensor, Tensor]]:
+        return [
+            (*entry, self._copies[id(entry[2])]) for entry in self._entries(1) if id(entry[2]) in self._copies
+        ]
+
+    def _entries(self, kind: int) -> list[Edit]:
+        """The parameters (0) or the buffers (1) that were held, in the tables that the modules have now."""
+        return [
+            (torch_private.tensor_tables(module)[kind], *entry)
+            for module, held in zip(self._modules, self._weights, strict=True)
+            for entry in held[kind].items()
+        ]
 
 
 def _copy_if_written(module: nn.Module, buffer: Tensor) -> Tensor | None:

@@ -83,9 +83,13 @@ class ModuleState:
     def rewinding(self, fn: Callable[[], T]) -> T:
         """Call `fn` with the record back in place, and throwaway buffers, as a checkpoint's block needs."""
         with Turn(self._modules, self._thread):
-            fresh = {id(buffer): value.clone() for _, _, buffer, value in self._values}
-            buffers = [(table, key, fresh[id(buffer)]) for table, key, buffer, _ in self._values]
+            values = self._buffer_values()
+            fresh = {id(buffer): value.clone() for _, _, buffer, value in values}
+            buffers = [(table, key, fresh[id(buffer)]) for table, key, buffer, _ in values]
             return with_edits(self.reversals() + buffers, fn)
+
+    def _buffer_values(self) -> list[tuple[Any, str, Tensor, Tensor]]:
+        return self._values
 
     def reversals(self) -> list[Edit]:
         """The edits that undo every change since the record was made."""

@@ -259,7 +259,17 @@ def test_the_check_and_hessian_products_leave_a_cache_empty():
     assert len(cache.keys) == cache.length == 0
 
 
-@pytest.mark.parametrize("pack", [tuple, type("Own", (tuple,), {}), namedtuple("Named", "total notes")._make])
+class Labelled(tuple):
+    def __new__(cls, total, notes):
+        pair = super().__new__(cls, (total, notes))
+        pair.label = "pair"
+        return pair
+
+
+OWN, NAMED = type("Own", (tuple,), {}), namedtuple("Named", "total notes")
+
+
+@pytest.mark.parametrize("pack", [tuple, OWN, NAMED._make, lambda items: Labelled(*items)])
 def test_a_tensor_in_any_tuple_is_the_tasks_own(pack):
     def middle(self, h):
         total, notes = self.held[0]

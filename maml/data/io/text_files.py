@@ -1,5 +1,6 @@
 """Read text that people typed, or saved from a spreadsheet."""
 
+import logging
 import math
 import re
 import unicodedata
@@ -17,14 +18,16 @@ _LOOKALIKES = {
     **dict.fromkeys([0xAD, 0x200B, 0x200E, 0x200F, *range(0x202A, 0x202F), 0x2060, 0xFEFF], ""),
 }
 
+log = logging.getLogger(__name__)
+
 
 def read_text(read: Reader, name: str) -> str:
     """The file's text, with Unix line ends, and spelt `as_typed`."""
     with naming(name):
-        return as_typed(re.sub(r"\r\n?", "\n", decode_text(read())))
+        return as_typed(re.sub(r"\r\n?", "\n", decode_text(read(), name)))
 
 
-def decode_text(data: bytes) -> str:
+def decode_text(data: bytes, name: str) -> str:
     # The library judges how much a text looks like a language, and a list of names does not. So it gets no
     # threshold and one byte to judge by, and the first encoding that is valid wins.
     match = from_bytes(
@@ -32,6 +35,8 @@ def decode_text(data: bytes) -> str:
     ).best()
     if match is None:
         raise UserError("it is a workbook, or its text is in an unknown encoding. Save it as CSV in UTF-8.")
+    if match.encoding == "cp1252":  # Nothing tells it from other code pages.
+        log.warning("%s is not UTF-8, so it is read as Windows-1252 (Western European).", name)
     return str(match)
 
 
