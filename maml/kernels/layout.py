@@ -19,11 +19,12 @@ KNOWN_DEVICES = ("cpu", "cuda")
 
 def dense(tensor: Tensor, channels_last: bool = False) -> Tensor:
     """`tensor` with exactly the strides of a fresh one: itself, a view or a copy. It is differentiable."""
+    size = tensor.shape
     try:
-        usual = _is_usual(tensor.shape, tensor.stride(), channels_last)
+        usual = dense_strides(size, channels_last)
     except TypeError:  # A symbolic size is no key for the cache.
-        usual = _is_usual.__wrapped__(tensor.shape, tensor.stride(), channels_last)
-    if usual:
+        usual = dense_strides.__wrapped__(size, channels_last)
+    if tensor.stride() == usual or 0 in size:
         return tensor
     ordered = tensor.movedim(1, -1) if channels_last else tensor
     if tensor.numel() == 1:  # A view would keep its stride.
@@ -56,13 +57,12 @@ def lies_channels_last(tensor: Tensor) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _is_usual(size: Sequence[int], strides: Sequence[int], channels_last: bool) -> bool:
-    axes, extent = range(len(size) - 1, -1, -1), 1
+def dense_strides(size: Sequence[int], channels_last: bool = False) -> tuple[int, ...]:
+    """The strides of a fresh tensor."""
+    axes, extent, strides = range(len(size) - 1, -1, -1), 1, [0] * len(size)
     for axis in (1, *axes[:-2], 0) if channels_last else axes:
-        if strides[axis] != extent:
-            return 0 in size
-        extent *= size[axis]
-    return True
+        strides[axis], extent = extent, extent * size[axis]
+    return tuple(strides)
 
 
 def extent_of(tensor: Tensor) -> int:

@@ -17,17 +17,35 @@ class Settings(NamedTuple):
     deterministic: bool
     # CPU threads, or on CUDA whether cuDNN runs its own benchmark.
     effort: int
+    # Whether a GPU's convolutions, and its matrix products, may round this dtype to TF32.
+    conv_tf32: bool = False
+    matmul_tf32: bool = False
+    # Whether a GPU's kernels are launched from Python, and not by a replay. The host may then be the limit.
+    eager: bool = False
 
 
-def read_settings(device: torch.device) -> Settings:
-    deterministic = torch.are_deterministic_algorithms_enabled()
+def read_settings(
+    device: torch.device, dtype: torch.dtype | None = None, exact: bool = False, replayed: bool = True
+) -> Settings:
+    """An `exact` call withdraws TF32 from convolutions, unless matrix products may use it too."""
     if _is_cuda(device):
-        enabled, its_own, benchmark = torch_private.cudnn_flags()
-        return _settings(enabled, deterministic or its_own, int(benchmark))
+        return _on_cuda(torch_private.cuda_flags(), dtype is torch.float32, exact, replayed)
+    deterministic = torch.are_deterministic_algorithms_enabled()
     return _settings(_backends.mkldnn.enabled, deterministic, torch.get_num_threads())
 
 
-# Both are asked on every call of a kernel, and a look-up is several times as quick.
+@cache
+def _on_cuda(
+    flags: tuple[bool, bool, bool, str, str], float32: bool, exact: bool, replayed: bool
+) -> Settings:
+    enabled, deterministic, benchmark, *precisions = flags
+    conv, matmul = (float32 and precision == "tf32" for precision in precisions)
+    return Settings(
+        enabled, deterministic, int(benchmark), conv and (matmul or not exact), matmul, not replayed
+    )
+
+
+# Each forward pass of a layer asks for these, and a look-up is several times as quick.
 _settings = cache(Settings)
 _is_cuda = cache(lambda device: device.type == "cuda")
 

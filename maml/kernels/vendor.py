@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from maml import torch_private
-from maml.kernels.layout import dense, dense_result
-from maml.kernels.shape import ConvShape, Direction
+from maml.kernels.layout import dense, dense_result, dense_strides
+from maml.kernels.shape import ConvShape, Direction, Size
 
 _convolution_backward = torch.ops.aten.convolution_backward.default
 _LIBRARIES = {"Cudnn": "cuDNN", "Mkldnn": "oneDNN", "Miopen": "MIOpen"}
@@ -17,24 +17,27 @@ _LIBRARIES = {"Cudnn": "cuDNN", "Mkldnn": "oneDNN", "Miopen": "MIOpen"}
 
 def as_given(shape: ConvShape, direction: Direction, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     """The vendor library on the tensors as they are, if they are dense. It would copy any others itself."""
-    if shape.channels_last and a.is_cpu and _overruns(shape):
-        return on_copies(shape, direction, a, b, bias, channels_last=False)
-    # Only on a CPU does the call depend on the flags.
-    geometry, _, force_onednn = _dispatch(shape, _flags()) if a.is_cpu else (_geometry(shape), "", False)
-    a, b = dense(a, shape.channels_last), dense(b, shape.channels_last)
+    geometry, of_x, of_w, of_y = _arguments(shape)
+    last, force_onednn = shape.channels_last, False
+    if a.is_cpu:  # Only there does the call depend on the flags.
+        if last and _overruns(shape):
+            return on_copies(shape, direction, a, b, bias, channels_last=False)
+        force_onednn = _dispatch(shape, _flags())[1]
     if direction == "forward":
-        bias = None if bias is None else dense(bias)
-        result = torch.convolution(_to_onednn(a) if force_onednn else a, b, bias, *geometry)
+        x, w = a if a.stride() == of_x else dense(a, last), b if b.stride() == of_w else dense(b, last)
+        bias = bias if bias is None or bias.stride() == (1,) else dense(bias)
+        result, usual = torch.convolution(_to_onednn(x) if force_onednn else x, w, bias, *geometry), of_y
     else:
         # The operand that a gradient replaces is only asked for its size and layout, so it is never filled.
         if direction == "input_gradient":
-            y, x, w, index = a, shape.empty(shape.input), b, 0
+            y, x, w, index, usual = dense(a, last), shape.empty(shape.input), dense(b, last), 0, of_x
         else:
-            y, x, w, index = b, a, shape.empty(shape.weight), 1
+            y, x, w, index, usual = dense(b, last), dense(a, last), shape.empty(shape.weight), 1, of_w
         if force_onednn:
             y, x = _to_onednn(y), _to_onednn(x)
         result = _convolution_backward(y, x, w, None, *geometry, (index == 0, index == 1, False))[index]
-    return dense_result(result.to_dense() if force_onednn else result, shape.channels_last)
+    result = result.to_dense() if force_onednn else result
+    return result if result.stride() == usual else dense_result(result, last)
 
 
 def _overruns(shape: ConvShape) -> bool:
@@ -43,12 +46,21 @@ def _overruns(shape: ConvShape) -> bool:
     return bool(ragged) and max(shape.kernel) == 1 and max(shape.stride) > 1
 
 
-def both_gradients(shape: ConvShape, y: Tensor, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
-    """The input gradient and the weight gradient in one call. Not for a CPU."""
-    last = shape.channels_last
-    operands = dense(y, last), dense(x, last), dense(w, last)
-    dx, dw, _ = _convolution_backward(*operands, None, *_geometry(shape), (True, True, False))
-    return dense_result(dx, last), dense_result(dw, last)
+def all_gradients(shape: ConvShape, y: Tensor, x: Tensor, w: Tensor, bias: bool) -> tuple[Any, ...]:
+    """The gradients of the input, the weight and, if asked, the bias, in one call. Not for a CPU."""
+    (geometry, of_x, of_w, of_y), last = _arguments(shape), shape.channels_last
+    if y.stride() != of_y or x.stride() != of_x or w.stride() != of_w:
+        y, x, w = dense(y, last), dense(x, last), dense(w, last)
+    dx, dw, dbias = _convolution_backward(
+        y, x, w, shape.output[1:2] if bias else None, *geometry, (True, True, bias)
+    )
+    if dx.stride() != of_x or dw.stride() != of_w:
+        dx, dw = dense_result(dx, last), dense_result(dw, last)
+    return dx, dw, dbias if bias else None
+
+
+def bias_gradient(y: Tensor) -> Tensor:
+    return y.sum((0, *range(2, y.ndim)))
 
 
 def on_copies(
@@ -62,12 +74,12 @@ def on_copies(
 
 def library(shape: ConvShape) -> str:
     """What really runs for this shape: ATen declines the vendor library for some dtypes and flags."""
-    return _dispatch(shape, _flags())[1]
+    return _dispatch(shape, _flags())[0]
 
 
 def keeps_channels_last(shape: ConvShape) -> bool:
     """Whether stock PyTorch answers in channels-last when given it. Many of its backends do not."""
-    x, w, geometry = shape.empty(shape.input), shape.empty(shape.weight), _geometry(shape)
+    x, w, geometry = shape.empty(shape.input), shape.empty(shape.weight), _arguments(shape)[0]
     if not torch_private.conv_keeps_channels_last(x, w, *geometry):
         return False
     if not (torch_private.conv_backend(x, w, *geometry) or "").startswith("Slow"):
@@ -78,8 +90,18 @@ def keeps_channels_last(shape: ConvShape) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _geometry(shape: ConvShape) -> tuple[Any, ...]:
-    return shape.stride, shape.padding, shape.dilation, shape.transposed, shape.output_padding, shape.groups
+def _arguments(shape: ConvShape) -> tuple[tuple[Any, ...], Size, Size, Size]:
+    """ATen's arguments after the bias, and the dense strides of the input, the weight and the output."""
+    geometry = (
+        shape.stride,
+        shape.padding,
+        shape.dilation,
+        shape.transposed,
+        shape.output_padding,
+        shape.groups,
+    )
+    x, w, y = (dense_strides(size, shape.channels_last) for size in (shape.input, shape.weight, shape.output))
+    return geometry, x, w, y
 
 
 def _to_onednn(tensor: Tensor) -> Tensor:
@@ -91,18 +113,18 @@ def _flags() -> tuple[bool, bool, int]:
 
 
 @lru_cache(maxsize=4096)
-def _dispatch(shape: ConvShape, flags: tuple[bool, bool, int]) -> tuple[tuple[Any, ...], str, bool]:
-    """ATen's arguments, the library that will run, and whether oneDNN has to be insisted on."""
-    geometry = _geometry(shape)
+def _dispatch(shape: ConvShape, flags: tuple[bool, bool, int]) -> tuple[str, bool]:
+    """The library that will run, and whether oneDNN has to be insisted on."""
+    geometry = _arguments(shape)[0]
     backend = torch_private.conv_backend(shape.empty(shape.input), shape.empty(shape.weight), *geometry)
     if backend is None:
-        return geometry, "ATen's choice", False
+        return "ATen's choice", False
     for prefix, name in _LIBRARIES.items():
         if backend.startswith(prefix):
-            return geometry, name, False
+            return name, False
     # ATen keeps small shapes from oneDNN, unless the input comes in oneDNN's own layout.
     onednn_enabled = flags[1] and torch.backends.mkldnn.is_available()
     supported = all(extra < stride for extra, stride in zip(shape.output_padding, shape.stride, strict=True))
     if onednn_enabled and supported and shape.device.type == "cpu" and shape.dtype == torch.float32:
-        return geometry, "oneDNN", True
-    return geometry, f"ATen {backend}", False
+        return "oneDNN", True
+    return f"ATen {backend}", False

@@ -1,5 +1,6 @@
 """What an operator asks of its surroundings: the policy's choice, the wanted gradients, and autocast."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any, Protocol
@@ -7,9 +8,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from maml import torch_private
 from maml.kernels.kernel import Kernel
 from maml.kernels.shape import ConvShape, Direction, Shape
+from maml.torch_private import all_gradients_requested, gradient_requested
 
 Pair = tuple[Tensor, Tensor] | None
 
@@ -36,22 +37,29 @@ class Call(Protocol):
         """One element of a trial's result in float64, and the size of the terms that cancel in it."""
 
 
-class Chooser(Protocol):
-    """Operators keep this on their autograd context: a backward pass may run later, on any thread."""
+class Layer(Protocol):
+    """The kernels for one convolution. Its node keeps this, as a backward pass may run on any thread."""
 
-    def convolve(
-        self,
-        shape: ConvShape,
-        direction: Direction,
-        a: Tensor,
-        b: Tensor,
-        bias: Tensor | None,
-        pair: Pair = None,
+    @property
+    def chooser(self) -> "Chooser": ...
+
+    @property
+    def shape(self) -> ConvShape: ...
+
+    def run(
+        self, direction: Direction, a: Tensor, b: Tensor, bias: Tensor | None = None, pair: Pair = None
     ) -> Tensor:
-        """Pick a kernel and run it. With a second `pair` of operands, add that pair's result."""
+        """One direction, with no graph. With a second `pair` of operands, that pair's result is added."""
 
-    def gradients(self, shape: ConvShape, y: Tensor, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
-        """The input gradient from `y` and `w`, and the weight gradient from `x` and `y`."""
+    def gradients(self, y: Tensor, x: Tensor, w: Tensor, bias: bool = False) -> tuple[Any, ...]:
+        """The input gradient from `y` and `w`, the weight's from `x` and `y`, and the bias's or None."""
+
+
+class Chooser(Protocol):
+    """The part of a policy that operators ask for kernels."""
+
+    def layer(self, shape: ConvShape) -> Layer:
+        """The kernels for this shape, under the present flags."""
 
     def may_fuse(self, device: torch.device) -> bool:
         """Whether `fuse` considers fused kernels just now, so that their layout is worth having."""
@@ -69,22 +77,27 @@ def requested(ctx: Any, index: int) -> bool:
     `needs_input_grad` only mirrors `requires_grad`, so it stays true for the weights while
     `autograd.grad` is differentiating with respect to the input alone.
     """
-    return ctx.needs_input_grad[index] and torch_private.gradient_requested(ctx.next_functions[index][0])
+    return ctx.needs_input_grad[index] and (
+        all_gradients_requested() or gradient_requested(ctx.next_functions[index][0])
+    )
 
 
-def requested_of(ctx: Any, count: int) -> list[bool]:
+def requested_of(ctx: Any, count: int) -> Sequence[bool]:
     """`requested` for each of the first `count` arguments. Only the last may be None."""
-    edges, needs = ctx.next_functions, ctx.needs_input_grad
-    return [needs[i] and torch_private.gradient_requested(edges[i][0]) for i in range(count)]
+    needs: Sequence[bool] = ctx.needs_input_grad[:count]
+    if all_gradients_requested():
+        return needs
+    edges = ctx.next_functions
+    return [needs[i] and gradient_requested(edges[i][0]) for i in range(count)]
 
 
 def autocast_enabled(device: torch.device) -> bool:
-    kind = _autocast_type(device)
+    kind = autocast_type(device)
     return kind is not None and torch.is_autocast_enabled(kind)
 
 
 @cache
-def _autocast_type(device: torch.device) -> str | None:
+def autocast_type(device: torch.device) -> str | None:
     return device.type if torch.amp.is_autocast_available(device.type) else None
 
 

@@ -38,5 +38,3 @@ SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     **special.SUBSTITUTES,
     **vector_norms.SUBSTITUTES,
 }
-# These hand their operands to kernels of our choice, which know nothing of a tensor's shards.
-CONVOLUTIONS = frozenset(conv_calls.SUBSTITUTES)

@@ -1,6 +1,5 @@
 """Swap PyTorch's functions for our operators, in the current thread, while a policy is active."""
 
-import sys
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,7 @@ from maml.ops.context import Chooser
 from maml.ops.distances.squares import ROOTS, follow
 from maml.ops.formulas.attention import is_causal_bias
 from maml.ops.nested_forward import with_outer_tangents
-from maml.ops.table import CONVOLUTIONS, SUBSTITUTES
+from maml.ops.table import SUBSTITUTES
 from maml.policy.audit import BACKWARD_PASSES, audited, raise_explained
 from maml.policy.detached import note_call, with_watched_context
 from maml.policy.recomputation import bind_checkpoints, notice_start
@@ -25,6 +24,7 @@ from maml.torch_private import (
     fx_tracing,
     in_function_forward,
     inside_transform,
+    is_eager,
     maybe_checkpointing,
     next_node_number,
     run_in_python,
@@ -43,7 +43,8 @@ _PLAIN_ACCESSORS = frozenset(
         Tensor.size,
     )
 )
-_WATCHED = frozenset((*SUBSTITUTES, *BACKWARD_PASSES, *INPUT_MARKERS, FUNCTION_CALL))
+_WATCHED = frozenset((*SUBSTITUTES, *BACKWARD_PASSES, *INPUT_MARKERS, *CONTROL_FLOW, FUNCTION_CALL))
+_PLAIN_TYPES = ((), (Tensor,))
 _PLAIN_HANDLER = Tensor.__torch_function__.__func__  # type: ignore[attr-defined]
 _NO_HANDLER = torch.nn.Parameter.__torch_function__
 
@@ -56,30 +57,31 @@ class Interceptor(Mode):
         self.chooser: Chooser | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
         # The compiler traces this method, and must find stock PyTorch.
         if is_dynamo_compiling() or func in _PLAIN_ACCESSORS:
-            return func(*args, **kwargs)
+            return func(*args, **kwargs) if kwargs else func(*args)
+        kwargs, chooser = kwargs or {}, self.chooser
         in_forward = False
         if maybe_checkpointing():
             bind_checkpoints()
-            in_forward = self.chooser is not None and in_function_forward()
+            in_forward = chooser is not None and in_function_forward()
         try:
             if func == _READ_DEVICE:
                 notice_start()
-                return func(*args, **kwargs)
-            if self.chooser is None:
-                return func(*args, **kwargs)
-            if func in CONTROL_FLOW:
-                result = self._control_flow(self.chooser, func, args, kwargs)
-            elif ROOTS:  # A norm's result is alive, and a later square of it needs its curvature.
-                result = follow(func, args, kwargs, partial(_dispatch, self.chooser, func, types))
-            elif func in _WATCHED:
-                result = _dispatch(self.chooser, func, types, *args, **kwargs)
-            else:
+                return func(*args)
+            if chooser is None or not (ROOTS or func in _WATCHED):
                 result = func(*args, **kwargs)
+            elif func in CONTROL_FLOW:
+                result = self._control_flow(chooser, func, args, kwargs)
+            elif ROOTS:  # A norm's result is alive, and a later square of it needs its curvature.
+                result = follow(func, args, kwargs, partial(_dispatch, chooser, func, types))
+            elif types in _PLAIN_TYPES and is_eager() and (substitute := SUBSTITUTES.get(func)):
+                result = substitute(chooser, *args, **kwargs)  # What `_dispatch` comes to in the usual case.
+                result = func(*args, **kwargs) if result is NotImplemented else result
+            else:
+                result = _dispatch(chooser, func, types, *args, **kwargs)
         except RuntimeError as error:
-            if self.chooser is not None:
+            if chooser is not None:
                 raise_explained(error)
             raise
         if in_forward:
@@ -112,9 +114,7 @@ def _dispatch(chooser: Chooser, func: Any, types: Any, /, *args: Any, **kwargs: 
         )
     if func in SUBSTITUTES:
         subclasses = [kind for kind in types if not _is_transparent(kind)] if types else []
-        if func in CONVOLUTIONS and _has_dtensor(*args, *kwargs.values()):
-            chooser.note(func.__name__, "left to stock PyTorch, as an operand is a DTensor")
-        elif obstacle := _obstacle(subclasses):
+        if obstacle := _obstacle(subclasses):
             chooser.note(func.__name__, f"left to stock PyTorch, {obstacle}")
         elif (result := SUBSTITUTES[func](chooser, *args, **kwargs)) is not NotImplemented:
             return _as_subclass(result, subclasses[0]) if subclasses else result
@@ -124,11 +124,6 @@ def _dispatch(chooser: Chooser, func: Any, types: Any, /, *args: Any, **kwargs: 
 def _is_transparent(kind: type[Tensor]) -> bool:
     """Whether an argument of this type leaves a call, and its result's type, as they are."""
     return kind is Tensor or kind.__torch_function__ is _NO_HANDLER or is_causal_bias(kind)
-
-
-def _has_dtensor(*values: Any) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")  # Its import is slow.
-    return module is not None and any(isinstance(value, module.DTensor) for value in values)
 
 
 def _obstacle(subclasses: list[type[Tensor]]) -> str | None:

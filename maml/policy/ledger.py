@@ -4,7 +4,6 @@ import os
 import sys
 import threading
 import warnings
-from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -16,7 +15,6 @@ from maml.kernels.routes import KERNEL_ROUTES
 from maml.kernels.shape import DIRECTIONS, ConvShape
 from maml.policy.report import Note, Report, Row
 from maml.policy.site import Site, Tally
-from maml.torch_private import tf32_allowed
 
 _MOST_REMARKS = 512
 # Each folder ends in a separator, or a user's maml_demo.py beside the package would count as part of it.
@@ -29,32 +27,47 @@ class Ledger:
         self.tf32 = False
         self._calls_by_route = dict.fromkeys(KERNEL_ROUTES, 0)
         self._fallbacks = 0
-        self._notes: Counter[tuple[str, str]] = Counter()
+        self._notes: dict[tuple[str, str], int] = {}
         self._warned: dict[object, None] = {}
         self._lock = threading.RLock()  # Reentrant, so that an interrupt cannot lock its own thread out.
 
     def count(self, site: Site, kernel: Kernel, reason: str, seconds: float, *, fallback: bool) -> None:
-        tf32 = site.may_round and tf32_allowed(kernel.rounds_like)
         with self._lock:
-            tally = site.tallies.get((kernel.name, reason, tf32))
+            self.catch_up(site)
+            tally = site.tallies.get((kernel.name, reason))
             if tally is None:
+                tf32 = getattr(site.key.settings, f"{kernel.rounds_like}_tf32")
                 tally = Tally(kernel, kernel.describe(site.key.shape) + ", TF32 on" * tf32)
-                site.tallies[kernel.name, reason, tf32] = tally
+                site.tallies[kernel.name, reason] = tally
                 self.tf32 |= tf32
-            tally.calls += 1
-            tally.seconds += seconds
-            site.calls += 1
-            site.seconds += seconds
-            self.kernel_seconds += seconds
-            if type(site.key.shape) is ConvShape:
-                self._calls_by_route[kernel.route] += 1
-                self._fallbacks += fallback
+            site.last_seen, site.briefest = (tally, seconds, fallback), min(site.briefest, seconds)
+            self._add(site, 1, *site.last_seen)
+
+    def catch_up(self, site: Site) -> None:
+        """Count the calls that the site has launched unwatched."""
+        with self._lock:
+            if site.last_seen is not None and (calls := site.launches - site.counted):
+                site.counted += calls
+                self._add(site, calls, *site.last_seen)
+
+    def _add(self, site: Site, calls: int, tally: Tally, seconds_each: float, fallback: bool) -> None:
+        tally.calls += calls
+        tally.seconds += calls * seconds_each
+        site.calls += calls
+        site.seconds += calls * seconds_each
+        self.kernel_seconds += calls * seconds_each
+        if type(site.key.shape) is ConvShape:
+            self._calls_by_route[tally.kernel.route] += calls
+            self._fallbacks += calls * fallback
 
     def note(self, subject: str, remark: str) -> None:
-        with self._lock:
-            self._notes[subject, remark] += 1
-            if len(self._notes) > _MOST_REMARKS:
-                del self._notes[next(iter(self._notes))]
+        try:
+            self._notes[subject, remark] += 1  # Python switches no threads within this, so it needs no lock.
+        except KeyError:
+            with self._lock:
+                self._notes[subject, remark] = self._notes.get((subject, remark), 0) + 1
+                if len(self._notes) > _MOST_REMARKS:
+                    del self._notes[next(iter(self._notes))]
 
     def warn_once(self, topic: object, message: str) -> None:
         with self._lock:
@@ -66,22 +79,22 @@ class Ledger:
         warn_at_user(message)
 
     def report(self, route: str, sites: Iterable[Site]) -> Report:
-        by_shape: dict[str, list[Row]] = {}
+        # Sites that differ only in their settings share a row.
+        by_shape: dict[str, dict[tuple[str, str, str, str], list[Tally]]] = {}
         with self._lock:
             for site in sites:
-                shape = str(site.key.shape)
-                by_shape.setdefault(shape, []).extend(
-                    Row(shape, site.key.direction, t.kernel.route, t.library, reason, t.calls, t.seconds)
-                    for (_, reason, _), t in site.tallies.items()
-                )
+                self.catch_up(site)
+                for (_, reason), tally in site.tallies.items():
+                    row = site.key.direction, tally.kernel.route, tally.library, reason
+                    by_shape.setdefault(str(site.key.shape), {}).setdefault(row, []).append(tally)
+            rows = tuple(
+                Row(shape, *row, sum(t.calls for t in tallies), sum(t.seconds for t in tallies))
+                for shape, of_shape in by_shape.items()
+                for row, tallies in sorted(of_shape.items(), key=lambda item: DIRECTIONS.index(item[0][0]))
+            )
             notes = tuple(Note(*key, calls) for key, calls in self._notes.items())
             calls_by_route, fallbacks = dict(self._calls_by_route), self._fallbacks
-        rows = [row for rows in by_shape.values() for row in sorted(rows, key=_direction_order)]
-        return Report(route, tuple(rows), notes, calls_by_route, fallbacks, self.tf32)
-
-
-def _direction_order(row: Row) -> int:
-    return [*map(str, DIRECTIONS)].index(row.direction)
+        return Report(route, rows, notes, calls_by_route, fallbacks, self.tf32)
 
 
 def warn_at_user(message: str) -> None:

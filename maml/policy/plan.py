@@ -4,6 +4,7 @@ import json
 import platform
 from collections.abc import Iterable
 from dataclasses import asdict
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -60,7 +61,10 @@ def decode(data: Any) -> KernelPlan:
                     f"it is stale: it was made with {name} {there[name]}, and here that is {value}"
                 )
         # A choice that only followed a rule is left to today's rules.
-        sites = [site for site in map(_decode_site, data["choices"]) if site.milliseconds or site.excluded]
+        sites = [
+            _decode_site(choice, settings) for choice in data["choices"] for settings in _settings(choice)
+        ]
+        sites = [site for site in sites if site.milliseconds or site.excluded]
         if data["route"] not in ("auto", *KERNEL_ROUTES, "stock") or (
             data["route"] == "stock" and data["pins"]
         ):
@@ -130,7 +134,16 @@ def _encode_site(site: Site) -> dict[str, Any]:
     }
 
 
-def _decode_site(data: dict[str, Any]) -> Site:
+def _settings(choice: dict[str, Any]) -> list[Settings]:
+    """The settings under which a choice holds. On a GPU, it holds for both values of one that it omits."""
+    given, shape = choice["settings"], choice["shape"]
+    open_ones = ["eager", *["conv_tf32", "matmul_tf32"] * (shape["dtype"] == "float32")]
+    omitted = [name for name in open_ones if name not in given and shape["device"].startswith("cuda")]
+    values = product((False, True), repeat=len(omitted))
+    return [Settings(**given, **dict(zip(omitted, each, strict=True))) for each in values]
+
+
+def _decode_site(data: dict[str, Any], settings: Settings) -> Site:
     fields: Any = {
         name: tuple(map(int, v)) if isinstance(v, list) else v for name, v in data["shape"].items()
     }
@@ -150,7 +163,7 @@ def _decode_site(data: dict[str, Any]) -> Site:
         kernel = kernels[data["route"], data["kernel"]]
     else:
         raise ValueError(f"the route {data['route']!r} has no kernel {data['kernel']!r} for {shape}")
-    key = Key(shape, direction, Settings(**data["settings"]))
+    key = Key(shape, direction, settings)
     hash(key)
     return Site(
         key,

@@ -15,10 +15,11 @@ from maml.ops.context import Chooser
 from maml.policy import plan, recomputation
 from maml.policy.audit import raise_explained
 from maml.policy.intercept import Interceptor
+from maml.policy.layer import Layers
 from maml.policy.library_call import UNWINDERS, is_exact, library_call
 from maml.policy.pins import Pin
 from maml.policy.report import Report
-from maml.policy.router import ExactRouter, Router
+from maml.policy.router import Router
 
 ROUTES = ("auto", *KERNEL_ROUTES, "stock")
 
@@ -63,6 +64,7 @@ class Policy:
                 "The stock route intercepts nothing, so it cannot have pins. Use the route 'auto'."
             )
         self._router = Router(route, pins, deterministic)
+        self._choosers = {exact: Layers(self._router, exact) for exact in (False, True)}
 
     @property
     def route(self) -> str:
@@ -132,8 +134,7 @@ class Policy:
         # Every mode on the stack costs time on every call, so nested policies share one if they can.
         shared = outer is not None and torch_private.innermost_function_mode() is outer
         interceptor = outer if outer is not None and shared else Interceptor().__enter__()
-        chooser: Chooser = ExactRouter(self._router) if exact else self._router
-        entries.append(_Entry(self, interceptor, shared, chooser))
+        entries.append(_Entry(self, interceptor, shared, self._choosers[exact]))
         entries[-1].take_over()
         return self
 
@@ -158,7 +159,7 @@ class Policy:
 
 def chooser_of(policy: Policy) -> Chooser:
     """The policy's chooser, for library code that calls operators directly."""
-    return policy._router
+    return policy._choosers[is_exact()]
 
 
 def for_a_run(policy: Policy) -> Policy:

@@ -2,29 +2,26 @@
 
 import threading
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from maml.kernels import vendor
 from maml.kernels.kernel import Kernel, clock
 from maml.kernels.refusals import Refusal
 from maml.kernels.routes import PLAIN, VENDOR, kernels_for
 from maml.kernels.rules import first_choice, lasting_choice
 from maml.kernels.settings import Settings, read_settings
 from maml.kernels.shape import ConvShape, Direction, Shape
-from maml.ops.context import Call, Pair
+from maml.ops.context import Call
 from maml.policy import comparison, fallback, tuning
 from maml.policy.ledger import Ledger
 from maml.policy.library_call import current_call
 from maml.policy.pins import Pin
 from maml.policy.report import Report
-from maml.policy.site import ConvCall, Key, Site, misalignment
-from maml.policy.tf32 import without_tf32
-from maml.torch_private import as_one_step, recording_mode, tf32_allowed, untraced
+from maml.policy.site import Key, Site, misalignment
+from maml.torch_private import precision, recording_mode, untraced
 
 # One Hessian-vector product of a deep network calls a shape several times, and is still a one-off.
 CALLS_BEFORE_TUNING = 20
@@ -37,10 +34,13 @@ SECONDS_OF_A_ONE_OFF = 5.0
 TUNING_ALLOWANCE = 2.0
 TUNING_SHARE = 0.25
 MOST_SITES = 2048
+# Between two calls that the router sees and times, a site launches this many, if they are this brief.
+_UNWATCHED_LAUNCHES = 63
+_BRIEF_SECONDS = 1e-3
 
 
 class Router:
-    """The `Chooser` that a policy hands to the operators."""
+    """A policy's sites, each with its kernel."""
 
     def __init__(self, route: str, pins: tuple[Pin, ...], deterministic: bool) -> None:
         self.route, self.pins, self.deterministic = route, pins, deterministic
@@ -52,67 +52,39 @@ class Router:
         self._tuning_seconds = 0.0
         self._sites_lock, self._tuning_lock = threading.RLock(), threading.Lock()
 
-    def convolve(
-        self,
-        shape: ConvShape,
-        direction: Direction,
-        a: Tensor,
-        b: Tensor,
-        bias: Tensor | None,
-        pair: Pair = None,
-        exact: bool = False,
-    ) -> Tensor:
-        site = self._site(shape, direction, read_settings(shape.device))
-        if recording_mode() is not None:
-            # A call that is being compiled will recur, and a CUDA graph keeps the kernels that it finds.
-            site.recurs = True
-            return as_one_step(self._recorded_convolve, exact, shape, direction, a, b, bias, *pair or ())
-        if exact and shape.may_round:
-            return without_tf32(partial(self.convolve, shape, direction, a, b, bias, pair))
-        if pair and not (site.kernel.takes_pairs and site.settled):
-            first = self.convolve(shape, direction, a, b, bias)
-            return first.add_(self.convolve(shape, direction, *pair, None))
-        call = ConvCall(shape, direction, a, b, bias, *pair or ())
+    def site(self, shape: Shape, direction: Direction, settings: Settings) -> Site:
+        # A plain tuple equals the key, and is quicker to make.
+        known = self._sites.get((shape, direction, settings))  # type: ignore[call-overload]
+        return known or self._keep(self._new_site(Key(shape, direction, settings)))
+
+    def convolve(self, site: Site, call: Call) -> Tensor:
+        """Run one call of a convolution, and then tune its site or let it launch some calls unwatched."""
+        site.launch_limit, start = 0, clock()
         kernel, result = self._run(site, call)
-        if (
-            not site.settled
-            and kernel is site.kernel
-            and self._is_due(site)
-            and self._can_afford_tuning(site)
-        ):
-            return self._tune(site, call, result)
+        if kernel is not site.kernel:
+            return result
+        if self._should_tune(site):
+            return self._tune(site, call, result)  # type: ignore[no-any-return]
+        self._allow_launches(site, clock() - start)
         return result
 
-    def _recorded_convolve(self, exact: bool, *fields: Any) -> Tensor:
-        """`convolve` on the fields of a `ConvCall`, spread out so that a recording sees each tensor."""
-        return self.convolve(*fields[:5], pair=fields[5:] or None, exact=exact)  # type: ignore[misc]
+    def may_share_a_call(self, *sites: Site) -> bool:
+        """Whether one call of the vendor library may serve these sites. Tuning needs a call for each."""
+        if any(site.kernel is not VENDOR or self._should_tune(site) for site in sites):
+            return False
+        for site in sites:
+            _look_at_the_device(site)
+        return True
 
-    def gradients(
-        self, shape: ConvShape, y: Tensor, x: Tensor, w: Tensor, exact: bool = False
-    ) -> tuple[Tensor, Tensor]:
-        # On a GPU the host is the limit, and the vendor library gives both in one call.
-        if not y.is_cpu:
-            settings = read_settings(shape.device)
-            sites = (
-                self._site(shape, "input_gradient", settings),
-                self._site(shape, "weight_gradient", settings),
-            )
-            if recording_mode() is not None:
-                sites[0].recurs = sites[1].recurs = True
-                return as_one_step(self.gradients, shape, y, x, w, exact)
-            if exact and shape.may_round:
-                return without_tf32(partial(self.gradients, shape, y, x, w))
-            if all(site.kernel is VENDOR and (site.settled or not self._is_due(site)) for site in sites):
-                start = clock()
-                # After a refusal, the two separate calls below meet it again and fall back.
-                with suppress(RuntimeError):
-                    results = vendor.both_gradients(shape, y, x, w)
-                    seconds = (clock() - start) / 2
-                    for site in sites:
-                        self._ledger.count(site, VENDOR, site.reason, seconds, fallback=site.fallback)
-                    return results
-        dx = self.convolve(shape, "input_gradient", y, w, None)
-        return dx, self.convolve(shape, "weight_gradient", x, y, None)
+    def count_shared_call(self, *sites: Site, seconds: float) -> None:
+        for site in sites:
+            self._ledger.count(site, VENDOR, site.reason, seconds / len(sites), fallback=site.fallback)
+            self._allow_launches(site, seconds)
+
+    def _allow_launches(self, site: Site, seconds: float) -> None:
+        # A kernel with an `obstacle` must be asked about each call's tensors.
+        if seconds < _BRIEF_SECONDS and not site.kernel.obstacle and (site.settled or self._is_due(site)):
+            site.launch_limit = site.launches + _UNWATCHED_LAUNCHES
 
     def may_fuse(self, device: torch.device) -> bool:
         # Until compiling has paid elsewhere, nothing shows that a fused kernel would repay it.
@@ -124,7 +96,7 @@ class Router:
     def fuse(self, shape: Shape, call: Call) -> Tensor:
         if not self.may_fuse(shape.device) or kernels_for(shape) == [PLAIN]:
             return call.run(PLAIN)
-        site = self._site(shape, "forward", read_settings(shape.device))
+        site = self.site(shape, "forward", read_settings(shape.device, replayed=recording_mode() is not None))
         site.recurs |= recording_mode() is not None
         # Before the call, as one that is being compiled must do the same work the next time.
         if not site.settled and self._is_due(site) and not call.obstacle(kernels_for(shape)[0]):
@@ -144,7 +116,7 @@ class Router:
 
     def notice_flags(self) -> None:
         """Matrix products pass no router, so their precision is read as a policy is entered."""
-        if torch.cuda.is_initialized() and tf32_allowed("matmul"):
+        if torch.cuda.is_initialized() and precision("matmul") == "tf32":
             self._ledger.tf32 = True
 
     def report(self) -> Report:
@@ -164,6 +136,7 @@ class Router:
     def _run(self, site: Site, call: Call) -> tuple[Kernel | None, Tensor]:
         """The call's result, after the kernel that gave it, or None if that was a fallback."""
         kernel, reason = site.kernel, site.reason
+        _look_at_the_device(site)
         if kernel.obstacle and (obstacle := self._obstacle(site, call, kernel)):
             kernel, reason = _stand_in(site), obstacle
         start = clock()
@@ -215,11 +188,6 @@ class Router:
         if not self.quiet:
             self._ledger.warn_once(topic, message)
 
-    def _site(self, shape: Shape, direction: Direction, settings: Settings) -> Site:
-        # A plain tuple equals the key, and is quicker to make.
-        known = self._sites.get((shape, direction, settings))  # type: ignore[call-overload]
-        return known or self._keep(self._new_site(Key(shape, direction, settings)))
-
     def _new_site(self, key: Key) -> Site:
         shape, direction, settings = key
         pins = self.pins if isinstance(shape, ConvShape) else ()
@@ -245,6 +213,8 @@ class Router:
                 )
                 for old in by_worth[: MOST_SITES // 2]:
                     del self._sites[old.key]
+                    old.launch_limit = 0
+                    self._ledger.catch_up(old)
             return self._sites.setdefault(site.key, site)
 
     def _is_due(self, site: Site) -> bool:
@@ -258,7 +228,9 @@ class Router:
             due = worth_it or site.calls >= CALLS_BEFORE_TUNING
         return due and site.calls >= site.tune_at
 
-    def _can_afford_tuning(self, site: Site) -> bool:
+    def _should_tune(self, site: Site) -> bool:
+        if site.settled or not self._is_due(site):
+            return False
         if site.recurs and site.key.shape.device.type == "cuda":  # A CUDA graph keeps its kernels for good.
             return True
         return self._tuning_seconds <= TUNING_ALLOWANCE + TUNING_SHARE * self._ledger.kernel_seconds
@@ -302,19 +274,13 @@ class Router:
         return result
 
 
+def _look_at_the_device(site: Site) -> None:
+    if site.key.settings.eager and not site.settled:
+        site.looks += 1
+        site.idle_looks += tuning.is_idle(site.key.shape.device)
+
+
 def _stand_in(site: Site) -> Kernel:
     """The kernel for a call that the site's compiled one cannot take."""
     shape, direction, _ = site.key
     return kernels_for(shape)[-1] if site.forced else first_choice(shape, direction)[0]
-
-
-class ExactRouter:
-    """A router's `Chooser` for calls in which float32 means float32.
-
-    Operators keep it for their backward passes, and a compiled call keeps the argument that it adds.
-    """
-
-    def __init__(self, router: Router) -> None:
-        self.may_fuse, self.fuse, self.note = router.may_fuse, router.fuse, router.note
-        self.convolve = partial(router.convolve, exact=True)
-        self.gradients = partial(router.gradients, exact=True)

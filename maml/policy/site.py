@@ -1,7 +1,6 @@
 """What a policy knows about one shape in one direction."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -82,7 +81,7 @@ class Tally:
     seconds: float = 0.0
 
 
-@dataclass
+@dataclass(slots=True)
 class Site:
     key: Key
     kernel: Kernel
@@ -99,6 +98,8 @@ class Site:
     milliseconds: dict[str, float] = field(default_factory=dict)
     calls: int = 0
     seconds: float = 0.0
+    # The time of its quickest call. On a GPU, that is the time to launch.
+    briefest: float = float("inf")
     # The library call, such as one `meta_backward`, in which the site was first met.
     met_in: object | None = field(default_factory=current_call, compare=False)
     # Whether it is known to be called again and again.
@@ -107,9 +108,18 @@ class Site:
     tune_at: int = 0
     # After a comparison that could not be made, the next waits for this many calls.
     compare_at: int = 0
-    # By kernel name, reason, and whether TF32 was on.
-    tallies: dict[tuple[str, str, bool], Tally] = field(default_factory=dict)
+    # How often an eager call on a GPU has looked whether the device waits for the host, and found so.
+    looks: int = 0
+    idle_looks: int = 0
+    # By kernel name and reason.
+    tallies: dict[tuple[str, str], Tally] = field(default_factory=dict)
+    # Calls that pass the router by: their number so far, the number that it allows, and how many of them
+    # the ledger has counted. Each counts like the last call that the router saw.
+    launches: int = 0
+    launch_limit: int = 0
+    counted: int = 0
+    last_seen: tuple[Tally, float, bool] | None = None
 
-    @cached_property
-    def may_round(self) -> bool:
-        return self.key.shape.may_round
+    @property
+    def host_is_the_limit(self) -> bool:
+        return 2 * self.idle_looks > self.looks

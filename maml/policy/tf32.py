@@ -6,41 +6,38 @@ kernel is launched, so the user's own code finds the flags as it set them.
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
-import torch
-
 from maml.state.edits import undoing
-from maml.torch_private import set_precision, tf32_allowed
+from maml.torch_private import precision, set_precision
 
 T = TypeVar("T")
 
-_cudnn: Any = torch.backends.cudnn
 # Without it, one thread could give the permission back just as another launches its kernel.
 _lock = threading.RLock()
 
 
-def without_tf32(launch: Callable[[], T]) -> T:
+def without_tf32(launch: Callable[..., T], *args: Any) -> T:
     """Call `launch` with TF32 off for convolutions, unless the user has allowed it for matrix products."""
     with _lock:
-        if tf32_allowed("conv") and not tf32_allowed("matmul"):
-            # Until it is first set, the convolutions' flag follows cuDNN's, and no value brings that back.
-            return _withdrawn("all", _cudnn.fp32_precision, lambda: _also_for_conv(launch))
-    return launch()
+        if precision("conv") == "tf32" and precision("matmul") != "tf32":
+            before = precision("all")
+            # cuDNN's flag may have had no value of its own, and followed the one for all backends.
+            changed = {"all": "none" if before == precision("backend") else before}
+            return undoing(partial(_put_back, changed), partial(_withdrawn, changed, launch, args))
+    return launch(*args)
 
 
-def _also_for_conv(launch: Callable[[], T]) -> T:
-    return _withdrawn("conv", "tf32", launch) if tf32_allowed("conv") else launch()
+def _withdrawn(changed: dict[str, str], launch: Callable[..., T], args: tuple[Any, ...]) -> T:
+    # Until it is first set, the convolutions' flag follows cuDNN's, and no value brings that back.
+    set_precision("all", "ieee")
+    if precision("conv") == "tf32":
+        changed["conv"] = "tf32"
+        set_precision("conv", "ieee")
+    return launch(*args)
 
 
-def _withdrawn(operation: str, before: str, launch: Callable[[], T]) -> T:
-    def run() -> T:
-        set_precision(operation, "ieee")
-        return launch()
-
-    def put_back() -> None:
-        # cuDNN's flag may have had no value of its own, and followed the one for all backends.
-        inherited = operation == "all" and before == torch.backends.fp32_precision  # type: ignore[attr-defined]
-        set_precision(operation, "none" if inherited else before)
-
-    return undoing(put_back, run)
+def _put_back(changed: dict[str, str]) -> None:
+    for operation, value in changed.items():
+        set_precision(operation, value)

@@ -27,6 +27,11 @@ _CALLS_IN_A_GRAPH = 10
 # A challenger must win by more than the clock's noise, and a hopeless one is not timed again.
 _MARGIN = 1.11
 _HOPELESS = (3.0, 1.5, 1.2, 1.2, 1.0)  # After each round: this many times the best time.
+# While the host is the limit, a kernel may keep the device this many times as long as the best, for free.
+_SLACK_OF_AN_IDLE_DEVICE = 2.0
+# A compiled GPU kernel's launch from Python takes some tens of microseconds, so it cannot repay its build
+# where the host is the limit and the present launch is as brief as this.
+_BRIEF_LAUNCH_SECONDS = 1e-4
 
 
 def can_measure(call: Call) -> bool:
@@ -36,6 +41,11 @@ def can_measure(call: Call) -> bool:
     ):
         return False
     return not (tensors[0].is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def is_idle(device: torch.device) -> bool:
+    """Whether a GPU has finished all that it was given. Asking would break a graph's capture."""
+    return not torch.cuda.is_current_stream_capturing() and torch.cuda.current_stream(device).query()
 
 
 @dataclass
@@ -71,7 +81,9 @@ def _choose(site: Site, seconds: dict[Kernel, float]) -> None:
         lead = max(favourite.head_start, _MARGIN)
         site.kernel = min(seconds, key=lambda kernel: seconds[kernel] / (lead if kernel == favourite else 1))
         site.milliseconds = {kernel.name: round(time * 1e3, 4) for kernel, time in seconds.items()}
-        site.reason = f"measured: {describe_times(site.milliseconds)}"
+        site.reason = (
+            f"measured{' on the host' * site.host_is_the_limit}: {describe_times(site.milliseconds)}"
+        )
 
 
 def _give_up(name: str, error: Exception, site: Site, found: Findings) -> None:
@@ -100,10 +112,12 @@ def _candidates(site: Site, obstacle: Obstacle, found: Findings) -> list[Kernel]
     conv, matmul = float32_precisions(shape.device)
     # The native route may round as matrix products do, which the user may have allowed for those alone.
     coarser = isinstance(shape, ConvShape) and shape.dtype == torch.float32 and matmul not in ("ieee", conv)
+    unbeatable = site.host_is_the_limit and site.briefest < _BRIEF_LAUNCH_SECONDS
     kernels = [
         kernel
         for kernel in kernels_for(shape)
         if kernel != site.kernel
+        and not (unbeatable and kernel.compiled)
         and kernel.name not in site.excluded
         and not (coarser and kernel.route == "native")
     ]
@@ -188,24 +202,30 @@ def _rivals(site: Site, kernels: list[Kernel]) -> list[Kernel]:
 
 
 def _race(site: Site, kernels: list[Kernel], call: Call, found: Findings) -> dict[Kernel, float]:
-    """Each kernel's best time, over interleaved rounds."""
-    device, best = site.key.shape.device, dict[Kernel, float]()
+    """Each kernel's best time, over interleaved rounds. Where the host is the limit, that is its time."""
+    device, best, on_host = site.key.shape.device, dict[Kernel, float](), dict[Kernel, float]()
     graphs = (
         _graphs(site, kernels, call, found) if site.recurs and device.type == "cuda" and kernels[1:] else {}
     )
+
+    def runs(kernel: Kernel) -> bool:
+        return _attempt(site, kernel, call, found) is not None
+
+    slack = _SLACK_OF_AN_IDLE_DEVICE if site.host_is_the_limit else 1
     for hopeless in _HOPELESS:
         for kernel in kernels:
             if graphs:
-                seconds = _seconds(device, graphs[kernel])[0] / _CALLS_IN_A_GRAPH
+                seconds = launch = _seconds(device, graphs[kernel])[0] / _CALLS_IN_A_GRAPH
             else:
-                seconds, ran = _seconds(device, lambda k=kernel: _attempt(site, k, call, found) is not None)  # type: ignore[misc]
+                seconds, launch, ran = _seconds(device, partial(runs, kernel))
                 if not ran:
                     continue
-            best[kernel] = min(best.get(kernel, float("inf")), seconds)
-        kernels = [kernel for kernel in best if best[kernel] <= hopeless * min(best.values())]
+            best[kernel] = min(best.get(kernel, seconds), seconds)
+            on_host[kernel] = min(on_host.get(kernel, launch), launch)
+        kernels = [kernel for kernel in best if best[kernel] <= max(hopeless, slack) * min(best.values())]
         if len(kernels) < 2:
             break
-    return best
+    return {kernel: on_host[kernel] for kernel in kernels} if site.host_is_the_limit else best
 
 
 def _graphs(
@@ -237,16 +257,17 @@ def _timing_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _seconds(device: torch.device, run: Callable[[], T]) -> tuple[float, T]:
-    """The time of `run`, and its result. An idle GPU's events include the host's time to launch."""
-    if device.type != "cuda":
-        start = perf_counter()
-        result = run()
-        return perf_counter() - start, result
-    stream = torch.cuda.current_stream(device)
-    stream.synchronize()
-    first = stream.record_event(torch.cuda.Event(enable_timing=True))
+def _seconds(device: torch.device, run: Callable[[], T]) -> tuple[float, float, T]:
+    """The time until `run`'s work is done, the time until it returns, and its result."""
+    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+    if stream is not None:
+        stream.synchronize()  # An idle GPU's events then include the host's time to launch.
+        first = stream.record_event(torch.cuda.Event(enable_timing=True))
+    start = perf_counter()
     result = run()
+    on_host = perf_counter() - start
+    if stream is None:
+        return on_host, on_host, result
     last = stream.record_event(torch.cuda.Event(enable_timing=True))
     last.synchronize()
-    return first.elapsed_time(last) / 1e3, result
+    return first.elapsed_time(last) / 1e3, on_host, result

@@ -70,7 +70,7 @@ class HeldWeights(ModuleState):
         super().__init__(())
         self._modules = modules
         # The tables are looked up again later, as a user may give a module new ones.
-        self._weights = [[dict(table.items()) for table in torch_private.tensor_tables(m)] for m in modules]
+        self._held = [[dict(table.items()) for table in torch_private.tensor_tables(m)] for m in modules]
         self._copies = {id(buffer): value for _, _, buffer, value in buffer_values(modules, _copy_if_written)}
         self._modes: list[Edit] = [(module, MODE, module.training) for module in modules]
         self._lists: list[Edit] = []
@@ -90,7 +90,7 @@ class HeldWeights(ModuleState):
         )
 
     def reversals(self) -> list[Edit]:
-        tables = zip(self._modules, self._weights, strict=True)
+        tables = zip(self._modules, self._held, strict=True)
         shadows = [(vars(module), key, ABSENT) for module, held in tables for key in chain(*held)]
         plain = [(vars(module), key, t) for module, key, held in self._plain if (t := held()) is not None]
         edits = self._entries(0) + self._entries(1) + self._modes + shadows + plain
@@ -106,7 +106,7 @@ class HeldWeights(ModuleState):
         """The parameters (0) or the buffers (1) that were held, in the tables that the modules have now."""
         return [
             (torch_private.tensor_tables(module)[kind], *entry)
-            for module, held in zip(self._modules, self._weights, strict=True)
+            for module, held in zip(self._modules, self._held, strict=True)
             for entry in held[kind].items()
         ]
 

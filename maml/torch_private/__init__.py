@@ -21,12 +21,13 @@ from maml.torch_private.control_flow import CONTROL_FLOW, run_in_python
 from maml.torch_private.convolution import (
     conv_backend,
     conv_keeps_channels_last,
-    cudnn_flags,
+    cuda_flags,
+    precision,
     set_precision,
-    tf32_allowed,
 )
 from maml.torch_private.foreach import add_many, copies, foreach_operators
 from maml.torch_private.graph import (
+    all_gradients_requested,
     function_behind,
     gradient_requested,
     is_once_differentiable,
@@ -96,6 +97,7 @@ from maml.torch_private.transforms import (
     have_plain_memory,
     in_graph,
     inside_transform,
+    is_eager,
     old_vmap_level,
     outside_transform,
     pytree,

@@ -28,21 +28,34 @@ def conv_keeps_channels_last(x: Tensor, weight: Tensor, *geometry: Any) -> bool:
         return True
 
 
-def cudnn_flags() -> tuple[bool, bool, bool]:
-    """cuDNN's `enabled`, `deterministic` and `benchmark`. Fallback: the slower public properties."""
+def cuda_flags() -> tuple[bool, bool, bool, str, str]:
+    """Whether cuDNN is on, deterministic and benchmarking, and the `precision` of "conv" and "matmul".
+
+    Fallback: the slower public properties.
+    """
     try:
-        return _C._get_cudnn_enabled(), _C._get_cudnn_deterministic(), _C._get_cudnn_benchmark()
+        deterministic = _C._get_cudnn_deterministic() or _C._get_deterministic_algorithms()
+        conv, matmul = (
+            _C._get_fp32_precision_getter("cuda", "conv"),
+            _C._get_fp32_precision_getter("cuda", "matmul"),
+        )
+        return _C._get_cudnn_enabled(), deterministic, _C._get_cudnn_benchmark(), conv, matmul
     except AttributeError:
-        cudnn = torch.backends.cudnn
-        return cudnn.enabled, cudnn.deterministic, cudnn.benchmark  # type: ignore[return-value]
+        cudnn: Any = torch.backends.cudnn
+        deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+        return cudnn.enabled, deterministic, cudnn.benchmark, precision("conv"), precision("matmul")
 
 
-def tf32_allowed(operation: str) -> bool:
-    """Whether CUDA's "conv" or "matmul" may round float32 to TF32. Fallback: the public property."""
+def precision(operation: str) -> str:
+    """CUDA's `fp32_precision` for "conv", "matmul" or "all", or that of every "backend".
+
+    Fallback: the public property.
+    """
     try:
-        return bool(_C._get_fp32_precision_getter("cuda", operation) == "tf32")
+        place = ("generic", "all") if operation == "backend" else ("cuda", operation)
+        return _C._get_fp32_precision_getter(*place)  # type: ignore[no-any-return]
     except AttributeError:
-        return bool(_flags_of(operation).fp32_precision == "tf32")
+        return str(_flags_of(operation).fp32_precision)
 
 
 def set_precision(operation: str, value: str) -> None:
@@ -55,4 +68,5 @@ def set_precision(operation: str, value: str) -> None:
 
 def _flags_of(operation: str) -> Any:
     backends: Any = torch.backends
-    return {"all": backends.cudnn, "conv": backends.cudnn.conv, "matmul": backends.cuda.matmul}[operation]
+    flags = {"all": backends.cudnn, "conv": backends.cudnn.conv, "matmul": backends.cuda.matmul}
+    return flags.get(operation, backends)

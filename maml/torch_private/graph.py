@@ -44,6 +44,22 @@ def gradient_requested(node: Any) -> bool:
         return True
 
 
+def _knows_full_passes() -> bool:
+    x, answers = leaf(), list[bool]()
+    total = x.sum()
+    total.register_hook(lambda _: answers.append(all_gradients_requested()))
+    torch.autograd.grad(total, x)
+    total.backward(inputs=[x])
+    total.backward()
+    return answers == [False, False, True]
+
+
+@private(_knows_full_passes, answering(False))
+def all_gradients_requested() -> bool:
+    """Whether the running backward pass names no inputs, and so wants every gradient."""
+    return torch.autograd._is_checkpoint_valid()  # type: ignore[no-any-return]
+
+
 def _counts_writes() -> bool:
     tensor = leaf().detach()
     before = version(tensor)

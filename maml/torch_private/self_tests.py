@@ -7,7 +7,7 @@ fails, and its fallback is called instead.
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, wraps
+from functools import cache, partial, update_wrapper
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import torch
@@ -21,6 +21,8 @@ SelfTest = Callable[[], bool]
 _THREAD = "maml self-test"
 _self_tests: set[SelfTest] = set()
 _passed: set[SelfTest] = set()
+# Each private call, with the function that it runs until its self-test has passed.
+_calls: list[tuple[Any, Callable[..., Any]]] = []
 
 
 def private(self_test: SelfTest, fallback: Callable[..., Any]) -> Callable[[Callable[P, T]], Callable[P, T]]:
@@ -28,15 +30,23 @@ def private(self_test: SelfTest, fallback: Callable[..., Any]) -> Callable[[Call
     _self_tests.add(self_test)
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
-        call: Callable[..., T] = function
+        def first_use(*args: Any) -> Any:
+            if not passes(self_test):
+                return fallback(*args)
+            if self_test in _passed:
+                _point(call, function)
+            return function(*args)  # type: ignore[call-arg]
 
-        @wraps(function)
-        def guarded(*args: Any) -> Any:
-            return call(*args) if self_test in _passed or passes(self_test) else fallback(*args)
-
-        return guarded  # type: ignore[return-value]
+        call = update_wrapper(partial(first_use), function)
+        _calls.append((call, first_use))
+        return call  # type: ignore[return-value]
 
     return decorate
+
+
+def _point(call: Any, function: Callable[..., Any]) -> None:
+    """Make the `partial` object `call` run `function`, so that later calls pay for no check and no frame."""
+    call.__setstate__((function, (), {}, vars(call)))
 
 
 def passes(self_test: SelfTest) -> bool:
@@ -66,6 +76,8 @@ def forget_self_tests() -> None:
     """Make each self-test run again, for tests that change PyTorch under a running process."""
     _passed.clear()
     _run_once.cache_clear()
+    for call, first_use in _calls:
+        _point(call, first_use)
 
 
 def answering(value: Any) -> Callable[..., Any]:

@@ -11,13 +11,15 @@ from torch.utils import _pytree
 
 from maml.torch_private.modes import fx_tracing
 from maml.torch_private.self_tests import answering, leaf, private, refusing
-from maml.torch_private.tracing import guard_value
+from maml.torch_private.tracing import RecordingMode, guard_value
 
 # The registry of containers that `torch.func` opens. Its public name is planned, but has not shipped.
 pytree: Any = _pytree
 
 _C: Any = torch._C
-_OLD_VMAP = getattr(_C, "_parse_dispatch_key", lambda name: None)("VmapMode")
+_OLD_VMAP, _PRE_DISPATCH = map(
+    getattr(_C, "_parse_dispatch_key", lambda name: None), ("VmapMode", "PreDispatch")
+)
 
 
 def _under_old_vmap(look: Callable[[Tensor], Tensor]) -> Tensor:
@@ -63,6 +65,26 @@ def transformed() -> bool:
         _C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or _C._dispatch_tls_is_dispatch_key_included(_OLD_VMAP)
+    )
+
+
+def _sees_all_that_watch() -> bool:
+    with RecordingMode():
+        under_a_mode = is_eager()
+    mapped = torch.vmap(lambda x: x * is_eager())(leaf()), _under_old_vmap(lambda x: x * is_eager())
+    return _sees_forward_mode() and not (under_a_mode or any(map(torch.any, mapped))) and not _C._is_tracing()
+
+
+@private(_sees_all_that_watch, answering(False))
+def is_eager() -> bool:
+    """Whether operators simply run: under no transform, forward mode, tracer or dispatch mode."""
+    return not (
+        _C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or _C._len_torch_dispatch_stack()
+        or _C._is_tracing()
+        or _C._dispatch_tls_is_dispatch_key_included(_OLD_VMAP)
+        or _C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
     )
 
 

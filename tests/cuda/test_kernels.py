@@ -88,7 +88,7 @@ def test_both_gradients_come_from_one_call_and_fall_back_one_by_one():
     assert [call.name for call in recorder.convolutions()] == ["convolution", "convolution_backward"]
     text = "cuDNN error: CUDNN_STATUS_NOT_SUPPORTED"
     with (
-        patch("maml.kernels.vendor.both_gradients", side_effect=RuntimeError(text)),
+        patch("maml.kernels.vendor.all_gradients", side_effect=RuntimeError(text)),
         refusing(text, lambda shape, direction: direction == "weight_gradient"),
         maml.Policy(),
         pytest.warns(maml.PolicyWarning, match="refused the weight_gradient"),

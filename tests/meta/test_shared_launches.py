@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import maml
-from maml.policy.router import Router
+from maml.policy.layer import Layer
 from tests.support.dispatch import Recorder
 from tests.support.meta_oracle import Wired, assert_batched, check_meta_backward
 
@@ -67,13 +67,13 @@ def test_a_gpu_moves_the_weights_in_one_call_a_step(device):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_second_order_term_asks_for_both_its_convolutions_at_once(device, monkeypatch):
-    paired, convolve = [], Router.convolve
+    paired, run = [], Layer.run
 
-    def watched(router, shape, direction, a, b, bias, pair=None, **options):
-        paired.extend([shape.weight[1]] if pair else [])
-        return convolve(router, shape, direction, a, b, bias, pair, **options)
+    def watched(layer, direction, a, b, bias=None, pair=None):
+        paired.extend([layer.shape.weight[1]] if pair else [])
+        return run(layer, direction, a, b, bias, pair)
 
-    monkeypatch.setattr(Router, "convolve", watched)
+    monkeypatch.setattr(Layer, "run", watched)
     model = nn.Sequential(nn.Conv2d(1, 2, 3), nn.Tanh(), nn.Conv2d(2, 3, 4), nn.Flatten()).to(device)
     check_meta_backward(model, F.cross_entropy, *tasks(device))
     assert paired == [2]

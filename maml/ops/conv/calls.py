@@ -3,6 +3,7 @@
 A call that is not valid returns `NotImplemented`, so that PyTorch raises its own error for it.
 """
 
+import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import lru_cache, partial
@@ -17,7 +18,9 @@ from maml.kernels.shape import ConvShape, Size, is_channels_last
 from maml.kernels.vendor import keeps_channels_last
 from maml.ops.context import Chooser, autocast_enabled, to_autocast_dtype
 from maml.ops.conv.functions import convolve
-from maml.torch_private import fx_tracing, replaying_operators
+from maml.torch_private import fx_tracing, is_eager, replaying_operators
+
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def conv(
@@ -30,22 +33,62 @@ def conv(
     padding: Any = 0,
     dilation: Any = 1,
     groups: int = 1,
+    output_padding: Any = None,
 ) -> Any:
-    if _is_recorded(chooser):
+    """A convolution. With an `output_padding`, it is a transposed one."""
+    x, w, device = input, weight, input.device
+    if not (is_eager() and type(x) in _PLAIN and type(w) in _PLAIN) and _stays_stock(chooser, x, w, bias):
         return NotImplemented
-    if isinstance(padding, str):
-        stride, dilation = _per_axis(stride, rank), _per_axis(dilation, rank)
-        if padding == "valid":
-            padding = 0
-        elif padding == "same" and stride == (1,) * rank and len(dilation) == rank == weight.ndim - 2:
-            totals = [d * (k - 1) for d, k in zip(dilation, weight.shape[2:], strict=True)]
-            padding = [total // 2 for total in totals]
-            if any(total % 2 for total in totals) and input.ndim > rank:
-                input = F.pad(input, [side for total in reversed(totals) for side in (0, total % 2)])
-        else:
-            return NotImplemented
-    geometry = _geometry(rank, stride, padding, dilation, None, groups)
-    return _apply(chooser, rank, input, weight, bias, geometry)
+    if x.layout is not torch.strided or w.layout is not torch.strided:
+        return NotImplemented
+    if x.ndim == rank + 1:
+        y = conv(rank, chooser, x.unsqueeze(0), w, bias, stride, padding, dilation, groups, output_padding)
+        return y if y is NotImplemented else y.squeeze(0)
+    if type(padding) is str:
+        x, padding = _padded(rank, x, w, stride, padding, dilation)
+    if autocast_enabled(device):
+        x, w, bias = to_autocast_dtype(x, w, bias)
+    dtype = x.dtype
+    if padding is None or w.dtype is not dtype or w.device != device:
+        return NotImplemented
+    given = (
+        x.shape,
+        x.stride(),
+        w.shape,
+        w.stride(),
+        dtype,
+        device,
+        rank,
+        stride,
+        padding,
+        dilation,
+        output_padding,
+        groups,
+    )
+    try:
+        shape = _shape(*given)
+    except TypeError:  # A list is no key for the cache.
+        shape = _shape(*(tuple(value) if isinstance(value, list) else value for value in given))
+    if shape is None:
+        return NotImplemented
+    if bias is not None and (bias.shape != shape.output[1:2] or bias.dtype != dtype or bias.device != device):
+        return NotImplemented
+    if dtype.is_floating_point:
+        return convolve(chooser.layer(shape), "forward", x, w, bias)
+    return (
+        _complex(chooser, shape, x, w, bias) if dtype.is_complex else NotImplemented
+    )  # Integers have no gradient.
+
+
+def _padded(rank: int, x: Tensor, w: Tensor, stride: Any, padding: str, dilation: Any) -> tuple[Tensor, Any]:
+    """The input and the padding in numbers for "valid" or "same". The padding is None if it is not valid."""
+    stride, dilation = _per_axis(stride, rank), _per_axis(dilation, rank)
+    if padding != "same" or stride != (1,) * rank or not len(dilation) == rank == w.ndim - 2:
+        return x, 0 if padding == "valid" else None
+    totals = [d * (k - 1) for d, k in zip(dilation, w.shape[2:], strict=True)]
+    if any(total % 2 for total in totals) and x.ndim > rank:
+        x = F.pad(x, [side for total in reversed(totals) for side in (0, total % 2)])
+    return x, tuple(total // 2 for total in totals)
 
 
 def conv_transpose(
@@ -60,10 +103,7 @@ def conv_transpose(
     groups: int = 1,
     dilation: Any = 1,
 ) -> Any:
-    if _is_recorded(chooser):
-        return NotImplemented
-    geometry = _geometry(rank, stride, padding, dilation, output_padding, groups)
-    return _apply(chooser, rank, input, weight, bias, geometry)
+    return conv(rank, chooser, input, weight, bias, stride, padding, dilation, groups, output_padding)
 
 
 def convolution(
@@ -91,57 +131,20 @@ def convolution(
         return conv(rank, chooser, input, weight, bias, stride, padding, dilation, groups)
 
 
-def _geometry(*given: Any) -> tuple[Any, ...]:
-    try:
-        return _parse_geometry(*given)
-    except TypeError:  # A list is no key for the cache.
-        return _parse_geometry.__wrapped__(*given)
-
-
-@lru_cache(maxsize=256, typed=True)
-def _parse_geometry(rank: int, stride: Any, padding: Any, dilation: Any, extra: Any, groups: int) -> Any:
-    """ATen's arguments. Only a transposed convolution has `extra`, its output padding."""
-    per_axis = (_per_axis(value, rank) for value in (stride, padding, dilation))
-    return *per_axis, extra is not None, _per_axis(0 if extra is None else extra, rank), index(groups)
-
-
 def _per_axis(value: Any, rank: int) -> Size:
     values = tuple(map(index, value)) if isinstance(value, (tuple, list)) else (index(value),)
     return values * rank if len(values) == 1 else values
 
 
-def _apply(chooser: Chooser, rank: int, x: Tensor, w: Tensor, bias: Tensor | None, geometry: Any) -> Any:
-    if x.layout != torch.strided or w.layout != torch.strided:
-        return NotImplemented
-    if x.ndim == rank + 1:
-        result = _apply(chooser, rank, x.unsqueeze(0), w, bias, geometry)
-        return result if result is NotImplemented else result.squeeze(0)
-    if autocast_enabled(device := x.device):
-        x, w, bias = to_autocast_dtype(x, w, bias)
-    dtype = x.dtype
-    if w.dtype != dtype or w.device != device or x.ndim != rank + 2:
-        return NotImplemented
-    shape = _shape(x.shape, x.stride(), w.shape, w.stride(), dtype, device, *geometry)
-    if shape is None:
-        return NotImplemented
-    if bias is not None and (bias.shape != shape.output[1:2] or bias.dtype != dtype or bias.device != device):
-        return NotImplemented
-    if dtype.is_complex:
-        return _complex(chooser, shape, x, w, bias)
-    if not dtype.is_floating_point:
-        return NotImplemented  # Integers have no gradient.
-    return convolve(chooser, shape, "forward", x, w, bias)
-
-
 def _complex(chooser: Chooser, shape: ConvShape, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
-    real = partial(convolve, chooser, shape._replace(dtype=shape.dtype.to_real()), "forward")
+    real = partial(convolve, chooser.layer(shape._replace(dtype=shape.dtype.to_real())), "forward")
     y = torch.complex(
         real(x.real, w.real) - real(x.imag, w.imag), real(x.real, w.imag) + real(x.imag, w.real)
     )
     return y if bias is None else y + bias.reshape(-1, *(1,) * shape.rank)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=4096, typed=True)
 def _shape(
     x: Size,
     x_strides: Size,
@@ -149,15 +152,15 @@ def _shape(
     w_strides: Size,
     dtype: torch.dtype,
     device: torch.device,
-    stride: Size,
-    padding: Size,
-    dilation: Size,
-    transposed: bool,
-    output_padding: Size,
-    groups: int,
+    rank: int,
+    *settings: Any,
 ) -> ConvShape | None:
-    """The call's shape, or None if it is empty or not valid."""
-    rank = len(x) - 2
+    """The call's shape, or None if it is empty or not valid. `settings` are those of `conv`, as given."""
+    stride, padding, dilation = (_per_axis(value, rank) for value in settings[:3])
+    transposed, groups = settings[3] is not None, index(settings[4])
+    output_padding = _per_axis(settings[3] if transposed else 0, rank)
+    if len(x) != rank + 2:
+        return None
     if len(w) != len(x) or {len(stride), len(padding), len(dilation), len(output_padding)} != {rank}:
         return None
     if min(*x, *w, *stride, *dilation, groups) < 1 or min(*padding, *output_padding) < 0 or w[0] % groups:
@@ -181,9 +184,12 @@ def _shape(
     return shape._replace(channels_last=False) if last and not keeps_channels_last(shape) else shape
 
 
-def _is_recorded(chooser: Chooser) -> bool:
-    """Whether the call is being recorded for a replay, and so must stay stock PyTorch's."""
-    if fx_tracing():  # A kernel is chosen for one shape, and the graph may meet others.
+def _stays_stock(chooser: Chooser, *operands: Tensor | None) -> bool:
+    """Whether the call is sharded, or is being recorded by PyTorch for a replay."""
+    sharding = sys.modules.get("torch.distributed.tensor")  # Its import is slow.
+    if sharding is not None and any(isinstance(operand, sharding.DTensor) for operand in operands):
+        chooser.note("convolution", "left to stock PyTorch, as an operand is a DTensor")
+    elif fx_tracing():  # A kernel is chosen for one shape, and the graph may meet others.
         chooser.note("convolution", "left to stock PyTorch, under make_fx")
     elif replaying_operators():
         # The checkpoint matches results by their order, which measuring or changing a kernel would upset.

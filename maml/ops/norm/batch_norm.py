@@ -31,7 +31,7 @@ from maml.ops.norm.channelwise import (
 from maml.ops.norm.selections import MaxPool, add_selected, select, unselect
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Running:
     """Running statistics to move towards this batch's."""
 
@@ -235,22 +235,20 @@ def _second(
         dx = with_g(-of_g * g_mean, -of_g * gn_mean, of_g) if wanted[1] else None
         return part.combine(w, u) if wanted[0] else None, dx, None
 
-    vn_mean, v_mean = (total / count for total in whole.sums(v))
-    v_part = v if indices is None else select(v, indices)
-    gain = scale * r
-    of_n = _less(u, gain, vn_mean)
-    dg = part.combine(_less(w, gain, v_mean), of_n, (gain, v_part)) if wanted[0] else None
-    # The covariance of v and g that is left once the mean and n are projected out, times r.
-    residual = r * _less(_less(part.dot(v_part, g) / count, v_mean, g_mean), vn_mean, gn_mean)
-    dx = None
+    (vn_sum, v_sum), v_part = whole.sums(v), v if indices is None else select(v, indices)
+    gain, r_gn, per_element = scale * r, r * gn_mean, -1 / count
+    of_n = torch.addcmul(u, gain, vn_sum, value=per_element)
+    dg = dx = None
+    if wanted[0]:
+        dg = part.combine(torch.addcmul(w, gain, v_sum, value=per_element), of_n, (gain, v_part))
+    # The scale's gradient is r times the sum of v g that is left once the mean and n are projected out.
+    dscale, part_sum = part.centred_sums(v_part, g, g_mean)
+    if indices is not None:
+        dscale = torch.addcmul(dscale, r * g_mean, part_sum - v_sum)
+    dscale = torch.addcmul(dscale, r_gn, vn_sum, value=-1)
     if wanted[1]:
-        minus_of_v, of_g = gain * r * gn_mean, r * of_n
-        constant = _less(minus_of_v * v_mean, of_g, g_mean)
-        slope = _less(_less(minus_of_v * vn_mean, of_g, gn_mean), gain, residual)
-        dx = with_g(constant, slope, of_g, (-minus_of_v, v))
-    return dg, dx, residual * count
-
-
-def _less(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """`total - a b` in one launch."""
-    return torch.addcmul(total, a, b, value=-1)
+        of_g, of_v = r * of_n, -(gain * r_gn)
+        constant = torch.addcmul(-(of_g * g_mean), of_v, v_sum, value=per_element)
+        slope = torch.addcmul(-(of_n * r_gn), of_v, vn_sum, value=per_element)
+        dx = with_g(constant, torch.addcmul(slope, gain, dscale, value=per_element), of_g, (of_v, v))
+    return dg, dx, dscale

@@ -6,7 +6,7 @@ instance norm are batch norm over a batch of one, with each normalised slice as 
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,9 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maml import torch_private
-from maml.kernels.layout import dense, dense_like, lies_channels_last
+from maml.kernels.layout import KNOWN_DEVICES, dense, dense_like, dense_strides, lies_channels_last
+from maml.kernels.shape import Size
 from maml.ops.context import Chooser, autocast_enabled
-from maml.ops.norm.batch_norm import Running, normalize, normalize_by
+from maml.ops.norm.batch_norm import BatchNorm, Running, normalize, normalize_by
 from maml.ops.norm.block import run_block
 from maml.ops.substitution import (
     WRITTEN_OUT,
@@ -119,7 +120,37 @@ def batch_norm(
 ) -> Any:
     if eps <= 0:  # Only this entry point refuses that.
         return NotImplemented
+    if training and _is_ready(chooser, input, (weight, bias, running_mean, running_var)):
+        chooser.note("batch_norm", _CLOSED_FORM)
+        return BatchNorm.apply(input, weight, bias, eps, Running(running_mean, running_var, momentum), None)
     return _aten_batch_norm(chooser, input, weight, bias, running_mean, running_var, training, momentum, eps)
+
+
+def _is_ready(chooser: Chooser, x: Tensor, per_channel: tuple[Tensor | None, ...]) -> bool:
+    """Whether `run_block` would hand these operands to `BatchNorm` as they are, which most calls' are."""
+    if per_channel[0] is None or not torch_private.is_eager() or x.layout is not torch.strided or x.is_nested:
+        return False
+    found = _dense_layout(x.shape, x.stride(), x.dtype, x.device)
+    if found is None or (found[1] and chooser.may_fuse(x.device)):
+        return False
+    for operand in per_channel:
+        if operand is not None and (operand.shape != found[0] or operand.stride() != (1,)):
+            return False
+    return True
+
+
+@lru_cache(maxsize=4096)
+def _dense_layout(
+    size: Size, strides: Size, dtype: torch.dtype, device: torch.device
+) -> tuple[Size, bool] | None:
+    """The size of a value for each channel, and whether channels are last. None for an unusual input."""
+    if len(size) < 2 or not 0 < size[1] < math.prod(size):
+        return None
+    last = strides != dense_strides(size)
+    usual = not last or (
+        len(size) in (4, 5) and size[1] > 1 < math.prod(size[2:]) and strides == dense_strides(size, True)
+    )
+    return ((size[1],), last) if usual and dtype.is_floating_point and device.type in KNOWN_DEVICES else None
 
 
 def _aten_batch_norm(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from maml import torch_private
-from maml.kernels.layout import KNOWN_DEVICES, dense, dense_like
+from maml.kernels.layout import KNOWN_DEVICES, dense, dense_like, dense_strides
 
 _native_backward = torch.ops.aten.native_batch_norm_backward.default
 
@@ -23,7 +23,7 @@ def other_axes(x: Tensor) -> tuple[int, ...]:
 
 
 def along_channels(values: Tensor, x: Tensor) -> Tensor:
-    return values.reshape((-1,) + (1,) * (x.ndim - 2))
+    return values.reshape(-1, *(1,) * (x.ndim - 2))
 
 
 def has_fused_kernels(device: torch.device) -> bool:
@@ -49,8 +49,10 @@ def fused_gradient(
     g: Tensor, x: Tensor, scale: Tensor, mean: Tensor, r: Tensor, eps: float, want_dx: bool
 ) -> tuple[Tensor | None, Tensor, Tensor]:
     """Batch norm's gradients in `x`, the scale and the shift."""
-    g, x, mask = dense_like(g, x), dense_like(x, x), (want_dx, True, True)
-    return _native_backward(g, x, dense(scale), None, None, mean, r, True, eps, mask)
+    # A checkpoint or a hook may hand back the saved tensors with other strides.
+    if not g.stride() == x.stride() == dense_strides(x.shape) or scale.stride() != (1,):
+        g, x, scale = dense_like(g, x), dense_like(x, x), dense(scale)
+    return _native_backward(g, x, scale, None, None, mean, r, True, eps, (want_dx, True, True))
 
 
 class Fused:
@@ -63,23 +65,24 @@ class Fused:
         """Per channel, the sums of `v n` and of `v`."""
         return fused_gradient(v, self.x, self.scale, self.mean, self.r, 0.0, False)[1:]
 
-    def dot(self, v: Tensor, g: Tensor) -> Tensor:
-        zeros, ones = torch.zeros_like(self.mean), torch.ones_like(self.r)
-        return fused_gradient(v, g, self.scale, zeros, ones, 0.0, False)[1]
+    def centred_sums(self, v: Tensor, g: Tensor, centre: Tensor) -> tuple[Tensor, Tensor]:
+        """Per channel, the sums of `v (g - centre) r` and of `v`."""
+        return fused_gradient(v, g, self.scale, centre, self.r, 0.0, False)[1:]
 
     def combine(self, constant: Tensor, of_n: Tensor, *terms: tuple[Tensor, Tensor]) -> Tensor:
         """`constant + of_n n + sum(factor tensor)`, with one constant and factor per channel."""
         x, of_x = self.x, of_n * self.r
+        size = -1, *(1,) * (x.ndim - 2)
         if x.is_cpu and x.dtype == of_x.dtype == wide_dtype(x):
             # A norm in eval mode is the one kernel that scales and shifts in a single vectorised pass.
             ones = torch.ones_like(of_x)
             total = torch.native_batch_norm(x, of_x, constant, self.mean, ones, False, 0.0, 0.0)[0]
         else:
             offset = torch.addcmul(constant, of_x, self.mean, value=-1)
-            total = torch.mul(x, along_channels(of_x, x)).add_(along_channels(offset, x))
+            total = torch.addcmul(offset.view(size), x, of_x.view(size))
         for factor, tensor in terms:
-            total.addcmul_(tensor, along_channels(factor, x))
-        return total.to(x.dtype)
+            total.addcmul_(tensor, factor.view(size))
+        return total if total.dtype is x.dtype else total.to(x.dtype)
 
 
 class Differentiable:
@@ -92,10 +95,13 @@ class Differentiable:
         self.n = (wide - along_channels(mean, x)) * along_channels(self.r, x)
 
     def sums(self, v: Tensor) -> tuple[Tensor, Tensor]:
-        return self.dot(v, self.n), v.sum(other_axes(v), dtype=self.n.dtype)
+        return self._sum(v * self.n), self._sum(v)
 
-    def dot(self, v: Tensor, g: Tensor) -> Tensor:
-        return (v * g).sum(other_axes(v), dtype=self.n.dtype)
+    def centred_sums(self, v: Tensor, g: Tensor, centre: Tensor) -> tuple[Tensor, Tensor]:
+        return self._sum(v * (g - along_channels(centre, g))) * self.r, self._sum(v)
+
+    def _sum(self, values: Tensor) -> Tensor:
+        return values.sum(other_axes(values), dtype=self.n.dtype)
 
     def combine(self, constant: Tensor, of_n: Tensor, *terms: tuple[Tensor, Tensor]) -> Tensor:
         total = along_channels(constant, self.x) + along_channels(of_n, self.x) * self.n
