@@ -8,7 +8,7 @@ import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from PIL import Image
@@ -70,13 +70,12 @@ def list_pickles(source: Path, pickles: Mapping[str, str]) -> ListedImages:
 
 
 def _load(source: Path, name: str) -> tuple[np.ndarray, list[str]]:
-    """Python 2's strings are read as Latin-1."""
     try:
         if source.is_dir():
             with (source / name).open("rb") as file:
-                return _contents(_Unpickler(file, encoding="latin1").load())
+                return _contents(_unpickle(file))
         with open_files(source) as files:
-            return _contents(_Unpickler(io.BytesIO(files[name](limited=False)), encoding="latin1").load())
+            return _contents(_unpickle(io.BytesIO(files[name](limited=False))))
     except Exception as error:  # Unpickling damaged bytes can raise nearly anything.
         cause = (
             error
@@ -147,16 +146,13 @@ class _Dtype:
 
 
 class _Array:
-    """Stands in for an array until `np.asarray` is called."""
+    """Stands in for an array until the pickle has been read."""
 
     array: np.ndarray
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         shape, dtype, fortran, data = state[-4:]
         self.array = _array(data, dtype, shape, "F" if fortran else "C")
-
-    def __array__(self, dtype: object = None, copy: object = None) -> np.ndarray:
-        return self.array
 
 
 def _array(data: Any, dtype: _Dtype, shape: Any, order: Any, axes: Any = None) -> np.ndarray:
@@ -190,3 +186,20 @@ class _Unpickler(pickle.Unpickler):
             raise UserError(f"it asks for {module}.{name}, and only arrays and plain values are read.")
         # A pickle can set attributes on whatever it is handed, so it is handed nothing that lasts.
         return lambda *arguments: _ALLOWED[known](*arguments)
+
+
+def _unpickle(file: IO[bytes]) -> Any:
+    """With real arrays in the place of their stand-ins. Python 2's strings are read as Latin-1."""
+    return _with_arrays(_Unpickler(file, encoding="latin1").load(), {})
+
+
+def _with_arrays(value: Any, seen: dict[int, Any]) -> Any:
+    """A small pickle can refer to one list any number of times, so each container is walked once."""
+    if not isinstance(value, dict | list | tuple):
+        return value.array if isinstance(value, _Array) else value
+    if id(value) not in seen:
+        if isinstance(value, dict):
+            seen[id(value)] = {key: _with_arrays(item, seen) for key, item in value.items()}
+        else:
+            seen[id(value)] = [_with_arrays(item, seen) for item in value]
+    return seen[id(value)]
