@@ -12,6 +12,7 @@ from maml.app.config.schema.meta import META_VARIANTS, MetaConfig
 from maml.app.config.schema.meta_data import DATA_VARIANTS
 from maml.app.config.schema.meta_model import OWN_MODEL_ADVICE
 from maml.app.config.schema.run import RunConfig, Variants
+from maml.app.config.targets import check_target
 from maml.errors import UserError
 from maml.validation import check_choice, did_you_mean
 
@@ -77,6 +78,7 @@ def _settle_own_parts(values: dict[Any, Any]) -> None:
 
 def _gather_arguments(key: str, section: dict[str, Any], name: Any) -> dict[str, Any]:
     """Hydra puts arguments beside a ``_target_``. The schema holds them in the one key ``arguments``."""
+    check_target(key, section)
     variants = META_VARIANTS[key]
     ours, given = _keys(variants["custom"]), section.get("arguments", {})
     if not isinstance(given, dict):
