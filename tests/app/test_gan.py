@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from maml.app.cli import main
+from tests.support.commands import main
 
 pytestmark = pytest.mark.slow
 
@@ -216,7 +216,7 @@ def test_a_stored_interpolation_is_not_evaluated(capsys):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (["task=gan_folder"], "data.root=FOLDER"),
+        (["task=gan_folder"], "Set data.root to your folder"),
         (["task=gan_toy", "algorithm=maml"], "algorithm=maml goes with a meta-learning task"),
         (["task=gan_toy", "model=gan_dcgan"], "shape"),
         (["task=gan_toy", "trainer.tasks_per_step=3"], "goes with a meta-learning task"),

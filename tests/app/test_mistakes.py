@@ -11,19 +11,18 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from PIL import Image
 
 import maml
-from maml.app.cli import main
+from maml import UserError
 from maml.app.config.composing import quote_path
 from maml.app.config.schema.gan import GAN_VARIANTS
 from maml.app.config.schema.meta import META_VARIANTS
 from maml.app.config.validate import check_config
-from maml.errors import UserError
+from tests.support.commands import main
 
 pytestmark = pytest.mark.slow
 
 ODD = 'Zoë\'s "set", [a=1] (b)'
 QUICK = ["trainer.steps=0", "trainer.validation_tasks=1", "trainer.test_tasks=2", "model.filters=2"]
 QUICK_GAN = ["task=gan_toy", "trainer.steps=0", "trainer.validation_samples=8", "trainer.test_samples=8"]
-OWN_SAMPLES = "task=gan_toy data=gan_dataset data.dataset._target_=torchvision.datasets.FakeData"
 
 # Between them, these use every class of the schema.
 OWN = "_target_=mine.Thing"
@@ -77,11 +76,11 @@ def test_every_numeric_key_refuses_nan_infinity_and_values_out_of_range():
         classes |= {type(getattr(config, field.name)) for field in fields(config)}
         for owner, key in set(numeric_keys(config)) - seen:
             seen.add((owner, key))
-            for wrong in () if key in ("seed", "data.value_range") else (math.nan, math.inf, -math.inf, -1):
+            for wrong in () if key == "seed" else (math.nan, math.inf, -math.inf, -1):
                 assert key in refusal(config, key, wrong)
     variants = [*META_VARIANTS.values(), *GAN_VARIANTS.values()]
     assert {kind for section in variants for kind in section.values()} <= classes
-    assert {"algorithm.inner_clip_norm", "model.hidden"} <= {key for _, key in seen}
+    assert {"algorithm.inner_clip_norm", "model.hidden", "data.value_range"} <= {key for _, key in seen}
 
 
 @pytest.fixture(scope="module")
@@ -187,10 +186,6 @@ def test_a_command_takes_odd_paths(command, line, file):
         ("train task=folder data.root={odd}s", f"Did you mean {ODD}?"),
         ("train task=folder data.root=~no-one/images", "~no-one/images does not exist"),
         ("train task=gan_toy algorithm.critic_step=1", "Did you mean algorithm.critic_steps?"),
-        *(
-            (f"train {OWN_SAMPLES} data.value_range={ends}", "value_range must be two numbers")
-            for ends in ("[0,nan]", "[0,inf]", "[0,-inf]", "[0,-1]", "[0]")
-        ),
         ("train task=gan_toy model.generator._target_=a.B", "With model=gan_custom, add it as +model.gen"),
         ("train task=folder data.size=null", "Only model=pretrained has a size of its own"),
         ("evaluate", "Give run=PATH."),

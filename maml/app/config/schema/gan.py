@@ -95,6 +95,10 @@ class SampleDatasetConfig(SamplesConfig):
     images: bool | None = None
     standardise: bool | None = None
 
+    def __post_init__(self) -> None:
+        if len(self.value_range) != 2 or not 0 < self.value_range[1] - self.value_range[0] < math.inf:
+            raise UserError(f"data.value_range must be [lowest, highest], not {self.value_range}.")
+
     def load(self) -> SampleSet:
         return load_with(from_dataset, self, dataset=instantiate("data.dataset", self.dataset))
 
