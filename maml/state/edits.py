@@ -115,10 +115,13 @@ def has_plain_tensor(value: Any) -> bool:
 def with_tensors(edit: Edit, fn: Callable[[Tensor], Tensor]) -> Edit:
     """The edit, with `fn` applied to the tensors that it writes, other than parameters."""
     table, key, value = edit
+    return table, key, _with_tensors(fn, value, value if key is WHOLE else ABSENT)
 
-    def is_leaf(item: Any) -> bool:  # A list or a dict within the value has edits of its own.
-        is_contents = key is WHOLE and item is value
-        return not (is_contents or (isinstance(item, tuple) and has_plain_tensor(item)))
+
+def _with_tensors(fn: Callable[[Tensor], Tensor], tree: Any, contents: Any = ABSENT) -> Any:
+    # No closure here may call itself: that is a reference cycle, and would keep the tensors' graphs alive.
+    def is_leaf(item: Any) -> bool:  # A list or a dict within the tree has edits of its own.
+        return not (item is contents or (isinstance(item, tuple) and has_plain_tensor(item)))
 
     def mapped(leaf: Any) -> Any:
         if not has_plain_tensor(leaf):
@@ -126,8 +129,8 @@ def with_tensors(edit: Edit, fn: Callable[[Tensor], Tensor]) -> Edit:
         if isinstance(leaf, Tensor):
             return fn(leaf)
         # A tuple with a constructor or attributes of its own, which `tree_map` leaves closed.
-        rebuilt = tuple.__new__(type(leaf), tree_map(mapped, tuple(leaf), is_leaf=is_leaf))
+        rebuilt = tuple.__new__(type(leaf), _with_tensors(fn, tuple(leaf)))
         getattr(rebuilt, "__dict__", {}).update(getattr(leaf, "__dict__", {}))
         return rebuilt
 
-    return table, key, tree_map(mapped, value, is_leaf=is_leaf)
+    return tree_map(mapped, tree, is_leaf=is_leaf)
