@@ -57,3 +57,10 @@ def stock_differentiates_in_inference_mode():
     """PyTorch 2.11 gives zeros instead."""
     with torch.inference_mode():
         return torch.func.grad(torch.square)(torch.tensor(3.0)) == 6
+
+
+def with_weights(model, weights, function):
+    """`function()`, while `model` holds `weights` in place of its parameters of those names."""
+    holder = torch.nn.ModuleDict({"model": model})
+    holder.forward = function
+    return torch.func.functional_call(holder, {f"model.{name}": value for name, value in weights.items()}, ())

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 
 import maml
-from maml.meta.algorithm.recipes import RECIPES
+from tests.support.recipes import RECIPES, WITH_PROTOTYPES
 
 # The algorithms that need no classes.
-FOR_REGRESSION = [name for name, recipe in RECIPES.items() if not recipe.prototypes]
+FOR_REGRESSION = [name for name in RECIPES if name not in WITH_PROTOTYPES]
 TOLERANCE = {"rtol": 1e-9, "atol": 1e-11}
 
 

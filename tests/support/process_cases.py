@@ -11,10 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import nn, optim
 
-from maml import MetaLearner, Policy
-from maml.data.sampling.episodes import Episodes, TaskSet
-from maml.data.sampling.samples import SampleSet
-from maml.errors import UserError
+from maml import MetaLearner, Policy, UserError
+from maml.data import Episodes, SampleSet, TaskSet
 from maml.functional.profiling import naming_phases
 from maml.gan.pair import Pair
 from maml.randomness import seeded

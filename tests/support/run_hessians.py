@@ -5,15 +5,8 @@ import torch.nn.functional as F
 from torch.func import functional_call
 from torch.nn.utils import parameters_to_vector
 
-from maml.app.config.validate import check_config
-from maml.randomness import stream
-
-
-def _job(run):
-    state = torch.load(run / "checkpoints" / "best.pt")
-    job = check_config(state["config"]).build(torch.device("cpu"))
-    job.load_state_dict(state)
-    return job
+from tests.support.jobs import stored_job
+from tests.support.small_runs import stream
 
 
 def _as_function(model):
@@ -31,7 +24,7 @@ def _as_function(model):
 
 def task_hessians(run, count, *, steps=0, examples="support", split="train", seed=0):
     """Each task's Hessian, and the names of its rows."""
-    job = _job(run)
+    job = stored_job(run, trust=True)
     call, start, names = _as_function(job.model)
 
     def loss_on(batch):
@@ -51,7 +44,7 @@ def task_hessians(run, count, *, steps=0, examples="support", split="train", see
 
 
 def wgan_gp_hessian(run, count):
-    job, random = _job(run), stream(0, "landscape")
+    job, random = stored_job(run, trust=True), stream(0, "landscape")
     real, labels = job.data.train.sample(count, random)
     with torch.no_grad():
         fake = job.pair.generate(job.pair.draw_latents(count, random), labels).double()

@@ -1,8 +1,8 @@
-"""Command lines of runs that take a moment, and a comparison of where two runs ended."""
+"""Command lines of runs that take a moment, their random numbers, and where a run ended."""
+
+import hashlib
 
 import torch
-
-from maml.training.storage.checkpoint import flatten
 
 _BOTH = ["deterministic=true", "trainer.steps=12", "trainer.log_every=2", "trainer.checkpoint_every=2"]
 _BOTH += ["trainer.validate_every=5", "optimizer.schedule=cosine"]
@@ -18,6 +18,20 @@ GAN = [
     *("trainer.batch_size=8", "trainer.validation_samples=16", "trainer.test_samples=16"),
 ]
 _OF_THE_ATTEMPT = ("events", "seconds_in_steps", "kernel_plan", "config", "choices", "working_folder")
+
+
+def stream(seed, purpose, index=0):
+    """The generator from which a run draws its tasks. A stored run's figures hold only while it stays so."""
+    digest = hashlib.sha256(f"{seed}/{purpose}/{index}".encode()).digest()
+    return torch.Generator().manual_seed(int.from_bytes(digest[:8], "little"))
+
+
+def flatten(values, prefix=""):
+    """Nested dicts by dotted keys."""
+    flat = {}
+    for key, value in values.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat
 
 
 def learnt(folder, name="last"):

@@ -12,11 +12,9 @@ import torch
 import torch.nn.functional as F
 
 import maml
-from maml.gan.penalty import KINDS
-from maml.meta.algorithm.batch_norm import BATCH_NORM_MODES
-from maml.meta.algorithm.recipes import RECIPES
 from tests.support.meta_oracle import assert_batched, reference
 from tests.support.networks import plain_copy, random_network
+from tests.support.recipes import BATCH_NORM_MODES, PENALTY_KINDS, RECIPES
 from tests.support.replays import replays
 
 ROUTES = ("auto", "auto", "cudnn", "contiguous", "native")
@@ -178,7 +176,7 @@ CHECKS = {
     one_task: ((), 15),
     hessian_product: ((), 30),
     compiled: ((("meta_backward", "plain"),), 12),
-    penalty: (([kind for kind in KINDS if kind != "dragan"],), 30),
+    penalty: (([kind for kind in PENALTY_KINDS if kind != "dragan"],), 30),
 }
 
 
