@@ -9,10 +9,9 @@ import pytest
 import torch
 from PIL import Image
 
-from maml.app.cli import main
-from maml.app.runs.stored import open_run
-from maml.data.sets import omniglot
-from maml.training.jobs.meta import MetaJob
+from maml import UserError
+from tests.support.commands import main
+from tests.support.jobs import skip_pictures, stored_data
 
 pytestmark = pytest.mark.slow
 
@@ -38,7 +37,7 @@ def draw(root, seed=0, classes=range(15)):
 @pytest.fixture(autouse=True)
 def _with_photos(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(MetaJob, "pictures", lambda _: {})
+    skip_pictures(monkeypatch)
     draw(PHOTOS)
 
 
@@ -53,7 +52,7 @@ def stored_splits():
 
 
 def classes_tested(*overrides):
-    return set(open_run(Path("run"), overrides).load_data().test.names)
+    return set(stored_data("run", overrides).test.names)
 
 
 def rename(new_name):
@@ -210,7 +209,7 @@ def test_an_untrusted_run_does_not_choose_where_a_download_goes(tmp_path, monkey
 
     def download(url, path, md5):
         targets.append(path.parents[1].name)
-        raise omniglot.UserError("No network.")
+        raise UserError("No network.")
 
     monkeypatch.setattr("maml.data.io.download.download", download)
     monkeypatch.setenv("MAML_DATA", str(tmp_path / "own"))

@@ -8,8 +8,8 @@ import torch
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from maml.app.cli import main
 from maml.training.jobs.meta import MetaJob
+from tests.support.commands import main
 from tests.support.refusing import refusing
 
 QUICK = ["trainer.steps=2", "trainer.tasks_per_step=2", "trainer.validation_tasks=2", "trainer.test_tasks=4"]

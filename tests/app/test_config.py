@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 from hydra import compose, initialize_config_module
 
+from maml import UserError
+from maml.app.config.schema.meta import read_bytes
 from maml.app.config.validate import check_config
-from maml.errors import UserError
 from maml.meta.algorithm.recipes import RECIPES
 
 ROOT = Path(__file__).parents[2]
@@ -102,3 +103,25 @@ def test_a_group_on_the_command_line_beats_the_task_and_keeps_the_rest():
 def test_a_mistake_is_named(overrides, message):
     with pytest.raises(UserError, match=re.escape(message)):
         checked(*overrides.split())
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [
+        (1000, 1e3),
+        (2e9, 2e9),
+        ("2e9", 2e9),
+        ("2GB", 2e9),
+        ("512MiB", 2**29),
+        (" 1.5 gib", 1.5 * 2**30),
+        ("4G", 4e9),
+    ],
+)
+def test_sizes(text, size):
+    assert read_bytes("key", text) == size
+
+
+@pytest.mark.parametrize("text", [0, -1, 0.5, True, "", "GB", "1,5GB", "2 gallons", "nan", "1e999", [1]])
+def test_what_is_no_size(text):
+    with pytest.raises(UserError, match="key must be a number of bytes"):
+        read_bytes("key", text)

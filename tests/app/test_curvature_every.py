@@ -11,9 +11,9 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from maml.app.cli import main
-from maml.errors import UserError
+from maml import UserError
 from maml.training import curvature_log, loop
+from tests.support.commands import main
 from tests.support.run_hessians import highest, task_hessians, wgan_gp_hessian
 from tests.support.small_runs import learnt
 

@@ -10,8 +10,8 @@ import pytest
 import yaml
 from PIL import Image
 
-from maml.app.cli import main
 from maml.app.config.validate import check_config
+from tests.support.commands import main
 
 pytestmark = pytest.mark.slow
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from maml import UserError
 from maml.app.config.device import choose_device
-from maml.errors import UserError
 
 
 @pytest.fixture

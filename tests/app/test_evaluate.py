@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 
 import maml
-from maml.app.cli import main
 from maml.training.jobs.meta import MetaJob
+from tests.support.commands import main
 
 pytestmark = pytest.mark.slow
 

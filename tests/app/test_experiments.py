@@ -8,9 +8,8 @@ import pytest
 import torch
 from PIL import Image
 
-import maml
-from maml.app.config.validate import check_config
-from maml.training.storage.checkpoint import flatten
+from tests.support.jobs import checked_config
+from tests.support.small_runs import flatten
 
 pytestmark = pytest.mark.slow
 
@@ -57,7 +56,7 @@ def photos(tmp_path_factory):
 
 
 def config_of(name, *overrides):
-    return check_config(maml.compose_config([f"experiment={name}", *overrides]))
+    return checked_config([f"experiment={name}", *overrides])
 
 
 @pytest.mark.parametrize("name", PUBLISHED)

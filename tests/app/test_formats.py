@@ -7,15 +7,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from maml.app.cli import main
-from maml.training.storage.checkpoint import FORMAT_VERSION
+from tests.support.commands import main
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
+VERSIONS = range(1, len(list(FIXTURES.glob("format_*"))) + 1)
 
 
 @pytest.mark.filterwarnings("ignore:.*Ignoring the kernel plan")
 @pytest.mark.parametrize("family", ["meta", "gan"])
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("version", VERSIONS)
 def test_a_stored_run_opens_whole(tmp_path, version, family):
     run = shutil.copytree(FIXTURES / f"format_{version}" / family, tmp_path / "run")
     stored = torch.load(run / "checkpoints" / "best.pt", weights_only=True)

@@ -10,11 +10,10 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import maml
-from maml.app.cli import main
-from maml.app.config.validate import check_config
-from maml.app.runs.stored import open_run
 from maml.data import from_dataset
 from maml.data.own.number_tables import load_table_rows
+from tests.support.commands import main
+from tests.support.jobs import new_job, stored_job
 from tests.support.own_parts import signals
 
 pytestmark = pytest.mark.slow
@@ -132,8 +131,8 @@ def test_an_oblong_input_is_never_made_an_image_in_silence(shape, is_image, capl
 )
 def test_own_networks_get_standardised_data_only_on_request(more, standardised, caplog):
     own = [f"model.{role}._target_=torch.nn.PReLU" for role in ("generator", "critic")]
-    config = check_config(maml.compose_config([*SIGNALS, *more, *own * ("model=gan_custom" in more)]))
-    assert (config.build(torch.device("cpu")).units is not None) == standardised
+    job = new_job([*SIGNALS, *more, *own * ("model=gan_custom" in more)])
+    assert (job.units is not None) == standardised
     assert ("Add data.standardise=true" in caplog.text) == ("+data.dataset.peak=500" in more)
 
 
@@ -190,5 +189,5 @@ def test_a_run_from_before_these_keys_reads_its_data_as_it_did(then):
         del state["config"]["data"]["images"], state["config"]["data"]["standardise"]
         torch.save(state, file)
     assert main(["train", "resume=run", "trainer.steps=3", "trust=true"]) == 0
-    job = open_run(Path("run"), checkpoint="last", trust=True).restore(torch.device("cpu"))
+    job = stored_job("run", checkpoint="last", trust=True)
     assert (job.units, job.data.shape) == (None, (1, 1, 64) if "images" in then else (1, 64))

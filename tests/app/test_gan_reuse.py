@@ -6,14 +6,12 @@ import sys
 
 import numpy as np
 import pytest
-import scipy.linalg
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import maml
-from maml.app.cli import main
-from maml.training.jobs.gan_scores import fidelity
 from tests.support.backbones import save_photos, save_timm
+from tests.support.commands import main
 
 pytestmark = pytest.mark.slow
 
@@ -134,15 +132,3 @@ def test_without_the_extra_evaluate_says_what_is_left_out(files, capsys, monkeyp
     assert main(["evaluate", f"run={files / 'run'}"]) == 0
     assert "left out. Scoring with KID and FID needs torch-fidelity" in capsys.readouterr().out
     assert main(["evaluate", f"run={files / 'run'}", f"features={files / 'resnet'}"]) == 2
-
-
-def test_the_scores_are_their_definitions():
-    real, fake = torch.randn(2, 60, 5, generator=torch.Generator().manual_seed(0)).double()
-    fake = fake / 3 + 0.1  # Plausible, but without variety.
-    a, b = real.T.cov().numpy(), fake.T.cov().numpy()
-    fid = (real.mean(0) - fake.mean(0)).square().sum() + np.trace(a + b - 2 * scipy.linalg.sqrtm(a @ b))
-    xx, yy, xy = ((x @ y.T / 5 + 1) ** 3 for x, y in ((real, real), (fake, fake), (real, fake)))
-    kid = (xx.sum() - xx.trace() + yy.sum() - yy.trace()) / (60 * 59) - 2 * xy.mean()
-    scores = fidelity(real, fake)
-    assert (scores["fid"], scores["kid"]) == pytest.approx((float(fid), float(kid)))
-    assert scores["precision"] > 0.9 > 0.3 > scores["recall"]

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import maml
-from maml.app.cli import main
+from tests.support.commands import main
 
 SMALL = [
     *("trainer.steps=1", "trainer.tasks_per_step=2", "trainer.validation_tasks=2", "trainer.test_tasks=16"),

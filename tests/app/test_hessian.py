@@ -14,9 +14,9 @@ import pytest
 import torch
 from PIL import Image
 
-from maml.app.cli import main
 from maml.app.commands.hessian_report import as_tables, draw_spectra, summarise
 from maml.training.landscape import Effort, measure
+from tests.support.commands import main
 from tests.support.run_hessians import by_magnitude, highest, task_hessians, wgan_gp_hessian
 from tests.training.test_spectra import quadratic
 

@@ -10,13 +10,13 @@ from typing import get_args
 import pytest
 import torch
 
-from maml.app.cli import main
 from maml.app.config.schema.gan import GAN_VARIANTS, GanConfig
 from maml.app.config.schema.meta import META_VARIANTS, MetaConfig
 from maml.app.config.schema.meta_data import RegressionConfig
 from maml.app.sweep.planning import MOST_JOBS
 from maml.data.sets import sinusoid
 from maml.validation import declared
+from tests.support.commands import main
 
 # Seeds, and step numbers, of which a huge one means "never".
 NO_SIZE = re.compile(r".*(seed|_every|_until|warmup_steps|skip_limit|channels)")

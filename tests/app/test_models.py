@@ -7,13 +7,13 @@ import pytest
 import torch
 from torch import nn
 
-from maml.app.cli import main
+from maml import UserError
 from maml.app.config.model_fit import check_fit
 from maml.app.config.starting_weights import load_starting_weights
 from maml.app.runs.stored import open_run
-from maml.data.sets.glyphs import load_glyphs
-from maml.errors import UserError
+from maml.data import load_glyphs
 from maml.models import MLP, Conv4
+from tests.support.commands import main
 
 pytestmark = pytest.mark.slow
 

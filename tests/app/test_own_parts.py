@@ -8,10 +8,9 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import maml
-from maml.app.cli import main
-from maml.app.config.validate import check_config
-from maml.randomness import stream
-from tests.support.small_runs import GAN, learnt
+from tests.support.commands import main
+from tests.support.jobs import new_job
+from tests.support.small_runs import GAN, learnt, stream
 
 pytestmark = pytest.mark.slow
 
@@ -32,7 +31,7 @@ def train(*arguments, folder="run"):
 
 
 def job_of(*arguments):
-    return check_config(maml.compose_config(arguments)).build(torch.device("cpu"))
+    return new_job(arguments)
 
 
 def own_file(text, name="foanil"):

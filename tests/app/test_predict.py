@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from PIL import Image
 
 import maml
-from maml.app.cli import main
 from maml.app.prediction.classifier import Predictions
 from maml.app.runs.stored import open_run
+from tests.support.commands import main
 from tests.support.recipes import DISTINCT_RECIPES
 
 pytestmark = pytest.mark.slow

@@ -1,10 +1,12 @@
-"""Scores for any number of classes, from a stand-in learner whose right answer is known."""
+"""Scores for any number of classes: from a stand-in learner with a known answer, and from features."""
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import maml
 from maml.app.prediction.backtracking import AdaptSettings
+from maml.app.prediction.discriminant import DiscriminantHead, left_out_labels
 from maml.app.prediction.scores import Adapting
 
 
@@ -47,3 +49,44 @@ def test_each_class_weighs_the_same_in_the_loss():
     Adapting(oracle(3, 1, calls), (torch.eye(3)[labels], labels), 3, None, seed=0).score(torch.eye(3))
     by_class = torch.zeros(3, 3).index_add(0, labels, calls[0])
     torch.testing.assert_close(by_class, (1 / 3 - torch.eye(3)) / 3)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_leaving_one_out_is_fitting_without_it(seed):
+    generator = torch.Generator().manual_seed(seed)
+    counts = torch.randint(1, 7, (2 + seed % 4,), generator=generator)
+    labels = torch.arange(len(counts)).repeat_interleave(counts)
+    features = torch.randn(len(labels), [1, 3, 40][seed % 3] + 1, generator=generator) + labels[:, None] / 3
+    expected = []
+    for left in range(len(labels)):
+        kept = torch.arange(len(labels)) != left
+        alone = counts[labels[left]] == 1
+        expected.append(
+            -1
+            if alone
+            else int(DiscriminantHead(features[kept], labels[kept])(features[left, None]).argmax())
+        )
+    assert left_out_labels(features, labels).tolist() == expected
+
+
+def test_the_head_beats_the_nearest_centroid_and_favours_no_large_class():
+    generator = torch.Generator().manual_seed(0)
+    centres, spread = torch.randn(3, 20, generator=generator), torch.tensor([6.0] * 2 + [0.7] * 18)
+
+    def draw(*counts):
+        labels = torch.arange(3).repeat_interleave(torch.tensor(counts))
+        return centres[labels] + spread * torch.randn(len(labels), 20, generator=generator), labels
+
+    (x, y), (asked, answers) = draw(4, 8, 100), draw(300, 300, 300)
+    nearest = torch.cdist(F.normalize(asked), torch.stack([F.normalize(x)[y == k].mean(0) for k in range(3)]))
+    right = DiscriminantHead(x, y)(asked).argmax(1) == answers
+    assert right.float().mean() > (nearest.argmin(1) == answers).float().mean() + 0.03
+    assert right.view(3, -1).float().mean(1).min() > 0.85
+
+
+@pytest.mark.parametrize("width", [2, 50])
+def test_with_one_example_each_the_head_is_the_nearest_centroid(width):
+    """Also for features that lie close together, and along a line."""
+    x, asked = (5 + torch.randn(n, width, generator=torch.Generator().manual_seed(n)) / 20 for n in (6, 200))
+    nearest = torch.cdist(F.normalize(asked.double()), F.normalize(x.double())).argmin(1)
+    assert torch.equal(DiscriminantHead(x, torch.arange(6))(asked).argmax(1), nearest)

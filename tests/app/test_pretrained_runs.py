@@ -8,13 +8,12 @@ import torch
 import torch.nn.functional as F
 
 import maml
-from maml.app.cli import main
-from maml.app.config.validate import check_config
 from maml.app.prediction.files import LazyInputs
 from maml.models.backbone import Backbone, Features
-from maml.randomness import stream
 from tests.support.backbones import save_photos, save_timm, save_transformers
-from tests.support.small_runs import learnt
+from tests.support.commands import main
+from tests.support.jobs import checked_config, new_job
+from tests.support.small_runs import learnt, stream
 
 pytestmark = pytest.mark.slow
 
@@ -42,7 +41,7 @@ def train(folder, *words):
 
 
 def job_of(*words):
-    return check_config(maml.compose_config(words)).build(CPU)
+    return new_job(words)
 
 
 @pytest.fixture
@@ -183,7 +182,7 @@ def test_a_run_of_version_1_keeps_its_features_and_shares_none_with_a_new_run(fi
 
 def test_only_a_pretrained_model_has_a_size_of_its_own(files):
     with pytest.raises(maml.UserError, match=r"data\.size must be a number"):
-        check_config(maml.compose_config(["task=folder", "data.size=null"]))
+        checked_config(["task=folder", "data.size=null"])
     assert job_of("model=pretrained", f"model.id={files / 'resnet'}").model.size == 28
 
 

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from maml.app.cli import main
 from maml.training.jobs.meta import MetaJob
+from tests.support.commands import main
+from tests.support.jobs import skip_pictures
 
 pytestmark = pytest.mark.slow
 
@@ -20,7 +21,7 @@ RUN = Path("run")
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(MetaJob, "pictures", lambda _: {})
+    skip_pictures(monkeypatch)
 
 
 def files():

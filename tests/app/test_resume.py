@@ -8,17 +8,16 @@ import pytest
 import torch
 
 import maml
-from maml.app.cli import main
+from maml import Policy
 from maml.app.runs.continuation import FREE_KEYS
 from maml.app.runs.stored import open_run
-from maml.meta.algorithm.recipes import RECIPES
-from maml.policy.policy import Policy, plan_of
-from maml.training.jobs.meta import MetaJob
+from maml.policy.policy import plan_of
 from maml.training.storage import record
-from maml.training.storage.checkpoint import flatten
+from tests.support.commands import main
 from tests.support.counter import checkpoint, logged_steps
-from tests.support.recipes import DISTINCT_RECIPES
-from tests.support.small_runs import GAN, META, learnt
+from tests.support.jobs import skip_pictures
+from tests.support.recipes import DISTINCT_RECIPES, WITH_PROTOTYPES
+from tests.support.small_runs import GAN, META, flatten, learnt
 
 pytestmark = pytest.mark.slow
 
@@ -35,7 +34,7 @@ RUN = Path("run")
 @pytest.fixture(autouse=True)
 def _without_pictures_in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(MetaJob, "pictures", lambda _: {})
+    skip_pictures(monkeypatch)
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +61,7 @@ def edit(path, change):
 
 @pytest.mark.parametrize("algorithm", DISTINCT_RECIPES)
 def test_a_lengthened_run_equals_one_that_was_long_from_the_start(algorithm):
-    task = [*SHORT, "model.filters=4"] if RECIPES[algorithm].prototypes else SINUSOID
+    task = [*SHORT, "model.filters=4"] if algorithm in WITH_PROTOTYPES else SINUSOID
     start = ["train", *task, f"algorithm={algorithm}", "optimizer.schedule=constant"]
     assert main([*start, "trainer.steps=4", "hydra.run.dir=long"]) == 0
     assert main([*start, "trainer.steps=2", "hydra.run.dir=run"]) == 0
@@ -75,7 +74,7 @@ def test_a_lengthened_run_equals_one_that_was_long_from_the_start(algorithm):
     assert ours == theirs
     assert json.loads((RUN / "result.json").read_text())["step"] == 4
     assert "steps: 4" in (RUN / "config.yaml").read_text()
-    assert logged_steps(RUN)["test/accuracy" if RECIPES[algorithm].prototypes else "test/loss"] == [4]
+    assert logged_steps(RUN)["test/accuracy" if algorithm in WITH_PROTOTYPES else "test/loss"] == [4]
 
 
 def test_a_model_that_draws_from_python_and_numpy_resumes_exactly_once_trusted(capsys):

@@ -7,11 +7,8 @@ import pytest
 import torch
 import yaml
 
-from maml import MetaLearner
-from maml.app.cli import main
-from maml.app.config.schema.meta import read_bytes
-from maml.app.runs.start import train
-from maml.errors import UserError
+from maml import MetaLearner, train
+from tests.support.commands import main
 
 pytestmark = pytest.mark.slow
 
@@ -119,28 +116,6 @@ def test_a_stored_config_may_lack_the_optional_keys():
     del config["trainer"]["tasks_per_batch"], config["trainer"]["memory_budget"]
     train(config, "again")
     assert Path("again/config.yaml").read_text() == Path("run/config.yaml").read_text()
-
-
-@pytest.mark.parametrize(
-    ("text", "size"),
-    [
-        (1000, 1e3),
-        (2e9, 2e9),
-        ("2e9", 2e9),
-        ("2GB", 2e9),
-        ("512MiB", 2**29),
-        (" 1.5 gib", 1.5 * 2**30),
-        ("4G", 4e9),
-    ],
-)
-def test_sizes(text, size):
-    assert read_bytes("key", text) == size
-
-
-@pytest.mark.parametrize("text", [0, -1, 0.5, True, "", "GB", "1,5GB", "2 gallons", "nan", "1e999", [1]])
-def test_what_is_no_size(text):
-    with pytest.raises(UserError, match="key must be a number of bytes"):
-        read_bytes("key", text)
 
 
 @pytest.mark.parametrize(

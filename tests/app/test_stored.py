@@ -10,9 +10,9 @@ from hydra import initialize_config_module
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.utils import JobRuntime
 
-from maml.app.cli import main
+from maml import UserError
 from maml.app.runs.stored import open_run
-from maml.errors import UserError
+from tests.support.commands import main
 
 
 @pytest.fixture(scope="module")

@@ -9,9 +9,8 @@ import time
 
 import pytest
 
-from maml.app.cli import main
-from maml.training.storage.run_folder import RunFolder
 from tests.support import counter
+from tests.support.commands import main
 from tests.support.small_runs import GAN, META, learnt
 from tests.support.victim import exit_status, started
 
@@ -53,9 +52,8 @@ def test_a_run_that_is_killed_again_and_again_ends_bit_for_bit_the_same(tmp_path
     arguments, reference = unbroken
     folder, log, resumed = tmp_path / "run", tmp_path / "log", []
     for change in itertools.count(11, 6):
-        start = (
-            [f"resume={folder}"] if RunFolder(folder).holds_run() else [*arguments, f"hydra.run.dir={folder}"]
-        )
+        has_begun = (folder / "config.yaml").exists()
+        start = [f"resume={folder}"] if has_begun else [*arguments, f"hydra.run.dir={folder}"]
         status = exit_status(main, ["train", *start], log=log, killed_at=(folder, change))
         resumed += [line for line in log.read_text().splitlines() if line.startswith("Resuming")]
         if status == 0:
@@ -70,12 +68,12 @@ def test_a_full_disk_leaves_a_run_that_goes_on(tmp_path, unbroken):
     arguments, reference = unbroken
     for change in itertools.count(22, 7):  # Until the kill leaves a checkpoint.
         folder, log = tmp_path / f"run{change}", tmp_path / "log"
-        command = ["train", *arguments, f"hydra.run.dir={folder}"]
+        command, last = ["train", *arguments, f"hydra.run.dir={folder}"], folder / "checkpoints" / "last.pt"
         assert exit_status(main, command, log=log, killed_at=(folder, change)) == -signal.SIGKILL
-        if RunFolder(folder).last.exists():
+        if last.exists():
             break
-    before = {file: file.read_bytes() for file in RunFolder(folder).checkpoints}
-    half = len(before[RunFolder(folder).last]) // 2
+    before = {file: file.read_bytes() for file in last.parent.glob("*.pt")}
+    half = len(before[last]) // 2
 
     assert exit_status(main, ["train", f"resume={folder}"], log=log, largest_file=half) == 2
     assert (
@@ -83,7 +81,7 @@ def test_a_full_disk_leaves_a_run_that_goes_on(tmp_path, unbroken):
         f"  maml train resume={folder}" in log.read_text()
     )
     assert "Traceback" not in log.read_text()
-    assert {file: file.read_bytes() for file in RunFolder(folder).checkpoints} == before
+    assert {file: file.read_bytes() for file in last.parent.glob("*.pt")} == before
     assert main(["train", f"resume={folder}"]) == 0
     assert_same_run(folder, reference)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from filelock import FileLock
 from hydra import compose, initialize_config_dir, version
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
@@ -20,9 +21,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.plugins.hparams import metadata
 
 import maml
-from maml.app.cli import main
-from maml.training.storage.run_folder import RunFolder
 from tests.support import victim
+from tests.support.commands import main
+from tests.support.jobs import skip_pictures
 from tests.support.small_runs import GAN, learnt
 
 pytestmark = pytest.mark.slow
@@ -37,7 +38,7 @@ OWN = ["--config-dir", "mine", *SMALL, "model=moody"]
 @pytest.fixture(autouse=True)
 def _a_users_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("maml.training.jobs.meta.MetaJob.pictures", lambda job: {})  # They are slow.
+    skip_pictures(monkeypatch)
     Path("mine/model").mkdir(parents=True)
     model = "name: custom\n_target_: tests.support.moody.Moody\nstate_dict: null\nmood: fine\n"
     Path("mine/model/moody.yaml").write_text(f"{model}once: {tmp_path / 'once'}\n", encoding="utf-8")
@@ -140,7 +141,7 @@ def test_a_stopped_sweep_goes_on_and_grows_but_is_never_overwritten_or_mixed(cap
     ]:
         assert main([*again, *arguments]) == 2
         assert message in capsys.readouterr().err
-    with RunFolder(FOLDER).locked():
+    with FileLock(FOLDER / ".lock"):
         assert main([*again, "resume=auto"]) == 2
     assert "Another job is writing" in capsys.readouterr().err
     assert files(FOLDER) == stopped

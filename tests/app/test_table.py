@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import maml
-from maml.app.cli import main
+from tests.support.commands import main
 
 pytestmark = pytest.mark.slow
 

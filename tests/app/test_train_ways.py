@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 
 import maml
-from maml.app.cli import main
-from maml.app.config.validate import check_config
-from maml.randomness import stream
+from tests.support.commands import main
+from tests.support.jobs import checked_config, new_job
+from tests.support.small_runs import stream
 
 pytestmark = pytest.mark.slow
 
@@ -28,7 +28,7 @@ def adapted_logits(model, episodes, ways):
 
 
 def test_each_example_weighs_the_same_in_training_and_in_the_test():
-    job = check_config(maml.compose_config(WIDE)).build(torch.device("cpu"))
+    job = new_job(WIDE)
     job.headline = "as_trained"  # As the plain loop normalises.
     for split, ways, measure in (
         ("test", 3, lambda: job.test().metrics["loss"]),
@@ -45,7 +45,7 @@ def test_the_run_is_evaluated_and_predicts_at_any_ways_up_to_its_head(tmp_path, 
     assert "head has only data.train_ways = 6" in capsys.readouterr().err
 
     run = maml.load_run(tmp_path)
-    data = check_config(maml.compose_config(WIDE)).data
+    data = checked_config(WIDE).data
     episodes = data.for_training(data.load()).train.sample(1, stream(0, ""))
     support, query = (episodes.support[0][0], episodes.support[1][0]), episodes.query[0][0]
     ours = run.predict(support, query, rounds=1, batch_norm="transductive").probabilities
