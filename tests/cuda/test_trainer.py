@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from maml import UserError
-from maml.app.cli import main
 from maml.app.config.device import choose_device, side_by_side
 from maml.meta.algorithm.recipes import RECIPES
 from maml.meta.engine.memory import _default_budget
@@ -16,6 +15,7 @@ from maml.training.precision import check_precision
 from maml.training.updates import NonFinite
 from tests.app.test_config import checked
 from tests.conftest import _is_simulated
+from tests.support.commands import main
 from tests.support.replays import remarks, replays
 from tests.support.waits import counting_waits
 
