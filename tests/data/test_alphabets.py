@@ -4,12 +4,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-import maml
-from maml.app.config.validate import check_config
+from maml import UserError
 from maml.data import load_omniglot
 from maml.data.sampling.class_splits import EpisodePlan
 from maml.data.sampling.training_episodes import resize_training
-from maml.errors import UserError
+from tests.support.jobs import checked_config
 
 SIZES = {"small": 3, "middle": 5, "large": 20}
 DRAWERS = 6
@@ -65,7 +64,7 @@ def test_larger_training_tasks_stay_within_one_alphabet():
 @pytest.mark.real_data
 def test_lakes_test_draws_on_all_twenty_evaluation_alphabets_and_training_on_none(real_data_root):
     keys = ["data.split=lake", "data.within_alphabet=true", "data.ways=20", f"data.root={real_data_root}"]
-    tasks = check_config(maml.compose_config(["task=omniglot", *keys])).load_data()
+    tasks = checked_config(["task=omniglot", *keys]).load_data()
     assert tasks.label == "omniglot (Lake split, within one alphabet)"
     source = {
         tasks.test.examples[row].numpy().tobytes(): (name.split("/")[0], drawer)

@@ -4,9 +4,9 @@ from unittest.mock import Mock
 import pytest
 import torch
 
+from maml import UserError
 from maml.data import load_glyphs
 from maml.data.sampling.classes import ClassSampler
-from maml.errors import UserError
 
 # Example i of class c is the number 100 c + i. The classes have unequal sizes.
 SIZES = [5, 9, 6, 5, 7, 8]

@@ -8,8 +8,8 @@ import torch
 from PIL import Image
 from torch.utils.data import Subset, TensorDataset
 
+from maml import UserError
 from maml.data import tasks_from_dataset
-from maml.errors import UserError
 
 # Item i is in class i % 8, and every input tells i.
 LABELS = torch.arange(32) % 8

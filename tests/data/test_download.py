@@ -5,9 +5,9 @@ from unittest.mock import Mock
 
 import pytest
 
+from maml import UserError
 from maml.data.io import download as module
 from maml.data.io.download import download
-from maml.errors import UserError
 
 BODY = random.Random(0).randbytes(200_000)
 MD5 = hashlib.md5(BODY).hexdigest()

@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 
-from maml.app.cli import main
 from maml.data import tasks_from_dataset
+from tests.support.commands import main
 from tests.support.hugging_face import texts, transformers
 
 OWN = "tests.support.hugging_face"

@@ -3,9 +3,9 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
+from maml import UserError
 from maml.data import load_glyphs
 from maml.data.sets.glyphs import draw_glyphs
-from maml.errors import UserError
 from maml.models import Conv4
 
 

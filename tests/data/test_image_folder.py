@@ -9,9 +9,8 @@ import pytest
 import torch
 from PIL import Image
 
+from maml import UserError
 from maml.data import load_image_folder
-from maml.data.io import image_files
-from maml.errors import UserError
 
 pytestmark = pytest.mark.usefixtures("cache")
 
@@ -147,13 +146,14 @@ def test_a_source_that_will_not_do_is_named(tmp_path):
 
 
 def test_the_cache_is_used_until_a_file_changes(tmp_path, clean, monkeypatch):
-    monkeypatch.setattr(image_files, "decode_image", decode := Mock(wraps=image_files.decode_image))
+    monkeypatch.setattr(Image, "open", decode := Mock(wraps=Image.open))
     root = tmp_path / "clean"
     assert contents(root) == clean
     decode.assert_not_called()
     (root / "007/0.png").write_bytes(image(200))
     os.utime(root / "007/0.png", (0, 0))
     assert any((200, 0) in split for split in contents(root)[1])
+    decode.assert_called()
     (root / "007/0.png").unlink()
     assert sum(map(len, contents(root)[1])) == 29
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from maml.data.io.images import decode_image
-from maml.errors import UserError
+from maml import UserError
+from maml.data import ImageFormat
 
 COLOUR = np.random.RandomState(0).randint(256, size=(8, 8, 3), dtype=np.uint8)
 GREY = COLOUR[..., 0]
@@ -22,7 +22,8 @@ def saved(image, format="PNG", **options):
 
 
 def decoded(data, size=8, channels=3):
-    return decode_image(data, size, channels).transpose(1, 2, 0)
+    image = ImageFormat(size, channels, invert=False).read(data)
+    return (255 * image).round().byte().permute(1, 2, 0).numpy()
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ import pytest
 import torch
 from PIL import Image
 
+from maml import UserError
 from maml.data import load_cifar_fs, load_folder, load_mini_imagenet
 from maml.data.sets.few_shot_sets import CIFAR_FS, MINI_IMAGENET
-from maml.errors import UserError
 
 pytestmark = pytest.mark.usefixtures("cache")
 

@@ -9,11 +9,11 @@ import pillow_heif
 import pytest
 from PIL import Image
 
+from maml import UserError
 from maml.app.prediction import files
 from maml.data import ImageFormat
 from maml.data.own.label_tables import PathFinder
 from maml.data.own.labelled_images import list_labelled
-from maml.errors import UserError
 
 GREY = ImageFormat(8, 1)
 

@@ -13,11 +13,11 @@ import pytest
 import torch
 from PIL import Image
 
+from maml import UserError
 from maml.data import load_omniglot
 from maml.data.io.files import open_files
 from maml.data.sets import omniglot
 from maml.data.sets.omniglot import PARTS, URL
-from maml.errors import UserError
 
 BACKGROUND, EVALUATION = "images_background", "images_evaluation"
 FIRST = f"{BACKGROUND}/Old_(script)/character00/00.png"

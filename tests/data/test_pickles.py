@@ -5,8 +5,8 @@ import pickle
 import numpy as np
 import pytest
 
+from maml import UserError
 from maml.data import load_folder
-from maml.errors import UserError
 
 pytestmark = pytest.mark.usefixtures("cache")
 

@@ -10,9 +10,9 @@ import pytest
 import torch
 from torchvision.datasets import CIFAR10
 
+from maml import UserError
 from maml.data import load_cifar10, load_fashion_mnist
 from maml.data.sets import cifar10, fashion_mnist
-from maml.errors import UserError
 
 pytestmark = [pytest.mark.usefixtures("cache"), pytest.mark.filterwarnings("error:Could not write the cache")]
 

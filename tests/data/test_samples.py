@@ -7,10 +7,10 @@ import torch
 from PIL import Image
 from torch.utils.data import ChainDataset, TensorDataset
 
+from maml import UserError
 from maml.data import from_dataset, load_omniglot_images, load_toy
 from maml.data.sampling.samples import from_images, split_by_name
 from maml.data.sets.toy import DISTRIBUTIONS
-from maml.errors import UserError
 
 PIXELS = np.random.RandomState(0).randint(256, size=(6, 5, 3), dtype=np.uint8)
 EXPECTED = torch.from_numpy(PIXELS).permute(2, 0, 1) / 127.5 - 1

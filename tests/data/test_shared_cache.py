@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from maml import UserError
 from maml.data.io import cache as module
 from maml.data.io.cache import cached
 from maml.data.io.download import download
-from maml.errors import UserError
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="forks"),

@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
+from maml import UserError
 from maml.data import load_sinusoid
-from maml.errors import UserError
 
 
 def seeded():

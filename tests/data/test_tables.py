@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+from maml import UserError
 from maml.data import load_table
 from maml.data.io.tables import read_table
-from maml.errors import UserError
 
 COLUMNS = ["dose", "weight", "yield"]
 VALUES = [[0.5, 1234.5, -2.0], [1e-3, 20.0, 1234567.25]]

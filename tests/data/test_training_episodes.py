@@ -1,10 +1,9 @@
 import pytest
 import torch
 
-from maml.data.own.dataset_tasks import tasks_from_dataset
+from maml import UserError
+from maml.data import load_glyphs, tasks_from_dataset
 from maml.data.sampling.training_episodes import augment_training, resize_training
-from maml.data.sets.glyphs import load_glyphs
-from maml.errors import UserError
 
 PLAIN = {"ways": 5, "queries": 1, "shift": 0, "mirror": False}
 
