@@ -7,11 +7,11 @@ from functools import partial
 import pytest
 import torch
 
-from maml.app.cli import main
 from maml.diagnosis.doctor import examination, machine
 from maml.diagnosis.doctor.examination import Trial, relative_errors
 from maml.diagnosis.doctor.reported_failures import CASES
 from maml.diagnosis.doctor.worker import Worker
+from tests.support.commands import main
 from tests.support.refusing import refusing, wrapping
 
 GIB = 2**30
