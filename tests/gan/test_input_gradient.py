@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import maml
-from maml.gan.penalty import KINDS
+from tests.support.recipes import PENALTY_KINDS
 from tests.support.replays import assert_like_eager, replays
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -35,7 +35,7 @@ def weight_gradients(critic):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("kind", "gain"), [*((kind, 4) for kind in KINDS), ("two_sided", 3e-3)])
+@pytest.mark.parametrize(("kind", "gain"), [*((kind, 4) for kind in PENALTY_KINDS), ("two_sided", 3e-3)])
 def test_a_scaled_step_in_float16_matches_float32(kind, gain, device):
     critic, (real, fake) = critic_of(gain).to(device), torch.randn(2, 8, 2, 6, 6, device=device)
     exact = copy.deepcopy(critic)

@@ -5,8 +5,7 @@ import torch
 from torch import nn
 
 import maml
-from maml.functional.weights import Rebindable
-from tests.support.derivatives import assert_matches_finite_differences
+from tests.support.derivatives import assert_matches_finite_differences, with_weights
 
 
 @pytest.fixture(autouse=True)
@@ -110,7 +109,7 @@ def test_inside_an_inner_loop_it_matches_differences():
         def adapted():
             return maml.adapt(critic, objective, batch, steps=2, lr=0.1)(batch[0]).square().mean()
 
-        return Rebindable(critic).run({"0.weight": weight}, {}, adapted)
+        return with_weights(critic, {"0.weight": weight}, adapted)
 
     assert_matches_finite_differences(outer_loss, [critic[0].weight], 1)
 

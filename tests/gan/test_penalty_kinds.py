@@ -6,9 +6,8 @@ from torch import nn
 
 import maml
 from maml import models
-from maml.functional.weights import Rebindable
-from maml.gan.penalty import KINDS
-from tests.support.derivatives import assert_matches_finite_differences
+from tests.support.derivatives import assert_matches_finite_differences, with_weights
+from tests.support.recipes import PENALTY_KINDS
 from tests.support.substituted import noted
 
 COSTS = {
@@ -43,7 +42,7 @@ def watched(*samples, **options):
 
 
 @pytest.mark.parametrize("shape", [(40,), (40, 3), (40, 1, 2, 2)])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", PENALTY_KINDS)
 def test_each_kind_has_its_cost(kind, shape):
     points, penalty, norms = watched(*torch.randn(2, *shape).double(), kind=kind)
     expected = [point.norm().item() for point in points]
@@ -81,7 +80,7 @@ def test_a_random_generator_is_the_only_source(kind):
     assert torch.get_rng_state().equal(state)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", PENALTY_KINDS)
 def test_two_orders_match_differences(kind):
     real, fake = torch.randn(2, 6, 3).double()
 
@@ -92,7 +91,7 @@ def test_two_orders_match_differences(kind):
         assert_matches_finite_differences(penalty, [torch.randn(3, 2).double().requires_grad_()], order)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", PENALTY_KINDS)
 def test_curvature_at_a_zero_gradient(kind):
     real = torch.randn(4, 3)
     hessian = torch.autograd.functional.hessian(
@@ -112,7 +111,7 @@ def test_patches_count_as_their_sum_or_mean(patches, flatten):
     )
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", PENALTY_KINDS)
 def test_conditions_reach_the_critic_and_no_gradient_reaches_the_generator(kind):
     generator, embedding, gain = nn.Linear(2, 3), nn.Embedding(4, 3), nn.Parameter(torch.tensor(9.0))
     fake, labels = generator(torch.randn(4, 2)), torch.arange(4)
@@ -133,7 +132,7 @@ def test_conditions_reach_the_critic_and_no_gradient_reaches_the_generator(kind)
 
 
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", PENALTY_KINDS)
 def test_tensors_from_inference_mode(kind, mode):
     with torch.inference_mode():
         real, slope = torch.randn(4), torch.full((4,), 3.0)
@@ -158,7 +157,7 @@ def u_net():
 @pytest.mark.parametrize(
     ("build", "kind"),
     [
-        *((u_net, kind) for kind in KINDS),
+        *((u_net, kind) for kind in PENALTY_KINDS),
         (lambda: models.DCGANCritic((1, 14, 14), width=2, layer_norm=True), "two_sided"),
         (lambda: models.ResNetCritic((1, 7, 7), width=2, layer_norm=True), "two_sided"),
     ],
@@ -176,9 +175,7 @@ def test_a_penalty_in_an_inner_loop_matches_differences(build, kind):
             fast = maml.adapt(critic, objective, batch, steps=2, lr=0.003, first_order=first_order)
             return fast(batch[0]).square().mean()
 
-        return Rebindable(critic).run(
-            {name: p + shift * direction[name] for name, p in start.items()}, {}, adapted
-        )
+        return with_weights(critic, {name: p + shift * direction[name] for name, p in start.items()}, adapted)
 
     shift = torch.zeros((), dtype=torch.float64, requires_grad=True)
     with maml.Policy() as policy:

@@ -5,9 +5,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from maml import UserError
 from maml.data import load_omniglot_images, load_toy
 from maml.data.sets.glyphs import draw_glyphs
-from maml.errors import UserError
 from maml.gan.quality import controls, distances, mode_coverage, pyramid
 
 
