@@ -6,9 +6,8 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from maml.meta.algorithm.batch_norm import BATCH_NORM_MODES
-from maml.meta.algorithm.recipes import RECIPES
 from tests.support.networks import random_network
+from tests.support.recipes import BATCH_NORM_MODES, RECIPES
 from tests.support.tuner import racing
 from tests.support.twins import CHECKS, algorithm, compiled, run_check
 
