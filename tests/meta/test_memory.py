@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import maml
-from maml.errors import UserError
+from maml import UserError
 from maml.meta.algorithm.inner_loop import InnerLoop
 from maml.meta.engine import memory
 from tests.support.live_bytes import LiveBytes

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import maml
-from maml import torch_private
 from tests.support.meta_oracle import (
     TOLERANCE,
     Wired,
@@ -174,7 +173,7 @@ def test_unequal_tasks_are_grouped_and_keep_their_order(model):
 def test_a_lone_small_task_is_not_mapped(model):
     mapped, sets = [], regression_tasks(SHAPE, 1)
     check_meta_backward(model, mse, *sets, steps=2)
-    model.register_forward_hook(lambda *_: mapped.append(torch_private.transformed()))
+    model.register_forward_hook(lambda _, x, y: mapped.append(torch.func.debug_unwrap(y) is not y))
     maml.meta_backward(model, mse, *sets, steps=2)
     assert mapped[-3:] == [False] * 3
 

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import maml
-from maml.meta.algorithm.batch_norm import BATCH_NORM_MODES
 from maml.models import Conv4
 from tests.support.meta_oracle import TOLERANCE, Wired, mse, regression_tasks, snapshot
+from tests.support.recipes import BATCH_NORM_MODES
 
 
 def network():
