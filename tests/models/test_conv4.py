@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from maml.errors import UserError
+from maml import UserError
 from maml.models import Conv4
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from maml.errors import UserError
+from maml import UserError
 from maml.models import LSTM
 
 

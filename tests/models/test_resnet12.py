@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from maml.errors import UserError
+from maml import UserError
 from maml.models import ResNet12
 
 
