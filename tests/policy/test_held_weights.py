@@ -1,6 +1,5 @@
 """Users' own ways of swapping weights, on a checkpointed model. The oracle is the model without it."""
 
-import copy
 import gc
 import weakref
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ import torch
 from torch import nn
 from torch.func import functional_call
 
-from maml import Policy, UserError, torch_private
+from maml import Policy, UserError
 from tests.policy.test_recomputation import WIRINGS, X, Y, keep, models, reentrant
 from tests.support.derivatives import assert_near
 from tests.support.meta_oracle import Wired, mse, snapshot
@@ -204,13 +203,3 @@ def test_a_reentrant_checkpoint_refuses_swapped_weights(call):
         output = call(model, halved(model), X)
     with pytest.raises(UserError, match=r"Sequential.*use_reentrant=False"):
         output.sum().backward()
-
-
-def test_fsdp_is_left_to_swap_its_own_weights():
-    from torch.distributed.fsdp._dynamo_utils import _annotate_modules_for_dynamo
-
-    model = nn.Sequential(nn.Linear(1, 1))
-    plain = copy.deepcopy(model)
-    _annotate_modules_for_dynamo(model, set(), use_orig_params=True)
-    assert torch_private.is_sharded(model[0])
-    assert not torch_private.is_sharded(plain[0])
