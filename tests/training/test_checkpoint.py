@@ -1,9 +1,10 @@
 import os
+from pathlib import Path
 
 import pytest
 import torch
 
-from maml.errors import UserError
+from maml import UserError
 from maml.training.storage.checkpoint import (
     FORMAT_VERSION,
     DamagedCheckpoint,
@@ -24,6 +25,11 @@ def test_a_failed_write_leaves_the_earlier_checkpoint(tmp_path):
 
     assert load_checkpoint(path)["step"] == 1
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_every_format_has_stored_runs_to_be_tested_on():
+    stored = {folder.name for folder in (Path(__file__).parents[1] / "fixtures").glob("format_*")}
+    assert stored == {f"format_{version}" for version in range(1, FORMAT_VERSION + 1)}
 
 
 def test_a_newer_format_is_refused(tmp_path):

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import maml
-from maml.app.cli import main
 from maml.meta.algorithm.recipes import RECIPES
 from maml.randomness import seeded
 from maml.training.buffers import SavedBuffers
@@ -15,6 +14,7 @@ from maml.training.precision import deterministic_algorithms
 from maml.training.updates import NonFinite
 from tests.app.test_config import checked
 from tests.support import small_runs
+from tests.support.commands import main
 from tests.support.meta_oracle import FOR_REGRESSION
 from tests.support.process_cases import numbers
 from tests.support.replays import replays

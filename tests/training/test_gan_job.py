@@ -10,7 +10,7 @@ from torch import nn, optim
 from torch.nn.functional import softplus
 
 from maml import Policy
-from maml.data.sampling.samples import SampleSet
+from maml.data import SampleSet
 from maml.gan.augment import DRAWS, augment
 from maml.gan.pair import Pair
 from maml.randomness import stream

@@ -9,7 +9,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from maml.errors import PolicyWarning, UserError
+from maml import PolicyWarning, UserError
 from maml.training.job import Evaluation
 from maml.training.updates import NonFinite
 from tests.support.counter import Counter, checkpoint, run, scalars

@@ -8,11 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from maml import MetaLearner
-from maml.data.sampling.episodes import Episodes, TaskSet
-from maml.data.sets.sinusoid import load_sinusoid
+from maml import MetaLearner, Policy
+from maml.data import Episodes, TaskSet, load_sinusoid
 from maml.models import MLP, Conv4
-from maml.policy.policy import Policy
 from maml.randomness import seeded
 from maml.training.jobs.meta import MetaJob
 from maml.training.updates import Rates, Updater

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from maml.data.sampling.episodes import Episodes
+from maml.data import Episodes
 from maml.training.jobs.pictures import draw_contours, draw_episode, draw_fits
 
 TITLE = "the images of " + "/a/long/path" * 6

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.testing import assert_close
 
-from maml.errors import UserError
+from maml import UserError
 from maml.training.distributed.processes import ALONE, Processes, joined
 from tests.support import process_cases as cases
 from tests.support.process_cases import CPU, WGAN_GP, gan_job, meta_job

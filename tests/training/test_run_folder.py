@@ -1,6 +1,6 @@
 import pytest
 
-from maml.errors import UserError
+from maml import UserError
 from maml.training.storage.run_folder import RunFolder
 
 
