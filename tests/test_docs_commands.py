@@ -10,9 +10,9 @@ import pytest
 import torch
 from omegaconf import OmegaConf
 
-from maml.app.cli import main
 from maml.app.config.validate import check_config
 from maml.app.runs.stored import open_run
+from tests.support.commands import main
 from tests.test_docs import PAGES, ROOT, name, tokens
 
 COMMANDS = ("train", "evaluate", "predict", "export", "sample", "hessian", "doctor")

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 
 import maml
-from maml.app.cli import main
+from tests.support.commands import main
 from tests.support.meta_oracle import check_finite_differences
 from tests.support.replays import assert_like_eager, replays
 from tests.support.small_runs import learnt

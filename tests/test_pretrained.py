@@ -2,7 +2,6 @@
 
 import csv
 import json
-import runpy
 import shutil
 from pathlib import Path
 
@@ -13,22 +12,22 @@ from PIL import Image
 
 import maml
 from benchmarks import lake
-from maml.app.cli import main
 from maml.app.config.validate import check_config
 from maml.data import load_glyphs, load_omniglot
-from maml.randomness import stream
-from maml.training.storage.run_folder import RunFolder
+from tests.support.commands import main, publish
+from tests.support.small_runs import stream
 
 ROOT = Path(__file__).parents[1]
-RUN = RunFolder(ROOT / "pretrained" / "omniglot-5w1s")
-LAKE = RunFolder(ROOT / "pretrained" / "omniglot-lake")
+BEST = "checkpoints/best.pt"
+RUN = ROOT / "pretrained" / "omniglot-5w1s"
+LAKE = ROOT / "pretrained" / "omniglot-lake"
 
 
 @pytest.mark.parametrize(("run", "experiment"), [(RUN, "fast_omniglot_5w1s"), (LAKE, "omniglot_lake")])
 def test_it_is_a_small_run_of_its_preset(run, experiment):
-    state = torch.load(run.best, weights_only=True)
+    state = torch.load(run / BEST, weights_only=True)
     assert "optimizer" not in state
-    assert sum(file.stat().st_size for file in run.path.rglob("*")) < 3e6
+    assert sum(file.stat().st_size for file in run.rglob("*")) < 3e6
     preset = check_config(maml.compose_config([f"experiment={experiment}"]))
     stored = check_config(state["config"])
     # Only iMAML reads these.
@@ -56,10 +55,10 @@ def features(weights, images):
 def test_its_test_agrees_with_plain_pytorch_in_float64(tmp_path, real_data_root):
     output = tmp_path / "test.json"
     overrides = [f"data.root={real_data_root}", "trainer.test_tasks=32", f"output={output}"]
-    assert main(["evaluate", f"run={RUN.path}", *overrides]) == 0
+    assert main(["evaluate", f"run={RUN}", *overrides]) == 0
 
     weights = {
-        name: value.double() for name, value in torch.load(RUN.best, weights_only=True)["model"].items()
+        name: value.double() for name, value in torch.load(RUN / BEST, weights_only=True)["model"].items()
     }
     episodes = load_omniglot(real_data_root, ways=5, shots=1, queries=1).test.sample(32, stream(0, "test"))
     logits = []
@@ -82,8 +81,8 @@ def test_its_test_agrees_with_plain_pytorch_in_float64(tmp_path, real_data_root)
 @pytest.mark.real_data
 @pytest.mark.slow
 def test_the_lake_run_labels_unseen_alphabets_a_query_at_a_time(real_data_root):
-    assert maml.load_run(LAKE.path).default_batch_norm == "support"
-    assert lake.errors(LAKE.path, 30, root=real_data_root).mean() < 0.18
+    assert maml.load_run(LAKE).default_batch_norm == "support"
+    assert lake.errors(LAKE, 30, root=real_data_root).mean() < 0.18
 
 
 def test_it_labels_handwriting_of_another_kind_without_its_data(tmp_path):
@@ -94,19 +93,19 @@ def test_it_labels_handwriting_of_another_kind_without_its_data(tmp_path):
             path.parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray((255 - 255 * image[0]).byte().numpy()).save(path)
     places = [f"{key}={tmp_path / key}" for key in ("support", "query")]
-    assert main(["predict", f"run={RUN.path}", *places, f"output={tmp_path / 'labels.csv'}"]) == 0
+    assert main(["predict", f"run={RUN}", *places, f"output={tmp_path / 'labels.csv'}"]) == 0
 
     rows = list(csv.DictReader((tmp_path / "labels.csv").read_text().splitlines()))
     assert sum(Path(row["path"]).parent.name == row["label"] for row in rows) >= 20
 
 
 def test_a_published_run_keeps_its_weights_and_is_not_resumed(tmp_path, capsys):
-    run = RunFolder(shutil.copytree(ROOT / "tests" / "fixtures" / "format_1" / "meta", tmp_path / "run"))
-    run.result.write_text("{}")
-    copy = RunFolder(tmp_path / "copy")
-    runpy.run_path(str(ROOT / "scripts" / "publish_run.py"))["publish"](run, copy)
+    run = shutil.copytree(ROOT / "tests" / "fixtures" / "format_1" / "meta", tmp_path / "run")
+    (run / "result.json").write_text("{}")
+    copy = tmp_path / "copy"
+    publish(run, copy)
 
-    ours, theirs = (maml.load_run(folder.path).learner.state_dict() for folder in (copy, run))
+    ours, theirs = (maml.load_run(folder).learner.state_dict() for folder in (copy, run))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
-    assert main(["train", f"resume={copy.path}", "trainer.steps=9"]) == 2
+    assert main(["train", f"resume={copy}", "trainer.steps=9"]) == 2
     assert "has no optimizer" in capsys.readouterr().err

@@ -16,6 +16,10 @@ from torch import nn
 from maml.app import cli
 from maml.app.config.schema.gan import GAN_VARIANTS, GanConfig
 from maml.app.config.schema.meta import META_VARIANTS, MetaConfig
+from maml.gan.penalty import KINDS
+from maml.meta.algorithm.batch_norm import BATCH_NORM_MODES
+from maml.meta.algorithm.recipes import RECIPES
+from tests.support import recipes
 
 SNAPSHOT = Path(__file__).with_name("public_names.txt")
 PACKAGES = ("maml", "maml.data", "maml.models")
@@ -139,6 +143,12 @@ def surface():
 
 def test_the_public_names_are_those_of_the_snapshot():
     assert surface() == SNAPSHOT.read_text(encoding="utf-8").splitlines(), __doc__
+
+
+def test_the_tests_go_through_every_choice():
+    assert tuple(RECIPES) == recipes.RECIPES
+    assert tuple(name for name in RECIPES if RECIPES[name].prototypes) == recipes.WITH_PROTOTYPES
+    assert (BATCH_NORM_MODES, KINDS) == (recipes.BATCH_NORM_MODES, recipes.PENALTY_KINDS)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Each private call does what we rely on, and its fallback keeps the results right."""
 
+import copy
 import sys
 from functools import partial
 from types import SimpleNamespace
@@ -296,3 +297,13 @@ def test_unwinding_ends_only_the_transforms_that_began_later():
         return x + 1
 
     assert torch.vmap(function)(torch.zeros(2)).tolist() == [1, 1]
+
+
+def test_fsdp_is_left_to_swap_its_own_weights():
+    from torch.distributed.fsdp._dynamo_utils import _annotate_modules_for_dynamo
+
+    model = nn.Sequential(nn.Linear(1, 1))
+    plain = copy.deepcopy(model)
+    _annotate_modules_for_dynamo(model, set(), use_orig_params=True)
+    assert torch_private.is_sharded(model[0])
+    assert not torch_private.is_sharded(plain[0])
