@@ -34,6 +34,18 @@ class SavedBuffers:
                 setattr(module, name, buffer)
             write_back(buffer, value)
 
+    def restore_if(self, failed: Tensor) -> bool:
+        """Have the device restore them if ``failed`` is true. Returns False if only ``restore`` can do it."""
+        current = dict(self._current())
+        if current.keys() != self._saved.keys() or not all(
+            current[place] is buffer and _takes(buffer, value, failed.device)
+            for place, (buffer, value) in self._saved.items()
+        ):
+            return False
+        for buffer, value in self._saved.values():
+            buffer.detach().copy_(torch.where(failed, value, buffer.detach()))
+        return True
+
     def spoilt(self) -> Tensor | None:
         """Whether a buffer's finite entry has become NaN or infinite. A mask may start with infinities."""
         pairs = [(now, self._before(place, now)) for place, now in self._current() if now.is_floating_point()]
@@ -61,3 +73,9 @@ class SavedBuffers:
             for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
                 if is_dense(buffer):
                     yield (module, name), buffer
+
+
+def _takes(buffer: Tensor, value: Tensor, device: torch.device) -> bool:
+    """Whether ``value`` can be copied into ``buffer``, on ``device``."""
+    repeats = any(size > 1 and not stride for size, stride in zip(buffer.shape, buffer.stride(), strict=True))
+    return buffer.shape == value.shape and buffer.device == device and not (repeats or buffer.is_quantized)

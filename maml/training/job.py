@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from maml.compiling.compiled import Compiled
+from maml.data.sampling.feeding import threads_for
 from maml.policy.policy import Policy
 from maml.training.distributed.processes import ALONE, Processes
 from maml.training.landscape import Landscape
 from maml.training.precision import computing_in
 from maml.training.progress import say
+from maml.training.updates import Checks
 
 T = TypeVar("T")
 
@@ -77,7 +79,7 @@ class Evaluation:
 class Job(ABC):
     """Something to train. It owns its models, optimisers and data, and writes no file.
 
-    Of several processes, all call ``prepare``, ``step``, ``validate`` and ``test`` together and get the same
+    Of several processes, all call ``prepare``, ``launch``, ``validate`` and ``test`` together and get the same
     results. The other methods involve no other process, and every process holds the same state.
     """
 
@@ -108,14 +110,25 @@ class Job(ABC):
         """Check the job's fast paths before its first step, and say how that went. It moves no weight."""
         return ""
 
-    @abstractmethod
-    def step(self, step: int) -> dict[str, Tensor]:
-        """Make update number ``step``, counted from 1.
+    @property
+    def numbers_drawn(self) -> int:
+        """About how many numbers the host makes for one batch."""
+        return 0
 
-        Returns detached scalars on their device. Raises ``NonFinite`` instead of making an update whose
-        loss or gradient is not finite; earlier updates of the same step stay.
+    @abstractmethod
+    def launch(self, step: int) -> tuple[dict[str, Tensor], Checks]:
+        """Make update number ``step``, counted from 1, without waiting for a GPU.
+
+        Returns detached scalars on their device. An update whose loss or gradient is not finite is left
+        out; earlier updates of the same step stay. Either this raises ``NonFinite`` for it, or the checks do.
         Parts wrapped in ``maml.functional.profiling.phase(name)`` show by name in a profile.
         """
+
+    def step(self, step: int) -> dict[str, Tensor]:
+        """Launch a step, and wait to learn whether it was finite."""
+        metrics, checks = self.launch(step)
+        checks.settle()
+        return metrics
 
     @abstractmethod
     def validate(self) -> Evaluation:
@@ -123,7 +136,7 @@ class Job(ABC):
 
     @abstractmethod
     def test(self) -> Evaluation:
-        """Score the current weights on data that neither ``step`` nor ``validate`` sees."""
+        """Score the current weights on data that neither a step nor ``validate`` sees."""
 
     @abstractmethod
     def pictures(self) -> dict[str, Tensor]:
@@ -146,6 +159,10 @@ class Job(ABC):
         with computing_in(self.precision, self.device), self.policy:
             yield
 
+    def feeding(self) -> AbstractContextManager[None]:
+        """Goes around many steps. Beside a GPU only sampling uses PyTorch's threads, and idle ones spin."""
+        return threads_for(self.numbers_drawn) if self.device.type == "cuda" else nullcontext()
+
     def compiled(self, function: Callable[..., T], name: str, *, whole: bool = False) -> Callable[..., T]:
         """``function``, compiled if the run calls for that. It is the ``whole`` step, or an update's passes.
 
@@ -154,7 +171,15 @@ class Job(ABC):
         """
         if not self.compiler.enabled or whole != (self.processes.count == 1):
             return function
-        compiled = Compiled(function, inductor=self.compiler.inductor, cuda_graph=True, name=name, say=say)
+        return self._replayed(function, name, inductor=self.compiler.inductor)
+
+    def compiled_validation(self, function: Callable[..., T]) -> Callable[..., T]:
+        """``function``, compiled if it is likely to be called often enough. That is never so for Inductor."""
+        pays = self.compiler.enabled and (self.device.type == "cuda" or self.compiler.inductor)
+        return self._replayed(function, "validation", inductor=False) if pays else function
+
+    def _replayed(self, function: Callable[..., T], name: str, *, inductor: bool) -> Callable[..., T]:
+        compiled = Compiled(function, inductor=inductor, cuda_graph=True, name=name, say=say)
         policy = self.policy
 
         def under_policy(*args: Any) -> Any:

@@ -3,6 +3,7 @@
 import math
 import shlex
 import time
+from collections import deque
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field, fields
 from typing import Annotated, Any
@@ -21,8 +22,11 @@ from maml.training.storage.callbacks import Callbacks
 from maml.training.storage.checkpoint import load_checkpoint
 from maml.training.storage.record import Origin, Record, Result
 from maml.training.storage.run_folder import RunFolder
-from maml.training.updates import NonFinite
+from maml.training.updates import Checks, NonFinite, settle_all
 from maml.validation import Count, CountOrZero, Range
+
+# The host runs at most this many steps ahead of a GPU. That bounds their pinned memory, and a signal's wait.
+_MOST_QUEUED = 8
 
 
 @dataclass
@@ -121,6 +125,11 @@ class _Run:
     at: _Position
     #: Printed after a step's checkpoint, which a closed terminal or pipe then cannot prevent.
     lines: list[str] = field(default_factory=list)
+    #: The steps whose checks are still unread, and the metrics of the finite steps since the last log.
+    launched: list[tuple[int, dict[str, Tensor], Checks]] = field(default_factory=list)
+    history: list[dict[str, Tensor]] = field(default_factory=list)
+    #: The ends of the latest steps in a GPU's queue.
+    queued: deque[torch.cuda.Event] = field(default_factory=deque)
 
     def train(self, progress: Progress) -> None:
         job, schedule, at = self.job, self.schedule, self.at
@@ -171,53 +180,75 @@ class _Run:
     ) -> tuple[int, dict[str, float], float]:
         """Take steps and log them. Returns the signal that cut them short or 0, the means and the rate."""
         at, started, first_step = self.at, time.perf_counter(), self.at.step
-        history, signal = [], 0
+        every, signal = self.schedule.curvature_every, 0
         while at.step < last_step and not signal:
-            at.step += 1
-            self.tracer.before(at.step)
-            history.append(self._step())
-            progress.advance()
-            # Not a chore, which would cut short the span that the metrics are averaged over.
-            every = self.schedule.curvature_every
+            # Measuring is not a chore, which would cut short the span that the metrics are averaged over.
+            pause = min(last_step, (at.step // every + 1) * every) if every else last_step
+            with self.job.feeding():
+                while at.step < pause and not signal:
+                    at.step += 1
+                    self.tracer.before(at.step)
+                    self._launch()
+                    progress.advance()
+                    signal = self.job.processes.largest(self.signals.pending)
+            with phase("logging"):
+                self._settle()
             if curvature and every and (at.step % every == 0 or at.step == self.schedule.steps):
                 started += self._time_curvature(curvature)
-            signal = self.job.processes.largest(self.signals.pending)
+            signal = signal or self.job.processes.largest(self.signals.pending)
         if at.step == first_step:
             return 0, {}, 0.0
         with phase("logging"):
-            metrics = _mean_metrics(history)
+            metrics, self.history = _mean_metrics(self.history), []
             seconds = time.perf_counter() - started
             at.seconds_in_steps += seconds
-            rate = len(history) * self.job.units_per_step / seconds
+            rate = (at.step - first_step) * self.job.units_per_step / seconds
             if self.record:
                 skips = {"skipped_steps": at.skipped_steps} if at.skipped_steps else {}
                 self.record.training(at.step, {**metrics, f"{self.job.unit}_per_second": rate, **skips})
         return signal, metrics, rate
 
-    def _step(self) -> dict[str, Tensor]:
-        at, rank = self.at, self.job.processes.rank
+    def _launch(self) -> None:
+        at, job, rank = self.at, self.job, self.job.processes.rank
         purpose = f"train {rank}" if rank else "train"  # Or all processes would share their dropout masks.
         try:
-            with phase(f"step {at.step}"), seeded(self.job.device, self.job.seed, purpose, at.step):
-                metrics = self.job.step(at.step)
+            with phase(f"step {at.step}"), seeded(job.device, job.seed, purpose, at.step):
+                metrics, checks = job.launch(at.step)
         except NonFinite as cause:
-            self._skip(str(cause))
-            return {}
-        at.skipped_in_a_row = 0
-        return metrics
+            self._settle()
+            self._skip(at.step, str(cause))
+            return
+        self.launched.append((at.step, metrics, checks))
+        if not checks.updates:
+            self._settle()
+        elif job.device.type == "cuda":
+            self.queued.append(torch.cuda.current_stream(job.device).record_event())
+            if len(self.queued) > _MOST_QUEUED and not (oldest := self.queued.popleft()).query():
+                oldest.synchronize()
 
-    def _skip(self, cause: str) -> None:
+    def _settle(self) -> None:
+        """Wait for the launched steps, and count those that were not finite."""
+        launched, self.launched = self.launched, []
+        causes = settle_all([checks for *_, checks in launched])
+        for (step, metrics, _), cause in zip(launched, causes, strict=True):
+            if cause:
+                self._skip(step, cause)
+            else:
+                self.at.skipped_in_a_row = 0
+                self.history.append(metrics)
+
+    def _skip(self, step: int, cause: str) -> None:
         at = self.at
         at.skipped_steps += 1
         at.skipped_in_a_row += 1
         # A short run that skips most of its steps has diverged too.
         if at.skipped_in_a_row >= min(self.schedule.skip_limit, self.schedule.steps // 2 + 1):
             raise UserError(
-                f"Training diverged by step {at.step}: {cause}, and {at.skipped_in_a_row} steps in a row "
+                f"Training diverged by step {step}: {cause}, and {at.skipped_in_a_row} steps in a row "
                 f"were skipped. The weights and checkpoints hold none of them. {self.job.divergence_advice}"
             )
         if at.skipped_steps.bit_count() == 1:  # Report the 1st, 2nd, 4th, 8th, ... skipped step.
-            self.lines.append(f"step {at.step}: skipped, as {cause} ({at.skipped_steps} so far)")
+            self.lines.append(f"step {step}: skipped, as {cause} ({at.skipped_steps} so far)")
 
     def _time_curvature(self, curvature: CurvatureLog) -> float:
         """Record it, and return the seconds that this took."""

@@ -46,23 +46,44 @@ class Rates:
 
 @dataclass
 class Checks:
-    """The checks of a step's updates, for reading them all in one wait for the device."""
+    """The checks of a step's updates. On a GPU they are read later, with those of other steps."""
 
-    #: For each update: the names and values of what must be finite, and what to restore if one is not.
-    updates: list[tuple[list[str], Tensor, SavedBuffers]] = field(default_factory=list)
+    #: For each update: the names and values of what must be finite, and the buffers that the host must
+    #: restore if one is not. Those are None if the device has seen to that.
+    updates: list[tuple[list[str], Tensor, SavedBuffers | None]] = field(default_factory=list)
 
     def settle(self) -> None:
         """Raises ``NonFinite`` for the first update that failed, with the buffers as they were before it."""
-        values = iter(self.values().tolist() if self.updates else ())
-        updates, self.updates = self.updates, []
+        if cause := settle_all([self])[0]:
+            raise NonFinite(cause)
+
+    def settle_if_urgent(self) -> None:
+        """Settle them now if the next step could otherwise meet the buffers of a failed update."""
+        if any(buffers is not None for *_, buffers in self.updates):
+            self.settle()
+
+    def failed(self) -> Tensor:
+        """Whether any update so far has failed, on the device."""
+        return torch.cat([values for _, values, _ in self.updates]).isfinite().all().logical_not()
+
+
+def settle_all(steps: list[Checks]) -> list[str | None]:
+    """For each step, what was first not finite, if anything. It waits for the device once."""
+    held = [values for checks in steps for _, values, _ in checks.updates]
+    values = iter(torch.cat(held).tolist() if held else ())
+    causes = []
+    for checks in steps:
+        updates, checks.updates = checks.updates, []
+        cause, restored = None, False
         for names, _, buffers in updates:
             for name, value in zip(names, values, strict=False):
-                if not math.isfinite(value):
-                    buffers.restore()
-                    raise NonFinite(f"{name} is {'not finite' if name == _BUFFER else value}")
-
-    def values(self) -> Tensor:
-        return torch.cat([values for _, values, _ in self.updates])
+                if cause is None and not math.isfinite(value):
+                    cause = f"{name} is {'not finite' if name == _BUFFER else value}"
+            if cause and buffers is not None and not restored:
+                buffers.restore()
+                restored = True
+        causes.append(cause)
+    return causes
 
 
 @dataclass
@@ -94,11 +115,14 @@ class Updater:
         if not self.optimizer.defaults.get("fused"):
             return rate
         dtype = torch.float64 if device.type == "cpu" else torch.float32
-        return upload(torch.tensor(rate, dtype=dtype, device="cpu"), device)  # type: ignore[no-any-return]
+        return torch.full((), rate, dtype=dtype, device=device)
 
     def clear(self) -> None:
         with phase("optimiser"):
-            self.optimizer.zero_grad()
+            # `zero_grad` spends longer in its wrappers than in this loop.
+            for group in self.optimizer.param_groups:
+                for parameter in group["params"]:
+                    parameter.grad = None
 
     def apply(
         self,
@@ -113,7 +137,8 @@ class Updater:
 
         The gradients and ``metrics`` are means over this process's share, which has ``weight``.
         ``buffers`` were saved before its passes, and come back if ``NonFinite`` is raised. Given ``later``, a
-        fused optimiser leaves out a bad update by itself, and the caller settles the checks afterwards.
+        fused optimiser leaves out a bad update by itself, a GPU takes back the buffers by itself, and the
+        caller settles the checks afterwards.
         """
         parameters, checks = self.parameters, later or Checks()
         with phase("optimiser"):
@@ -142,10 +167,11 @@ class Updater:
             for parameter, processes_reached in zip(parameters, reached or (), strict=False):
                 if not processes_reached:  # As in one process: neither momentum nor decay moves it.
                     parameter.grad = None
-            fused = self.optimizer.defaults.get("fused")
-            failed = checks.values().isfinite().all().logical_not().float() if fused else None
-            if later is None or not fused:
+            failed = checks.failed() if self.optimizer.defaults.get("fused") else None
+            if later is None or failed is None:
                 checks.settle()
+            elif failed.is_cuda and buffers.restore_if(failed):
+                checks.updates[-1] = list(named), values, None
             self._descend(rate, parameters, norm, failed)
         return dict(zip(metrics, scalars, strict=False)), norm
 
@@ -166,7 +192,7 @@ class Updater:
         edits: list[Edit] = [(group, "lr", rate) for group in self.optimizer.param_groups]
         if failed is not None:
             self._ready_for_fused(parameters)
-            edits += [(vars(self.optimizer), *entry) for entry in skipping_attributes(failed).items()]
+            edits += [(vars(self.optimizer), *entry) for entry in skipping_attributes(failed.float()).items()]
         if self.clip_norm is not None:
             nn.utils.clip_grads_with_norm_(parameters, self.clip_norm, norm)
         if self.clip_value is not None:

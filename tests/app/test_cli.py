@@ -214,7 +214,7 @@ def test_a_config_is_shown_and_nothing_is_trained(capsys):
 
 
 def test_a_fault_in_the_code_keeps_its_traceback(monkeypatch):
-    monkeypatch.setattr(MetaJob, "step", lambda job, step: int("a bug"))
+    monkeypatch.setattr(MetaJob, "launch", lambda job, step: int("a bug"))
     with pytest.raises(ValueError, match="a bug"):
         main(["train", *SINUSOID])
 

@@ -67,8 +67,8 @@ def test_a_config_file_of_the_users_is_not_taken_for_a_failed_start():
 
 
 def at_step(monkeypatch, number, action):
-    step = MetaJob.step
-    monkeypatch.setattr(MetaJob, "step", lambda job, at: (at == number and action(), step(job, at))[1])
+    step = MetaJob.launch
+    monkeypatch.setattr(MetaJob, "launch", lambda job, at: (at == number and action(), step(job, at))[1])
 
 
 def test_a_run_follows_its_folder_to_a_new_name(monkeypatch, capsys):

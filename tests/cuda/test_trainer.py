@@ -47,20 +47,21 @@ def build(*overrides):
     return checked(*overrides, "deterministic=true").build(CUDA)
 
 
-def assert_trains_with_one_wait(job):
+def assert_trains_without_waiting(job):
     job.step(1)
     before = [p.detach().clone() for p in job.state_dict()["model"].values()]
     with counting_waits() as waits:
-        metrics = job.step(2)
-    assert len(waits) == 1, waits
+        metrics, checks = job.launch(2)
+    assert not waits
+    checks.settle()
     assert all(value.isfinite() for value in metrics.values())
     assert not all(map(torch.equal, before, job.state_dict()["model"].values()))
     assert math.isfinite(job.validate().score)
 
 
 @pytest.mark.parametrize("name", JOBS)
-def test_a_step_waits_for_the_device_once(name):
-    assert_trains_with_one_wait(build(*JOBS[name]))
+def test_a_step_does_not_wait_for_the_device(name):
+    assert_trains_without_waiting(build(*JOBS[name]))
 
 
 @pytest.mark.parametrize(
@@ -76,7 +77,7 @@ def test_a_step_waits_for_the_device_once(name):
 def test_the_gan_of_every_image_task(task, shape, model):
     noise = ["data=gan_dataset", f"data.dataset._target_={__name__}.noise", f"+data.dataset.shape={[*shape]}"]
     small = ["model.width=4", "algorithm.critic_steps=2"]
-    assert_trains_with_one_wait(build(f"task={task}", *model, *noise, *GAN, *small))
+    assert_trains_without_waiting(build(f"task={task}", *model, *noise, *GAN, *small))
 
 
 def spoil_gradient(parameter):

@@ -13,6 +13,7 @@ from maml.training.storage.callbacks import Callbacks
 from maml.training.storage.checkpoint import recover
 from maml.training.storage.record import Origin
 from maml.training.storage.run_folder import RunFolder
+from maml.training.updates import Checks
 
 
 class Counter(Job):
@@ -32,11 +33,11 @@ class Counter(Job):
         self.peak, self.diverges_at = peak, diverges_at
         self.draws, self.during = [], during or {}
 
-    def step(self, step):
+    def launch(self, step):
         self.during.get(step, lambda: None)()
         self.weight = self.weight + (math.nan if step == self.diverges_at else 1)
         self.draws.append(torch.rand(()).item())
-        return {"loss": self.weight, **({"rare": 10 * self.weight} if step % 3 == 0 else {})}
+        return {"loss": self.weight, **({"rare": 10 * self.weight} if step % 3 == 0 else {})}, Checks()
 
     def validate(self):
         torch.rand(5)

@@ -63,11 +63,11 @@ def test_only_the_headline_of_a_test_gets_charts(tmp_path):
 class Convolver(Counter):
     """Each step convolves two shapes."""
 
-    def step(self, step):
+    def launch(self, step):
         with self.policy:
             for length in (5, 6):
                 torch.conv1d(torch.ones(1, 1, length), torch.ones(1, 1, 2))
-        return super().step(step)
+        return super().launch(step)
 
 
 def test_tensorboard_counts_routes_and_fallbacks(tmp_path):

@@ -21,6 +21,8 @@ from maml.validation import check_count
 
 # Up to this many candidates, giving each a random score is as quick as picking them one by one.
 MOST_SCORED = 2048
+# Quarter turns in a whole one.
+TURNS = 4
 
 
 class ExampleReader(Protocol):
@@ -80,16 +82,12 @@ class ClassSampler:
             raise UserError(f"Only square images can be rotated, and these have shape {shape}.")
 
     def sample(self, tasks: int, generator: torch.Generator) -> Episodes:
-        check_count("tasks", tasks)
-        rows, starts, _ = self._index
-        classes_TW, places_TWK = self._choose(tasks, generator)
-        rows_TWK = rows[starts[classes_TW, None] + places_TWK]
+        rows_TWK = self._rows(tasks, generator)
         inputs = read_rows(self.examples, rows_TWK.flatten(), generator)
         inputs_TWK = tree_map(lambda values: values.unflatten(0, rows_TWK.shape), inputs)
         if self.rotate:
-            shape = (tasks, 1 if self.within_alphabet else self.ways)
-            turns_TW = torch.randint(4, shape, generator=generator, device="cpu").expand(-1, self.ways)
-            for turns in (1, 2, 3):
+            turns_TW = self._turns(tasks, generator)
+            for turns in range(1, TURNS):
                 chosen = turns_TW == turns
                 inputs_TWK[chosen] = inputs_TWK[chosen].rot90(turns, (-2, -1))
         if self.targets is None:
@@ -102,12 +100,22 @@ class ClassSampler:
         )
         return Episodes(support, query)
 
+    def _rows(self, tasks: int, generator: torch.Generator) -> Tensor:
+        check_count("tasks", tasks)
+        rows, starts, _ = self._index
+        classes_TW, places_TWK = self._choose(tasks, generator)
+        return rows.take(starts.take(classes_TW)[..., None] + places_TWK)
+
+    def _turns(self, tasks: int, generator: torch.Generator) -> Tensor:
+        shape = (tasks, 1 if self.within_alphabet else self.ways)
+        return torch.randint(TURNS, shape, generator=generator, device="cpu").expand(-1, self.ways)
+
     def _choose(self, tasks: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         """Each task's classes, and the places of its examples among their members."""
         sizes, count = self._index[2], self.shots + self.queries
         if not self.within_alphabet:
             classes_TW = distinct(torch.full((tasks,), len(sizes), device="cpu"), self.ways, generator)
-            return classes_TW, distinct(sizes[classes_TW], count, generator)
+            return classes_TW, distinct(sizes.take(classes_TW), count, generator)
         classes, starts, lengths = self._large_alphabets
         alphabets_T = torch.randint(len(lengths), (tasks,), generator=generator, device="cpu")
         classes_TW = classes[starts[alphabets_T, None] + distinct(lengths[alphabets_T], self.ways, generator)]
@@ -165,11 +173,13 @@ def joined(groups: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
 
 def distinct(sizes: Tensor, count: int, generator: torch.Generator) -> Tensor:
     """For each of `sizes`, `count` different numbers below it, in random order, along a new last axis."""
-    largest = int(sizes.max())
+    smallest, largest = map(int, sizes.aminmax())
     if largest <= MOST_SCORED:
         # The highest of independent uniform scores are a draw without replacement, in random order.
-        absent = torch.arange(largest, device="cpu") >= sizes[..., None]
-        return _scores(absent.shape, generator).masked_fill_(absent, -1).topk(count).indices
+        scores = _scores((*sizes.shape, largest), generator)
+        if smallest < largest:
+            scores.masked_fill_(torch.arange(largest, device="cpu") >= sizes[..., None], -1)
+        return scores.topk(count).indices
     # Floyd's algorithm, whose cost does not grow with the sizes. It draws a fair set in an unfair order.
     tops = sizes[..., None] - count + torch.arange(count, device="cpu")
     drawn = torch.randint(2**62, tops.shape, generator=generator, device="cpu") % (tops + 1)

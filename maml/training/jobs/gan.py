@@ -1,5 +1,6 @@
 """Training a GAN as a job for the loop, with its scores and its critic's landscape."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
@@ -113,7 +114,11 @@ class GanJob(Job):
         remarks = ", augmented" * self.algorithm.augment + ", standardised" * (self.units is not None)
         return f"{self.algorithm.name} on {self.data.label}{remarks}: {sizes} parameters{classes}"
 
-    def step(self, step: int) -> dict[str, Tensor]:
+    @property
+    def numbers_drawn(self) -> int:
+        return self.batch_size * math.prod(self.data.shape)
+
+    def launch(self, step: int) -> tuple[Metrics, Checks]:
         random, algorithm = stream(self.seed, "train", step), self.algorithm
         turns = range((step - 1) * algorithm.critic_steps, step * algorithm.critic_steps)
         due = [algorithm.penalty_weight > 0 and turn % algorithm.penalty_every == 0 for turn in turns]
@@ -123,10 +128,10 @@ class GanJob(Job):
             updater.clear()
         metrics, checks = self._compiled_step(batches, *(updater.rate(step) for updater in updaters))
         with phase("optimiser"):
-            checks.settle()
+            checks.settle_if_urgent()
         with phase("averaging"):
-            self._average(step)
-        return metrics
+            self._average(step, checks.failed() if checks.updates else None)
+        return metrics, checks
 
     def validate(self) -> Evaluation:
         evaluation = self.score(self.compared("validation", self.validation_samples), with_controls=False)
@@ -346,7 +351,8 @@ class GanJob(Job):
     ) -> tuple[Metrics, Tensor]:
         return updater.apply(rate, metrics, buffers, self.processes, self._share.weight, checks)
 
-    def _average(self, step: int) -> None:
+    def _average(self, step: int, failed: Tensor | None) -> None:
+        """``failed`` is given if only the device knows whether the step counts."""
         # A shorter memory at first, or the initial weights would linger.
         kept = min(self.algorithm.average, step / (step + 9))
         current, means = self.pair.generator.state_dict(), self.averaged.generator.state_dict()
@@ -354,6 +360,8 @@ class GanJob(Job):
         for name, mean in means.items():
             if isinstance(mean, Tensor) and mean.is_floating_point():
                 current[name] = mean.lerp(current[name], 1 - kept)
+            if failed is not None and isinstance(mean, Tensor) and mean.is_cuda:
+                current[name] = torch.where(failed, mean, current[name])
         self.averaged.generator.load_state_dict(current)
 
     def _samples(self, labels: Tensor, random: torch.Generator, makers: Processes = ALONE) -> Tensor:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from operator import itemgetter
 from typing import Any
@@ -15,6 +15,7 @@ from maml.data.own.number_tables import in_table_format
 from maml.data.sampling.classes import ClassSampler
 from maml.data.sampling.episodes import Episodes, TableFormat, TaskSampler, TaskSet
 from maml.data.sampling.features import is_cached, with_features
+from maml.data.sampling.feeding import Feeds
 from maml.diagnosis.checking.batching import compare_batching
 from maml.errors import UserError
 from maml.functional.objective import Loss, evaluate, has_side_effects, logits_of
@@ -47,7 +48,7 @@ from maml.training.jobs.task_scores import (
 )
 from maml.training.landscape import Landscape, repeating
 from maml.training.updates import Checks, Updater
-from maml.trees import map_tensors, upload
+from maml.trees import map_tensors, tree_flatten, upload
 
 # Evaluation draws its tasks this many at a time, which bounds memory. Changing it changes the tasks.
 _TASKS_PER_DRAW = 32
@@ -91,6 +92,8 @@ class MetaJob(Job):
             self._frozen = with_features(self.tasks, frozen_encoder(self.model, self.device, self.precision))
         self._compiled_step = self.compiled(self._learn, "the step", whole=True)
         self._compiled_passes = self.compiled(self._passes, "the meta-gradient")
+        self._compiled_adapt = self.compiled_validation(self._adapt)
+        self._feeds = Feeds(self.device, partial(chooser_of(self.policy).note, "sampling", warn=False))
 
     @property
     def model(self) -> nn.Module:
@@ -116,6 +119,15 @@ class MetaJob(Job):
     @property
     def units_per_step(self) -> int:
         return self.tasks_per_step
+
+    @cached_property
+    def numbers_drawn(self) -> int:
+        # Features that are not cached are made from images that the host draws.
+        sampler = (self._fed if is_cached(self.tasks.train) else self.tasks).train
+        with seeded(self.device, self.seed, "size"):
+            drawn = self._feeds.of(sampler).sampler.sample(self.tasks_per_step, stream(self.seed, "size"))
+        leaves = tree_flatten((drawn.support, drawn.query))[0]
+        return sum(leaf.numel() for leaf in leaves if isinstance(leaf, Tensor))
 
     @property
     def description(self) -> str:
@@ -164,25 +176,29 @@ class MetaJob(Job):
             return f"First-step check: not made, as {verdict.message}"
         return "First-step check passed: batched tasks give the plain loop's meta-gradient."
 
-    def step(self, step: int) -> dict[str, Tensor]:
+    def launch(self, step: int) -> tuple[dict[str, Tensor], Checks]:
         share = self.processes.share(self.tasks_per_step)
         with phase("sampling"):
+            feed = self._feeds.of(self._fed.train)
+            # Not an argument of the step, whose tensors a CUDA graph would copy in for each replay.
+            self._read = feed.read
             # Every process draws them all, so that the tasks do not depend on how many there are.
-            episodes = self._fed.train.sample(self.tasks_per_step, stream(self.seed, "train", step))
-            own = episodes[share.rows]
+            episodes = feed.sampler.sample(self.tasks_per_step, stream(self.seed, "train", step))
+            own = episodes if self.processes.count == 1 else episodes[share.rows]
             support, query = upload((own.support, own.query), self.device)
         self.updater.clear()
         metrics, checks = self._compiled_step(
             support, query, torch.tensor(step, device="cpu"), self.updater.rate(step), own.ways
         )
         with phase("optimiser"):
-            checks.settle()
-        return metrics
+            checks.settle_if_urgent()
+        return metrics, checks
 
     def _learn(
         self, support: Any, query: Any, step: Tensor, rate: float | Tensor, ways: int | None
     ) -> tuple[dict[str, Tensor], Checks]:
         """All of a step that can be compiled: whatever varies comes in as a tensor, and no value is read."""
+        support, query = self._read(support), self._read(query)
         buffers, checks = SavedBuffers(self.learner), Checks()
         metrics = self._compiled_passes(support, query, step, ways)
         weight = self.processes.share(self.tasks_per_step).weight
@@ -212,7 +228,11 @@ class MetaJob(Job):
             return metrics
 
     def validate(self) -> Evaluation:
-        measures = self._scores("validation", self._fed.validation, self._measure, self.validation_tasks)
+        def measure(episodes: Episodes) -> dict[str, Tensor]:
+            return self.scoring.measure(self.tasks, self._compiled_adapt(episodes), episodes.query)
+
+        with self.feeding():
+            measures = self._scores("validation", self._fed.validation, measure, self.validation_tasks)
         return self._evaluation(measures, self.validation_tasks)
 
     def test(self) -> Evaluation:
@@ -326,14 +346,14 @@ class MetaJob(Job):
         self, split: str, sampler: TaskSampler, measure: Callable[[Episodes], dict[str, Tensor]], count: int
     ) -> dict[str, Tensor]:
         """Each measure on each task's queries, before and after each inner step: (steps + 1, tasks)."""
-        own, parts = self.processes.own(count), []
+        own, feed, parts = self.processes.own(count), self._feeds.of(sampler), []
         for draw, start in enumerate(range(0, count, _TASKS_PER_DRAW)):
             size = min(_TASKS_PER_DRAW, count - start)
             first, last = max(own.start - start, 0), min(own.stop - start, size)
             if first >= last:
                 continue
-            episodes = sampler.sample(size, stream(self.seed, split, draw))[first:last].to(self.device)
-            parts.append(measure(episodes))
+            drawn = feed.sampler.sample(size, stream(self.seed, split, draw))[first:last]
+            parts.append(measure(feed.episodes(drawn, self.device)))
         on_cpu = [{name: values.cpu().double() for name, values in part.items()} for part in parts]
         parts = list(chain(*self.processes.gather(on_cpu)))
         return {name: torch.cat([part[name] for part in parts], dim=1) for name in parts[0]}
