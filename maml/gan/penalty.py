@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal, overload
 
 import torch
@@ -16,6 +17,7 @@ from maml.gan.flat_slopes import without_flat_slopes
 from maml.gan.input_gradient import input_gradient
 from maml.policy.library_call import is_exact, library_call
 from maml.policy.policy import Policy
+from maml.policy.recomputation import for_second_order
 from maml.state.held_weights import modules_behind
 from maml.trees import map_tensors, recordable, recording, split_tensors, upload
 
@@ -164,7 +166,8 @@ def penalty_at(
         with Policy.current():
             coupled: list[str] = []
             with watching_coupling(points, coupled):
-                result = critic(copy, *args, **(kwargs or {}))
+                forward = partial(critic, copy, *args, **(kwargs or {}))
+                result = for_second_order(forward) if differentiable else forward()
             scores, divisor = _joined(outputs_in(result), count, patches)
             if coupled:
                 warnings.warn(describe_coupling(coupled), PolicyWarning, stacklevel=3)

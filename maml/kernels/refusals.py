@@ -27,6 +27,7 @@ _TEXTS: list[tuple[str, Refusal | None]] = [
     ),
     (r"std::bad_alloc", Refusal.OUT_OF_MEMORY),
     (r"CUDNN_STATUS_NOT_SUPPORTED|CUDNN_STATUS_ARCH_MISMATCH|cuDNN requires contiguous", Refusal.UNSUPPORTED),
+    (r"RNN backward can only be called in training mode", Refusal.UNSUPPORTED),
     (r"canUse32BitIndexMath|must fit into 32-bit index math", Refusal.UNSUPPORTED),
     # The same limit, in the words of ATen's 3-D depthwise kernel and of its calls of cuBLAS.
     (r"(Input|Output|Weight) (tensor|size) is too large", Refusal.UNSUPPORTED),

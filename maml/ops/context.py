@@ -1,6 +1,6 @@
 """What an operator asks of its surroundings: the policy's choice, the wanted gradients, and autocast."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any, Protocol
@@ -58,6 +58,9 @@ class Layer(Protocol):
 class Chooser(Protocol):
     """The part of a policy that operators ask for kernels."""
 
+    #: Whether float32 means float32, whatever cuDNN is allowed.
+    exact: bool
+
     def layer(self, shape: ConvShape) -> Layer:
         """The kernels for this shape, under the present flags."""
 
@@ -66,6 +69,12 @@ class Chooser(Protocol):
 
     def fuse(self, shape: Shape, call: Call) -> Tensor:
         """Pick one kernel for an operator and its derivatives, and run the call with it."""
+
+    def expects_second_order(self) -> bool:
+        """Whether the library runs this forward pass for a second derivative."""
+
+    def launch_rnn(self, launch: Callable[[], Any]) -> Any:
+        """Call `launch`, which runs cuDNN's RNN in either direction, without TF32 if this call is exact."""
 
     def note(self, subject: str, remark: str, *, warn: bool = False) -> None:
         """Count a line in the report. With `warn`, also warn the first time."""

@@ -11,6 +11,7 @@ from maml.kernels.routes import VENDOR
 from maml.kernels.settings import Settings, read_settings
 from maml.kernels.shape import ConvShape, Direction
 from maml.ops.context import Pair, autocast_type
+from maml.policy.recomputation import expects_second_order
 from maml.policy.router import MOST_SITES, Router
 from maml.policy.site import ConvCall, Site
 from maml.policy.tf32 import without_tf32
@@ -32,6 +33,12 @@ class Layers:
                 self._layers.clear()
             layer = self._layers[key] = Layer(self, *key)
         return layer
+
+    def expects_second_order(self) -> bool:
+        return expects_second_order()
+
+    def launch_rnn(self, launch: Any) -> Any:
+        return without_tf32(launch, operation="rnn") if self.exact else launch()
 
     def replay(self, shape: ConvShape, direction: Direction, *operands: Any) -> Tensor:
         """`Layer.run` as `maml.compile` records it: with the pair spread out, so that it sees each tensor."""

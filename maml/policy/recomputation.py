@@ -45,6 +45,23 @@ def scope_unwinder() -> Callable[[], None]:
     return lambda: _scopes.open.__delitem__(slice(depth, None))
 
 
+def for_second_order(forward: Callable[[], Any]) -> Any:
+    """Run a forward pass whose gradient will be differentiated, so that it skips first-order kernels."""
+    enter(_capture_second_order)
+    try:
+        return forward()
+    finally:
+        leave()
+
+
+def expects_second_order() -> bool:
+    return any(capture is _capture_second_order for capture, _ in _scopes.open)
+
+
+def _capture_second_order(reentrant: Any) -> Replay:
+    return for_second_order
+
+
 def function_calls() -> int:
     """A count that rises whenever an autograd Function's forward pass calls PyTorch within a scope."""
     return _scopes.function_calls

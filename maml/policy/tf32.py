@@ -18,23 +18,23 @@ T = TypeVar("T")
 _lock = threading.RLock()
 
 
-def without_tf32(launch: Callable[..., T], *args: Any) -> T:
-    """Call `launch` with TF32 off for convolutions, unless the user has allowed it for matrix products."""
+def without_tf32(launch: Callable[..., T], *args: Any, operation: str = "conv") -> T:
+    """Call `launch` with TF32 off for "conv" or "rnn", unless the user has allowed it for matrix products."""
     with _lock:
-        if precision("conv") == "tf32" and precision("matmul") != "tf32":
+        if precision(operation) == "tf32" and precision("matmul") != "tf32":
             before = precision("all")
             # cuDNN's flag may have had no value of its own, and followed the one for all backends.
             changed = {"all": "none" if before == precision("backend") else before}
-            return undoing(partial(_put_back, changed), partial(_withdrawn, changed, launch, args))
+            return undoing(partial(_put_back, changed), partial(_withdrawn, operation, changed, launch, args))
     return launch(*args)
 
 
-def _withdrawn(changed: dict[str, str], launch: Callable[..., T], args: tuple[Any, ...]) -> T:
-    # Until it is first set, the convolutions' flag follows cuDNN's, and no value brings that back.
+def _withdrawn(operation: str, changed: dict[str, str], launch: Callable[..., T], args: tuple[Any, ...]) -> T:
+    # Until it is first set, the operation's flag follows cuDNN's, and no value brings that back.
     set_precision("all", "ieee")
-    if precision("conv") == "tf32":
-        changed["conv"] = "tf32"
-        set_precision("conv", "ieee")
+    if precision(operation) == "tf32":
+        changed[operation] = "tf32"
+        set_precision(operation, "ieee")
     return launch(*args)
 
 

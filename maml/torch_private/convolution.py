@@ -47,7 +47,7 @@ def cuda_flags() -> tuple[bool, bool, bool, str, str]:
 
 
 def precision(operation: str) -> str:
-    """CUDA's `fp32_precision` for "conv", "matmul" or "all", or that of every "backend".
+    """CUDA's `fp32_precision` for "conv", "rnn", "matmul" or "all", or that of every "backend".
 
     Fallback: the public property.
     """
@@ -59,7 +59,7 @@ def precision(operation: str) -> str:
 
 
 def set_precision(operation: str, value: str) -> None:
-    """Set `fp32_precision` for "conv" or "all". Fallback: the public property, which can be frozen."""
+    """Set `fp32_precision` for "conv", "rnn" or "all". Fallback: the public property, which can be frozen."""
     try:
         _C._set_fp32_precision_setter("cuda", operation, value)
     except AttributeError:
@@ -68,5 +68,6 @@ def set_precision(operation: str, value: str) -> None:
 
 def _flags_of(operation: str) -> Any:
     backends: Any = torch.backends
-    flags = {"all": backends.cudnn, "conv": backends.cudnn.conv, "matmul": backends.cuda.matmul}
+    cudnn = backends.cudnn
+    flags = {"all": cudnn, "conv": cudnn.conv, "rnn": cudnn.rnn, "matmul": backends.cuda.matmul}
     return flags.get(operation, backends)

@@ -60,6 +60,20 @@ def all_gradients_requested() -> bool:
     return torch.autograd._is_checkpoint_valid()  # type: ignore[no-any-return]
 
 
+def _knows_retained_graphs() -> bool:
+    total, answers = leaf().sum(), list[bool]()
+    total.register_hook(lambda _: answers.append(graph_is_retained()))
+    total.backward(retain_graph=True)
+    total.backward()
+    return answers == [True, False]
+
+
+@private(_knows_retained_graphs, answering(False))
+def graph_is_retained() -> bool:
+    """Whether the running backward pass has `retain_graph`. Use it only to save time."""
+    return bool(_C._autograd._get_current_graph_task_keep_graph())
+
+
 def _counts_writes() -> bool:
     tensor = leaf().detach()
     before = version(tensor)

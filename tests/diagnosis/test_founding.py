@@ -97,7 +97,8 @@ def image_as_filter(name, args):
 
 
 def fused_rnn_backward(name, args):
-    return "rnn" in name and "backward" in name
+    """Without the train flag, as cuDNN refuses it."""
+    return name == "mkldnn_rnn_layer_backward" and not args[18]
 
 
 @pytest.mark.parametrize(

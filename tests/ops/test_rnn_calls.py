@@ -29,26 +29,22 @@ class Refusing(Recorder):
 
 @needs_onednn
 @pytest.mark.parametrize(
-    ("grad_mode", "weights", "inputs", "kept"),
+    ("grad_mode", "weights", "inputs", "purpose"),
     [
-        (False, True, True, True),
-        (True, False, False, True),
-        (True, False, True, False),
-        (True, True, False, False),
+        (False, True, True, "no gradient can be asked for"),
+        (True, False, False, "no gradient can be asked for"),
+        (True, False, True, "for the first derivative too"),
+        (True, True, False, "for the first derivative too"),
     ],
 )
-def test_the_vendor_kernel_runs_only_where_no_gradient_can_be_asked_for(grad_mode, weights, inputs, kept):
+def test_the_vendor_kernel_runs_with_and_without_gradients(grad_mode, weights, inputs, purpose):
     layer, x = nn.LSTM(3, 4, 2).requires_grad_(weights), torch.ones(5, 2, 3, requires_grad=inputs)
     with Policy() as policy, torch.set_grad_enabled(grad_mode), Recorder() as recorder:
         layer(x)
-    assert ("mkldnn_rnn_layer" in recorder.names()) == kept
+    assert "mkldnn_rnn_layer" in recorder.names()
     (note,) = policy.report().notes
     assert note.subject == "LSTM 3 -> 4, 2 layers"
-    assert note.remark == (
-        "kept oneDNN's RNN: no gradient can be asked for"
-        if kept
-        else "time loop: a gradient of any order may be asked for"
-    )
+    assert note.remark == f"kept oneDNN's RNN: {purpose}"
 
 
 @pytest.mark.parametrize(("kind", "form"), [("gru", "dense"), ("lstm", "packed"), ("lstm", "cell")])

@@ -19,7 +19,7 @@ REFUSAL = "cudnn RNN backward can only be called in training mode"
 
 class LikeCudnn(Recorder):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if "rnn" in func.__name__ and "backward" in func.__name__:
+        if func.__name__.startswith("mkldnn_rnn_layer_backward") and not args[18]:  # The train flag.
             raise RuntimeError(REFUSAL)
         return super().__torch_dispatch__(func, types, args, kwargs)
 
@@ -37,9 +37,9 @@ def check_attributions(device):
     with Policy():
         actual, shortfall = attribute(torch.float32, device)
     assert expected.abs().max() > 0.01
-    assert_near([actual], [expected], 1e-5)
-    # They add up to the change in the output, which the vendor kernel computes, perhaps in TF32.
-    assert shortfall.abs().max() < (1e-5 if device == "cpu" else 5e-3)
+    tolerance = 1e-5 if device == "cpu" else 5e-3  # cuDNN may use TF32.
+    assert_near([actual], [expected], tolerance)
+    assert shortfall.abs().max() < tolerance
 
 
 def test_attributions_are_those_of_eval_mode():
@@ -47,13 +47,13 @@ def test_attributions_are_those_of_eval_mode():
 
 
 @pytest.mark.skipif(not has_onednn(), reason="needs oneDNN")
-def test_a_vendor_kernel_that_refuses_the_backward_pass_is_never_asked():
+def test_the_vendor_kernel_gets_the_train_flag_that_its_backward_needs():
     with LikeCudnn() as vendor:
         with pytest.raises(RuntimeError, match=REFUSAL):
             attribute(torch.float32)
         vendor.calls.clear()
         check_attributions("cpu")
-    assert "mkldnn_rnn_layer" in vendor.names()
+    assert "mkldnn_rnn_layer_backward" in vendor.names()
 
 
 @pytest.mark.cuda
@@ -68,4 +68,4 @@ def test_the_example_finds_the_step_that_decides_the_label(capsys):
         runpy.run_path(str(Path(__file__).parents[2] / "examples" / "captum_lstm.py"), run_name="__main__")
     printed = capsys.readouterr().out
     assert "depends on step 3, and Captum points at step 3" in printed
-    assert "time loop" in printed
+    assert ("for the first derivative too" if has_onednn() else "time loop") in printed

@@ -1,6 +1,7 @@
 """Recurrent layers on CUDA, against float64 on the CPU."""
 
 from copy import deepcopy
+from functools import partial
 from itertools import product
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 import maml
 from maml import Policy
+from maml.ops.rnn import calls, comparison
 from tests.support.derivatives import assert_near, derivative
 from tests.support.dispatch import Recorder
 from tests.support.meta_oracle import assert_batched, mse, reference
@@ -23,18 +25,13 @@ def pair(kind, form, dtype=torch.float32):
     return RnnCase(kind, form, settings), RnnCase(kind, form, settings, dtype=dtype, device="cuda")
 
 
-def fused(recorder):
-    return [name for name in recorder.names() if "cudnn_rnn" in name or "fused" in name]
-
-
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-10), (torch.float32, 2e-3)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-10), (torch.float32, 1e-2)])
 @pytest.mark.parametrize(("kind", "form"), CASES)
 def test_eval_mode_derivatives_to_third_order(kind, form, dtype, tolerance):
     exact, case = pair(kind, form, dtype)
     for order in (1, 2, 3):
-        with Policy(), Recorder() as recorder:
+        with Policy():
             actual = derivative(case.loss, case.inputs, order)
-        assert not fused(recorder)
         assert_near(actual, derivative(exact.loss, exact.inputs, order), tolerance)
 
 
@@ -52,7 +49,7 @@ def test_forward_mode(kind, form):
 def test_cudnn_is_kept_without_gradients(kind, form):
     _, case = pair(kind, form, torch.float64)
     with Policy() as policy:
-        looped = case(*case.inputs)
+        looped = torch.func.vjp(case, *case.inputs)[0]
         with torch.no_grad(), Recorder() as recorder:
             kept = case(*case.inputs)
     assert "_cudnn_rnn" in recorder.names()
@@ -72,6 +69,77 @@ def test_autocast_gives_the_dtypes_that_stock_does(kind, form):
     assert [t.dtype for t in actual] == [t.dtype for t in stock]
     assert_near(actual, exact(*exact.inputs), 0.02)
     assert_near(torch.autograd.grad(score(actual), case.inputs), derivative(exact.loss, exact.inputs, 1), 0.1)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:RNN module weights are not part", "error::maml.PolicyWarning")
+@pytest.mark.parametrize("fast", [False, True])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-10), (torch.float32, 5e-3)])
+@pytest.mark.parametrize(("kind", "form"), list(product(KINDS, ("batch_first", "packed"))))
+def test_cudnn_gives_first_derivatives_in_eval_mode(kind, form, dtype, tolerance, fast):
+    exact, case = pair(kind, form, dtype)
+    inputs = [t.clone() for t in case.inputs] if fast else case.inputs
+    expected = derivative(exact.loss, exact.inputs, 1)
+    with Policy() as policy:
+        loss = case.loss(*inputs)
+        for options in ({"create_graph": True}, {"retain_graph": True}, {}):
+            with Recorder() as recorder:
+                actual = torch.autograd.grad(loss, inputs, **options)
+            assert "_cudnn_rnn_backward" in recorder.names()
+            assert_near(actual, expected, tolerance)
+    assert remarks(policy) == ["kept cuDNN's RNN: for the first derivative too"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("kind", KINDS)
+def test_cudnn_computes_in_autocasts_dtype(kind, dtype):
+    exact, case = pair(kind, "batch_first")
+    with Policy() as policy, torch.autocast("cuda", dtype):
+        actual = case(*case.inputs)
+    assert {t.dtype for t in actual} == {dtype}
+    assert remarks(policy) == ["kept cuDNN's RNN: for the first derivative too"]
+    assert_near(torch.autograd.grad(score(actual), case.inputs), derivative(exact.loss, exact.inputs, 1), 0.2)
+
+
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_an_exact_call_gives_the_kernel_no_tf32_in_either_direction(real, monkeypatch):
+    """Unless `real`, the loop stands in for cuDNN, which a simulated device lacks."""
+    seen, kernel, flags = [], calls.run_kernel, torch.backends.cudnn.rnn
+
+    def watched(layer, sizes, in_one_block, *operands):
+        seen.append(flags.fp32_precision)
+        run = partial(kernel, layer, sizes, in_one_block) if real else partial(calls.loop_again, layer, sizes)
+        results = run(*operands)
+        results[0].register_hook(lambda _: seen.append(flags.fp32_precision))
+        return results
+
+    monkeypatch.setattr(comparison, "_faults", {})
+    for home in (calls, comparison):
+        monkeypatch.setattr(home, "run_kernel", watched)
+    model = seeded(Reader("gru"), torch.float32, "cuda")
+    x, y = (t[0] for t in reading_tasks(torch.float32, "cuda")[0])
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=True), Policy():
+        model(x)
+        seen.clear()
+        model(x).sum().backward()
+        maml.adapt(model, mse, (x, y), steps=1, lr=0.1, first_order=True)
+        assert flags.fp32_precision == "tf32"
+    assert seen == ["tf32", "tf32", "ieee", "ieee"]
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+def test_the_report_names_a_kernel_that_fails_on_first_use(gradients, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("cuDNN error: CUDNN_STATUS_NOT_INITIALIZED")
+
+    monkeypatch.setattr(comparison, "_faults", {})
+    monkeypatch.setattr(comparison, "run_kernel", fail)
+    exact, case = pair("gru", "packed", torch.float64)
+    with Policy() as policy, torch.inference_mode(not gradients):
+        actual = case(*(t.clone() for t in case.inputs))
+    assert_near(actual, exact(*exact.inputs), 1e-10)
+    assert remarks(policy) == ["time loop: cuDNN's RNN failed (cuDNN error: CUDNN_STATUS_NOT_INITIALIZED)"]
 
 
 def test_dropout_masks_do_not_depend_on_grad_mode():

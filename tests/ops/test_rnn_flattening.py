@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 import maml
 from maml import Policy
 from tests.support.meta_oracle import assert_batched, mse
-from tests.support.rnn_case import Reader, reading_tasks, remarks, seeded
+from tests.support.rnn_case import Reader, reading_tasks, seeded
 
 
 class SeemingCuda(TorchFunctionMode):
@@ -70,20 +70,3 @@ def test_other_callers_get_the_real_address():
     with Policy():
         address = tensor.data_ptr()
     assert address == tensor.data_ptr() != 0
-
-
-@pytest.mark.parametrize(
-    ("training", "fast", "remark"),
-    [
-        (False, False, "kept"),
-        (True, False, "time loop: cuDNN would draw"),
-        (False, True, "time loop: fast weights"),
-    ],
-)
-def test_without_gradients_cudnn_gets_neither_fast_weights_nor_dropout(training, fast, remark):
-    model = Reader("gru", num_layers=2, dropout=0.5).train(training)
-    weights = {name: p * 2 for name, p in model.named_parameters() if fast}
-    with SeemingCuda("_why_not_cudnn"), Policy() as policy, torch.no_grad():
-        torch.func.functional_call(model, weights, torch.ones(2, 4, 3))
-    (actual,) = remarks(policy)
-    assert actual.startswith(remark)

@@ -1,1 +1,1 @@
-"""Recurrent layers. Read `calls`, then `time_loop`."""
+"""Recurrent layers. Read `calls`, then `layer`, `vendor` and `time_loop`."""

@@ -1,14 +1,15 @@
 """Substitutes for the functions behind RNN, GRU, LSTM and their cells.
 
 cuDNN's RNN has no gradient in eval mode, no second derivative and no forward mode; oneDNN's has no forward
-mode; none runs under `vmap`. The forward call fixes the kernel before anyone says which derivative they
-want, so the stock kernel is kept only where no gradient can be asked for.
+mode; none runs under `vmap`. So the vendor's kernel serves the forward pass and the first derivative where
+it can, and the time loop does the rest.
 """
 
+import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,68 +18,84 @@ from maml import torch_private
 from maml.errors import one_line
 from maml.kernels.refusals import classify
 from maml.ops.context import Chooser, autocast_enabled
-from maml.ops.rnn import flattening, packing, time_loop
+from maml.ops.rnn import flattening, packing, time_loop, vendor
+from maml.ops.rnn.comparison import fault_of
+from maml.ops.rnn.layer import (
+    Layer,
+    as_fused_kernels_give,
+    computed_in,
+    has_kernel,
+    library_of,
+    loop_again,
+    run_kernel,
+    run_loop,
+)
 from maml.ops.rnn.time_loop import Cell, State, Weights
 
 _SETTINGS = ("hx", "params", "has_biases", "num_layers", "dropout", "train", "bidirectional")
 _DENSE = ("input", *_SETTINGS, "batch_first")
 _PACKED = ("data", "batch_sizes", *_SETTINGS)
+_ANY_ORDER = "a gradient of any order may be asked for"
 
 
-@dataclass(frozen=True)
-class _Call:
+class _Call(NamedTuple):
     """A valid call of a whole recurrent layer."""
 
-    cell: Cell
-    x: Tensor
+    layer: Layer
     batch_sizes: list[int]
-    batch_first: bool
-    initial: State
-    layers: list[list[Weights]]
-    parameters: Sequence[Tensor]
+    # The input, the initial states and the weights.
+    operands: tuple[Tensor, ...]
     # 0 wherever none is applied.
     dropout: float
 
-    @property
-    def packed(self) -> bool:
-        return self.x.ndim == 2
-
-    @property
-    def projected(self) -> bool:
-        return self.layers[0][0].projection is not None
-
-    def __str__(self) -> str:
-        # Without the batch and the length, which would give a line to every batch of sequences.
-        features = (
-            f"{self.x.shape[-1]} -> {self.initial[-1].shape[-1]}",
-            self.projected and f"projected to {self.initial[0].shape[-1]}",
-            len(self.layers) > 1 and f"{len(self.layers)} layers",
-            len(self.layers[0]) == 2 and "bidirectional",
-            self.packed and "packed",
-        )
-        return f"{self.cell.name} {', '.join(text for text in features if text)}"
-
 
 def _layer(cell: Cell, stock: Callable[..., Any], chooser: Chooser, *args: Any, **kwargs: Any) -> Any:
-    call = _parse(cell, args, kwargs)
+    call = _parse(cell, stock, args, kwargs)
     # A trace of the loop would hold for one sequence length only.
     if call is None or torch.jit.is_tracing():
         return NotImplemented
-    reason = _why_differentiable(call.x, *call.initial, *call.parameters) or _why_not_cudnn(call)
-    if reason is None:
-        try:
-            result = stock(*args, **kwargs)
-        except RuntimeError as error:
-            if classify(error, call.x.device) is None:
-                raise
-            said = one_line(error).split(". ")[0]
-            chooser.note(str(call), f"time loop: {_library(call)} refused ({said})", warn=True)
-        else:
-            chooser.note(str(call), f"kept {_library(call)}: no gradient can be asked for")
+    as_given = partial(stock, *args, **kwargs)
+    if _is_recomputed_under_vmap(call):
+        with torch_private.outside_transform() if torch_private.transform_kinds() else nullcontext():
+            return _run(call, chooser, _ANY_ORDER, as_given)
+    return _run(call, chooser, _why_differentiable(*call.operands), as_given)
+
+
+def _run(call: _Call, chooser: Chooser, differentiable: str | None, as_given: Callable[[], Any]) -> Any:
+    layer, subject, library = call.layer, str(call.layer), library_of(call.layer)
+    launch = chooser.launch_rnn if layer.device.type == "cuda" else operator.call
+    own = all(isinstance(weight, nn.Parameter) for weight in call.operands[1 + layer.cell.states :])
+    # A replay would launch cuDNN with the flags as they are then, which may allow TF32.
+    suits_cudnn = own and not call.dropout and not (chooser.exact and torch_private.is_recording())
+    warn = False
+    try:
+        if differentiable is None and (layer.device.type != "cuda" or suits_cudnn):
+            result = launch(as_given)
+            chooser.note(subject, f"kept {library}: no gradient can be asked for")
             return result
-    else:
-        chooser.note(str(call), f"time loop: {reason}")
-    return _loop(call)
+        reason = _why_not_vendor(call, chooser, differentiable)
+        if reason is None:
+            reason, warn = fault_of(layer)
+        if reason is None:
+            ways = vendor.Ways(
+                partial(run_kernel, layer, call.batch_sizes, own and not layer.autocast),
+                partial(loop_again, layer, call.batch_sizes),
+                launch,
+                lambda why: chooser.note(subject, f"time loop: {why}"),
+            )
+            if differentiable is None:
+                result = launch(partial(ways.kernel, *call.operands))
+            else:
+                result = vendor.run(ways, call.operands)
+            purpose = "for the first derivative too" if differentiable else "no gradient can be asked for"
+            chooser.note(subject, f"kept {library}: {purpose}")
+            return result
+    except RuntimeError as error:
+        if classify(error, layer.device) is None:
+            raise
+        reason, warn = f"{library} refused ({one_line(error).split('. ')[0]})", True
+    chooser.note(subject, f"time loop: {reason}", warn=warn)
+    return run_loop(*call)
 
 
 def _why_differentiable(*tensors: Tensor) -> str | None:
@@ -87,49 +104,33 @@ def _why_differentiable(*tensors: Tensor) -> str | None:
     if torch_private.forward_mode_active():
         return "under forward-mode differentiation"
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        return "a gradient of any order may be asked for"
+        return _ANY_ORDER
     return None
 
 
-def _why_not_cudnn(call: _Call) -> str | None:
-    if not call.x.is_cuda:
-        return None
+def _is_recomputed_under_vmap(call: _Call) -> bool:
+    """A checkpoint must repeat its first pass, also in a backward pass that maps over gradients."""
+    if not (torch_private.transforms_active() and torch_private.maybe_checkpointing()):
+        return False
+    if torch_private.forward_mode_active() or torch_private.transform_kinds() not in ([], ["Vmap"]):
+        return False
+    plain = all(torch_private.unwrapped(t) is t for t in call.operands)
+    return plain and torch.is_grad_enabled() and any(t.requires_grad for t in call.operands)
+
+
+def _why_not_vendor(call: _Call, chooser: Chooser, differentiable: str | None) -> str | None:
+    if differentiable not in (None, _ANY_ORDER):
+        return differentiable
+    layer = call.layer
+    plain = all(type(t) in (Tensor, nn.Parameter) and t.numel() for t in call.operands)
+    if not (plain and has_kernel(layer)):
+        return differentiable or "the vendor's kernel does not take these operands"
     if call.dropout:
-        # Reentrant checkpointing runs a layer without gradients and then with, and needs equal masks.
-        return "cuDNN would draw other dropout masks than a pass with gradients"
-    own = all(isinstance(weight, nn.Parameter) for weight in call.parameters)
-    if not own and len({weight.untyped_storage().data_ptr() for weight in call.parameters}) > 1:
-        return "fast weights are not in the single buffer that cuDNN wants"
-    return None
-
-
-def _library(call: _Call) -> str:
-    if call.x.is_cuda and torch.backends.cudnn.is_acceptable(call.x):
-        return "cuDNN's RNN"
-    return "oneDNN's RNN" if _suits_onednn(call) else "PyTorch's RNN"
-
-
-def _suits_onednn(call: _Call) -> bool:
-    plain_lstm = call.cell is time_loop.LSTM and not call.packed and not call.projected
-    enabled = torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
-    return plain_lstm and enabled and call.x.is_cpu and call.x.dtype == torch.float32
-
-
-def _loop(call: _Call) -> tuple[Tensor, ...]:
-    x = call.x.transpose(0, 1) if call.batch_first else call.x
-    rows, state = time_loop.run_layers(
-        call.cell, x.flatten(0, -2), call.batch_sizes, call.initial, call.layers, call.dropout
-    )
-    fused = call.x.is_cuda or _suits_onednn(call)
-    rows, *final = _as_fused_kernels_give(rows, *state) if fused else (rows, *state)
-    output = rows if call.packed else torch_private.untracked_view(rows, (*x.shape[:2], rows.shape[-1]))
-    return output.transpose(0, 1) if call.batch_first else output, *final
-
-
-def _as_fused_kernels_give(*results: Tensor) -> State:
-    """Autocast narrows a fused kernel's state too, whereas the loop's keeps its dtype."""
-    dtype = _computed_in(results[0])
-    return tuple(t.to(dtype) for t in results) if autocast_enabled(results[0].device) else results
+        # Reentrant checkpointing runs a layer without gradients and then with, so those need equal masks too.
+        return "dropout applies, and a higher derivative could not draw the kernel's masks again"
+    if differentiable and chooser.expects_second_order():
+        return vendor.HIGHER_ORDER
+    return vendor.why_traced() or vendor.why_no_hooks()
 
 
 def _cell(
@@ -156,11 +157,13 @@ def _cell(
     chooser.note(subject, f"written out: {reason}")
     state = time_loop.run_cell(cell, input, state, weights)
     if input.is_cuda:
-        state = _as_fused_kernels_give(*state)
+        state = as_fused_kernels_give(*state)
     return state if cell.states > 1 else state[0]
 
 
-def _parse(cell: Cell, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
+def _parse(
+    cell: Cell, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> _Call | None:
     """None for an invalid call, which broadcasting in the loop could make look valid."""
     packed = "batch_first" not in kwargs and not (len(args) == len(_DENSE) and isinstance(args[3], bool))
     names = _PACKED if packed else _DENSE
@@ -184,23 +187,26 @@ def _parse(cell: Cell, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call |
     if not sizes or any(part.shape[:2] != (depth * directions, sizes[0]) for part in initial):
         return None
 
-    emitted, hidden = initial[0].shape[2], initial[-1].shape[2]
-    fields = ["input", "hidden"]
-    fields += ["input_bias", "hidden_bias"] if given["has_biases"] else []
-    fields += ["projection"] if emitted != hidden else []
-    if len(parameters) != depth * directions * len(fields):
+    autocast = computed_in(x) if autocast_enabled(x.device) else None
+    layer = Layer(
+        cell,
+        stock,
+        features=x.shape[-1],
+        hidden=initial[-1].shape[2],
+        emitted=initial[0].shape[2],
+        depth=depth,
+        directions=directions,
+        has_biases=given["has_biases"],
+        packed=packed,
+        batch_first=batch_first,
+        device=x.device,
+        dtype=x.dtype,
+        autocast=None if autocast == torch.float64 else autocast,
+    )
+    if [weight.shape for weight in parameters] != layer.all_shapes():
         return None
-    remaining = iter(parameters)
-    layers = [
-        [Weights(**{field: next(remaining) for field in fields}) for _ in range(directions)]
-        for _ in range(depth)
-    ]
-    for index, layer in enumerate(layers):
-        features = emitted * directions if index else x.shape[-1]
-        if not all(_fits(cell, weights, features, hidden, emitted) for weights in layer):
-            return None
     dropout = given["dropout"] if given["train"] and depth > 1 else 0.0
-    return _Call(cell, x, sizes, batch_first, initial, layers, parameters, dropout)
+    return _Call(layer, sizes, (x, *initial, *parameters), dropout)
 
 
 def _state(cell: Cell, hx: Any) -> State:
@@ -216,13 +222,7 @@ def _fits(cell: Cell, weights: Weights, features: int, hidden: int, emitted: int
 def _compatible(tensors: Sequence[Any]) -> bool:
     if not all(isinstance(t, Tensor) and t.layout == torch.strided and not t.is_nested for t in tensors):
         return False
-    return len({(t.device, _computed_in(t)) for t in tensors}) == 1
-
-
-def _computed_in(tensor: Tensor) -> torch.dtype:
-    if tensor.is_floating_point() and tensor.dtype != torch.float64 and autocast_enabled(tensor.device):
-        return torch.get_autocast_dtype(tensor.device.type)
-    return tensor.dtype
+    return len({(t.device, computed_in(t)) for t in tensors}) == 1
 
 
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {
