@@ -26,6 +26,32 @@ def tensor_tables(module: nn.Module) -> tuple[Any, Any]:
     return module._parameters, module._buffers
 
 
+def _walks_modules() -> bool:
+    shared = nn.Sequential(nn.Tanh())
+    model = nn.Sequential(nn.Sequential(shared, nn.Tanh()), shared, nn.Tanh())
+    model.add_module("absent", None)
+    return list(named_modules(model).items()) == list(model.named_modules())
+
+
+@private(_walks_modules, lambda model: dict(model.named_modules()))
+def named_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """`dict(model.named_modules())`, without a generator for each module to pass through."""
+    found: dict[str, nn.Module] = {}
+    waiting: list[tuple[str, Any]] = [("", model)]
+    seen, stock = {id(None)}, nn.Module.named_modules
+    while waiting:
+        name, module = waiting.pop()
+        if id(module) not in seen:
+            if type(module).named_modules is not stock:
+                return dict(model.named_modules())
+            seen.add(id(module))
+            found[name] = module
+            if children := module._modules:
+                prefix = name and f"{name}."
+                waiting += [(prefix + key, child) for key, child in children.items()][::-1]
+    return found
+
+
 def _forgets_parametrized() -> bool:
     module = nn.Module()
     module.weight = nn.Parameter(leaf())

@@ -121,6 +121,32 @@ def wrap_batched(tensor: Tensor, axis: int, level: int) -> Tensor:
     return _C._functorch._add_batch_dim(tensor, axis, level)  # type: ignore[no-any-return]
 
 
+def _maps_like_vmap() -> bool:
+    def fn(slices: list[Tensor]) -> list[Tensor]:
+        return [slices[0].cumsum(0) * slices[1], whole, torch.full((), vmap_level() is not None)]
+
+    whole = leaf()
+    ours, theirs = vmap_list(fn, [whole, 2 * whole], 2), _public_vmap_list(fn, [whole, 2 * whole], 2)
+    return len(ours) == 3 and all(map(torch.equal, ours, theirs)) and not transforms_active()
+
+
+def _public_vmap_list(fn: Callable[[list[Tensor]], list[Tensor]], tensors: list[Tensor], size: int) -> Any:
+    return torch.vmap(fn, randomness="different")(tensors)
+
+
+# The self-test's `torch.vmap` also loads the rules that PyTorch registers on first use.
+@private(_maps_like_vmap, _public_vmap_list)
+def vmap_list(fn: Callable[[list[Tensor]], list[Tensor]], tensors: list[Tensor], size: int) -> list[Tensor]:
+    """`vmap` over a first axis of `size`, with different random numbers, and without its walks of pytrees."""
+    functorch = _C._functorch
+    level = functorch._vmap_increment_nesting(size, "different")
+    try:
+        results = fn([functorch._add_batch_dim(tensor, 0, level) for tensor in tensors])
+        return [functorch._remove_batch_dim(result, level, size, 0) for result in results]
+    finally:
+        functorch._vmap_decrement_nesting()
+
+
 class outside_transform:
     """Suspends the innermost transform. Not a generator, which an interrupt could leave to finish later."""
 
