@@ -16,17 +16,20 @@ from torch import Tensor, nn
 
 from maml import torch_private
 from maml.compiling import backends
+from maml.compiling.backends import Backend, Declined
 from maml.compiling.comparison import SavedState
+from maml.compiling.cuda_graph import gpu_of
 from maml.compiling.python_state import Unguarded
 from maml.compiling.signature import Signature, replaying
 from maml.compiling.structure import is_more_than_data, take_apart
 from maml.compiling.trace import Recording, Trace
 from maml.errors import UserError, one_line
 from maml.kernels.layout import KNOWN_DEVICES
-from maml.kernels.settings import float32_precisions, read_settings
+from maml.kernels.refusals import is_healthy
+from maml.kernels.settings import read_settings
 from maml.policy.ledger import warn_at_user
 from maml.policy.library_call import is_exact, library_call
-from maml.policy.policy import Policy, note
+from maml.policy.policy import Policy, is_deterministic, note
 from maml.state.turns import Turn
 from maml.trees import Structure
 from maml.validation import check_choice
@@ -43,8 +46,8 @@ _REPLAYS_PER_RECORDING, _EAGER_CALLS_PER_RECORDING, _CALLS_THAT_SHOW_RECURRENCE 
 _PATIENCE = 64
 # An Inductor build costs what thousands of replays save. The first comes sooner for replays in a row.
 REPLAYS_FOR_INDUCTOR, STEADY_REPLAYS_FOR_INDUCTOR = 2000, 50
-# A kernel may still be tuned, or an optimiser take its first step, so one failed comparison says little.
-_COMPARISONS = 3
+# One CUDA graph replaces another only if it is faster by more than the clock's noise.
+_MARGIN = 1.03
 _CPU, _CUDA = torch.device("cpu"), torch.device("cuda")
 
 
@@ -58,7 +61,7 @@ def compile(fn: Callable[P, T], *, backend: str = "auto") -> Callable[P, T]:
     Args:
         fn: Any function of tensors, modules and plain values. It runs under `Policy.current()`, and must
             call `backward()` or `autograd.grad` itself.
-        backend: "auto" uses a CUDA graph on a GPU, and on a CPU Inductor for a call that keeps recurring.
+        backend: "auto" uses a CUDA graph on a GPU, and Inductor for a call that keeps recurring.
             "graph" replays the recorded operators as they are, which needs no compiler and no waiting.
 
     Returns:
@@ -152,7 +155,7 @@ class Compiled(Unguarded):
             return self._function(*args, **kwargs)
 
     def _finish(self, signature: Signature, tensors: list[Any], outputs: Any) -> Any:
-        note(f"compile of {self._name}", f"replayed {signature.backend}")
+        note(f"compile of {self._name}", f"replayed {signature.backend.name}")
         signature.count_replay(self._calls)
         self._credit = min(self._credit + 1 / _REPLAYS_PER_RECORDING, MOST_SIGNATURES)
         return signature.trace.finish(tensors, outputs)
@@ -178,13 +181,17 @@ class Compiled(Unguarded):
 
     def _is_due(self, signature: Signature) -> bool:
         """Whether a call that could be replayed is recorded again instead."""
-        return self._wants_inductor(signature) or signature.needs_check()
+        return self._may_climb(signature) or signature.needs_check()
 
-    def _wants_inductor(self, signature: Signature) -> bool:
+    def _may_climb(self, signature: Signature) -> bool:
+        """Whether it is time to try the next backend. Only Inductor's take long enough to wait."""
+        if not signature.ladder:
+            return False
+        if not signature.ladder[0].by_inductor or signature.candidate is not None:
+            return True
         is_steady = signature.streak >= STEADY_REPLAYS_FOR_INDUCTOR and not self._has_built
-        return signature.best == backends.INDUCTOR != signature.backend and (
-            is_steady or signature.replays >= REPLAYS_FOR_INDUCTOR or signature.candidate is not None
-        )
+        has_recurred = is_steady or signature.replays >= REPLAYS_FOR_INDUCTOR
+        return has_recurred and perf_counter() - signature.start >= signature.ladder[0].delay
 
     def _record(
         self,
@@ -215,8 +222,8 @@ class Compiled(Unguarded):
                 return result
             signature, tensors = match
             signature.checked(self._calls, perf_counter() - start)
-            if signature.run is None or self._wants_inductor(signature):
-                self._adopt_backend(signature, recording, before)
+            if signature.run is None or self._may_climb(signature):
+                self._climb(signature, recording, before)
             # The clock decides when a check is made, so a check too returns the replay's result, bit for bit.
             elif (outputs := signature.replay_from(before, tensors)) is not None:
                 note(f"compile of {self._name}", "checked its replays against the function")
@@ -271,46 +278,67 @@ class Compiled(Unguarded):
         if others:
             self._signatures[key] = others
 
-    def _adopt_backend(self, signature: Signature, recording: Recording, before: SavedState) -> None:
-        """Compare a backend with the call that has just been made, and adopt it if they agree."""
-        if not signature.best:
-            signature.best, signature.why = backends.choose(
+    def _climb(self, signature: Signature, recording: Recording, before: SavedState) -> None:
+        """Try each backend that is due on the call that has just been made, and keep the best that agrees."""
+        if signature.run is None and not signature.ladder:
+            signature.ladder, signature.why = backends.ladder(
                 signature.trace.program,
                 inductor=self._inductor,
                 cuda_graph=self._cuda_graph,
                 shared=signature.shared,
+                may_time=not (is_deterministic() or read_settings(_CUDA).deterministic),
             )
-        early = signature.best == backends.INDUCTOR and signature.run is None
-        backend = backends.GRAPH if early else signature.best
-        if backend == backends.INDUCTOR and signature.candidate is None:
-            if not torch_private.has_cpp_compiler():  # Not asked earlier, as it imports Inductor.
-                note(f"compile of {self._name}", f"kept {backends.GRAPH}, as Inductor finds no C++ compiler")
-                return signature.settle_for_graph("")
+        while self._may_climb(signature):
+            backend, is_fault = signature.ladder[0], True
+            try:
+                if self._passes(backend, signature, recording, before):
+                    signature.climb(adopt=True)
+                    continue
+                signature.failures += 1
+                if signature.failures < backend.comparisons:
+                    return None
+                reason = f"it gave another result when it was replayed as {backend.name}"
+            except Declined as error:
+                reason, is_fault = str(error), False
+            except Exception as error:
+                if not is_healthy(gpu_of(signature.trace.program) or _CPU):
+                    raise  # A broken device runs nothing more, so the user must see why.
+                reason = f"it raised {_summary(error)} when it was replayed as {backend.name}"
+                if signature.candidate is None:
+                    reason = f"making {backend.name} raised {_summary(error)}"
+            signature.climb(adopt=False)
+            if backend == backends.GRAPH:
+                return self._give_up(f"cannot be replayed: {reason}")
+            if signature.run is None:
+                signature.ladder, signature.why = [backends.GRAPH], f"{backend.name} could not be made"
+            if is_fault and not signature.backend.captured:
+                self._tell(f"is replayed as {signature.backend.name}, as {reason}")
+            else:
+                note(f"compile of {self._name}", f"kept {signature.backend.name}, as {reason}")
+
+    def _passes(
+        self, backend: Backend, signature: Signature, recording: Recording, before: SavedState
+    ) -> bool:
+        """Whether `backend` agrees with the recorded call. It is `Declined` if it does, but gains no time."""
+        start, is_new = perf_counter(), signature.candidate is None
+        if backend.by_inductor and is_new:
+            if missing := backends.missing_compiler(backend):
+                raise Declined(missing)
+            self._has_built = True
             self._say(f"Compiling {self._name} with Inductor. That may take minutes, and is cached on disk.")
-        try:
-            start, is_new = perf_counter(), signature.candidate is None
-            agrees = signature.compare(backend, recording, before)
-        except Exception as error:
-            fault = f"it raised {_summary(error)} when it was replayed as {backend}"
-            if signature.candidate is None:
-                fault = f"making {backend} raised {_summary(error)}"
-        else:
-            if is_new:
-                why = "Inductor waits for the call to recur" if early else signature.why
-                made = f"made {backend} of {len(signature.trace.program.steps):,} operators"
-                made += f" in {perf_counter() - start:.1f} s"
-                note(f"compile of {self._name}", f"{made}, as {why}" if why else made)
-            self._has_built |= backend == backends.INDUCTOR
-            if agrees or signature.failures < _COMPARISONS:
-                return None
-            fault = f"it gave another result when it was replayed as {backend}"
-        if backend == backends.GRAPH:
-            return self._give_up(f"cannot be replayed: {fault}")
-        self._has_built |= backend == backends.INDUCTOR
-        self._tell(f"is replayed as {backends.GRAPH}, as {fault}")
-        signature.settle_for_graph(f"{backend} could not be made")
-        if signature.run is None:
-            self._adopt_backend(signature, recording, before)
+        agrees = signature.compare(backend, recording, before)
+        if is_new:
+            made = f"made {backend.name} of {len(signature.trace.program.steps):,} operators"
+            made += f" in {perf_counter() - start:.1f} s"
+            why = signature.run is None and signature.why
+            note(f"compile of {self._name}", f"{made}, as {why}" if why else made)
+        if agrees and signature.backend.captured:
+            present, new = signature.race(recording.inputs, before)
+            times = f"{backend.name} took {new * 1e3:.3g} ms against {present * 1e3:.3g} ms"
+            if new * _MARGIN > present:
+                raise Declined(times)
+            note(f"compile of {self._name}", f"replaced {signature.backend.name}, as {times}")
+        return agrees
 
     def _give_up(self, obstacle: str) -> None:
         self._obstacle = obstacle
@@ -341,7 +369,6 @@ def _shape(tensor: Tensor) -> Any:
 
 def _modes() -> tuple[Any, ...]:
     """PyTorch's own settings that a call may depend on."""
-    devices = (_CPU, _CUDA) if torch.cuda.is_initialized() else (_CPU,)
     return (
         Policy.current(),
         is_exact(),
@@ -350,9 +377,9 @@ def _modes() -> tuple[Any, ...]:
         torch.is_anomaly_enabled(),
         torch.get_default_dtype(),
         torch.get_default_device(),
-        *(torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in KNOWN_DEVICES),
-        *map(read_settings, devices),
-        *map(float32_precisions, devices[1:]),
+        *[torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in KNOWN_DEVICES],
+        read_settings(_CPU),
+        torch.cuda.is_initialized() and torch_private.cuda_flags(),
     )
 
 

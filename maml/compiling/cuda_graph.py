@@ -1,7 +1,7 @@
 """A program as a CUDA graph. Its steps on the host run before each replay, and upload what the GPU reads."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from maml import torch_private
 from maml.compiling.launches import with_fewer_launches
-from maml.compiling.program import Layout, Program, Step, Value
+from maml.compiling.program import Layout, Program, Run, Step, Value
 from maml.compiling.waits import refusing_waits
 from maml.cuda_graphs import capture, warm_up
 
@@ -34,6 +34,10 @@ def obstacle(program: Program) -> str | None:
         if step.result is None and not step.writes:
             return f"it waits for the device to check a result in {step.name}, which a CUDA graph cannot"
     return None
+
+
+def gpu_of(program: Program) -> torch.device | None:
+    return next((gpu for step in program.steps for gpu in _gpus(step)), None)
 
 
 def _gpus(step: Step) -> set[torch.device]:
@@ -61,47 +65,67 @@ def _can_upload(step: Step) -> bool:
 
 
 class CudaGraph:
-    """A captured program. Constructing it runs the program, with its writes and its random draws.
+    """A program whose steps on the GPU are captured, as the function that `build` makes of them.
 
     Inputs that are `settled`, such as parameters, are read at their own addresses. Others are copied in.
     """
 
-    def __init__(self, program: Program, inputs: list[Tensor], settled: list[bool]) -> None:
-        on_device, on_host = _split(program)
-        on_device = with_fewer_launches(on_device)
-        self._order = [[*on_device.outputs, *on_host.outputs].index(value) for value in program.outputs]
-        self._on_host, self._lock = on_host.as_function(), threading.Lock()
-        self._uploads = [
-            torch.empty_strided(layout.size, layout.stride, dtype=layout.dtype, device=layout.device)
-            for layout in _layouts(on_device.inputs[len(inputs) :])
-        ]
+    def __init__(
+        self,
+        program: Program,
+        inputs: list[Tensor],
+        settled: list[bool],
+        build: Callable[[Program, list[Tensor]], Run],
+    ) -> None:
+        self._on_device, on_host = _split(program)
+        places = {value: p for p, value in enumerate([*self._on_device.outputs, *on_host.outputs])}
+        self._order = [places[value] for value in program.outputs]
+        self._on_host = on_host.as_function() if on_host.steps or on_host.outputs else lambda *inputs: ()
+        self._gpu, self._lock = gpu_of(program), threading.Lock()
+        self._uploads = [layout.empty() for layout in _layouts(self._on_device.inputs[len(inputs) :])]
         cuda = [place for place, tensor in enumerate(inputs) if tensor.is_cuda]
-        self._addresses = {place: inputs[place].data_ptr() for place in cuda if settled[place]}
+        self._settled = [place for place in cuda if settled[place]]
+        self._addresses = [inputs[place].data_ptr() for place in self._settled]
         self._copied = {place: _stand_in(inputs[place]) for place in cuda if not settled[place]}
         self._written = [place for place in program.written if place in self._copied]
-        self._static = [self._copied.get(place, tensor) for place, tensor in enumerate(inputs)]
+        self._static = [self._copied.get(place, tensor.detach()) for place, tensor in enumerate(inputs)]
         self._static += self._uploads
+        # One launch copies all the inputs of a dtype, if they are dense.
+        self._groups: dict[tuple[torch.dtype, bool], tuple[list[int], list[Tensor]]] = {}
+        for place, static in self._copied.items():
+            members, targets = self._groups.setdefault((static.dtype, 0 in static.stride()), ([], []))
+            members.append(place)
+            targets.append(_without_repeats(static))
+        with torch.cuda.device(self._gpu):
+            self._run = partial(build(self._on_device, self._static), *self._static)
+
+    def capture(self, inputs: list[Tensor], *, may_wait: bool) -> None:
+        """This runs the program, with its writes and random draws. If it `may_wait`, that is looked for."""
         self._on_host(*inputs, *self._uploads)
-        with torch.cuda.device(next((gpu for step in program.steps for gpu in _gpus(step)), None)):
-            stream = warm_up(partial(refusing_waits(on_device), *self._static))
-            outputs, self._replay = capture(partial(on_device.as_function(), *self._static), stream)
+        with torch.cuda.device(self._gpu):
+            watched = with_fewer_launches(self._on_device) if may_wait else None
+            stream = warm_up(partial(refusing_waits(watched), *self._static) if watched else self._run)
+            outputs, self._replay = capture(self._run, stream)
         self._outputs = dict(enumerate(outputs))
         for output in self._outputs.values():
             output.zero_()  # Otherwise a replay that does nothing would pass its comparison.
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
-        if any(inputs[place].data_ptr() != address for place, address in self._addresses.items()):
+        if list(map(Tensor.data_ptr, map(inputs.__getitem__, self._settled))) != self._addresses:
             raise Moved
         with self._lock:
             from_host = self._on_host(*inputs, *self._uploads)
-            for place, static in self._copied.items():
-                _without_repeats(static).copy_(_without_repeats(inputs[place]))
+            for (_, expanded), (places, targets) in self._groups.items():
+                sources = map(inputs.__getitem__, places)
+                torch_private.copy_into(
+                    targets, list(map(_without_repeats, sources) if expanded else sources)
+                )
             self._replay()
             for place in self._written:
                 inputs[place].copy_(self._copied[place])
             # The outputs are copied, as the next replay overwrites the graph's buffers.
             outputs = [*torch_private.copies(self._outputs).values(), *from_host]
-        return [outputs[place] for place in self._order]
+        return list(map(outputs.__getitem__, self._order))
 
 
 def _split(program: Program) -> tuple[Program, Program]:

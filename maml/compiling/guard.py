@@ -60,6 +60,8 @@ class Guard:
     fixed: list[Tensor] = field(default_factory=list)
     descriptions: list[Any] = field(default_factory=list)
     ties: list[int] = field(default_factory=list)
+    #: The places of the distinct tensors and of the missing gradients, and a quick check that they still fit.
+    _shortcut: tuple[list[int], list[int], Callable[[list[Any]], bool]] | None = None
 
     @classmethod
     def of(cls, state: PythonState, getters: Iterable[Any]) -> tuple["Guard", list[Tensor]]:
@@ -99,10 +101,24 @@ class Guard:
                 return f"`{self.names[place]}`"
         tensors = [*arguments, *compress(values, self.is_tensor), *self.fixed]
         tensors += list(map(grad_of, tensors))
-        once = map(tensors.__getitem__, dict.fromkeys(self.ties))
-        if ties(tensors) != self.ties or list(map(describe, once)) != self.descriptions:
+        if ties(tensors) != self.ties or not self._fit(tensors):
             return "the shape, dtype, strides, requires_grad or .grad of a tensor"
         return tensors
+
+    def _fit(self, tensors: list[Any]) -> bool:
+        """Whether the tensors fit their descriptions. Those that first did serve to check others in C++."""
+        if self._shortcut:
+            present, absent, are_alike = self._shortcut
+            if all(tensors[p] is None for p in absent) and are_alike(list(map(tensors.__getitem__, present))):
+                return True
+        places = dict.fromkeys(self.ties)
+        if [describe(tensors[place]) for place in places] != self.descriptions:
+            return False
+        if self._shortcut is None:
+            present = [place for place in places if tensors[place] is not None]
+            absent = [place for place in places if tensors[place] is None]
+            self._shortcut = present, absent, torch_private.metadata_check([tensors[p] for p in present])
+        return True
 
 
 def _grouped(things: Iterable[Any], key: Callable[[Any], Any]) -> Iterable[tuple[Any, list[Any]]]:
@@ -133,7 +149,8 @@ def shares_memory(inputs: Sequence[Any], extents: Sequence[int], written: Sequen
     for start, size, is_written in spans:
         if start < (end_of_any if is_written else end_of_written):
             return True
-        end_of_any = max(end_of_any, start + size)
-        if is_written:
-            end_of_written = max(end_of_written, start + size)
+        if (end := start + size) > end_of_any:
+            end_of_any = end
+        if is_written:  # It overlaps no earlier one, so it ends last.
+            end_of_written = end
     return False

@@ -34,6 +34,9 @@ class Layout(NamedTuple):
             tuple(t.shape), t.stride(), int(t.storage_offset()), t.dtype, t.device, t.is_conj() or t.is_neg()
         )
 
+    def empty(self) -> Tensor:
+        return torch.empty_strided(self.size, self.stride, dtype=self.dtype, device=self.device)
+
 
 @dataclass(eq=False)
 class Value:
@@ -169,8 +172,15 @@ class Program:
             steps.append(step)
         return replace(self, steps=steps).cleaned()
 
-    def as_graph(self, callee: Callable[[Any], Any] = lambda operator: operator) -> fx.GraphModule:
-        """An FX graph from the inputs to a tuple of outputs. It calls `callee(op)` for each ATen operator."""
+    def as_graph(
+        self,
+        callee: Callable[[Any], Any] = lambda operator: operator,
+        library: Callable[[Step], Callable[..., Any]] | None = None,
+    ) -> fx.GraphModule:
+        """An FX graph from the inputs to a tuple of outputs.
+
+        It calls `callee(op)` for each ATen operator, and `library(step)` with the tensors of any other step.
+        """
         graph = fx.Graph()
         nodes = {value: graph.placeholder(f"input_{place}") for place, value in enumerate(self.inputs)}
         for step in self.steps:
@@ -178,7 +188,8 @@ class Program:
                 args, kwargs = map_instances(nodes.__getitem__, (step.args, step.kwargs), Value)
                 node = graph.call_function(callee(step.operator), args, kwargs)
             else:
-                node = graph.call_function(_on_tensors(step), tuple(nodes[value] for value in step.reads))
+                function = (library or on_tensors)(step)
+                node = graph.call_function(function, tuple(nodes[value] for value in step.reads))
             _name_results(graph, node, step.result, nodes)
         graph.output(tuple(nodes[value] for value in self.outputs))
         return fx.GraphModule(torch.nn.Module(), graph)
@@ -204,7 +215,7 @@ def _name_results(graph: fx.Graph, node: fx.Node, result: Any, nodes: dict[Value
                 _name_results(graph, graph.call_function(getitem, (node, place)), part, nodes)
 
 
-def _on_tensors(step: Step) -> Callable[..., Any]:
+def on_tensors(step: Step) -> Callable[..., Any]:
     """A library step as a function of its tensors alone, as FX cannot write other objects out as source."""
     function, given = step.operator, step.args
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from operator import and_, eq
 from time import perf_counter
 from typing import Any
@@ -11,19 +12,21 @@ from torch import Tensor
 
 from maml import torch_private
 from maml.compiling import backends
+from maml.compiling.backends import Backend
 from maml.compiling.comparison import Effects, SavedState, agree, perturbed
-from maml.compiling.cuda_graph import CudaGraph, Moved
+from maml.compiling.cuda_graph import CudaGraph, Moved, gpu_of
 from maml.compiling.guard import shares_memory
 from maml.compiling.program import Run
 from maml.compiling.trace import Recording, Trace
 from maml.kernels.layout import KNOWN_DEVICES, extent_of
 from maml.kernels.refusals import is_out_of_memory
+from maml.randomness import RandomState
 from maml.state.edits import undoing
 
 # The function itself runs again after this many replays, and then whenever their number has doubled,
 # but never before this many times a recording's own time has passed. So checks cost under 2 %.
 FIRST_CHECK, _TIME_PER_CHECK = 64, 100
-_REFERENCE_RUNS = 4
+_REFERENCE_RUNS, _TIMED_RUNS = 4, 7
 
 
 class Signature:
@@ -34,17 +37,19 @@ class Signature:
         self._extents = list(map(_extent, inputs))
         #: Whether the program writes to an input that overlaps another.
         self.shared = self._shares_memory(inputs)
-        #: The backend that suits the program best, and the reason if that is only the cleaned graph.
-        self.best = self.why = ""
+        #: The backends that are still to be tried, and why there are not more.
+        self.ladder: list[Backend] = []
+        self.why = ""
         #: The backend that has passed its comparison, and its function.
-        self.backend = ""
+        self.backend = backends.GRAPH
         self.run: Run | None = None
-        #: A function that is built but has not passed yet, and how often it has failed.
+        #: The function of the ladder's next backend, once it is built, and how often it has failed.
         self.candidate: Run | None = None
         self.failures = 0
         #: All replays, and those in a row with no other call between them.
         self.replays = self.streak = 0
         self.last_call = self.last_check = call
+        self.start = perf_counter()
         self._next_check, self._quiet_until = FIRST_CHECK, 0.0
 
     def gather(self, arguments: list[Tensor]) -> list[Any] | str:
@@ -52,7 +57,7 @@ class Signature:
         tensors = self.trace.guard.gather(arguments)
         if isinstance(tensors, str):
             return tensors
-        if self._shares_memory(self.trace.inputs(tensors)) != self.shared:
+        if self.trace.program.written and self._shares_memory(self.trace.inputs(tensors)) != self.shared:
             return "the memory that tensors share"
         if self.trace.branches:
             with replaying():
@@ -65,7 +70,7 @@ class Signature:
         trace, inputs = self.trace, self.trace.inputs(tensors)
         assert self.run is not None
         # A CUDA graph raises no error that the function could have caught.
-        may_fail = trace.assumed or (trace.catches and self.backend != backends.CUDA_GRAPH)
+        may_fail = trace.assumed or (trace.catches and not self.backend.captured)
         with replaying():
             before = SavedState(trace.program, inputs) if may_fail else None
             try:
@@ -122,8 +127,8 @@ class Signature:
             and trace.repeats(again)
         )
 
-    def compare(self, backend: str, recording: Recording, before: SavedState) -> bool:
-        """Replay the recorded call from the state `before` it, and adopt `backend` if both agree.
+    def compare(self, backend: Backend, recording: Recording, before: SavedState) -> bool:
+        """Whether `backend`, replayed from the state `before` the recorded call, agrees with that call.
 
         The eager call's effects are put back afterwards.
         """
@@ -144,34 +149,59 @@ class Signature:
             return [effects_of(graph, generator) for _ in range(_REFERENCE_RUNS)]
 
         def agrees() -> bool:
-            self.candidate = self.candidate or self._build(backend, inputs)
+            if self.candidate is None:
+                _restore(before)  # A capture runs the program, which may not be valid for a second step.
+                # Inductor times kernels on random operands, also for a program that draws nothing.
+                with RandomState(filter(None, [gpu_of(program)])):
+                    self.candidate = self._build(backend, inputs)
             with replaying():
                 replayed = effects_of(self.candidate)
                 return not after.random.has_moved() and agree(replayed, eager, program, references)
 
-        if not undoing(lambda: _restore(after), agrees):
-            self.failures += 1
-            return False
-        self.backend, self.run, self.candidate, self.failures = backend, self.candidate, None, 0
-        return True
+        return undoing(lambda: _restore(after), agrees)
 
-    def settle_for_graph(self, why: str) -> None:
-        self.best, self.why, self.candidate, self.failures = backends.GRAPH, why, None, 0
+    def race(self, inputs: list[Any], before: SavedState) -> tuple[float, float]:
+        """The best seconds of a replay on the GPU, now and by the candidate. Each starts from `before`."""
+        program, present, candidate = self.trace.program, self.run, self.candidate
+        assert present is not None
+        assert candidate is not None
+        stream = torch.cuda.current_stream(gpu_of(program))
+
+        def seconds(run: Run) -> float:
+            before.restore()
+            stream.synchronize()
+            start = perf_counter()  # The host's clock, as a graph with branches takes longer to launch.
+            run(*inputs)
+            stream.synchronize()
+            return perf_counter() - start
+
+        with replaying():
+            after = SavedState(program, inputs)
+            rounds = undoing(
+                after.restore, lambda: [(seconds(present), seconds(candidate)) for _ in range(_TIMED_RUNS)]
+            )
+        return min(first for first, _ in rounds), min(second for _, second in rounds)
+
+    def climb(self, *, adopt: bool) -> None:
+        """Take the next backend off the ladder. Whichever function is not kept gives up its memory."""
+        backend, candidate, self.candidate, self.failures = self.ladder.pop(0), self.candidate, None, 0
+        if adopt:
+            self.backend, self.run = backend, candidate
 
     def _effects(self, outputs: list[Tensor], after: SavedState, before: SavedState) -> Effects:
         results, stored = self.trace.results, self.trace.results + len(self.trace.stores)
         return [outputs[:results], outputs[results:stored], after.changes_since(before)]
 
-    def _build(self, backend: str, inputs: list[Any]) -> Run:
-        program = self.trace.program
-        if backend == backends.INDUCTOR:
-            with replaying(below_autograd=False):
-                return backends.by_inductor(program, inputs)
-        if backend == backends.CUDA_GRAPH:
+    def _build(self, backend: Backend, inputs: list[Any]) -> Run:
+        program, build = self.trace.program, partial(backends.as_function, backend)
+        with replaying(below_autograd=False):  # Inductor's tracing needs autograd's keys.
+            if not backend.captured:
+                return build(program, inputs)
             unmoved = map(eq, map(_address, inputs), self._addresses)
-            with replaying():
-                return CudaGraph(program, inputs, list(map(and_, unmoved, self.trace.held)))
-        return backends.as_graph(program)
+            graph = CudaGraph(program, inputs, list(map(and_, unmoved, self.trace.held)), build)
+        with replaying():
+            graph.capture(inputs, may_wait=self.run is None)
+        return graph
 
     def _shares_memory(self, inputs: list[Any]) -> bool:
         written = self.trace.program.written

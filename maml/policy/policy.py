@@ -173,6 +173,11 @@ def note(subject: str, remark: str, *, warn: bool = False) -> None:
     Policy.current()._router.note(subject, remark, warn=warn)
 
 
+def is_deterministic() -> bool:
+    """Whether the active policy forbids choices by timing."""
+    return Policy.current()._router.deterministic
+
+
 def _unwinder() -> Callable[[], None]:
     """A function that makes this thread's present policy the active one again."""
     entries, leave_scopes = _active.entries.copy(), recomputation.scope_unwinder()

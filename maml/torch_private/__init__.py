@@ -25,7 +25,7 @@ from maml.torch_private.convolution import (
     precision,
     set_precision,
 )
-from maml.torch_private.foreach import add_many, copies, foreach_operators
+from maml.torch_private.foreach import add_many, copies, copy_into, foreach_operators
 from maml.torch_private.graph import (
     all_gradients_requested,
     function_behind,
@@ -78,11 +78,13 @@ from maml.torch_private.tracing import (
     global_hooks,
     guard_value,
     has_cpp_compiler,
+    has_triton,
     hooks_of,
     is_control_flow,
     is_operator,
     is_recording,
     is_spent,
+    metadata_check,
     recording_mode,
     run_inductor,
     starts_control_flow,

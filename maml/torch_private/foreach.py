@@ -37,6 +37,18 @@ def copies(tensors: dict[K, Tensor]) -> dict[K, Tensor]:
     return {name: done[name] if name in done else tensor.clone() for name, tensor in tensors.items()}
 
 
+def _copies_into() -> bool:
+    sources = [leaf().detach().T, 2 * leaf().detach()]
+    copy_into(targets := [torch.zeros_like(source) for source in sources], sources)
+    return all(map(torch.equal, targets, sources))
+
+
+@private(_copies_into, lambda targets, sources: list(map(Tensor.copy_, targets, sources)))
+def copy_into(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Copy each source into its target. One launch needs one dtype, and dense pairs of equal strides."""
+    torch._foreach_copy_(targets, sources)
+
+
 def _adds_many() -> bool:
     a, b, unused = leaf(), leaf(), leaf()
     total, _ = add_many([a, unused], [b, unused], 2.0)

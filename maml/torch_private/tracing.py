@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
+from operator import attrgetter
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
@@ -209,6 +210,40 @@ def hooks_of(tensor: Tensor) -> tuple[Any, ...]:
     return (*(before or {}).values(), *(after or {}).values()) if before or after else ()
 
 
+_BEYOND_LAYOUT = attrgetter("is_leaf", "_backward_hooks", "_post_accumulate_grad_hooks", "__dict__")
+
+
+def _checks_metadata() -> bool:
+    def like() -> Tensor:
+        return torch.ones(1, 2, 2, dtype=torch.complex64, device="cpu")
+
+    hooked, marked = like().requires_grad_(), like()
+    hooked.register_hook(torch.neg)
+    vars(marked)["mark"] = 1
+    others = [None, marked, like()[:, :1], like()[0], like().mT, like().conj(), like().real.clone()]
+    others += [like().as_strided((1, 2, 2), (1, 2, 1)), like().requires_grad_(), like().to("meta")]
+    plain, learnt = metadata_check([like()]), metadata_check([like().requires_grad_()])
+    unlike = [hooked, like().requires_grad_().clone(), torch.nn.Parameter(like())]
+    accepts = plain([like()]) and learnt([like().requires_grad_()])
+    return accepts and not any(plain([t]) for t in others) and not any(learnt([t]) for t in unlike)
+
+
+@private(_checks_metadata, answering(answering(False)))
+def metadata_check(tensors: list[Tensor]) -> Callable[[list[Any]], bool]:
+    """A quick test that others have the class, layout and flags of `tensors`, and no hooks or attributes.
+
+    It may also say no for tensors that are alike. Fallback: it always says no.
+    """
+    plain = (Tensor, torch.nn.Parameter)
+    if not all(type(t) in plain and t.layout is torch.strided and not t.is_nested for t in tensors):
+        return answering(False)
+    expected = [(tensor.is_leaf, None, None, dict[str, Any]()) for tensor in tensors]
+    if not tensors or list(map(_BEYOND_LAYOUT, tensors)) != expected:
+        return answering(False)
+    check = _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return lambda others: check(*others) and list(map(_BEYOND_LAYOUT, others)) == expected
+
+
 def _finds_global_hooks() -> bool:
     names = [name for name, _ in _global_hooks()]
     return "_global_forward_hooks" in names and "_global_optimizer_pre_hooks" in names
@@ -235,10 +270,22 @@ def has_cpp_compiler() -> bool:
         return False
 
 
+def has_triton() -> bool:
+    """Whether Inductor finds a Triton that can load its driver for the GPU. Fallback: no."""
+    try:
+        from torch.utils import _triton
+
+        return _triton.has_triton() and _triton.triton_backend() is not None
+    except Exception:
+        return False
+
+
 def run_inductor(graph: torch.fx.GraphModule, inputs: list[Tensor], options: dict[str, Any]) -> Any:
     """`graph`, compiled or read from Inductor's cache. If this raises, the caller keeps the graph."""
     from torch import _inductor
 
+    if not options.get("fx_graph_cache", True):
+        return _inductor.compile(graph, [*inputs], options)
     # `_inductor.compile` has no shape environment, without which it passes the cache by.
     return _inductor.standalone_compile(
         graph, [*inputs], dynamic_shapes="from_example_inputs", options={"config_patches": options}
