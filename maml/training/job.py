@@ -79,8 +79,8 @@ class Evaluation:
 class Job(ABC):
     """Something to train. It owns its models, optimisers and data, and writes no file.
 
-    Of several processes, all call ``prepare``, ``launch``, ``validate`` and ``test`` together and get the same
-    results. The other methods involve no other process, and every process holds the same state.
+    Of several processes, all call ``prepare``, ``launch``, ``validate`` and ``test`` together and get the
+    same results. The other methods involve no other process, and every process holds the same state.
     """
 
     policy: Policy

@@ -31,7 +31,8 @@ class Feed:
     read: Callable[[Any], Any] = lambda batch: batch
 
     def episodes(self, drawn: Episodes, device: torch.device) -> Episodes:
-        return Episodes(*map(self.read, upload((drawn.support, drawn.query), device)), drawn.ways)
+        support, query = upload((drawn.support, drawn.query), device)
+        return Episodes(self.read(support), self.read(query), drawn.ways)
 
 
 @dataclass
@@ -87,7 +88,8 @@ class _Numbering(ClassSampler):
         numbers_TWK = self._rows(tasks, generator) * TURNS
         if self.rotate:
             numbers_TWK += self._turns(tasks, generator)[..., None]
-        return Episodes(*numbers_TWK.split_with_sizes((self.shots, self.queries), -1))
+        support, query = numbers_TWK.split_with_sizes((self.shots, self.queries), -1)
+        return Episodes(support, query)
 
 
 @dataclass(frozen=True, eq=False)
