@@ -171,8 +171,11 @@ def upload(tree: Any, device: torch.device) -> Any:
 
 @contextmanager
 def recording() -> Iterator[None]:
-    """Record a graph, also under the caller's `no_grad` or `inference_mode`."""
-    with torch.inference_mode(False), torch.enable_grad():
+    """Record a graph, also under the caller's `no_grad` or `inference_mode`.
+
+    Backward passes run on this thread. Handing each to a GPU's own thread and back would only cost time.
+    """
+    with torch.inference_mode(False), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
         yield
 
 

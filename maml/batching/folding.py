@@ -36,6 +36,8 @@ class TaskAxis(torch_private.Mode):
         assert level is not None
         self.tasks, self.level = tasks, level
         self._read_only: list[tuple[Tensor, int, str]] = []
+        # By the id of a whole tensor that nothing may write to: the result that it was unfolded from.
+        self._folded: dict[int, Tensor] = {}
         self._branches = Branches(level)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -59,18 +61,20 @@ class TaskAxis(torch_private.Mode):
     def finish(self, tree: Any) -> Any:
         """Return the model's results, or raise if the pass is not valid. Call it after leaving the mode."""
         self._branches.check()
-        for tensor, version, description in self._read_only:
-            if torch_private.version(tensor) != version:
-                raise NotBatchable(f"the model writes in place to {description}")
+        with torch_private.unintercepted():
+            for tensor, version, description in self._read_only:
+                if torch_private.version(tensor) != version:
+                    raise NotBatchable(f"the model writes in place to {description}")
         return tree
 
     def forbid_writes(self, tensor: Tensor, description: str) -> None:
         self._read_only.append((tensor, torch_private.version(tensor), description))
 
     def watch_if_copied(self, source: Tensor, result: Tensor) -> None:
-        if source.untyped_storage() is not result.untyped_storage():
-            for tensor in (source, result):
-                self.forbid_writes(tensor, "a tensor that it also holds a view or a reshape of")
+        with torch_private.unintercepted():
+            if source.untyped_storage() is not result.untyped_storage():
+                for tensor in (source, result):
+                    self.forbid_writes(tensor, "a tensor that it also holds a view or a reshape of")
 
     def unwrap(self, tensor: Tensor) -> tuple[Tensor, int | None]:
         return torch_private.unwrap_batched(tensor, self.level)
@@ -85,14 +89,17 @@ class TaskAxis(torch_private.Mode):
         """
         if tensor is None:
             return None
-        whole, mapped = self.unwrap(tensor)
-        if mapped is None:
-            whole, mapped = whole.expand(self.tasks, *whole.shape), 0
-        whole = whole if mapped == axis else whole.movedim(mapped, axis)
-        if not channels_last:
-            return whole.flatten(axis, axis + 1)
-        joined = whole.permute(0, 3, 4, 1, 2).flatten(3) if axis else whole.movedim(2, -1).flatten(0, 1)
-        return joined.movedim(-1, 1)
+        whole, mapped = torch_private.unwrap_batched(tensor, self.level)
+        if mapped == axis == 1 and not channels_last and id(whole) in self._folded:
+            return self._folded[id(whole)]  # Two views fewer for each backward pass to go through.
+        with torch_private.unintercepted():
+            if mapped is None:
+                whole, mapped = whole.expand(self.tasks, *whole.shape), 0
+            whole = whole if mapped == axis else whole.movedim(mapped, axis)
+            if not channels_last:
+                return whole.flatten(axis, axis + 1)
+            joined = whole.permute(0, 3, 4, 1, 2).flatten(3) if axis else whole.movedim(2, -1).flatten(0, 1)
+            return joined.movedim(-1, 1)
 
     def store(self, statistic: Tensor | None, folded: Tensor | None) -> None:
         """Write an updated running statistic back, if `fold(statistic, 0)` made a copy and not a view."""
@@ -105,11 +112,21 @@ class TaskAxis(torch_private.Mode):
 
     def unfold(self, result: Tensor, axis: int) -> Tensor:
         """Split a fresh result along `axis`, and hand it back to `vmap`."""
-        size = result.shape
-        if size[0] == 1 and result.ndim == 4:
-            result = result.contiguous()  # See `maml.meta.engine.runners._for_one_image`.
-        split = (*size[:axis], self.tasks, size[axis] // self.tasks, *size[axis + 1 :])
-        return torch_private.wrap_batched(torch_private.untracked_view(result, split), axis, self.level)
+        with torch_private.unintercepted():
+            size = result.shape
+            if size[0] == 1 and len(size) == 4:
+                result = result.contiguous()  # See `maml.meta.engine.runners._for_one_image`.
+            split = (*size[:axis], self.tasks, size[axis] // self.tasks, *size[axis + 1 :])
+            return torch_private.wrap_batched(torch_private.untracked_view(result, split), axis, self.level)
+
+    def unfold_read_only(self, result: Tensor, description: str) -> Tensor:
+        """`unfold` along the channels, for a result that autograd has saved. It cannot see later writes."""
+        unfolded = self.unfold(result, 1)
+        whole = self.unwrap(unfolded)[0]
+        self.forbid_writes(whole, description)
+        if result.shape[0] > 1:
+            self._folded[id(whole)] = result
+        return unfolded
 
     def copy_for_view(self, tensor: Tensor) -> Tensor:
         whole, mapped = self.unwrap(tensor)
@@ -137,23 +154,29 @@ def fold_convolution(
         result = fold_convolution(rank, transposed, axis, func, x.unsqueeze(0), w, bias, **settings)
         return result if result is NotImplemented else result.squeeze(0)
     with torch_private.outside_transform():
-        if not (axis.is_mapped(w) or axis.is_mapped(bias)):
-            if not axis.is_mapped(x):
-                return func(x, w, bias, **settings)
+        result, along = convolve_tasks(rank, axis, func, x, w, bias, settings)
+        return result if along is None else axis.unfold(result, along)
+
+
+def convolve_tasks(
+    rank: int, axis: TaskAxis, func: Any, x: Tensor, w: Tensor, bias: Tensor | None, settings: dict[str, Any]
+) -> tuple[Tensor, int | None]:
+    """The folded result, and the axis that holds its tasks, if any does. Call this outside the transform."""
+    along = 1 if axis.is_mapped(w) or axis.is_mapped(bias) else 0 if axis.is_mapped(x) else None
+    with torch_private.unintercepted():
+        if along == 1:
+            settings = settings | {"groups": settings.get("groups", 1) * axis.tasks}
+            x, w, bias = axis.fold(x, 1), axis.fold(w, 0), axis.fold(bias, 0)
+            if rank == 2 and x.device.type in KNOWN_DEVICES:
+                # Convert the layout once here, and not in each kernel that reads these tensors.
+                x, w = dense(x, channels_last=True), dense(w, channels_last=True)
+        elif along == 0:
             for_gpu = rank == 2 and fuses_on_gpu(x)
             x = axis.fold(x, 0, channels_last=for_gpu)
             # The fused norms need channels-last input. For single images, see `unfold`.
             if rank == 2 and (x.is_cpu or for_gpu) and len(x) > axis.tasks:
-                with torch_private.unintercepted():
-                    x = dense(x, channels_last=True)
-            return axis.unfold(func(x, w, bias, **settings), 0)
-        settings["groups"] = settings.get("groups", 1) * axis.tasks
-        with torch_private.unintercepted():
-            x, w = axis.fold(x, 1), axis.fold(w, 0)
-            if rank == 2 and x.device.type in KNOWN_DEVICES:
-                # Convert the layout once here, and not in each kernel that reads these tensors.
-                x, w = dense(x, channels_last=True), dense(w, channels_last=True)
-        return axis.unfold(func(x, w, axis.fold(bias, 0), **settings), 1)
+                x = dense(x, channels_last=True)
+    return func(x, w, bias, **settings), along
 
 
 def _any_convolution(axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -216,20 +239,21 @@ def _embedding(
 
 def _linear(axis: TaskAxis, func: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     """A linear layer as one batched product. `vmap`'s own rule adds a needless multiplication by 1."""
-    if not axis.is_mapped(weight) or weight.ndim != 2 or input.shape[-1:] != weight.shape[1:]:
-        return NotImplemented
-    if input.dtype != weight.dtype:
-        return NotImplemented
-    if input.is_cuda and 1 in (*weight.shape, input.shape[:-1].numel()):
+    with torch_private.unintercepted():
+        if not axis.is_mapped(weight) or weight.ndim != 2 or input.shape[-1:] != weight.shape[1:]:
+            return NotImplemented
+        if input.dtype != weight.dtype:
+            return NotImplemented
+        is_outer = input.is_cuda and 1 in (*weight.shape, input.shape[:-1].numel())
+        is_usual = input.ndim == 2 and bias is not None and bias.dtype == input.dtype and bias.ndim == 1
+    if is_outer:
         # A layer with one input, output or example makes outer products, forward or backward.
         # No `bmm`: see `maml.kernels.patches.matrix_products`. The product is no larger than an operand.
         y = (input.unsqueeze(-2) * weight).sum(-1, dtype=input.dtype)
         return y if bias is None else y + bias
-    if bias is None or input.ndim != 2 or torch_private.vmap_level() != axis.level:
+    if bias is None or not is_usual or torch_private.vmap_level() != axis.level:
         return NotImplemented
-    return (
-        torch.mm(input, weight.mT) + bias if bias.dtype == input.dtype and bias.ndim == 1 else NotImplemented
-    )
+    return torch.mm(input, weight.mT) + bias
 
 
 def _matmul(axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -246,15 +270,19 @@ def _cross_entropy(axis: TaskAxis, func: Any, input: Tensor, target: Tensor, **s
     is_usual = settings.pop("reduction", "mean") == "mean" and not settings.pop("label_smoothing", 0)
     if not is_usual or any(value is not None for value in settings.values()):
         return NotImplemented
-    if torch_private.vmap_level() != axis.level or not axis.is_mapped(input) or input.dtype.itemsize < 4:
+    if torch_private.vmap_level() != axis.level or not axis.is_mapped(input):
         return NotImplemented
-    if input.ndim != 2 or target.shape != input.shape[:1] or target.dtype != torch.int64:
-        return NotImplemented
-    size = axis.tasks, len(target)
+    with torch_private.unintercepted():
+        if input.ndim != 2 or input.dtype.itemsize < 4:
+            return NotImplemented
+        if target.shape != input.shape[:1] or target.dtype != torch.int64:
+            return NotImplemented
     with torch_private.outside_transform():
         labels = axis.fold(target, 0)
         losses = func(axis.fold(input, 0), labels, ignore_index=ignored, reduction="none")
-        means = losses.view(size).sum(1) / (labels != ignored).view(size).sum(1)
+        with torch_private.unintercepted():
+            size = axis.tasks, target.shape[0]
+            means = losses.view(size).sum(1) / (labels != ignored).view(size).sum(1)
         return torch_private.wrap_batched(means, 0, axis.level)
 
 

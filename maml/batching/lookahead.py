@@ -15,8 +15,7 @@ second time is computed in full then.
 """
 
 from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -25,7 +24,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maml import torch_private
-from maml.batching.folding import TaskAxis, fold_convolution, fuses_on_gpu
+from maml.batching.folding import TaskAxis, convolve_tasks, fuses_on_gpu
 from maml.errors import NotBatchable
 from maml.kernels.layout import KNOWN_DEVICES
 from maml.ops.norm.batch_norm import Running, pools_first
@@ -35,16 +34,25 @@ from maml.ops.norm.selections import MaxPool, rectify
 from maml.policy.policy import Policy, chooser_of, note
 from maml.trees import map_tensors
 
+_META = torch.device("meta")
+# Grad mode, inference mode, and for each known device its autocast's dtype, or None if that is off.
+_Modes = tuple[bool, bool, list[torch.dtype | None]]
 
-@dataclass(frozen=True)
-class _Convolution:
-    # Runs the convolution with the given bias, or with none.
-    run: Callable[[Tensor | None], Tensor]
+
+class _Convolution(NamedTuple):
+    x: Tensor
+    weight: Tensor
     bias: Tensor
+    settings: dict[str, Any]
 
 
-@dataclass(frozen=True)
-class _Norm:
+class _Folded(NamedTuple):
+    """A convolution's result with the tasks as channels, which the model has not seen."""
+
+    images: Tensor
+
+
+class _Norm(NamedTuple):
     scale: Tensor | None
     shift: Tensor | None
     eps: float
@@ -53,20 +61,12 @@ class _Norm:
     bias: Tensor | None
 
 
-@dataclass(frozen=True)
-class _Layers:
+class _Layers(NamedTuple):
     """Pending layers: an input or a convolution, then a norm, then a ReLU with this negative `slope`."""
 
-    source: Tensor | _Convolution
+    source: Tensor | _Convolution | _Folded
     norm: _Norm | None = None
     slope: float | None = None
-
-
-class _Modes(NamedTuple):
-    grad: bool
-    inference: bool
-    # For each known device, its autocast's dtype, or None if that is off.
-    autocast: tuple[torch.dtype | None, ...]
 
 
 class Placeholder(Tensor):
@@ -125,18 +125,18 @@ class Lookahead(TaskAxis):
         if placeholder.value is None:
             if torch_private.vmap_level() != self.level:
                 raise NotBatchable("the model uses a layer's output inside a transform, or after its call")
-            if any(torch_private.version(tensor) != version for tensor, version in placeholder.reads):
-                raise NotBatchable("the model writes in place to a layer's input before using its output")
-            with ExitStack() as stack:
-                if placeholder.modes != _modes():
-                    grad, inference, autocast = placeholder.modes
-                    if inference != torch.is_inference_mode_enabled():
-                        raise NotBatchable("the model hands a layer's output into or out of inference mode")
-                    stack.enter_context(torch.set_grad_enabled(grad))
-                    for device, dtype, now in zip(KNOWN_DEVICES, autocast, _modes().autocast, strict=True):
-                        if dtype != now:
-                            stack.enter_context(torch.autocast(device, dtype, dtype is not None))
+            with torch_private.unintercepted():
+                for tensor, version in placeholder.reads:
+                    if torch_private.version(tensor) != version:
+                        raise NotBatchable(
+                            "the model writes in place to a layer's input before using its output"
+                        )
+            if placeholder.modes == _modes():
                 placeholder.value = self._run(placeholder.layers)
+            else:
+                with ExitStack() as stack:
+                    _enter_modes(stack, placeholder.modes)
+                    placeholder.value = self._run(placeholder.layers)
         return placeholder.value
 
     def _run_pending(self) -> None:
@@ -153,45 +153,62 @@ class Lookahead(TaskAxis):
     def _is_images(self, x: Any) -> bool:
         return self.is_mapped(x) and x.ndim == 4 and x.device.type in KNOWN_DEVICES and x.is_floating_point()
 
-    def _defer(self, layers: _Layers, *reads: Tensor | None, before: Any = None) -> Placeholder:
-        with torch_private.unintercepted():
-            placeholder = torch.empty(0, device="meta").as_subclass(Placeholder)
-            wholes = (self.unwrap(tensor)[0] for tensor in reads if tensor is not None)
-            placeholder.reads = [(whole, torch_private.version(whole)) for whole in wholes]
-        placeholder.lookahead, placeholder.layers, placeholder.modes = self, layers, _modes()
-        placeholder.reads += before.reads if isinstance(before, Placeholder) else []
-        placeholder.value = None
+    def _defer(self, layers: _Layers, *reads: Any, before: Placeholder | None = None) -> Placeholder:
+        """Call this while `_checking`."""
+        with torch_private.untraced():
+            placeholder: Any = torch.empty(0, device=_META)
+        placeholder.__class__ = Placeholder
+        placeholder.reads = [] if before is None else before.reads.copy()
+        for tensor in reads:
+            if isinstance(tensor, Tensor):
+                whole = torch_private.unwrap_batched(tensor, self.level)[0]
+                placeholder.reads.append((whole, torch_private.version(whole)))
+        placeholder.lookahead, placeholder.layers, placeholder.value = self, layers, None
+        placeholder.modes = _modes() if before is None else before.modes
         self._pending = placeholder
-        return placeholder
+        return placeholder  # type: ignore[no-any-return]
+
+    def _convolve(self, layer: _Convolution, bias: Tensor | None, keep_folded: bool) -> Tensor | _Folded:
+        with torch_private.outside_transform():
+            y, along = convolve_tasks(2, self, torch.conv2d, layer.x, layer.weight, bias, layer.settings)
+            assert along is not None
+            with torch_private.unintercepted():
+                # For single images, see `unfold`.
+                return _Folded(y) if keep_folded and along == 1 and y.shape[0] > 1 else self.unfold(y, along)
 
     def _run(self, layers: _Layers, pool: MaxPool | None = None) -> Tensor:
-        source = layers.source
-        x = source.run(source.bias) if isinstance(source, _Convolution) else source
-        if layers.norm is None and layers.slope is None:
-            return x
+        source, norm, slope = layers
+        goes_on = norm is not None or slope is not None
+        x: Any = self._convolve(source, source.bias, goes_on) if isinstance(source, _Convolution) else source
+        if not goes_on:
+            return x  # type: ignore[no-any-return]
         # The policy is bypassed, as it would replace none of these many small calls.
         with torch_private.outside_transform(), torch_private.unintercepted():
-            x = self.fold(x, 1, channels_last=layers.norm is not None and fuses_on_gpu(x))
-            if layers.norm is not None:
-                y = self._normalize(x, layers.norm, pool, layers.slope)
+            if isinstance(x, _Folded):
+                x = x.images
+            else:
+                x = self.fold(x, 1, channels_last=norm is not None and fuses_on_gpu(x))
+            if norm is not None:
+                y = self._normalize(x, norm, pool, slope)
             else:
                 x = x if pool is None else pool(x)[0]
                 fresh = isinstance(source, _Convolution) or pool is not None
-                y = rectify(x, layers.slope or 0, overwrite=fresh and not torch_private.is_view(x))
-            result = self.unfold(y, 1)
-        if layers.slope is not None and y.requires_grad and torch.is_grad_enabled():
-            # The ReLU's backward reads its result, and autograd cannot see writes made after `unfold`.
-            self.forbid_writes(self.unwrap(result)[0], "the output of a rectifier, or of the pool after one")
-        return result
+                y = rectify(x, slope or 0, overwrite=fresh and not torch_private.is_view(x))
+            if slope is not None and y.requires_grad and torch.is_grad_enabled():
+                return self.unfold_read_only(y, "the output of a rectifier, or of the pool after one")
+            return self.unfold(y, 1)
 
     def _normalize(self, x: Tensor, norm: _Norm, pool: MaxPool | None, slope: float | None) -> Tensor:
         given = Running() if id(norm) in self._moved else norm.running
         self._moved[id(norm)] = norm
         running = Running(self.fold(given.mean, 0), self.fold(given.var, 0), given.momentum)
-        scale, shift, bias = (self.fold(t, 0) for t in (norm.scale, norm.shift, norm.bias))
-        if bias is not None:
+        scale, shift, bias = self.fold(norm.scale, 0), self.fold(norm.shift, 0), self.fold(norm.bias, 0)
+        if norm.bias is not None:
             bias = bias.to(next(t for t in (shift, scale, running.mean, bias) if t is not None).dtype)
-            shift = (_cancel if torch_private.transformed() else _CancelledBias.apply)(shift, bias)
+            if torch_private.transformed():
+                shift = _cancel(shift, bias)
+            else:
+                shift = _CancelledBias.apply(shift, self.unwrap(norm.bias)[0], bias.detach())
         y = run_block(chooser_of(Policy.current()), x, scale, shift, norm.eps, running, pool, slope)
         if running.mean is not None and bias is not None:
             # Through `.data`, so that autograd does not see it, like batch norm's own write.
@@ -202,48 +219,54 @@ class Lookahead(TaskAxis):
 
     def _convolution(self, x: Any, weight: Any = None, bias: Any = None, *rest: Any, **settings: Any) -> Any:
         x, weight, bias = self._real(x, weight, bias)
-        if not (self._is_images(x) and isinstance(weight, Tensor) and isinstance(bias, Tensor)):
-            return NotImplemented
-        settings |= zip(("stride", "padding", "dilation", "groups"), rest, strict=False)
-        run = partial(fold_convolution, 2, False, self, torch.conv2d, x, weight, **settings)
-        valid = bias.shape == weight.shape[:1] and bias.dtype == weight.dtype
-        return self._defer(_Layers(_Convolution(run, bias)), x, weight, bias) if valid else NotImplemented
+        with _checking():
+            if not (self._is_images(x) and isinstance(weight, Tensor) and isinstance(bias, Tensor)):
+                return NotImplemented
+            if bias.shape != weight.shape[:1] or bias.dtype != weight.dtype:
+                return NotImplemented
+            settings |= zip(("stride", "padding", "dilation", "groups"), rest, strict=False)
+            return self._defer(_Layers(_Convolution(x, weight, bias, settings)), x, weight, bias)
 
     def _batch_norm(self, *args: Any, **kwargs: Any) -> Any:
         x: Any
         x, mean, var, weight, bias, training, momentum, eps = BatchNormCall.parse(F.batch_norm, args, kwargs)
-        if not training or eps <= 0 or any(isinstance(t, Placeholder) for t in (mean, var, weight, bias)):
+        if not training or eps <= 0 or Placeholder in map(type, (mean, var, weight, bias)):
             return NotImplemented
         if (mean is not None or var is not None) and not (self.is_mapped(mean) and self.is_mapped(var)):
             return NotImplemented
         source, cancelled = x.layers.source if self._continues(x) else None, None
         if isinstance(source, _Convolution) and x.layers.slope is None:
             self._pending, cancelled = None, source.bias
-            x = source.run(None)
+            x = self._convolve(source, None, True)
         else:
             (x,) = self._real(x)
-        if not self._is_images(x) or x.numel() <= x.shape[1]:
-            return NotImplemented
-        if any(t is not None and t.shape != x.shape[1:2] for t in (mean, var, weight, bias)):
-            return NotImplemented
-        if cancelled is not None:
-            note("convolution before batch_norm", "left out the bias, which the norm subtracts")
-        norm = _Norm(weight, bias, eps, Running(mean, var, momentum), cancelled)
-        return self._defer(_Layers(x, norm), x, weight, bias)
+        with _checking():
+            if isinstance(x, _Folded):  # It has several images, and so several values for each channel.
+                size, fits = x.images.shape[1] // self.tasks, x.images.numel() > 0
+            else:
+                size, fits = (x.shape[1], x.numel() > x.shape[1]) if self._is_images(x) else (0, False)
+            if not fits or any(t is not None and t.shape != (size,) for t in (mean, var, weight, bias)):
+                return NotImplemented
+            if cancelled is not None:
+                note("convolution before batch_norm", "left out the bias, which the norm subtracts")
+            norm = _Norm(weight, bias, eps, Running(mean, var, momentum), cancelled)
+            return self._defer(_Layers(x, norm), x, weight, bias)
 
     def _leaky_relu(self, x: Any, negative_slope: Any = 0.01, inplace: bool = False) -> Any:
-        if not isinstance(negative_slope, int | float) or negative_slope < 0:
+        if not isinstance(negative_slope, (int, float)) or negative_slope < 0:
             return NotImplemented
         if self._continues(x) and x.layers.slope is None:
-            layers = replace(x.layers, slope=negative_slope)
-            if not inplace:
+            layers = _Layers(x.layers.source, x.layers.norm, negative_slope)
+            if inplace:
+                x.layers = layers
+                return x
+            with _checking():
                 return self._defer(layers, before=x)
-            x.layers = layers
-            return x
         (x,) = self._real(x)
-        if inplace or not self._is_images(x):
-            return NotImplemented
-        return self._defer(_Layers(x, slope=negative_slope), x)
+        with _checking():
+            if inplace or not self._is_images(x):
+                return NotImplemented
+            return self._defer(_Layers(x, slope=negative_slope), x)
 
     def _relu(self, x: Any, inplace: bool = False) -> Any:
         return self._leaky_relu(x, 0, inplace)
@@ -255,7 +278,8 @@ class Lookahead(TaskAxis):
         if layers.norm is None and layers.slope is None:
             return NotImplemented
         self._pending = None
-        if layers.norm is None or pools_first(layers.source):
+        images = layers.source.images if isinstance(layers.source, _Folded) else layers.source
+        if layers.norm is None or pools_first(images):
             note("max_pool2d", "ran before the norm and the rectifier that lead to it")
         else:
             note("max_pool2d", "ran with the norm that leads to it, and before the rectifier")
@@ -274,22 +298,36 @@ class _CancelledBias(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, shift: Tensor | None, bias: Tensor) -> Tensor:
-        return _cancel(shift, bias)
+    def forward(ctx: Any, shift: Tensor | None, bias: Tensor, folded: Tensor) -> Tensor:
+        """`folded` has the values of `bias`, in the shape of `shift`."""
+        ctx.size, ctx.dtype = bias.shape, bias.dtype
+        return _cancel(shift, folded)
 
     @staticmethod
-    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        of_shift, of_bias = ctx.needs_input_grad
-        return g if of_shift else None, torch.zeros(
-            g.shape, dtype=g.dtype, device=g.device
-        ) if of_bias else None
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
+        of_shift, of_bias, _ = ctx.needs_input_grad
+        zeros = torch.zeros(ctx.size, dtype=ctx.dtype, device=g.device) if of_bias else None
+        return g if of_shift else None, zeros, None
+
+
+def _checking() -> AbstractContextManager[Any]:
+    """A context for a rule's checks. The policy need see them only if it may have a checkpoint to find."""
+    return nullcontext() if torch_private.maybe_checkpointing() else torch_private.unintercepted()
 
 
 def _modes() -> _Modes:
-    autocast = tuple(
-        torch.get_autocast_dtype(d) if torch.is_autocast_enabled(d) else None for d in KNOWN_DEVICES
-    )
-    return _Modes(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast)
+    autocast = [torch.get_autocast_dtype(d) if torch.is_autocast_enabled(d) else None for d in KNOWN_DEVICES]
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast
+
+
+def _enter_modes(stack: ExitStack, modes: _Modes) -> None:
+    grad, inference, autocast = modes
+    if inference != torch.is_inference_mode_enabled():
+        raise NotBatchable("the model hands a layer's output into or out of inference mode")
+    stack.enter_context(torch.set_grad_enabled(grad))
+    for device, dtype, now in zip(KNOWN_DEVICES, autocast, _modes()[2], strict=True):
+        if dtype != now:
+            stack.enter_context(torch.autocast(device, dtype, dtype is not None))
 
 
 def _is_counting(counter: Tensor, step: Any = 1, *rest: Any, **settings: Any) -> bool:

@@ -10,6 +10,8 @@ from maml.errors import UserError
 from maml.functional.objective import Loss, Objective, evaluate, score
 from maml.functional.weights import Tensors
 from maml.policy.audit import raise_explained
+from maml.policy.recomputation import for_second_order
+from maml.torch_private import gradients_of, unintercepted
 from maml.trees import split_tensors
 
 # A name can come twice: for the model's copy, and for a parameter that the loss holds itself.
@@ -20,7 +22,7 @@ Build = Callable[[nn.Module, Loss, Any, Named], Graph]
 
 
 def hessian_graph(model: nn.Module, loss_fn: Loss, batch: Any, leaves: Named) -> Graph:
-    loss, _ = evaluate(model, loss_fn, batch)
+    loss, _ = for_second_order(lambda: evaluate(model, loss_fn, batch))
     gradients = _gradients([(loss, torch.ones_like(loss))], leaves, create=True)
     if not gradients:
         _require_dependence(model, loss)
@@ -29,7 +31,7 @@ def hessian_graph(model: nn.Module, loss_fn: Loss, batch: Any, leaves: Named) ->
 
 def gauss_newton_graph(model: nn.Module, loss_fn: Loss, batch: Any, leaves: Named) -> Graph:
     """Jv is the derivative of Jᵀu in u, so this needs no more of a layer than the Hessian does."""
-    loss, outputs, arguments = _split_at_outputs(model, loss_fn, batch)
+    loss, outputs, arguments = for_second_order(lambda: _split_at_outputs(model, loss_fn, batch))
     slopes = _gradients([(loss, torch.ones_like(loss))], list(arguments.items()), create=True)
     if not slopes:
         raise UserError(
@@ -69,15 +71,13 @@ def _gradients(
     seeds: list[tuple[Tensor, Tensor]], leaves: Named, again: bool = False, *, create: bool = False
 ) -> Named:
     """From outputs and their gradients to the gradient of each leaf that has one."""
-    seeds = [seed for seed in seeds if seed[0].requires_grad]
+    with unintercepted():
+        seeds = [seed for seed in seeds if seed[0].requires_grad]
     if not seeds or not leaves:
         return []
     outputs, directions = zip(*seeds, strict=True)
-    tensors = [leaf for _, leaf in leaves]
     try:
-        gradients = torch.autograd.grad(
-            outputs, tensors, directions, retain_graph=again or create, create_graph=create, allow_unused=True
-        )
+        gradients = gradients_of(outputs, [leaf for _, leaf in leaves], directions, again or create, create)
     except RuntimeError as error:  # A kept graph is used outside the policy.
         raise_explained(error)
         raise

@@ -29,12 +29,13 @@ def naming_phases() -> Iterator[None]:
         _wanted.reset(token)
 
 
-@contextmanager
-def progress_bar(total: float, wanted: bool) -> Iterator[Callable[[float], object]]:
+def progress_bar(total: float, wanted: bool) -> AbstractContextManager[Callable[[float], object]]:
     """Gives a function that is told how much of `total` is done."""
-    if not wanted:
-        yield lambda done: None
-        return
+    return _bar(total) if wanted else nullcontext(lambda done: None)
+
+
+@contextmanager
+def _bar(total: float) -> Iterator[Callable[[float], object]]:
     from tqdm import tqdm  # Imported late, as `import maml` needs PyTorch alone.
 
     form = "Inner steps: {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left"

@@ -2,7 +2,7 @@
 
 import copy
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -24,6 +24,8 @@ from maml.trees import map_tensors
 Tensors = dict[str, Tensor]
 # By a buffer's id: the buffer, its version, and its copy.
 _Copies = dict[int, tuple[Tensor, int, Tensor]]
+# A module's table, a key in it, and that tensor with its full name first.
+_Entry = tuple[Any, str, str, Tensor]
 
 _HALF = (torch.bfloat16, torch.float16)
 _NO_CHECKPOINTS = "With this version of PyTorch, fast weights cannot follow activation checkpointing."
@@ -48,24 +50,21 @@ class Rebindable:
             raise UserError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
         self.model, self._edits = model, edits
         self.state, self._carries = PythonState(), False
-        self.parameters: Tensors = dict(model.named_parameters())
-        self.buffers: Tensors = dict(model.named_buffers())
+        self._modules = torch_private.named_modules(model)
+        tables = list(map(torch_private.tensor_tables, self._modules.values()))
+        own, held = (_entries(self._modules, [pair[kind] for pair in tables]) for kind in (0, 1))
+        self.parameters = _named(model, nn.Module.named_parameters, own)
+        self.buffers = _named(model, nn.Module.named_buffers, held)
         for name, tensor in self.parameters.items():
             if nn.parameter.is_lazy(tensor):
                 raise UserError(f"The lazy parameter {name} has no shape yet. Call the model once first.")
-        self.trainable = {name: p for name, p in self.parameters.items() if p.requires_grad}
-        #: The dtype of each parameter that is in half precision.
-        self.narrow = {name: p.dtype for name, p in self.parameters.items() if p.dtype in _HALF}
-        self._modules = dict(model.named_modules())
+        with torch_private.unintercepted():
+            self.trainable = {name: p for name, p in self.parameters.items() if p.requires_grad}
+            #: The dtype of each parameter that is in half precision.
+            self.narrow = {name: p.dtype for name, p in self.parameters.items() if p.dtype in _HALF}
         names = {id(tensor): name for name, tensor in (self.parameters | self.buffers).items()}
         # Every entry of the modules' tables that holds one of those tensors, with the tensor's name.
-        self._places = [
-            (table, key, names[id(tensor)])
-            for module in self._modules.values()
-            for table in torch_private.tensor_tables(module)
-            for key, tensor in table.items()
-            if id(tensor) in names
-        ]
+        self._places = [(table, key, names[id(t)]) for table, key, _, t in own + held if id(t) in names]
         self._rnns = [module for module in self._modules.values() if isinstance(module, nn.RNNBase)]
         # Compiled code has no second derivative, and the policy cannot see into it.
         self._uncompiled = {
@@ -169,6 +168,25 @@ class Rebindable:
             return undoing(forget_cached_weights, partial(ModuleState(modules).restoring, fn))
 
         return lambda fn: state.rewinding(partial(recompute, fn))
+
+
+def _entries(modules: Iterable[str], tables: list[Any]) -> list[_Entry]:
+    return [
+        (table, key, f"{module}.{key}" if module else key, tensor)
+        for module, table in zip(modules, tables, strict=True)
+        if table
+        for key, tensor in table.items()
+        if tensor is not None
+    ]
+
+
+def _named(model: nn.Module, stock: Any, entries: list[_Entry]) -> Tensors:
+    """What the method `stock` lists for `model`. Unless the model overrides it, that is in `entries`."""
+    method = getattr(model, stock.__name__)
+    if getattr(method, "__func__", None) is not stock:
+        return dict(method())
+    first: dict[int, str] = {}
+    return {name: tensor for _, _, name, tensor in entries if first.setdefault(id(tensor), name) is name}
 
 
 def _copy(buffer: Tensor, copies: _Copies) -> Tensor:

@@ -23,6 +23,7 @@ from maml.meta.engine.task_data import check_not_empty
 from maml.policy.library_call import library_call
 from maml.policy.policy import Policy
 from maml.state.edits import with_edits
+from maml.torch_private import unintercepted
 from maml.trees import map_tensors, recording
 
 
@@ -181,7 +182,8 @@ def take_steps(
 
     def run(task: Rebindable, weights: Tensors, buffers: Tensors, loss: Loss, index: int) -> Any:
         if not index or isinstance(batches, PerStep):
-            check_not_empty(batch, "The support set")
+            with unintercepted():
+                check_not_empty(batch, "The support set")
         return task.run(weights, buffers, evaluate, model.model, passes.support(loss, index), batch)
 
     check_covers(batches, loop.steps, "The support set")
@@ -189,8 +191,10 @@ def take_steps(
         # Copies, so that the inner gradient is of these weights alone, not also of the parameters
         # behind the batch or in a closure of the loss.
         own = {name: widened(model.parameters[name].clone()) for name in loop.rates}
+        # A `PerStep` runs the user's code, and so needs the policy.
+        batch, buffers = None if isinstance(batches, PerStep) else fetch(0), model.copy_buffers()
         with Policy.current(), progress_bar(max(loop.steps, 1), progress) as show:
-            batch, buffers = fetch(0), model.copy_buffers()
+            batch = fetch(0) if isinstance(batches, PerStep) else batch
             given: Tensors = {}
             if loop.start is not None:
                 _, given = run(model.for_task(), {}, model.copy_buffers(), starting_weights(loop.start), 0)

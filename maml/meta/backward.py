@@ -19,7 +19,7 @@ from maml.meta.engine.problem import Problem
 from maml.meta.engine.result import MetaResult
 from maml.meta.engine.task_data import first_batches
 from maml.meta.engine.unroll import backward_through_steps
-from maml.policy.library_call import library_call
+from maml.policy.library_call import current_call, library_call
 
 
 def meta_backward(
@@ -83,12 +83,16 @@ def meta_backward(
         >>> model.weight.grad
         tensor([[-4.]])
     """
+    # A compiled function is a library call too, also where it runs eagerly.
+    is_uncompiled = current_call() is None
     with library_call(model):
         rebindable = without_ddp(model)
         head = partial(find_head, rebindable, loss_fn, first_batches(support, loss_fn, query, query_loss_fn))
         loop = plan_inner_loop(rebindable, steps, lr, 1 if first_order else 2, optimizer, adapt, start, head)
         problem = Problem.of(rebindable, loop, loss_fn, support, query_loss_fn, query)
-        problem = replace(problem, update_buffers=update_buffers, progress=progress)
+        problem = replace(
+            problem, update_buffers=update_buffers, progress=progress, is_uncompiled=is_uncompiled
+        )
         return backward_over_tasks(problem, Limits(memory_budget, tasks_per_batch), backward_through_steps)
 
 

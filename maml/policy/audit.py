@@ -29,6 +29,7 @@ BACKWARD_PASSES: dict[Any, tuple[str, ...]] = {
     torch.autograd.grad: ("outputs", "inputs", "grad_outputs", "retain_graph", "create_graph"),
     torch.autograd.backward: ("outputs", "grad_tensors", "retain_graph", "create_graph"),
     Tensor.backward: ("outputs", "gradient", "retain_graph", "create_graph"),
+    torch_private.run_engine: ("outputs", "inputs", "seeds", "retain_graph", "create_graph"),
 }
 
 _UNSEEN = (

@@ -56,7 +56,7 @@ class library_call:
     """
 
     def __init__(self, model: Any = None, *, exact: bool | None = None, recomputing: bool = False) -> None:
-        modules = list(model.modules()) if isinstance(model, nn.Module) else []
+        modules = list(torch_private.named_modules(model).values()) if isinstance(model, nn.Module) else []
         if any(map(torch_private.is_sharded, modules)):
             raise UserError(SHARDED)
         self._turn, self._modules, self._recomputing = Turn(modules), modules, recomputing

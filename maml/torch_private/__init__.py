@@ -25,11 +25,13 @@ from maml.torch_private.convolution import (
     precision,
     set_precision,
 )
+from maml.torch_private.engine import gradients_of, run_engine
 from maml.torch_private.foreach import add_many, copies, copy_into, foreach_operators
 from maml.torch_private.graph import (
     all_gradients_requested,
     function_behind,
     gradient_requested,
+    graph_is_retained,
     is_once_differentiable,
     is_view,
     next_node_number,
@@ -60,6 +62,7 @@ from maml.torch_private.modules import (
     functionally_called,
     higher_weights,
     is_sharded,
+    named_modules,
     replacing_attributes,
     rnn_being_flattened,
     rnn_lists,
@@ -111,6 +114,7 @@ from maml.torch_private.transforms import (
     unwrap_old_batched,
     unwrapped,
     vmap_level,
+    vmap_list,
     wrap_batched,
     wrap_old_batched,
 )

@@ -94,22 +94,22 @@ class InnerLoop:
 
     def step(self, state: InnerState, losses: Tensor) -> InnerState:
         """The next state, given the losses at this one's weights. Each task descends its own loss."""
-        if not losses.requires_grad:
-            raise UserError(
-                "The support loss does not depend on any trainable parameter. "
-                "Look for detach(), no_grad() or argmax in the model and the loss."
-            )
+        with torch_private.unintercepted():
+            if not losses.requires_grad:
+                raise UserError(
+                    "The support loss does not depend on any trainable parameter. "
+                    "Look for detach(), no_grad() or argmax in the model and the loss."
+                )
+            if losses.is_complex():
+                raise UserError(f"The support loss must be a real number, but it is {losses.dtype}.")
+            seed = torch.ones_like(losses)
         weights, moving = dict(state.weights), {name: state.weights[name] for name in self.rates}
-        gradients = torch.autograd.grad(
-            losses.sum(),
-            list(moving.values()),
-            create_graph=self.order == 2,
-            # Parts of the graph may be the caller's, and be needed again.
-            retain_graph=self.order > 0,
-            allow_unused=True,
+        has_graph = self.order > 0  # It is then retained, as parts may be the caller's, and be needed again.
+        gradients = torch_private.gradients_of(
+            [losses], [*moving.values()], [seed], has_graph, self.order == 2
         )
         used = {name: g for name, g in zip(moving, gradients, strict=True) if g is not None}
-        with torch.set_grad_enabled(self.order > 0):
+        with nullcontext() if has_graph == torch.is_grad_enabled() else torch.set_grad_enabled(has_graph):
             rates = rates_at(self.rates, state.taken, weights, state.task_axes)
             # The built-in rules make many small calls, none of which a policy needs to see.
             with torch_private.unintercepted() if self.built_in else nullcontext():

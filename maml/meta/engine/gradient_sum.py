@@ -12,7 +12,7 @@ from maml.errors import UserError
 from maml.functional.profiling import phase
 from maml.functional.weights import Tensors, widened
 from maml.meta.engine.data_parallel import DataParallel
-from maml.torch_private import nodes_behind, unintercepted
+from maml.torch_private import gradients_of, nodes_behind, unintercepted
 
 
 class GradientSum:
@@ -38,13 +38,8 @@ class GradientSum:
         # Other leaves come in through a closure, perhaps with a graph that the next batch needs too.
         closed_over = any(leaf not in self._originals and leaf not in ours for leaf in leaves)
         with phase("outer backward"):
-            results = torch.autograd.grad(
-                [outputs[name] for name in names],
-                leaves,
-                [gradients[name] for name in names],
-                retain_graph=closed_over,
-                allow_unused=True,
-            )
+            ends, seeds = [outputs[name] for name in names], [gradients[name] for name in names]
+            results = gradients_of(ends, leaves, seeds, closed_over, False)
         reached = {leaf: result for leaf, result in zip(leaves, results, strict=True) if result is not None}
         for leaf, result in reached.items():
             if leaf not in ours:
@@ -78,7 +73,8 @@ class GradientSum:
         for leaf in sums.keys() - self._originals.keys():
             leaf.grad = (torch.zeros_like(leaf) if leaf.grad is None else leaf.grad).add_(sums[leaf])
         wrapped = processes.wrapped_parameters()
-        empty = [tensor for tensor, _ in leaves if tensor.grad is None]
+        with unintercepted():
+            empty = [tensor for tensor, _ in leaves if tensor.grad is None]
         try:
             _backward([(wrapped.get(tensor, tensor), total) for tensor, total in leaves])
         except torch.OutOfMemoryError:  # A first .grad is a copy. Adding to one takes no memory.

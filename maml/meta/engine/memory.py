@@ -61,6 +61,8 @@ class Footprint:
     not_repeatable: str | None = None
     # After an out-of-memory error: the budget that did fit, and for how many more calls it holds.
     reduced_budget: tuple[int, int] | None = None
+    # How many calls outside a compiled function have had these shapes.
+    uncompiled_calls: int = 0
 
     def bytes(self, steps: int, plan: "BatchPlan") -> int:
         """One task's peak memory. A step that is recomputed takes the place of the query's graph."""

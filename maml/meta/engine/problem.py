@@ -44,6 +44,8 @@ class Problem:
     copy_data: bool = False
     #: Whether to show a progress bar.
     progress: bool = False
+    #: Whether the user has called `meta_backward` outside any compiled function.
+    is_uncompiled: bool = False
     #: Called after each inner step, also one that is run again.
     on_step: Callable[[], object] | None = None
 

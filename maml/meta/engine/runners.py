@@ -15,7 +15,7 @@ from maml.functional.weights import Rebindable, Tensors
 from maml.kernels.layout import KNOWN_DEVICES
 from maml.meta.engine.task_data import TaskData
 from maml.policy.policy import note
-from maml.torch_private import copies, node_number, nodes_behind
+from maml.torch_private import copies, node_number, nodes_behind, unintercepted, vmap_list
 from maml.trees import is_constant, map_tensors, split_tensors, tree_flatten
 
 
@@ -127,20 +127,21 @@ class BatchedTasks(TaskRunner):
         return parameter.expand(count, *parameter.shape).clone(memory_format=torch.contiguous_format)
 
     def run(self, weights: Tensors, loss_fn: Loss, data: Any) -> tuple[Tensor, Any]:
-        model = self.model
+        model, count = self.model, len(self._tasks)
         tensors, rebuild_data = split_tensors(data)
-        if any(tensor.ndim > 2 and tensor.shape[1] == 1 for tensor in tensors):
-            weights = _for_one_image(weights)
+        with unintercepted():
+            if any(tensor.ndim > 2 and tensor.shape[1] == 1 for tensor in tensors):
+                weights = _for_one_image(weights)
         rebuild_outputs: Any = None
 
-        def one_task(
-            weights: Tensors, own: Tensors, tensors: list[Tensor]
-        ) -> tuple[Tensor, list[Tensor], Tensors]:
+        def one_task(slices: list[Tensor]) -> list[Tensor]:
             nonlocal rebuild_outputs
-            buffers = self._common | own
-            with self._mode(len(self._tasks)) as axis:
-                weights, batch = self._shared | weights, rebuild_data(tensors)
-                loss, outputs = model.run(weights, buffers, evaluate, model.model, loss_fn, batch)
+            supply = iter(slices)
+            given = self._shared | dict(zip(weights, supply, strict=False))
+            buffers = self._common | dict(zip(self._own, supply, strict=False))
+            with self._mode(count) as axis:
+                batch = rebuild_data(list(supply))
+                loss, outputs = model.run(given, buffers, evaluate, model.model, loss_fn, batch)
             loss, outputs, buffers = axis.finish((loss, outputs, buffers))
             self._common = {name: buffers[name] for name in self._common}
             if any(map(axis.is_mapped, self._common.values())):
@@ -151,11 +152,13 @@ class BatchedTasks(TaskRunner):
                         f"the model returns a {type(leaf).__name__}, not tensors in tuples or dicts"
                     )
             output_tensors, rebuild_outputs = split_tensors(outputs)
-            return loss, output_tensors, {name: buffers[name] for name in own}
+            own = [buffers[name] for name in self._own]
+            if not all(isinstance(buffer, Tensor) for buffer in own):
+                raise NotBatchable("the model sets a buffer to None")
+            return [loss, *own, *output_tensors]
 
-        losses, outputs, self._own = torch.func.vmap(one_task, randomness="different")(
-            weights, self._own, tensors
-        )
+        losses, *results = vmap_list(one_task, [*weights.values(), *self._own.values(), *tensors], count)
+        self._own, outputs = dict(zip(self._own, results, strict=False)), results[len(self._own) :]
         self.read_earlier_graph |= _reaches(losses, model.state.entrances)
         if self._mode is TaskAxis and losses.device.type in KNOWN_DEVICES:
             remark = "ran layer by layer, as the trial of looking ahead failed"

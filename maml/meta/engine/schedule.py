@@ -40,6 +40,8 @@ from maml.torch_private import unintercepted
 _CALLS_WITH_REDUCED_BUDGET = 100
 # Below this many bytes of graph, a task on its own gains less from the batched layers than `vmap` costs.
 _SMALL_TASK = 2**18
+# From this many calls with the same shapes on, the report suggests compiling.
+_CALLS_BEFORE_SUGGESTION = 10
 
 
 class BatchSchedule:
@@ -84,6 +86,7 @@ class BatchSchedule:
             self._strategies = [Strategy.SINGLE]
         elif footprint is None or not footprint.look_ahead or problem.device.type not in KNOWN_DEVICES:
             self._strategies.remove(Strategy.LOOK_AHEAD)
+        self._suggest_compiling()
 
     def runner(self, batch: list[int]) -> TaskRunner:
         return self._strategies[0].runner(self.problem.model, self.problem.parameters, batch)
@@ -185,6 +188,18 @@ class BatchSchedule:
 
     def _note(self, topic: str, remark: str, *, warn: bool = False) -> None:
         note(f"{topic} of {type(self.problem.model.model).__name__}", remark, warn=warn)
+
+    def _suggest_compiling(self) -> None:
+        footprint, problem = self._footprint, self.problem
+        if footprint is None or not problem.is_uncompiled or problem.device.type != "cuda":
+            return
+        footprint.uncompiled_calls += 1
+        would_be_refused = footprint.draws_outside_torch or footprint.changes_batch
+        if footprint.uncompiled_calls >= _CALLS_BEFORE_SUGGESTION and not would_be_refused:
+            remark = (
+                "ran eagerly on shapes that keep coming. maml.compile would spare the GPU waiting for Python"
+            )
+            self._note("meta_backward", remark)
 
     def _note_tasks(self, count: int) -> None:
         if self._obstacle is None:

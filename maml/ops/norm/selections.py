@@ -10,23 +10,31 @@ import torch
 from torch import Tensor
 
 from maml.kernels.layout import dense_like, lies_channels_last
+from maml.torch_private import is_eager
 
+# Up to this size, a GPU fills and adds those zeros sooner than the host runs a Python Function three times.
+_FEW_ELEMENTS = 2**22
 _relu_backward = torch.ops.aten.threshold_backward.default
 _leaky_backward = torch.ops.aten.leaky_relu_backward.default
 
 
 def rectify(x: Tensor, slope: float, *, overwrite: bool) -> Tensor:
     """With `overwrite`, `x` must be a fresh result that nothing else will read. `slope` is 0 or more."""
+    if x.is_cuda and x.numel() <= _FEW_ELEMENTS and is_eager():
+        return _rectified(x, slope, overwrite)
     return Rectifier.apply(x, slope, overwrite)
+
+
+def _rectified(x: Tensor, slope: float, overwrite: bool) -> Tensor:
+    if slope:
+        return torch.nn.functional.leaky_relu(x, slope, overwrite)
+    return x.relu_() if overwrite else x.relu()
 
 
 class Rectifier(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, slope: float, overwrite: bool) -> Tensor:
-        if slope:
-            y = torch.nn.functional.leaky_relu(x, slope, overwrite)
-        else:
-            y = x.relu_() if overwrite else x.relu()
+        y = _rectified(x, slope, overwrite)
         if overwrite:
             ctx.mark_dirty(x)
         # What stock PyTorch saves, so that the same in-place writes stay allowed.
