@@ -25,7 +25,7 @@ from maml.torch_private.convolution import (
     precision,
     set_precision,
 )
-from maml.torch_private.engine import gradients_of, run_engine
+from maml.torch_private.engine import backward_from, gradients_of, run_engine
 from maml.torch_private.foreach import add_many, copies, copy_into, foreach_operators
 from maml.torch_private.graph import (
     all_gradients_requested,

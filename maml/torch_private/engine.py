@@ -25,15 +25,17 @@ def _runs_the_engine() -> bool:
     slope, nothing = run_engine((cube,), (x, unused), (2 * x.detach(),), True, True)
     (bend,) = run_engine((slope,), (x,), (x.detach(),), False, False)
     is_right = bool((slope == 6).all() and (bend == 12).all()) and not bend.requires_grad
-    return is_right and nothing is None and x.grad is None and cube.grad_fn._saved_self is x
+    is_right &= nothing is None and x.grad is None
+    run_engine((cube,), (), (x.detach(),), False, False)  # Its graph must still be there.
+    return is_right and torch.equal(x.grad, 3 * x)  # type: ignore[arg-type]
 
 
 def run_engine(outputs: Any, inputs: Any, seeds: Any, retain_graph: bool, create_graph: bool) -> Any:
-    """The call that function modes see in place of `autograd.grad`."""
+    """The call that function modes see in place of `autograd.grad`, or without `inputs`, of `backward`."""
     if has_torch_function_unary(outputs[0]):
         return handle_torch_function(run_engine, (), outputs, inputs, seeds, retain_graph, create_graph)
     run = torch.autograd.graph._engine_run_backward
-    return run(outputs, seeds, retain_graph, create_graph, inputs, True, accumulate_grad=False)
+    return run(outputs, seeds, retain_graph, create_graph, inputs, True, accumulate_grad=not inputs)
 
 
 @private(_runs_the_engine, _public_gradients)
@@ -44,6 +46,19 @@ def gradients_of(
 
     It skips that function's checks, which take several Python calls for each tensor.
     """
-    if not (inputs and is_eager() and _PLAIN_TYPES.issuperset(map(type, (*outputs, *inputs)))):
+    if not (inputs and _are_plain(*outputs, *inputs)):
         return _public_gradients(outputs, inputs, seeds, retain, create)
     return run_engine(tuple(outputs), tuple(inputs), tuple(seeds), retain, create)  # type: ignore[no-any-return]
+
+
+@private(_runs_the_engine, lambda outputs, seeds: torch.autograd.backward(outputs, seeds))
+def backward_from(outputs: Sequence[Tensor], seeds: Sequence[Tensor]) -> None:
+    """`autograd.backward`, for such seeds."""
+    if _are_plain(*outputs):
+        run_engine(tuple(outputs), (), tuple(seeds), False, False)
+    else:
+        torch.autograd.backward(outputs, seeds)
+
+
+def _are_plain(*tensors: Tensor) -> bool:
+    return is_eager() and _PLAIN_TYPES.issuperset(map(type, tensors))

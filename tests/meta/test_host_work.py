@@ -98,6 +98,7 @@ def test_the_librarys_gradients_skip_the_checks_of_autograd_grad(monkeypatch):
             patch.setattr(torch_private.engine, "is_eager", lambda: False)
             expected = results()
         monkeypatch.setattr(torch.autograd, "grad", None)
+        monkeypatch.setattr(torch.autograd, "backward", None)
         torch.testing.assert_close(results(), expected, rtol=0, atol=0)
 
 

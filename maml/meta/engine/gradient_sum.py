@@ -12,7 +12,7 @@ from maml.errors import UserError
 from maml.functional.profiling import phase
 from maml.functional.weights import Tensors, widened
 from maml.meta.engine.data_parallel import DataParallel
-from maml.torch_private import gradients_of, nodes_behind, unintercepted
+from maml.torch_private import backward_from, gradients_of, nodes_behind, unintercepted
 
 
 class GradientSum:
@@ -113,7 +113,7 @@ class _KnownGradient(torch.autograd.Function):
 
 def _backward(pairs: list[tuple[Tensor, Tensor]]) -> None:
     if pairs:
-        torch.autograd.backward([tensor for tensor, _ in pairs], [gradient for _, gradient in pairs])
+        backward_from([tensor for tensor, _ in pairs], [gradient for _, gradient in pairs])
 
 
 def _leaves(outputs: list[Tensor]) -> list[Tensor]:

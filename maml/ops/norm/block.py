@@ -32,7 +32,8 @@ def run_block(
 ) -> Tensor:
     """`slope` is the rectifier's below zero, if there is one."""
     chooser.note("batch_norm", "closed-form derivatives")
-    shape = _shape(x, (scale, shift, running.mean, running.var), eps, pool, slope)
+    per_channel = scale, shift, running.mean, running.var
+    shape = _shape(x, per_channel, eps, pool, slope) if chooser.may_fuse(x.device) else None
     call = _NormCall(shape, x, scale, shift, eps, running, pool, slope)
     if shape is None or (running.mean is None) != (running.var is None):
         return call.run(PLAIN)
