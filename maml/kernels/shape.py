@@ -8,6 +8,7 @@ takes two of the three and gives the third:
     weight_gradient  (x, y) -> w
 """
 
+import math
 from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, Literal, NamedTuple, get_args
@@ -144,9 +145,60 @@ class Statistic(IntEnum):
     SIGN = 5
 
 
-Shape = ConvShape | NormShape
+class AttentionShape(NamedTuple):
+    """Everything about scaled dot-product attention but its values. Its kernels serve one direction:
+
+        second  (q, k, v, mask, out, lse, g, dq, of_q, of_k, of_v) -> gradients of q, k, v, g
+
+    They are the gradients of  sum(of_q dq) + sum(of_k dk) + sum(of_v dv),  where `g` is the gradient of
+    `out`, and `dq`, `dk` and `dv` are the first derivatives. Any of the three cotangents may be None.
+    Tensors are (batch, heads, tokens, size) in `dtype`, with any strides. `mask` is None or has `mask_size`;
+    an additive one has any floating dtype. `lse` is float32 (batch, heads, queries), with any strides: the
+    natural log-sum of the scaled and masked scores. It may have any value for a row that sees no key.
+    """
+
+    batch: int
+    heads: int
+    #: It divides `heads`. Neighbouring heads share a key head, as with `enable_gqa`.
+    key_heads: int
+    queries: int
+    keys: int
+    head_size: int
+    value_size: int
+    #: Query i sees the keys up to i + causal, so 0 is `is_causal=True`. With None it sees them all.
+    causal: int | None
+    #: A boolean mask is True where a key is seen. It applies on top of `causal`.
+    mask: Literal["none", "bool", "additive"]
+    #: Four sizes that broadcast to (batch, heads, queries, keys), or () without a mask.
+    mask_size: Size
+    scale: float
+    dtype: torch.dtype
+    device: torch.device
+
+    @property
+    def may_round(self) -> bool:
+        return self.dtype == torch.float32 and self.device.type == "cuda"
+
+    def __str__(self) -> str:
+        parts = ["attention", _times((self.batch, self.heads, self.queries, self.head_size))]
+        settings = (
+            ("key_heads", self.key_heads, self.heads),
+            ("keys", self.keys, self.queries),
+            ("value_size", self.value_size, self.head_size),
+        )
+        parts += [f"{label}={value}" for label, value, default in settings if value != default]
+        if self.causal is not None:
+            parts.append(f"causal{self.causal:+}" if self.causal else "causal")
+        if self.mask != "none":
+            parts.append(f"{self.mask}_mask={_times(self.mask_size)}")
+        if not math.isclose(self.scale**2 * self.head_size, 1):
+            parts.append(f"scale={self.scale:g}")
+        return " ".join([*parts, str(self.dtype).removeprefix("torch."), str(self.device)])
+
+
+Shape = ConvShape | NormShape | AttentionShape
 #: By the names that kernel plans use.
-OPERATORS: dict[str, Any] = {"convolution": ConvShape, "batch_norm": NormShape}
+OPERATORS: dict[str, Any] = {"convolution": ConvShape, "batch_norm": NormShape, "attention": AttentionShape}
 
 
 def _times(size: Size) -> str:
