@@ -7,7 +7,7 @@ dict that is also a dataclass, such as a `ModelOutput`. It holds only data, so i
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from enum import Enum
 from types import MappingProxyType
@@ -137,6 +137,13 @@ def _map_any(fn: Callable[..., Any], tree: Any, *others: Any) -> Any:
     return tree_map(lambda leaf, *rest: fn(leaf, *rest) if isinstance(leaf, Tensor) else leaf, tree, *others)
 
 
+def tensors_of(tree: Any) -> list[Tensor]:
+    """The tensors that `map_tensors` visits."""
+    found: list[Tensor] = []
+    map_tensors(lambda tensor: found.append(tensor) or tensor, tree)  # type: ignore[func-returns-value]
+    return found
+
+
 def split_tensors(tree: Any) -> tuple[list[Tensor], Callable[[list[Tensor]], Any]]:
     """The tensors in `tree`, and a function that builds the same tree around other tensors."""
     tensors: list[Tensor] = []
@@ -169,12 +176,18 @@ def upload(tree: Any, device: torch.device) -> Any:
     return map_tensors(move, tree)
 
 
-@contextmanager
-def recording() -> Iterator[None]:
+def recording() -> AbstractContextManager[Any]:
     """Record a graph, also under the caller's `no_grad` or `inference_mode`.
 
     Backward passes run on this thread. Handing each to a GPU's own thread and back would only cost time.
     """
+    if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
+        return torch.autograd.set_multithreading_enabled(False)
+    return _forced_recording()
+
+
+@contextmanager
+def _forced_recording() -> Iterator[None]:
     with torch.inference_mode(False), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
         yield
 

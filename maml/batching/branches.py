@@ -16,7 +16,7 @@ from torch import Tensor
 from maml import torch_private
 from maml.errors import NotBatchable
 from maml.ops.substitution import every_spelling
-from maml.trees import map_tensors
+from maml.trees import tensors_of
 
 _CONDITIONS = frozenset(
     (Tensor.__bool__, Tensor.is_nonzero, torch.is_nonzero, Tensor.item, Tensor.__contains__)
@@ -63,8 +63,7 @@ class Branches:
         """Remember `result` if it comes from a comparison of a task's floating-point values."""
         if not isinstance(result, Tensor) or result.is_floating_point():
             return
-        given: list[Tensor] = []
-        map_tensors(given.append, arguments)
+        given = tensors_of(arguments)
         compares = func in _COMPARISONS and any(t.is_floating_point() and self._is_mapped(t) for t in given)
         if compares or any(map(self._is_compared, given)):
             if self._compared is None:

@@ -20,9 +20,9 @@ _FLAT = frozenset(f"{layer}BackwardBackward0" for layer in _LAYERS)
 def without_flat_slopes(gradient: Tensor, points: Tensor, first: int) -> Tensor:
     """The critic's `gradient` in `points`, less those zeros. `first` numbers the first node of its call."""
     seen: set[Any] = {None}
-    flat = [node for node in _new_nodes([gradient.grad_fn], seen) if type(node).__name__ in _FLAT]
+    flat = _new_nodes([gradient.grad_fn], seen)[1]
     # These are reached by nothing but zeros.
-    spared = _new_nodes([node.next_functions[1][0] for node in flat], seen)
+    spared = _new_nodes([node.next_functions[1][0] for node in flat], seen)[0]
     # Whoever differentiates in an earlier result, such as a fast weight, expects its zeros. Autocast's
     # copies of the weights are nobody's.
     if not spared or any(
@@ -36,16 +36,20 @@ def without_flat_slopes(gradient: Tensor, points: Tensor, first: int) -> Tensor:
     return _WithZeros.apply(gradient, *leaves) if leaves else gradient
 
 
-def _new_nodes(waiting: list[Any], seen: set[Any]) -> list[Any]:
-    """The nodes behind `waiting` that are not in `seen`, without following any flat slope."""
-    found = []
+def _new_nodes(waiting: list[Any], seen: set[Any]) -> tuple[list[Any], list[Any]]:
+    """The nodes behind `waiting` that are not in `seen`, and the flat ones, whose slope is not followed."""
+    found, flat = [], []
     while waiting:
         if (node := waiting.pop()) not in seen:
             seen.add(node)
             found.append(node)
             edges = node.next_functions
-            waiting += [source for source, _ in (edges[:1] if type(node).__name__ in _FLAT else edges)]
-    return found
+            if type(node).__name__ in _FLAT:
+                flat.append(node)
+                edges = edges[:1]
+            for source, _ in edges:
+                waiting.append(source)
+    return found, flat
 
 
 def _drop_zeros(results: tuple[Tensor | None, ...], incoming: Any) -> tuple[Tensor | None, None]:

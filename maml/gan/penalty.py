@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, Literal, overload
 
@@ -30,6 +31,7 @@ _NEEDS = {
     "dragan": ("real",),
 }
 KINDS = tuple(_NEEDS)
+_PLAIN = {Tensor, type(None)}
 
 
 @overload
@@ -135,11 +137,13 @@ def gradient_penalty(
             f"generator must be a torch.Generator of random numbers, not a {type(generator).__name__}. "
             "Pass a generator network's samples as fake."
         )
-    samples = _checked_samples(kind, {"real": real, "fake": fake})
-    real, fake = samples[0], samples[-1]
-    # Under autocast the generator's samples are narrower than the real ones.
-    noise = draw_noise(kind, real, torch.promote_types(real.dtype, fake.dtype), generator)
-    points = mix_points(kind, real, fake, noise)
+    # A policy need not see these many small calls, but a tensor subclass must.
+    with torch_private.unintercepted() if {type(real), type(fake)} <= _PLAIN else nullcontext():
+        samples = _checked_samples(kind, {"real": real, "fake": fake})
+        real, fake = samples[0], samples[-1]
+        # Under autocast the generator's samples are narrower than the real ones.
+        noise = draw_noise(kind, real, torch.promote_types(real.dtype, fake.dtype), generator)
+        points = mix_points(kind, real, fake, noise)
     penalty, norms, scores = penalty_at(critic, points, kind=kind, args=args, kwargs=kwargs, patches=patches)
     extras = [norms] * bool(return_norms) + [scores] * bool(return_scores)
     return (penalty, *extras) if extras else penalty
@@ -172,10 +176,10 @@ def penalty_at(
             if coupled:
                 warnings.warn(describe_coupling(coupled), PolicyWarning, stacklevel=3)
             gradient = input_gradient(scores, points, create_graph=differentiable)
-        if differentiable and Policy.current().route != "stock" and not torch_private.transformed():
-            gradient = without_flat_slopes(gradient, points, first)
         # Many small calls, none of which a policy needs to see.
         with torch_private.unintercepted():
+            if differentiable and Policy.current().route != "stock" and not torch_private.transformed():
+                gradient = without_flat_slopes(gradient, points, first)
             flat = gradient.reshape(count, -1)
             penalty, norms = _cost(flat / divisor if patches == "mean" else flat, kind)
         if data_parallel:

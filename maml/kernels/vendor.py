@@ -17,22 +17,23 @@ _LIBRARIES = {"Cudnn": "cuDNN", "Mkldnn": "oneDNN", "Miopen": "MIOpen"}
 
 def as_given(shape: ConvShape, direction: Direction, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     """The vendor library on the tensors as they are, if they are dense. It would copy any others itself."""
-    geometry, of_x, of_w, of_y = _arguments(shape)
+    geometry, strides = _arguments(shape)
     last, force_onednn = shape.channels_last, False
     if a.is_cpu:  # Only there does the call depend on the flags.
         if last and _overruns(shape):
             return on_copies(shape, direction, a, b, bias, channels_last=False)
         force_onednn = _dispatch(shape, _flags())[1]
+    of_a, of_b, usual = strides[direction]
+    a, b = a if a.stride() == of_a else dense(a, last), b if b.stride() == of_b else dense(b, last)
     if direction == "forward":
-        x, w = a if a.stride() == of_x else dense(a, last), b if b.stride() == of_w else dense(b, last)
         bias = bias if bias is None or bias.stride() == (1,) else dense(bias)
-        result, usual = torch.convolution(_to_onednn(x) if force_onednn else x, w, bias, *geometry), of_y
+        result = torch.convolution(_to_onednn(a) if force_onednn else a, b, bias, *geometry)
     else:
         # The operand that a gradient replaces is only asked for its size and layout, so it is never filled.
         if direction == "input_gradient":
-            y, x, w, index, usual = dense(a, last), shape.empty(shape.input), dense(b, last), 0, of_x
+            y, x, w, index = a, a.new_empty_strided(shape.input, usual), b, 0
         else:
-            y, x, w, index, usual = dense(b, last), dense(a, last), shape.empty(shape.weight), 1, of_w
+            y, x, w, index = b, a, a.new_empty_strided(shape.weight, usual), 1
         if force_onednn:
             y, x = _to_onednn(y), _to_onednn(x)
         result = _convolution_backward(y, x, w, None, *geometry, (index == 0, index == 1, False))[index]
@@ -48,7 +49,8 @@ def _overruns(shape: ConvShape) -> bool:
 
 def all_gradients(shape: ConvShape, y: Tensor, x: Tensor, w: Tensor, bias: bool) -> tuple[Any, ...]:
     """The gradients of the input, the weight and, if asked, the bias, in one call. Not for a CPU."""
-    (geometry, of_x, of_w, of_y), last = _arguments(shape), shape.channels_last
+    (geometry, strides), last = _arguments(shape), shape.channels_last
+    of_x, of_w, of_y = strides["forward"]
     if y.stride() != of_y or x.stride() != of_x or w.stride() != of_w:
         y, x, w = dense(y, last), dense(x, last), dense(w, last)
     dx, dw, dbias = _convolution_backward(
@@ -90,8 +92,8 @@ def keeps_channels_last(shape: ConvShape) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _arguments(shape: ConvShape) -> tuple[tuple[Any, ...], Size, Size, Size]:
-    """ATen's arguments after the bias, and the dense strides of the input, the weight and the output."""
+def _arguments(shape: ConvShape) -> tuple[tuple[Any, ...], dict[Direction, tuple[Size, Size, Size]]]:
+    """ATen's arguments after the bias, and the dense strides of each direction's operands and result."""
     geometry = (
         shape.stride,
         shape.padding,
@@ -101,7 +103,7 @@ def _arguments(shape: ConvShape) -> tuple[tuple[Any, ...], Size, Size, Size]:
         shape.groups,
     )
     x, w, y = (dense_strides(size, shape.channels_last) for size in (shape.input, shape.weight, shape.output))
-    return geometry, x, w, y
+    return geometry, {"forward": (x, w, y), "input_gradient": (y, w, x), "weight_gradient": (x, y, w)}
 
 
 def _to_onednn(tensor: Tensor) -> Tensor:

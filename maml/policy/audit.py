@@ -7,8 +7,7 @@ Their first derivative is right, so nothing is refused until that gradient is di
 
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -49,6 +48,7 @@ _STOCK_FAULTS = {
     "NativeBatchNormBackwardBackward0": ("batch_norm", "third"),
     "CudnnBatchNormBackwardBackward0": ("batch_norm", "third"),
 }
+_STOCK_CONVOLUTIONS = ("ConvolutionBackward0", "ConvolutionBackward1")
 _FLEX_ADVICE = "Use scaled_dot_product_attention, with the mask or bias as its attn_mask."
 # PyTorch's own Functions that have no right second derivative, by the start of their module's name.
 _FIRST_ORDER = {
@@ -73,12 +73,23 @@ def audited(chooser: Chooser, func: Any, args: Any, kwargs: dict[str, Any]) -> A
     given = dict(zip(BACKWARD_PASSES[func], args, strict=False)) | kwargs
     if not given.get("create_graph"):
         return func(*args, **kwargs)
-    outputs = _tensors(given.get("outputs"))
-    with ExitStack() as hooks:
+    outputs, handles = _tensors(given.get("outputs")), []
+    try:
         for node in _nodes(outputs, _tensors(given.get("inputs"))):
-            for handle in _watch(chooser, node, outputs):
-                hooks.callback(handle.remove)
+            if _may_be_faulty(type(node)):
+                handles += _watch(chooser, node, outputs)
         return func(*args, **kwargs)
+    finally:
+        for handle in handles:
+            handle.remove()
+
+
+@lru_cache(maxsize=1024)
+def _may_be_faulty(kind: type) -> bool:
+    """False for the nodes of this package, and for PyTorch's own that have right derivatives."""
+    if (function := torch_private.function_of(kind)) is not None:
+        return not function.__module__.startswith("maml.")
+    return kind.__name__ in (*_STOCK_FAULTS, *_STOCK_CONVOLUTIONS, "CppFunction")
 
 
 def _tensors(value: Any) -> list[Tensor]:
@@ -98,7 +109,7 @@ def _watch(chooser: Chooser, node: Any, outputs: list[Tensor]) -> list[Any]:
     function = torch_private.function_behind(node)
     if function is None:
         kind = type(node).__name__
-        if kind in ("ConvolutionBackward0", "ConvolutionBackward1"):
+        if kind in _STOCK_CONVOLUTIONS:
             chooser.note("convolution", "ran outside the policy, on stock PyTorch's derivatives")
         if kind == "CppFunction" and (found := _CPP_FUNCTION.search(node.name())):
             return _watch_for_cut(node, f"C++ autograd Function {found[1]}", outputs)
@@ -110,8 +121,6 @@ def _watch(chooser: Chooser, node: Any, outputs: list[Tensor]) -> list[Any]:
         return [node.register_hook(lambda results, incoming: _marked(results, refusal, outputs))]
 
     home, name = function.__module__, function.__name__
-    if home.startswith("maml."):
-        return []
     if home == "torch.utils.checkpoint" and name == "CheckpointFunction":
         return [node.register_prehook(partial(_refuse_reentrant, torch_private.recompute_function(node)))]
     if name == "CompiledFunction":

@@ -30,6 +30,7 @@ from maml.torch_private.foreach import add_many, copies, copy_into, foreach_oper
 from maml.torch_private.graph import (
     all_gradients_requested,
     function_behind,
+    function_of,
     gradient_requested,
     graph_is_retained,
     is_once_differentiable,

@@ -114,9 +114,9 @@ def _knows_functions() -> bool:
 
 
 @private(_knows_functions, refusing("look for autograd Functions that have no second derivative"))
-def function_behind(node: Any) -> Any:
-    """The `autograd.Function` class that made `node`, or None for PyTorch's own nodes."""
-    function = getattr(type(node), "_forward_cls", None)
+def function_of(kind: type) -> Any:
+    """The `autograd.Function` class that makes nodes of this class, or None for PyTorch's own nodes."""
+    function = getattr(kind, "_forward_cls", None)
     # `torch.func` wraps a Function in one of its own making, once per transform.
     while function is not None and function.setup_context.__module__.startswith("torch._functorch."):
         inner = closed_over(function.setup_context, "autograd_function")
@@ -124,6 +124,10 @@ def function_behind(node: Any) -> Any:
             break
         function = inner
     return function
+
+
+def function_behind(node: Any) -> Any:
+    return function_of(type(node))
 
 
 def is_once_differentiable(function: Any) -> bool:

@@ -29,7 +29,6 @@ def test_tuples_are_positional_dicts_are_keywords_and_the_rest_is_one_argument()
     assert arguments_for(pair) == (((1, 2),), {})
 
 
-@pytest.mark.xfail(strict=True, reason="The check for an empty batch rebuilds it with None for its tensors.")
 def test_a_packed_sequence_is_one_argument():
     packed = nn.utils.rnn.pack_sequence([torch.ones(1)])
     (heard,), keywords = arguments_for(packed)

@@ -54,7 +54,11 @@ class DatasetReader:
     ) -> None:
         check_indexable(dataset)
         ends = list(value_range) if isinstance(value_range, Iterable) else []
-        if len(ends) != 2 or not all(isinstance(end, Real) for end in ends) or not ends[0] < ends[1]:
+        if (
+            len(ends) != 2
+            or not all(isinstance(end, Real) for end in ends)
+            or not 0 < ends[1] - ends[0] < float("inf")
+        ):
             raise UserError(f"value_range must be two numbers, the lower first, not {value_range!r}.")
         if size is not None:
             check_count("size", size)

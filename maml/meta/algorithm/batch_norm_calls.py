@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from maml.ops.norm.calls import BATCH_NORMS, BatchNormCall
 from maml.torch_private import Mode, tensor_tables
-from maml.trees import map_tensors
+from maml.trees import map_tensors, tensors_of
 
 # These read only the dtype, device or shape of their second argument.
 _LIKE_SECOND = ("to", "type_as", "view_as", "reshape_as", "expand_as")
@@ -50,8 +50,7 @@ class OnBatchStatistics(Mode):
         return result
 
     def _follow(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
-        inputs: list[Tensor] = []
-        map_tensors(inputs.append, args[:1] if name in _LIKE_SECOND else (args, kwargs))
+        inputs = tensors_of(args[:1] if name in _LIKE_SECOND else (args, kwargs))
         if name not in _CONVERSIONS and all(id(t) in self._known for t in inputs):
             sources = set[int]().union(*(self._known[id(t)][1] for t in inputs))
             map_tensors(lambda t: self._known.setdefault(id(t), (t, sources | {id(t)})), result)

@@ -11,7 +11,7 @@ from maml.errors import NotBatchable, UserError
 from maml.functional.objective import Loss, Objective
 from maml.functional.per_step import PerStep, check_covers, is_stored, map_stored, value_at
 from maml.functional.python_state import objects_in
-from maml.trees import is_constant, map_tensors, signature, tree_flatten, tree_unflatten
+from maml.trees import is_constant, map_tensors, signature, tensors_of, tree_flatten, tree_unflatten
 
 
 @dataclass(frozen=True)
@@ -178,8 +178,7 @@ def read_tasks(given: Any, loss_fn: Loss, role: str) -> TaskData:
 
 def check_not_empty(batch: Any, what: str) -> None:
     """Refuse an empty batch. Its gradient is zero, so the model would silently fail to adapt."""
-    tensors: list[Tensor] = []
-    map_tensors(tensors.append, batch)
+    tensors = tensors_of(batch)
     if tensors and not any(tensor.numel() for tensor in tensors):
         raise UserError(f"{what} is empty. Give each task at least one example.")
 

@@ -99,14 +99,21 @@ class MetaConfig(RunConfig):
         if self.algorithm.head is None:
             self.algorithm.head = checkpoint.get("head", DECLARED_LAST)
 
-    def load_data(self, seed: int | None = None) -> Data:
-        if not isinstance(self.data, FolderConfig | FewShotSetConfig) or self.data.size is not None:
-            return super().load_data(seed)
-        if not isinstance(self.model, PretrainedConfig):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self._takes_models_size and not isinstance(self.model, PretrainedConfig):
             raise UserError(
                 "data.size must be a number of pixels. Only model=pretrained has a size of its own."
             )
-        sized = replace(self.data, size=self.model.source.preprocessing.size)
+
+    @property
+    def _takes_models_size(self) -> bool:
+        return isinstance(self.data, FolderConfig | FewShotSetConfig) and self.data.size is None
+
+    def load_data(self, seed: int | None = None) -> Data:
+        if not (self._takes_models_size and isinstance(self.model, PretrainedConfig)):
+            return super().load_data(seed)
+        sized = replace(self.data, size=self.model.source.preprocessing.size)  # type: ignore[call-arg]
         return replace(self, data=sized).load_data(seed)
 
     def build(self, device: torch.device, processes: Processes = ALONE, data: Any = None) -> MetaJob:
