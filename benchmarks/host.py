@@ -12,17 +12,17 @@ import torch
 from benchmarks.catalogue import WORKLOADS
 from benchmarks.tables import markdown_table
 from benchmarks.workload import PLAIN, Setting, under
-from maml import Policy, compile
+from maml import Policy
 
 _WARM_STEPS = 20
 
 
 def host_seconds(name: str, device: torch.device, rounds: int) -> list[list[float]]:
-    """Stock's, ours and, where it can be compiled, that of our cleaned graph, in turns."""
+    """Stock's and ours, in turns. For a meta-gradient, stock's is `vmap`, the quickest for a host."""
     workload, setting = WORKLOADS[name], Setting(device)
-    ours = [workload.ours(setting), *[compile(workload.ours(setting), backend="graph")] * workload.compiled]
-    # All keep to cuDNN, so that the difference is the policy's own cost.
-    steps = [workload.peers[PLAIN](setting), *(under(Policy(deterministic=True), step) for step in ours)]
+    stock = workload.peers.get("stock vmap", workload.peers[PLAIN])
+    # Both keep to cuDNN, so that the difference is the policy's own cost.
+    steps = [stock(setting), under(Policy(deterministic=True), workload.ours(setting))]
     seconds: list[list[float]] = [[] for _ in steps]
     for _ in range(_WARM_STEPS + rounds):
         for step, times in zip(steps, seconds, strict=True):
@@ -43,13 +43,10 @@ def main() -> None:
         parser.error("there is no CUDA device")
     rows = []
     for name in args.only:
-        stock, ours, *compiled = host_seconds(name, torch.device("cuda"), max(1, args.rounds))
+        stock, ours = host_seconds(name, torch.device("cuda"), max(1, args.rounds))
         ratio = median(a / b for a, b in zip(ours, stock, strict=True))
-        replayed = f"{median(compiled[0]) * 1e3:.2f}" if compiled else "-"
-        rows.append(
-            [name, f"{median(ours) * 1e3:.2f}", f"{median(stock) * 1e3:.2f}", f"{ratio:.2f}", replayed]
-        )
-    print(markdown_table(["workload", "maml, ms", "stock, ms", "ratio", "cleaned graph, ms"], rows))
+        rows.append([name, f"{median(ours) * 1e3:.2f}", f"{median(stock) * 1e3:.2f}", f"{ratio:.2f}"])
+    print(markdown_table(["workload", "maml, ms", "stock, ms", "ratio"], rows))
 
 
 if __name__ == "__main__":

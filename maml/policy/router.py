@@ -82,8 +82,10 @@ class Router:
             self._allow_launches(site, seconds)
 
     def _allow_launches(self, site: Site, seconds: float) -> None:
+        # A site whose tuning has been put off waits with it until the router next sees a call.
+        waits = site.calls >= CALLS_BEFORE_TUNING and not site.recurs
         # A kernel with an `obstacle` must be asked about each call's tensors.
-        if seconds < _BRIEF_SECONDS and not site.kernel.obstacle and (site.settled or self._is_due(site)):
+        if (site.settled or waits) and seconds < _BRIEF_SECONDS and not site.kernel.obstacle:
             site.launch_limit = site.launches + _UNWATCHED_LAUNCHES
 
     def may_fuse(self, device: torch.device) -> bool:
