@@ -1,6 +1,7 @@
 """A settled site launches most calls without the router, and the report and the fallbacks still hold."""
 
 import json
+import random
 from unittest.mock import patch
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 
 import maml
+from maml.ops.norm import calls
 from maml.policy import router, tuning
 from tests.support.derivatives import assert_near
 from tests.support.refusing import new_backend, refusing, watching
@@ -198,3 +200,30 @@ def test_a_plan_that_names_no_precision_or_mode_holds_for_each(tmp_path, exact):
         vector = dict(model.named_parameters())
         maml.hvp(model, nn.MSELoss(), (x, x[:, :1, :1, :2]), vector) if exact else model(x)
     assert {row.reason[:4] for row in loaded.report().rows if row.direction == "forward"} == {"plan"}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("seed", range(12))
+def test_a_batch_norm_on_usual_operands_goes_straight_to_its_function(device, seed):
+    draw = random.Random(seed)
+    size = [2 + seed % 2, *(draw.choice([1, 2, 3]) for _ in range(draw.randint(1, 4)))]
+    torch.manual_seed(seed)
+    x = torch.randn(size, dtype=torch.float64).to(device)
+    scale, shift = torch.randn(2, 2 * size[1], dtype=torch.float64).to(device)
+    usual = seed % 3 > 0
+    operands = [t.requires_grad_() for t in (x, *(t[: size[1]] if usual else t[::2] for t in (scale, shift)))]
+
+    def plain(x, scale, shift):
+        var, mean = torch.var_mean(x, [0, *range(2, x.ndim)], correction=0, keepdim=True)
+        return (x - mean) / (var + 0.1).sqrt() * scale.view_as(mean) + shift.view_as(mean)
+
+    def ours(x, scale, shift):
+        return nn.functional.batch_norm(x, None, None, scale, shift, True, eps=0.1)
+
+    def second(norm):
+        first = torch.autograd.grad(norm(*operands).sin().sum(), operands, create_graph=True)
+        return first + torch.autograd.grad(sum(g.square().sum() for g in first), operands)
+
+    with maml.Policy(), patch.object(calls, "run_block", side_effect=calls.run_block) as general:
+        assert_near(second(ours), second(plain), 1e-9)
+    assert general.called != usual
