@@ -6,7 +6,7 @@ from torch import Tensor
 from maml.errors import UserError
 from maml.ops.context import autocast_enabled, without_autocast
 from maml.ops.norm.channelwise import wide_dtype
-from maml.torch_private import fx_tracing, guard_value
+from maml.torch_private import fx_tracing, gradients_of, guard_value
 
 # float16 loses digits below 2^-14, and most of a gradient's entries lie well below its largest.
 _LOWEST_PEAK, _RAISED_PEAK = 2.0**-10, 2.0**-8
@@ -30,14 +30,7 @@ def input_gradient(scores: Tensor, points: Tensor, *, create_graph: bool) -> Ten
         if scores.requires_grad:
             # Autocast would also narrow the backward pass of what the critic chose to keep wide.
             with without_autocast(device):
-                (gradient,) = torch.autograd.grad(
-                    scores,
-                    points,
-                    weights,
-                    retain_graph=create_graph or half,
-                    create_graph=create_graph,
-                    allow_unused=True,
-                )
+                (gradient,) = gradients_of([scores], [points], [weights], create_graph or half, create_graph)
         if gradient is None:
             raise UserError(
                 "The critic's scores do not depend on its input. Look for detach() or no_grad() in it."
