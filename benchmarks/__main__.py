@@ -74,6 +74,8 @@ def run(args: argparse.Namespace) -> list[str]:
                 curvature.run(args.device, args.rounds)
             elif name == training_steps.NAME:
                 training_steps.run(args.device, args.rounds)
+            elif WORKLOADS[name].needs_gpu and args.device.type != "cuda":
+                print(f"Skipping {name} (it needs a GPU)")
             else:
                 done[name] = compare(name, args)
                 found += faults(name, done[name][0])

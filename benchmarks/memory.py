@@ -1,5 +1,6 @@
-"""The peak memory of one contender, in a process of its own."""
+"""The peak memory of one contender. On a CPU it is measured in a process of its own."""
 
+import gc
 import subprocess
 import sys
 from pathlib import Path
@@ -7,14 +8,20 @@ from pathlib import Path
 import torch
 
 from benchmarks.catalogue import LONG, SCALED, WORKLOADS
-from benchmarks.workload import Setting
+from benchmarks.meta_workloads import GRAPHED
+from benchmarks.workload import COMPILED, JAX, JAX_PATCHES, Setting
 
 _STATUS = Path("/proc/self/status")
+# PyTorch's count of a GPU's allocated bytes sees neither a CUDA graph's replay nor JAX.
+_OUTSIDE_THE_ALLOCATOR = (COMPILED, GRAPHED, JAX, JAX_PATCHES)
 
 
 def peak_bytes(workload: str, contender: str, device: torch.device) -> int | None:
     """How far two steps raise the peak above the model and its data. None where that cannot be read."""
-    if device.type == "cpu" and not _STATUS.exists():
+    if device.type == "cuda":
+        gc.collect()
+        return None if contender in _OUTSIDE_THE_ALLOCATOR else _measure(workload, contender, device)
+    if not _STATUS.exists():
         return None
     command = [sys.executable, "-m", __name__, workload, contender, str(device), str(torch.get_num_threads())]
     finished = subprocess.run(command, stdout=subprocess.PIPE, cwd=Path(__file__).parents[1])

@@ -54,24 +54,27 @@ class Workload:
     compiled: bool = False
     # A small workload runs on one thread, and is timed over a burst of calls.
     small: bool = False
+    # Whether it is too large for a CPU.
+    needs_gpu: bool = False
 
     @property
     def contenders(self) -> dict[str, Contender]:
         routes = {OURS: "auto", **(FORCED if self.flops else {})}
         ours = {name: partial(_on_route, route, self.ours) for name, route in routes.items()}
-        return ours | ({COMPILED: partial(_compiled, self.ours)} if self.compiled else {}) | self.peers
+        compiled = partial(_compiled, self.ours, wait_for_inductor=self.small)
+        return ours | ({COMPILED: compiled} if self.compiled else {}) | self.peers
 
 
 def _on_route(route: str, contender: Contender, setting: Setting) -> Step:
     return under(maml.Policy(route), contender(setting))
 
 
-def _compiled(contender: Contender, setting: Setting) -> Step:
-    """The contender's step, called until it is replayed."""
+def _compiled(contender: Contender, setting: Setting, *, wait_for_inductor: bool) -> Step:
+    """The contender's step, called until it is replayed. Only a small workload gains from Inductor."""
     policy = maml.Policy()
     step = under(policy, maml.compile(contender(setting)))
     for call in range(CALLS_BEFORE_THE_BEST_REPLAY):
-        if call == 3 and "Inductor waits" not in str(policy.report()):
+        if call == 3 and not (wait_for_inductor and "Inductor waits" in str(policy.report())):
             break
         step()
     return step

@@ -19,6 +19,7 @@ ROOT = Path(__file__).resolve().parents[1]
 TRITON_TESTS = "tests/kernels/triton"
 # The whole benchmark would not fit: JAX alone compiles for minutes. `make bench` runs it.
 WORKLOADS = ("omniglot-5", "mini-imagenet", "critic")
+TRANSFORMERS = ("attention-bf16", "gpt2")
 SLOW_PEERS = ("JAX", "JAX, patches", "higher", "TorchOpt")
 
 
@@ -35,13 +36,14 @@ def steps(folder: Path) -> list[Step]:
         report = f"--junitxml={folder / name}.xml"
         return Step(name, [*pytest, "--continue-on-collection-errors", report, selection], deadline)
 
-    benchmarks = ["-m", "benchmarks", "--device", "cuda", "--no-memory", "--no-routes", "--rounds", "3"]
+    benchmarks = ["-m", "benchmarks", "--device", "cuda", "--no-routes", "--rounds", "2"]
     return [
         # Apart, so that a slow compiler cannot take the other tests' time.
-        tests("triton-tests", TRITON_TESTS, 150),
-        tests("tests", f"--ignore={TRITON_TESTS}", 330),
-        Step("doctor", ["-m", "maml", "doctor", "device=cuda"], 430),
-        Step("benchmarks", [*benchmarks, "--only", *WORKLOADS, "--without", *SLOW_PEERS], 585),
+        tests("triton-tests", TRITON_TESTS, 130),
+        tests("tests", f"--ignore={TRITON_TESTS}", 270),
+        Step("doctor", ["-m", "maml", "doctor", "device=cuda"], 330),
+        Step("benchmarks", [*benchmarks, "--no-memory", "--only", *WORKLOADS, "--without", *SLOW_PEERS], 420),
+        Step("transformers", [*benchmarks, "--only", *TRANSFORMERS], 590),
     ]
 
 

@@ -77,6 +77,18 @@ def test_a_peer_gives_the_plain_loops_meta_gradient(peer, package, pool):
     assert result.correct, result
 
 
+@pytest.mark.parametrize("name", ["attention-bf16", pytest.param("gpt2-small", marks=pytest.mark.slow)])
+def test_a_transformer_workload_gives_plain_pytorchs_gradient(name):
+    pytest.importorskip("transformers" if "gpt2" in name else "torch")
+    result = measure.check(command.WORKLOADS[name], [OURS], torch.device("cpu"))[OURS]
+    assert result.correct, result
+
+
+def test_a_workload_for_a_gpu_is_skipped_by_name(run, capsys):
+    run(replace(SOUND, ours=refusing_large, needs_gpu=True))
+    assert "Skipping first (it needs a GPU)" in capsys.readouterr().out
+
+
 def test_a_peer_for_another_device_is_skipped_by_name(capsys):
     assert not measure.check(tiny(), [meta_workloads.GRAPHED], torch.device("cpu"))
     assert f"skipping {meta_workloads.GRAPHED} (a CUDA graph needs a GPU)" in capsys.readouterr().out

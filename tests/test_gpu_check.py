@@ -49,6 +49,7 @@ def test_the_last_deadline_is_within_ten_minutes(tmp_path):
 def test_what_is_chosen_and_left_out_exists():
     contenders = {name for workload in gpu_check.WORKLOADS for name in WORKLOADS[workload].contenders}
     assert set(gpu_check.SLOW_PEERS) < contenders
+    assert set(gpu_check.TRANSFORMERS) < set(WORKLOADS)
     assert list((gpu_check.ROOT / gpu_check.TRITON_TESTS).glob("test_*.py"))
 
 
