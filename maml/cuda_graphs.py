@@ -3,10 +3,29 @@
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
 import torch
 
 T = TypeVar("T")
+
+# `torch.cuda.Stream()` hands out this many streams of each priority, round and round.
+_POOL_SIZE = 32
+_in_use = WeakValueDictionary[int, torch.cuda.Stream]()
+
+
+def own_stream(device: torch.device | None = None) -> torch.cuda.Stream:
+    """A stream that no other caller gets while this object lives. A graph must keep those that it uses.
+
+    A graph holds the address of each stream's cuBLAS workspace, and PyTorch frees a workspace when any
+    graph that was captured on its stream is deleted.
+    """
+    for priority in (0, -1, -2, -3):
+        for _ in range(_POOL_SIZE):
+            stream = torch.cuda.Stream(device, priority)
+            if _in_use.setdefault(stream.cuda_stream, stream) is stream:
+                return stream
+    raise RuntimeError("other CUDA graphs use all of PyTorch's streams")
 
 
 def warm_up(run: Callable[[], object], stream: torch.cuda.Stream | None = None) -> torch.cuda.Stream:
@@ -14,7 +33,7 @@ def warm_up(run: Callable[[], object], stream: torch.cuda.Stream | None = None) 
 
     Libraries set up their handles and workspaces on first use of a stream, which cannot be captured.
     """
-    current, stream = torch.cuda.current_stream(), torch.cuda.Stream() if stream is None else stream
+    current, stream = torch.cuda.current_stream(), own_stream() if stream is None else stream
     stream.wait_stream(current)
     try:
         with torch.cuda.stream(stream):
@@ -30,11 +49,16 @@ def capture(run: Callable[[], T], stream: torch.cuda.Stream) -> tuple[T, Callabl
     capturing = partial(torch.cuda.graph, capture_error_mode="thread_local")
     try:
         with capturing(graph, stream=stream):
-            return run(), graph.replay
+            return run(), partial(_replay, graph, stream)
     except BaseException:
         # After a failed capture, PyTorch 2.11 stays on its stream, and its generator refuses every draw
         # until another capture succeeds. Both the fault and this repair were seen on an H100.
         torch.cuda.set_stream(current)
-        with capturing(torch.cuda.CUDAGraph(), stream=torch.cuda.Stream()):
+        with capturing(torch.cuda.CUDAGraph(), stream=own_stream()):
             torch.zeros(1, device="cuda")
         raise
+
+
+def _replay(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream) -> None:
+    """It replays on the current stream. The capture's `stream` is only kept from other graphs."""
+    graph.replay()

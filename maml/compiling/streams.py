@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from maml.compiling.program import Program, Run, Step, Value
+from maml.cuda_graphs import own_stream
 from maml.torch_private import is_operator
 from maml.trees import map_instances
 
@@ -118,7 +119,7 @@ def _bytes(value: Value) -> int:
 
 def on_streams(program: Program, launches: dict[int, Launch]) -> Run:
     """The program as a function that forks from the current stream, and joins it again."""
-    streams = [torch.cuda.Stream() for _ in range(1 + max(launch.stream for launch in launches.values()))]
+    streams = [own_stream() for _ in range(1 + max(launch.stream for launch in launches.values()))]
     awaited = {place for launch in launches.values() for place in launch.after}
     views = defaultdict(list)
     for step in program.steps:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from maml.cuda_graphs import capture, warm_up
+from maml.cuda_graphs import capture, own_stream, warm_up
 from maml.errors import one_line
 from maml.kernels.kernel import Kernel
 from maml.kernels.refusals import is_healthy
@@ -254,7 +254,7 @@ def _graphs(
 @cache
 def _timing_stream(device: torch.device) -> torch.cuda.Stream:
     """One for all timing, as cuBLAS keeps a workspace of many megabytes for each stream that it has seen."""
-    return torch.cuda.Stream(device)
+    return own_stream(device)
 
 
 def _seconds(device: torch.device, run: Callable[[], T]) -> tuple[float, float, T]:

@@ -11,6 +11,7 @@ import maml
 from maml.compiling import cuda_graph
 from maml.compiling.program import Layout, Program, Step, Value
 from maml.compiling.waits import refusing_waits
+from maml.cuda_graphs import capture, own_stream, warm_up
 from tests.support.replays import assert_like_eager, remarks, replays
 from tests.support.waits import counting_waits
 
@@ -192,3 +193,22 @@ def test_a_float16_penalty(gain, working_graphs):
         return critic, lambda index: step(torch.randn(4, 2).cuda())
 
     assert replays(assert_like_eager(penalised, backend="auto"), "a CUDA graph") == 3
+
+
+def test_no_graph_is_captured_on_a_stream_of_a_live_one():
+    """Deleting it would free the cuBLAS workspace that the live one writes to."""
+    x, used = torch.ones(2, 2, device="cuda"), []
+
+    def run():
+        used.append(torch.cuda.current_stream().cuda_stream)
+        return x @ x
+
+    branch, live = own_stream(), capture(run, warm_up(run))
+    taken = {branch.cuda_stream, used.pop()}
+    used.clear()
+    for _ in range(33):  # PyTorch has 32 streams to hand out.
+        capture(run, warm_up(run))
+    assert len(taken) == 2
+    assert taken.isdisjoint(used)
+    assert len(set(used)) < 33  # A deleted graph's stream is free again.
+    live[1]()
