@@ -202,7 +202,8 @@ def take_steps(
             for index in range(loop.steps):
                 if index and isinstance(batches, PerStep):
                     batch = fetch(index)
-                state = loop.step(state, run(model, state.weights, buffers, loss_fn, index)[0])
+                forward = partial(run, model, state.weights, buffers, loss_fn, index)
+                state = loop.step(state, loop.support_pass(forward)[0])
                 show(index + 1)
     params = model.parameters | {name: w for name, w in state.weights.items() if w is not own.get(name)}
     return params if loop.order else {name: p.detach() for name, p in params.items()}, buffers, batch

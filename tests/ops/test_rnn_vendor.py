@@ -345,3 +345,35 @@ def test_meta_gradient_of_one_task():
     with torch.random.fork_rng(devices=[]), Policy() as policy:
         assert_near(gradients(torch.float32), gradients(torch.float64), 1e-5)
     assert {KEPT, HIGHER} <= set(remarks(policy))
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.parametrize("tool", ["adapt", "meta_backward"])
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [({}, {HIGHER: 2, KEPT: 1}), ({"first_order": True}, {KEPT: 3}), ({"adapt": ["head"]}, {KEPT: 3})],
+    ids=["second order", "first order", "head"],
+)
+def test_an_inner_step_runs_the_layer_in_one_way(options, expected, tool, checkpointed):
+    def read(self, x):
+        block = partial(checkpoint, self.rnn, use_reentrant=False) if checkpointed else self.rnn
+        return self.head(block(x)[0]).tanh()
+
+    def gradients(dtype):
+        torch.manual_seed(0)
+        model = Wired(read, rnn=nn.LSTM(3, 4), head=nn.Linear(4, 1)).to(dtype)
+        x, y = torch.randn(1, 5, 2, 3).to(dtype), torch.randn(1, 5, 2, 1).to(dtype)
+        if tool == "adapt":
+            fast = maml.adapt(model, mse, (x[0], y[0]), steps=2, lr=0.5, **options)
+            mse(fast(-x[0]), y[0]).backward()
+        else:
+            maml.meta_backward(model, mse, (x, y), (-x, y), steps=2, lr=0.5, **options)
+        return [parameter.grad for parameter in model.parameters()]
+
+    with torch.random.fork_rng(devices=[]):
+        exact = gradients(torch.float64)
+        with Policy() as policy:
+            assert_near(gradients(torch.float32), exact, 1e-5)
+    runs = {note.remark: note.calls for note in policy.report().notes if note.subject.startswith("LSTM")}
+    assert runs.keys() == expected.keys()
+    assert runs == expected or checkpointed  # A checkpoint runs its block again in each backward pass.

@@ -17,6 +17,7 @@ from maml.meta.algorithm.adapting import Adapt, Start, check_start, choose_adapt
 from maml.meta.algorithm.own_rule import UserRule, check_rule
 from maml.meta.algorithm.rates import LearningRate, Rate, Rates, rates_at, read_rates
 from maml.meta.algorithm.update_rules import InnerOptimizer, UpdateRule
+from maml.policy.recomputation import for_second_order
 from maml.trees import map_tensors, split_tensors
 from maml.validation import check_count
 
@@ -75,6 +76,13 @@ class InnerLoop:
         """The optimiser if it is an `InnerOptimizer`, and None if a user's code makes the updates."""
         ours = getattr(type(self.optimizer), "update", None) is InnerOptimizer.update
         return self.optimizer if ours and isinstance(self.optimizer, InnerOptimizer) else None
+
+    def support_pass(self, forward: Callable[[], Any]) -> Any:
+        """Call `forward`, whose loss `step` will descend. A recurrent layer may skip its fused kernel."""
+        # Unless it adapts, as below ANIL's head, such a layer may need only a first derivative.
+        if self.order == 2 and any("weight_hh" in name for name in self.rates):
+            return for_second_order(forward)
+        return forward()
 
     def begin(self, weights: Tensors, given: Tensors, task_axes: int = 0) -> InnerState:
         """The first state, from the tasks' copies of the adapting `weights` and those `given` by `start`."""

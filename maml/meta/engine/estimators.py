@@ -1,6 +1,7 @@
 """Meta-gradients that differentiate no inner step. `maml.meta.engine.unroll` has the one that does."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -68,7 +69,8 @@ def implicit(
     query_gradient = {name: query_gradient.get(name, torch.zeros_like(w)) for name, w in weights.items()}
 
     with phase("implicit gradient"):
-        loss = problem.on_support(support_runner, weights, problem.loss_fn, state.taken)[0].sum()
+        forward = partial(problem.on_support, support_runner, weights, problem.loss_fn, state.taken)
+        loss = problem.of_order(2).loop.support_pass(forward)[0].sum()
         slopes = torch.autograd.grad(loss, list(weights.values()), create_graph=True, allow_unused=True)
         varying = {
             name: g for name, g in zip(weights, slopes, strict=True) if g is not None and g.requires_grad

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -97,7 +98,8 @@ class Problem:
     def step(self, runner: TaskRunner, state: InnerState, outcome: Outcome) -> InnerState:
         """One inner step on the support sets."""
         with phase("inner step"):
-            losses, _ = self.on_support(runner, state.weights, self.loss_fn, state.taken)
+            forward = partial(self.on_support, runner, state.weights, self.loss_fn, state.taken)
+            losses, _ = self.loop.support_pass(forward)
             self._after_pass(runner, outcome)
             outcome.support_losses.append(losses.detach())
             state = self.loop.step(state, losses)
