@@ -170,7 +170,9 @@ def upload(tree: Any, device: torch.device) -> Any:
 
     def move(tensor: Tensor) -> Tensor:
         if device.type == "cuda" and tensor.is_cpu:
-            return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+            if (pinned := tensor.contiguous().pin_memory()) is tensor:
+                pinned = tensor.clone().pin_memory()  # Its owner may refill it before the GPU has read it.
+            return pinned.to(device, non_blocking=True)
         return tensor.to(device)
 
     return map_tensors(move, tree)

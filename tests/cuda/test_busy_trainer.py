@@ -14,7 +14,10 @@ from maml.data.sampling.feeding import Feeds
 from maml.data.sampling.training_episodes import Varied, _Augmented
 from maml.training.buffers import SavedBuffers
 from maml.training.updates import Checks, NonFinite, Rates, Updater, settle_all
+from maml.trees import upload
+from tests.support.backbones import save_photos, save_timm
 from tests.support.counter import Counter, checkpoint, run, scalars
+from tests.support.dispatch import Recorder
 from tests.support.jobs import checked_config
 from tests.support.process_cases import numbers
 from tests.support.replays import remarks, replays
@@ -79,6 +82,33 @@ def test_other_examples_are_drawn_on_the_host(monkeypatch):
     assert_feeds_the_hosts_tasks(_Augmented(sampler(), 3, 1, True, 0.0), "changed or made")
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (10_000, 10_000))
     assert_feeds_the_hosts_tasks(sampler(), "too much of the device's memory")
+
+
+@pytest.mark.slow
+def test_images_for_a_frozen_backbone_count_as_drawn_on_the_host(tmp_path):
+    save_timm(tmp_path / "resnet")
+    save_photos(tmp_path / "photos", {f"kind{kind}": 2 for kind in range(12)})
+    data = ["task=folder", f"data.root={tmp_path / 'photos'}", "data.ways=2", "data.queries=1"]
+    model = ["model=pretrained", f"model.id={tmp_path / 'resnet'}", "model.learn=nothing", "algorithm=anil"]
+    job = build(*data, *model, "data.rotate=true", "trainer.tasks_per_step=2")
+    assert job.numbers_drawn >= 8 * math.prod(job.tasks.input_shape)
+    assert not any("on the device" in note.remark for note in job.policy.report().notes)
+
+
+def test_a_sampler_may_refill_its_pinned_buffer_while_an_upload_is_in_flight(monkeypatch):
+    class Reads(Recorder):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten._to_copy.default:
+                sources.append(args[0])
+            return func(*args, **(kwargs or {}))
+
+    # That is what it does to a pinned tensor, and a simulated device has none.
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+    buffer, sources = torch.ones(4), []
+    with Reads():
+        upload(buffer[1:], CUDA)
+    buffer.zero_()
+    assert [source.tolist() for source in sources] == [[1, 1, 1]]
 
 
 @pytest.mark.parametrize("overrides", [META, RUNNING, GAN], ids=["maml", "running statistics", "gan"])

@@ -123,9 +123,10 @@ class MetaJob(Job):
     @cached_property
     def numbers_drawn(self) -> int:
         # Features that are not cached are made from images that the host draws.
-        sampler = (self._fed if is_cached(self.tasks.train) else self.tasks).train
+        of_images = self._fed is self._frozen and not is_cached(self.tasks.train)
+        sampler = self.tasks.train if of_images else self._feeds.of(self._fed.train).sampler
         with seeded(self.device, self.seed, "size"):
-            drawn = self._feeds.of(sampler).sampler.sample(self.tasks_per_step, stream(self.seed, "size"))
+            drawn = sampler.sample(self.tasks_per_step, stream(self.seed, "size"))
         leaves = tree_flatten((drawn.support, drawn.query))[0]
         return sum(leaf.numel() for leaf in leaves if isinstance(leaf, Tensor))
 
