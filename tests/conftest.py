@@ -133,9 +133,10 @@ def _self_tests_done():
 
 @pytest.fixture
 def lone_tasks_are_batched():
-    """A small task on its own runs without `vmap`. With this it meets the batched layers, as a large one."""
+    """Most tasks on their own run without `vmap`. With this they are batched, as a large ConvNet's is."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("maml.meta.engine.schedule._SMALL_TASK", 0)
+        patch.setattr("maml.meta.engine.schedule._has_filters", lambda problem: True)
         yield
 
 

@@ -66,7 +66,7 @@ def meta_backward(
         memory_budget: Bytes for the weights, graphs and gradients of the tasks that are running. It sets
             how many tasks are batched, and how many inner steps are recomputed on the way back. The default
             is a third of a GPU. On a CPU it is 256 MiB, or for a larger task a third more than the least
-            that it needs.
+            that it needs. Up to three inner steps are not recomputed there if they fit in 4 GiB.
 
     Returns:
         A `MetaResult`, with the detached losses and query outputs of every task.

@@ -15,6 +15,7 @@ import maml
 from maml import UserError
 from maml.meta.algorithm.inner_loop import InnerLoop
 from maml.meta.engine import memory
+from maml.torch_private import transformed
 from tests.support.live_bytes import LiveBytes
 from tests.support.meta_oracle import (
     TOLERANCE,
@@ -83,6 +84,26 @@ def test_the_default_budget_starts_recomputation(model, monkeypatch):
     sets = regression_tasks(SHAPE, 2)
     assert not remarks(run(model, sets, steps=1)[1])
     assert remarks(run(model, sets, steps=12)[1])[0].startswith("recomputed")
+
+
+@pytest.mark.parametrize(
+    ("steps", "graph", "kept"), [(2, 10**9, 2), (3, 10**9, 3), (4, 10**9, 0), (2, 10**10, 0)]
+)
+def test_on_a_cpu_a_short_loop_of_a_moderate_size_is_not_recomputed(steps, graph, kept):
+    footprint = memory.Footprint(1, graph, graph // 2, 0, look_ahead=True, writes_to_data=False)
+    plan = memory.choose_plan(footprint, InnerLoop(steps, {}, 2), memory.Limits(), torch.device("cpu"), 8)
+    assert plan == memory.BatchPlan(1, kept)
+
+
+@pytest.mark.parametrize(("tasks", "budget", "mapped"), [(1, None, False), (2, 1, False), (2, None, True)])
+@pytest.mark.filterwarnings("ignore:.*more than memory_budget")
+def test_a_large_task_without_convolutions_runs_under_vmap_only_beside_others(tasks, budget, mapped):
+    network, seen = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Tanh()), []
+    network.register_forward_hook(lambda *_: seen.append(transformed()))
+    sets = [(torch.randn(tasks, 2048, 64), torch.randn(tasks, 2048, 64))] * 2
+    maml.meta_backward(network, torch.nn.functional.mse_loss, *sets, memory_budget=budget)
+    assert seen[-1] == mapped
+    assert tasks > 1 or not any(seen)
 
 
 def test_on_a_cpu_the_default_follows_a_large_task_and_yields_to_tasks_per_batch():

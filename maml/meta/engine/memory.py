@@ -75,19 +75,22 @@ class Footprint:
 _known: WeakKeyDictionary[nn.Module, dict[Any, Footprint]] = WeakKeyDictionary()
 
 
-def footprint_of(problem: Problem, task: int) -> Footprint | None:
-    """The task's cached or newly measured footprint. None if the trial fails, and no budget applies."""
+def footprint_of(problem: Problem, task: int, *, single: bool) -> Footprint | None:
+    """The task's cached or newly measured footprint. None if the trial fails, and no budget applies.
+
+    `single` says that the task will not be batched, so that the trial need not try that.
+    """
     try:
         known = _known.setdefault(problem.model.model, {})
     except TypeError:  # A module that defines equality has no hash.
         known = {}
     support = _first_support(problem, task)
     with unintercepted():
-        key = _key(problem, support, task)
+        key = _key(problem, support, task), single
     footprint = known.get(key)
     if footprint is None:
         with untraced():
-            footprint = _first_that_runs(problem, task)
+            footprint = _first_that_runs(problem, task, [Strategy.SINGLE] if single else list(Strategy))
         if footprint is None:
             return None
         if len(known) >= _SHAPES_PER_MODEL:
@@ -138,9 +141,9 @@ def _kind(loss: Any) -> Any:
     return getattr(function, "__code__", type(function))
 
 
-def _first_that_runs(problem: Problem, task: int) -> Footprint | None:
+def _first_that_runs(problem: Problem, task: int, strategies: list[Strategy]) -> Footprint | None:
     policy = Policy.current()
-    for strategy in [Strategy.SINGLE] if policy.route == "stock" else Strategy:
+    for strategy in strategies:
         random = RandomState(torch_streams(problem.parameters.values()))
         losses = problem.loss_modules()
         foreign, held = RandomState(foreign_streams()), ModuleState(losses, copy=copy_if_dense)
@@ -207,6 +210,8 @@ def _measure(problem: Problem, strategy: Strategy) -> Footprint:
 CPU_BUDGET = 256 * 2**20
 # A large task's budget is this factor above its minimum, as saving the rest is not worth recomputing.
 _SLACK = 4 / 3
+# Recomputing so few steps saves little, so a CPU keeps their graphs unless they take more than these bytes.
+_SHORT_LOOP, _SHORT_LOOP_BYTES = 3, 4 * 2**30
 # Without a budget from the user, a loop of more steps keeps no graph and few states. Its many small tensors
 # take far more than their bytes, and its memory then grows with the root of its length from the start.
 LONG_LOOP = 128
@@ -264,10 +269,11 @@ def choose_plan(
     if footprint is None:
         return BatchPlan(min(tasks, limits.tasks_per_batch or _UNMEASURED_TASKS), loop.steps)
     ceiling = inf if footprint.reduced_budget is None else footprint.reduced_budget[0]
-    budget = min(
-        limits.memory_budget or _default_budget(device, task_bytes(footprint, loop, _SMALLEST_PLAN)), ceiling
-    )
     plan = BatchPlan(1, loop.steps)
+    wanted = _SLACK * task_bytes(footprint, loop, _SMALLEST_PLAN)
+    if loop.steps <= _SHORT_LOOP and (whole := task_bytes(footprint, loop, plan)) <= _SHORT_LOOP_BYTES:
+        wanted = max(wanted, whole)
+    budget = min(limits.memory_budget or _default_budget(device, wanted), ceiling)
     # A smaller batch costs less time than recomputing, so recompute only if one task does not fit.
     if loop.order == 2 and footprint.not_repeatable is None:
         is_long = limits.memory_budget is None and loop.steps > LONG_LOOP
@@ -286,8 +292,8 @@ def task_bytes(footprint: Footprint, loop: InnerLoop, plan: BatchPlan) -> int:
     return max(1, footprint.bytes(1, _SMALLEST_PLAN))
 
 
-def _default_budget(device: torch.device, least: int) -> float:
+def _default_budget(device: torch.device, wanted: float) -> float:
     if device.type == "cuda":
         # Of the total and not of what is free, so that the same call always makes the same batches.
         return int(torch.cuda.get_device_properties(device).total_memory) // (3 * JOBS_ON_A_GPU.get())
-    return max(CPU_BUDGET, _SLACK * least)
+    return max(CPU_BUDGET, wanted)

@@ -53,7 +53,11 @@ class BatchSchedule:
         self._has_side_effects = has_side_effects(problem.loss_fn, problem.query_loss_fn)
         if self._has_side_effects:  # Without a trial, tasks are batched only if the user asks for it.
             limits = replace(limits, tasks_per_batch=limits.tasks_per_batch or 1)
-        self._footprint = footprint = None if self._has_side_effects else footprint_of(problem, tasks[0])
+        is_stock = Policy.current().route == "stock"
+        single = is_stock or (len(tasks) == 1 and not _has_filters(problem))
+        self._footprint = footprint = (
+            None if self._has_side_effects else footprint_of(problem, tasks[0], single=single)
+        )
         self.problem = replace(problem, copy_data=footprint is None or footprint.writes_to_data)
         if footprint is not None and footprint.reruns_body:
             self.problem = replace(self.problem, head=None)
@@ -65,7 +69,7 @@ class BatchSchedule:
             footprint.reduced_budget = (budget, calls - 1) if calls > 1 else None
         self._not_repeatable = None if footprint is None else footprint.not_repeatable
         # Why tasks run one at a time, unless the user asked for that.
-        self._obstacle = "the stock route batches nothing" if Policy.current().route == "stock" else None
+        self._obstacle = "the stock route batches nothing" if is_stock else None
         if footprint is not None and footprint.changes_batch:
             self._obstacle = CHANGES_BATCH
         elif (
@@ -78,15 +82,21 @@ class BatchSchedule:
             )
         self._after_failure: tuple[RandomState, ModuleState, bool] | None = None
         self._strategies = list(Strategy)
-        in_steps = problem.loop.steps > LONG_LOOP
-        alone = (
-            len(tasks) == 1 and footprint and (footprint.step if in_steps else footprint.query) < _SMALL_TASK
-        )
-        if self._obstacle or limits.tasks_per_batch == 1 or alone:
+        if self._obstacle or limits.tasks_per_batch == 1 or self._gains_nothing_from_batching(len(tasks)):
             self._strategies = [Strategy.SINGLE]
         elif footprint is None or not footprint.look_ahead or problem.device.type not in KNOWN_DEVICES:
             self._strategies.remove(Strategy.LOOK_AHEAD)
         self._suggest_compiling()
+
+    def _gains_nothing_from_batching(self, tasks: int) -> bool:
+        """A task on its own gains only from the layout and the fused layers around large convolutions."""
+        footprint, problem = self._footprint, self.problem
+        if footprint is None or self.plan.tasks > 1:
+            return False
+        graph = footprint.step if problem.loop.steps > LONG_LOOP else footprint.query
+        if graph < _SMALL_TASK:
+            return tasks == 1
+        return not _has_filters(problem)
 
     def runner(self, batch: list[int]) -> TaskRunner:
         return self._strategies[0].runner(self.problem.model, self.problem.parameters, batch)
@@ -225,6 +235,11 @@ class BatchSchedule:
         elif budget is not None and task_bytes(footprint, loop, plan) > budget:
             # Without the figure, which would make a new warning of every new shape.
             self._note("memory", "one task alone needs more than memory_budget", warn=True)
+
+
+def _has_filters(problem: Problem) -> bool:
+    with unintercepted():
+        return any(parameter.ndim > 2 for parameter in problem.model.parameters.values())
 
 
 def _free_failed_graph() -> None:
