@@ -1,9 +1,9 @@
 """Save and restore what a replay changes, and compare a replay with the eager call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import combinations, starmap
-from math import isfinite
+from math import hypot, isfinite
 from typing import Any
 
 import torch
@@ -19,6 +19,8 @@ _USUAL_TOLERANCE = 1e-2
 _SHARE_OF_ALL = 0.1
 # A replay may differ from the eager call by this many times the spread of the reference runs.
 _NOISE_MARGIN = 3
+# So many elements are compared at a time.
+_PIECE = 2**22
 
 #: What a call has made or changed, in groups of like scale: results, stored tensors, and writes to inputs.
 Effects = list[list[Tensor]]
@@ -87,15 +89,20 @@ def _distance(ours: Tensor, theirs: Tensor) -> float:
     """The norm of the difference. Infinite if shapes, dtypes or the places of non-finite values differ."""
     if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
         return float("inf")
-    ours, theirs = _widened(ours), _widened(theirs)
-    return _norm(ours - theirs) if torch.equal(ours.isfinite(), theirs.isfinite()) else float("inf")
+    size = 0.0
+    for one, other in zip(_widened(ours), _widened(theirs), strict=True):
+        if not torch.equal(one.isfinite(), other.isfinite()):
+            return float("inf")
+        size = hypot(size, _norm(one - other))
+    return size
 
 
 def _norm(tensor: Tensor) -> float:
     """The norm of the finite values."""
-    tensor = _widened(tensor)
-    return float(torch.linalg.vector_norm(tensor[tensor.isfinite()]))
+    return hypot(*(float(torch.linalg.vector_norm(t.where(t.isfinite(), 0))) for t in _widened(tensor)))
 
 
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.cpu().to(torch.promote_types(tensor.dtype, torch.float64))
+def _widened(tensor: Tensor) -> Iterator[Tensor]:
+    """The elements in double precision, piece by piece. A GPU keeps its own, as the host takes seconds."""
+    for piece in tensor.flatten().split(_PIECE):
+        yield (piece if piece.is_cuda else piece.cpu()).to(torch.promote_types(tensor.dtype, torch.float64))

@@ -36,11 +36,18 @@ FAMILIES = {
     "dinov2": ("Dinov2ForImageClassification", _SIZES | _IMAGES, "all-linear"),
 }
 
+# More causal models, which only some tests take.
+_DECODERS = {
+    "gpt_neox": ("GPTNeoXForCausalLM", _SIZES | _TEXT | {"hidden_size": 16}, ["query_key_value"]),
+    "qwen2": ("Qwen2ForCausalLM", _SIZES | _TEXT | {"num_key_value_heads": 1}, ["q_proj", "v_proj"]),
+}
+CAUSAL = ["gpt2", "llama", *_DECODERS]
+
 own_loss = maml.Objective(lambda model, batch: ((output := model(**batch)).loss, output))
 
 
 def tiny(family, attention="sdpa", lora=False, **changes):
-    name, settings, layers = FAMILIES[family]
+    name, settings, layers = (FAMILIES | _DECODERS)[family]
     kind = getattr(transformers, name)
     model = kind(kind.config_class(**settings | changes, attn_implementation=attention))
     if lora:
