@@ -7,11 +7,13 @@ from functools import partial
 from maml.kernels import patches, triton, vectorised, vendor
 from maml.kernels.kernel import Kernel
 from maml.kernels.pieces import PieceKernel, count_positions, in_pieces
-from maml.kernels.shape import ConvShape, Shape
+from maml.kernels.shape import AttentionShape, ConvShape, Shape
 
 KERNEL_ROUTES = ("cudnn", "contiguous", "native")
 # The one place where a back end is named.
 _BACKENDS = (vectorised, triton)
+#: By a kernel's name, what gives the version of a compiler on which its times and refusals depend.
+COMPILER_VERSIONS = {"triton": triton.launch.version}
 
 
 def _on_copies(name: str, *, channels_last: bool) -> Kernel:
@@ -27,7 +29,13 @@ CHANNELS_LAST = _on_copies("channels-last", channels_last=True)
 PATCHES = Kernel(
     "patches", "native", patches.convolve, lambda shape: "patches times a matrix", rounds_like="matmul"
 )
-PLAIN = Kernel("plain", "native", None, lambda shape: "ATen, layer by layer")
+PLAIN = Kernel(
+    "plain",
+    "native",
+    None,
+    lambda shape: "ATen, in blocks" if isinstance(shape, AttentionShape) else "ATen, layer by layer",
+    rounds_like="matmul",
+)
 
 
 def kernels_for(shape: Shape) -> list[Kernel]:

@@ -16,8 +16,10 @@ from typing import Any, Literal, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-Direction = Literal["forward", "input_gradient", "weight_gradient"]
-DIRECTIONS: tuple[Direction, ...] = get_args(Direction)
+Direction = Literal["forward", "input_gradient", "weight_gradient", "second"]
+ALL_DIRECTIONS: tuple[Direction, ...] = get_args(Direction)
+#: A convolution's. The last one is attention's.
+DIRECTIONS = ALL_DIRECTIONS[:3]
 Size = tuple[int, ...]
 
 
@@ -154,7 +156,8 @@ class AttentionShape(NamedTuple):
     `out`, and `dq`, `dk` and `dv` are the first derivatives. Any of the three cotangents may be None.
     Tensors are (batch, heads, tokens, size) in `dtype`, with any strides. `mask` is None or has `mask_size`;
     an additive one has any floating dtype. `lse` is float32 (batch, heads, queries), with any strides: the
-    natural log-sum of the scaled and masked scores. It may have any value for a row that sees no key.
+    natural log-sum of the scaled and masked scores. For a row that sees no key it may have any value, and
+    `out` and `dq` must be finite. A result has its heads within its tokens if its operand has.
     """
 
     batch: int

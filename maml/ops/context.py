@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from maml.kernels.kernel import Kernel
-from maml.kernels.shape import ConvShape, Direction, Shape
+from maml.kernels.shape import AttentionShape, ConvShape, Direction, Shape
 from maml.torch_private import all_gradients_requested, gradient_requested
 
 Pair = tuple[Tensor, Tensor] | None
@@ -69,6 +69,9 @@ class Chooser(Protocol):
 
     def fuse(self, shape: Shape, call: Call) -> Tensor:
         """Pick one kernel for an operator and its derivatives, and run the call with it."""
+
+    def attention(self, shape: AttentionShape, operands: tuple[Tensor | None, ...]) -> tuple[Tensor, ...]:
+        """Pick a kernel for attention's second derivative, and run it."""
 
     def expects_second_order(self) -> bool:
         """Whether the library runs this forward pass for a second derivative."""

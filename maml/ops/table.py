@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+from maml.ops.attention import calls as attention_calls
 from maml.ops.conv import calls as conv_calls
 from maml.ops.distances import pairwise, vector_norms
 from maml.ops.formulas import (
     activations,
-    attention,
     embeddings,
     grid_sample,
     linalg,
@@ -25,7 +25,7 @@ SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     **conv_calls.SUBSTITUTES,
     **norm_calls.SUBSTITUTES,
     **rnn_calls.SUBSTITUTES,
-    **attention.SUBSTITUTES,
+    **attention_calls.SUBSTITUTES,
     **activations.SUBSTITUTES,
     **pairwise.SUBSTITUTES,
     **embeddings.SUBSTITUTES,

@@ -1,12 +1,15 @@
 """Compare a kernel with the vendor's on the user's own card, before any result rests on it."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from maml.errors import one_line
 from maml.kernels.kernel import Kernel
 from maml.kernels.refusals import classify, is_healthy, is_out_of_memory
-from maml.kernels.shape import ConvShape, Shape
+from maml.kernels.settings import float32_precisions
+from maml.kernels.shape import AttentionShape, ConvShape, Shape
 from maml.ops.context import Call
 from maml.policy import fallback, tuning
 from maml.policy.site import Site
@@ -27,7 +30,7 @@ def fault_of(kernel: Kernel, site: Site, call: Call) -> str | None:
     if not all(tensor.isfinite().all() for tensor in expected):
         raise Undecided("the operands are not finite")
     try:
-        gap = max(_gap(site.key.shape, *pair) for pair in zip(call.results(kernel), expected, strict=True))
+        gap = _gap(site.key.shape, call.results(kernel), expected)
     except Exception as error:
         if not is_healthy(site.key.shape.device):
             raise
@@ -53,17 +56,23 @@ def _reference(site: Site, call: Call) -> tuple[Kernel, list[Tensor]]:
     raise Undecided("every other kernel refused")
 
 
-def _gap(shape: Shape, ours: Tensor, theirs: Tensor) -> float:
-    """The relative difference: of the worst element for a convolution, and of the whole for a norm."""
-    order, dtype = (
-        float("inf") if isinstance(shape, ConvShape) else 2,
-        torch.promote_types(ours.dtype, torch.float32),
-    )
-    gap, size = (float(torch.linalg.vector_norm(t, order, dtype=dtype)) for t in (ours - theirs, theirs))
-    return float("inf") if gap != gap else gap / size if size else gap
+def _gap(shape: Shape, ours: list[Tensor], theirs: list[Tensor]) -> float:
+    """The largest relative difference: of the worst element for a convolution, and else of a whole result."""
+
+    def norm(tensor: Tensor) -> float:
+        order, dtype = math.inf if isinstance(shape, ConvShape) else 2, tensor.dtype
+        return float(torch.linalg.vector_norm(tensor, order, dtype=torch.promote_types(dtype, torch.float32)))
+
+    gaps, sizes = [norm(a - b) for a, b in zip(ours, theirs, strict=True)], list(map(norm, theirs))
+    # Where each query sees one key, some of attention's derivatives are nothing but rounding.
+    least = max(sizes) / 4 if isinstance(shape, AttentionShape) else 0
+    relative = [gap / (max(size, least) or 1) for gap, size in zip(gaps, sizes, strict=True)]
+    return math.inf if any(map(math.isnan, relative)) else max(relative)
 
 
 def _tolerance(shape: Shape) -> float:
+    if isinstance(shape, AttentionShape):
+        return 1e-4 if shape.may_round and float32_precisions(shape.device)[1] == "ieee" else 3e-2
     return (
         tuning.tolerance_of(shape)
         if isinstance(shape, ConvShape)

@@ -4,13 +4,16 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from maml.errors import UserError
+from maml.ops.attention.calls import is_causal_bias
 from maml.ops.context import Chooser
 from maml.ops.distances.squares import ROOTS, follow
-from maml.ops.formulas.attention import is_causal_bias
+from maml.ops.fused.written_out import STARTS, CallSequence
+from maml.ops.linear import needs_padding
 from maml.ops.nested_forward import with_outer_tangents
 from maml.ops.table import SUBSTITUTES
 from maml.policy.audit import BACKWARD_PASSES, audited, raise_explained
@@ -44,6 +47,9 @@ _PLAIN_ACCESSORS = frozenset(
     )
 )
 _WATCHED = frozenset((*SUBSTITUTES, *BACKWARD_PASSES, *INPUT_MARKERS, *CONTROL_FLOW, FUNCTION_CALL))
+_WATCHED -= {F.linear}
+# Common calls, of which few are replaced. A quick look tells which.
+_SCREENED = frozenset((*STARTS, F.linear))
 _PLAIN_TYPES = ((), (Tensor,))
 _PLAIN_HANDLER = Tensor.__torch_function__.__func__  # type: ignore[attr-defined]
 _NO_HANDLER = torch.nn.Parameter.__torch_function__
@@ -55,6 +61,7 @@ class Interceptor(Mode):
     def __init__(self) -> None:
         super().__init__()
         self.chooser: Chooser | None = None
+        self._sequence: CallSequence | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # The compiler traces this method, and must find stock PyTorch.
@@ -69,7 +76,9 @@ class Interceptor(Mode):
             if func == _READ_DEVICE:
                 notice_start()
                 return func(*args)
-            if chooser is None or not (ROOTS or func in _WATCHED):
+            if (func in _SCREENED or self._sequence) and chooser is not None and not ROOTS:
+                result = self._screened(chooser, func, types, args, kwargs)
+            elif chooser is None or not (ROOTS or func in _WATCHED):
                 result = func(*args, **kwargs)
             elif func in CONTROL_FLOW:
                 result = self._control_flow(chooser, func, args, kwargs)
@@ -86,6 +95,22 @@ class Interceptor(Mode):
             raise
         if in_forward:
             note_call(func, args, kwargs, result, next_node_number())
+        return result
+
+    def _screened(self, chooser: Chooser, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run a call that may be part of a written-out GELU or RMS norm, or a linear layer to be padded."""
+        sequence, self._sequence = self._sequence, None
+        if sequence is None or not sequence.goes_on_with(func, args, kwargs):
+            sequence = CallSequence.started_by(func, args) if func in STARTS else None
+        if sequence is None:
+            if func in _WATCHED or (func is F.linear and needs_padding(*args, **kwargs)):
+                if func in CONTROL_FLOW:
+                    return self._control_flow(chooser, func, args, kwargs)
+                return _dispatch(chooser, func, types, *args, **kwargs)
+            return func(*args, **kwargs)
+        if (result := sequence.ending(chooser, args)) is None:
+            result = func(*args, **kwargs)
+            self._sequence = sequence.with_result(result)
         return result
 
     def _control_flow(self, chooser: Chooser, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

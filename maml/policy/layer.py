@@ -9,8 +9,9 @@ from maml.kernels import vendor
 from maml.kernels.kernel import clock
 from maml.kernels.routes import VENDOR
 from maml.kernels.settings import Settings, read_settings
-from maml.kernels.shape import ConvShape, Direction
+from maml.kernels.shape import AttentionShape, ConvShape, Direction
 from maml.ops.context import Pair, autocast_type
+from maml.policy.attention import AttentionCall
 from maml.policy.recomputation import expects_second_order
 from maml.policy.router import MOST_SITES, Router
 from maml.policy.site import ConvCall, Site
@@ -33,6 +34,9 @@ class Layers:
                 self._layers.clear()
             layer = self._layers[key] = Layer(self, *key)
         return layer
+
+    def attention(self, shape: AttentionShape, operands: tuple[Tensor | None, ...]) -> Any:
+        return self.router.choose_and_run(shape, "second", AttentionCall(shape, operands))
 
     def expects_second_order(self) -> bool:
         return expects_second_order()

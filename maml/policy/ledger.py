@@ -12,7 +12,7 @@ import torch
 from maml.errors import PolicyWarning
 from maml.kernels.kernel import Kernel
 from maml.kernels.routes import KERNEL_ROUTES
-from maml.kernels.shape import DIRECTIONS, ConvShape
+from maml.kernels.shape import ALL_DIRECTIONS, ConvShape
 from maml.policy.report import Note, Report, Row
 from maml.policy.site import Site, Tally
 
@@ -90,7 +90,7 @@ class Ledger:
             rows = tuple(
                 Row(shape, *row, sum(t.calls for t in tallies), sum(t.seconds for t in tallies))
                 for shape, of_shape in by_shape.items()
-                for row, tallies in sorted(of_shape.items(), key=lambda item: DIRECTIONS.index(item[0][0]))
+                for row, tallies in sorted(of_shape.items(), key=lambda item: ALL_DIRECTIONS.index(item[0][0]))
             )
             notes = tuple(Note(*key, calls) for key, calls in self._notes.items())
             calls_by_route, fallbacks = dict(self._calls_by_route), self._fallbacks

@@ -2,7 +2,7 @@
 
 import json
 import platform
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import asdict
 from itertools import product
 from pathlib import Path
@@ -12,9 +12,9 @@ import torch
 
 from maml.atomic import atomic_write
 from maml.errors import UserError
-from maml.kernels.routes import KERNEL_ROUTES, kernels_for, kernels_in_pieces
+from maml.kernels.routes import COMPILER_VERSIONS, KERNEL_ROUTES, kernels_for, kernels_in_pieces
 from maml.kernels.settings import Settings
-from maml.kernels.shape import DIRECTIONS, OPERATORS
+from maml.kernels.shape import ALL_DIRECTIONS, OPERATORS
 from maml.policy.pins import Pin
 from maml.policy.site import Key, Site
 from maml.policy.tuning import describe_times
@@ -36,9 +36,10 @@ class UnusablePlan(Exception):
 
 def encode(plan: KernelPlan) -> dict[str, Any]:
     devices = sorted({str(site.key.shape.device) for site in plan.sites})
+    named = {name for site in plan.sites for name in (site.kernel.name, *site.milliseconds, *site.excluded)}
     return {
         "format_version": FORMAT_VERSION,
-        "libraries": _libraries(devices),
+        "libraries": _libraries(devices, named),
         "devices": {device: _hardware(torch.device(device)) for device in devices},
         "route": plan.route,
         "pins": [asdict(pin) for pin in plan.pins],
@@ -53,7 +54,7 @@ def decode(data: Any) -> KernelPlan:
                 f"its format is {data['format_version']!r}, and this version reads {FORMAT_VERSION}"
             )
         hardware = {device: _hardware(torch.device(device)) for device in data["devices"]}
-        here = _libraries(hardware) | hardware
+        here = _libraries(hardware, data["libraries"]) | hardware
         there = data["libraries"] | data["devices"]
         for name, value in here.items():
             if there[name] != value:
@@ -94,12 +95,14 @@ def read(path: Path) -> Any:
         raise UnusablePlan(f"it is damaged (not JSON: {error})") from error
 
 
-def _libraries(devices: Iterable[str]) -> dict[str, Any]:
+def _libraries(devices: Iterable[str], named: Container[str]) -> dict[str, Any]:
+    """The versions on which choices for these devices depend, with those of the `named` compilers."""
+    compilers = {name: version() for name, version in COMPILER_VERSIONS.items() if name in named}
     # oneDNN is built into torch, but cuDNN is loaded from wherever it is found.
     # Asking for its version starts CUDA, and raises if it does not suit a GPU that a CPU run never uses.
     on_cuda = any(device.startswith("cuda") for device in devices) and torch.cuda.is_available()
     cudnn = torch.backends.cudnn.version() if on_cuda else None
-    return {"torch": str(torch.__version__), "cuda": torch.version.cuda, "cudnn": cudnn}
+    return {"torch": str(torch.__version__), "cuda": torch.version.cuda, "cudnn": cudnn} | compilers
 
 
 def _hardware(device: torch.device) -> str:
@@ -151,7 +154,7 @@ def _decode_site(data: dict[str, Any], settings: Settings) -> Site:
         **fields | {"dtype": getattr(torch, fields["dtype"]), "device": torch.device(fields["device"])}
     )
     direction = data["direction"]
-    if direction not in DIRECTIONS or not isinstance(shape.dtype, torch.dtype):
+    if direction not in ALL_DIRECTIONS or not isinstance(shape.dtype, torch.dtype):
         raise ValueError(f"there is no direction {direction!r} for dtype {fields['dtype']!r}")
     kernels = {(k.route, k.name): k for k in (*kernels_for(shape), *kernels_in_pieces(shape))}
     milliseconds = {name: float(time) for name, time in data["milliseconds"].items() if name not in _RETIRED}

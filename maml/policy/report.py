@@ -11,7 +11,7 @@ class Row:
 
     Attributes:
         shape: The convolution's sizes, settings, dtype and device, as text.
-        direction: "forward", "input_gradient" or "weight_gradient".
+        direction: "forward", "input_gradient" or "weight_gradient", or for attention "second".
         route: "cudnn", "contiguous" or "native".
         kernel: What really ran, such as "oneDNN" or "patches times a matrix".
         reason: Why that kernel was chosen.
@@ -49,8 +49,9 @@ class Report:
 
     Attributes:
         route: The policy's route.
-        rows: One record for each shape, direction and kernel of a convolution or a fused norm, with the
-            fields `shape`, `direction`, `route`, `kernel`, `reason`, `calls` and `seconds`.
+        rows: One record for each shape, direction and kernel of a convolution, a fused norm or
+            attention, with the fields `shape`, `direction`, `route`, `kernel`, `reason`, `calls` and
+            `seconds`.
         notes: Records about other operators, batching and compiling, with the fields `subject`, `remark`
             and `calls`.
         calls_by_route: The number of convolution calls on each route, over the policy's whole life. It

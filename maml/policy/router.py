@@ -13,7 +13,8 @@ from maml.kernels.refusals import Refusal
 from maml.kernels.routes import PLAIN, VENDOR, kernels_for
 from maml.kernels.rules import first_choice, lasting_choice
 from maml.kernels.settings import Settings, read_settings
-from maml.kernels.shape import ConvShape, Direction, Shape
+from maml.kernels.shape import AttentionShape, ConvShape, Direction, Shape
+from maml.ops.attention.formula import is_long
 from maml.ops.context import Call
 from maml.policy import comparison, fallback, tuning
 from maml.policy.ledger import Ledger
@@ -98,8 +99,13 @@ class Router:
     def fuse(self, shape: Shape, call: Call) -> Tensor:
         if not self.may_fuse(shape.device) or kernels_for(shape) == [PLAIN]:
             return call.run(PLAIN)
-        site = self.site(shape, "forward", read_settings(shape.device, replayed=recording_mode() is not None))
-        site.recurs |= recording_mode() is not None
+        return self.choose_and_run(shape, "forward", call)
+
+    def choose_and_run(self, shape: Shape, direction: Direction, call: Call) -> Tensor:
+        """Run a call of any operator but a convolution. Only flags for matrix products bear on those."""
+        replayed, dtype = recording_mode() is not None, shape.dtype if shape.may_round else None
+        site = self.site(shape, direction, read_settings(shape.device, dtype, True, replayed))
+        site.recurs |= replayed
         # Before the call, as one that is being compiled must do the same work the next time.
         if not site.settled and self._is_due(site) and not call.obstacle(kernels_for(shape)[0]):
             with untraced():
@@ -194,6 +200,8 @@ class Router:
         shape, direction, settings = key
         pins = self.pins if isinstance(shape, ConvShape) else ()
         pin = next((pin for pin in pins if pin.matches(shape, direction)), None)  # type: ignore[arg-type]
+        if isinstance(shape, AttentionShape) and self.route != "native":
+            return self._attention_site(key, shape)
         if pin is None and self.route == "auto":
             untimed = self.deterministic or settings.deterministic
             # A fused kernel gets a site only once compiling pays.
@@ -203,6 +211,15 @@ class Router:
         route, reason = (self.route, "forced") if pin is None else (pin.route, "pinned")
         kernel = next(kernel for kernel in kernels_for(shape) if kernel.route == route)
         return Site(key, kernel, reason, forced=True, settled=True)
+
+    def _attention_site(self, key: Key, shape: AttentionShape) -> Site:
+        kernel = kernels_for(shape)[0]
+        if kernel is PLAIN or self.route != "auto":
+            return Site(key, PLAIN, "rule: no other kernel applies", settled=True)
+        if is_long(shape.queries, shape.keys):
+            return Site(key, kernel, "rule: a long sequence repays compiling", settled=True)
+        kernel, rule = (lasting_choice if self._lasting else first_choice)(shape, key.direction)
+        return Site(key, kernel, f"rule: {rule}", settled=self.deterministic or key.settings.deterministic)
 
     def _keep(self, site: Site) -> Site:
         """Remember `site`, unless another thread has just added one for its key."""

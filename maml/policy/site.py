@@ -51,7 +51,7 @@ class ConvCall(NamedTuple):
     def results(self, kernel: Kernel) -> list[Tensor]:
         """The result for random operands of the same layout, as the real ones may be zeros."""
         generator = torch.Generator(self.shape.device).manual_seed(0)
-        operands: list[Any] = [None if t is None else _random_like(t, generator) for t in self[2:]]
+        operands: list[Any] = [None if t is None else random_like(t, generator) for t in self[2:]]
         return [ConvCall(*self[:2], *operands).run(kernel)]
 
     def exact(self, index: tuple[int, ...]) -> tuple[float, float]:
@@ -66,7 +66,7 @@ def misalignment(tensor: Tensor) -> int:
     return tensor.data_ptr() % 16 // tensor.element_size()
 
 
-def _random_like(tensor: Tensor, generator: torch.Generator) -> Tensor:
+def random_like(tensor: Tensor, generator: torch.Generator) -> Tensor:
     first = misalignment(tensor)
     memory = torch.empty(first + extent_of(tensor), dtype=tensor.dtype, device=tensor.device)
     return memory.uniform_(-1, 1, generator=generator).as_strided(tensor.shape, tensor.stride(), first)

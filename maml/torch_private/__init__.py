@@ -5,6 +5,14 @@ where it fails, or else raises there: the library is then slower or refuses, and
 """
 
 # ruff: noqa: F401
+from maml.torch_private.attention import (
+    CPU_ATTENTION,
+    CUDNN_ATTENTION,
+    EFFICIENT_ATTENTION,
+    FLASH_ATTENTION,
+    FusedAttention,
+    prefers_cudnn_attention,
+)
 from maml.torch_private.checkpoints import (
     checkpoint_call,
     checkpoint_frames,

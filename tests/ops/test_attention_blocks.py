@@ -11,11 +11,12 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.autograd.functional import hessian
 from torch.func import grad, vmap
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import maml
 from maml.functional.profiling import saved_bytes
-from maml.ops.formulas import attending
+from maml.ops.attention import closed_form, formula, functions
 from tests.ops.test_attention import CASES, MODELS, NAME, QKV, encoder, padded
 from tests.support.derivatives import assert_near, derivative, stock_differentiates_in_inference_mode
 from tests.support.live_bytes import LiveBytes
@@ -48,11 +49,11 @@ def _seed():
 @pytest.fixture
 def tiny_blocks(monkeypatch):
     """Every call is long, and a block has two rows. Gives the first row of each block that has run."""
-    starts, block = [], attending._block
-    monkeypatch.setattr("maml.ops.formulas.attention.is_long", lambda queries, keys: True)
-    monkeypatch.setattr(attending, "_CPU_BLOCK_SCORES", 0)
-    monkeypatch.setattr(attending, "_FEWEST_ROWS", 2)
-    monkeypatch.setattr(attending, "_block", lambda *args: starts.append(args[-2]) or block(*args))
+    starts, block = [], formula._block
+    monkeypatch.setattr("maml.ops.attention.calls.is_long", lambda queries, keys: True)
+    monkeypatch.setattr(formula, "_CPU_BLOCK_SCORES", 0)
+    monkeypatch.setattr(formula, "_FEWEST_ROWS", 2)
+    monkeypatch.setattr(formula, "_block", lambda *args: starts.append(args[-2]) or block(*args))
     yield starts
     assert starts
 
@@ -248,7 +249,7 @@ def test_dropout_masks_are_fresh_and_unrelated(rate):
 
 def test_a_dropout_mask_does_not_depend_on_the_blocks(tiny_blocks, monkeypatch):
     thin = seeded(dropout_masks, 0.5, 2, 7)
-    monkeypatch.setattr(attending, "_FEWEST_ROWS", 5)
+    monkeypatch.setattr(formula, "_FEWEST_ROWS", 5)
     assert torch.equal(seeded(dropout_masks, 0.5, 2, 7), thin)
     assert not dropout_masks(1.0, 2, 7).any()
 
@@ -315,8 +316,8 @@ def test_a_compiled_step_draws_the_eager_steps_masks(tiny_blocks):
     ("queries", "keys", "remark"),
     [(512, 512, WRITTEN_OUT), (513, 512, IN_BLOCKS), (8, 40_000, WRITTEN_OUT), (40_000, 8, WRITTEN_OUT)],
 )
-def test_the_lengths_choose_the_path(queries, keys, remark):
-    inputs = leaves((1, 4, queries, 2), *[(1, 4, keys, 2)] * 2)
+def test_with_a_learnt_mask_the_lengths_choose_the_path(queries, keys, remark):
+    inputs = leaves((1, 4, queries, 2), *[(1, 4, keys, 2)] * 2, (1, keys))
     with maml.Policy() as policy:
         output = attention(*inputs)
     assert remarks(policy) == {remark}
@@ -329,7 +330,7 @@ def test_the_report_says_where_returned_weights_rule_out_blocks(length, need_wei
     with maml.Policy() as policy:
         layer(x, x, x, need_weights=need_weights)
     assert ("MultiheadAttention" in noted(policy)) == (need_weights and length > 512)
-    assert (IN_BLOCKS in remarks(policy)) != need_weights
+    assert bool(remarks(policy)) != need_weights
 
 
 @pytest.mark.parametrize("order", [2, pytest.param(3, marks=pytest.mark.slow)])
@@ -343,12 +344,15 @@ def test_the_report_says_where_returned_weights_rule_out_blocks(length, need_wei
 )
 def test_memory_grows_linearly(settings, order, monkeypatch):
     """At these small lengths, the scores outweigh the rest only with narrow heads and thin blocks."""
-    monkeypatch.setattr(attending, "_MOST_WHOLE_SCORES", 0)
-    monkeypatch.setattr(attending, "_CPU_BLOCK_SCORES", 0)
+    monkeypatch.setattr(formula, "_MOST_WHOLE_SCORES", 0)
+    monkeypatch.setattr(functions, "_MOST_HELD_CPU_SCORES", 0)
+    monkeypatch.setattr(closed_form, "_CPU_SCORES", 0)
+    monkeypatch.setattr(closed_form, "_CPU_ROWS", 32)
+    monkeypatch.setattr(formula, "_CPU_BLOCK_SCORES", 0)
 
     def peak(length):
         inputs = leaves(*[(length, 2)] * 3)
-        with maml.Policy(), LiveBytes() as live:
+        with maml.Policy(), LiveBytes() as live, sdpa_kernel(SDPBackend.MATH):
             derivative(curved(partial(attention, **settings(length))), inputs, order)
         return live.peak
 

@@ -54,6 +54,16 @@ def blockwise(blocks: Blocks, *operands: Tensor) -> tuple[Tensor, ...]:
     return tuple(torch_private.wrap_old_batched(result, 0, level) for result in results)
 
 
+def pulled_back(blocks: Blocks, wanted: list[int], given: list[int]) -> Blocks:
+    """What gives the `wanted` operands' gradients, from the operands and the `given` results' gradients."""
+    return replace(
+        blocks,
+        function=partial(_pull_back, blocks.function, wanted, given),
+        cut=(*blocks.cut, *(blocks.joined[place] for place in given)),
+        joined=tuple(blocks.cut[place] for place in wanted),
+    )
+
+
 def _mapped(
     blocks: Blocks, operands: Sequence[Tensor], axes: Sequence[int | None], count: int
 ) -> tuple[Tensor, ...]:
@@ -88,12 +98,7 @@ class _Blockwise(torch.autograd.Function):
         given = {place: gradient for place, gradient in enumerate(gradients) if gradient is not None}
         found = {}
         if wanted and given:
-            derivative = replace(
-                blocks,
-                function=partial(_pull_back, blocks.function, wanted, list(given)),
-                cut=(*blocks.cut, *(blocks.joined[place] for place in given)),
-                joined=tuple(blocks.cut[place] for place in wanted),
-            )
+            derivative = pulled_back(blocks, wanted, list(given))
             found = dict(zip(wanted, blockwise(derivative, *operands, *given.values()), strict=True))
         return tuple(map(found.get, range(len(operands) + 1)))
 

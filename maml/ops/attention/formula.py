@@ -7,29 +7,34 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import zip_longest
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from maml.kernels.shape import AttentionShape
+from maml.ops.attention.blockwise import Blocks, blockwise, pulled_back
+from maml.ops.attention.closed_form import device_scores
 from maml.ops.context import without_autocast
-from maml.ops.formulas.blockwise import Blocks, blockwise
 from maml.ops.substitution import is_symbolic, widened
 
 # Up to this many scores for each head, holding them is cheap and recomputing them is slower.
 _MOST_WHOLE_SCORES = 512 * 512
-# The scores in a block, over all heads. A CPU gains from its cache, and a GPU needs few launches.
-_CPU_BLOCK_SCORES, _DEVICE_BLOCK_SCORES = 2**20, 2**24
+# The scores in a block, over all heads. A CPU gains from its cache.
+_CPU_BLOCK_SCORES = 2**20
+# Autograd makes several times the closed form's launches, so a GPU needs blocks that are as much larger.
+_DEVICE_BLOCK_FACTOR = 4
 # Each block makes a whole gradient of the keys and values, which would outweigh the work of a thinner one.
 _FEWEST_ROWS = 32
 _SEEDS = 2**32
 
 
-def is_long(queries: int, keys: int) -> bool:
+def is_long(queries: int, keys: int, most_scores: int | None = None) -> bool:
     """By lengths alone, so that a seed gives the same dropout masks with and without gradients."""
     if is_symbolic(queries, keys):
         return False
-    return queries * keys > _MOST_WHOLE_SCORES and min(queries, keys) > _FEWEST_ROWS
+    return queries * keys > (most_scores or _MOST_WHOLE_SCORES) and min(queries, keys) > _FEWEST_ROWS
 
 
 def attend(
@@ -76,6 +81,27 @@ def attend_in_blocks(
     return output.to(query.dtype)
 
 
+def derivative_in_blocks(shape: AttentionShape, *tensors: Any) -> tuple[Tensor, ...]:
+    """The gradients of `q`, `k` and `v`, from those, the mask and `g`. They can be differentiated again.
+
+    If the three gradients' cotangents follow, these are the results of the direction `second`.
+    """
+
+    def grouped(tensor: Tensor) -> Tensor:
+        """With one axis for the key heads, and one for the heads that share each."""
+        batch, heads, *matrix = tensor.shape
+        return widened(tensor).reshape(batch, min(heads, shape.key_heads), -1, *matrix)  # type: ignore[no-any-return]
+
+    q, k, v, mask, g, *cotangents = tensors
+    cut = (True, False, False) if mask is None else (True, False, False, mask.shape[2] > 1)
+    blocks = Blocks(partial(_block, 0, shape.causal, shape.scale), shape.queries, _height, cut, (True,))
+    blocks = pulled_back(blocks, [0, 1, 2], [0])
+    if given := [place for place, t in enumerate(cotangents) if t is not None]:
+        blocks = pulled_back(blocks, [0, 1, 2, len(cut)], given)
+    results = blockwise(blocks, *(grouped(t) for t in tensors if t is not None))
+    return tuple(r.reshape(t.shape).to(t.dtype) for r, t in zip(results, (q, k, v, g), strict=False))
+
+
 def _batch_shape(*tensors: Tensor) -> list[int]:
     # Not `torch.broadcast_shapes`, which imports SymPy.
     return [max(sizes) for sizes in zip_longest(*(t.shape[-3::-1] for t in tensors), fillvalue=1)][::-1]
@@ -84,7 +110,9 @@ def _batch_shape(*tensors: Tensor) -> list[int]:
 def _height(operands: Sequence[Tensor]) -> int:
     q, k, v = operands[:3]
     scores_in_row = max(1, math.prod(_batch_shape(q, k, v)) * k.shape[-2])
-    return max(_FEWEST_ROWS, (_CPU_BLOCK_SCORES if q.is_cpu else _DEVICE_BLOCK_SCORES) // scores_in_row)
+    scores = _CPU_BLOCK_SCORES if q.is_cpu else _DEVICE_BLOCK_FACTOR * device_scores(q.device)
+    # Whole tiles of a matrix product.
+    return max(1, scores // scores_in_row // _FEWEST_ROWS) * _FEWEST_ROWS
 
 
 def _block(

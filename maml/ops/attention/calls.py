@@ -1,4 +1,4 @@
-"""PyTorch's attention functions from ordinary operators. No fused kernel has a second derivative."""
+"""PyTorch's attention functions with derivatives of any order, which no fused kernel of its own has."""
 
 import sys
 from collections.abc import Callable
@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maml import torch_private
+from maml.ops.attention.formula import attend, attend_in_blocks, is_long
+from maml.ops.attention.functions import NAME, attend_on_kernels, pays
 from maml.ops.context import Chooser, to_autocast_dtype
-from maml.ops.formulas.attending import attend, attend_in_blocks, is_long
 from maml.ops.substitution import WRITTEN_OUT, entry_points, gradient_possible, is_dense_float
 
 IN_BLOCKS = f"{WRITTEN_OUT} in blocks of queries, which each derivative recomputes"
@@ -38,7 +39,7 @@ def scaled_dot_product_attention(
         return NotImplemented
     # Fused kernels draw other dropout masks, and a checkpoint's two passes must draw the same.
     if not dropout_p and not gradient_possible(query, key, value, attn_mask):
-        chooser.note("scaled_dot_product_attention", "stock kernel: no gradient is needed")
+        chooser.note(NAME, "stock kernel: no gradient is needed")
         return NotImplemented
     if not all(is_dense_float(t) and t.ndim >= 2 + enable_gqa and t.numel() for t in (query, key, value)):
         return NotImplemented
@@ -49,18 +50,39 @@ def scaled_dot_product_attention(
         attn_mask, causal = _mask_or_shift(attn_mask, query, key)
     q, k, v, mask = to_autocast_dtype(query, key, value, attn_mask)
     if enable_gqa:
-        heads = q.shape[-3]
-        if heads % k.shape[-3] or heads % v.shape[-3]:
+        if q.shape[-3] % k.shape[-3] or q.shape[-3] % v.shape[-3]:
             return NotImplemented
-        k, v = (t.repeat_interleave(heads // t.shape[-3], -3) for t in (k, v))
-    fusable = _fusable(q, k, v, mask, dropout_p)
+        if k.shape[-3] != v.shape[-3]:
+            k, v = _ungrouped(q, k, v)
+    fusable = _fusable(q, k, v, mask, dropout_p, enable_gqa)
     # Only the fused kernels take a mask together with `is_causal`.
     if not _valid(q, k, v, mask, dropout_p) or (is_causal and mask is not None and not fusable):
         return NotImplemented
+    if not dropout_p and pays(q, k) and (fusable or _broadcast(q, k, v, enable_gqa)):
+        with torch_private.unintercepted():
+            output = attend_on_kernels(chooser, q, k, v, mask, causal, scale)
+        if output is not None:
+            # The caller may write to the result wherever stock PyTorch would not have saved it.
+            if not fusable:
+                return output.clone(memory_format=torch.contiguous_format)
+            return output if output.stride() == q.stride() else _in_axis_order_of(q, output)
+    if enable_gqa:
+        k, v = _ungrouped(q, k, v)
     long = is_long(q.shape[-2], k.shape[-2])
-    chooser.note("scaled_dot_product_attention", IN_BLOCKS if long else WRITTEN_OUT)
+    chooser.note(NAME, IN_BLOCKS if long else WRITTEN_OUT)
     output = (attend_in_blocks if long else attend)(q, k, v, mask, dropout_p, causal, scale)
     return _in_axis_order_of(q, output) if fusable else output
+
+
+def _ungrouped(q: Tensor, *tensors: Tensor) -> list[Tensor]:
+    heads = q.shape[-3]
+    return [t if t.shape[-3] == heads else t.repeat_interleave(heads // t.shape[-3], -3) for t in tensors]
+
+
+def _broadcast(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> bool:
+    """Whether the examples and heads fit together. If not, the formula raises stock's error."""
+    axes = zip_longest(*(t.shape[: -2 - grouped][::-1] for t in (q, k, v)), fillvalue=1)
+    return all(len({*sizes} - {1}) < 2 for sizes in axes)
 
 
 def is_causal_bias(kind: type) -> bool:
@@ -95,9 +117,10 @@ def _valid(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float)
     )
 
 
-def _fusable(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> bool:
+def _fusable(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, grouped: bool) -> bool:
     """Whether stock PyTorch would pick a fused kernel, whose result is laid out like the query."""
-    if not all(t.ndim == 4 and t.shape[:2] == q.shape[:2] and t.stride(-1) == 1 for t in (q, k, v)):
+    batch = q.shape[: 2 - grouped]
+    if not all(t.ndim == 4 and t.shape[: len(batch)] == batch and t.stride(-1) == 1 for t in (q, k, v)):
         return False
     if q.device.type != "cpu":
         return q.dtype != torch.float64
@@ -110,7 +133,9 @@ def _in_axis_order_of(query: Tensor, output: Tensor) -> Tensor:
     if 0 in query.stride():
         return output
     order = [*sorted(range(3), key=lambda axis: -query.stride()[axis]), 3]
-    return output.permute(order).contiguous().permute([order.index(axis) for axis in range(4)])
+    if (ordered := output.permute(order)).is_contiguous():
+        return output
+    return ordered.contiguous().permute([order.index(axis) for axis in range(4)])
 
 
 def _attention_or_stock(chooser: Chooser, *args: Any, **kwargs: Any) -> Tensor:

@@ -1,0 +1,1 @@
+"""Attention. Read `calls.py`, which sends a call to the kernels of `functions.py` or to `formula.py`."""
