@@ -1,5 +1,6 @@
 """Compile Triton's launches for a GPU that is not there. Importing this skips where Triton is missing."""
 
+import re
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -36,6 +37,11 @@ class Build:
     @property
     def asm(self):
         return self.compiled.asm
+
+
+def products(build):
+    """The operands' type in each tensor-core instruction."""
+    return re.findall(r"mma(?:_async)?\.sync\S*?\.f(?:32|64)\.(tf32|bf16|f16|f64)", build.asm["ptx"])
 
 
 @contextmanager

@@ -1,11 +1,11 @@
-"""GPU kernels that Triton compiles: convolutions, and batch norm with its pool and rectifier.
+"""GPU kernels that Triton compiles: convolutions, fused batch norm, and attention's second derivative.
 
-`convolution` and `norm` choose tiles and lay out the launches, and `launch` makes them. Only `jit` imports
-Triton, so reach that through `launch` alone.
+`convolution`, `norm` and `attention` choose tiles and lay out the launches, and `launch` makes them. Only
+`jit` imports Triton, so reach that through `launch` alone.
 """
 
 from maml.kernels.kernel import Kernel
-from maml.kernels.triton import convolution, launch, norm
+from maml.kernels.triton import attention, convolution, launch, norm
 
 KERNELS = (
     Kernel(
@@ -31,6 +31,18 @@ KERNELS = (
         rule=lambda shape, direction: "it needs far fewer launches than the plain form",
         # The race stops at the first derivative. For the second, ATen makes dozens of launches.
         head_start=1.5,
+        needs_comparison=True,
+    ),
+    Kernel(
+        "triton",
+        "native",
+        attention.run,
+        attention.describe,
+        attention.takes,
+        compiled=True,
+        obstacle=launch.obstacle,
+        rule=lambda shape, direction: "it takes two launches, and stores no scores",
+        rounds_like="matmul",
         needs_comparison=True,
     ),
 )

@@ -16,8 +16,6 @@ from maml.kernels.shape import DIRECTIONS, ConvShape, Direction, Shape, Size, mi
 from maml.kernels.triton import launch
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-# An index below this fits 32 bits, with room for a last tile that reaches past the end.
-_NARROW = 2**31 - 2**16
 # The input's gradient looks for each phase's first tap in an unrolled loop, which this keeps short.
 _MOST_TAPS_TRIED = 64
 # A weight gradient's pixels are shared out until each of an H100's multiprocessors has four programs.
@@ -37,8 +35,8 @@ def _fits(shape: ConvShape) -> bool:
     padded = [size + 2 * padding for size, padding in zip(plain.input[2:], plain.padding, strict=True)]
     return (
         # What is compiled in has 32 bits, and so has the sum of two coordinates.
-        max(prod(padded), prod(plain.weight) // plain.groups, prod(plain.stride)) < _NARROW
-        and 2 * max(*padded, *plain.stride, *plain.dilation) < _NARROW
+        max(prod(padded), prod(plain.weight) // plain.groups, prod(plain.stride)) < launch.NARROW
+        and 2 * max(*padded, *plain.stride, *plain.dilation) < launch.NARROW
         and max(map(min, plain.kernel, plain.stride)) <= _MOST_TAPS_TRIED
         and all(_divide(plain, direction).programs <= launch.GRID_LIMITS[0] for direction in DIRECTIONS)
     )
@@ -57,10 +55,7 @@ def describe(shape: ConvShape) -> str:
 
 
 def _precision(shape: ConvShape) -> str:
-    """Triton's default is plain TF32. "tf32x3" is as exact as float32, and still uses the tensor cores."""
-    if shape.dtype != torch.float32:
-        return "ieee"
-    return "tf32" if float32_precisions(shape.device)[0] == "tf32" else "tf32x3"
+    return launch.precision(shape.dtype, float32_precisions(shape.device)[0])
 
 
 def convolve(
@@ -185,7 +180,9 @@ def _plan(shape: ConvShape, direction: Direction, *strides: Size | None) -> tupl
     b_size = shape.output if direction == "weight_gradient" else shape.weight
     sizes = a_size, b_size, a_size, b_size, shape.result_size(direction)
     a, b, a2, b2, out = operands = list(map(_Operand.of, sizes, strides))
-    wide = max(work.pixels, work.shares * out.extent, *(operand.extent for operand in operands)) >= _NARROW
+    wide = (
+        max(work.pixels, work.shares * out.extent, *(operand.extent for operand in operands)) >= launch.NARROW
+    )
     common = shape.kernel, shape.stride, shape.padding, shape.dilation, *work.tile, wide
     if direction == "weight_gradient":
         counts = groups, work.pixels, work.share, work.shares

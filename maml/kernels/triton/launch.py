@@ -17,6 +17,23 @@ from maml.kernels.refusals import BUILD_FAILED, is_out_of_memory
 _OLDEST_CARD = (8, 0)
 # CUDA's limits for the three axes of a grid.
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
+# An index below this fits 32 bits, with room for a last tile that reaches past the end.
+NARROW = 2**31 - 2**16
+
+
+def precision(dtype: torch.dtype, allowed: str) -> str:
+    """Triton's default is plain TF32. "tf32x3" is as exact as float32, and still uses the tensor cores."""
+    if dtype != torch.float32:
+        return "ieee"
+    return "tf32" if allowed == "tf32" else "tf32x3"
+
+
+def version() -> str | None:
+    """Triton's version, or None if it cannot be loaded."""
+    try:
+        return str(importlib.import_module("triton").__version__)
+    except Exception:  # A broken install can raise anything as it is imported.
+        return None
 
 
 def obstacle(*tensors: Tensor | None) -> str | None:

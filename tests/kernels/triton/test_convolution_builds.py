@@ -13,7 +13,7 @@ from maml.kernels import kernel
 from maml.kernels.routes import kernels_for
 from maml.kernels.shape import DIRECTIONS, ConvShape
 from maml.kernels.triton import convolution, launch
-from tests.support.triton_compiling import SMALL_SHARED_MEMORY, compiling
+from tests.support.triton_compiling import SMALL_SHARED_MEMORY, compiling, products
 
 # Channels in and out, and an image's side. Together they reach every tile.
 FIRST, SMALL, MIDDLE, LARGE = (3, 64, 28), (64, 64, 7), (48, 64, 20), (128, 128, 16)
@@ -32,11 +32,6 @@ def run(shape, *, pairs=False, directions=DIRECTIONS):
     for direction in directions:
         bias = x.new_empty(shape.output[1]) if direction == "forward" else None
         convolution.convolve(shape, direction, *operands[direction], bias, *operands[direction] * pairs)
-
-
-def products(build):
-    """The operands' type in each tensor-core instruction."""
-    return re.findall(r"mma(?:_async)?\.sync\S*?\.f(?:32|64)\.(tf32|bf16|f16|f64)", build.asm["ptx"])
 
 
 def assert_fits_and_has_no_atomics(builds):
