@@ -233,6 +233,22 @@ def test_a_stale_or_damaged_plan_is_ignored_with_a_warning(plan, change, message
     assert last_row(policy).reason.startswith("rule")
 
 
+@pytest.mark.parametrize("place", ["milliseconds", "excluded"])
+def test_tritons_version_counts_only_in_a_plan_that_names_it(plan, place, monkeypatch):
+    triton = pytest.importorskip("triton")
+    assert "triton" not in json.loads(plan.read_text())["libraries"]
+    # As a plan that holds no version of Triton, it opens under any.
+    plan.write_text(_changed("choices", 0, place, "triton", to=1)(plan.read_text()))
+    maml.Policy.load(plan).save(plan)
+    assert json.loads(plan.read_text())["libraries"]["triton"] == triton.__version__
+    policy = maml.Policy.load(plan)
+    convolve(policy)
+    assert last_row(policy).reason.startswith("plan")
+    monkeypatch.setattr(triton, "__version__", "1.0")
+    with pytest.warns(maml.PolicyWarning, match=r"stale.*with triton .* here that is 1\.0"):
+        maml.Policy.load(plan)
+
+
 def test_a_plan_for_the_cpu_asks_nothing_of_cudnn(plan, monkeypatch):
     def unsuitable():
         raise RuntimeError("cuDNN is not compatible with devices with SM < 7.5")
