@@ -76,7 +76,7 @@ def audited(chooser: Chooser, func: Any, args: Any, kwargs: dict[str, Any]) -> A
     outputs, handles = _tensors(given.get("outputs")), []
     try:
         for node in _nodes(outputs, _tensors(given.get("inputs"))):
-            if _may_be_faulty(type(node)):
+            if _may_be_faulty(node.__class__):
                 handles += _watch(chooser, node, outputs)
         return func(*args, **kwargs)
     finally:
@@ -85,7 +85,7 @@ def audited(chooser: Chooser, func: Any, args: Any, kwargs: dict[str, Any]) -> A
 
 
 @lru_cache(maxsize=1024)
-def _may_be_faulty(kind: type) -> bool:
+def _may_be_faulty(kind: Any) -> bool:
     """False for the nodes of this package, and for PyTorch's own that have right derivatives."""
     if (function := torch_private.function_of(kind)) is not None:
         return not function.__module__.startswith("maml.")
