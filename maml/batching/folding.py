@@ -20,6 +20,8 @@ from maml.batching.autocasting import cast_arguments, inner_product
 from maml.batching.branches import Branches
 from maml.errors import NotBatchable
 from maml.kernels.layout import KNOWN_DEVICES, dense
+from maml.ops.fused import cross_entropy
+from maml.ops.linear import needs_padding
 from maml.ops.norm.calls import BATCH_NORMS, BatchNormCall
 from maml.ops.substitution import every_spelling, with_usual_names
 from maml.policy.policy import Policy, chooser_of
@@ -48,6 +50,8 @@ class TaskAxis(torch_private.Mode):
         if rule is not None and func not in _ANY_LEVEL and torch_private.vmap_level() != self.level:
             # A nested transform would bring in `vmap`'s rules for backward passes after all.
             raise NotBatchable("the model or the loss uses a torch.func transform of its own")
+        if func is F.cross_entropy and _is_left_to_the_policy(args, kwargs):
+            return func(*args, **kwargs)
         args, kwargs, precision = cast_arguments(func, args, kwargs)
         with precision:
             result = NotImplemented if rule is None else rule(self, func, *args, **kwargs)
@@ -134,6 +138,13 @@ class TaskAxis(torch_private.Mode):
             copy = (whole if mapped is None else whole.movedim(mapped, 0)).contiguous()
         self.watch_if_copied(whole, copy)
         return copy if mapped is None else torch_private.wrap_batched(copy, 0, self.level)
+
+
+def _is_left_to_the_policy(args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether the policy's cross-entropy takes this call, which folds the tasks and needs no float32 copy."""
+    with torch_private.unintercepted():
+        plain = all(type(tensor) is Tensor for tensor in args)
+        return plain and cross_entropy.is_covered(*args, **kwargs) and Policy.current().route != "stock"
 
 
 def fuses_on_gpu(x: Tensor) -> bool:
@@ -242,7 +253,7 @@ def _linear(axis: TaskAxis, func: Any, input: Tensor, weight: Tensor, bias: Tens
     with torch_private.unintercepted():
         if not axis.is_mapped(weight) or weight.ndim != 2 or input.shape[-1:] != weight.shape[1:]:
             return NotImplemented
-        if input.dtype != weight.dtype:
+        if input.dtype != weight.dtype or needs_padding(input, weight, bias):
             return NotImplemented
         is_outer = input.is_cuda and 1 in (*weight.shape, input.shape[:-1].numel())
         is_usual = input.ndim == 2 and bias is not None and bias.dtype == input.dtype and bias.ndim == 1

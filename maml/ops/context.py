@@ -70,6 +70,11 @@ class Chooser(Protocol):
     def fuse(self, shape: Shape, call: Call) -> Tensor:
         """Pick one kernel for an operator and its derivatives, and run the call with it."""
 
+    def fused(
+        self, name: str, plain: Callable[..., Any], tensors: Sequence[Tensor | None], elements: int
+    ) -> Callable[..., Any]:
+        """`plain`, or Inductor's code for it, for tensors laid out like these. `elements` sizes the work."""
+
     def attention(self, shape: AttentionShape, operands: tuple[Tensor | None, ...]) -> tuple[Tensor, ...]:
         """Pick a kernel for attention's second derivative, and run it."""
 

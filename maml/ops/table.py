@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from maml.ops import linear
 from maml.ops.attention import calls as attention_calls
 from maml.ops.conv import calls as conv_calls
 from maml.ops.distances import pairwise, vector_norms
@@ -17,6 +18,8 @@ from maml.ops.formulas import (
     sparse,
     special,
 )
+from maml.ops.fused import activations as fused_activations
+from maml.ops.fused import cross_entropy, norms
 from maml.ops.norm import calls as norm_calls
 from maml.ops.rnn import calls as rnn_calls
 
@@ -27,6 +30,10 @@ SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     **rnn_calls.SUBSTITUTES,
     **attention_calls.SUBSTITUTES,
     **activations.SUBSTITUTES,
+    **fused_activations.SUBSTITUTES,
+    **cross_entropy.SUBSTITUTES,
+    **norms.SUBSTITUTES,
+    **linear.SUBSTITUTES,
     **pairwise.SUBSTITUTES,
     **embeddings.SUBSTITUTES,
     **grid_sample.SUBSTITUTES,

@@ -2,19 +2,20 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from maml import torch_private
 from maml.errors import one_line
 from maml.kernels.kernel import announce_compiling, off_the_clock
 from maml.kernels.layout import extent_of
 from maml.kernels.refusals import is_healthy
+from maml.ops.context import without_autocast
 from maml.policy.library_call import current_call
 from maml.policy.router import Router
 
@@ -67,7 +68,7 @@ class Fuser:
         # A deterministic run's rounding may not depend on what ran before.
         if not self._may_build or torch.are_deterministic_algorithms_enabled():
             return plain
-        layouts = tuple(None if t is None else (t.shape, t.stride(), t.dtype) for t in tensors)
+        layouts = _layouts(tensors)
         entry = self._entry((plain, layouts, device))
         if entry.remark is None and (_recurs(entry, device, elements) or recorded):
             with torch_private.untraced():
@@ -89,15 +90,14 @@ class Fuser:
     ) -> None:
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return
-        # A new thread has none of the caller's modes, hooks and autocast.
-        with self._lock, off_the_clock(), ThreadPoolExecutor(1) as thread:
+        with self._lock, off_the_clock(), torch_private.unintercepted(), without_autocast(device):
             if self._builds >= MOST_BUILDS:
                 entry.remark = f"not fused, as {MOST_BUILDS} other shapes have been"
             if entry.remark is not None:
                 return
             self._builds += 1
             try:
-                entry.code = thread.submit(_build, plain, layouts, device, torch.get_num_threads()).result()
+                entry.code = _build(plain, layouts, device)
                 entry.remark = "fused by Inductor"
             except _Differs as error:
                 entry.remark = "not fused, as Inductor's code was dropped"
@@ -106,6 +106,10 @@ class Fuser:
                 if not is_healthy(device):
                     raise
                 entry.remark = f"not fused: {one_line(error)[:200] or type(error).__name__}"
+
+
+def _layouts(tensors: Tensors) -> _Layouts:
+    return tuple(None if t is None else (t.shape, t.stride(), t.dtype) for t in tensors)
 
 
 def _recurs(entry: _Entry, device: torch.device, elements: int) -> bool:
@@ -123,7 +127,7 @@ class _Differs(Exception):
 
 
 @torch.no_grad()
-def _build(plain: Derivative, layouts: _Layouts, device: torch.device, threads: int) -> Derivative:
+def _build(plain: Derivative, layouts: _Layouts, device: torch.device) -> Derivative:
     on_cpu = device.type == "cpu"
     if not (torch_private.has_cpp_compiler() if on_cpu else torch_private.has_triton()):
         raise RuntimeError("Inductor finds no C++ compiler" if on_cpu else "Inductor finds no working Triton")
@@ -137,11 +141,19 @@ def _build(plain: Derivative, layouts: _Layouts, device: torch.device, threads: 
     def on_tensors(*tensors: Tensor) -> list[Tensor]:
         return _present(plain(*_spread(tensors, [layout is None for layout in layouts])))
 
-    with torch.cuda.device(-1 if on_cpu else device):
+    # On a GPU, Triton's own cache spares most of a later build, and the code is called through fewer wrappers.
+    options = _OPTIONS | {"fx_graph_cache": on_cpu}
+    # Inductor differentiates patterns of its own, which a checkpoint's hooks must not see.
+    with (
+        torch.cuda.device(-1 if on_cpu else device),
+        saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
+    ):
         graph = torch_private.trace_operators(on_tensors, _present(examples))
-        compiled = torch_private.run_inductor(graph, _present(examples), _OPTIONS | {"cpp.threads": threads})
+        compiled = torch_private.run_inductor(graph, _present(examples), options)
 
     def code(*tensors: Tensor | None) -> Tensors:
+        if _layouts(tensors) != layouts:  # A replay may have dropped a copy, and the code checks nothing.
+            return plain(*tensors)
         return _spread(compiled(*[t.detach() for t in tensors if t is not None]), absent)
 
     tolerance = max(_TOLERANCES.get(t.dtype, 2e-2) for t in _present(examples) if t.is_floating_point())

@@ -12,6 +12,7 @@ from maml.kernels.settings import Settings, read_settings
 from maml.kernels.shape import AttentionShape, ConvShape, Direction
 from maml.ops.context import Pair, autocast_type
 from maml.policy.attention import AttentionCall
+from maml.policy.fusing import Fuser
 from maml.policy.recomputation import expects_second_order
 from maml.policy.router import MOST_SITES, Router
 from maml.policy.site import ConvCall, Site
@@ -22,8 +23,8 @@ from maml.torch_private import as_one_step, recording_mode
 class Layers:
     """A router's `Chooser`. With `exact`, float32 means float32, whatever cuDNN is allowed."""
 
-    def __init__(self, router: Router, exact: bool) -> None:
-        self.router, self.exact = router, exact
+    def __init__(self, router: Router, fuser: Fuser, exact: bool) -> None:
+        self.router, self.fused, self.exact = router, fuser.fused, exact
         self.may_fuse, self.fuse, self.note = router.may_fuse, router.fuse, router.note
         self._layers: dict[tuple[ConvShape, Settings, bool], Layer] = {}
 
@@ -78,7 +79,7 @@ class Layer:
         site = self._sites.get(direction)
         if pair and not (site and site.settled and site.kernel.takes_pairs):
             return self.run(direction, a, b, bias).add_(self.run(direction, *pair))
-        if site and site.launches < site.launch_limit:
+        if site and site.launches < site.launch_limit and not pair:
             launch: Any = site.kernel.run
             try:
                 if self._exact:

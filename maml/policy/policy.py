@@ -14,6 +14,7 @@ from maml.kernels.routes import KERNEL_ROUTES
 from maml.ops.context import Chooser
 from maml.policy import plan, recomputation
 from maml.policy.audit import raise_explained
+from maml.policy.fusing import Fuser
 from maml.policy.intercept import Interceptor
 from maml.policy.layer import Layers
 from maml.policy.library_call import UNWINDERS, is_exact, library_call
@@ -64,7 +65,8 @@ class Policy:
                 "The stock route intercepts nothing, so it cannot have pins. Use the route 'auto'."
             )
         self._router = Router(route, pins, deterministic)
-        self._choosers = {exact: Layers(self._router, exact) for exact in (False, True)}
+        fuser = Fuser(self._router)
+        self._choosers = {exact: Layers(self._router, fuser, exact) for exact in (False, True)}
 
     @property
     def route(self) -> str:

@@ -100,6 +100,7 @@ from maml.torch_private.tracing import (
     recording_mode,
     run_inductor,
     starts_control_flow,
+    trace_operators,
     untraced,
 )
 from maml.torch_private.transforms import (

@@ -280,6 +280,13 @@ def has_triton() -> bool:
         return False
 
 
+def trace_operators(function: Callable[..., Any], inputs: list[Tensor]) -> torch.fx.GraphModule:
+    """`function` as a graph for `run_inductor`, made without computing. If this raises, it runs as it is."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    return make_fx(function, tracing_mode="fake")(*inputs)
+
+
 def run_inductor(graph: torch.fx.GraphModule, inputs: list[Tensor], options: dict[str, Any]) -> Any:
     """`graph`, compiled or read from Inductor's cache. If this raises, the caller keeps the graph."""
     from torch import _inductor

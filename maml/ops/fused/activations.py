@@ -1,4 +1,4 @@
-"""GELU in both forms, SiLU and Mish, each by its value, its gradient and its second derivative."""
+"""GELU in both forms and SiLU, each by its value, its gradient and its second derivative."""
 
 import math
 from collections.abc import Callable
@@ -57,17 +57,6 @@ def _silu_curvature(x: Tensor) -> Tensor:
     return _aten.sigmoid_backward(2 + x * torch.rsub(s, 1, alpha=2), s)  # type: ignore[no-any-return]
 
 
-def _mish_gradient(g: Tensor, x: Tensor) -> Tensor:
-    x = widened(x)
-    tanh = torch.tanh(F.softplus(x))
-    return g * (tanh + _aten.tanh_backward(x * torch.sigmoid(x), tanh))  # type: ignore[no-any-return]
-
-
-def _mish_curvature(x: Tensor) -> Tensor:
-    s, tanh = torch.sigmoid(x), torch.tanh(F.softplus(x))
-    return _aten.tanh_backward(s, tanh) * (2 + x * (1 - s * (1 + 2 * tanh)))  # type: ignore[no-any-return]
-
-
 GELU = _activation("gelu", F.gelu, _aten.gelu_backward, _gelu_curvature)
 TANH_GELU = _activation(
     "gelu with tanh",
@@ -76,7 +65,6 @@ TANH_GELU = _activation(
     _tanh_gelu_curvature,
 )
 SILU = _activation("silu", F.silu, _silu_gradient, _silu_curvature)
-MISH = _activation("mish", F.mish, _mish_gradient, _mish_curvature)
 
 
 def activate(chooser: Chooser, formula: Formula, x: Any) -> Any:

@@ -54,14 +54,13 @@ def _first(g: Tensor, x: Tensor, *target: Any) -> Tensors:
 
 def _second(v: Tensor, g: Tensor, x: Tensor, *target: Any) -> Tensors:
     q, p = _Target(x, *target), torch.softmax(x, 1, dtype=g.dtype)
-    dx = p * v
-    expected = dx.sum(1, keepdim=True)
-    dx = torch.addcmul(dx, p, expected, value=-1)
+    expected = (p * v).sum(1, keepdim=True)
+    dx = (v - expected).mul_(p).mul_(torch.where(q.counts, g, 0) * q.mass)
     del p
     dg = expected * q.mass - v.gather(1, q.index).to(g.dtype) * q.peak
     if q.floor is not None:
         dg = dg - (widened(v) * q.floor).sum(1, keepdim=True)
-    return torch.where(q.counts, dg, 0), dx * (torch.where(q.counts, g, 0) * q.mass)
+    return torch.where(q.counts, dg, 0), dx
 
 
 CROSS_ENTROPY = Formula("cross_entropy", _value, _first, _second, in_blocks=True)

@@ -16,11 +16,11 @@ from maml.ops.context import Chooser
 from maml.ops.substitution import gradient_possible, is_dense_float
 
 #: By device, the fewest elements for which a Function in Python repays its own time.
-LARGE = {"cpu": 2**16, "cuda": 2**18}
+LARGE = {"cpu": 2**18, "cuda": 2**20}
 _FEWEST = min(LARGE.values())
 # A formula in blocks takes this share of its rows at a time. On a CPU, a block should also fit the cache.
 _BLOCKS = {"cpu": 32, "cuda": 16}
-_FEWEST_IN_A_BLOCK = {"cpu": 2**14, "cuda": 2**16}
+_FEWEST_IN_A_BLOCK = {"cpu": 2**15, "cuda": 2**16}
 _MOST_IN_A_BLOCK = {"cpu": 2**18, "cuda": 2**25}
 
 Tensors = Sequence[Tensor | None]

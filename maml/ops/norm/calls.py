@@ -17,6 +17,8 @@ from maml import torch_private
 from maml.kernels.layout import KNOWN_DEVICES, dense, dense_like, dense_strides, lies_channels_last
 from maml.kernels.shape import Size
 from maml.ops.context import Chooser, autocast_enabled
+from maml.ops.fused.formula import is_large
+from maml.ops.fused.norms import LAYER_NORM, normalize_large
 from maml.ops.norm.batch_norm import BatchNorm, Running, normalize, normalize_by
 from maml.ops.norm.block import run_block
 from maml.ops.substitution import (
@@ -269,11 +271,14 @@ def layer_norm(
         return NotImplemented
     if not isinstance(normalized_shape, Sequence) or not normalized_shape:
         return NotImplemented
+    given = input
     if input.device.type != "cpu" and autocast_enabled(input.device):  # Only there does autocast widen it.
         input, weight, bias = widened(input), widened(weight), widened(bias)
     axes = len(normalized_shape)
     if input.shape[-axes:] != tuple(normalized_shape) or not _fit(input, normalized_shape, weight, bias):
         return NotImplemented
+    if is_large(given, weight, bias):
+        return normalize_large(chooser, LAYER_NORM, (given, weight, bias), axes, eps, input.dtype)
     chooser.note("layer_norm", _CLOSED_FORM)
     return normalize_layer(input, axes, weight, bias, eps)
 
