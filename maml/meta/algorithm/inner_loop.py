@@ -26,6 +26,8 @@ from maml.validation import check_count
 Order = Literal[0, 1, 2]
 
 _PLAIN_SGD = InnerOptimizer()
+# A weight of this many elements is updated on its own, as the graph of `add_many` keeps both operands.
+_LARGE = 2**18
 
 
 @dataclass(frozen=True)
@@ -122,7 +124,7 @@ class InnerLoop:
             # The built-in rules make many small calls, none of which a policy needs to see.
             with torch_private.unintercepted() if self.built_in else nullcontext():
                 directions, moments = self._directions(used, state, moving)
-                for name, weight in _descend(weights, directions, rates).items():
+                for name, weight in _descend(weights, directions, rates, state.task_axes).items():
                     weights[name] = weight.requires_grad_()
         return InnerState(weights, (state.rule[0], moments), state.taken + 1, state.task_axes)
 
@@ -173,15 +175,15 @@ class InnerLoop:
         )
 
 
-def _descend(weights: Tensors, directions: Tensors, rates: dict[str, Rate]) -> Tensors:
-    """The weights that have a direction, after the step. On a GPU, those of one rate share a launch."""
+def _descend(weights: Tensors, directions: Tensors, rates: dict[str, Rate], task_axes: int) -> Tensors:
+    """The weights that have a direction, after the step. On a GPU, small ones of one rate share a launch."""
     moved: Tensors = {}
     groups: dict[tuple[float, torch.dtype, torch.device], list[str]] = {}
     for name, direction in directions.items():
         weight, rate = weights[name], rates[name]
         if isinstance(rate, Tensor):
             moved[name] = weight - direction * rate.to(weight)
-        elif weight.is_cuda and _lie_alike(weight, direction):
+        elif weight.is_cuda and weight.shape[task_axes:].numel() < _LARGE and _lie_alike(weight, direction):
             groups.setdefault((rate, weight.dtype, weight.device), []).append(name)
         else:
             moved[name] = torch.add(weight, direction, alpha=-rate)

@@ -61,10 +61,11 @@ def backward_through_steps(
         raise NotRepeatable("the model carries a graph from one call to the next in an attribute")
     if loop.earlier_weights:
         losses = sum(earlier, losses * (1 - sum(loop.earlier_weights)))
+    del state  # Under autocast the graph holds only casts of these weights.
     gradients = backward_from_losses(problem, losses, total, inputs)
 
     if saved:
-        del state, inputs, earlier, losses  # They hold the last steps' weights and graph.
+        del inputs, earlier, losses  # They hold the last steps' weights and graph.
         gradients = _back_through_saved(problem, saved, reached, gradients, outcome, total)
         total.add(start, gradients, {})
     return outcome
