@@ -1,11 +1,14 @@
 """Launches, waits, host time and peak memory of a step on a CUDA device: python -m benchmarks.launches
 
-No result is checked and no kernel is timed, so this also runs on a simulated device that computes no values.
+No result is checked, so this also runs on a simulated device that computes no values.
 """
 
 import argparse
+import gc
 import sys
 import warnings
+from collections import defaultdict
+from collections.abc import Callable
 from time import perf_counter
 from unittest import mock
 
@@ -16,11 +19,35 @@ from torch.profiler import ProfilerActivity, profile
 import maml
 from benchmarks.catalogue import WORKLOADS
 from benchmarks.tables import markdown_table
-from benchmarks.workload import OURS, PLAIN, Setting, Step, under
+from benchmarks.workload import OURS, PLAIN, Setting, Step, Workload, under
 
 _WARM_STEPS = 3
 # The simulated device, if this runs on it. It has counters in place of a profiler.
 _SIMULATOR = sys.modules.get("standin")
+# What a GPU is expected to answer, where a device without values would answer at random.
+_ANSWERS = {
+    "transformers.masking_utils.find_packed_sequence_indices": None,
+    "maml.compiling.signature.agree": True,
+    "maml.kernels.triton.launch._probe": None,
+    "maml.ops.attention.vendor._difference": None,
+    "maml.policy.comparison.fault_of": None,
+}
+
+
+def _do_without_values() -> None:
+    """Let every comparison pass, and count a Triton kernel as one launch. Inductor still fuses nothing."""
+    # The host would make the device's copies. That is switched off for this thread, which then runs all.
+    _SIMULATOR.runtime.standin_dry(1)  # type: ignore[union-attr]
+    torch.autograd.set_multithreading_enabled(False)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # There is no cuDNN, so the flash kernel is counted.
+    for name, answer in _ANSWERS.items():
+        mock.patch(name, lambda *_, answer=answer: answer).start()  # A Mock would keep its tensors.
+    flag = torch.zeros((), device="cuda")
+
+    def kernel(*args: object, **options: object) -> None:
+        flag.neg_()
+
+    mock.patch("maml.kernels.triton.launch._jitted", return_value=defaultdict(lambda: kernel)).start()
 
 
 def launches(step: Step) -> int:
@@ -45,7 +72,10 @@ def waits(step: Step) -> int:
     return sum("called a synchronizing" in str(warning.message) for warning in caught or ())
 
 
-def costs(step: Step, rounds: int) -> list[str]:
+def costs(build: Callable[[], Step], rounds: int) -> list[str]:
+    """The peak includes the model and its data."""
+    gc.collect()
+    before, step = torch.cuda.memory_allocated(), build()
     for _ in range(_WARM_STEPS):
         step()
     torch.cuda.reset_peak_memory_stats()
@@ -55,8 +85,21 @@ def costs(step: Step, rounds: int) -> list[str]:
         start = perf_counter()
         step()
         seconds.append(perf_counter() - start)
-    peak = torch.cuda.max_memory_allocated() / 2**30
+    peak = (torch.cuda.max_memory_allocated() - before) / 2**30
     return [f"{launches(step):,}", str(waits(step)), f"{min(seconds) * 1e3:.1f}", f"{peak:.2f}"]
+
+
+def rows_of(workload: Workload, rounds: int) -> list[list[str]]:
+    setting, policy = Setting(torch.device("cuda")), maml.Policy()
+    builds = {
+        PLAIN: lambda: workload.peers[PLAIN](setting),
+        OURS: lambda: under(policy, workload.ours(setting)),
+    }
+    if workload.compiled:  # A CUDA graph holds these launches, and would hide them from the counters.
+        builds["cleaned graph"] = lambda: under(policy, maml.compile(workload.ours(setting), backend="graph"))
+    rows = [[workload.name, name, *costs(build, rounds)] for name, build in builds.items()]
+    print(f"{workload.name}\n\n{policy.report()}\n", flush=True)
+    return rows
 
 
 def main() -> None:
@@ -68,18 +111,8 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("there is no CUDA device")
     if not getattr(_SIMULATOR, "VALUES", True):
-        # Without values, the answer to transformers' question whether texts are packed would be arbitrary.
-        mock.patch("transformers.masking_utils.find_packed_sequence_indices", return_value=None).start()
-    setting, rounds, rows = Setting(torch.device("cuda")), max(1, args.rounds), []
-    for name in args.only:
-        workload, policy = WORKLOADS[name], maml.Policy()
-        rows.append([name, PLAIN, *costs(workload.peers[PLAIN](setting), rounds)])
-        rows.append([name, OURS, *costs(under(policy, workload.ours(setting)), rounds)])
-        print(f"{name}\n\n{policy.report()}\n", flush=True)
-        if workload.compiled:
-            # A CUDA graph holds these same launches, and hides them and their memory from the counters.
-            replayed = costs(under(policy, maml.compile(workload.ours(setting), backend="graph")), rounds)
-            rows.append([name, "cleaned graph", *replayed])
+        _do_without_values()
+    rows = [row for name in args.only for row in rows_of(WORKLOADS[name], max(1, args.rounds))]
     print(markdown_table(["workload", "contender", "launches", "waits", "least host ms", "peak GiB"], rows))
 
 
