@@ -1,7 +1,7 @@
 """Rewrite a program to launch fewer kernels, with every result the same bit for bit.
 
-A step that repeats an earlier one is dropped. On a GPU, where a small kernel takes longer to launch than to
-run, independent copies, sums and products become one `foreach` call.
+A step that repeats an earlier one is dropped, and so is a cast that undoes another. On a GPU, where a small
+kernel takes longer to launch than to run, independent copies, sums and products become one `foreach` call.
 """
 
 from collections import Counter, defaultdict
@@ -18,6 +18,7 @@ from maml.torch_private import foreach_operators, is_operator
 from maml.trees import map_instances
 
 _aten = torch.ops.aten
+_HALF = (torch.float16, torch.bfloat16)
 
 # A result that serves twice stays in memory in between, so it may have only this many elements.
 _LARGEST_REUSED = 2**12
@@ -30,7 +31,7 @@ _SMALLEST_COUNTED = 2**15
 
 
 def with_fewer_launches(program: Program) -> Program:
-    return _grouped(_without_repeats(program.with_fewer_views()))
+    return _grouped(_without_repeats(_without_round_trips(program.with_fewer_views())))
 
 
 def _memory(program: Program) -> Callable[[Value], Hashable]:
@@ -43,12 +44,51 @@ def _allocates(step: Step) -> bool:
     return step.name.startswith(("aten::empty", "aten::new_empty"))
 
 
+def _unshared(program: Program) -> set[Hashable]:
+    """The memory that is written to or handed to the caller, which no other result may stand for."""
+    written = (value for step in program.steps for value in step.writes)
+    return set(map(_memory(program), (*written, *program.outputs)))
+
+
+def _without_round_trips(program: Program) -> Program:
+    """The program with a view in place of each cast from float32 back to half precision, as autocast has."""
+    memory, unshared = _memory(program), _unshared(program) | {"inputs"}
+    narrow: dict[Value, Value] = {}  # For each widened tensor, the memory that it was cast from.
+    same: dict[Value, Value] = {}
+    steps = []
+    for recorded in program.steps:
+        for view in recorded.makes:
+            if view.base in same:
+                same[view] = replace(view, base=same[view.base].root)
+        step, made = recorded.reading(same), recorded.result
+        if _is_plain_cast(step) and unshared.isdisjoint(map(memory, (made, *step.reads))):
+            source, layout = step.reads[0], made.layout
+            if source.layout and source.layout.dtype in _HALF and layout.dtype is torch.float32:
+                narrow[made] = source.root
+            elif (base := narrow.get(source.root)) and base.layout and base.layout.dtype is layout.dtype:
+                same[made] = replace(made, base=base)
+                step = Step(
+                    _aten.as_strided.default, (base, list(layout.size), list(layout.stride)), {}, made
+                )
+        steps.append(replace(step, result=map_instances(lambda v: same.get(v, v), step.result, Value)))
+    return replace(program, steps=steps).cleaned() if same else program
+
+
+def _is_plain_cast(step: Step) -> bool:
+    """Whether the step changes only the dtype, so that each element keeps its place in memory."""
+    if step.operator is not _aten._to_copy.default:
+        return False
+    source, target = step.reads[0], step.result.layout
+    before, root = source.layout, source.root.layout
+    if not (before and root) or root.offset or root.lazy or before.dtype is not root.dtype:
+        return False
+    return bool(before._replace(dtype=target.dtype) == target)
+
+
 def _without_repeats(program: Program) -> Program:
     """The program without the small steps whose result an earlier step has given."""
     memory = _memory(program)
-    # A result that is written to, or handed to the caller, must be a tensor of its own.
-    own = {memory(value) for step in program.steps for value in step.writes}
-    own |= {memory(value) for value in program.outputs}
+    own = _unshared(program)
     versions: Counter[Hashable] = Counter()
     known: dict[Hashable, Value] = {}
     same: dict[Value, Value] = {}

@@ -45,6 +45,40 @@ def test_a_repeated_step_runs_once():
     assert (operators["sin"], operators["exp"]) == (1, 1)
 
 
+def test_a_cast_that_undoes_another_is_left_out():
+    def function(x):
+        back = x.bfloat16().sin().float().view(2, 6).t().bfloat16()
+        return [back.cos(), back[1:].exp(), *(part * 2 for part in back.split(3))]
+
+    assert assert_same_bits(function, lambda: [torch.randn(3, 4)])["_to_copy"] == 1
+
+
+def overwritten_between_casts(x, which):
+    tensors = [x.bfloat16().sin()]
+    tensors.append(tensors[0].float())
+    tensors[which].mul_(3)
+    return [tensors[1].bfloat16() * tensors[0]]
+
+
+OTHER_CASTS = {
+    "narrowed first": lambda x: [x.sin().bfloat16().float().cos()],
+    "to the other half": lambda x: [x.bfloat16().sin().float().half().cos()],
+    "a later part": lambda x: [x.bfloat16().sin().float()[1:].bfloat16().cos()],
+    "from a later part": lambda x: [x.bfloat16().sin()[1:].float().bfloat16().cos()],
+    "with gaps": lambda x: [x.bfloat16().sin()[:, :2].float().bfloat16().cos()],
+    "reinterpreted": lambda x: [x.half().sin().view(torch.bfloat16).float().half().cos()],
+    "returned": lambda x: [y := x.bfloat16().sin(), y.float().bfloat16()],
+    "source overwritten": lambda x: overwritten_between_casts(x, 0),
+    "copy overwritten": lambda x: overwritten_between_casts(x, 1),
+    "result overwritten": lambda x: [(y := x.bfloat16().sin()).float().bfloat16().add_(1) * y],
+}
+
+
+@pytest.mark.parametrize("name", OTHER_CASTS)
+def test_other_pairs_of_casts_keep_their_result(name):
+    assert_same_bits(OTHER_CASTS[name], lambda: [torch.randn(3, 4)])
+
+
 def overwritten_operand(x, y):
     first = x.sin()
     y.add_(1)
