@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
-from torch.autograd.functional import hessian
+from torch.autograd.functional import hessian, hvp
 from torch.func import vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
@@ -88,7 +88,8 @@ def test_random_calls_match_the_plain_twin(seeds, fused, tiny):
         variables = [t.requires_grad_() for t in draw.sample(inputs[:3], draw.randint(1, 3))]
 
         def results(function, inputs=inputs, variables=variables, seed=seed):
-            third = derivative(lambda *_: curved(function)(*inputs), variables, 3) if seed % 3 == 0 else []
+            order = 3 + (seed % 9 == 0)
+            third = [] if seed % 3 else derivative(lambda *_: curved(function)(*inputs), variables, order)
             return [*product(lambda *_: function(*inputs), variables), *third]
 
         with maml.Policy() as policy, nullcontext() if fused else sdpa_kernel(SDPBackend.MATH):
@@ -191,8 +192,17 @@ def test_a_compiled_step(tiny):
     assert replays(assert_like_eager(scenario, calls=5)) > 0
 
 
-def test_the_caller_may_write_to_a_result_that_stock_would_not_save(tiny):
-    inputs = leaves((2, 3, 4), (2, 5, 4), (2, 5, 4))
+def test_a_second_derivative_that_keeps_its_graph_is_routed_too(tiny):
+    inputs = tuple(leaves(*QKV))
+    with maml.Policy() as policy:
+        actual = hvp(curved(attention), inputs, inputs)[1]
+    assert seconds(policy) == ["ATen, in blocks"]
+    assert_near(actual, hvp(curved(plain_twin), inputs, inputs)[1], 1e-10)
+
+
+@pytest.mark.parametrize("batch", [(2,), (2, 2)])
+def test_the_caller_may_write_to_the_result(batch, tiny):
+    inputs = leaves((*batch, 3, 4), (*batch, 5, 4), (*batch, 5, 4))
     assert_like_twin(lambda *qkv: attention(*qkv).mul_(2), lambda *qkv: 2 * plain_twin(*qkv), inputs)
 
 

@@ -62,10 +62,8 @@ def scaled_dot_product_attention(
         with torch_private.unintercepted():
             output = attend_on_kernels(chooser, q, k, v, mask, causal, scale)
         if output is not None:
-            # The caller may write to the result wherever stock PyTorch would not have saved it.
-            if not fusable:
-                return output.clone(memory_format=torch.contiguous_format)
-            return output if output.stride() == q.stride() else _in_axis_order_of(q, output)
+            # A copy, which the caller may write to.
+            return _in_axis_order_of(q, output, copy=True) if fusable else _copy(output)
     if enable_gqa:
         k, v = _ungrouped(q, k, v)
     long = is_long(q.shape[-2], k.shape[-2])
@@ -128,14 +126,19 @@ def _fusable(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: floa
     return plain_mask and not dropout and q.shape[-1] == v.shape[-1]
 
 
-def _in_axis_order_of(query: Tensor, output: Tensor) -> Tensor:
+def _in_axis_order_of(query: Tensor, output: Tensor, copy: bool = False) -> Tensor:
     """So that `output.transpose(1, 2).view(...)` works wherever it did."""
-    if 0 in query.stride():
-        return output
+    if 0 in query.stride() or (copy and output.stride() == query.stride()):
+        return output.clone() if copy else output
     order = [*sorted(range(3), key=lambda axis: -query.stride()[axis]), 3]
-    if (ordered := output.permute(order)).is_contiguous():
-        return output
-    return ordered.contiguous().permute([order.index(axis) for axis in range(4)])
+    ordered = output.permute(order)
+    return (_copy(ordered) if copy else ordered.contiguous()).permute(
+        [order.index(axis) for axis in range(4)]
+    )
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _attention_or_stock(chooser: Chooser, *args: Any, **kwargs: Any) -> Tensor:

@@ -22,7 +22,7 @@ from torch import Tensor
 from maml.kernels.shape import AttentionShape
 
 # The scores in a block, of which the second derivative holds four tensors. A CPU gains from its cache.
-_CPU_SCORES = 2**18
+_CPU_SCORES = 2**17
 # A GPU needs blocks whose kernels take longer than their launches: 2^24 scores on a card of 80 GiB.
 _BYTES_OF_A_CARD_PER_SCORE = 5 * 2**10
 # Taller blocks multiply faster, and thinner ones leave out more of what causality hides.

@@ -81,25 +81,31 @@ def attend_in_blocks(
     return output.to(query.dtype)
 
 
-def derivative_in_blocks(shape: AttentionShape, *tensors: Any) -> tuple[Tensor, ...]:
-    """The gradients of `q`, `k` and `v`, from those, the mask and `g`. They can be differentiated again.
+def derivative_in_blocks(
+    shape: AttentionShape, operands: Sequence[Any], *incoming: Sequence[Any]
+) -> tuple[Tensor, ...]:
+    """A derivative that can be differentiated again. The operands are `q`, `k`, `v` and the mask.
 
-    If the three gradients' cotangents follow, these are the results of the direction `second`.
+    `incoming` has, for each order, the gradients of the results of the order before, or None for some. The
+    results are the gradients of `q`, `k`, `v` and of each tensor that came in before the last order.
     """
 
-    def grouped(tensor: Tensor) -> Tensor:
+    def grouped(tensor: Tensor) -> Any:
         """With one axis for the key heads, and one for the heads that share each."""
         batch, heads, *matrix = tensor.shape
-        return widened(tensor).reshape(batch, min(heads, shape.key_heads), -1, *matrix)  # type: ignore[no-any-return]
+        return widened(tensor).reshape(batch, min(heads, shape.key_heads), -1, *matrix)
 
-    q, k, v, mask, g, *cotangents = tensors
-    cut = (True, False, False) if mask is None else (True, False, False, mask.shape[2] > 1)
+    tensors, wanted, added = [t for t in operands if t is not None], [0, 1, 2], list[int]()
+    cut = (True, False, False, *(mask.shape[2] > 1 for mask in tensors[3:]))
     blocks = Blocks(partial(_block, 0, shape.causal, shape.scale), shape.queries, _height, cut, (True,))
-    blocks = pulled_back(blocks, [0, 1, 2], [0])
-    if given := [place for place, t in enumerate(cotangents) if t is not None]:
-        blocks = pulled_back(blocks, [0, 1, 2, len(cut)], given)
-    results = blockwise(blocks, *(grouped(t) for t in tensors if t is not None))
-    return tuple(r.reshape(t.shape).to(t.dtype) for r, t in zip(results, (q, k, v, g), strict=False))
+    for gradients in incoming:
+        wanted, given = wanted + added, [place for place, t in enumerate(gradients) if t is not None]
+        blocks, added = pulled_back(blocks, wanted, given), [len(tensors) + n for n in range(len(given))]
+        tensors += [gradients[place] for place in given]
+    results = zip(
+        blockwise(blocks, *map(grouped, tensors)), (tensors[place] for place in wanted), strict=True
+    )
+    return tuple(result.reshape(like.shape).to(like.dtype) for result, like in results)
 
 
 def _batch_shape(*tensors: Tensor) -> list[int]:

@@ -5,7 +5,7 @@ follow operator by operator, comes from `formula.py`.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -40,7 +40,7 @@ def pays(q: Tensor, k: Tensor) -> bool:
 def attend_on_kernels(chooser: Chooser, *args: Any) -> Tensor | None:
     """Takes `q`, `k`, `v`, the mask, `causal` and the scale. None if the formula must take the call.
 
-    The result is saved for the backward pass. Keys and values may have fewer heads than the queries.
+    Nobody may write to the result, which is saved. Keys and values may have fewer heads than the queries.
     """
     if not torch_private.transformed():
         return _attend(chooser, *args)
@@ -49,7 +49,7 @@ def attend_on_kernels(chooser: Chooser, *args: Any) -> Tensor | None:
     # The mapped axis becomes one more of the batch.
     level: Any = torch_private.vmap_level()
     rank = max(t.ndim for t in args[:4] if t is not None)
-    unwrapped = [(t, None) if t is None else torch_private.unwrap_batched(t, level) for t in args[:4]]
+    unwrapped: Any = [(t, None) if t is None else torch_private.unwrap_batched(t, level) for t in args[:4]]
     with torch_private.outside_transform():
         wholes = [
             t if axis is None else t.movedim(axis, 0)[(slice(None), *(None,) * (max(rank, 3) + 1 - t.ndim))]
@@ -90,9 +90,8 @@ def _attend_in_four_axes(
 ) -> Tensor | None:
     rank = max(q.ndim, k.ndim, v.ndim, 0 if mask is None else mask.ndim)
     axes = max(rank, 4)
-    q, k, v, mask = (
-        t if t is None or t.ndim == axes else t[(None,) * (axes - t.ndim)] for t in (q, k, v, mask)
-    )
+    given: tuple[Any, ...] = q, k, v, mask
+    q, k, v, mask = (t if t is None or t.ndim == axes else t[(None,) * (axes - t.ndim)] for t in given)
     sizes = [t.shape[:-2] for t in (q, k, v, mask) if t is not None]
     *batch, heads = map(max, *sizes)
     key_heads = max(k.shape[-3], v.shape[-3])
@@ -143,7 +142,13 @@ class _Layer(NamedTuple):
                 closed_form.gradient, self.shape, q, k, v, mask, out, g
             )
 
-    def by_formula(self, *tensors: Tensor | None) -> tuple[Tensor, ...]:
+    def second(self, *tensors: Any) -> tuple[Tensor, ...]:
+        """Takes the operands of the direction `second`, with the log-sum as the forward pass left it."""
+        with torch_private.unintercepted(), without_autocast(self.shape.device):
+            lse = vendor.log_sums(self.shape, tensors[5])
+            return self.chooser.attention(self.shape, (*tensors[:5], lse, *tensors[6:]))
+
+    def by_formula(self, *tensors: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
         self.chooser.note(NAME, HIGHER_ORDER)
         return derivative_in_blocks(self.shape, *tensors)
 
@@ -163,7 +168,8 @@ class _Attention(torch.autograd.Function):
             with torch_private.untraced():
                 kernel, faults = vendor.choose(shape, mask)
             for fault, wrong in faults:
-                chooser.note(NAME, f"passed over a fused kernel for the closed form: {fault}", warn=wrong)
+                remark = f"passed over a kernel that was checked against the closed form: {fault}"
+                chooser.note(NAME, remark, warn=wrong and kernel is None)
             layer = _Layer(chooser, shape, kernel)
             if (results := layer.on_vendor(vendor.forward, q, k, v, mask)) is None:
                 layer = layer._replace(kernel=None)
@@ -180,7 +186,7 @@ class _Attention(torch.autograd.Function):
             return (None,) * 6
         q, k, v, mask, out, lse = ctx.saved_tensors
         if _is_followed(g):
-            gradients = ctx.layer.by_formula(q, k, v, mask, g)
+            gradients = ctx.layer.by_formula((q, k, v, mask), [g])
         elif torch.is_grad_enabled():
             # The second derivative covers all that reaches the gradients through the result.
             gradients = _Gradient.apply(q, k, v, g, mask, out.detach(), lse, ctx.layer)
@@ -213,11 +219,32 @@ class _Gradient(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         if all(t is None for t in cotangents):
             return (None,) * 8
-        (q, k, v, mask, out, lse, g, dq), (chooser, shape, _) = ctx.saved_tensors, ctx.layer
-        if torch.is_grad_enabled() or _is_followed(*cotangents):
-            gradients = ctx.layer.by_formula(q, k, v, mask, g, *cotangents)
+        q, k, v, mask, out, lse, g, dq = ctx.saved_tensors
+        if _is_followed(*cotangents):
+            gradients = ctx.layer.by_formula((q, k, v, mask), [g], cotangents)
+        elif torch.is_grad_enabled():
+            dq = dq if dq is None else dq.detach()
+            gradients = _Second.apply(q, k, v, mask, out, lse, g, dq, *cotangents, ctx.layer)
         else:
-            with torch_private.unintercepted(), without_autocast(shape.device):
-                operands = q, k, v, mask, out, vendor.log_sums(shape, lse), g, dq, *cotangents
-                gradients = chooser.attention(shape, operands)
+            gradients = ctx.layer.second(q, k, v, mask, out, lse, g, dq, *cotangents)
         return *gradients, None, None, None, None
+
+
+class _Second(torch.autograd.Function):
+    """Takes the operands of `_Layer.second`, and then the layer."""
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Any:
+        q, k, v, mask, _, _, g, _, *cotangents, ctx.layer = args
+        ctx.save_for_backward(q, k, v, mask, g, *cotangents)
+        ctx.set_materialize_grads(False)
+        return ctx.layer.second(*args[:-1])
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+        if all(t is None for t in incoming):
+            return (None,) * 12
+        q, k, v, mask, g, *cotangents = ctx.saved_tensors
+        by_q, by_k, by_v, by_g, *others = ctx.layer.by_formula((q, k, v, mask), [g], cotangents, incoming)
+        by_cotangents = [t if t is None else others.pop(0) for t in cotangents]
+        return by_q, by_k, by_v, None, None, None, by_g, None, *by_cotangents, None

@@ -47,7 +47,7 @@ def choose(shape: AttentionShape, mask: Tensor | None) -> Choice:
     # A narrower mask would be rounded.
     if mask is not None and mask.element_size() > shape.dtype.itemsize:
         return Choice(None, ())
-    faults = []
+    faults: list[tuple[str, bool]] = []
     for kernel, trial in _candidates(shape, _flags(shape.device)):
         key = kernel.name, trial
         fault, wrong = _faults.get(key) or compare_once(
@@ -214,20 +214,22 @@ def _difference(kernel: FusedAttention, shape: AttentionShape) -> float | None:
     q, g = (draw(2, shape.heads, shape.queries, size) for size in (shape.head_size, shape.value_size))
     k, v = (draw(2, shape.key_heads, shape.keys, size) for size in (shape.head_size, shape.value_size))
     # One query's scores all lie near -120, so that a key of zeros, as pads a tile, would overflow.
-    k[0, 0, :, 0], q[0, 0, 5, 0] = 1, -120 / shape.scale
-    mask, sees = None, torch.ones(2, 1, shape.queries, dtype=torch.bool, device="cpu")
+    k[0, 0, :, 0], q[0, 0, 5, 0] = 8, -15 / shape.scale
+    mask = None
     if shape.mask != "none":
-        mask, sees[1, :, 3] = draw(*shape.mask_size), False
-        mask[..., 0] = 1
-        mask = mask.masked_fill((mask < -0.5) | ~sees[..., None], -math.inf).to(shape.dtype)
+        mask = draw(*shape.mask_size)
+        # One query sees no key, and some see none of the first tile's.
+        mask[1, :, 3] = mask[0, :, 70:, :66] = -1
+        mask = mask.masked_fill(mask < -0.5, -math.inf)
     given = [t if t is None else t.to(shape.dtype) for t in (q, k, v, mask, g)]
-    *operands, g = (t if t is None else t.to(shape.device) for t in given)
-    out, lse = forward(kernel, shape, *operands)
-    theirs = out, log_sums(shape, lse), *gradient(kernel, shape, *operands, out, lse, g)
-    theirs = [t.cpu() for t in theirs]  # type: ignore[assignment]
+    placed: list[Any] = [t if t is None else t.to(shape.device) for t in given]
+    out, lse = forward(kernel, shape, *placed[:4])
+    gradients = gradient(kernel, shape, *placed[:4], out, lse, placed[4])
+    theirs = [t.cpu() for t in (out, log_sums(shape, lse), *gradients)]
     exact = shape._replace(dtype=torch.float64, device=torch.device("cpu"))
-    *operands, g = (t if t is None else t.double() for t in given)
-    out, lse = closed_form.forward(exact, *operands)
-    ours = out, lse, *closed_form.gradient(exact, *operands, out, g)
-    found, expected = ([t[0], t[1].where(sees, 0), *t[2:]] for t in (theirs, ours))
-    return gap_beyond(_TOLERANCES.get(shape.dtype, 5e-2), found, expected, shape.dtype)
+    wide: list[Any] = [t if t is None else t.double() for t in given]
+    out, lse = closed_form.forward(exact, *wide[:4])
+    ours = [out, lse, *closed_form.gradient(exact, *[*wide[:4], out, wide[4]])]
+    for results in (theirs, ours):  # A row that sees no key may have any log-sum.
+        results[1] = results[1].where(out.any(-1), 0)
+    return gap_beyond(_TOLERANCES.get(shape.dtype, 5e-2), theirs, ours, shape.dtype)
