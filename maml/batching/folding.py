@@ -20,7 +20,8 @@ from maml.batching.autocasting import cast_arguments, inner_product
 from maml.batching.branches import Branches
 from maml.errors import NotBatchable
 from maml.kernels.layout import KNOWN_DEVICES, dense
-from maml.ops.fused import cross_entropy
+from maml.ops.fused.cross_entropy import is_covered
+from maml.ops.fused.formula import is_large
 from maml.ops.linear import needs_padding
 from maml.ops.norm.calls import BATCH_NORMS, BatchNormCall
 from maml.ops.substitution import every_spelling, with_usual_names
@@ -143,8 +144,9 @@ class TaskAxis(torch_private.Mode):
 def _is_left_to_the_policy(args: Any, kwargs: dict[str, Any]) -> bool:
     """Whether the policy's cross-entropy takes this call, which folds the tasks and needs no float32 copy."""
     with torch_private.unintercepted():
-        plain = all(type(tensor) is Tensor for tensor in args)
-        return plain and cross_entropy.is_covered(*args, **kwargs) and Policy.current().route != "stock"
+        if not is_large(args[0]) or Policy.current().route == "stock":
+            return False
+        return all(type(tensor) is Tensor for tensor in args) and is_covered(*args, **kwargs)
 
 
 def fuses_on_gpu(x: Tensor) -> bool:

@@ -232,6 +232,8 @@ def test_cross_entropy_with_masked_classes_no_labels_and_bad_labels():
         assert not x.grad.any()
         with pytest.raises(IndexError, match="Target 6 is out of bounds"):
             F.cross_entropy(x, torch.full((10,), 6))
+        with pytest.raises(TypeError, match="weight"):
+            F.cross_entropy(x, labels, weight=[1.0] * 6)
 
 
 def test_small_tensors_and_probabilities_keep_their_path():
@@ -287,6 +289,27 @@ def test_a_written_form_is_left_alone_if_it_differs_or_lets_a_result_out():
         for y, variance in (returning(x), (storing(x), kept[0])):
             assert torch.autograd.grad(y.sum(), variance)[0].all()
     assert not policy.report().notes
+
+
+@pytest.mark.parametrize(("family", "name"), [("gpt2", "gelu with tanh"), ("llama", "rms_norm")])
+def test_hugging_faces_written_forms(family, name, request):
+    from tests.support.hugging_face import tiny
+
+    torch.manual_seed(0)
+    model, words = tiny(family), torch.randint(3, 11, (2, 5))
+
+    def product():
+        with maml.Policy() as policy:
+            return derivatives(
+                lambda *_: model(words, labels=words).loss, list(model.parameters()), 2
+            ), policy
+
+    expected, _ = product()
+    request.getfixturevalue("all_are_large")
+    found, policy = product()
+    assert took(policy, name)
+    for result, right in zip(found, expected, strict=True):
+        assert (result - right).norm() <= 1e-3 * right.norm()
 
 
 class Written(nn.Module):

@@ -13,11 +13,12 @@ from torch import Tensor
 
 from maml import torch_private
 from maml.ops.context import Chooser
-from maml.ops.substitution import gradient_possible, is_dense_float
+from maml.ops.substitution import gradient_possible, is_dense, is_dense_float
 
 #: By device, the fewest elements for which a Function in Python repays its own time.
 LARGE = {"cpu": 2**18, "cuda": 2**20}
-_FEWEST = min(LARGE.values())
+# A first look, which must be quick, at the size that a task sees.
+_FEWEST = 2**12
 # A formula in blocks takes this share of its rows at a time. On a CPU, a block should also fit the cache.
 _BLOCKS = {"cpu": 32, "cuda": 16}
 _FEWEST_IN_A_BLOCK = {"cpu": 2**15, "cuda": 2**16}
@@ -44,21 +45,21 @@ class Formula:
 
 def is_large(x: Any, *others: Tensor | None) -> bool:
     """Whether `apply` takes these operands, or under one `vmap` the whole tensors behind them."""
-    if not isinstance(x, Tensor) or torch.func.debug_unwrap(x).numel() < _FEWEST:
+    if not isinstance(x, Tensor) or x.numel() < _FEWEST:
         return False
     if not is_dense_float(x) or torch_private.fx_tracing() or torch_private.forward_mode_active():
         return False
     operands = [t for t in (x, *others) if t is not None]
     if torch_private.transforms_active():
-        if torch_private.transform_kinds() != ["Vmap"]:
+        if torch_private.transform_kinds() != ["Vmap"] or not all(map(is_dense, operands)):
             return False
         operands = [torch.func.debug_unwrap(t, recurse=False) for t in operands]
     whole = operands[0]
     return (
         whole.numel() >= LARGE.get(whole.device.type, float("inf"))
         and whole.dtype.itemsize > 1
-        and all(t.device == whole.device for t in operands)
         and torch_private.have_plain_memory(*operands)
+        and all(t.device == whole.device for t in operands)
         and torch.is_grad_enabled()
         and any(t.requires_grad for t in operands)
         and gradient_possible(*operands)

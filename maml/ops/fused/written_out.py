@@ -56,7 +56,18 @@ STARTS: dict[Any, tuple[float, list[_Step]]] = {
 }
 
 # Instructions that only compute with local variables, and the functions that such code may call.
-_LOCAL = ("LOAD_", "STORE_FAST", "BINARY_OP", "PRECALL", "CALL", "KW_NAMES", "PUSH_NULL", "RESUME", "RETURN_")
+_LOCAL = (
+    "LOAD_",
+    "STORE_FAST",
+    "BINARY_OP",
+    "PRECALL",
+    "CALL",
+    "KW_NAMES",
+    "PUSH_NULL",
+    "RESUME",
+    "COPY_FREE_VARS",
+    "RETURN_",
+)
 _PURE = {*_NAMES.values(), "sqrt", "to", "float", "type_as"}
 
 
