@@ -44,7 +44,7 @@ def linear(chooser: Chooser, input: Any = None, weight: Any = None, bias: Any = 
     outputs, extra = len(weight), -len(weight) % _TILE
     chooser.note("linear", f"padded {outputs:,} outputs to {outputs + extra:,}, for the tensor cores")
     x, *parameters = to_autocast_dtype(input, weight, bias)
-    padded = [t if t is None else torch.cat((t, t.new_zeros(extra, *t.shape[1:]))) for t in parameters]
+    padded: Any = [t if t is None else torch.cat((t, t.new_zeros(extra, *t.shape[1:]))) for t in parameters]
     # A slice's backward would fill the whole gradient with zeros first. That of `split` is one `cat`, whose
     # own backward is a view. The copy is for users' `view` calls.
     return F.linear(x, *padded).split([outputs, extra], -1)[0].clone(memory_format=torch.contiguous_format)

@@ -1,7 +1,9 @@
 """Have Inductor fuse a formula's derivative once it recurs, and compare the code before its first use."""
 
+import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -71,7 +73,7 @@ class Fuser:
         layouts = _layouts(tensors)
         entry = self._entry((plain, layouts, device))
         if entry.remark is None and (_recurs(entry, device, elements) or recorded):
-            with torch_private.untraced():
+            with torch_private.untraced(), _unfollowed() if recorded else nullcontext():
                 self._settle(entry, name, plain, layouts, device)
         if entry.remark is not None:
             self._note(name, entry.remark)
@@ -108,6 +110,19 @@ class Fuser:
                 entry.remark = f"not fused: {one_line(error)[:200] or type(error).__name__}"
 
 
+@contextmanager
+def _unfollowed() -> Iterator[None]:
+    """`maml.compile` follows each Python call as it records, and a build makes millions."""
+    trace, profile = sys.gettrace(), sys.getprofile()
+    try:
+        sys.settrace(None)
+        sys.setprofile(None)
+        yield
+    finally:
+        sys.setprofile(profile)
+        sys.settrace(trace)
+
+
 def _layouts(tensors: Tensors) -> _Layouts:
     return tuple(None if t is None else (t.shape, t.stride(), t.dtype) for t in tensors)
 
@@ -141,7 +156,7 @@ def _build(plain: Derivative, layouts: _Layouts, device: torch.device) -> Deriva
     def on_tensors(*tensors: Tensor) -> list[Tensor]:
         return _present(plain(*_spread(tensors, [layout is None for layout in layouts])))
 
-    # On a GPU, Triton's own cache spares most of a later build, and the code is called through fewer wrappers.
+    # On a GPU, Triton's cache spares most of a later build, and the code is called through fewer wrappers.
     options = _OPTIONS | {"fx_graph_cache": on_cpu}
     # Inductor differentiates patterns of its own, which a checkpoint's hooks must not see.
     with (
