@@ -20,6 +20,8 @@ EXACT = 1e-8
 ROUGH = 0.1
 _WARM_SECONDS = 3.0
 _WARM_RUNS = 25
+# On a GPU, kernels are compiled during these first runs, however long they take.
+_RUNS_THAT_COMPILE = 4
 _SECONDS_PER_ROUND = 2.0
 _BRIEF_ROUNDS = 2
 # A step of a millisecond would otherwise be timed mostly refilling the caches that its neighbour has used.
@@ -135,9 +137,9 @@ def _recording_failure(name: str, result: Measurement, device: torch.device) -> 
 def warm(step: Callable[[], object], device: torch.device) -> None:
     """The same allowance for all: caches fill, and our policy measures its kernels."""
     spent = 0.0
-    for _ in range(_WARM_RUNS):
+    for done in range(1, _WARM_RUNS + 1):
         spent += _timed(step, device)
-        if spent > _WARM_SECONDS:
+        if spent > _WARM_SECONDS and (device.type != "cuda" or done >= _RUNS_THAT_COMPILE):
             break
 
 

@@ -1,6 +1,8 @@
 """The peak memory of one contender. On a CPU it is measured in a process of its own."""
 
+import ctypes
 import gc
+import platform
 import subprocess
 import sys
 from pathlib import Path
@@ -42,6 +44,8 @@ def _measure(workload: str, contender: str, device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         torch.cuda.reset_peak_memory_stats(device)
     else:
+        if platform.libc_ver()[0] == "glibc":  # Or a step could use, unseen, what compiling it has freed.
+            ctypes.CDLL(None).malloc_trim(0)
         before = _resident("VmRSS")
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     step()

@@ -36,7 +36,7 @@ def steps(folder: Path) -> list[Step]:
         report = f"--junitxml={folder / name}.xml"
         return Step(name, [*pytest, "--continue-on-collection-errors", report, selection], deadline)
 
-    benchmarks = ["-m", "benchmarks", "--device", "cuda", "--no-routes", "--rounds", "2"]
+    benchmarks = ["-m", "benchmarks", "--device", "cuda", "--no-routes", "--rounds", "3"]
     return [
         # Apart, so that a slow compiler cannot take the other tests' time.
         tests("triton-tests", TRITON_TESTS, 130),

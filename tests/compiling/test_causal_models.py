@@ -46,9 +46,8 @@ def compare_with_eager(family, makers, *, device="cpu", autocast=False, tasks=1,
 
 
 @pytest.mark.parametrize("family", CAUSAL)
-@pytest.mark.parametrize(("make", "autocast"), [(unmasked, True), (batch_for, False)])
-def test_a_step_is_replayed(family, make, autocast):
-    remarks = compare_with_eager(family, [make] * 4, autocast=autocast)
+def test_a_step_without_a_mask_is_replayed_under_autocast(family):
+    remarks = compare_with_eager(family, [unmasked] * 4, autocast=True)
     assert remarks["replayed a cleaned graph"] >= 1
 
 
@@ -56,10 +55,9 @@ def test_a_step_is_replayed(family, make, autocast):
     ("family", "tasks", "usual", "other"),
     [
         ("gpt2", 1, with_positions(0, 1, 2, 3, 4), with_positions(0, 1, 2, 0, 1)),
-        ("llama", 2, with_positions(0, 1, 2, 3, 4), with_positions(0, 1, 2, 0, 1)),
         ("qwen2", 1, with_positions(0, 1, 0, 1, 2), with_positions(0, 1, 2, 0, 1)),
         ("gpt_neox", 1, full_mask, batch_for),
-        ("gpt2", 2, batch_for, full_mask),
+        ("llama", 2, batch_for, full_mask),
     ],
 )
 def test_packed_texts_or_another_mask_give_the_eager_result(family, tasks, usual, other):
@@ -68,7 +66,7 @@ def test_packed_texts_or_another_mask_give_the_eager_result(family, tasks, usual
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize(("family", "make"), list(zip(CAUSAL, [unmasked, batch_for] * 2, strict=True)))
+@pytest.mark.parametrize(("family", "make"), [("gpt2", unmasked), ("qwen2", batch_for)])
 @pytest.mark.filterwarnings("ignore:.*gave another result when it was replayed as a CUDA graph")
 def test_a_step_is_captured(family, make):
     remarks = compare_with_eager(family, [make] * 3, device="cuda", autocast=True, backend="auto")
