@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.autograd.functional import hessian, hvp
 from torch.func import vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -181,6 +182,24 @@ def test_under_a_checkpoint(tiny, monkeypatch):
     monkeypatch.setattr(vendor, "_faults", {})  # The comparison then runs in the first pass alone.
     policy = assert_like_twin(partial(checkpoint, attention, use_reentrant=False), plain_twin, leaves(*QKV))
     assert (remarks(policy), seconds(policy)) == ({FUSED}, ["ATen, in blocks"])
+
+
+@pytest.mark.parametrize("backward", ["batched", "vmap", "dual"])
+def test_a_checkpoint_is_recomputed_alike_under_a_transform(backward, tiny):
+    inputs, incoming = leaves(*QKV), torch.randn(2, *QKV[0], dtype=torch.float64)
+
+    def gradients(out):
+        pull_back = partial(torch.autograd.grad, out, inputs)
+        if backward == "batched":
+            return pull_back(incoming, is_grads_batched=True)
+        if backward == "vmap":
+            return vmap(pull_back)(incoming)
+        with forward_ad.dual_level():
+            return [forward_ad.unpack_dual(g).tangent for g in pull_back(forward_ad.make_dual(*incoming))]
+
+    with maml.Policy():
+        actual = gradients(checkpoint(attention, *inputs, use_reentrant=False))
+    assert_near(actual, gradients(plain_twin(*inputs)), 1e-10)
 
 
 def test_a_compiled_step(tiny):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from maml import torch_private
 from maml.kernels.layout import KNOWN_DEVICES
@@ -44,7 +45,12 @@ def attend_on_kernels(chooser: Chooser, *args: Any) -> Tensor | None:
     """
     if not torch_private.transformed():
         return _attend(chooser, *args)
-    if torch_private.forward_mode_active() or set(torch_private.transform_kinds()) != {"Vmap"}:
+    if not (kinds := set(torch_private.transform_kinds())):
+        # A checkpoint must save the same again when a backward pass in such a mode recomputes it.
+        plain = torch_private.maybe_checkpointing() and torch_private.have_plain_memory(*args[:4])
+        plain = plain and all(t is None or unpack_dual(t).tangent is None for t in args[:4])
+        return _attend(chooser, *args) if plain else None
+    if kinds != {"Vmap"}:
         return None
     # The mapped axis becomes one more of the batch.
     level: Any = torch_private.vmap_level()
