@@ -74,7 +74,7 @@ def _compiled(contender: Contender, setting: Setting, *, wait_for_inductor: bool
     policy = maml.Policy()
     step = under(policy, maml.compile(contender(setting)))
     for call in range(CALLS_BEFORE_THE_BEST_REPLAY):
-        if call == 3 and not (wait_for_inductor and "Inductor waits" in str(policy.report())):
+        if call == 3 and not (wait_for_inductor and "Inductor waits" in policy.report().table()):
             break
         step()
     return step

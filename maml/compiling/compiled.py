@@ -331,7 +331,7 @@ class Compiled(Unguarded):
             made = f"made {backend.name} of {len(signature.trace.program.steps):,} operators"
             made += f" in {perf_counter() - start:.1f} s"
             why = signature.run is None and signature.why
-            note(f"compile of {self._name}", f"{made}, as {why}" if why else made)
+            note(f"compile of {self._name}", f"{made}, as {why}" if why else made, advice="" if why else None)
         if agrees and signature.backend.captured:
             present, new = signature.race(recording.inputs, before)
             times = f"{backend.name} took {new * 1e3:.3g} ms against {present * 1e3:.3g} ms"
@@ -346,7 +346,9 @@ class Compiled(Unguarded):
         self._tell(f"ran eagerly, as it {obstacle}")
 
     def _tell(self, remark: str) -> None:
-        note(f"compile of {self._name}", remark)
+        is_movable = remark == f"ran eagerly, as it {self._obstacle}" and "cannot be replayed:" not in remark
+        advice = "To have it replayed, move what is named above out of the compiled function." * is_movable
+        note(f"compile of {self._name}", remark, advice=advice)
         if remark not in self._warned:
             self._warned.add(remark)
             warn_at_user(f"maml.compile: {self._name} {remark}.")

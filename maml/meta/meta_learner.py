@@ -436,7 +436,7 @@ class MetaLearner(nn.Module, KeepsRecords):
         else:
             obstacle = self._check_head(head, problem.support.one(0), passes)
         remark = f"ran in every inner step: {obstacle}" if obstacle else "ran once for all inner steps"
-        note(f"body of {type(self.model).__name__}", remark)
+        note(f"body of {type(self.model).__name__}", remark, advice="" if obstacle else None)
         return problem if obstacle else replace(problem, head=head)
 
     def _check_head(self, head: nn.Module, batch: Any, passes: NormPasses) -> str | None:

@@ -84,8 +84,11 @@ class Chooser(Protocol):
     def launch_rnn(self, launch: Callable[[], Any]) -> Any:
         """Call `launch`, which runs cuDNN's RNN in either direction, without TF32 if this call is exact."""
 
-    def note(self, subject: str, remark: str, *, warn: bool = False) -> None:
-        """Count a line in the report. With `warn`, also warn the first time."""
+    def note(self, subject: str, remark: str, *, warn: bool = False, advice: str | None = None) -> None:
+        """Count a line in the report. With `warn`, also warn the first time.
+
+        A slow path comes with `advice`, which says what the user may try, or is empty.
+        """
 
 
 def requested(ctx: Any, index: int) -> bool:

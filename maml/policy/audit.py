@@ -110,7 +110,10 @@ def _watch(chooser: Chooser, node: Any, outputs: list[Tensor]) -> list[Any]:
     if function is None:
         kind = type(node).__name__
         if kind in _STOCK_CONVOLUTIONS:
-            chooser.note("convolution", "ran outside the policy, on stock PyTorch's derivatives")
+            advice = "Run the forward pass of the plain, uncompiled model inside the policy's block."
+            chooser.note(
+                "convolution", "ran outside the policy, on stock PyTorch's derivatives", advice=advice
+            )
         if kind == "CppFunction" and (found := _CPP_FUNCTION.search(node.name())):
             return _watch_for_cut(node, f"C++ autograd Function {found[1]}", outputs)
         if kind not in _STOCK_FAULTS or not torch_private.used_batch_statistics(node):

@@ -140,7 +140,7 @@ def _dispatch(chooser: Chooser, func: Any, types: Any, /, *args: Any, **kwargs: 
     if func in SUBSTITUTES:
         subclasses = [kind for kind in types if not _is_transparent(kind)] if types else []
         if obstacle := _obstacle(subclasses):
-            chooser.note(func.__name__, f"left to stock PyTorch, {obstacle}")
+            chooser.note(func.__name__, f"left to stock PyTorch, {obstacle}", advice="")
         elif (result := SUBSTITUTES[func](chooser, *args, **kwargs)) is not NotImplemented:
             return _as_subclass(result, subclasses[0]) if subclasses else result
     return func(*args, **kwargs)

@@ -27,7 +27,7 @@ class Ledger:
         self.tf32 = False
         self._calls_by_route = dict.fromkeys(KERNEL_ROUTES, 0)
         self._fallbacks = 0
-        self._notes: dict[tuple[str, str], int] = {}
+        self._notes: dict[tuple[str, str, str | None], int] = {}
         self._warned: dict[object, None] = {}
         self._lock = threading.RLock()  # Reentrant, so that an interrupt cannot lock its own thread out.
 
@@ -60,12 +60,12 @@ class Ledger:
             self._calls_by_route[tally.kernel.route] += calls
             self._fallbacks += calls * fallback
 
-    def note(self, subject: str, remark: str) -> None:
+    def note(self, subject: str, remark: str, advice: str | None) -> None:
         try:
-            self._notes[subject, remark] += 1  # Python switches no threads within this, so it needs no lock.
+            self._notes[subject, remark, advice] += 1  # Python switches no threads within this.
         except KeyError:
             with self._lock:
-                self._notes[subject, remark] = self._notes.get((subject, remark), 0) + 1
+                self._notes[subject, remark, advice] = self._notes.get((subject, remark, advice), 0) + 1
                 if len(self._notes) > _MOST_REMARKS:
                     del self._notes[next(iter(self._notes))]
 
@@ -90,9 +90,11 @@ class Ledger:
             rows = tuple(
                 Row(shape, *row, sum(t.calls for t in tallies), sum(t.seconds for t in tallies))
                 for shape, of_shape in by_shape.items()
-                for row, tallies in sorted(of_shape.items(), key=lambda item: ALL_DIRECTIONS.index(item[0][0]))
+                for row, tallies in sorted(
+                    of_shape.items(), key=lambda item: ALL_DIRECTIONS.index(item[0][0])
+                )
             )
-            notes = tuple(Note(*key, calls) for key, calls in self._notes.items())
+            notes = tuple(Note(*key[:2], calls, key[2]) for key, calls in self._notes.copy().items())
             calls_by_route, fallbacks = dict(self._calls_by_route), self._fallbacks
         return Report(route, rows, notes, calls_by_route, fallbacks, self.tf32)
 

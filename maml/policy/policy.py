@@ -87,7 +87,7 @@ class Policy:
         """Say which kernels have run under this policy, and why.
 
         Returns:
-            A `Report`, which prints as a table.
+            A `Report`, which prints as a summary. Its `table()` has every shape.
         """
         return self._router.report()
 
@@ -170,9 +170,12 @@ def for_a_run(policy: Policy) -> Policy:
     return policy
 
 
-def note(subject: str, remark: str, *, warn: bool = False) -> None:
-    """Count a line in the active policy's report. With `warn`, also warn the first time."""
-    Policy.current()._router.note(subject, remark, warn=warn)
+def note(subject: str, remark: str, *, warn: bool = False, advice: str | None = None) -> None:
+    """Count a line in the active policy's report. With `warn`, also warn the first time.
+
+    A slow path comes with `advice`, which says what the user may try, or is empty.
+    """
+    Policy.current()._router.note(subject, remark, warn=warn, advice=advice)
 
 
 def is_deterministic() -> bool:

@@ -112,8 +112,8 @@ class Router:
                 self._tune(site, call, None)
         return self._run(site, call)[1]
 
-    def note(self, subject: str, remark: str, *, warn: bool = False) -> None:
-        self._ledger.note(subject, remark)
+    def note(self, subject: str, remark: str, *, warn: bool = False, advice: str | None = None) -> None:
+        self._ledger.note(subject, remark, "" if warn and advice is None else advice)
         if warn:
             self._warn_once((subject, remark), f"{subject}: {remark}")
 

@@ -28,7 +28,7 @@ def result_of(folder):
 
 def convolutions_of(folder):
     """The kernel report, up to its norms."""
-    return (Path(folder) / "kernels.txt").read_text().partition("batch_norm")[0]
+    return (Path(folder) / "kernels.txt").read_text().partition("direction")[2].partition("batch_norm")[0]
 
 
 def last_checkpoint(folder):

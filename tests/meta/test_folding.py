@@ -190,7 +190,7 @@ def test_tasks_share_the_convolution_calls():
 @pytest.mark.usefixtures("lone_tasks_are_batched")
 def test_filters_that_tasks_share_also_see_channels_last_images(tasks):
     _, policy = check_meta_backward(build(*BODIES["frozen body"]), mse, *regression_tasks(IMAGE, tasks))
-    assert "float64 cpu channels_last" in str(policy.report())
+    assert "float64 cpu channels_last" in policy.report().table()
 
 
 def test_torchvision_resnet():

@@ -31,7 +31,7 @@ def suggestions(step, calls):
     with maml.Policy("cudnn") as policy:
         for call in range(calls):
             step(call)
-    return str(policy.report()).count("maml.compile would")
+    return str(policy.report()).count("Wrap the step in maml.compile")
 
 
 @pytest.mark.parametrize("device", DEVICES)

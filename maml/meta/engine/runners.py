@@ -162,7 +162,7 @@ class BatchedTasks(TaskRunner):
         self.read_earlier_graph |= _reaches(losses, model.state.entrances)
         if self._mode is TaskAxis and losses.device.type in KNOWN_DEVICES:
             remark = "ran layer by layer, as the trial of looking ahead failed"
-            note(f"layers of {type(model.model).__name__}", remark)
+            note(f"layers of {type(model.model).__name__}", remark, advice="")
         return losses, rebuild_outputs(outputs)
 
 

@@ -42,6 +42,10 @@ _CALLS_WITH_REDUCED_BUDGET = 100
 _SMALL_TASK = 2**18
 # From this many calls with the same shapes on, the report suggests compiling.
 _CALLS_BEFORE_SUGGESTION = 10
+_HOW_TO_BATCH = (
+    "To batch the tasks, write the step that is named above without .item(), branches on values or writes "
+    "to the batch, as for torch.vmap."
+)
 
 
 class BatchSchedule:
@@ -196,8 +200,8 @@ class BatchSchedule:
         self._note("memory", f"ran out, so went on with {size}{graphs}", warn=True)
         return True
 
-    def _note(self, topic: str, remark: str, *, warn: bool = False) -> None:
-        note(f"{topic} of {type(self.problem.model.model).__name__}", remark, warn=warn)
+    def _note(self, topic: str, remark: str, *, warn: bool = False, advice: str | None = None) -> None:
+        note(f"{topic} of {type(self.problem.model.model).__name__}", remark, warn=warn, advice=advice)
 
     def _suggest_compiling(self) -> None:
         footprint, problem = self._footprint, self.problem
@@ -206,10 +210,8 @@ class BatchSchedule:
         footprint.uncompiled_calls += 1
         would_be_refused = footprint.draws_outside_torch or footprint.changes_batch
         if footprint.uncompiled_calls >= _CALLS_BEFORE_SUGGESTION and not would_be_refused:
-            remark = (
-                "ran eagerly on shapes that keep coming. maml.compile would spare the GPU waiting for Python"
-            )
-            self._note("meta_backward", remark)
+            advice = "Wrap the step in maml.compile, which would spare the GPU waiting for Python."
+            self._note("meta_backward", "ran eagerly on shapes that keep coming", advice=advice)
 
     def _note_tasks(self, count: int) -> None:
         if self._obstacle is None:
@@ -217,14 +219,16 @@ class BatchSchedule:
         else:
             could_batch = self.problem.support.count > 1 and self._limits.tasks_per_batch != 1
             warn = Policy.current().route != "stock" and (could_batch or self._obstacle != CHANGES_BATCH)
-            self._note("tasks", f"one at a time, not batched: {self._obstacle}", warn=warn)
+            advice = _HOW_TO_BATCH if warn and could_batch else ""
+            self._note("tasks", f"one at a time, not batched: {self._obstacle}", warn=warn, advice=advice)
 
     def _note_memory(self) -> None:
         loop, plan, footprint = self.problem.loop, self.plan, self._footprint
         budget = self._limits.memory_budget
         if plan.kept < loop.steps:
             nested = f", from one state in {span}" if (span := plan.span(loop.steps)) > 1 else ""
-            self._note("memory", f"recomputed {loop.steps - plan.kept} of {loop.steps} inner steps{nested}")
+            remark = f"recomputed {loop.steps - plan.kept} of {loop.steps} inner steps{nested}"
+            self._note("memory", remark, advice="If memory allows, raise memory_budget to recompute less.")
         if footprint is None:
             why = "could not be measured"
             if self._has_side_effects:

@@ -188,12 +188,12 @@ def _stays_stock(chooser: Chooser, *operands: Tensor | None) -> bool:
     """Whether the call is sharded, or is being recorded by PyTorch for a replay."""
     sharding = sys.modules.get("torch.distributed.tensor")  # Its import is slow.
     if sharding is not None and any(isinstance(operand, sharding.DTensor) for operand in operands):
-        chooser.note("convolution", "left to stock PyTorch, as an operand is a DTensor")
+        chooser.note("convolution", "left to stock PyTorch, as an operand is a DTensor", advice="")
     elif fx_tracing():  # A kernel is chosen for one shape, and the graph may meet others.
-        chooser.note("convolution", "left to stock PyTorch, under make_fx")
+        chooser.note("convolution", "left to stock PyTorch, under make_fx", advice="")
     elif replaying_operators():
         # The checkpoint matches results by their order, which measuring or changing a kernel would upset.
-        chooser.note("convolution", "left to stock PyTorch, in a selective checkpoint")
+        chooser.note("convolution", "left to stock PyTorch, in a selective checkpoint", advice="")
     else:
         return False
     return True

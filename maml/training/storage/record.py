@@ -105,7 +105,7 @@ class Record:
             self.board.histograms("validation", validation.histograms, step)
             self.board.pictures("validation", pictures, step)
             # Not as a Markdown table, in whose cells TensorBoard breaks numbers across lines.
-            self.board.text("kernels", str(self._job.policy.report()), step)
+            self.board.text("kernels", self._job.policy.report().table(), step)
             self.board.flush()
             self._kernels()
 
@@ -154,7 +154,7 @@ class Record:
 
     def _kernels(self) -> None:
         policy = self._job.policy
-        replace_text(self._folder.kernel_report, str(policy.report()))
+        replace_text(self._folder.kernel_report, policy.report().table())
         policy.save(self._folder.kernel_plan)
 
 
