@@ -1,4 +1,4 @@
-"""Pins what users rely on. After a deliberate change: python tests/test_public_names.py"""
+"""Pins what users rely on. After a deliberate change: python -m tests.test_public_names"""
 
 import dis
 import importlib
