@@ -76,7 +76,7 @@ class Interceptor(Mode):
             if func == _READ_DEVICE:
                 notice_start()
                 return func(*args)
-            if (func in _SCREENED or self._sequence) and chooser is not None and not ROOTS:
+            if (func in _SCREENED or self._sequence) and chooser is not None:
                 result = self._screened(chooser, func, types, args, kwargs)
             elif chooser is None or not (ROOTS or func in _WATCHED):
                 result = func(*args, **kwargs)
@@ -101,11 +101,15 @@ class Interceptor(Mode):
         """Run a call that may be part of a written-out GELU or RMS norm, or a linear layer to be padded."""
         sequence, self._sequence = self._sequence, None
         if sequence is None or not sequence.goes_on_with(func, args, kwargs):
-            sequence = CallSequence.started_by(func, args) if func in STARTS else None
+            # Other live norms must make no difference, as a checkpoint's two passes must save the same.
+            may_start = func in STARTS and args and id(args[0]) not in ROOTS
+            sequence = CallSequence.started_by(func, args) if may_start else None
         if sequence is None:
+            if func in CONTROL_FLOW:
+                return self._control_flow(chooser, func, args, kwargs)
+            if ROOTS:
+                return follow(func, args, kwargs, partial(_dispatch, chooser, func, types))
             if func in _WATCHED or (func is F.linear and needs_padding(*args, **kwargs)):
-                if func in CONTROL_FLOW:
-                    return self._control_flow(chooser, func, args, kwargs)
                 return _dispatch(chooser, func, types, *args, **kwargs)
             return func(*args, **kwargs)
         if (result := sequence.ending(chooser, args)) is None:

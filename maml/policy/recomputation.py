@@ -8,6 +8,7 @@ that starts within the scope gets its own recomputing function wrapped. Nothing 
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -146,6 +147,7 @@ class _Bound:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         self._replays: list[Replay] = []
+        self._transforms = _count_transforms()
 
     def capture(self, reentrant: Any, weights: Replay) -> None:
         # Not in `__init__`: a capture runs operators, and `bind_checkpoints` must find this in place.
@@ -155,7 +157,15 @@ class _Bound:
         call: Callable[[], Any] = partial(self.function, *args, **kwargs)
         for replay in reversed(self._replays):
             call = partial(replay, call)
-        return call()
+        # Under a transform around the backward pass, operators would take routes that save other tensors.
+        with ExitStack() as stack:
+            for _ in range(_count_transforms() - self._transforms):
+                stack.enter_context(torch_private.outside_transform())
+            return call()
+
+
+def _count_transforms() -> int:
+    return len(torch_private.transform_kinds()) if torch_private.transforms_active() else 0
 
 
 class _Scopes(threading.local):

@@ -202,6 +202,17 @@ def test_a_checkpoint_is_recomputed_alike_under_a_transform(backward, tiny):
     assert_near(actual, gradients(plain_twin(*inputs)), 1e-10)
 
 
+def test_a_decoder_may_write_to_its_mask_before_the_backward_pass():
+    (x,), mask = leaves((1, 1, 130, 8)), torch.ones(130, 130, dtype=torch.bool).tril()
+    attend = partial(nn.functional.scaled_dot_product_attention, x, x, x, mask)
+    expected = torch.autograd.grad(attend().sin().sum(), x)
+    with maml.Policy() as policy:
+        out = attend()
+        mask.fill_(True)
+        assert_near(torch.autograd.grad(out.sin().sum(), x), expected, 1e-10)
+    assert remarks(policy) == {FUSED}
+
+
 def test_a_compiled_step(tiny):
     def scenario(wrap):
         model = Wired(padded, embed=nn.Linear(4, 4), core=encoder(dropout=0.0)).double()

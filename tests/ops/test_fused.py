@@ -186,6 +186,30 @@ class TestEachFormula:
             plain = (lambda x: x * x.sigmoid()) if function is F.silu else twin or function
             torch.testing.assert_close(found, results(plain, lambda f: f))
 
+    @pytest.mark.parametrize("backward", ["batched", "nested vmap", "dual", "jvp", "beside a norm"])
+    def test_a_checkpoint_is_recomputed_alike(self, case, device, backward):
+        _, function, sizes, twin = CASES[case]
+        x, *rest = operands_of(sizes, device)
+
+        def gradient(y):
+            pull_back, v = lambda v: torch.autograd.grad(y, x, v)[0], y.detach()
+            if backward == "batched":
+                return torch.autograd.grad(y, x, v[None], is_grads_batched=True)[0]
+            if backward == "nested vmap":
+                return torch.vmap(torch.vmap(pull_back))(v[None, None])
+            if backward == "jvp":
+                return torch.func.jvp(pull_back, (v,), (v.cos(),))[1]
+            if backward == "dual":
+                with forward_ad.dual_level():
+                    return forward_ad.unpack_dual(pull_back(forward_ad.make_dual(v, v.cos()))).tangent
+            length = (x * 0).norm()
+            return pull_back(v) + length
+
+        with maml.Policy():
+            found = gradient(checkpoint(lambda x: function(x.sin(), *rest).sin(), x, use_reentrant=False))
+        plain = (lambda x: x * x.sigmoid()) if function is F.silu else twin or function
+        torch.testing.assert_close(found, gradient(plain(x.sin(), *rest).sin()))
+
     def test_keeps_only_its_inputs_and_may_be_written_to(self, case, device):
         _, function, sizes, _ = CASES[case]
         operands = operands_of([(2, 5, 6), *sizes[1:]], device)
@@ -283,10 +307,16 @@ def test_a_written_form_is_left_alone_if_it_differs_or_lets_a_result_out():
         keep(variance)
         return x * torch.rsqrt(variance + 1e-3)
 
+    layer = nn.ModuleDict({"tanh": nn.Tanh()})
+    layer.tanh.register_forward_hook(lambda module, args, result: kept.append(result))
+
+    def hooked(x):
+        return 0.5 * x * (1.0 + layer.tanh(math.sqrt(2.0 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0))))
+
     (x,) = operands_of([X])
     with maml.Policy() as policy:
         other_constant(x), other_axis(x), other_tensor(x)
-        for y, variance in (returning(x), (storing(x), kept[0])):
+        for y, variance in (returning(x), (storing(x), kept[0]), (hooked(x), kept[1])):
             assert torch.autograd.grad(y.sum(), variance)[0].all()
     assert not policy.report().notes
 

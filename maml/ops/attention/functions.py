@@ -80,6 +80,9 @@ def _attend(
             mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
         if mask.is_floating_point() and not _keeps_log_sums(mask, causal):
             return None
+        # Stock PyTorch saves a copy, so a decoder may go on writing. A long, dense one would cost too much.
+        if mask.dtype == torch.bool and (mask.numel() <= k.numel() or not is_long(q.shape[-2], k.shape[-2])):
+            mask = mask.clone()
     return _attend_in_four_axes(chooser, q, k, v, mask, causal, scale)
 
 

@@ -43,10 +43,12 @@ def _value(x: Tensor, labels: Tensor, weight: Tensor | None, ignored: int, smoot
 def _first(g: Tensor, x: Tensor, *target: Any) -> Tensors:
     q = _Target(x, *target)
     g = torch.where(q.counts, g, 0)
-    dx = torch.softmax(x, 1, dtype=g.dtype) * (g * q.mass)
+    dx = torch.softmax(x, 1, dtype=g.dtype)
+    in_place = torch_private.is_eager() and not is_followed()
+    dx = dx.mul_(g * q.mass) if in_place else dx * (g * q.mass)
     if q.floor is not None:
-        dx = dx - g * q.floor
-    if torch_private.is_eager() and not is_followed():
+        dx = dx.sub_(g * q.floor) if in_place else dx - g * q.floor
+    if in_place:
         return [dx.scatter_add_(1, q.index, g * -q.peak)]
     # Inductor fuses this form, and `vmap` follows it.
     return [torch.where(torch.arange(x.shape[1], device=x.device) == q.index, dx - g * q.peak, dx)]

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from maml import torch_private
 from maml.ops.context import Chooser
@@ -47,11 +48,11 @@ def is_large(x: Any, *others: Tensor | None) -> bool:
     """Whether `apply` takes these operands, or under one `vmap` the whole tensors behind them."""
     if not isinstance(x, Tensor) or x.numel() < _FEWEST:
         return False
-    if not is_dense_float(x) or torch_private.fx_tracing() or torch_private.forward_mode_active():
+    if not is_dense_float(x) or torch_private.fx_tracing():
         return False
     operands = [t for t in (x, *others) if t is not None]
-    if torch_private.transforms_active():
-        if torch_private.transform_kinds() != ["Vmap"] or not all(map(is_dense, operands)):
+    if torch_private.transforms_active() and (kinds := torch_private.transform_kinds()):
+        if kinds != ["Vmap"] or not all(map(is_dense, operands)):
             return False
         operands = [torch.func.debug_unwrap(t, recurse=False) for t in operands]
     whole = operands[0]
@@ -63,7 +64,13 @@ def is_large(x: Any, *others: Tensor | None) -> bool:
         and torch.is_grad_enabled()
         and any(t.requires_grad for t in operands)
         and gradient_possible(*operands)
+        and (not torch_private.forward_mode_active() or _is_checkpointed_without_tangents(operands))
     )
+
+
+def _is_checkpointed_without_tangents(operands: list[Tensor]) -> bool:
+    """A checkpoint must save the same tensors again when a backward pass in forward mode recomputes it."""
+    return torch_private.maybe_checkpointing() and all(unpack_dual(t).tangent is None for t in operands)
 
 
 def with_tasks_first(function: Callable[..., Tensor], x: Tensor, *others: Tensor | None) -> Tensor:
@@ -131,9 +138,7 @@ class _Bound:
         def run(*tensors: Tensor | None) -> Tensors:
             return [self.formula.value(*tensors, *self.constants)]
 
-        (y,) = (
-            _by_blocks(run, run, _blocks(operands, operands[0])) if self.formula.in_blocks else run(*operands)
-        )
+        (y,) = _by_blocks(run, run, self._blocks(operands, operands[0], lean=True))
         assert y is not None
         return y.clone() if torch_private.is_view(y) else y  # A Function's view could not be written to.
 
@@ -141,19 +146,22 @@ class _Bound:
         plain = _Derivative(getattr(self.formula, order), self.constants, start)
         if is_followed():
             return plain(*tensors)
-        blocks = _blocks(tensors, x) if self.formula.in_blocks else [tensors]
+        blocks = self._blocks(tensors, x, lean=order == "first")
         fused = self.chooser.fused(f"{order} derivative of {self.formula.name}", plain, blocks[0], x.numel())
         return _by_blocks(fused, plain, blocks)
 
-
-def _blocks(tensors: Tensors, x: Tensor) -> list[Tensors]:
-    kind = x.device.type
-    size = min(max(x.numel() // _BLOCKS[kind], _FEWEST_IN_A_BLOCK[kind]), _MOST_IN_A_BLOCK[kind])
-    # A power of two, so that sequences of many lengths share their blocks' compiled code.
-    rows = 1 << max(size // x.shape[1], 1).bit_length() - 1
-    count = -(-len(x) // rows)
-    parts = [t.split(rows) if t is not None and t.ndim == 2 else [t] * count for t in tensors]
-    return list(zip(*parts, strict=True))
+    def _blocks(self, tensors: Tensors, x: Tensor, lean: bool) -> list[Tensors]:
+        """A `lean` pass has one temporary unless it widens `x`, so a CPU's blocks need only fit its cache."""
+        if not self.formula.in_blocks:
+            return [tensors]
+        kind = x.device.type
+        share = x.numel() if lean and x.is_cpu and x.itemsize >= 4 else x.numel() // _BLOCKS[kind]
+        size = min(max(share, _FEWEST_IN_A_BLOCK[kind]), _MOST_IN_A_BLOCK[kind])
+        # A power of two, so that sequences of many lengths share their blocks' compiled code.
+        rows = 1 << max(size // x.shape[1], 1).bit_length() - 1
+        count = -(-len(x) // rows)
+        parts = [t.split(rows) if t is not None and t.ndim == 2 else [t] * count for t in tensors]
+        return list(zip(*parts, strict=True))
 
 
 def _by_blocks(run: Callable[..., Tensors], run_last: Callable[..., Tensors], blocks: list[Any]) -> Tensors:

@@ -80,9 +80,12 @@ def _keeps_its_locals(code: CodeType) -> bool:
 
 
 def _caller() -> FrameType:
-    """The innermost frame that is neither a function mode's nor PyTorch's."""
+    """The innermost frame that is neither a function mode's nor PyTorch's, or a module's, as it has hooks."""
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("maml.", "torch.")):
+    while frame.f_back:
+        home = frame.f_globals.get("__name__", "")
+        if not home.startswith(("maml.", "torch.")) or home.startswith("torch.nn.modules."):
+            break
         frame = frame.f_back
     return frame
 
@@ -121,11 +124,11 @@ class CallSequence:
                 return False
             elif wanted is None:
                 self._eps = value
-        return True
+        return _caller() is self._frame
 
     def ending(self, chooser: Chooser, args: Any) -> Tensor | None:
         """The formula's result, if the call with which the sequence goes on is its last."""
-        if len(self.tensors) < len(self._steps) or _caller() is not self._frame:
+        if len(self.tensors) < len(self._steps):
             return None
         x, dtype = self.tensors[0], torch.promote_types(args[0].dtype, args[1].dtype)
         if self._steps is _GELU:
