@@ -13,7 +13,7 @@ from maml.validation import suggest
 # That may return an exit status. Each has a ``HELP`` too, but for train, whose help is Hydra's.
 _COMMANDS = {
     "train": "meta-train a model or train a GAN, then test it",
-    "evaluate": "test a run again, with other shots, steps or data",
+    "evaluate": "test a run or a sweep again, with other shots, steps or data",
     "predict": "label images from a few labelled ones, with a run or a pretrained backbone",
     "export": "write that classifier as ONNX or as a torch.export program",
     "sample": "draw samples from a GAN run's generator",

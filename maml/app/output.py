@@ -31,7 +31,8 @@ def check_keeps_inputs(path: Path, run: StoredRun | None, *inputs: Path) -> None
         return
     kept = [(place, one) for one in inputs]
     if run is not None:
-        kept += [(place, one) for one in (run.folder.result, run.folder.inventory, run.folder.kernel_plan)]
+        records = (run.folder.result, run.folder.task_scores, run.folder.inventory, run.folder.kernel_plan)
+        kept += [(place, one) for one in records]
         root = getattr(getattr(run.config, "data", None), "root", None)
         # The run's folder may lie within its data's.
         around = () if place.parent == run.folder.path.resolve() else place.parents
@@ -46,6 +47,8 @@ def check_keeps_inputs(path: Path, run: StoredRun | None, *inputs: Path) -> None
 def writing(path: Path) -> Iterator[None]:
     try:
         yield
+    except BrokenPipeError:  # The terminal's, not the file's.
+        raise
     except OSError as error:
         raise UserError(
             f"Cannot write {path}: {error.strerror}. Choose another, as in output=DIR/{path.name}."

@@ -59,6 +59,8 @@ class Evaluation:
     warning: str = ""
     #: More lines for a person, such as what a method without training reaches.
     details: str = ""
+    #: The accuracy of each task, or else its loss, by which runs on the same tasks are compared.
+    task_scores: tuple[float, ...] = ()
 
     def as_test_report(self, step: int | None) -> str:
         """Lines for a person, on the weights of ``step``."""

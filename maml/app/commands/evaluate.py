@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,6 +18,7 @@ from maml.app.config.sizes import naming_sizes
 from maml.app.output import check_keeps_inputs, check_output, writing
 from maml.app.prediction.scores import encode
 from maml.app.runs.stored import StoredRun
+from maml.app.sweep.retesting import Tester, retest
 from maml.data.sampling.episodes import TaskSet, with_each_set
 from maml.errors import UserError
 from maml.models.backbone import Backbone
@@ -32,10 +34,13 @@ from maml.training.storage.run_folder import replace_text
 
 _FEATURES = "timm/resnet18.a1_in1k"
 HELP = f"""Usage: maml evaluate run=RUN [output=FILE.json] [KEY=VALUE ...]
+       maml evaluate -m run=SWEEP [output=DIR] [KEY=VALUE,VALUE ...]
 
 Test a run again. Without overrides, this repeats the test at the end of its training.
+With -m, test every run of a sweep, or one run, under each combination of the values, and write
+summary.csv, summary.md and summary.tex to DIR. The same command goes on after a stop.
 
-  output       gets the keys of result.json. By default nothing is written
+  output       gets the keys of result.json. By default only -m writes, to a folder in outputs
   checkpoint   best or last
   device       auto, cpu, cuda or cuda:N
   trust        true lets the run import the classes that its config names
@@ -57,22 +62,18 @@ class _Options(RunOptions):
     features: str | None = None
 
 
-def main(arguments: Sequence[str]) -> None:
-    options, overrides, device = read_options(_Options, arguments)
+def main(arguments: Sequence[str]) -> int:
+    words = [word for word in arguments if word not in ("-m", "--multirun")]
+    options, overrides, device = read_options(_Options, words)
+    if len(words) < len(arguments):
+        return _test_each(options, overrides, device)
+    if os.path.isfile(options.run / "jobs.json"):
+        raise UserError(f"{options.run} is a sweep. Add -m to test all its runs, or give one job's folder.")
     run = options.open(overrides)
     if options.output is not None:
         check_output(options.output, ".json")
         check_keeps_inputs(options.output, run)
-    check_precision(run.config.precision, device)
-    run.say_what_was_replaced()
-    with (
-        policy_warnings_as_lines(),
-        deterministic_algorithms(run.config.deterministic),
-        naming_sizes(run.config),
-    ):
-        job = _restore(run, device, "algorithm.batch_norm" in map(key_of, overrides))
-        with seeded(device, run.config.seed, "test"), rounding_as(run.config.precision, device):
-            test = _test(job, options.features, device)
+    test = _test_run(run, overrides, options.features, device)
     try:
         if options.output is not None:
             with writing(options.output):
@@ -82,6 +83,36 @@ def main(arguments: Sequence[str]) -> None:
     if options.output is not None:
         print(f"Wrote {options.output}")
     check_finite(test.as_test_result())
+    return 0
+
+
+def _test_each(options: _Options, overrides: Sequence[str], device: torch.device) -> int:
+    def test(run: StoredRun, point: Sequence[str]) -> tuple[Result, Sequence[float]]:
+        found = _test_run(run, point, options.features, device)
+        print(found.as_test_report(run.state["step"]), flush=True)
+        return _result(run, found), found.task_scores
+
+    tester = Tester(
+        lambda path, point: replace(options, run=path).open(point),
+        test,
+        {"checkpoint": options.checkpoint, "features": options.features},
+    )
+    return retest(options.run, overrides, options.output, tester)
+
+
+def _test_run(
+    run: StoredRun, overrides: Sequence[str], features: str | None, device: torch.device
+) -> Evaluation:
+    check_precision(run.config.precision, device)
+    run.say_what_was_replaced()
+    with (
+        policy_warnings_as_lines(),
+        deterministic_algorithms(run.config.deterministic),
+        naming_sizes(run.config),
+    ):
+        job = _restore(run, device, "algorithm.batch_norm" in map(key_of, overrides))
+        with seeded(device, run.config.seed, "test"), rounding_as(run.config.precision, device):
+            return _test(job, features, device)
 
 
 def _test(job: Job, features: str | None, device: torch.device) -> Evaluation:

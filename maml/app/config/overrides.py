@@ -57,7 +57,7 @@ def _parse(argument: str) -> tuple[str, Any]:
         raise UserError(f"Cannot apply {argument!r} to a stored run. Write KEY=VALUE.")
     if override.is_sweep_override():
         raise UserError(
-            f"{argument} is a sweep, and this command takes one value. Write a list as [1,2], "
-            "and text with a comma as \"KEY='A,B'\"."
+            f"{argument} is a sweep, and this command takes one value, unless it is evaluate -m. "
+            "Write a list as [1,2], and text with a comma as \"KEY='A,B'\"."
         )
     return override.key_or_group, override.value()

@@ -19,9 +19,7 @@ def data_of_run(
     Each class that ``earlier`` knows stays in the split that it had. If the user asks for another data set
     or split (``is_other``), that only loses the test classes that the run trained on.
     """
-    # Generated data cannot change, and a user's own sampler does not say what it draws from.
-    own = isinstance(data, TaskSet) and not all(isinstance(getattr(data, s), ClassSampler) for s in SPLITS)
-    if data.synthetic or own or (is_other and not (earlier and isinstance(data, TaskSet))):
+    if not has_inventory(data) or (is_other and not (earlier and isinstance(data, TaskSet))):
         return data, None
     now = DataIndex(data)
     if earlier is None or earlier == now.inventory:
@@ -45,6 +43,12 @@ def data_of_run(
         return data, now.inventory
     tasks, inventory = now.in_splits_of(earlier)
     return _remarked(tasks, "changed since training began"), inventory
+
+
+def has_inventory(data: Data) -> bool:
+    """Generated data cannot change, and a user's own sampler does not say what it draws from."""
+    own = isinstance(data, TaskSet) and not all(isinstance(getattr(data, s), ClassSampler) for s in SPLITS)
+    return not (data.synthetic or own)
 
 
 def _unseen(now: DataIndex, earlier: Inventory) -> TaskSet:

@@ -20,9 +20,9 @@ from maml.app.config.schema.meta_model import PretrainedConfig
 from maml.app.config.schema.run import Data, RunConfig
 from maml.app.config.targets import targets_in
 from maml.app.config.validate import check_config
-from maml.app.runs.data_check import data_of_run
+from maml.app.runs.data_check import data_of_run, has_inventory
 from maml.data.io.download import foreign_root
-from maml.data.sampling.inventory import Inventory
+from maml.data.sampling.inventory import DataIndex, Inventory
 from maml.errors import UserError
 from maml.training.job import Job
 from maml.training.storage.checkpoint import DamagedCheckpoint, load_checkpoint
@@ -50,6 +50,8 @@ class StoredRun:
     root_is_foreign: bool = False
     #: Whether the overrides ask for another data set, or for other splits.
     asks_for_other_data: bool = False
+    #: The file that ``state`` is from.
+    checkpoint: Path | None = None
 
     def say_what_was_replaced(self, keys: Sequence[str] = ("policy.plan", "data.root")) -> None:
         """A command has a ``device`` of its own, so the run's does not matter."""
@@ -58,16 +60,23 @@ class StoredRun:
 
     def load_data(self) -> Data:
         """The run's own data, unless the overrides ask for other data or accept a change."""
-        with foreign_root(self.root_is_foreign):
-            seed = self.state["config"].get("seed")
-            data = self.config.load_data(seed if isinstance(seed, int) else None)
-        earlier = Inventory.read(self.state.get("inventory"))
+        data, earlier = self._data_at_hand(), Inventory.read(self.state.get("inventory"))
         if earlier is None and isinstance(getattr(self.config, "data", None), OwnDataConfig):
             print(
                 "Warning: this run does not record its classes. "
                 "If they have changed, it may be tested on some that it trained on."
             )
         return data_of_run(self.config, data, earlier, self.folder.path, is_other=self.asks_for_other_data)[0]
+
+    def fingerprint_of_data(self) -> str | None:
+        """Of the data as it is now. This loads it."""
+        data = self._data_at_hand()
+        return DataIndex(data).inventory.fingerprint if has_inventory(data) else None
+
+    def _data_at_hand(self) -> Data:
+        with foreign_root(self.root_is_foreign):
+            seed = self.state["config"].get("seed")
+            return self.config.load_data(seed if isinstance(seed, int) else None)
 
     def restore(self, device: torch.device) -> Job:
         """The job as the checkpoint left it. This loads the data."""
@@ -132,7 +141,7 @@ def open_run(
     folder = file.parent.parent if file.parent.name == "checkpoints" else file.parent
     asks = not _OTHER_DATA_KEYS.isdisjoint(map(key_of, overrides))
     return StoredRun(
-        RunFolder(folder), config, state, replaced, root_is_foreign(overrides, trust=trust), asks
+        RunFolder(folder), config, state, replaced, root_is_foreign(overrides, trust=trust), asks, file
     )
 
 

@@ -28,6 +28,20 @@ class JobFailed(Exception):
         self.message, self.trace = message, trace
 
 
+def exit_status(outcomes: Sequence[object]) -> int:
+    failures = [outcome for outcome in outcomes if isinstance(outcome, JobFailed)]
+    return 1 if any(failure.trace for failure in failures) else 2 if failures else 0
+
+
+@dataclass(frozen=True)
+class ListedJob:
+    """An entry of a sweep's ``jobs.json``."""
+
+    number: int
+    folder: Path
+    settings: Settings
+
+
 @dataclass
 class SweepJob:
     number: int
@@ -95,18 +109,29 @@ def write_job_list(sweep: Path, jobs: Sequence[SweepJob]) -> None:
     replace_text(sweep / "jobs.json", json.dumps(entries, indent=2))
 
 
+def read_job_list(sweep: Path) -> list[ListedJob]:
+    file = sweep / "jobs.json"
+    try:
+        return [
+            ListedJob(int(job["job"]), sweep / job["folder"], {k: str(v) for k, v in job["settings"].items()})
+            for job in json.loads(file.read_bytes())
+        ]
+    except OSError as error:
+        raise UserError(f"Cannot read {file}: {error.strerror}.") from error
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(
+            f"{file} is damaged. Remove it, and repeat the sweep's command with resume=auto, "
+            "to number the jobs in the command's order."
+        ) from error
+
+
 def number_jobs(sweep: Path, points: Sequence[Settings]) -> list[int]:
     """A point keeps the number that it had in ``sweep``, so values can be added or put in another order."""
-    try:
-        entries = json.loads((sweep / "jobs.json").read_bytes())
-        earlier = {int(entry["job"]): dict(entry["settings"]) for entry in entries}
-        started = {int(entry["job"]) for entry in entries if RunFolder(sweep / entry["folder"]).holds_work()}
-    except FileNotFoundError:
+    if not (sweep / "jobs.json").exists():
         return list(range(len(points)))
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(
-            f"{sweep / 'jobs.json'} is damaged. Remove it to number the jobs in the command's order."
-        ) from error
+    listed = read_job_list(sweep)
+    earlier = {job.number: job.settings for job in listed}
+    started = {job.number for job in listed if RunFolder(job.folder).holds_work()}
     keys = [*varied_keys(points), *varied_keys(earlier.values())]
     fresh = itertools.count(max(earlier, default=-1) + 1)
     known: dict[str, list[int]] = {}

@@ -28,12 +28,13 @@ from maml.app.sweep.jobs import (
     JobFailed,
     SweepJob,
     check_data_is_unchanged,
+    exit_status,
     number_jobs,
     settings_of,
     write_job_list,
 )
 from maml.app.sweep.launchers import check_launcher, is_slurm, report_failure, run_jobs
-from maml.app.sweep.table import summarise
+from maml.app.sweep.table import JobTest, summarise
 from maml.errors import UserError
 from maml.training.distributed.processes import process_count
 from maml.training.storage.run_folder import RunFolder, replace_text
@@ -60,7 +61,7 @@ def first_point(loader: ConfigLoader, overrides: Sequence[str]) -> list[str]:
     return point
 
 
-def _grid(overrides: list[Override]) -> list[list[str]]:
+def grid(overrides: list[Override]) -> list[list[str]]:
     """Every combination of the swept values. They are counted first, as Hydra would list any number."""
     last = {override.get_key_element(): override for override in overrides}
     counts = {key: _count(override) for key, override in last.items() if override.is_discrete_sweep()}
@@ -97,8 +98,14 @@ def sweep(loader: ConfigLoader, config: DictConfig, overrides: Sequence[str], *,
         state.run_grid(swept)
     else:
         state.follow_sweeper(swept)
-    failures = [job.outcome for job in state.jobs if isinstance(job.outcome, JobFailed)]
-    return 1 if any(failure.trace for failure in failures) else 2 if failures else 0
+    return exit_status([job.outcome for job in state.jobs])
+
+
+def _test_of(job: SweepJob) -> JobTest:
+    outcome = job.outcome or JobFailed("It has not run.")
+    seed = job.checked.seed if job.checked else job.settings.get("seed", "")
+    scores = RunFolder(job.folder).read_task_scores(outcome) if isinstance(outcome, dict) else ()
+    return JobTest(job.number, job.settings, seed, outcome, job.checked, scores)
 
 
 class _Scored(dict[str, Any]):
@@ -121,7 +128,7 @@ class _Sweep:
         with explaining_mistakes():
             params = [f"{key}={value}" for key, value in (self.config.hydra.sweeper.params or {}).items()]
             parsed = OverridesParser.create(self.context.config_loader).parse_overrides(params + swept)
-            points = _grid(parsed)
+            points = grid(parsed)
             self._refuse_to_overwrite()
             jobs = self._plan(points, number_jobs(self.folder, [settings_of(point) for point in points]))
         if all(isinstance(job.outcome, JobFailed) for job in jobs):
@@ -229,7 +236,8 @@ class _Sweep:
                 raise
             callbacks.on_multirun_end(config=config, config_name=name)
             with explaining_mistakes():
-                summarise(self.folder, self.jobs)
+                summarise(self.folder, list(map(_test_of, self.jobs)))
+            print(f"  Curves and HParams: tensorboard --logdir {shlex.quote(str(self.folder))}", flush=True)
 
     def _taken(self) -> UserError:
         return UserError(

@@ -105,7 +105,9 @@ class Scoring:
         )
         headline = tuple(name + suffix for name in shown for suffix in ("", "_ci95"))
         warning = _explain_divergence(measures["loss"], ignorant)
-        return Evaluation(metrics, merit, f"{summary} (95 % interval)", conditions, headline, warning=warning)
+        summary, scores = f"{summary} (95 % interval)", measures[first][-1]
+        each = tuple(scores.tolist()) if scores.isfinite().all() else ()
+        return Evaluation(metrics, merit, summary, conditions, headline, warning=warning, task_scores=each)
 
     def _words(self, tasks: TaskSet, name: str, mean: float, half: float) -> str:
         if name == "accuracy" and name not in self.metrics:

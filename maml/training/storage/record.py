@@ -143,6 +143,10 @@ class Record:
                     board.scalars("validation", {"score": score}, step)
                 board.scalars("test", headline, step)
                 board.sync()
+            if test.task_scores:
+                replace_text(
+                    self._folder.task_scores, json.dumps({"result": result, "scores": test.task_scores})
+                )
             # Last, because it marks the run as finished.
             replace_text(self._folder.result, json.dumps(result, indent=2))
         self._result = result

@@ -26,6 +26,7 @@ class RunFolder:
     config: Path = _file("config.yaml")
     inventory: Path = _file("data.json")
     result: Path = _file("result.json")
+    task_scores: Path = _file("task_scores.json")
     earlier_results: Path = _file("earlier_results.jsonl")
     kernel_report: Path = _file("kernels.txt")
     kernel_plan: Path = _file("kernel_plan.json")
@@ -72,10 +73,15 @@ class RunFolder:
         return self.holds_run() and not failed_start
 
     def read_result(self) -> dict[str, Any]:
-        return _read_json(self.result)
+        return read_json(self.result)
+
+    def read_task_scores(self, result: dict[str, Any]) -> list[float]:
+        """Empty unless they were stored with this ``result``."""
+        stored = read_json(self.task_scores)
+        return stored.get("scores", []) if stored.get("result") == result else []
 
     def read_inventory(self) -> dict[str, Any] | None:
-        return _read_json(self.inventory) or None
+        return read_json(self.inventory) or None
 
     def set_result_aside(self) -> None:
         """The run goes on, so it is no longer finished. Its result joins the earlier ones."""
@@ -145,7 +151,7 @@ def replace_text(path: Path, text: str) -> None:
         file.write(f"{text}\n".encode())
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     """Empty if the file is missing or damaged."""
     try:
         content = json.loads(path.read_bytes())
