@@ -58,6 +58,12 @@ CASES = {
     "silu": ("silu", F.silu, [X], None),
     "layer norm": ("layer_norm", lambda x, *p: F.layer_norm(x, W, *p), [X, W, W], plain_layer_norm),
     "bare layer norm": ("layer_norm", lambda x: F.layer_norm(x, W), [X], plain_layer_norm),
+    "frozen layer norm": (
+        "layer_norm",
+        lambda x: F.layer_norm(x, W, WEIGHT.to(x), WEIGHT.to(x)),
+        [X],
+        lambda x: plain_layer_norm(x, WEIGHT.to(x), WEIGHT.to(x)),
+    ),
     "shifted layer norm": (
         "layer_norm",
         lambda x, shift: F.layer_norm(x, W, None, shift),

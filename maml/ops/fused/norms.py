@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from maml import torch_private
 from maml.ops.context import Chooser, autocast_enabled
 from maml.ops.fused.formula import Formula, Tensors, apply, is_followed, is_large, with_tasks_first
 from maml.ops.substitution import entry_points, widened
@@ -44,7 +45,7 @@ class _Normalised:
 
 
 def _value(
-    centred: bool, x: Tensor, scale: Any, shift: Any, axes: int, eps: float, dtype: torch.dtype
+    centred: bool, x: Tensor, scale: Any, shift: Any, axes: int, eps: float, dtype: torch.dtype, _: bool
 ) -> Tensor:
     stock: Any = F.layer_norm if centred else F.rms_norm
     affine = (scale, shift) if centred else (scale,)
@@ -55,28 +56,33 @@ def _value(
     return (y if shift is None else y.add_(shift)).to(dtype)  # type: ignore[no-any-return]
 
 
-def _first(centred: bool, g: Tensor, x: Tensor, scale: Any, shift: Any, axes: int, eps: float, _: Any) -> Any:
+def _first(centred: bool, g: Tensor, x: Tensor, scale: Any, shift: Any, *constants: Any) -> Any:
+    axes, eps, _, learnt = constants
     norm, g = _Normalised(centred, x, axes, eps), widened(g)
-    if scale is None:
-        return norm.jacobian_times(g), None, g
-    return norm.jacobian_times(g * scale), g * norm.n, g
+    dx = norm.jacobian_times(g if scale is None else g * scale)
+    return (dx, None if scale is None else g * norm.n, g) if learnt else (dx, None, None)
 
 
 def _second(
     centred: bool, v: Tensor, u: Any, w: Any, g: Tensor, x: Tensor, scale: Any, *rest: Any
 ) -> Tensors:
     """Differentiate  sum(v dx) + sum(u dscale) + sum(w dshift)."""
-    _, axes, eps, _ = rest
+    _, axes, eps, *_ = rest
     norm, g, v = _Normalised(centred, x, axes, eps), widened(g), widened(v)
     h, n, r = g if scale is None else g * scale, norm.n, norm.r
     jv = norm.jacobian_times(v)
     # sum(v J h) depends on x through n and through r.
-    of_n = torch.addcmul(h * (norm.mean(v * n) * -r), v, norm.mean(h * n) * -r)
+    of_n = _plus_product(h * (norm.mean(v * n) * -r), v, norm.mean(h * n) * -r)
     of_r = norm.mean(jv * h) * -r
-    dg, dscale = jv, None
-    if scale is not None:
-        dg, dscale, of_n = torch.addcmul(jv * scale, n, u), jv * g, torch.addcmul(of_n, g, u)
-    return dg if w is None else dg + w, torch.addcmul(norm.jacobian_times(of_n), n, of_r), dscale
+    dg, dscale = jv if scale is None else jv * scale, None
+    if u is not None:
+        dg, dscale, of_n = _plus_product(dg, n, u), jv * g, _plus_product(of_n, g, u)
+    return dg if w is None else dg + w, _plus_product(norm.jacobian_times(of_n), n, of_r), dscale
+
+
+def _plus_product(temporary: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    in_place = torch_private.is_eager() and not is_followed()
+    return temporary.addcmul_(a, b) if in_place else torch.addcmul(temporary, a, b)
 
 
 LAYER_NORM = Formula("layer_norm", partial(_value, True), partial(_first, True), partial(_second, True))
@@ -97,7 +103,8 @@ def normalize_large(
         # Each task's own scale and shift are broadcast over its rows.
         rows = (slice(None), *[None] * (x.ndim - axes - 1))
         affine = tuple(t if t is None or t.ndim == axes else t[rows] for t in affine)
-        return apply(chooser, formula, [x.contiguous(), *affine], axes, eps, dtype)
+        learnt = any(t is not None and t.requires_grad for t in affine)
+        return apply(chooser, formula, [x.contiguous(), *affine], axes, eps, dtype, learnt)
 
     return with_tasks_first(run, *operands)
 
