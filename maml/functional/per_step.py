@@ -13,11 +13,14 @@ from maml.trees import map_tensors, recordable
 
 @dataclass(frozen=True, eq=False)
 class PerStep:
-    """A new batch, or a new rate, for each inner step. It goes wherever one support set or one rate does.
+    """A new batch, or a new rate, for each inner step. It stands for a support set, a query or a rate.
 
     In the place of one task's support set, each entry is a batch, and the batches may differ in size. In the
     place of all support sets, each entry holds every task's batch. As `lr`, each entry is a number, a tensor
     or a dict of them. As a value in a dict `lr`, each entry is that parameter's rate.
+
+    A query takes the same forms as a support set. Its batch n is scored after step n, and the task's loss is
+    the mean of those scores.
 
     Args:
         values: A sequence with at least one entry for each step, or a function of the step, which counts

@@ -199,9 +199,18 @@ def _copy(buffer: Tensor, copies: _Copies) -> Tensor:
     return copies[id(buffer)][2]
 
 
-def copy_module(model: nn.Module) -> nn.Module:
+def copy_module(model: nn.Module, shared: Iterable[Tensor] = ()) -> nn.Module:
+    """A deep copy, whose parameters share their memory with those of the model's that are in `shared`."""
+    memo: dict[int, Any] = {id(parameter): _alias(parameter) for parameter in shared}
     # The old weight_norm keeps a tensor with a graph as an attribute, which deepcopy refuses.
-    memo: dict[int, Any] = {}
     for entry in ModuleState(list(model.modules())).plain_tensors():
         with_tensors(entry, lambda tensor: memo.setdefault(id(tensor), tensor.detach().clone()))
     return copy.deepcopy(model, memo)
+
+
+def _alias(parameter: Tensor) -> Tensor:
+    """Another object on the same memory, so that `to` or `requires_grad_` on one leaves the other alone."""
+    alias = parameter.detach()
+    alias = alias if type(alias) is type(parameter) else alias.as_subclass(type(parameter))
+    vars(alias).update(vars(parameter))
+    return alias

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from maml.functional.objective import Loss, evaluate
 from maml.functional.per_step import PerStep, check_covers, value_at
 from maml.functional.profiling import progress_bar
-from maml.functional.python_state import without_trace
+from maml.functional.python_state import PythonState, without_trace
 from maml.functional.weights import Rebindable, Tensors, widened
 from maml.meta.algorithm.adapting import Adapt, Start, starting_weights
 from maml.meta.algorithm.baking import bake_support, with_values
@@ -31,7 +31,8 @@ class Adapted:
     """A model with weights that are adapted to one task, as `maml.adapt` and `MetaLearner.adapt` return it.
 
     Call it like the model. From `maml.adapt`, it follows the model's train or eval mode. From a
-    `MetaLearner`, it runs in eval mode and normalises as the `batch_norm` setting says.
+    `MetaLearner`, it runs in eval mode and normalises as the `batch_norm` setting says. Pass it to
+    `maml.adapt` to adapt it further.
 
     Attributes:
         params: Every parameter by name, after adapting. Those that did not adapt are the model's own.
@@ -45,18 +46,21 @@ class Adapted:
         buffers: Tensors,
         model: nn.Module,
         call: Callable[..., Any],
-        bake: Callable[[Tensors], nn.Module],
+        bake: Callable[[Tensors, bool], nn.Module],
+        state: PythonState | None = None,
     ) -> None:
         self.params = params
         self.buffers = buffers
         self._model, self._call, self._bake = model, call, bake
+        # What the task's passes have stored on the model. None if the model is a `MetaLearner`.
+        self._state = state
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run the model on these arguments with the adapted weights, and return its output."""
         with library_call(self._model), Policy.current():
             return self._call(*args, **kwargs)
 
-    def to_module(self) -> nn.Module:
+    def to_module(self, *, share_frozen: bool = False) -> nn.Module:
         """Copy the adapted weights into an ordinary module, to save, export or train further.
 
         The copy's batch norm layers get running statistics, so that in eval mode it takes single examples:
@@ -70,8 +74,12 @@ class Adapted:
         No stored statistics can match a model that calls one batch norm layer twice, or that calls
         `F.batch_norm` itself. Such a model gets a `PolicyWarning`.
 
+        Args:
+            share_frozen: Whether frozen parameters share their memory with the model's, so that LoRA's base
+                is not copied. A write to one, as in merging LoRA's weights, then changes both.
+
         Returns:
-            An independent module of the model's class, with no graph. From `maml.adapt` it has the model's
+            A new module of the model's class, with no graph. From `maml.adapt` it has the model's
             mode, and from a `MetaLearner` it is in eval mode.
 
         Example:
@@ -85,11 +93,11 @@ class Adapted:
             True
         """
         with library_call(self._model), torch.inference_mode(False), Policy.current():
-            return self._bake(self.params | self.buffers)
+            return self._bake(self.params | self.buffers, share_frozen)
 
 
 def adapt(
-    model: nn.Module,
+    model: nn.Module | Adapted,
     loss_fn: Loss,
     batch: Any,
     *,
@@ -108,7 +116,9 @@ def adapt(
 
     Args:
         model: Any module. Its layers behave as its train or eval mode says. Frozen parameters are skipped,
-            and tied ones stay tied.
+            and tied ones stay tied. An `Adapted` goes on from its weights, buffers and Python state, and
+            stays as it was. The update rule's state starts anew. One from a `MetaLearner` has no graph, and
+            goes on as its `to_module()`.
         loss_fn: A function `loss_fn(outputs, targets)` that gives the batch's mean loss, or an `Objective`.
         batch: The support set, as `(inputs, targets)`. A tuple of inputs is passed to the model
             positionally, and a dict as keywords. A `PerStep` gives each step a batch of its own.
@@ -148,21 +158,27 @@ def adapt(
         tensor([[-0.5000]])
     """
     order: Order = 0 if not torch.is_grad_enabled() else 1 if first_order else 2
+    earlier = None
+    if isinstance(model, Adapted):
+        earlier, model = (model, model._model) if model._state else (None, model.to_module(share_frozen=True))
     with library_call(model):
         rebindable = Rebindable(model).for_task()
+        if earlier and earlier._state:
+            rebindable.buffers, rebindable.state = earlier.buffers, earlier._state.fork()
         head = partial(find_head, rebindable, loss_fn, map(value_at, [batch], [0]))
         loop = plan_inner_loop(rebindable, steps, lr, order, optimizer, adapt, start, head)
-        params, buffers, support = take_steps(rebindable, loop, Passes(), loss_fn, batch, progress)
+        reached = earlier.params if earlier else None
+        params, buffers, support = take_steps(rebindable, loop, Passes(), loss_fn, batch, progress, reached)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return rebindable.run(params, buffers, lambda: model(*args, **kwargs))
 
-    def bake(values: Tensors) -> nn.Module:
-        module = with_edits(rebindable.state.edits(), partial(with_values, model, values))
+    def bake(values: Tensors, share_frozen: bool) -> nn.Module:
+        module = with_edits(rebindable.state.edits(), partial(with_values, model, values, share_frozen))
         bake_support(module, partial(run_support, loss_fn, support), every_layer=False)
         return module
 
-    return Adapted(params, buffers, model, call, bake)
+    return Adapted(params, buffers, model, call, bake, rebindable.state)
 
 
 def run_support(loss_fn: Loss, batch: Any, model: nn.Module) -> None:
@@ -171,9 +187,20 @@ def run_support(loss_fn: Loss, batch: Any, model: nn.Module) -> None:
 
 
 def take_steps(
-    model: Rebindable, loop: InnerLoop, passes: Passes, loss_fn: Loss, batches: Any, progress: bool
+    model: Rebindable,
+    loop: InnerLoop,
+    passes: Passes,
+    loss_fn: Loss,
+    batches: Any,
+    progress: bool,
+    reached: Tensors | None = None,
 ) -> tuple[Tensors, Tensors, Any]:
-    """Run the inner loop. Returns all parameters, the task's buffers, and a copy of the last batch."""
+    """Run the inner loop. Returns all parameters, the task's buffers, and a copy of the last batch.
+
+    The weights that earlier steps have `reached` take the place of the model's.
+    """
+    reached = reached or {}
+    initial = model.parameters | reached
 
     def fetch(index: int) -> Any:
         # A copy, as the graph and the result outlast this call, and the caller may refill its tensors.
@@ -184,13 +211,13 @@ def take_steps(
         if not index or isinstance(batches, PerStep):
             with unintercepted():
                 check_not_empty(batch, "The support set")
-        return task.run(weights, buffers, evaluate, model.model, passes.support(loss, index), batch)
+        return task.run(reached | weights, buffers, evaluate, model.model, passes.support(loss, index), batch)
 
     check_covers(batches, loop.steps, "The support set")
     with recording():
         # Copies, so that the inner gradient is of these weights alone, not also of the parameters
         # behind the batch or in a closure of the loss.
-        own = {name: widened(model.parameters[name].clone()) for name in loop.rates}
+        own = {name: widened(initial[name].clone()).requires_grad_() for name in loop.rates}
         # A `PerStep` runs the user's code, and so needs the policy.
         batch, buffers = None if isinstance(batches, PerStep) else fetch(0), model.copy_buffers()
         with Policy.current(), progress_bar(max(loop.steps, 1), progress) as show:
@@ -205,5 +232,5 @@ def take_steps(
                 forward = partial(run, model, state.weights, buffers, loss_fn, index)
                 state = loop.step(state, loop.support_pass(forward)[0])
                 show(index + 1)
-    params = model.parameters | {name: w for name, w in state.weights.items() if w is not own.get(name)}
+    params = initial | {name: w for name, w in state.weights.items() if w is not own.get(name)}
     return params if loop.order else {name: p.detach() for name, p in params.items()}, buffers, batch

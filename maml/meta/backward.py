@@ -55,7 +55,8 @@ def meta_backward(
             tensor, or a list with one such pair per task, which may differ in size. A tuple of inputs is
             passed to the model positionally, and a dict as keywords. A `PerStep` may stand for the whole
             argument, or for one task's entry in the list.
-        query: The examples on which each adapted model is scored, in the same forms but for `PerStep`.
+        query: The examples on which each adapted model is scored, in the same forms. Batch n of a
+            `PerStep` is scored after step n, and the task's loss is the mean of those scores.
         steps, lr, first_order, optimizer, adapt, start, progress: As for `maml.adapt`.
         query_loss_fn: The loss on the query sets, if it is not `loss_fn`.
         update_buffers: Whether running statistics move. They then move once, to their mean over the tasks

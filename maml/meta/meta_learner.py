@@ -323,8 +323,9 @@ class MetaLearner(nn.Module, KeepsRecords):
                 tensors = fast | _of_learner(params), buffers | _of_learner(own_buffers)
                 return whole.run(*tensors, run)
 
-        def bake(values: Tensors) -> nn.Module:
-            module = with_edits(whole.state.edits(), partial(with_values, self.model, values)).eval()
+        def bake(values: Tensors, share_frozen: bool) -> nn.Module:
+            copy = partial(with_values, self.model, values, share_frozen)
+            module = with_edits(whole.state.edits(), copy).eval()
             add_offsets(module, self.learnt, loop.steps)
             if passes.mode == "running":
                 # Like `call`, this uses the per-step statistics as they were at the time of adapting.
@@ -429,7 +430,7 @@ class MetaLearner(nn.Module, KeepsRecords):
             obstacle: str | None = "the loss is an Objective"
         elif self.recipe.estimator != "unrolled" and not passes.evaluating:
             obstacle = f"the estimator is {self.recipe.estimator}"
-        elif isinstance(problem.support, PerStepData):
+        elif isinstance(problem.support, PerStepData) or problem.has_step_queries:
             obstacle = "each step has a batch of its own"
         elif self.learnt.norms:
             obstacle = "its norms differ from step to step"
@@ -471,7 +472,17 @@ def plan_backward(
     passes = learner._passes(None, evaluating=False)
     learner._find_head(loss_fn, first_batches(support, loss_fn, query, query_loss_fn), passes)
     loop = replace(learner._loop(recipe.inner_steps, order), earlier_weights=recipe.earlier_weights(step))
-    return learner._problem(loop, loss_fn, support, query_loss_fn, query, passes), estimator
+    problem = learner._problem(loop, loss_fn, support, query_loss_fn, query, passes)
+    if problem.has_step_queries and recipe.estimator != "unrolled":
+        raise UserError(
+            f"A PerStep query needs estimator=unrolled: {recipe.estimator} differentiates no inner step."
+        )
+    if problem.has_step_queries and recipe.multi_step_until:
+        raise UserError(
+            "A PerStep query weights every step's score alike, and multi_step_until anneals those weights. "
+            "Pass multi_step_until=0."
+        )
+    return problem, estimator
 
 
 def has_batch_norm(learner: MetaLearner) -> bool:

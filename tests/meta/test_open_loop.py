@@ -523,7 +523,7 @@ class Returning(Plain):
         ({"support": [maml.PerStep([draw()])]}, "task 0 is a PerStep of length 1"),
         ({"support": [maml.PerStep([draw(0), draw(0)])]}, "in step 0 is empty"),
         ({"support": maml.PerStep([draw(), draw()])}, r"pass a list: \[PerStep"),
-        ({"query": [maml.PerStep([draw(), draw()])]}, "only stand for a whole support set"),
+        ({"query": (maml.PerStep([draw(), draw()]), 0)}, "only stand for a whole query set"),
     ],
 )
 def test_mistakes(options, message):

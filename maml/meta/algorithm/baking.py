@@ -16,10 +16,15 @@ from maml.randomness import RandomState, torch_streams
 from maml.state.edits import with_edits
 
 
-def with_values(model: nn.Module, values: Tensors) -> nn.Module:
-    """A copy of `model` that holds `values` by name, and shares nothing with either."""
-    module = copy_module(model)
+def with_values(model: nn.Module, values: Tensors, share_frozen: bool = False) -> nn.Module:
+    """A copy of `model` that holds `values` by name. It shares nothing, or only the frozen weights."""
+    frozen = {name: p for name, p in model.named_parameters() if share_frozen and not p.requires_grad}
+    # A `start` may have given a frozen weight a value of the task's own.
+    shared = {name: p for name, p in frozen.items() if values.get(name, p).data_ptr() == p.data_ptr()}
+    module = copy_module(model, shared.values())
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        if name in shared:
+            continue
         value = values.get(name, tensor).detach()
         if isinstance(tensor, nn.Parameter):  # Fast weights may be wider than the model's.
             value = value.to(tensor.dtype)
@@ -34,7 +39,8 @@ def add_offsets(module: nn.Module, learnt: MetaParameters, steps: int) -> None:
     for name, layer in batch_norms(module).items():
         if (tables := learnt.norm(name)) is not None:
             for key, offset in tables.offsets(steps).items():
-                getattr(layer, key).add_(offset)
+                own = getattr(layer, key)
+                own.data = own.clone().add_(offset)  # The user's model may share its memory.
 
 
 def bake_running(module: nn.Module, learnt: MetaParameters, steps: int) -> None:

@@ -79,6 +79,11 @@ class InnerLoop:
         ours = getattr(type(self.optimizer), "update", None) is InnerOptimizer.update
         return self.optimizer if ours and isinstance(self.optimizer, InnerOptimizer) else None
 
+    @property
+    def keeps_graphs(self) -> bool:
+        """Whether every step leaves a graph, its own or its query's, for the outer backward pass."""
+        return self.order == 2 or (self.order == 1 and bool(self.earlier_weights))
+
     def support_pass(self, forward: Callable[[], Any]) -> Any:
         """Call `forward`, whose loss `step` will descend. A recurrent layer may skip its fused kernel."""
         # Unless it adapts, as below ANIL's head, such a layer may need only a first derivative.

@@ -15,7 +15,7 @@ from maml.meta.engine.data_parallel import DataParallel
 from maml.meta.engine.gradient_sum import GradientSum
 from maml.meta.engine.memory import BatchPlan, Limits
 from maml.meta.engine.problem import Problem
-from maml.meta.engine.result import MetaResult, Outcome, gather
+from maml.meta.engine.result import MetaResult, Outcome
 from maml.meta.engine.runners import TaskRunner
 from maml.meta.engine.schedule import BatchSchedule
 from maml.meta.engine.task_data import group_equal_shapes
@@ -42,7 +42,7 @@ def backward_over_tasks(
         outcomes = _run_batches(problem, limits, estimator, total)
         # These two may run out of memory, so they come before any change to `.grad` or the buffers.
         with unintercepted():
-            result = gather(outcomes, listed=problem.query.listed is not None)
+            result = problem.result(outcomes)
             buffers = _mean_buffers([outcome.buffers for _, outcome in outcomes])
         if processes:
             own = [problem.parameters[name] for name in problem.learnt if name in problem.parameters]
@@ -92,7 +92,7 @@ def gradient_over_tasks(problem: Problem, limits: Limits, estimator: Estimator) 
     total = GradientSum()
     with _differentiating():
         outcomes = _run_batches(problem.detached(total.leaf_for), limits, estimator, total)
-    losses = gather(outcomes, listed=True).losses
+    losses = problem.result(outcomes).losses
     return losses, {name: total.of(parameter) for name, parameter in problem.parameters.items()}
 
 
@@ -103,7 +103,7 @@ def evaluate_tasks(problem: Problem, limits: Limits, *, every_step: bool = True)
         for parameter in problem.parameters.values():
             parameter.requires_grad_()
         outcomes = _run_batches(problem, limits, partial(_score, every_step=every_step), GradientSum())
-    return gather(outcomes, listed=problem.query.listed is not None)
+    return problem.result(outcomes)
 
 
 def _score(
@@ -112,7 +112,7 @@ def _score(
     outcome, state = Outcome(), problem.start(runner)
     problem = problem.on_features(runner, state, outcome)
     for _ in range(problem.loop.steps):
-        if every_step:
+        if every_step or (problem.has_step_queries and state.taken):
             problem.score(runner.fork(), state, outcome)
         state = problem.step(runner, state, outcome)
     problem.score(runner, state, outcome)

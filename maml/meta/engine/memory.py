@@ -25,7 +25,7 @@ from maml.meta.algorithm.inner_loop import InnerLoop
 from maml.meta.engine.problem import Problem
 from maml.meta.engine.result import Outcome
 from maml.meta.engine.runners import Strategy
-from maml.meta.engine.task_data import PerStepData, TaskData
+from maml.meta.engine.task_data import TaskData
 from maml.ops.context import autocast_enabled
 from maml.policy.library_call import interrupt_behind
 from maml.policy.policy import Policy, scratch_copy
@@ -84,9 +84,9 @@ def footprint_of(problem: Problem, task: int, *, single: bool) -> Footprint | No
         known = _known.setdefault(problem.model.model, {})
     except TypeError:  # A module that defines equality has no hash.
         known = {}
-    support = _first_support(problem, task)
+    batches = tuple(sets.peek(task, problem.parameters.values()) for sets in (problem.support, problem.query))
     with unintercepted():
-        key = _key(problem, support, task), single
+        key = _key(problem, batches), single
     footprint = known.get(key)
     if footprint is None:
         with untraced():
@@ -110,10 +110,10 @@ def separate_footprints(model: nn.Module) -> Iterator[None]:
             _known[model] = real
 
 
-def _key(problem: Problem, support: Any, task: int) -> Any:
+def _key(problem: Problem, batches: Any) -> Any:
     built_in = problem.loop.built_in
     return (
-        signature((support, problem.query.one(task), problem.parameters)),
+        signature((*batches, problem.parameters)),
         tuple(problem.loop.rates),
         problem.loop.order,
         problem.loop.steps > 0,
@@ -124,15 +124,6 @@ def _key(problem: Problem, support: Any, task: int) -> Any:
         Policy.current().route == "stock",
         autocast_enabled(problem.device),
     )
-
-
-def _first_support(problem: Problem, task: int) -> Any:
-    if not isinstance(problem.support, PerStepData):
-        return problem.support.one(task)
-    # Fetching a `PerStep`'s batch may draw random numbers, so the streams are rewound.
-    streams = torch_streams(problem.parameters.values()) + foreign_streams()
-    with untraced(), RandomState(streams) as random, random.watching():
-        return problem.support.one(task)
 
 
 def _kind(loss: Any) -> Any:
@@ -275,7 +266,7 @@ def choose_plan(
         wanted = max(wanted, whole)
     budget = min(limits.memory_budget or _default_budget(device, wanted), ceiling)
     # A smaller batch costs less time than recomputing, so recompute only if one task does not fit.
-    if loop.order == 2 and footprint.not_repeatable is None:
+    if loop.keeps_graphs and footprint.not_repeatable is None:
         is_long = limits.memory_budget is None and loop.steps > LONG_LOOP
         plans = (BatchPlan(1, kept) for kept in ([] if is_long else range(loop.steps, -1, -1)))
         plan = next((plan for plan in plans if footprint.bytes(loop.steps, plan) <= budget), _SMALLEST_PLAN)
@@ -286,9 +277,8 @@ def choose_plan(
 
 
 def task_bytes(footprint: Footprint, loop: InnerLoop, plan: BatchPlan) -> int:
-    if loop.order == 2 or loop.earlier_weights:
+    if loop.keeps_graphs:
         return max(1, footprint.bytes(loop.steps, plan))
-    # Below second order, a step's graph is gone before the next one is made.
     return max(1, footprint.bytes(1, _SMALLEST_PLAN))
 
 

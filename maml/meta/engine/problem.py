@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from maml.errors import UserError
 from maml.functional.objective import Loss, Objective
 from maml.functional.profiling import phase
 from maml.functional.weights import Rebindable, Tensors
@@ -15,9 +16,9 @@ from maml.meta.algorithm.adapting import starting_weights
 from maml.meta.algorithm.batch_norm import Passes
 from maml.meta.algorithm.head import features_of, loss_of_head
 from maml.meta.algorithm.inner_loop import InnerLoop, InnerState, Order
-from maml.meta.engine.result import Outcome
+from maml.meta.engine.result import MetaResult, Outcome, gather
 from maml.meta.engine.runners import TaskRunner
-from maml.meta.engine.task_data import SelectedData, TaskData, read_support, read_tasks
+from maml.meta.engine.task_data import PerStepData, SelectedData, TaskData, read_sets
 from maml.torch_private import unintercepted
 from maml.trees import map_tensors, recordable, recording
 
@@ -63,8 +64,18 @@ class Problem:
         """Build a problem from support and query sets in any form that `meta_backward` takes."""
         query_loss_fn = loss_fn if query_loss_fn is None else query_loss_fn
         with recording():
-            query = read_tasks(recordable(query), query_loss_fn, "query")
-            support = read_support(recordable(support), loss_fn, loop.steps, query.count)
+            support, query = read_sets(
+                recordable(support),
+                loss_fn,
+                recordable(query),
+                query_loss_fn,
+                loop.steps,
+                model.trainable.values(),
+            )
+        if isinstance(query, PerStepData):
+            if not loop.steps:
+                raise UserError("A PerStep query is scored after each inner step, so it needs at least one.")
+            loop = replace(loop, earlier_weights=(1 / loop.steps,) * (loop.steps - 1))
         query.check_not_empty("query")
         if loop.steps:
             support.check_not_empty("support")
@@ -87,6 +98,15 @@ class Problem:
     def device(self) -> torch.device:
         return next(iter(self.parameters.values())).device
 
+    @property
+    def has_step_queries(self) -> bool:
+        """Whether each step has a query of its own, so that a task's loss is the mean of their scores."""
+        return isinstance(self.query, PerStepData)
+
+    def result(self, outcomes: list[tuple[list[int], Outcome]]) -> MetaResult:
+        scores = self.loop.steps if self.has_step_queries else 1
+        return gather(outcomes, listed=self.query.listed is not None, scores=scores)
+
     def start(self, runner: TaskRunner) -> InnerState:
         with unintercepted():
             weights = runner.replicate({name: self.parameters[name] for name in self.loop.rates})
@@ -101,7 +121,7 @@ class Problem:
             forward = partial(self.on_support, runner, state.weights, self.loss_fn, state.taken)
             losses, _ = self.loop.support_pass(forward)
             self._after_pass(runner, outcome)
-            outcome.support_losses.append(losses.detach())
+            outcome.support_losses.append(_to_keep(losses))
             state = self.loop.step(state, losses)
         if self.on_step is not None:
             self.on_step()
@@ -118,7 +138,7 @@ class Problem:
         with phase("query"), torch.set_grad_enabled(self.loop.order > 0 or own_gradients):
             losses, outputs = self._on_query(runner, state, self.query_loss_fn, self.loss_fn)
         self._after_pass(runner, outcome)
-        outcome.query_losses.append(losses.detach())
+        outcome.query_losses.append(_to_keep(losses))
         outcome.query_outputs.append(
             map_tensors(lambda t: t.detach() if runner.task_axes else t.detach().unsqueeze(0), outputs)
         )
@@ -152,8 +172,11 @@ class Problem:
         return list(dict.fromkeys(module for root in roots for module in root.modules()))
 
     def _on_query(self, runner: TaskRunner, state: InnerState, loss: Loss, support_loss: Loss) -> Any:
-        data = self._data(runner, self.query)
-        data = (self._support_data(runner, state.taken), data) if self.passes.reads_support else data
+        latest = max(state.taken - 1, 0)
+        data = self._data(runner, self.query.at(latest))
+        if self.passes.reads_support:
+            # A step's query is often the next step's support set, whose statistics it must not get.
+            data = self._support_data(runner, latest if self.has_step_queries else state.taken), data
         return runner.run(state.weights, self.passes.query(loss, support_loss, state.taken), data)
 
     def _support_data(self, runner: TaskRunner, index: int) -> Any:
@@ -170,3 +193,11 @@ class Problem:
         elif self.update_buffers and self.passes.per_step_buffers:
             latest = runner.task_buffers()
             outcome.buffers |= {name: latest[name] for name in self.passes.per_step_buffers}
+
+
+def _to_keep(losses: Tensor) -> Tensor:
+    """Detached losses that hold no other memory. The result of `F.mse_loss` holds that of all its terms."""
+    with unintercepted():
+        return (
+            losses.detach().clone() if losses.untyped_storage().nbytes() > losses.nbytes else losses.detach()
+        )

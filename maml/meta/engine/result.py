@@ -18,11 +18,14 @@ class MetaResult:
         loss: The mean query loss after adapting.
         outputs: Each task's query outputs after adapting. They have a leading task axis, or form a list if
             the query sets came as one or the outputs differ in shape.
-        losses: Each task's query loss after adapting, with shape `(tasks,)`.
+        losses: Each task's query loss after adapting, with shape `(tasks,)`. With a `PerStep` query, it is
+            the mean of the scores after each step.
         support_losses: The support loss before each inner step, with shape `(steps, tasks)`.
         step_outputs: A list of values like `outputs`. An evaluation has one from before adapting and one
             after each step. A meta-gradient has only the last.
-        step_losses: The query losses that go with them, with shape `(len(step_outputs), tasks)`.
+        step_losses: The query losses that go with them, with shape `(len(step_outputs), tasks)`. With a
+            `PerStep` query, a meta-gradient has a row for each step, and an evaluation's first row scores
+            the first batch before adapting.
     """
 
     loss: Tensor
@@ -43,8 +46,8 @@ class Outcome:
     buffers: Tensors = field(default_factory=dict)
 
 
-def gather(outcomes: list[tuple[list[int], Outcome]], *, listed: bool) -> MetaResult:
-    """Join batches of tasks, each given with its tasks' numbers."""
+def gather(outcomes: list[tuple[list[int], Outcome]], *, listed: bool, scores: int) -> MetaResult:
+    """Join batches of tasks, each given with its tasks' numbers. A loss is the mean of the last `scores`."""
     done = [task for tasks, _ in outcomes for task in tasks]
     order = sorted(range(len(done)), key=done.__getitem__)
 
@@ -69,9 +72,8 @@ def gather(outcomes: list[tuple[list[int], Outcome]], *, listed: bool) -> MetaRe
     support = [join(*parts) for parts in by_step("support_losses")]
     outputs = [join_outputs(parts) for parts in by_step("query_outputs")]
     support_losses = torch.stack(support) if support else step_losses[:0]
-    return MetaResult(
-        step_losses[-1].mean(), outputs[-1], step_losses[-1], support_losses, outputs, step_losses
-    )
+    losses = step_losses[-1] if scores == 1 else step_losses[-scores:].mean(0)
+    return MetaResult(losses.mean(), outputs[-1], losses, support_losses, outputs, step_losses)
 
 
 def _task(outputs: Any, index: int) -> Any:

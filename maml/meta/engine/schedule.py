@@ -183,7 +183,7 @@ class BatchSchedule:
         """Plan for less memory. If there is no such plan, explain that on `error`."""
         loop = self.problem.loop
         smaller = replace(self.plan, tasks=tasks).smaller(loop.steps)
-        if smaller is None or (tasks == 1 and (loop.order < 2 or self._not_repeatable)):
+        if smaller is None or (tasks == 1 and (not loop.keeps_graphs or self._not_repeatable)):
             why = self._not_repeatable
             detail = f" Its inner steps cannot be recomputed: {why}." if why else ""
             error.add_note(

@@ -1,6 +1,6 @@
 """Read the user's many tasks, and hand them out in batches of equal shapes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,6 +11,8 @@ from maml.errors import NotBatchable, UserError
 from maml.functional.objective import Loss, Objective
 from maml.functional.per_step import PerStep, check_covers, is_stored, map_stored, value_at
 from maml.functional.python_state import objects_in
+from maml.randomness import RandomState, foreign_streams, torch_streams
+from maml.torch_private import untraced
 from maml.trees import is_constant, map_tensors, signature, tensors_of, tree_flatten, tree_unflatten
 
 
@@ -28,6 +30,10 @@ class TaskData:
             if self.listed is None
             else self.listed[task]
         )
+
+    def peek(self, task: int, parameters: Iterable[Tensor]) -> Any:
+        """Like `one`, but it draws no random number, on the CPU or where `parameters` are."""
+        return self.one(task)
 
     def at(self, step: int) -> "TaskData":
         """The batches of an inner step, from 0."""
@@ -72,13 +78,17 @@ class SelectedData(TaskData):
 
 @dataclass(frozen=True)
 class PerStepData(TaskData):
-    """Support sets that differ from step to step. A step's batches are fetched only when they are needed.
+    """Support or query sets that differ from step to step. A step's batches are fetched when needed.
 
     Either `stacked` is a `PerStep` that gives all tasks' batches, or some tasks in `listed` are one.
     """
 
     loss_fn: Loss = field(kw_only=True)
+    role: str = field(kw_only=True)
     step: int = 0
+
+    def peek(self, task: int, parameters: Iterable[Tensor]) -> Any:
+        return _rewinding(lambda: self.one(task), parameters)
 
     def at(self, step: int) -> "PerStepData":
         return replace(self, step=step)
@@ -87,7 +97,7 @@ class PerStepData(TaskData):
         if self.listed is None:
             return self._all().one(task)
         batch = value_at(self.listed[task], self.step)
-        check_not_empty(batch, f"The support set of task {task} in step {self.step}")
+        check_not_empty(batch, f"The {self.role} set of task {task} in step {self.step}")
         return batch
 
     def several(self, tasks: list[int]) -> Any:
@@ -110,32 +120,59 @@ class PerStepData(TaskData):
         """Each batch is checked when it is fetched."""
 
     def _all(self) -> TaskData:
-        now = read_tasks(value_at(self.stacked, self.step), self.loss_fn, "support")
+        now = read_tasks(value_at(self.stacked, self.step), self.loss_fn, self.role)
         if now.count != self.count:
             raise UserError(
-                f"In step {self.step} there are {now.count} support sets but {self.count} query sets. "
-                "For one task's batches, pass a list: [PerStep(batches)], [query]."
+                f"In step {self.step} there are {now.count} {self.role} sets but {self.count} tasks. "
+                "For one task's batches, pass a list: [PerStep(batches)]."
             )
-        now.check_not_empty("support")
+        now.check_not_empty(self.role)
         return now
 
 
-def read_support(given: Any, loss_fn: Loss, steps: int, tasks: int) -> TaskData:
-    """Read support sets like `read_tasks`, but also accept one `PerStep` for all tasks or one for each."""
+def _rewinding(fetch: Callable[[], Any], parameters: Iterable[Tensor]) -> Any:
+    """Call `fetch`, and take back the random numbers that a `PerStep`'s function draws in it."""
+    with untraced(), RandomState(torch_streams(parameters) + foreign_streams()) as random, random.watching():
+        return fetch()
+
+
+def read_sets(
+    support: Any, loss_fn: Loss, query: Any, query_loss_fn: Loss, steps: int, parameters: Iterable[Tensor]
+) -> tuple[TaskData, TaskData]:
+    """Read both sets like `read_tasks`, but also accept one `PerStep` for all tasks or one for each."""
+    if isinstance(query, list) and len({isinstance(entry, PerStep) for entry in query}) > 1:
+        raise UserError(
+            "Only some tasks' queries are a PerStep, so the tasks' losses would not mean the same. "
+            "To score one batch after every step, give PerStep([batch] * steps)."
+        )
+    if not isinstance(query, PerStep):
+        queries = _read(query, query_loss_fn, "query", steps, 0)
+        return _read(support, loss_fn, "support", steps, queries.count), queries
+    tasks = 0
+    if isinstance(support, PerStep):  # Only a batch can tell how many tasks there are.
+        tasks = _rewinding(lambda: read_tasks(value_at(support, 0), loss_fn, "support").count, parameters)
+    supports = _read(support, loss_fn, "support", steps, tasks)
+    return supports, _read(query, query_loss_fn, "query", steps, supports.count)
+
+
+def _read(given: Any, loss_fn: Loss, role: str, steps: int, tasks: int) -> TaskData:
+    """`tasks` is their number, in case one `PerStep` stands for them all."""
     if isinstance(given, PerStep):
-        check_covers(given, steps, "The support set")
-        return PerStepData(tasks, stacked=given, loss_fn=loss_fn)
+        check_covers(given, steps, f"The {role} set")
+        return PerStepData(tasks, stacked=given, loss_fn=loss_fn, role=role)
     if not (isinstance(given, list) and any(isinstance(entry, PerStep) for entry in given)):
-        return read_tasks(given, loss_fn, "support")
+        return read_tasks(given, loss_fn, role)
     for task, entry in enumerate(given):
-        check_covers(entry, steps, f"The support set of task {task}")
-    return PerStepData(len(given), listed=given, loss_fn=loss_fn)
+        check_covers(entry, steps, f"The {role} set of task {task}")
+    return PerStepData(len(given), listed=given, loss_fn=loss_fn, role=role)
 
 
 def first_batches(support: Any, loss_fn: Loss, query: Any, query_loss_fn: Loss | None) -> Iterator[Any]:
     """Each task's support set of the first step. Nothing is read until one is asked for."""
-    tasks = read_tasks(query, loss_fn if query_loss_fn is None else query_loss_fn, "query").count
-    batches = read_support(support, loss_fn, 1, tasks)
+    # With 0 steps no length is checked, which is left to the call that knows their number.
+    batches, _ = read_sets(
+        support, loss_fn, query, loss_fn if query_loss_fn is None else query_loss_fn, 0, ()
+    )
     batches.check_not_empty("support")
     yield from map(batches.one, range(batches.count))
 
@@ -156,7 +193,7 @@ def read_tasks(given: Any, loss_fn: Loss, role: str) -> TaskData:
     parts, structure = tree_flatten(given, is_leaf=lambda node: isinstance(node, list))
     for part in parts:
         if any(isinstance(entry, PerStep) for entry in (part if isinstance(part, list) else [part])):
-            raise UserError(f"The {role} set holds a PerStep, which can only stand for a whole support set.")
+            raise UserError(f"The {role} set holds a PerStep, which can only stand for a whole {role} set.")
         if not (isinstance(part, list) or (isinstance(part, Tensor) and part.ndim > 0) or is_constant(part)):
             kind = "tensor without axes" if isinstance(part, Tensor) else type(part).__name__
             raise UserError(

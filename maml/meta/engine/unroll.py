@@ -55,7 +55,7 @@ def backward_through_steps(
     reached = state.weights if saved and loop.has_own_steps() else {}
     for _ in range(kept):
         state = problem.step(runner, state, outcome)
-        earlier += _earlier_losses(problem, runner, state)
+        earlier += _earlier_losses(problem, runner, state, outcome)
     losses = problem.score(runner, state, outcome)
     if saved and runner.read_earlier_graph:
         raise NotRepeatable("the model carries a graph from one call to the next in an attribute")
@@ -68,6 +68,8 @@ def backward_through_steps(
         del inputs, earlier, losses  # They hold the last steps' weights and graph.
         gradients = _back_through_saved(problem, saved, reached, gradients, outcome, total)
         total.add(start, gradients, {})
+    if not problem.has_step_queries:
+        del outcome.query_losses[:-1]
     return outcome
 
 
@@ -82,6 +84,8 @@ def _without_graph(
         with random.watching():
             for _ in range(saved[-1].count):
                 state = problem.of_order(0).step(runner, state, outcome).as_leaves()
+                # Scored now as well, so that random numbers are drawn as in a loop that keeps its graphs.
+                _earlier_losses(problem, runner, state, outcome)
         if runner.buffers_have_graph():
             raise NotRepeatable("the model carries a graph from one call to the next in a buffer")
     return saved, state
@@ -106,7 +110,7 @@ def _back_through_saved(
             with phase("recomputation"), step.random.replayed():
                 saved += _without_graph(problem, step.runner.fork(), step.state, Outcome(), step.count, 1)[0]
             continue
-        runner, state = _repeat(problem, step, again)
+        state, earlier = _repeat(problem, step, again)
         if reached:
             with untraced(), torch.no_grad():
                 mismatch = _step_mismatch(problem, step.state.weights, state.weights, reached) + (
@@ -114,11 +118,11 @@ def _back_through_saved(
                 )
             reached = step.state.weights
         outputs = state.tensors()
-        for losses in _earlier_losses(problem, runner, state):
+        for losses in earlier:
             outputs, gradients = outputs | {" loss": losses}, gradients | {" loss": _share(problem, losses)}
         gradients = total.add(outputs, gradients, step.state.tensors())
     with untraced():
-        if not _repeated(problem, first, outcome.support_losses, again.support_losses[::-1]):
+        if not _repeated(problem, first, outcome, again):
             raise NotRepeatable("an inner step gave another loss when it was run again")
         if mismatch is not None and not mismatch.is_meta and mismatch > 0:
             raise NotRepeatable("the update rule or the rate took another step when it was run again")
@@ -135,10 +139,14 @@ def _step_mismatch(problem: Problem, before: Tensors, after: Tensors, expected: 
     return (end - goal).norm() - share * (goal - start).norm() - torch.finfo(goal.dtype).eps * goal.norm()
 
 
-def _earlier_losses(problem: Problem, runner: TaskRunner, state: InnerState) -> list[Tensor]:
+def _earlier_losses(
+    problem: Problem, runner: TaskRunner, state: InnerState, outcome: Outcome
+) -> list[Tensor]:
     """The weighted query losses at `state`, if the outer loss has such a term before the last step's."""
     weights = problem.loop.earlier_weights[state.taken - 1 : state.taken]
-    return [weight * problem.score(runner.fork(), state, Outcome()) for weight in weights]
+    # Only the losses are kept, as every step's outputs would make memory grow with the steps.
+    scores = Outcome(query_losses=outcome.query_losses)
+    return [weight * problem.score(runner.fork(), state, scores) for weight in weights]
 
 
 def backward_from_losses(problem: Problem, losses: Tensor, total: GradientSum, inputs: Tensors) -> Tensors:
@@ -154,16 +162,19 @@ def _share(problem: Problem, losses: Tensor) -> Tensor:
     return torch.full_like(losses, 1 / problem.support.count)
 
 
-def _repeat(problem: Problem, step: _SavedSteps, outcome: Outcome) -> tuple[TaskRunner, InnerState]:
-    # Only the step is replayed: a backward pass that draws numbers must get fresh ones.
+def _repeat(problem: Problem, step: _SavedSteps, outcome: Outcome) -> tuple[InnerState, list[Tensor]]:
+    # Only the step and its score are replayed: a backward pass that draws numbers must get fresh ones.
     with phase("recomputation"), step.random.replayed():
         runner = step.runner.fork()
-        return runner, problem.step(runner, step.state, outcome)
+        state = problem.step(runner, step.state, outcome)
+        return state, _earlier_losses(problem, runner, state, outcome)
 
 
-def _repeated(problem: Problem, step: _SavedSteps, first: list[Tensor], second: list[Tensor]) -> bool:
+def _repeated(problem: Problem, step: _SavedSteps, first: Outcome, again: Outcome) -> bool:
     """Whether the losses show that the steps which were differentiated are those which were taken."""
-    before, after = torch.stack(first[: len(second)]), torch.stack(second)
+    steps, scores = len(again.support_losses), len(again.query_losses)
+    before = torch.stack(first.support_losses[:steps] + first.query_losses[:scores])
+    after = torch.stack(again.support_losses[::-1] + again.query_losses[::-1])
     if before.is_meta or _close(before, after, 0):
         return True
     # The policy may have moved to another kernel in between, which rounds differently.
