@@ -57,6 +57,13 @@ def test_the_lora_example_takes_steps_with_a_tiny_encoder(tmp_path):
     assert 0 < after != before < 1.7
 
 
+def test_the_test_time_training_example_takes_steps():
+    losses = runpy.run_path(str(EXAMPLES / "test_time_training.py"))["main"](3, 8)
+    fixed, stepping = (loss for name, loss in losses.items() if name.startswith("meta-trained"))
+    assert stepping.shape == (5,)
+    assert stepping[-1] < fixed[-1]
+
+
 def test_optuna_is_told_the_validation_score(tmp_path):
     pytest.importorskip("optuna")
     search = runpy.run_path(str(EXAMPLES / "optuna_search.py"))["main"]
