@@ -1,4 +1,4 @@
-"""Models so small that Python is their cost: the sinusoid network's meta-gradient, and a PINN's gradient."""
+"""Models so small that Python is their cost: the sinusoid network's meta-gradient, and those of PINNs."""
 
 import math
 from collections.abc import Callable
@@ -19,6 +19,7 @@ Batch = tuple[Tensor, Tensor]
 FUNC = "torch.func"
 _TASKS, _POINTS, _LR = 25, 10, 0.01
 _COLLOCATION_POINTS, _VISCOSITY = 256, 0.01 / math.pi
+_PINN_TASKS, _PINN_POINTS, _PINN_STEPS = 16, 32, 3
 
 
 def _network(widths: tuple[int, ...], activation: type[nn.Module]) -> nn.Module:
@@ -48,16 +49,22 @@ def _meta_adapt(steps: int, setting: Setting) -> Step:
 
 
 def _meta_plain(tasks: int, steps: int, setting: Setting) -> Step:
-    model, support, query = _sinusoids(setting, tasks)
+    return _task_by_task(lambda f, xy: F.mse_loss(f(xy[0]), xy[1]), steps, *_sinusoids(setting, tasks))
+
+
+def _task_by_task(
+    objective: Callable[..., Tensor], steps: int, model: nn.Module, support: Batch, query: Batch
+) -> Step:
+    tasks = len(query[0])
 
     def backward() -> None:
         for xs, ys, xq, yq in zip(*support, *query, strict=True):
             weights = dict(model.named_parameters())
             for _ in range(steps):
-                loss = F.mse_loss(functional_call(model, weights, xs), ys)
+                loss = objective(partial(functional_call, model, weights), (xs, ys))
                 slopes = torch.autograd.grad(loss, list(weights.values()), create_graph=True)
                 weights = {name: w - _LR * g for (name, w), g in zip(weights.items(), slopes, strict=True)}
-            (F.mse_loss(functional_call(model, weights, xq), yq) / tasks).backward()
+            (objective(partial(functional_call, model, weights), (xq, yq)) / tasks).backward()
 
     return gradients_of(model, backward)
 
@@ -125,6 +132,33 @@ def _pinn_jax(setting: Setting) -> Step:
     )
 
 
+def _poisson(setting: Setting) -> tuple[nn.Module, Batch, Batch]:
+    """Tasks u'' = f, each with points and the values of its own f there."""
+    model = seeded(partial(_network, (1, 32, 32, 1), nn.Tanh), setting)
+    amplitude, phase = noise(setting, 2, _PINN_TASKS, 1, 1)
+    points = noise(setting, 2, _PINN_TASKS, _PINN_POINTS, 1).tanh()
+    support, query = ((x, amplitude * (math.pi * x + phase).sin()) for x in points)
+    return model, support, query
+
+
+def _poisson_loss(model: Callable[[Tensor], Tensor], batch: Batch) -> Tensor:
+    """The equation's residual, and u = 0 at -1 and 1."""
+    x = batch[0].detach().requires_grad_()
+    (u_x,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+    (u_xx,) = torch.autograd.grad(u_x.sum(), x, create_graph=True)
+    ends = torch.linspace(-1, 1, 2, dtype=x.dtype, device=x.device).unsqueeze(1)
+    return F.mse_loss(u_xx, batch[1]) + model(ends).square().mean()
+
+
+def _pinn_tasks_ours(setting: Setting) -> Step:
+    (model, *sets), loss = _poisson(setting), maml.Objective(_poisson_loss)
+    return gradients_of(model, lambda: maml.meta_backward(model, loss, *sets, steps=_PINN_STEPS, lr=_LR))
+
+
+def _pinn_tasks_plain(setting: Setting) -> Step:
+    return _task_by_task(_poisson_loss, _PINN_STEPS, *_poisson(setting))
+
+
 def _forward(activation: Callable[[Any], Any], weights: list[Any], x: Any) -> Any:
     for layer in range(0, len(weights), 2):
         x = (activation(x) if layer else x) @ weights[layer].T + weights[layer + 1]
@@ -149,6 +183,7 @@ WORKLOADS = [
     _sinusoid(1),
     _sinusoid(5),
     _workload("pinn", _pinn_plain, {PLAIN: _pinn_plain, FUNC: _pinn_func, JAX: _pinn_jax}),
+    _workload("pinn-tasks", _pinn_tasks_ours, {PLAIN: _pinn_tasks_plain}),
     _workload("one-task", partial(_meta_ours, 1, 5), {PLAIN: partial(_meta_plain, 1, 5)}, compiled=False),
     _workload("one-task-adapt", partial(_meta_adapt, 5), {PLAIN: partial(_meta_plain, 1, 5)}, compiled=False),
 ]

@@ -6,7 +6,7 @@ below we replace its forward rules too. Tasks become convolution groups and extr
 is an ordinary call that the policy sees, and activations stay in one layout from layer to layer.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maml import torch_private
-from maml.batching import vmap_faults
+from maml.batching import input_gradients, vmap_faults
 from maml.batching.autocasting import cast_arguments, inner_product
 from maml.batching.branches import Branches
 from maml.errors import NotBatchable
@@ -25,7 +25,7 @@ from maml.ops.fused.formula import is_large
 from maml.ops.linear import needs_padding
 from maml.ops.norm.calls import BATCH_NORMS, BatchNormCall
 from maml.ops.substitution import every_spelling, with_usual_names
-from maml.policy.policy import Policy, chooser_of
+from maml.policy.policy import Policy, chooser_of, entered_policies
 from maml.state.held_weights import modules_behind
 from maml.torch_private import FUNCTION_CALL
 
@@ -42,9 +42,24 @@ class TaskAxis(torch_private.Mode):
         # By the id of a whole tensor that nothing may write to: the result that it was unfolded from.
         self._folded: dict[int, Tensor] = {}
         self._branches = Branches(level)
+        #: By the id of a shared tensor that the pass has marked as an input.
+        self.replicas: dict[int, input_gradients.Replica] = {}
+        # Whole tensors that are copies, where a task on its own may get the very tensor that was copied.
+        self._copied: list[Tensor] = []
+        self._policies, self._may_have_seeded = entered_policies(), False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, watched = kwargs or {}, self._branches.watches(func)
+        if func in input_gradients.MARKERS and torch_private.vmap_level() == self.level:
+            marked = input_gradients.mark(self, *args, **kwargs)
+            return marked if func is Tensor.requires_grad_ else None
+        if kwargs.get("requires_grad") is True and torch_private.vmap_level() == self.level:
+            made = self.__torch_function__(func, types, args, kwargs | {"requires_grad": False})
+            return input_gradients.mark(self, made)
+        if kwargs.get("generator") is not None and self.tasks > 1:
+            self._may_have_seeded |= input_gradients.is_unused(kwargs["generator"])
+        if self.replicas:
+            args, kwargs = input_gradients.with_replicas(self.replicas, (args, kwargs))
         if watched and (answer := self._branches.answer(func, args, kwargs)) is not None:
             return answer
         rule = _RULES.get(func)
@@ -72,6 +87,15 @@ class TaskAxis(torch_private.Mode):
                     raise NotBatchable(f"the model writes in place to {description}")
         return tree
 
+    def check_differentiable(self, inputs: Sequence[Tensor]) -> None:
+        """Raise unless a gradient in these whole tensors is the one that each task would get alone."""
+        if entered_policies() != self._policies:  # It sees calls before they are folded, and no graph.
+            raise NotBatchable("autograd.grad is called under a Policy that the model or the loss enters")
+        if self._may_have_seeded:  # If the pass seeds it, each task alone would draw the same numbers.
+            raise NotBatchable("autograd.grad follows a draw from a torch.Generator that was just seeded")
+        if any(copy is tensor for copy in self._copied for tensor in inputs):
+            raise NotBatchable("autograd.grad is taken in a contiguous copy of a layer's output")
+
     def forbid_writes(self, tensor: Tensor, description: str) -> None:
         self._read_only.append((tensor, torch_private.version(tensor), description))
 
@@ -80,12 +104,21 @@ class TaskAxis(torch_private.Mode):
             if source.untyped_storage() is not result.untyped_storage():
                 for tensor in (source, result):
                     self.forbid_writes(tensor, "a tensor that it also holds a view or a reshape of")
+                if source.requires_grad and source.ndim == result.ndim:
+                    self._copied.append(result)
 
     def unwrap(self, tensor: Tensor) -> tuple[Tensor, int | None]:
         return torch_private.unwrap_batched(tensor, self.level)
 
     def is_mapped(self, tensor: Any) -> bool:
         return isinstance(tensor, Tensor) and self.unwrap(tensor)[1] is not None
+
+    def tasks_first(self, tensor: Tensor) -> Tensor:
+        """All tasks' tensors, along a new first axis. Call this outside the transform."""
+        whole, mapped = self.unwrap(tensor)
+        if mapped is None:
+            return whole.expand(self.tasks, *whole.shape)
+        return whole.movedim(mapped, 0) if mapped else whole
 
     def fold(self, tensor: Any, axis: int, channels_last: bool = False) -> Any:
         """All tasks' tensors, joined along `axis`. Call this outside the transform.
@@ -266,7 +299,10 @@ def _linear(axis: TaskAxis, func: Any, input: Tensor, weight: Tensor, bias: Tens
         return y if bias is None else y + bias
     if bias is None or not is_usual or torch_private.vmap_level() != axis.level:
         return NotImplemented
-    return torch.mm(input, weight.mT) + bias
+    # `vmap`'s product has six views around it, each of which every backward pass would go through.
+    with torch_private.outside_transform(), torch_private.unintercepted():
+        x, w, b = map(axis.tasks_first, (input, weight, bias))
+        return torch_private.wrap_batched(torch.bmm(x, w.mT) + b.unsqueeze(1), 0, axis.level)
 
 
 def _matmul(axis: TaskAxis, func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -368,10 +404,19 @@ _ACTIVATIONS = [
 ]
 # The functions whose rules are right inside a transform of the model's own, too.
 _ANY_LEVEL = frozenset(
-    (FUNCTION_CALL, F.linear, F.cross_entropy, *_PRODUCTS, *_INNER_PRODUCTS, *_ACTIVATIONS)
+    (
+        FUNCTION_CALL,
+        F.linear,
+        F.cross_entropy,
+        *_PRODUCTS,
+        *_INNER_PRODUCTS,
+        *_ACTIVATIONS,
+        *input_gradients.RULES,
+    )
 )
 _RULES: dict[Any, Callable[..., Any]] = {
     **vmap_faults.RULES,
+    **input_gradients.RULES,
     FUNCTION_CALL: _function,
     torch.convolution: _any_convolution,
     **dict.fromkeys((*BATCH_NORMS, *_INSTANCE_NORMS), _norm),

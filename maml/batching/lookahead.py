@@ -14,7 +14,7 @@ Any other call first runs the pending layers, so all effects keep their order. A
 second time is computed in full then.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -98,6 +98,7 @@ class Lookahead(TaskAxis):
         self._pending: Placeholder | None = None
         # Norms that ran once already, and so have moved their running statistics.
         self._moved: dict[int, _Norm] = {}
+        self._has_deferred = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -118,6 +119,11 @@ class Lookahead(TaskAxis):
     def finish(self, tree: Any) -> Any:
         self._run_pending()
         return super().finish(resolve(tree))
+
+    def check_differentiable(self, inputs: Sequence[Tensor]) -> None:
+        if self._has_deferred:  # Fused layers skip the outputs between them, and leave zeros out.
+            raise NotBatchable("autograd.grad follows layers that were fused")
+        super().check_differentiable(inputs)
 
     def value_of(self, placeholder: Placeholder) -> Tensor:
         if placeholder is self._pending:
@@ -165,7 +171,7 @@ class Lookahead(TaskAxis):
                 placeholder.reads.append((whole, torch_private.version(whole)))
         placeholder.lookahead, placeholder.layers, placeholder.value = self, layers, None
         placeholder.modes = _modes() if before is None else before.modes
-        self._pending = placeholder
+        self._pending, self._has_deferred = placeholder, True
         return placeholder  # type: ignore[no-any-return]
 
     def _convolve(self, layer: _Convolution, bias: Tensor | None, keep_folded: bool) -> Tensor | _Folded:

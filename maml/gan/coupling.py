@@ -10,7 +10,7 @@ from torch import Tensor
 
 from maml.observing import describe_layer, observing, running_modules
 from maml.ops.norm.calls import BATCH_NORMS, BatchNormCall
-from maml.torch_private import nodes_behind
+from maml.torch_private import nodes_behind, unwrapped
 
 
 def watching_coupling(points: Tensor, layers: list[str]) -> observing:
@@ -42,6 +42,7 @@ def describe_coupling(layers: list[str]) -> str:
 
 
 def _depends_on(x: Tensor, leaf: Tensor) -> bool:
+    x, leaf = unwrapped(x), unwrapped(leaf)
     return any(getattr(node, "variable", None) is leaf for node in nodes_behind([x]))
 
 

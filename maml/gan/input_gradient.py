@@ -6,7 +6,7 @@ from torch import Tensor
 from maml.errors import UserError
 from maml.ops.context import autocast_enabled, without_autocast
 from maml.ops.norm.channelwise import wide_dtype
-from maml.torch_private import fx_tracing, gradients_of, guard_value
+from maml.torch_private import fx_tracing, gradients_of, guard_value, unwrapped
 
 # float16 loses digits below 2^-14, and most of a gradient's entries lie well below its largest.
 _LOWEST_PEAK, _RAISED_PEAK = 2.0**-10, 2.0**-8
@@ -45,7 +45,7 @@ def input_gradient(scores: Tensor, points: Tensor, *, create_graph: bool) -> Ten
         return gradient
     peak = gradient.detach().abs().max()
     small, may_look = peak < _LOWEST_PEAK, not fx_tracing()
-    if may_look and guard_value(small, False):
+    if may_look and guard_value(unwrapped(small).any(), False):  # A batch of tasks has a flag for each.
         return gradient
     # A compiled call replays what follows for any gradient, so tensors choose the scale, and not Python.
     # A power of two changes no digits.
@@ -54,7 +54,7 @@ def input_gradient(scores: Tensor, points: Tensor, *, create_graph: bool) -> Ten
     for _ in range(_TRIES):
         gradient = at_scale(scale)
         done = gradient.isfinite().all() | (scale == 1)
-        if may_look and guard_value(done):
+        if may_look and guard_value(unwrapped(done).all()):
             return gradient
         scale = torch.where(done, scale, (scale / 8).clamp(min=1))  # A hidden layer's gradient overflowed.
     return at_scale(scale)

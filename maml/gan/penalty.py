@@ -17,7 +17,7 @@ from maml.gan.coupling import describe_coupling, watching_coupling
 from maml.gan.flat_slopes import without_flat_slopes
 from maml.gan.input_gradient import input_gradient
 from maml.policy.library_call import is_exact, library_call
-from maml.policy.policy import Policy
+from maml.policy.policy import Policy, entered_policies
 from maml.policy.recomputation import for_second_order
 from maml.state.held_weights import modules_behind
 from maml.trees import map_tensors, recordable, recording, split_tensors, upload
@@ -137,8 +137,9 @@ def gradient_penalty(
             f"generator must be a torch.Generator of random numbers, not a {type(generator).__name__}. "
             "Pass a generator network's samples as fake."
         )
-    # A policy need not see these many small calls, but a tensor subclass must.
-    with torch_private.unintercepted() if {type(real), type(fake)} <= _PLAIN else nullcontext():
+    # A policy need not see these many small calls, but a tensor subclass and a batch of tasks must.
+    is_plain = {type(real), type(fake)} <= _PLAIN and not torch_private.transforms_active()
+    with torch_private.unintercepted() if is_plain else nullcontext():
         samples = _checked_samples(kind, {"real": real, "fake": fake})
         real, fake = samples[0], samples[-1]
         # Under autocast the generator's samples are narrower than the real ones.
@@ -167,7 +168,8 @@ def penalty_at(
         count, copy = points.shape[0], points.clone()  # The critic's first layer may work in place.
         if args or kwargs:
             args, kwargs = recordable(map_tensors(_as_condition, (tuple(args), dict(kwargs or {}))))
-        with Policy.current():
+        # A batch of tasks must fold each call before the policy, which it has entered already, sees it.
+        with nullcontext() if torch_private.transforms_active() and entered_policies() else Policy.current():
             coupled: list[str] = []
             with watching_coupling(points, coupled):
                 forward = partial(critic, copy, *args, **(kwargs or {}))

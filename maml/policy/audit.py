@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from maml import torch_private
 from maml.errors import UserError
@@ -30,6 +31,9 @@ BACKWARD_PASSES: dict[Any, tuple[str, ...]] = {
     Tensor.backward: ("outputs", "gradient", "retain_graph", "create_graph"),
     torch_private.run_engine: ("outputs", "inputs", "seeds", "retain_graph", "create_graph"),
 }
+
+# For inputs that a batch of tasks has marked: no autograd node with a lower number has them behind it.
+FIRST_READERS = WeakIdKeyDictionary()
 
 _UNSEEN = (
     "ran where the policy could not replace it: in a scripted, traced or compiled module, on a tensor "
@@ -99,6 +103,9 @@ def _tensors(value: Any) -> list[Tensor]:
 
 def _nodes(outputs: list[Tensor], inputs: list[Tensor]) -> Iterator[Any]:
     """The nodes from `outputs` back to `inputs`, so that an inner step does not walk all earlier steps."""
+    if inputs and all(tensor in FIRST_READERS for tensor in inputs):
+        first = min(FIRST_READERS[tensor] for tensor in inputs)
+        return torch_private.nodes_behind(outputs, (), lambda node: torch_private.node_number(node) < first)
     ends = {tensor.grad_fn for tensor in inputs}
     # If an input is a leaf, it may lie behind the other inputs, so the walk cannot stop at them.
     return torch_private.nodes_behind(outputs, () if None in ends else ends)

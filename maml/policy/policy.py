@@ -159,6 +159,11 @@ class Policy:
         return f"Policy({self.route!r})"
 
 
+def entered_policies() -> int:
+    """How many `with` blocks of policies this thread is in."""
+    return len(_active.entries)
+
+
 def chooser_of(policy: Policy) -> Chooser:
     """The policy's chooser, for library code that calls operators directly."""
     return policy._choosers[is_exact()]

@@ -409,21 +409,14 @@ def test_an_output_kept_beyond_the_call_says_so():
         kept[-1].sum()
 
 
-@pytest.mark.parametrize("name", ["tensor hook", "backward hook", "gradient penalty"])
+@pytest.mark.parametrize("name", ["tensor hook", "backward hook"])
 def test_what_needs_the_graph_runs_one_task_at_a_time(name):
-    @maml.Objective
-    def penalised(model, batch):
-        x = batch[0].clone().requires_grad_()
-        y = model(x)
-        return mse(y, batch[1]) + torch.autograd.grad(y.sum(), x, create_graph=True)[0].square().mean()
-
     hooked = between(lambda x: x.requires_grad and x.register_hook(lambda g: g * 2))
-    model = build(hooked if name == "tensor hook" else block, norm=nn.BatchNorm2d(4).train("hook" in name))
+    model = build(hooked if name == "tensor hook" else block, norm=nn.BatchNorm2d(4))
     if name == "backward hook":
         model[0].norm.register_full_backward_hook(lambda module, into, out: (into[0] * 2,))
-    loss = penalised if name == "gradient penalty" else mse
     with pytest.warns(maml.PolicyWarning, match="not batched"):
-        check_meta_backward(model, loss, *regression_tasks(IMAGE), lr=0.05, batched=False)
+        check_meta_backward(model, mse, *regression_tasks(IMAGE), lr=0.05, batched=False)
 
 
 def test_meta_evaluate():

@@ -140,7 +140,7 @@ def test_a_gradient_penalty_in_the_inner_loop(model, sets):
         lambda: maml.meta_evaluate(model, penalised, *sets, lr=0.05).loss, trainable(model)
     )
     model[1] = nn.Identity()
-    check_meta_backward(model, penalised, *sets, lr=0.05, batched=False)
+    check_meta_backward(model, penalised, *sets, lr=0.05)
 
 
 @pytest.mark.parametrize("keywords", [False, True])

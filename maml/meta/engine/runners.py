@@ -1,5 +1,6 @@
 """Evaluate a model with per-task weights: for one task, or for many in each kernel call."""
 
+from contextlib import nullcontext
 from copy import copy
 from enum import Enum, auto
 from typing import Any, Self
@@ -49,7 +50,10 @@ class TaskRunner:
 
     def select(self, batches: TaskData) -> Any:
         """The data of this runner's tasks."""
-        return batches.one(*self._tasks)
+        data = batches.one(*self._tasks)
+        # As with stacked tasks, each pass gets new tensors. Otherwise a gradient in an input would also
+        # follow it through the earlier steps' updates, and `requires_grad_` would mark the caller's tensor.
+        return data if batches.listed is None else map_tensors(_alias, data)
 
     def replicate(self, parameters: Tensors) -> Tensors:
         """The tasks' copies of the parameters that adapt. A layer may write to one, as `max_norm` does."""
@@ -164,6 +168,13 @@ class BatchedTasks(TaskRunner):
             remark = "ran layer by layer, as the trial of looking ahead failed"
             note(f"layers of {type(model.model).__name__}", remark, advice="")
         return losses, rebuild_outputs(outputs)
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    with unintercepted() if type(tensor) is Tensor else nullcontext():
+        if not tensor.requires_grad:
+            return tensor.detach()
+        return tensor.view_as(tensor) if tensor.layout is torch.strided else tensor.clone()
 
 
 def _reaches(loss: Tensor, numbers: range) -> bool:
