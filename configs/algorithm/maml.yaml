@@ -26,3 +26,4 @@ cg_damping: 0.0
 batch_norm: transductive
 norms_per_step: false
 prototypes: false
+learn_temperature: false

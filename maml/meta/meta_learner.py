@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import fields, replace
 from functools import partial
+from itertools import tee
 from typing import Any
 
 import torch
@@ -44,6 +45,7 @@ from maml.meta.engine.problem import Problem
 from maml.meta.engine.result import MetaResult
 from maml.meta.engine.task_data import PerStepData, first_batches
 from maml.meta.engine.unroll import backward_through_steps
+from maml.meta.headless import NO_HEAD, WithHead, count_classes, gives_features
 from maml.policy.library_call import library_call
 from maml.policy.policy import Policy, note, scratch_copy
 from maml.state.edits import with_edits
@@ -71,7 +73,8 @@ class MetaLearner(nn.Module, KeepsRecords):
         optimizer, start: As for `maml.adapt`. One that is a module becomes a part of `learnt`, as does a
             momentum or weight decay that is an `nn.Parameter`. Such a module's dropout is off in an
             evaluation, and its batch norms always use the batch's statistics. `start` needs the unrolled
-            estimator, and the implicit one takes no `optimizer`.
+            estimator, and the implicit one takes no `optimizer`. With a `start`, `inner_steps` may be 0,
+            which is then the default of `test_inner_steps` too.
         **settings: Changes to the algorithm, named like the keys of a config's `algorithm` section, such
             as `inner_lr`, `inner_steps`, `test_inner_steps`, `adapt` and `batch_norm`. The manual's page on
             the algorithms lists them all.
@@ -112,6 +115,8 @@ class MetaLearner(nn.Module, KeepsRecords):
             algorithm = RECIPES[algorithm]
         for key in settings:
             check_choice("A setting", key, tuple(field.name for field in fields(Recipe)))
+        if start is not None and settings.get("inner_steps") == 0:
+            settings.setdefault("test_inner_steps", 0)
         self.recipe = replace(algorithm, **settings)
         _check_own_parts(self.recipe, optimizer, start)
         with library_call(model):
@@ -120,9 +125,12 @@ class MetaLearner(nn.Module, KeepsRecords):
             self._head, self._layer, self._head_is_final = _known_head(model, self.recipe)
             adapting = self._adapting()
             check_mode(model, self.recipe.batch_norm, training=True)
-            if self.recipe.prototypes and self._layer is not None:
-                start = Prototypes.of(model, self._layer)
+            if self.recipe.prototypes:
+                start = Prototypes(_a_weight(model) if self.recipe.learn_temperature else None)
             self.learnt = MetaParameters(model, adapting, self.recipe, optimizer, start)
+            self._place_prototypes(self._head, self._layer)
+        # What the passes run if the model has no head, by its dtype and device.
+        self._with_heads: dict[tuple[object, ...], nn.Module] = {}
         # The count of outer steps is a tensor, so that the replays of a compiled step advance it too.
         self._steps_taken = torch.tensor(0, device="cpu")
         # A cache of `why_not_last`, keyed by the head, by whether this is an evaluation, and by the modes.
@@ -132,7 +140,10 @@ class MetaLearner(nn.Module, KeepsRecords):
 
     @property
     def head(self) -> str | None:
-        """The name of the head. It is None until a call has found it, or if the algorithm needs none."""
+        """The name of the head, or "none" if ProtoNet's model gives features.
+
+        It is None until a call has found it, or if the algorithm needs none.
+        """
         return self._head
 
     @property
@@ -304,10 +315,11 @@ class MetaLearner(nn.Module, KeepsRecords):
             An `Adapted`. Call it on queries like the model.
         """
         with library_call(self):
-            whole, passes = without_ddp(self), self._passes(batch_norm, evaluating=True)
+            passes = self._passes(batch_norm, evaluating=True)
             self._find_head(loss_fn, map(value_at, [batch], [0]), passes)
             loop = self._loop(self.recipe.test_inner_steps if steps is None else steps, 0)
-            whole = whole.for_task()
+            root, loop = self._for_passes(loop, map(value_at, [batch], [0]))
+            whole = without_ddp(root).for_task()
             adapting = partial(take_steps, whole, loop, passes, loss_fn, batch, progress)
             fast, buffers, last_batch = self.learnt.using(adapting, evaluating=True)
             if self._found_batch_norm(passes) and batch_norm is None:
@@ -316,15 +328,15 @@ class MetaLearner(nn.Module, KeepsRecords):
         on_support = partial(run_support, loss_fn, last_batch)
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            support, query = partial(on_support, self.model), partial(self.model, *args, **kwargs)
-            run = partial(passes.querying, self, loop.steps, support, query)
+            support, query = partial(on_support, root.model), partial(root.model, *args, **kwargs)
+            run = partial(passes.querying, root, loop.steps, support, query)
             given = split_tensors((args, kwargs, params))[0]
             with torch.set_grad_enabled(torch.is_grad_enabled() and any(t.requires_grad for t in given)):
                 tensors = fast | _of_learner(params), buffers | _of_learner(own_buffers)
                 return whole.run(*tensors, run)
 
         def bake(values: Tensors, share_frozen: bool) -> nn.Module:
-            copy = partial(with_values, self.model, values, share_frozen)
+            copy = partial(with_values, root.model, values, share_frozen)
             module = with_edits(whole.state.edits(), copy).eval()
             add_offsets(module, self.learnt, loop.steps)
             if passes.mode == "running":
@@ -346,6 +358,13 @@ class MetaLearner(nn.Module, KeepsRecords):
         if self._head_is_final:
             return
         named = self.recipe.head
+        if self.recipe.prototypes and named is None and self._head is None:
+            batches, tried = tee(batches)
+            if gives_features(self.model, loss_fn, tried):
+                self._place_prototypes(NO_HEAD, None)
+                self._head, self._head_is_final = NO_HEAD, True
+                announce(self.model, NO_HEAD)
+                return
 
         def around(fn: Any) -> Any:
             whole = without_ddp(self)
@@ -355,19 +374,43 @@ class MetaLearner(nn.Module, KeepsRecords):
         head = whole_head(layer) if named is None else named
         if self._layer is None:
             before = self.adapting
-            start = Prototypes.of(self.model, layer) if self.recipe.prototypes else self.learnt.start
+            self._place_prototypes(head, layer)
             if not (self.learnt.shapes is None or self._adapting(head=head).keys() <= set(before)):
                 raise ask_for_head(
                     f"The head is {head!r}, which learnt rates and curvature must know at once"
                 )
-            self._head, self._layer, self.learnt.start = head, layer, start
+            self._head, self._layer = head, layer
             announce(self.model, head)
         elif head != self._head:
             raise ask_for_head(f"The output came from {self._head!r} before, and now comes from {head!r}")
         self._head_is_final = settled
 
+    def _place_prototypes(self, head: str | None, layer: str | None) -> None:
+        if not isinstance(start := self.learnt.start, Prototypes):
+            return
+        if head == NO_HEAD:
+            _refuse_steps(self.recipe.inner_steps + self.recipe.test_inner_steps)
+            start.layer, self.learnt.prefix = "head", "backbone."
+        elif layer is not None:
+            start.replace_layer(self.model, layer)
+
+    def _for_passes(self, loop: InnerLoop, batches: Iterable[Any]) -> tuple[Any, InnerLoop]:
+        """The learner and `loop`. Without a head, a stand-in that has one, and a loop that sizes it."""
+        if self._head != NO_HEAD or loop.start is None:
+            return self, loop
+        like = _a_weight(self.model)
+        if (key := (like.dtype, like.device)) not in self._with_heads:
+            with untraced(), torch.inference_mode(False):
+                parts = {"model": WithHead(self.model, like), "learnt": self.learnt}
+                self._with_heads[key] = nn.ModuleDict(parts)
+        start = partial(loop.start, classes=count_classes(batches))  # type: ignore[call-arg]
+        return self._with_heads[key], replace(loop, start=start)
+
     def _adapting(self, steps: int = 0, head: str | None = None) -> Tensors:
         model, recipe, head = self.model, self.recipe, self._head if head is None else head
+        if head == NO_HEAD:
+            _refuse_steps(steps)
+            return {}
         name = partial(checked_head, model, DECLARED_LAST if head is None else head)
         chosen = choose_adapting(model, recipe.adapt, name)
         if not recipe.adapt_norms:
@@ -382,6 +425,8 @@ class MetaLearner(nn.Module, KeepsRecords):
     def _loop(self, steps: int, order: Order) -> InnerLoop:
         recipe, adapting = self.recipe, self._adapting(steps)
         self.learnt.check_covers(adapting)
+        if not steps and self.learnt.start is not None:
+            adapting = {}  # The tasks share whatever `start` does not set, which is much faster than copies.
         rates = {name: self.learnt.rate(name, recipe.inner_lr) for name in adapting}
         per_step = recipe.learn_lr == "layer_step"
         return InnerLoop(
@@ -420,7 +465,8 @@ class MetaLearner(nn.Module, KeepsRecords):
         query: Any,
         passes: NormPasses,
     ) -> Problem:
-        problem = Problem.of(without_ddp(self), loop, loss_fn, support, query_loss_fn, query)
+        root, loop = self._for_passes(loop, first_batches(support, loss_fn, query, query_loss_fn))
+        problem = Problem.of(without_ddp(root), loop, loss_fn, support, query_loss_fn, query)
         learnt = tuple(name for name in problem.parameters if not name.startswith(_PREFIX))
         problem = replace(problem, passes=passes, learnt=learnt)
         if self.recipe.adapt != "head" or not loop.steps:
@@ -498,12 +544,33 @@ def mode_alone(learner: MetaLearner) -> str:
 
 def _known_head(model: nn.Module, recipe: Recipe) -> tuple[str | None, str | None, bool]:
     """The head and its output layer, as far as they are known without a call, and whether that is enough."""
+    if recipe.head == NO_HEAD:
+        if not recipe.prototypes:
+            raise UserError("head=none needs prototypes, which give the model a head for each task.")
+        return NO_HEAD, None, True
     if recipe.head is None:
         layer = layer_by_structure(model) if recipe.has_head else None
+        if recipe.prototypes and layer is not None:
+            last = [*model.modules()][-1]
+            if not (isinstance(last, nn.Linear) and last is model.get_submodule(layer)):
+                layer = None  # The model may give features.
         return None if layer is None else whole_head(layer), layer, layer is not None or not recipe.has_head
     head = checked_head(model, recipe.head)
     layer = declared_layer(model, head) if recipe.head == DECLARED_LAST else layer_by_structure(model, head)
     return head, layer, layer is not None or not recipe.prototypes
+
+
+def _refuse_steps(steps: int) -> None:
+    if steps:
+        raise UserError(
+            "Inner steps from prototypes need a model that ends in an nn.Linear, and this one gives "
+            "features. Take no steps, or use nn.Sequential(model, nn.Linear(features, classes))."
+        )
+
+
+def _a_weight(model: nn.Module) -> Tensor:
+    """A tensor of the model's dtype and device."""
+    return next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
 
 
 def _checked_step(step: Any) -> Tensor:
@@ -517,6 +584,8 @@ def _checked_step(step: Any) -> Tensor:
 def _check_own_parts(recipe: Recipe, optimizer: UpdateRule | None, start: Start | None) -> None:
     check_rule(optimizer)
     check_start(start)
+    if start is None:
+        recipe.check_adapts_by_itself()
     if optimizer is not None and recipe.optimizer() != InnerOptimizer():
         raise UserError("optimizer takes the place of inner_optimizer and its settings. Leave those out.")
     if optimizer is not None and recipe.estimator == "implicit":

@@ -100,7 +100,9 @@ def test_adapt_equals_evaluate_whose_slope_is_the_gradient(algorithm, batch_norm
 @pytest.mark.parametrize(
     ("attempt", "message"),
     [
-        (lambda: MetaLearner(network()[:-1], "protonet"), r"use nn\.Sequential\(model, nn\.Linear"),
+        (lambda: MetaLearner(network()[:-1], "proto_maml").evaluate(F.cross_entropy, *tasks()), "Sequential"),
+        (lambda: MetaLearner(network(), "anil", head="none"), "head=none needs prototypes"),
+        (lambda: MetaLearner(network(), learn_temperature=True), "learn_temperature needs prototypes"),
         (lambda: MetaLearner(nn.Linear(2, 2, bias=False), "protonet"), "with a bias"),
         (lambda: MetaLearner(network(), "protonet", start=dict), "must be a function"),
         (lambda: MetaLearner(network(), "protonet", start=lambda m, b: {}), "takes the place of prototypes"),

@@ -19,7 +19,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from maml.app.config.arguments import as_path
+from maml.app.config.arguments import as_path, key_of
 from maml.app.config.files import FileConfigSource, refuse_hidden_files
 from maml.app.config.hydra_private import ConfigLoaderImpl, create_config_search_path, fresh_singletons
 from maml.app.config.validate import explain_unknown_key
@@ -103,6 +103,16 @@ def compose(loader: ConfigLoader, overrides: Sequence[str], name: str = "train")
     for key in (f"hydra.{kind}.{name!s}" for kind in ("run", "sweep") for name in config.hydra[kind]):
         if key not in _FOLDER_KEYS:
             raise UserError(f"There is no key {key}. {suggest(key, _FOLDER_KEYS)}")
+    return with_test_steps(config)
+
+
+def with_test_steps(config: DictConfig) -> DictConfig:
+    """A user's algorithm that is told to train without inner steps is by default tested without them too."""
+    given = {key_of(override) for override in config.hydra.overrides.task}
+    if "algorithm.inner_steps" in given and "algorithm.test_inner_steps" not in given:
+        algorithm = config.algorithm
+        if algorithm.get("_target_") and not algorithm.get("prototypes") and algorithm.inner_steps == 0:
+            algorithm.test_inner_steps = 0
     return config
 
 

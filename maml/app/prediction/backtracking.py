@@ -54,7 +54,7 @@ class Backtracking:
             return adapted, float(evaluate(adapted, loss_fn, again)[0])  # type: ignore[arg-type]
 
         adapted, loss = attempt(self.learner)
-        if loss <= attempt(self.learner, 0)[1]:
+        if loss <= (attempt(self.learner, 0)[1] if self.settings.steps != 0 else loss):
             return adapted
         # Each step may have its own batch norm, which changes the loss even if no weight moves.
         before = attempt(_with_rates_times(self.learner, _STANDSTILL))[1]

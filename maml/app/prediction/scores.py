@@ -20,6 +20,7 @@ from maml.app.prediction.files import Inputs
 from maml.functional.objective import logits_of
 from maml.functional.weights import copy_module
 from maml.meta.algorithm.batch_norm import batch_norms
+from maml.meta.headless import NO_HEAD
 from maml.meta.meta_learner import MetaLearner
 from maml.models.pretrained import Pretrained
 from maml.randomness import stream
@@ -59,10 +60,13 @@ class Adapting:
         shape_lazy_layers(model, inputs[:2].to(device))
         # Prototypes replace the head, so it can have any size, unless something was learnt for it.
         if recipe.prototypes and recipe.learn_lr == "none" and not recipe.learn_curvature:
-            if learner.learnt.start is None:  # Only a call finds the layer that they replace.
+            if not learner.learnt.start.layer:  # type: ignore[union-attr]
+                # Only a call finds the layer that they replace.
                 few = inputs[:2].to(device), torch.zeros_like(labels[:2], device=device)
                 learner.adapt(F.cross_entropy, few, steps=0, batch_norm=settings.batch_norm)
-            adapt, ways, rounds = replace(adapt, learner=_with_head_of(learner, classes)), classes, 1
+            if learner.head != NO_HEAD:
+                adapt = replace(adapt, learner=_with_head_of(learner, classes))
+            ways, rounds = classes, 1
         # Each image goes only once through a backbone that does not adapt, and its features stand for it.
         self.backbone = _fixed_backbone(learner, settings.batch_norm)
         if self.backbone is not None:
@@ -162,6 +166,8 @@ def _fixed_backbone(learner: MetaLearner, batch_norm: str | None) -> nn.Module |
     """A pretrained model's backbone, if it gives an image the same features in every task."""
     if type(learner) is not MetaLearner or not isinstance(model := learner.model, Pretrained):
         return None
+    if learner.learnt.start is not None and not learner.recipe.prototypes:
+        return None  # A user's `start` may call the backbone, or set its weights.
     fixed = batch_norm == "frozen" or not batch_norms(model)
     moves = any(name.startswith("backbone.") for name in learner.adapting)
     return model.backbone if fixed and not (moves or learner.learnt.norms) else None

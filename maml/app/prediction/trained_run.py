@@ -206,9 +206,9 @@ class TrainedRun:
 
     def _backtracking(self, settings: AdaptSettings) -> Backtracking:
         check_fields(settings)
-        if settings.steps == 0 and not self.learner.recipe.prototypes:
+        if settings.steps == 0 and self.learner.learnt.start is None:
             raise UserError("steps must be at least 1, not 0: this run adapts only by its steps.")
-        steps = self._config.algorithm.test_inner_steps if settings.steps is None else settings.steps
+        steps = self.learner.recipe.test_inner_steps if settings.steps is None else settings.steps
         batch_norm = settings.batch_norm or self.default_batch_norm
         return Backtracking(self.learner, replace(settings, steps=steps, batch_norm=batch_norm))
 

@@ -19,7 +19,7 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, read_write
 from omegaconf.errors import InterpolationResolutionError
 
-from maml.app.config.composing import explaining_mistakes
+from maml.app.config.composing import explaining_mistakes, with_test_steps
 from maml.app.config.device import choose_device
 from maml.app.config.hydra_private import BasicSweeper, Callbacks, job_return
 from maml.app.config.validate import check_config
@@ -172,7 +172,7 @@ class _Sweep:
         return jobs
 
     def _job(self, point: Sequence[str], number: int) -> SweepJob:
-        config = self.context.config_loader.load_sweep_config(self.config, list(point))
+        config = with_test_steps(self.context.config_loader.load_sweep_config(self.config, list(point)))
         hydra = config.hydra
         hydra.mode, hydra.job.num, hydra.job.id = RunMode.MULTIRUN, number, number
         hydra.sweep.dir = as_literal(self.folder)

@@ -76,7 +76,8 @@ def starting_weights(start: Start) -> Objective:
                     f"start returns {name!r}, which is not a parameter of the model. "
                     f"Did you mean {nearest_name(name, own)!r}?"
                 )
-            if not isinstance(weight, Tensor) or weight.shape != own[name].shape:
+            # An empty parameter only holds a place, for a weight of any shape.
+            if not isinstance(weight, Tensor) or (own[name].numel() and weight.shape != own[name].shape):
                 found = tuple(weight.shape) if isinstance(weight, Tensor) else type(weight).__name__
                 raise UserError(
                     f"start must give {name} a tensor of shape {tuple(own[name].shape)}, not {found}."

@@ -27,6 +27,8 @@ class MetaParameters(nn.Module):
     ) -> None:
         super().__init__()
         self.optimizer, self.start = optimizer, start
+        # What the passes put before the model's own names, if they add a head to it.
+        self.prefix = ""
         for key, value in vars(optimizer).items() if isinstance(optimizer, InnerOptimizer) else ():
             if isinstance(value, nn.Parameter):
                 self.register_parameter(key, value)
@@ -80,7 +82,7 @@ class MetaParameters(nn.Module):
         return list(self.curvature[_key(name)].parameters()) if _key(name) in self.curvature else []
 
     def norm(self, name: str) -> StepNorm | None:
-        return getattr(self.norms, _key(name), None)
+        return getattr(self.norms, _key(name.removeprefix(self.prefix)), None)
 
 
 def _key(name: str) -> str:

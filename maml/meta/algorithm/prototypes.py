@@ -4,49 +4,65 @@ The logit -|x - c|^2 differs from 2 c.x - |c|^2 by a term that all classes share
 head, with weight 2c and bias -|c|^2, is the nearest-prototype classifier.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from maml.errors import UserError
-from maml.functional.weights import Tensors
+from maml.functional.weights import Tensors, widened
 from maml.meta.algorithm.head import features_of
 
 
-@dataclass(frozen=True)
-class Prototypes:
-    """A `start` for the linear layer called `layer`."""
+class Prototypes(nn.Module):
+    """A `start` for the linear layer called `layer`. Given a weight `like`, it learns a temperature."""
 
-    layer: str
+    def __init__(self, like: Tensor | None = None) -> None:
+        super().__init__()
+        self.layer = ""
+        # A logarithm keeps the temperature above 0.
+        self.log_temperature = None if like is None else nn.Parameter(widened(like.new_zeros(())))
+        self.register_load_state_dict_pre_hook(_at_temperature_one)
 
-    @classmethod
-    def of(cls, model: nn.Module, layer: str) -> "Prototypes":
+    def replace_layer(self, model: nn.Module, layer: str) -> None:
         head = model.get_submodule(layer)
         if not isinstance(head, nn.Linear) or dict(head.named_parameters()).keys() != {"weight", "bias"}:
             raise UserError(
                 f"Prototypes take the place of a last nn.Linear with a bias, and this model ends in {head}. "
-                "If it gives features, use nn.Sequential(model, nn.Linear(features, classes))."
+                'If it gives features, set head="none".'
             )
-        return cls(layer)
+        self.layer = layer
 
-    def __call__(self, model: nn.Module, batch: Any) -> Tensors:
+    def forward(self, model: nn.Module, batch: Any, classes: int = 0) -> Tensors:
         head: Any = model.get_submodule(self.layer)
-        labels = batch[1] if isinstance(batch, tuple | list) and len(batch) == 2 else None
-        if not isinstance(labels, Tensor) or labels.ndim != 1 or labels.is_floating_point():
-            raise UserError("Prototypes need a support set (inputs, labels), with one class number for each.")
+        labels = labels_of(batch)
         (features,) = features_of(head).fn(model, batch)[1]
         if features.shape[:-1] != labels.shape:
             raise UserError(
                 f"Prototypes need one row of features for each of the {len(labels)} examples, and the head "
                 f"gets {tuple(features.shape)}."
             )
-        weight, bias = prototype_head(features, labels, len(head.weight))
+        scale = None if self.log_temperature is None else (-self.log_temperature).exp()
+        weight, bias = prototype_head(features, labels, classes or len(head.weight), scale)
         return {f"{self.layer}.{name}".lstrip("."): t for name, t in (("weight", weight), ("bias", bias))}
 
 
-def prototype_head(features: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+def _at_temperature_one(start: Prototypes, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Weights that were stored without a temperature were trained at a temperature of 1."""
+    if start.log_temperature is not None:
+        state.setdefault(f"{prefix}log_temperature", torch.zeros_like(start.log_temperature))
+
+
+def labels_of(batch: Any) -> Tensor:
+    labels = batch[1] if isinstance(batch, tuple | list) and len(batch) == 2 else None
+    if not isinstance(labels, Tensor) or labels.ndim != 1 or labels.is_floating_point():
+        raise UserError("Prototypes need a support set (inputs, labels), with one class number for each.")
+    return labels
+
+
+def prototype_head(
+    features: Tensor, labels: Tensor, classes: int, scale: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """The weight and bias of the nearest-prototype classifier. A class without examples is never chosen."""
     try:
         members = torch.eye(classes, dtype=features.dtype, device=features.device).index_select(
@@ -54,10 +70,14 @@ def prototype_head(features: Tensor, labels: Tensor, classes: int) -> tuple[Tens
         )
     except IndexError as error:
         raise UserError(
-            f"The head has {classes} outputs, so the labels must run from 0 to {classes - 1} at most."
+            f"The head has {classes} outputs, so the labels must run from 0 to {classes - 1} at most. "
+            'If the outputs are features, set head="none".'
         ) from error
     counts = members.sum(dim=0)
     means = (members / counts.clamp(min=1)).T @ features
+    weight, bias = 2 * means, -means.square().sum(dim=1)
+    if scale is not None:
+        weight, bias = scale * weight, scale * bias
     # Not minus infinity, whose second derivatives are NaN.
     never = -min(torch.finfo(means.dtype).max / 4, 1e30)
-    return 2 * means, (-means.square().sum(dim=1)).masked_fill(counts == 0, never)
+    return weight, bias.masked_fill(counts == 0, never)

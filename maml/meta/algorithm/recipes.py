@@ -62,6 +62,7 @@ class Recipe:
     norms_per_step: bool = False
     # Whether each task's head starts at its classes' mean features.
     prototypes: bool = False
+    learn_temperature: bool = False
 
     # What messages put before a field's name.
     _PREFIX: ClassVar[str] = ""
@@ -72,11 +73,19 @@ class Recipe:
         if conflict := self._conflict():
             raise UserError(self._PREFIX + conflict)
 
-    def _conflict(self) -> str | None:
-        """Why these settings do not go together, starting with the name of one."""
+    def check_adapts_by_itself(self) -> None:
+        """Refuse settings that would leave a task unused, if there is no `start` of the user's."""
         for key in ("inner_steps", "test_inner_steps"):
             if not (getattr(self, key) or self.prototypes):
-                return f"{key} must be at least 1, not 0: without prototypes, only steps adapt to a task."
+                raise UserError(
+                    f"{self._PREFIX}{key} must be at least 1, not 0: without prototypes or a start, "
+                    "only steps adapt to a task."
+                )
+
+    def _conflict(self) -> str | None:
+        """Why these settings do not go together, starting with the name of one."""
+        if self.learn_temperature and not self.prototypes:
+            return "learn_temperature needs prototypes, whose distances it divides."
         if self.learn_lr != "none" and not self.inner_steps:
             return "learn_lr needs inner_steps of at least 1."
         if self.inner_momentum and self.inner_optimizer != "sgd":
@@ -156,6 +165,7 @@ _SETTINGS: dict[str, dict[str, object]] = {
     "imaml": {"estimator": "implicit", "proximal": 0.5, "inner_steps": 6, "test_inner_steps": 6},
     "protonet": {
         "prototypes": True,
+        "learn_temperature": True,
         "adapt": "head",
         "inner_lr": 0.1,
         "inner_steps": 0,

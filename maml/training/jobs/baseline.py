@@ -18,6 +18,7 @@ from maml.functional.weights import copy_module
 from maml.meta.algorithm.head import declared_layer
 from maml.meta.algorithm.output_layer import layer_by_trial
 from maml.meta.algorithm.prototypes import prototype_head
+from maml.meta.headless import NO_HEAD
 from maml.meta.meta_learner import MetaLearner
 from maml.models.pretrained import Pretrained
 from maml.training.jobs.task_scores import accuracies, targets_of
@@ -75,6 +76,8 @@ def choose_baseline(tasks: TaskSet, learner: MetaLearner, loss: Loss | None) -> 
         return Baseline(lambda inputs: inputs.reshape(len(inputs), -1), "the raw inputs")
     # These may call the model in any way.
     if type(learner) is not MetaLearner or isinstance(loss, Objective):
+        return None
+    if learner.head == NO_HEAD:  # The learner is itself the nearest centroid of its features.
         return None
     # Tokens have no distance of their own.
     model = copy_module(learner.model).eval()

@@ -29,6 +29,7 @@ from maml.meta.engine.driver import Estimator
 from maml.meta.engine.memory import Limits
 from maml.meta.engine.problem import Problem
 from maml.meta.engine.result import MetaResult
+from maml.meta.headless import NO_HEAD
 from maml.meta.meta_learner import MetaLearner, has_batch_norm, mode_alone, plan_backward
 from maml.models.pretrained import Pretrained
 from maml.policy.policy import chooser_of
@@ -139,7 +140,9 @@ class MetaJob(Job):
             learning = sum(p.numel() for p in self.model.parameters() if p.requires_grad)
             model = f"{self.model.source.id} at {self.model.size} pixels"
             model += f", where {learning:,} of {size:,} parameters learn"
-        if self.algorithm.has_head and self.learner.head:
+        if self.learner.head == NO_HEAD:
+            model += ", whose outputs are taken as features"
+        elif self.algorithm.has_head and self.learner.head:
             model += f", whose head is {self.learner.head!r}"
         count = self.tasks_per_step
         return f"{name} on {self.tasks.label}: {model}, {count} task{'s' * (count > 1)} a step"
@@ -381,14 +384,14 @@ def task_landscape(
     """
     episodes = getattr(job.tasks, split).sample(1, stream(seed, "landscape", index)).to(job.device)
     support, query = map_tensors(itemgetter(0), (episodes.support, episodes.query))
-    model, recipe = job.model, job.algorithm
+    model, recipe, headless = job.model, job.algorithm, job.learner.head == NO_HEAD
     support_loss, query_loss = job.losses(split, episodes.ways)
     loss_fn = support_loss if examples == "support" else query_loss
     if moved := steps or recipe.prototypes or job.learner.learnt.start is not None:
         with seeded(job.device, seed, "adapting", index), torch.no_grad():
             fast = job.learner.adapt(support_loss, support, steps=steps)
-            model = with_values(model, fast.params | fast.buffers)
-    if recipe.norms_per_step:
+            model = fast.to_module() if headless else with_values(model, fast.params | fast.buffers)
+    if recipe.norms_per_step and not headless:
         model = model if moved else copy_module(model)
         add_offsets(model, job.learner.learnt, steps)
 
@@ -406,6 +409,8 @@ def task_landscape(
     learns = recipe.learn_lr != "none" or recipe.learn_curvature or job.learner.learnt.optimizer is not None
     plain = recipe.optimizer() == InnerOptimizer() and not learns and not recipe.proximal
     moving = None if recipe.adapt == "all" and recipe.adapt_norms else job.learner.adapting
+    if headless:
+        moving = tuple(dict(model.get_submodule("head").requires_grad_().named_parameters("head")))
     if examples == "query":  # No inner step descends this loss.
         return Landscape(model, loss, query, None, moving)
     return Landscape(

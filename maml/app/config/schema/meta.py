@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar
 import torch
 from torch import nn
 
-from maml.app.config.model_fit import Fit
+from maml.app.config.model_fit import Fit, check_fit
 from maml.app.config.schema.meta_data import DATA_VARIANTS, DataConfig, FewShotSetConfig, FolderConfig
 from maml.app.config.schema.meta_model import MODEL_VARIANTS, CustomModelConfig, ModelConfig, PretrainedConfig
 from maml.app.config.schema.optimizer import OPTIMIZERS
@@ -24,6 +24,7 @@ from maml.functional.weights import Rebindable
 from maml.meta.algorithm.head import DECLARED_LAST, find_head
 from maml.meta.algorithm.recipes import RECIPES, Recipe
 from maml.meta.engine.task_data import first_batches
+from maml.meta.headless import NO_HEAD, gives_features
 from maml.meta.meta_learner import MetaLearner
 from maml.randomness import seeded
 from maml.training.distributed.processes import ALONE, Processes
@@ -40,6 +41,11 @@ _named_metrics = partial(named_targets, listed=False)
 class AlgorithmConfig(Recipe):
     _PREFIX: ClassVar[str] = "algorithm."
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self, CustomAlgorithmConfig):  # Its target may bring a `start`.
+            self.check_adapts_by_itself()
+
     def build(self, model: nn.Module) -> MetaLearner:
         return MetaLearner(model, self)
 
@@ -52,7 +58,7 @@ class CustomAlgorithmConfig(AlgorithmConfig):
     arguments: Any
 
     def build(self, model: nn.Module) -> MetaLearner:
-        recipe = AlgorithmConfig(**{key.name: getattr(self, key.name) for key in fields(Recipe)})
+        recipe = Recipe(**{key.name: getattr(self, key.name) for key in fields(Recipe)})
         learner = instantiate("algorithm", {**self.arguments, "_target_": self._target_}, model, recipe)
         if not isinstance(learner, MetaLearner):
             raise UserError(
@@ -101,6 +107,8 @@ class MetaConfig(RunConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.algorithm.head == NO_HEAD and not isinstance(self.model, CustomModelConfig):
+            raise UserError(f"algorithm.head=none needs model=custom, as model={self.model.name} has a head.")
         if self._takes_models_size and not isinstance(self.model, PretrainedConfig):
             raise UserError(
                 "data.size must be a number of pixels. Only model=pretrained has a size of its own."
@@ -128,8 +136,11 @@ class MetaConfig(RunConfig):
         # Initialised on the CPU, so that a seed gives the same weights on every device.
         with seeded(device, self.seed, "model"):
             unknown = own_learner or isinstance(scoring.loss, Objective)
-            model = self.model.prepare(tasks, device, "nothing" if unknown else fit)
-            learner = self._with_head(model, tasks, scoring, device).build(model)
+            fit = "nothing" if unknown else fit
+            # Prototypes take features of any width.
+            any_width = self.algorithm.prototypes and self.algorithm.head in (None, NO_HEAD)
+            model = self.model.prepare(tasks, device, "inputs" if any_width and fit == "outputs" else fit)
+            learner = self._with_head(model, tasks, scoring, device, fit).build(model)
         weights = list(learner.to(device).model.parameters())
         updater = self.optimizer.build(weights, self.trainer.steps)
         if learnt := [p for p in learner.parameters() if not any(p is weight for weight in weights)]:
@@ -166,7 +177,7 @@ class MetaConfig(RunConfig):
         )
 
     def _with_head(
-        self, model: nn.Module, tasks: TaskSet, scoring: Scoring, device: torch.device
+        self, model: nn.Module, tasks: TaskSet, scoring: Scoring, device: torch.device, fit: Fit
     ) -> AlgorithmConfig:
         """Learnt rates need the head before the first step. A user's learner may wrap the model."""
         algorithm = self.algorithm
@@ -180,8 +191,13 @@ class MetaConfig(RunConfig):
             return replace(algorithm, head="head")
         drawn = tasks.train.sample(_TASKS_TRIED, torch.Generator()).to(device)
         loss = scoring.losses(tasks, tasks.outputs, tasks.outputs)[0]
-        batches = first_batches(drawn.support, loss, drawn.query, None)
-        return replace(algorithm, head=find_head(Rebindable(model), loss, batches))
+        batches = partial(first_batches, drawn.support, loss, drawn.query, None)
+        if algorithm.prototypes:
+            classes = tasks.outputs if fit == "outputs" else None
+            if gives_features(model, loss, batches(), classes):
+                return replace(algorithm, head=NO_HEAD)
+            check_fit(model, tasks, device, fit)
+        return replace(algorithm, head=find_head(Rebindable(model), loss, batches()))
 
     def build_scoring(self, device: torch.device) -> Scoring:
         specs = _named_metrics("metrics", self.metrics)
