@@ -61,8 +61,8 @@ def provide_runs(arguments, folder):
             shutil.copy(folder / path / "checkpoints" / "best.pt", folder / path / "checkpoints" / "last.pt")
 
 
-class Accepted(Exception):
-    """The command has checked its arguments, and would now start."""
+class Accepted(BaseException):
+    """The command has checked its arguments, and would now start. A sweep would outlive an `Exception`."""
 
 
 @pytest.fixture
