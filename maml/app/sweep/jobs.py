@@ -118,7 +118,7 @@ def read_job_list(sweep: Path) -> list[ListedJob]:
         ]
     except OSError as error:
         raise UserError(f"Cannot read {file}: {error.strerror}.") from error
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
         raise UserError(
             f"{file} is damaged. Remove it, and repeat the sweep's command with resume=auto, "
             "to number the jobs in the command's order."
