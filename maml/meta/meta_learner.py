@@ -468,7 +468,9 @@ class MetaLearner(nn.Module, KeepsRecords):
         root, loop = self._for_passes(loop, first_batches(support, loss_fn, query, query_loss_fn))
         problem = Problem.of(without_ddp(root), loop, loss_fn, support, query_loss_fn, query)
         learnt = tuple(name for name in problem.parameters if not name.startswith(_PREFIX))
-        problem = replace(problem, passes=passes, learnt=learnt)
+        # In the other modes, batch norm treats a query otherwise than a support set.
+        shares = problem.shares_passes and passes.mode == "transductive"
+        problem = replace(problem, passes=passes, learnt=learnt, shares_passes=shares)
         if self.recipe.adapt != "head" or not loop.steps:
             return problem
         head = self.model.get_submodule(self._head or "")

@@ -1,6 +1,7 @@
 """A query for each step, adapting further and sharing frozen weights, against loops written out."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -83,7 +84,8 @@ def assert_scores(result, scores):
 
 
 @pytest.mark.parametrize("first_order", [False, True])
-@pytest.mark.parametrize(("plan", "form"), list(zip(PLANS, (listed, stacked, mixed), strict=True)))
+@pytest.mark.parametrize("form", [listed, stacked, mixed])
+@pytest.mark.parametrize("plan", PLANS)
 def test_the_gradient_is_that_of_the_mean_score(plan, form, first_order, monkeypatch):
     monkeypatch.setattr(schedule, "choose_plan", lambda *_: PLANS[plan])
     model, tasks, lr = network(nn.LayerNorm(4)), streams(), torch.tensor(0.1, requires_grad=True)
@@ -131,6 +133,37 @@ def test_a_query_is_not_normalised_by_the_next_steps_support_set():
     torch.testing.assert_close(result.step_outputs[2][0], fast(chunks[2][0]), **TOLERANCE)
 
 
+@pytest.mark.parametrize("by_learner", [False, True])
+@pytest.mark.parametrize(
+    ("layer", "passes"), [(nn.BatchNorm1d, STEPS + 1), (lambda _: nn.Dropout(), 2 * STEPS)]
+)
+def test_a_score_and_the_next_step_share_a_pass_unless_it_draws(layer, passes, by_learner):
+    model, (chunks, *_), calls, results = network(layer(4)), streams(), [], []
+    model.register_forward_hook(lambda *_: calls.append(0))
+    learner = maml.MetaLearner(model, inner_steps=STEPS)
+    run = learner.backward if by_learner else partial(maml.meta_backward, model, steps=STEPS)
+    for query in (lambda step: chunks[step + 1], chunks[1:], chunks[1:]):  # The last call needs no trial.
+        torch.manual_seed(1), model.zero_grad(), calls.clear()
+        result = run(mse, [PerStep(chunks)], [PerStep(query)])
+        results.append((result.step_losses, [p.grad for p in model.parameters()]))
+    assert len(calls) == passes
+    torch.testing.assert_close(results[0], results[-1], **TOLERANCE)
+
+
+def test_a_compiled_step_notices_queries_that_are_no_longer_the_next_support_sets():
+    def scenario(wrap):
+        model = network()
+        step = wrap(lambda *sets: maml.meta_backward(model, mse, *map(PerStep, sets), steps=2, lr=0.1))
+
+        def call(index):
+            chunks = [draw(2) for _ in range(4)]
+            return step(chunks[:2], chunks[1:3] if index < 4 else chunks[2:])
+
+        return model, call
+
+    assert replays(assert_like_eager(scenario))
+
+
 def test_recomputing_repeats_dropout_and_drawn_queries():
     model, results = network(nn.Dropout(0.3)), []
     drawn = PerStep(lambda step: draw(1))
@@ -155,7 +188,7 @@ def test_queries_that_cannot_be_repeated_keep_their_graphs(monkeypatch):
 def test_memory_stays_within_the_budget_as_the_steps_grow(first_order):
     model, peaks = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 64)), []
     batch = torch.randn(500, 4), torch.randn(500, 64)
-    for steps in (6, 24):
+    for steps in (16, 40):
         chunks, options = [PerStep([batch] * steps)], {"first_order": first_order, "memory_budget": 4e6}
         with LiveBytes() as live:
             maml.meta_backward(model, F.mse_loss, chunks, chunks, steps=steps, lr=0.01, **options)

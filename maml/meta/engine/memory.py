@@ -57,6 +57,8 @@ class Footprint:
     changes_batch: bool = False
     # Whether the layers before an adapting head set Python state, so that they must run in every step.
     reruns_body: bool = False
+    # Whether one pass can stand for two on the same batch, as it draws nothing and no loss keeps state.
+    shares_passes: bool = False
     # Why its inner steps cannot be recomputed, once that has been tried.
     not_repeatable: str | None = None
     # After an out-of-memory error: the budget that did fit, and for how many more calls it holds.
@@ -118,7 +120,7 @@ def _key(problem: Problem, batches: Any) -> Any:
         problem.loop.order,
         problem.loop.steps > 0,
         (signature(vars(built_in)) if built_in else type(problem.loop.optimizer), _kind(problem.loop.start)),
-        (bool(problem.loop.earlier_weights), problem.passes, problem.head is None),
+        (bool(problem.loop.earlier_weights), problem.shares_passes, problem.passes, problem.head is None),
         *(_kind(loss) for loss in (problem.loss_fn, problem.query_loss_fn)),
         problem.model.model.training,
         Policy.current().route == "stock",
@@ -143,7 +145,8 @@ def _first_that_runs(problem: Problem, task: int, strategies: list[Strategy]) ->
                 trial, in_batch = _copy_of_task(problem, task), PythonState()
                 objects = objects_in((trial.support.stacked, trial.query.stacked))
                 measure = partial(Pass(in_batch, (), objects).run, partial(_measure, trial, strategy))
-                footprint = Pass(PythonState(), losses).run(measure)
+                footprint = Pass(in_losses := PythonState(), losses).run(measure)
+                varies = random.has_moved() or in_losses.changed or any([*m.buffers()] for m in losses)
         except Exception as error:
             if interrupt_behind(error):
                 raise
@@ -155,9 +158,11 @@ def _first_that_runs(problem: Problem, task: int, strategies: list[Strategy]) ->
             held.restore()
             if drew := foreign.has_moved():
                 foreign.restore()
+        if problem.shares_passes and (varies or drew or in_batch.changed):
+            return _first_that_runs(replace(problem, shares_passes=False), task, strategies)
         if in_batch.changed:
             footprint = replace(footprint, changes_batch=True, not_repeatable=CHANGES_BATCH)
-        return replace(footprint, draws_outside_torch=drew)
+        return replace(footprint, draws_outside_torch=drew, shares_passes=problem.shares_passes)
     return None
 
 
@@ -188,7 +193,7 @@ def _measure(problem: Problem, strategy: Strategy) -> Footprint:
         with_graph.score(runner, start, Outcome())
     return Footprint(
         weights=sum(tensor.nbytes for tensor in state.tensors().values() if not tensor.is_sparse),
-        step=step.total + query.total * bool(loop.earlier_weights),
+        step=step.total + query.total * (bool(loop.earlier_weights) and not problem.shares_passes),
         query=query.total + body.total + starting.total,
         passing=2 * max(step.largest, query.largest, body.largest),
         look_ahead=strategy is Strategy.LOOK_AHEAD,

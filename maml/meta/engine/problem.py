@@ -18,7 +18,7 @@ from maml.meta.algorithm.head import features_of, loss_of_head
 from maml.meta.algorithm.inner_loop import InnerLoop, InnerState, Order
 from maml.meta.engine.result import MetaResult, Outcome, gather
 from maml.meta.engine.runners import TaskRunner
-from maml.meta.engine.task_data import PerStepData, SelectedData, TaskData, read_sets
+from maml.meta.engine.task_data import PerStepData, SelectedData, TaskData, is_next_support, read_sets
 from maml.torch_private import unintercepted
 from maml.trees import map_tensors, recordable, recording
 
@@ -44,6 +44,8 @@ class Problem:
     update_buffers: bool = False
     #: Whether each pass gets a copy of the data, which a model that writes to its inputs needs.
     copy_data: bool = False
+    #: Whether each step's score is also the next step's support loss, so that one pass gives both.
+    shares_passes: bool = False
     #: Whether to show a progress bar.
     progress: bool = False
     #: Whether the user has called `meta_backward` outside any compiled function.
@@ -79,7 +81,8 @@ class Problem:
         query.check_not_empty("query")
         if loop.steps:
             support.check_not_empty("support")
-        return cls(model, loop, model.trainable, loss_fn, support, query_loss_fn, query)
+        shares = query_loss_fn is loss_fn and loop.steps > 1 and is_next_support(support, query, loop.steps)
+        return cls(model, loop, model.trainable, loss_fn, support, query_loss_fn, query, shares_passes=shares)
 
     def detached(self, detach: Callable[[Tensor], Tensor]) -> "Problem":
         """A copy with `detach` applied to the caller's tensors, so that no pass reaches into their graph."""
@@ -117,6 +120,12 @@ class Problem:
 
     def step(self, runner: TaskRunner, state: InnerState, outcome: Outcome) -> InnerState:
         """One inner step on the support sets."""
+        return self.step_and_losses(runner, state, outcome)[0]
+
+    def step_and_losses(
+        self, runner: TaskRunner, state: InnerState, outcome: Outcome
+    ) -> tuple[InnerState, Tensor]:
+        """`step`, and the losses that it descended."""
         with phase("inner step"):
             forward = partial(self.on_support, runner, state.weights, self.loss_fn, state.taken)
             losses, _ = self.loop.support_pass(forward)
@@ -125,7 +134,7 @@ class Problem:
             state = self.loop.step(state, losses)
         if self.on_step is not None:
             self.on_step()
-        return state
+        return state, losses
 
     def on_support(self, runner: TaskRunner, weights: Tensors, loss: Loss, index: int) -> tuple[Tensor, Any]:
         """The losses and outputs of a pass over the support sets, after `index` steps."""

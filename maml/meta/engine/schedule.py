@@ -63,6 +63,8 @@ class BatchSchedule:
             None if self._has_side_effects else footprint_of(problem, tasks[0], single=single)
         )
         self.problem = replace(problem, copy_data=footprint is None or footprint.writes_to_data)
+        if problem.shares_passes and not (footprint and footprint.shares_passes):
+            self.problem = replace(self.problem, shares_passes=False)
         if footprint is not None and footprint.reruns_body:
             self.problem = replace(self.problem, head=None)
         plan = choose_plan(footprint, problem.loop, limits, problem.device, len(tasks))

@@ -1,5 +1,6 @@
 """Read the user's many tasks, and hand them out in batches of equal shapes."""
 
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -165,6 +166,23 @@ def _read(given: Any, loss_fn: Loss, role: str, steps: int, tasks: int) -> TaskD
     for task, entry in enumerate(given):
         check_covers(entry, steps, f"The {role} set of task {task}")
     return PerStepData(len(given), listed=given, loss_fn=loss_fn, role=role)
+
+
+def is_next_support(support: TaskData, query: TaskData, steps: int) -> bool:
+    """Whether each step's query but the last holds the very tensors of the next step's support set."""
+    if (support.listed is None) != (query.listed is None):
+        return False
+    pairs = zip(support.listed or [support.stacked], query.listed or [query.stacked], strict=False)
+    return all(
+        all(isinstance(given, PerStep) and is_stored(given) for given in (own, scored))
+        and _is_same(own.values[1:steps], scored.values[: steps - 1])
+        for own, scored in pairs
+    )
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    (ours, structure), (theirs, other) = tree_flatten(first), tree_flatten(second)
+    return bool(structure == other) and all(map(operator.is_, ours, theirs))
 
 
 def first_batches(support: Any, loss_fn: Loss, query: Any, query_loss_fn: Loss | None) -> Iterator[Any]:

@@ -54,8 +54,9 @@ def backward_through_steps(
     inputs, earlier = state.tensors() if saved else {}, []
     reached = state.weights if saved and loop.has_own_steps() else {}
     for _ in range(kept):
-        state = problem.step(runner, state, outcome)
-        earlier += _earlier_losses(problem, runner, state, outcome)
+        state, scores = _scored_step(problem, runner, state, outcome)
+        earlier += scores
+        del scores  # It would keep this graph alive during the recomputation.
     losses = problem.score(runner, state, outcome)
     if saved and runner.read_earlier_graph:
         raise NotRepeatable("the model carries a graph from one call to the next in an attribute")
@@ -83,9 +84,8 @@ def _without_graph(
         saved.append(_SavedSteps(state, runner.fork(), random, min(span, steps - done)))
         with random.watching():
             for _ in range(saved[-1].count):
-                state = problem.of_order(0).step(runner, state, outcome).as_leaves()
                 # Scored now as well, so that random numbers are drawn as in a loop that keeps its graphs.
-                _earlier_losses(problem, runner, state, outcome)
+                state = _scored_step(problem.of_order(0), runner, state, outcome)[0].as_leaves()
         if runner.buffers_have_graph():
             raise NotRepeatable("the model carries a graph from one call to the next in a buffer")
     return saved, state
@@ -139,14 +139,21 @@ def _step_mismatch(problem: Problem, before: Tensors, after: Tensors, expected: 
     return (end - goal).norm() - share * (goal - start).norm() - torch.finfo(goal.dtype).eps * goal.norm()
 
 
-def _earlier_losses(
+def _scored_step(
     problem: Problem, runner: TaskRunner, state: InnerState, outcome: Outcome
-) -> list[Tensor]:
-    """The weighted query losses at `state`, if the outer loss has such a term before the last step's."""
-    weights = problem.loop.earlier_weights[state.taken - 1 : state.taken]
-    # Only the losses are kept, as every step's outputs would make memory grow with the steps.
-    scores = Outcome(query_losses=outcome.query_losses)
-    return [weight * problem.score(runner.fork(), state, scores) for weight in weights]
+) -> tuple[InnerState, list[Tensor]]:
+    """Take a step. Also returns its weighted query losses, if the outer loss has terms before the last."""
+    state, losses = problem.step_and_losses(runner, state, outcome)
+    scored = state.taken - problem.shares_passes  # A shared pass scores the step before.
+    if not 0 < scored <= len(problem.loop.earlier_weights):
+        return state, []
+    if problem.shares_passes:
+        outcome.query_losses.append(outcome.support_losses[-1])
+    else:  # Only the losses are kept, as every step's outputs would make memory grow with the steps.
+        scores = Outcome(query_losses=outcome.query_losses)
+        # Always in grad mode, as the model may take another path without it.
+        losses = problem.of_order(problem.loop.order or 1).score(runner.fork(), state, scores)
+    return state, [problem.loop.earlier_weights[scored - 1] * losses]
 
 
 def backward_from_losses(problem: Problem, losses: Tensor, total: GradientSum, inputs: Tensors) -> Tensors:
@@ -165,9 +172,7 @@ def _share(problem: Problem, losses: Tensor) -> Tensor:
 def _repeat(problem: Problem, step: _SavedSteps, outcome: Outcome) -> tuple[InnerState, list[Tensor]]:
     # Only the step and its score are replayed: a backward pass that draws numbers must get fresh ones.
     with phase("recomputation"), step.random.replayed():
-        runner = step.runner.fork()
-        state = problem.step(runner, step.state, outcome)
-        return state, _earlier_losses(problem, runner, state, outcome)
+        return _scored_step(problem, step.runner.fork(), step.state, outcome)
 
 
 def _repeated(problem: Problem, step: _SavedSteps, first: Outcome, again: Outcome) -> bool:
