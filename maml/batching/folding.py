@@ -46,6 +46,8 @@ class TaskAxis(torch_private.Mode):
         self.replicas: dict[int, input_gradients.Replica] = {}
         # Whole tensors that are copies, where a task on its own may get the very tensor that was copied.
         self._copied: list[Tensor] = []
+        #: Whether the pass has called `autograd.grad`.
+        self.took_gradient = False
         self._policies, self._may_have_seeded = entered_policies(), False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -18,7 +18,7 @@ from maml.policy.audit import FIRST_READERS
 from maml.trees import map_tensors
 
 _SHARED = "autograd.grad is taken in a tensor that tasks share"
-_ADVICE = "Take it in x.detach().requires_grad_()"
+_ADVICE = "take it in x.detach().requires_grad_()"
 
 
 class Replica(NamedTuple):
@@ -76,7 +76,9 @@ def _grad(axis: Any, func: Any, outputs: Any, inputs: Any, grad_outputs: Any = N
             if not any(map(axis.is_mapped, (*outputs, *inputs, *seeds))):
                 return NotImplemented
             if None in axes:
-                raise NotBatchable(f"{_SHARED}, and which the pass has not marked. {_ADVICE}")
+                raise NotBatchable(f"{_SHARED}, and which the pass has not marked; {_ADVICE}")
+            if not all(whole.requires_grad for whole in wholes):  # No mode sees `Variable` mark a tensor.
+                raise NotBatchable(f"autograd.grad is taken in a Variable or a constant; {_ADVICE}")
             with torch.enable_grad():
                 ends = [axis.tasks_first(output) for output in outputs]
                 seeds = [_seed(axis, end, seed) for end, seed in zip(ends, seeds, strict=True)]
@@ -85,6 +87,7 @@ def _grad(axis: Any, func: Any, outputs: Any, inputs: Any, grad_outputs: Any = N
                 if any(replica.copies is tensor for tensor in inputs):
                     _check_only_path(ends, axis.unwrap(replica.copies)[0], replica)
         gradients = func(ends, wholes, seeds, **settings)
+    axis.took_gradient = True
     return tuple(
         None if gradient is None else torch_private.wrap_batched(gradient, along, axis.level)
         for gradient, along in zip(gradients, axes, strict=True)
@@ -106,7 +109,7 @@ def _check_only_path(outputs: list[Tensor], copies: Tensor, replica: Replica) ->
         return node is copies.grad_fn or torch_private.node_number(node) < replica.first_node
 
     if any(node is source for node in torch_private.nodes_behind(outputs, is_last=is_last)):
-        raise NotBatchable(f"{_SHARED}, and which an earlier pass or scripted code has also read. {_ADVICE}")
+        raise NotBatchable(f"{_SHARED}, and which an earlier pass or scripted code has also read; {_ADVICE}")
 
 
 def is_unused(generator: torch.Generator) -> bool:

@@ -202,6 +202,10 @@ def never_marked(model, x, points):
     return slope(model(points), points)
 
 
+def in_a_variable(model, x, points):
+    return slope(model(x := torch.autograd.Variable(x, requires_grad=True)), x)
+
+
 def marked_in_each_pass(model, x, points):
     return slope(model(points.requires_grad_()), points)
 
@@ -233,7 +237,8 @@ def under_its_own_policy(model, x, points):
         (by_backward, r"calls backward\(\)"),
         (with_batched_seeds, "is_grads_batched"),
         (with_a_hook, "hook"),
-        (never_marked, "has not marked"),
+        (never_marked, "has not marked; take it in x.detach"),
+        (in_a_variable, "Variable"),
         (marked_in_each_pass, "earlier pass"),
         (read_before_marking, "has also read"),
         (written_after_marking, "writes in place to an input"),

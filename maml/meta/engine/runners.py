@@ -14,7 +14,7 @@ from maml.errors import NotBatchable
 from maml.functional.objective import Loss, evaluate
 from maml.functional.weights import Rebindable, Tensors
 from maml.kernels.layout import KNOWN_DEVICES
-from maml.meta.engine.task_data import TaskData
+from maml.meta.engine.task_data import PerStepData, TaskData
 from maml.policy.policy import note
 from maml.torch_private import copies, node_number, nodes_behind, unintercepted, vmap_list
 from maml.trees import is_constant, map_tensors, split_tensors, tree_flatten
@@ -38,6 +38,8 @@ class TaskRunner:
 
     #: 1 if weights, data and outputs have tasks along their first axis, and 0 for a single task.
     task_axes = 0
+    #: Whether a batched pass has called `autograd.grad`.
+    took_gradient = False
 
     def __init__(self, model: Rebindable, shared: Tensors, tasks: list[int]) -> None:
         #: The model, with the Python state that these tasks' passes have left.
@@ -53,7 +55,8 @@ class TaskRunner:
         data = batches.one(*self._tasks)
         # As with stacked tasks, each pass gets new tensors. Otherwise a gradient in an input would also
         # follow it through the earlier steps' updates, and `requires_grad_` would mark the caller's tensor.
-        return data if batches.listed is None else map_tensors(_alias, data)
+        may_be_listed = batches.listed is not None or isinstance(batches, PerStepData)
+        return map_tensors(_alias, data) if may_be_listed else data
 
     def replicate(self, parameters: Tensors) -> Tensors:
         """The tasks' copies of the parameters that adapt. A layer may write to one, as `max_norm` does."""
@@ -147,6 +150,7 @@ class BatchedTasks(TaskRunner):
                 batch = rebuild_data(list(supply))
                 loss, outputs = model.run(given, buffers, evaluate, model.model, loss_fn, batch)
             loss, outputs, buffers = axis.finish((loss, outputs, buffers))
+            self.took_gradient |= axis.took_gradient
             self._common = {name: buffers[name] for name in self._common}
             if any(map(axis.is_mapped, self._common.values())):
                 raise NotBatchable("the model stores a task's values in a buffer that tasks share")
