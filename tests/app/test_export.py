@@ -124,7 +124,8 @@ def test_prototypes_take_all_labels_at_once_and_leave_the_run_as_it_was(tmp_path
     found = run.predict((images[:9], range(9)), images[9:]).probabilities
     module = run.learner.adapt(F.cross_entropy, (images[:9], torch.zeros(9).long())).to_module()
     distances = torch.cdist(module[:-1](images[9:]), module[:-1](images[:9]))
-    torch.testing.assert_close(found, (-distances.square()).softmax(1), atol=1e-4, rtol=0)
+    temperature = run.learner.learnt.start.log_temperature.detach().exp()
+    torch.testing.assert_close(found, (-distances.square() / temperature).softmax(1), atol=1e-4, rtol=0)
     assert len(run.learner.model.head.weight) == 5
 
 
