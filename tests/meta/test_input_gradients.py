@@ -13,6 +13,7 @@ from tests.support.meta_oracle import (
     TOLERANCE,
     Wired,
     assert_batched,
+    batching,
     check_finite_differences,
     check_meta_backward,
     mse,
@@ -275,6 +276,13 @@ def test_steps_are_recomputed_within_a_budget():
     assert_batched(policy)
     assert any("recomputed" in note.remark for note in policy.report().notes)
     torch.testing.assert_close([p.grad for p in trainable(model)], list(expected), **TOLERANCE)
+
+
+@pytest.mark.parametrize(("points", "limit", "together"), [(50, None, 2), (3000, None, 1), (3000, 2, 2)])
+def test_a_cpu_takes_large_tasks_one_at_a_time_unless_asked(points, limit, together):
+    sets = [tuple(torch.randn(2, 2, points, 2))] * 2
+    _, policy = check_meta_backward(network(), maml.Objective(residual), *sets, lr=0.1, limit=limit)
+    assert batching(policy) == [f"{together} per kernel call"]
 
 
 def test_a_compiled_step_is_batched_and_replayed():

@@ -59,6 +59,8 @@ class Footprint:
     reruns_body: bool = False
     # Whether one pass can stand for two on the same batch, as it draws nothing and no loss keeps state.
     shares_passes: bool = False
+    # Whether a pass calls `autograd.grad`, as far as a batched trial has shown.
+    takes_gradient: bool = False
     # Why its inner steps cannot be recomputed, once that has been tried.
     not_repeatable: str | None = None
     # After an out-of-memory error: the budget that did fit, and for how many more calls it holds.
@@ -197,6 +199,7 @@ def _measure(problem: Problem, strategy: Strategy) -> Footprint:
         query=query.total + body.total + starting.total,
         passing=2 * max(step.largest, query.largest, body.largest),
         look_ahead=strategy is Strategy.LOOK_AHEAD,
+        takes_gradient=runner.took_gradient,
         writes_to_data=versions != list(map(version, data)),
         not_repeatable=None if head is None else "only the head adapts, on features that are kept",
     )

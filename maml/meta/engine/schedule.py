@@ -40,6 +40,9 @@ from maml.torch_private import unintercepted
 _CALLS_WITH_REDUCED_BUDGET = 100
 # Below this many bytes of graph, a task on its own gains less from the batched layers than `vmap` costs.
 _SMALL_TASK = 2**18
+# An input gradient is mostly elementwise work. From this many bytes of a task's `passing` gradients on, a CPU
+# is quicker with one task at a time, which stays in its cache.
+_LARGE_GRADIENTS = 2**18
 # From this many calls with the same shapes on, the report suggests compiling.
 _CALLS_BEFORE_SUGGESTION = 10
 _HOW_TO_BATCH = (
@@ -97,8 +100,12 @@ class BatchSchedule:
     def _gains_nothing_from_batching(self, tasks: int) -> bool:
         """A task on its own gains only from the layout and the fused layers around large convolutions."""
         footprint, problem = self._footprint, self.problem
-        if footprint is None or self.plan.tasks > 1:
+        if footprint is None:
             return False
+        if self.plan.tasks > 1:
+            is_large = footprint.takes_gradient and footprint.passing >= _LARGE_GRADIENTS
+            may_choose = problem.device.type == "cpu" and self._limits.tasks_per_batch is None
+            return is_large and may_choose and not _has_filters(problem)
         graph = footprint.step if problem.loop.steps > LONG_LOOP else footprint.query
         if graph < _SMALL_TASK:
             return tasks == 1
