@@ -134,7 +134,7 @@ def _pinn_jax(setting: Setting) -> Step:
 
 def _poisson(setting: Setting) -> tuple[nn.Module, Batch, Batch]:
     """Tasks u'' = f, each with points and the values of its own f there."""
-    model = seeded(partial(_network, (1, 20, 20, 1), nn.Tanh), setting)
+    model = seeded(partial(_network, (1, 32, 32, 1), nn.Tanh), setting)
     amplitude, phase = noise(setting, 2, _PINN_TASKS, 1, 1)
     points = noise(setting, 2, _PINN_TASKS, _PINN_POINTS, 1).tanh()
     support, query = ((x, amplitude * (math.pi * x + phase).sin()) for x in points)
