@@ -2,7 +2,6 @@
 defaults: [maml, _self_]
 name: protonet
 prototypes: true
-learn_temperature: true
 adapt: head
 inner_lr: 0.1
 inner_steps: 0

@@ -15,7 +15,6 @@ data:
   size: null # The backbone's own.
 algorithm:
   batch_norm: frozen
-  learn_temperature: false # The model learns its features' length, which does the same.
 optimizer:
   lr: 0.0003
   schedule: cosine

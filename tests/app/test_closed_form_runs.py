@@ -19,6 +19,7 @@ BRIEF += ["trainer.compile=false", "optimizer.schedule=constant", "optimizer.lr=
 BRIEF += ["model=custom", f"model._target_={OWN}.backbone"]
 R2D2 = ["+model.width=5", "algorithm._target_=maml.MetaLearner", f"+algorithm.start._target_={OWN}.Ridge"]
 R2D2 += ["algorithm.inner_steps=0"]
+PROTONET = ["algorithm=protonet", "algorithm.learn_temperature=true"]
 
 pytestmark = pytest.mark.slow
 
@@ -31,7 +32,7 @@ def train(folder, steps, *arguments):
 
 @pytest.mark.parametrize(
     "arguments",
-    [R2D2, ["algorithm=protonet", "trainer.curvature_every=2"], ["algorithm=protonet", "+model.width=3"]],
+    [R2D2, [*PROTONET, "trainer.curvature_every=2"], [*PROTONET, "+model.width=3"]],
     ids=["r2d2", "features", "embedding"],
 )
 def test_a_run_resumes_is_tested_again_predicts_and_exports(arguments, tmp_path):
@@ -54,13 +55,6 @@ def test_a_run_resumes_is_tested_again_predicts_and_exports(arguments, tmp_path)
     logits = torch.export.load(tmp_path / "model.pt2").module()(images)
     expected = trained.predict((images, list("abcdefg")), images, rounds=1).probabilities
     torch.testing.assert_close(logits.softmax(1), expected, rtol=1e-3, atol=1e-4)
-
-
-def test_a_run_without_a_temperature_goes_on_without_one(tmp_path):
-    former = ["algorithm=protonet", "algorithm.learn_temperature=false"]
-    whole = train(tmp_path / "whole", 2, *former)
-    train(tmp_path / "run", 1, *former)
-    assert train(tmp_path / "run", 2, "algorithm=protonet")["test/loss"] == whole["test/loss"]
 
 
 def test_no_steps_need_a_start(tmp_path):

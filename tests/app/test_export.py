@@ -119,7 +119,8 @@ def test_an_exported_file_gives_predicts_labels_at_any_batch_size(files, tmp_pat
 
 
 def test_prototypes_take_all_labels_at_once_and_leave_the_run_as_it_was(tmp_path):
-    maml.train(maml.compose_config([*SMALL, "model.filters=4", "algorithm=protonet"]), tmp_path)
+    tempered = ["algorithm=protonet", "algorithm.learn_temperature=true"]
+    maml.train(maml.compose_config([*SMALL, "model.filters=4", *tempered]), tmp_path)
     run, images = maml.load_run(tmp_path), torch.rand(12, 1, 28, 28, generator=torch.Generator())
     found = run.predict((images[:9], range(9)), images[9:]).probabilities
     module = run.learner.adapt(F.cross_entropy, (images[:9], torch.zeros(9).long())).to_module()

@@ -59,7 +59,7 @@ def r2d2():
 
 
 def protonet(model=None, **settings):
-    learner = MetaLearner(model or body(), "protonet", **settings)
+    learner = MetaLearner(model or body(), "protonet", learn_temperature=True, **settings)
     nn.init.constant_(learner.learnt.start.log_temperature, 0.7)
     return learner, prototype_logits(learner), list(learner.parameters())
 
@@ -149,7 +149,7 @@ def test_a_backbone_adapts_and_exports_as_it_would_with_a_head(batch_norm):
     for learner in (bare, headed):
         learner.backward(F.cross_entropy, support, query)
         torch.optim.SGD(learner.parameters(), lr=0.1).step()
-    restored = MetaLearner(body(), "protonet", **settings)
+    restored = MetaLearner(body(), "protonet", learn_temperature=True, **settings)
     restored.load_state_dict(bare.state_dict())
     expected = headed.evaluate(F.cross_entropy, support, query).outputs[0]
     fast = restored.adapt(F.cross_entropy, (support[0][0], support[1][0]))
@@ -157,10 +157,5 @@ def test_a_backbone_adapts_and_exports_as_it_would_with_a_head(batch_norm):
         torch.testing.assert_close(model(query[0][0]), expected, **TOLERANCE)
 
 
-def test_weights_that_were_stored_without_a_temperature_give_the_same_outputs():
-    model, sets = nn.Sequential(*body(), nn.Linear(8, 3)), tasks()
-    former, now = MetaLearner(model, "protonet", learn_temperature=False), protonet(copy.deepcopy(model))[0]
-    assert not former.learnt.state_dict()
-    now.load_state_dict(former.state_dict())
-    outputs = (learner.evaluate(F.cross_entropy, *sets).outputs for learner in (former, now))
-    assert torch.equal(*outputs)
+def test_without_a_temperature_nothing_is_stored_besides_the_model():
+    assert not MetaLearner(body(), "protonet").learnt.state_dict()

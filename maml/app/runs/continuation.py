@@ -44,15 +44,10 @@ FREE_KEYS = (
 )
 
 
-def keep_former_defaults(config: RunConfig, saved: dict[str, Any]) -> None:
-    """A run goes on with its headline, and without a temperature, whatever the defaults are now."""
-    if not isinstance(config, MetaConfig):
-        return
-    if config.algorithm.learn_temperature and not saved["config"]["algorithm"].get("learn_temperature"):
-        config.algorithm.learn_temperature = False
-        print("The run keeps algorithm.learn_temperature=false, with which it has trained so far.")
+def keep_headline(config: RunConfig, saved: dict[str, Any]) -> None:
+    """A run that has validated as it trains goes on so, whatever the default is now."""
     stored = with_former_headline(saved["config"])["trainer"].get("headline")
-    if stored == "as_trained" != config.trainer.headline:
+    if isinstance(config, MetaConfig) and stored == "as_trained" != config.trainer.headline:
         config.trainer.headline = stored
         print("The run keeps trainer.headline=as_trained, by which it has chosen its best weights so far.")
 
@@ -77,9 +72,8 @@ def check_continues(config: RunConfig, recorded: dict[str, Any], run: RunFolder)
     if "${" not in repr(recorded):  # Checking adds the keys of later releases, but it evaluates.
         recorded = asdict(check_config(recorded))
     new, old = flatten(asdict(config)), flatten(recorded)
-    for key, former in (("trainer.headline", "as_trained"), ("algorithm.learn_temperature", False)):
-        if old.get(key) == former:  # See `keep_former_defaults`.
-            new[key] = former
+    if old.get("trainer.headline") == "as_trained":  # See `keep_headline`.
+        new["trainer.headline"] = "as_trained"
     changed = [key for key in new | old if new.get(key) != old.get(key) and "${" not in str(old.get(key))]
     if fixed := [
         key for key in changed if key not in FREE_KEYS and not key.startswith(("callbacks", "metrics"))

@@ -15,7 +15,7 @@ from maml.app.config.device import choose_device
 from maml.app.config.schema.run import RunConfig
 from maml.app.config.sizes import naming_sizes
 from maml.app.config.validate import check_config
-from maml.app.runs.continuation import check_continues, keep_former_defaults, recorded_config
+from maml.app.runs.continuation import check_continues, keep_headline, recorded_config
 from maml.app.runs.data_check import data_of_run
 from maml.app.runs.stored import StoredRun, code_in
 from maml.data.sampling.inventory import Inventory
@@ -95,7 +95,7 @@ def train(
             return result
         saved = found.state if found else None
         if saved:
-            keep_former_defaults(checked, saved)
+            keep_headline(checked, saved)
         resolved = asdict(checked)
         # Built before anything is written, so that a mistake leaves the folder as it was.
         job, inventory = _build(checked, device, processes, run, saved)

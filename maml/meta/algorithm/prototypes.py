@@ -22,7 +22,6 @@ class Prototypes(nn.Module):
         self.layer = ""
         # A logarithm keeps the temperature above 0.
         self.log_temperature = None if like is None else nn.Parameter(widened(like.new_zeros(())))
-        self.register_load_state_dict_pre_hook(_at_temperature_one)
 
     def replace_layer(self, model: nn.Module, layer: str) -> None:
         head = model.get_submodule(layer)
@@ -45,12 +44,6 @@ class Prototypes(nn.Module):
         scale = None if self.log_temperature is None else (-self.log_temperature).exp()
         weight, bias = prototype_head(features, labels, classes or len(head.weight), scale)
         return {f"{self.layer}.{name}".lstrip("."): t for name, t in (("weight", weight), ("bias", bias))}
-
-
-def _at_temperature_one(start: Prototypes, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Weights that were stored without a temperature were trained at a temperature of 1."""
-    if start.log_temperature is not None:
-        state.setdefault(f"{prefix}log_temperature", torch.zeros_like(start.log_temperature))
 
 
 def labels_of(batch: Any) -> Tensor:

@@ -165,7 +165,6 @@ _SETTINGS: dict[str, dict[str, object]] = {
     "imaml": {"estimator": "implicit", "proximal": 0.5, "inner_steps": 6, "test_inner_steps": 6},
     "protonet": {
         "prototypes": True,
-        "learn_temperature": True,
         "adapt": "head",
         "inner_lr": 0.1,
         "inner_steps": 0,
