@@ -1,6 +1,10 @@
 """A pretrained image network from timm or transformers, on Hugging Face's hub or in a folder.
 
 Only settings and safetensors files are fetched and read, so no code from there runs and nothing is unpickled.
+
+An image's features are the network's pooled output. If a transformers model has none, they are what that
+library's classifier gives to its last layer. Failing that, they are the class token, or the mean over
+positions if there is no such token.
 """
 
 import hashlib

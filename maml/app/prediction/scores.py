@@ -3,6 +3,9 @@
 The learner adapts to several groups of classes that each fit its head, just as it did in training. So this
 asks nothing of the model or the algorithm. A group's logits give differences between its classes' scores,
 and least squares finds the one score per class that agrees best with them all.
+
+A larger head in place of the run's own is less accurate with many labels, and fails if the head does not
+adapt, as in BOIL.
 """
 
 from collections.abc import Callable

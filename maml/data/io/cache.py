@@ -1,4 +1,9 @@
-"""Decoded data, kept in the user's cache folder."""
+"""Decoded data, kept in the user's cache folder.
+
+Jobs can share the cache: one decodes while the others wait, for up to 15 minutes. Entries above 500 MB are
+not checked for altered bytes. Windows reports no change time, so a file that is replaced by another of the
+same size and date goes unnoticed there.
+"""
 
 import contextlib
 import hashlib

@@ -1,4 +1,7 @@
-"""Where public data sets are kept, and fetching their files."""
+"""Where public data sets are kept, and fetching their files.
+
+A download is tried three times, and each try ends after 15 seconds without data.
+"""
 
 import logging
 import os

@@ -38,6 +38,9 @@ def load_folder(
 
     The images are decoded once into the user's cache folder and memory-mapped from there.
 
+    Classes are dealt out to splits in the order of their names' hashes. Labels that differ only in
+    invisible characters or in the encoding of an accent count as one.
+
     Args:
         root: A folder or a zip archive. The layout is recognised, and splits that it lacks are made.
         ways: The number of classes in a task.

@@ -36,6 +36,10 @@ def load_table(
     mean and the deviation of the training tasks' rows. In a column's name, case and punctuation count only
     where two headings differ in nothing else.
 
+    Repeated headings and rows with only a `#` remark are skipped, and a column without a heading is left
+    out with a warning. In a prediction, a file whose own cells do not show the decimal mark follows the
+    training table and the support file, unless the evidence is evenly split.
+
     Args:
         root: The CSV file.
         task_column: Rows with the same text in this column make one task.

@@ -66,6 +66,9 @@ def load_omniglot(
     characters, in folders named alphabet/character, each with 20 readable PNG drawings of 105x105 pixels.
     Other files are ignored. A copy is never changed or replaced.
 
+    Characters are split before they are turned, and a rotation is not counted as a class of its own, as it
+    is for prototypical networks. At 20 ways, `within_alphabet` leaves out only four training alphabets.
+
     Args:
         root: The folder. By default it is $MAML_DATA, or else the user's cache folder.
         ways: The number of classes in a task.

@@ -1,6 +1,19 @@
 """The checkpoint format, one dict of CPU tensors and plain values, and finding the newest whole one.
 
-docs/resuming.md lists the keys.
+A checkpoint has these keys:
+
+- format_version: 1. Later releases read every earlier format.
+- model: a state dict. A GAN's keys start with "generator." (the averaged one) and "critic.".
+- backbone: the id, revision and sha256 of a pretrained backbone.
+- head: the name of the model's head, if the algorithm needs one.
+- algorithm, learner, optimizer: learnt rates, curvature and norms; a subclass's state; the outer optimiser.
+- unaveraged_generator, generator_optimizer, critic_optimizer: the rest of a GAN.
+- step, validated_step, best_step, best_score, skipped_steps, skipped_in_a_row, seconds_in_steps: progress.
+- config, choices, working_folder: every key, each group's choice, and where relative paths start.
+- data: shapes and preprocessing, so that predicting and sampling need no data.
+- inventory: the data's fingerprint, its splits, and the classes that were trained_earlier. A run that has
+  none gains one when it is resumed.
+- kernel_plan: the kernels that were chosen by timing.
 """
 
 import copy
