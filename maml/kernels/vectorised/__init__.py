@@ -3,6 +3,10 @@
 `convolution` and `norm` are the way in. `direct`, `planes` and `winograd` lay out the three kinds of
 convolution, and `launch` compiles, caches and runs a loop. Only `loops` imports Numba, so reach
 that through `launch` alone.
+
+- Direct takes up to 131,072 pixels an image, 256 filter positions and 131,072 weights a channel.
+- Winograd takes channels-last 3x3 filters with stride 1 and 32 to 256 channels a group.
+- Planes takes channels-first depthwise filters with stride 1, up to 16,384 pixels wide.
 """
 
 from maml.kernels.kernel import Kernel
