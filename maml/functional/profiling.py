@@ -1,4 +1,10 @@
-"""Measure a step: names for its parts, a profiler's trace, a progress bar, and the memory of a graph."""
+"""Measure a step: names for its parts, a profiler's trace, a progress bar, and the memory of a graph.
+
+A trainer's step has the phases "sampling", "meta-gradient" (with "inner step", "query", "outer backward"
+and any "recomputation") and "optimiser". A GAN's has "critic", "penalty", "generator", "backward" and
+"averaging". Processes add "combining" and "all-reduce". Between updates come "logging", "validation",
+"checkpoint" and "curvature".
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext

@@ -62,6 +62,9 @@ class Recipe:
     norms_per_step: bool = False
     # Whether each task's head starts at its classes' mean features.
     prototypes: bool = False
+    # Off by default: it cost accuracy in 500 steps of 8 tasks of task=omniglot.
+    # Over seeds 0 to 2 and 600 test tasks, it lowered the loss from 1.92 to 1.43, and the accuracy
+    # from 83.8 % to 82.5 %.
     learn_temperature: bool = False
 
     # What messages put before a field's name.

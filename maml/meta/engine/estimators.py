@@ -1,4 +1,8 @@
-"""Meta-gradients that differentiate no inner step. `maml.meta.engine.unroll` has the one that does."""
+"""Meta-gradients that differentiate no inner step. `maml.meta.engine.unroll` has the one that does.
+
+The implicit estimator's Hessian includes any inner weight decay. Its solve stops at negative curvature, and
+gives the query gradient if it has taken no step.
+"""
 
 from dataclasses import replace
 from functools import partial

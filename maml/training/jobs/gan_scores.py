@@ -1,4 +1,9 @@
-"""How a GAN's samples are scored against held-out ones."""
+"""How a GAN's samples are scored against held-out ones.
+
+For pretrained features, images are rounded to bytes and resized bicubically. Above 1,000 images, KID is the
+mean over 100 subsets. Precision is the share of samples within some real image's third-neighbour distance,
+and recall is the same with the roles swapped. A floor is the score of as many training images.
+"""
 
 import math
 from collections.abc import Callable
