@@ -18,7 +18,7 @@ from maml.policy.audit import FIRST_READERS
 from maml.trees import map_tensors
 
 _SHARED = "autograd.grad is taken in a tensor that tasks share"
-_ADVICE = "take it in x.detach().requires_grad_()"
+_ADVICE = "take it in x.detach().requires_grad_(), or it may also run through the earlier inner steps"
 
 
 class Replica(NamedTuple):
@@ -40,12 +40,11 @@ def mark(axis: Any, tensor: Tensor, requires_grad: bool = True) -> Tensor:
     whole, mapped = axis.unwrap(tensor)
     with torch_private.outside_transform(), torch_private.unintercepted():
         first_node = 0 if whole.requires_grad else torch_private.next_node_number()
+        first_node = FIRST_READERS.setdefault(whole, first_node)  # It may have been marked and unmarked.
         whole.requires_grad_(requires_grad)
         if not requires_grad:
             axis.replicas.pop(id(tensor), None)
-        elif mapped is not None:
-            FIRST_READERS.setdefault(whole, first_node)
-        elif id(tensor) not in axis.replicas:
+        elif mapped is None and id(tensor) not in axis.replicas:
             if torch_private.hooks_of(tensor):
                 raise NotBatchable("an input that tasks share has a hook")
             with torch.enable_grad():

@@ -19,7 +19,7 @@ from maml.meta.algorithm.head import find_head
 from maml.meta.algorithm.inner_loop import InnerLoop, Order, plan_inner_loop
 from maml.meta.algorithm.rates import LearningRate
 from maml.meta.algorithm.update_rules import UpdateRule
-from maml.meta.engine.task_data import check_not_empty
+from maml.meta.engine.task_data import check_not_empty, for_one_pass
 from maml.policy.library_call import library_call
 from maml.policy.policy import Policy
 from maml.state.edits import with_edits
@@ -211,7 +211,8 @@ def take_steps(
         if not index or isinstance(batches, PerStep):
             with unintercepted():
                 check_not_empty(batch, "The support set")
-        return task.run(reached | weights, buffers, evaluate, model.model, passes.support(loss, index), batch)
+        loss = passes.support(loss, index)
+        return task.run(reached | weights, buffers, evaluate, model.model, loss, for_one_pass(batch))
 
     check_covers(batches, loop.steps, "The support set")
     with recording():

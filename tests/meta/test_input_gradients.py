@@ -76,6 +76,27 @@ def test_marking_the_batch_itself_gives_the_derivative_at_fixed_weights(form, li
     assert not any(x.requires_grad for batches in sets for x, _ in per_task(batches))
 
 
+@pytest.mark.parametrize("has_graph", [False, True])
+def test_adapt_also_gives_the_derivative_at_fixed_weights(has_graph):
+    model, (x, y) = network(), torch.randn(2, 4, 2)
+    loss = maml.Objective(lambda model, batch: residual(model, batch, torch.Tensor.requires_grad_))
+    found = maml.adapt(model, loss, (x.requires_grad_(has_graph), y), steps=3, lr=0.1)
+    expected = maml.adapt(model, maml.Objective(residual), (x, y), steps=3, lr=0.1)
+    torch.testing.assert_close(found.params, expected.params, **TOLERANCE)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_an_input_may_be_unmarked_after_its_gradient(shared):
+    points = torch.randn(5, 2)
+
+    @maml.Objective
+    def loss(model, batch):
+        forces = slope(model(x := marked(points if shared else batch[0])), x)
+        return mse(model(batch[0]), batch[1]) + (forces * x.requires_grad_(False)).mean()
+
+    check_meta_backward(network(), loss, *regression_tasks((2,)), steps=2, lr=0.1)
+
+
 @pytest.mark.parametrize("held", ["buffer", "buffer in eval mode", "attribute", "parameter"])
 def test_points_that_the_model_holds(held):
     def wiring(self, x):
@@ -216,6 +237,11 @@ def read_before_marking(model, x, points):
     return slope(model(at) * model(at.requires_grad_()), at)
 
 
+def marked_twice(model, x, points):
+    first = model(at := marked(points))
+    return slope(first * model(at.requires_grad_(False).requires_grad_()), at)
+
+
 def written_after_marking(model, x, points):
     at = marked(points.clone())
     with torch.no_grad():
@@ -242,6 +268,7 @@ def under_its_own_policy(model, x, points):
         (in_a_variable, "Variable"),
         (marked_in_each_pass, "earlier pass"),
         (read_before_marking, "has also read"),
+        (marked_twice, "has also read"),
         (written_after_marking, "writes in place to an input"),
         (freshly_seeded, "just seeded"),
         (under_its_own_policy, "under a Policy"),

@@ -119,4 +119,6 @@ def _backward(pairs: list[tuple[Tensor, Tensor]]) -> None:
 def _leaves(outputs: list[Tensor]) -> list[Tensor]:
     """Every tensor whose `.grad` a backward pass from `outputs` would reach."""
     ends = [n.variable for n in nodes_behind(outputs) if hasattr(n, "variable") and not n.next_functions]
-    return list(dict.fromkeys([output for output in outputs if output.is_leaf] + ends))
+    leaves = dict.fromkeys([output for output in outputs if output.is_leaf] + ends)
+    # A force field may unmark its input once it has the forces.
+    return [leaf for leaf in leaves if leaf.requires_grad]

@@ -1,6 +1,5 @@
 """Evaluate a model with per-task weights: for one task, or for many in each kernel call."""
 
-from contextlib import nullcontext
 from copy import copy
 from enum import Enum, auto
 from typing import Any, Self
@@ -14,7 +13,7 @@ from maml.errors import NotBatchable
 from maml.functional.objective import Loss, evaluate
 from maml.functional.weights import Rebindable, Tensors
 from maml.kernels.layout import KNOWN_DEVICES
-from maml.meta.engine.task_data import PerStepData, TaskData
+from maml.meta.engine.task_data import PerStepData, TaskData, for_one_pass
 from maml.policy.policy import note
 from maml.torch_private import copies, node_number, nodes_behind, unintercepted, vmap_list
 from maml.trees import is_constant, map_tensors, split_tensors, tree_flatten
@@ -53,10 +52,8 @@ class TaskRunner:
     def select(self, batches: TaskData) -> Any:
         """The data of this runner's tasks."""
         data = batches.one(*self._tasks)
-        # As with stacked tasks, each pass gets new tensors. Otherwise a gradient in an input would also
-        # follow it through the earlier steps' updates, and `requires_grad_` would mark the caller's tensor.
         may_be_listed = batches.listed is not None or isinstance(batches, PerStepData)
-        return map_tensors(_alias, data) if may_be_listed else data
+        return for_one_pass(data) if may_be_listed else data  # Indexing a stack gives new tensors already.
 
     def replicate(self, parameters: Tensors) -> Tensors:
         """The tasks' copies of the parameters that adapt. A layer may write to one, as `max_norm` does."""
@@ -172,13 +169,6 @@ class BatchedTasks(TaskRunner):
             remark = "ran layer by layer, as the trial of looking ahead failed"
             note(f"layers of {type(model.model).__name__}", remark, advice="")
         return losses, rebuild_outputs(outputs)
-
-
-def _alias(tensor: Tensor) -> Tensor:
-    with unintercepted() if type(tensor) is Tensor else nullcontext():
-        if not tensor.requires_grad:
-            return tensor.detach()
-        return tensor.view_as(tensor) if tensor.layout is torch.strided else tensor.clone()
 
 
 def _reaches(loss: Tensor, numbers: range) -> bool:

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,7 +14,7 @@ from maml.functional.objective import Loss, Objective
 from maml.functional.per_step import PerStep, check_covers, is_stored, map_stored, value_at
 from maml.functional.python_state import objects_in
 from maml.randomness import RandomState, foreign_streams, torch_streams
-from maml.torch_private import untraced
+from maml.torch_private import unintercepted, untraced
 from maml.trees import is_constant, map_tensors, signature, tensors_of, tree_flatten, tree_unflatten
 
 
@@ -129,6 +130,23 @@ class PerStepData(TaskData):
             )
         now.check_not_empty(self.role)
         return now
+
+
+def for_one_pass(batch: Any) -> Any:
+    """New tensors on the batch's memory. A tensor that occurs twice stays one tensor.
+
+    Without them, a gradient in an input would also follow it through the earlier steps' updates, and
+    `requires_grad_` would mark the caller's tensor.
+    """
+    made: dict[int, Tensor] = {}
+    return map_tensors(lambda tensor: made.setdefault(id(tensor), _alias(tensor)), batch)
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    with unintercepted() if type(tensor) is Tensor else nullcontext():
+        if not tensor.requires_grad:
+            return tensor.detach()
+        return tensor.view_as(tensor) if tensor.layout is torch.strided else tensor.clone()
 
 
 def _rewinding(fetch: Callable[[], Any], parameters: Iterable[Tensor]) -> Any:
