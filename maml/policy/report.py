@@ -113,9 +113,11 @@ class Report:
 
     def _summary(self, *, with_the_rest: bool) -> str:
         stand_ins = [row for row in self.rows if not row.reason.startswith(_CHOICES)]
+        on_cuda = any(" cuda" in row.shape for row in self.rows)
+        caveat = " (on CUDA, only the time to launch)" * on_cuda
         sections = {
-            "Time by route": self._by_route(),
-            "Slowest shapes": [
+            f"Time by route{caveat}": self._by_route(),
+            f"Slowest shapes{caveat}": [
                 f"{_milliseconds(rows)} ms  {shape}"
                 for shape, rows in _slowest_first(self.rows, lambda row: row.shape)[:_SLOWEST_SHAPES]
             ],

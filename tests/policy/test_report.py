@@ -112,6 +112,8 @@ def test_the_summary_adds_up_the_time_of_each_route_and_shape():
         ["cudnn", "1", "1.0", "10%", "one"],
     ]
     assert found["Slowest shapes"] == ["8.0 ms  a", "2.0 ms  b"]
+    on_cuda = replace(policy.report(), rows=(replace(row, shape=row.shape.replace("cpu", "cuda:0")),))
+    assert "Time by route (on CUDA, only the time to launch)" in sections(on_cuda)
 
 
 @pytest.mark.filterwarnings("ignore::maml.PolicyWarning")

@@ -45,10 +45,7 @@ _SMALL_TASK = 2**18
 _LARGE_GRADIENTS = 2**18
 # From this many calls with the same shapes on, the report suggests compiling.
 _CALLS_BEFORE_SUGGESTION = 10
-_HOW_TO_BATCH = (
-    "To batch the tasks, write the step that is named above without .item(), branches on values or writes "
-    "to the batch, as for torch.vmap."
-)
+_HOW_TO_BATCH = "To batch the tasks, change what is named above in the model or the loss."
 
 
 class BatchSchedule:
