@@ -69,6 +69,7 @@ def test_one_seed_is_paired_over_its_tasks_and_other_tasks_are_not_compared():
     scores = [read(f"sweep/{job}/task_scores.json")["scores"] for job in range(4)]
     others = [job for job, row in enumerate(table) if row["paired_over"] == "tasks"]
     assert len(others) == 2
+    assert "leaves out the variation between seeds" in Path("sweep/summary.md").read_text("utf-8")
     for job in others:
         assert int(table[job]["best_row"]) - 1 == (job + 2) % 4
         assert_paired(table[job], scores[job], scores[(job + 2) % 4])

@@ -258,6 +258,8 @@ def _table(groups: list[list[_Row]], keys: Sequence[str], overrides: Settings, *
         caption += " A difference is paired, and is from the best row with the same test settings."
     if "difference" in titles and "test/accuracy" in headlines:
         caption += " It is in the accuracy together if batch norm is transductive, and otherwise alone."
+    if any(row.paired_over == "tasks" for row in chain(*groups)):
+        caption += " An interval that is paired over tasks leaves out the variation between seeds."
     if fixed := describe(
         overrides, [k for k in overrides if (k if k != "seed" else "test/seed") not in keys]
     ):
