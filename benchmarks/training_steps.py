@@ -9,6 +9,7 @@ from functools import partial
 from itertools import count
 from statistics import median, quantiles
 from time import perf_counter
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -17,21 +18,23 @@ from benchmarks.measure import BURST, Measurement, burst, interleaved, on_one_th
 from benchmarks.tables import compile_time, markdown_table, milliseconds
 from benchmarks.workload import CALLS_BEFORE_THE_BEST_REPLAY
 from maml.randomness import seeded
-from maml.training.job import Job
 from maml.training.precision import rounding_as
+
+if TYPE_CHECKING:  # Importing it needs NumPy, which a GPU machine may lack.
+    from maml.training.job import Job
 
 NAME = "training-steps"
 _RUNS = {"maml_sinusoid": "experiment=maml_sinusoid", "gan_toy": "task=gan_toy"}
 _WARM_STEPS = 100
 
 
-def _job(overrides: list[str], device: torch.device) -> Job:
+def _job(overrides: list[str], device: torch.device) -> "Job":
     from maml.app.config.validate import check_config  # It needs Hydra.
 
     return check_config(maml.compose_config(overrides)).build(device)
 
 
-def _stepper(job: Job) -> Callable[[], None]:
+def _stepper(job: "Job") -> Callable[[], None]:
     numbers = count(1)
 
     def step() -> None:
@@ -61,7 +64,7 @@ def run(device: torch.device, rounds: int) -> None:
     print(f"\n{NAME}\n\n{markdown_table(['run', 'trainer.compile', 'ms', 'speed', 'compile, s'], rows)}")
 
 
-def host_seconds(job: Job, steps: int) -> list[float]:
+def host_seconds(job: "Job", steps: int) -> list[float]:
     """Each step up to its last launch, with the device idle at the start."""
     step, seconds = _stepper(job), []
     with job.feeding():

@@ -72,7 +72,7 @@ class Adapted:
         - From a learner with `"running"` or `"frozen"`, every layer gets those that the queries would.
 
         No stored statistics can match a model that calls one batch norm layer twice, or that calls
-        `F.batch_norm` itself. Such a model gets a `PolicyWarning`.
+        `F.batch_norm` itself. Such a model is refused with a `UserError`.
 
         Args:
             share_frozen: Whether frozen parameters share their memory with the model's, so that LoRA's base
