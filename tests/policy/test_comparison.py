@@ -151,6 +151,7 @@ def test_on_a_gpu_events_decide_and_for_a_compiled_step_they_time_a_graph(compil
     ):
         monkeypatch.setattr(torch.cuda.CUDAGraph, name, function)
     monkeypatch.setattr(torch.cuda.Event, "record", recording)
+    monkeypatch.setattr(torch.cuda.Stream, "query", lambda stream: False)  # The device is the limit.
     monkeypatch.setattr(
         torch.cuda.Event, "elapsed_time", lambda first, last: 1 if last.runs > first.runs else 10
     )
