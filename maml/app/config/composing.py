@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import yaml
 from hydra import version
@@ -16,7 +17,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.core.utils import JobRuntime, setup_globals
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.types import RunMode
-from omegaconf import DictConfig, open_dict
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from maml.app.config.arguments import as_path, key_of
@@ -108,7 +109,8 @@ def compose(loader: ConfigLoader, overrides: Sequence[str], name: str = "train")
 
 def with_test_steps(config: DictConfig) -> DictConfig:
     """A user's algorithm that is told to train without inner steps is by default tested without them too."""
-    given = {key_of(override) for override in config.hydra.overrides.task}
+    overrides: Any = OmegaConf.to_container(config.hydra.overrides.task)  # Their interpolations stay text.
+    given = set(map(key_of, overrides))
     if "algorithm.inner_steps" in given and "algorithm.test_inner_steps" not in given:
         algorithm = config.algorithm
         if algorithm.get("_target_") and not algorithm.get("prototypes") and algorithm.inner_steps == 0:
