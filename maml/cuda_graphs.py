@@ -11,7 +11,13 @@ T = TypeVar("T")
 
 # `torch.cuda.Stream()` hands out this many streams of each priority, round and round.
 _POOL_SIZE = 32
-_in_use = WeakValueDictionary[int, torch.cuda.Stream]()
+
+
+class _Claim:
+    """Lives as long as its stream. In PyTorch 2.11, a weak reference to a stream outlives it and crashes."""
+
+
+_in_use = WeakValueDictionary[int, _Claim]()
 
 
 def own_stream(device: torch.device | None = None) -> torch.cuda.Stream:
@@ -22,8 +28,9 @@ def own_stream(device: torch.device | None = None) -> torch.cuda.Stream:
     """
     for priority in (0, -1, -2, -3):
         for _ in range(_POOL_SIZE):
-            stream = torch.cuda.Stream(device, priority)
-            if _in_use.setdefault(stream.cuda_stream, stream) is stream:
+            stream, claim = torch.cuda.Stream(device, priority), _Claim()
+            if _in_use.setdefault(stream.cuda_stream, claim) is claim:
+                vars(stream)["claim"] = claim
                 return stream
     raise RuntimeError("other CUDA graphs use all of PyTorch's streams")
 

@@ -212,3 +212,9 @@ def test_no_graph_is_captured_on_a_stream_of_a_live_one():
     assert taken.isdisjoint(used)
     assert len(set(used)) < 33  # A deleted graph's stream is free again.
     live[1]()
+
+
+def test_a_stream_is_free_again_once_it_is_dropped():
+    held = own_stream()
+    others = {own_stream().cuda_stream for _ in range(300)}  # More than all the pools hold.
+    assert held.cuda_stream not in others
