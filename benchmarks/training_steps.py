@@ -86,7 +86,7 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("there is no CUDA device")
     if "standin" in sys.modules:  # The simulated device replays no graph, so no comparison could pass.
-        mock.patch("maml.compiling.signature.agree", lambda *_: True).start()
+        mock.patch("maml.compiling.signature.agree", return_value=True).start()
     job = _job(args.overrides, torch.device("cuda"))
     with rounding_as(job.precision, job.device):
         seconds = host_seconds(job, max(2, args.steps))
