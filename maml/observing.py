@@ -16,25 +16,20 @@ Observer = Callable[[Any, tuple[Any, ...], dict[str, Any]], None]
 
 
 class observing(Mode):
-    """Within this, `before` and `after` are told of each call in this thread. Either may raise."""
+    """Within this, `notice` is told of each call in this thread before it is made, and may raise."""
 
-    def __init__(self, before: Observer | None = None, *, after: Observer | None = None) -> None:
+    def __init__(self, notice: Observer) -> None:
         super().__init__()
-        self._before, self._after = before, after
+        self._notice = notice
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if is_dynamo_compiling():  # The compiler traces this method, and must find stock PyTorch.
-            return func(*args, **kwargs)
-        if self._before is not None:
-            self._before(func, args, kwargs)
-        result = func(*args, **kwargs)
-        if self._after is not None:
-            self._after(func, args, kwargs)
-        return result
+        if not is_dynamo_compiling():  # The compiler traces this method, and must find stock PyTorch.
+            self._notice(func, args, kwargs)
+        return func(*args, **kwargs)
 
 
-def running_modules(until: str = "") -> list[nn.Module]:
+def running_modules(until: str) -> list[nn.Module]:
     """The modules whose methods are running, innermost first, out to a frame of the Python module `until`."""
     frames = takewhile(lambda step: step[0].f_globals.get("__name__") != until, walk_stack(currentframe()))
     return [owner for frame, _ in frames if isinstance(owner := frame.f_locals.get("self"), nn.Module)]

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from maml import torch_private
-from maml.compiling.python_state import Contents, PythonState
+from maml.compiling.python_state import Contents, GuardedState
 from maml.compiling.structure import is_constant, is_same, take_apart
 from maml.state.edits import ABSENT
 
@@ -64,7 +64,7 @@ class Guard:
     _shortcut: tuple[list[int], list[int], Callable[[list[Any]], bool]] | None = None
 
     @classmethod
-    def of(cls, state: PythonState, getters: Iterable[Any]) -> tuple["Guard", list[Tensor]]:
+    def of(cls, state: GuardedState, getters: Iterable[Any]) -> tuple["Guard", list[Tensor]]:
         """A guard of the Python state, and the tensors that this state held before the call."""
         readers: list[Callable[[], Iterable[Any]]] = []
         named: list[tuple[str, Any]] = []

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from maml.compiling.program import Layout, Program, Step, Value
+from maml.compiling.program import Accesses, Layout, Program, Step, Value
 from maml.torch_private import foreach_operators, is_operator
 from maml.trees import map_instances
 
@@ -50,6 +50,14 @@ def _unshared(program: Program) -> set[Hashable]:
     return set(map(_memory(program), (*written, *program.outputs)))
 
 
+def _substituted(step: Step, same: dict[Value, Value]) -> Step:
+    """The step on the values that `same` puts in place of others. Its views of those are added to `same`."""
+    for view in step.makes:
+        if view.base in same:
+            same[view] = replace(view, base=same[view.base].root)
+    return replace(step.reading(same), result=map_instances(lambda v: same.get(v, v), step.result, Value))
+
+
 def _without_round_trips(program: Program) -> Program:
     """The program with a view in place of each cast from float32 back to half precision, as autocast has."""
     memory, unshared = _memory(program), _unshared(program) | {"inputs"}
@@ -57,20 +65,16 @@ def _without_round_trips(program: Program) -> Program:
     same: dict[Value, Value] = {}
     steps = []
     for recorded in program.steps:
-        for view in recorded.makes:
-            if view.base in same:
-                same[view] = replace(view, base=same[view.base].root)
-        step, made = recorded.reading(same), recorded.result
+        step, made = _substituted(recorded, same), recorded.result
         if _is_plain_cast(step) and unshared.isdisjoint(map(memory, (made, *step.reads))):
             source, layout = step.reads[0], made.layout
             if source.layout and source.layout.dtype in _HALF and layout.dtype is torch.float32:
                 narrow[made] = source.root
             elif (base := narrow.get(source.root)) and base.layout and base.layout.dtype is layout.dtype:
                 same[made] = replace(made, base=base)
-                step = Step(
-                    _aten.as_strided.default, (base, list(layout.size), list(layout.stride)), {}, made
-                )
-        steps.append(replace(step, result=map_instances(lambda v: same.get(v, v), step.result, Value)))
+                geometry = list(layout.size), list(layout.stride)
+                step = Step(_aten.as_strided.default, (base, *geometry), {}, same[made])
+        steps.append(step)
     return replace(program, steps=steps).cleaned() if same else program
 
 
@@ -94,11 +98,7 @@ def _without_repeats(program: Program) -> Program:
     same: dict[Value, Value] = {}
     steps = []
     for recorded in program.steps:
-        for view in recorded.makes:
-            if view.base in same:
-                same[view] = replace(view, base=same[view.base])
-        result = map_instances(lambda value: same.get(value, value), recorded.result, Value)
-        step, made = replace(recorded.reading(same), result=result), recorded.result
+        step, made = _substituted(recorded, same), recorded.result
         versions.update(memory(value) for value in step.writes)
         if _is_reusable(step) and memory(made) not in own:
             # `repr` tells 1 from 1.0, and 0.0 from -0.0.
@@ -175,23 +175,13 @@ def _is_dense(layout: Layout) -> bool:
 
 def _dependencies(program: Program) -> list[set[int]]:
     """For each step, the places of the earlier steps that must run before it."""
-    memory = _memory(program)
+    memory, accesses, found = _memory(program), Accesses(), []
     maker: dict[Value, int] = {}
-    writer: dict[Hashable, int] = {}
-    readers: defaultdict[Hashable, list[int]] = defaultdict(list)
-    found = []
     for place, step in enumerate(program.steps):
-        before = {maker[value] for value in step.reads if value in maker}
         read = set() if step.is_view else {memory(value) for value in step.reads}
-        before.update(writer[name] for name in read if name in writer)
-        written = {memory(value) for value in step.writes}
-        for name in written:
-            before.update(readers.pop(name, ()))
-            writer[name] = place
-        for name in read - written:
-            readers[name].append(place)
+        before = accesses.add(place, read, {memory(value) for value in step.writes})
+        found.append(before | {maker[value] for value in step.reads if value in maker})
         maker.update(dict.fromkeys(step.makes, place))
-        found.append(before)
     return found
 
 

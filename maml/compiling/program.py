@@ -1,6 +1,7 @@
 """A recorded call as a flat list of operators, and the FX graph that runs it."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
@@ -198,6 +199,24 @@ class Program:
         """The quickest way to run the operators as they are."""
         quicker = {_aten.as_strided.default: torch.as_strided}
         return self.with_fewer_views().as_graph(lambda op: quicker.get(op, op)).forward  # type: ignore[no-any-return]
+
+
+class Accesses:
+    """Tracks the steps that read and write each piece of memory, to tell which must keep their order."""
+
+    def __init__(self) -> None:
+        self._writer: dict[Hashable, int] = {}
+        self._readers: defaultdict[Hashable, list[int]] = defaultdict(list)
+
+    def add(self, place: int, read: set[Hashable], written: set[Hashable]) -> set[int]:
+        """Note the next step, and return the places of the earlier ones that it must follow."""
+        before = {self._writer[name] for name in read | written if name in self._writer}
+        for name in written:
+            before.update(self._readers.pop(name, ()))
+            self._writer[name] = place
+        for name in read - written:
+            self._readers[name].append(place)
+        return before
 
 
 def values_in(tree: Any) -> list[Value]:

@@ -100,7 +100,7 @@ class _Slots:
         return Entries(self, {name: self.get(name, ABSENT) for name in self._slots})
 
 
-class PythonState:
+class GuardedState:
     """Collects the Python values that a call may read, for the guard.
 
     `meet` is called with each tensor that is found, and `refuse` for each object that cannot be guarded.
@@ -131,8 +131,8 @@ class PythonState:
     def knows(self, value: Any) -> bool:
         return id(value) in self._found
 
-    def explore(self, label: str, value: Any, strict: bool = True) -> None:
-        self._queue.append((label, value, strict))
+    def explore(self, label: str, value: Any) -> None:
+        self._queue.append((label, value, True))
         self._search()
 
     def read_defaults(self, code: CodeType) -> None:

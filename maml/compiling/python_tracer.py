@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from maml import torch_private
 from maml.compiling import trust
 from maml.compiling.bytecode import ATTRIBUTES_WHOLE, Line, Variable, lines_of, may_catch
-from maml.compiling.python_state import PythonState, has_dict
+from maml.compiling.python_state import GuardedState, has_dict
 from maml.compiling.structure import is_constant
 from maml.compiling.trust import Origin, origin_of
 from maml.errors import one_line
@@ -47,7 +47,7 @@ class PythonTracer:
     `unchecked` names attributes of the arguments that no guard checks, so that the call must not read them.
     """
 
-    def __init__(self, state: PythonState, refuse: Callable[[str], None], unchecked: set[str]) -> None:
+    def __init__(self, state: GuardedState, refuse: Callable[[str], None], unchecked: set[str]) -> None:
         self._state, self._refuse, self._unchecked = state, refuse, unchecked
         #: Whether the user's code could catch an operator's error, and go another way.
         self.catches = False

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from maml.compiling.program import Program, Run, Step, Value
+from maml.compiling.program import Accesses, Program, Run, Step, Value
 from maml.cuda_graphs import own_stream
 from maml.torch_private import is_operator
 from maml.trees import map_instances
@@ -84,22 +84,14 @@ def _add_frees(program: Program, launches: dict[int, Launch], followed: dict[int
 
 def _dependencies(program: Program) -> dict[int, set[int]]:
     """For each step that is no view, the earlier ones that must have finished. Views count as their base."""
-    writer: dict[Hashable, int] = {}
-    readers: defaultdict[Hashable, list[int]] = defaultdict(list)
-    found = {}
+    accesses, found = Accesses(), {}
     for place, step in enumerate(program.steps):
         if step.is_view:
             continue
         written: set[Hashable] = {value.root for value in (*step.writes, *step.makes)}
         if step.lasting or (is_operator(step.operator) and _STATEFUL.search(step.name)):
             written.add("hidden state")
-        read: set[Hashable] = {value.root for value in step.reads}
-        found[place] = {writer[name] for name in read | written if name in writer}
-        for name in written:
-            found[place].update(readers.pop(name, ()))
-            writer[name] = place
-        for name in read - written:
-            readers[name].append(place)
+        found[place] = accesses.add(place, {value.root for value in step.reads}, written)
     return found
 
 

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from maml import torch_private
 from maml.compiling.guard import Guard, describe, grad_of, ties
 from maml.compiling.program import Program, Run
-from maml.compiling.python_state import PythonState
+from maml.compiling.python_state import GuardedState
 from maml.compiling.python_tracer import PythonTracer, located
 from maml.compiling.recorder import Recorder
 from maml.compiling.structure import classes_in, notes_in, objects_in, put_together, take_apart
+from maml.functional.python_state import version_of
 from maml.randomness import RandomState, foreign_streams
 from maml.trees import Structure
 
@@ -124,7 +125,7 @@ class Recording:
         #: Why this call cannot be replayed though the next may be, as a first call often sets things up.
         #: It completes "It ...".
         self.unrepeatable: str | None = None
-        self._state = PythonState(self._meet, self.refuse)
+        self._state = GuardedState(self._meet, self.refuse)
         self._tracer = PythonTracer(self._state, self.refuse, notes_in(form))
         #: What the program's inputs and outputs stood for in this call.
         self.inputs: list[Any] = []
@@ -193,9 +194,8 @@ class Recording:
                 )
         if any(_marks(was.tensor)[0] != was.address for _, was in met):
             self.refuse("changes a tensor's .data")
-        if len(self._met) > len(recorder.inputs) + _SPARE_TENSORS + _SPARE_TENSORS_PER_OPERATOR * len(
-            recorder.steps
-        ):
+        spare = _SPARE_TENSORS + _SPARE_TENSORS_PER_OPERATOR * len(recorder.steps)
+        if len(self._met) > len(recorder.inputs) + spare:
             self.refuse(f"can reach {len(self._met):,} tensors, too many to check in every call")
         outputs = [*map(recorder.value_of, self.outputs), *(flag for flag, _ in recorder.assumptions)]
         if recorder.obstacle or self.unrepeatable:
@@ -260,4 +260,4 @@ def _marks(tensor: Tensor) -> tuple[int, int]:
     """The address and the version counter of a plain dense tensor. Zeros for any other."""
     if len(describe(tensor) or ()) == 2 or type(tensor) not in (Tensor, nn.Parameter):
         return 0, 0
-    return tensor.data_ptr(), 0 if tensor.is_inference() else torch_private.version(tensor)
+    return tensor.data_ptr(), version_of(tensor)

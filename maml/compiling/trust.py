@@ -67,19 +67,8 @@ _IMPURE = {
 }
 # Harmless functions of other modules.
 _HARMLESS = {
-    *(
-        "sys._getframe",
-        "sys.exc_info",
-        "sys.intern",
-        "sys.getfilesystemencoding",
-        "posix.fspath",
-        "nt.fspath",
-    ),
-    *(
-        "_thread.get_ident",
-        "_thread.allocate_lock",
-        "torch._C._log_api_usage_once",
-    ),
+    *("sys._getframe", "sys.exc_info", "sys.intern", "sys.getfilesystemencoding", "posix.fspath"),
+    *("nt.fspath", "_thread.get_ident", "_thread.allocate_lock", "torch._C._log_api_usage_once"),
 }
 _LOCKS = ("lock", "RLock")
 # Through these, Python reads a tensor's memory or learns where it lies, and no operator shows it.
