@@ -37,6 +37,11 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in _HALF else tensor
 
 
+def layer_of(path: str) -> str:
+    """The layer that a module belongs to. A parametrised layer keeps its weights in modules below it."""
+    return f".{path}".partition(".parametrizations.")[0].removeprefix(".")
+
+
 class Rebindable:
     """A module whose parameters and buffers can be replaced for the length of one call.
 

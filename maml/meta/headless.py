@@ -14,7 +14,7 @@ from maml.meta.algorithm.prototypes import labels_of
 from maml.meta.engine.data_parallel import without_ddp
 from maml.policy.policy import Policy, scratch_copy
 from maml.randomness import RandomState, torch_streams
-from maml.state.edits import with_edits
+from maml.state.edits import eval_edits, with_edits
 from maml.torch_private import guard_value, untraced
 from maml.trees import map_tensors
 
@@ -85,13 +85,12 @@ def gives_features(
         for layer in model.modules():
             if isinstance(layer, nn.Linear):
                 layer.register_forward_hook(with_noise)  # The pass takes it back.
-        modes = [(vars(part), "training", False) for part in model.modules()]
-        return with_edits(modes, partial(call, model, inputs))
+        return with_edits(eval_edits(model.modules()), partial(call, model, inputs))
 
     with untraced(), torch.no_grad(), scratch_copy(Policy.current()):
         batch = map_tensors(Tensor.clone, next(iter(batches)))
         labels_of(batch)
-        with RandomState(torch_streams(model.parameters())).replayed():
+        with RandomState(torch_streams(model.parameters())):
             outputs = without_ddp(model).trial({}, batch, partial(run, batch[0]))
         if not isinstance(outputs, Tensor):
             return isinstance(outputs, Mapping) and "last_hidden_state" in outputs

@@ -60,6 +60,11 @@ def with_edits(edits: Sequence[Edit], fn: Callable[[], T]) -> T:
     return undoing(lambda: write(before), edited)
 
 
+def eval_edits(modules: Iterable[nn.Module]) -> list[Edit]:
+    """The edits that put these modules in eval mode. A scripted module keeps its mode outside `vars`."""
+    return [(vars(m), "training", False) if "training" in vars(m) else (m, MODE, False) for m in modules]
+
+
 def inverse(edits: Sequence[Edit]) -> list[Edit]:
     """The edits that will undo `edits`, which have not been written yet."""
     return [(table, key, read(table, key)) for table, key, _ in reversed(edits)]

@@ -28,7 +28,7 @@ DELICATE = (
     "python_state.py",
     "weights.py",
     "library_call.py",
-    "norm_modes.py",
+    "batch_norm.py",
     "contextlib.py",
     "head.py",
 )

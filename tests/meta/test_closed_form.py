@@ -159,3 +159,11 @@ def test_a_backbone_adapts_and_exports_as_it_would_with_a_head(batch_norm):
 
 def test_without_a_temperature_nothing_is_stored_besides_the_model():
     assert not MetaLearner(body(), "protonet").learnt.state_dict()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*:FutureWarning", "ignore::DeprecationWarning")
+def test_scripted_dropout_does_not_make_features_of_logits():
+    model = nn.Sequential(*body(), nn.Linear(8, 3), torch.jit.script(nn.Dropout(0.5)))
+    learner = MetaLearner(model, "protonet")
+    learner.evaluate(F.cross_entropy, *tasks())
+    assert learner.head == "3"

@@ -263,12 +263,14 @@ def test_a_rate_that_does_not_repeat_keeps_every_graph(follow):
     assert_gradient(written_out(model, [batch] * 3, query, rates[-3:]), list(model.parameters()))
 
 
-def test_a_learners_start_has_no_dropout_in_an_evaluation_and_keeps_no_statistics():
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*:FutureWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("wrap", [lambda layer: layer, torch.jit.script], ids=["plain", "scripted"])
+def test_a_learners_start_has_no_dropout_in_an_evaluation_and_keeps_no_statistics(wrap):
     class Encoder(nn.Sequential):
         def forward(self, model, batch):
             return {"3.bias": super().forward(batch[1]).square().mean(0)}
 
-    start, sets = Encoder(nn.BatchNorm1d(2), nn.Dropout(0.5)), regression_tasks(SHAPE)
+    start, sets = Encoder(nn.BatchNorm1d(2), wrap(nn.Dropout(0.5))), regression_tasks(SHAPE)
     learner = maml.MetaLearner(network(), start=start)
     before = snapshot(start)
     learner.backward(mse, *sets)

@@ -67,6 +67,15 @@ def test_a_plain_adapted_model_keeps_its_modes_ties_and_frozen_parts(training):
     torch.testing.assert_close(module(x.sin()), fast(x.sin()), **TOLERANCE)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*:FutureWarning", "ignore::DeprecationWarning")
+def test_scripted_dropout_is_off_while_the_statistics_are_taken():
+    model = nn.Sequential(nn.Linear(3, 3), torch.jit.script(nn.Dropout(0.5)), nn.BatchNorm1d(3))
+    x = torch.randn(5, 3)
+    module = maml.adapt(model, mse, (x, x.cos())).to_module()
+    torch.testing.assert_close(module[2].running_mean, module[0](x).mean(0), **TOLERANCE)
+    assert module[1].training
+
+
 def test_training_on_does_not_change_the_module_of_an_earlier_task():
     (support, query), learner = regression_tasks((2, 4, 4)), maml.MetaLearner(network(), "maml_pp")
     fast, x = learner.adapt(mse, (support[0][0], support[1][0])), query[0][0]

@@ -13,7 +13,7 @@ from maml.meta.algorithm.batch_norm import batch_norms, batch_statistics, has_st
 from maml.meta.algorithm.batch_norm_calls import OnBatchStatistics
 from maml.meta.algorithm.learnt import MetaParameters
 from maml.randomness import RandomState, torch_streams
-from maml.state.edits import with_edits
+from maml.state.edits import eval_edits, with_edits
 
 
 def with_values(model: nn.Module, values: Tensors, share_frozen: bool = False) -> nn.Module:
@@ -70,10 +70,8 @@ def bake_support(module: nn.Module, run_support: Callable[[nn.Module], object], 
             stack.enter_context(layer.register_forward_pre_hook(measure, with_kwargs=True))
         functional = "the model calls batch_norm itself, which still uses each batch's statistics"
         stack.enter_context(OnBatchStatistics(module, lambda: faults.add(functional)))
-        stack.enter_context(RandomState(torch_streams(module.parameters())).replayed())
-        with_edits(
-            [(vars(part), "training", False) for part in module.modules()], lambda: run_support(module)
-        )
+        stack.enter_context(RandomState(torch_streams(module.parameters())))
+        with_edits(eval_edits(module.modules()), lambda: run_support(module))
     if faults:
         raise UserError(
             f"A plain module would differ from the adapted model: {min(faults)}. Call the adapted model "

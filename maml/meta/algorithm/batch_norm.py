@@ -22,7 +22,7 @@ from maml.meta.algorithm.batch_norm_calls import OnBatchStatistics, by_batch_sta
 from maml.ops.norm.batch_norm import normalize_by
 from maml.ops.norm.channelwise import other_axes, wide_dtype
 from maml.policy import recomputation
-from maml.state.edits import MODE, Edit, T
+from maml.state.edits import Edit, T, eval_edits
 from maml.torch_private import Mode, tensor_tables
 
 
@@ -166,11 +166,7 @@ class NormPasses(Passes):
     def in_layers(self, learner: Any, index: int, fn: Callable[[], T], *, from_tables: bool = False) -> T:
         """Call `fn` with the model's layers as a pass after `index` inner steps needs them."""
         modules = list(learner.model.modules())
-        edits: list[Edit] = [  # A scripted module keeps its mode outside `vars`.
-            (vars(module), "training", False) if "training" in vars(module) else (module, MODE, False)
-            for module in modules
-            if self.evaluating and module.training
-        ]
+        edits = eval_edits([module for module in modules if module.training]) if self.evaluating else []
         # A Function's backward pass does not get these, or it would move the statistics a second time.
         rows: list[Edit] = []
         for name, layer in batch_norms(learner.model).items():

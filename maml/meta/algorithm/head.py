@@ -9,14 +9,8 @@ from torch import Tensor, nn
 
 from maml.errors import UserError
 from maml.functional.objective import Loss, Objective, call, evaluate
-from maml.functional.weights import Rebindable
-from maml.meta.algorithm.output_layer import (
-    announce,
-    layer_by_structure,
-    layer_by_trial,
-    layer_of,
-    whole_head,
-)
+from maml.functional.weights import Rebindable, layer_of
+from maml.meta.algorithm.output_layer import announce, layer_by_structure, layer_by_trial, whole_head
 from maml.randomness import RandomState, torch_streams
 from maml.torch_private import version
 from maml.trees import map_tensors
@@ -61,7 +55,7 @@ def why_not_last(model: nn.Module, head: nn.Module, inputs: Any) -> str | None:
         for name, p in rebindable.parameters.items()
     }
     inputs = map_tensors(lambda tensor: tensor.detach().clone(), inputs)
-    with RandomState(torch_streams(own)).replayed(), torch.enable_grad():
+    with RandomState(torch_streams(own)), torch.enable_grad():
         output, calls = rebindable.trial(weights, inputs, partial(_watching, head, model, inputs))
     if len(calls) != 1:
         return f"the head is called {len(calls)} times"

@@ -7,11 +7,11 @@ from torch import Tensor, nn
 from maml.errors import UserError
 from maml.functional.weights import Tensors
 from maml.meta.algorithm.adapting import Start
-from maml.meta.algorithm.batch_norm import StepNorm, batch_norms
+from maml.meta.algorithm.batch_norm import StepNorm, batch_norms, scripted_norms
 from maml.meta.algorithm.rates import Rate
 from maml.meta.algorithm.recipes import Recipe
 from maml.meta.algorithm.update_rules import InnerOptimizer, UpdateRule, identity_factors
-from maml.state.edits import Edit, T, with_edits
+from maml.state.edits import Edit, T, eval_edits, with_edits
 
 
 class MetaParameters(nn.Module):
@@ -62,7 +62,9 @@ class MetaParameters(nn.Module):
         """
         edits: list[Edit] = []
         for part in (part for part in (self.optimizer, self.start) if isinstance(part, nn.Module)):
-            edits += [(vars(layer), "training", False) for layer in part.modules() if evaluating]
+            if evaluating:
+                scripted = scripted_norms(part)
+                edits += eval_edits(layer for name, layer in part.named_modules() if name not in scripted)
             for layer in batch_norms(part).values():
                 edits += [(vars(layer), "training", True), (vars(layer), "track_running_stats", False)]
         return with_edits(edits, fn)

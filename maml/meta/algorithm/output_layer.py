@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from maml.errors import UserError
 from maml.functional.objective import Loss, Objective, call, evaluate, has_side_effects, logits_of
-from maml.functional.weights import Rebindable
+from maml.functional.weights import Rebindable, layer_of
 from maml.policy.policy import Policy, note, scratch_copy
 from maml.randomness import RandomState, torch_streams
 from maml.torch_private import nodes_behind, untraced
@@ -20,11 +20,6 @@ log = logging.getLogger(__name__)
 
 # A node of the autograd graph.
 _Node = Any
-
-
-def layer_of(path: str) -> str:
-    """The layer that a module belongs to. A parametrised layer keeps its weights in modules below it."""
-    return f".{path}".partition(".parametrizations.")[0].removeprefix(".")
 
 
 def layer_by_structure(model: nn.Module, within: str = "") -> str | None:
@@ -144,7 +139,7 @@ def _trial(model: nn.Module, within: str, loss_fn: Loss, batch: Any) -> tuple[se
         # An Objective may call the model's parts, and never the model.
         outputs.extend([] if outputs else _nodes(result))
 
-    with RandomState(torch_streams(copies.values())).replayed(), torch.enable_grad():
+    with RandomState(torch_streams(copies.values())), torch.enable_grad():
         rebindable.trial(copies, batch, run)
     return _last_layers(outputs, produced, owners), layers.keys() <= set(produced.values())
 

@@ -11,15 +11,7 @@ from maml.meta.algorithm.adapting import check_adapt
 from maml.meta.algorithm.batch_norm import BATCH_NORM_MODES
 from maml.meta.algorithm.update_rules import INNER_OPTIMIZERS, InnerOptimizer
 from maml.torch_private import guard_value
-from maml.validation import (
-    CountOrZero,
-    Fraction,
-    NonNegative,
-    Positive,
-    Range,
-    Size,
-    check_fields,
-)
+from maml.validation import CountOrZero, Fraction, NonNegative, Positive, Range, Size, check_fields
 
 # MAML++ never lets an earlier step's loss fall below this part of an equal share.
 _LEAST_SHARE = 0.03

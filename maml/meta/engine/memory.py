@@ -32,7 +32,7 @@ from maml.policy.policy import Policy, scratch_copy
 from maml.randomness import RandomState, foreign_streams, torch_streams
 from maml.state.module_state import ModuleState, copy_if_dense
 from maml.torch_private import unintercepted, untraced, version
-from maml.trees import map_tensors, signature, split_tensors
+from maml.trees import map_tensors, signature, tensors_of
 from maml.validation import Range, check_count
 
 _SHAPES_PER_MODEL = 64
@@ -178,9 +178,9 @@ def _copy_of_task(problem: Problem, task: int) -> Problem:
 
 def _measure(problem: Problem, strategy: Strategy) -> Footprint:
     runner, loop, head = strategy.runner(problem.model, problem.parameters, [0]), problem.loop, problem.head
-    data, _ = split_tensors((problem.support.stacked, problem.query.stacked))
+    data = tensors_of((problem.support.stacked, problem.query.stacked))
     versions = list(map(version, data))
-    existing, _ = split_tensors((problem.model.parameters, problem.model.buffers, data))
+    existing = tensors_of((problem.model.parameters, problem.model.buffers, data))
     with saved_bytes(existing) as starting:
         start = problem.start(runner)
     existing += start.weights.values()

@@ -78,9 +78,8 @@ class BatchSchedule:
         self._obstacle = "the stock route batches nothing" if is_stock else None
         if footprint is not None and footprint.changes_batch:
             self._obstacle = CHANGES_BATCH
-        elif (
-            footprint is None and not self._has_side_effects and self._objects(tasks[0])
-        ):  # Unmeasured: assume so.
+        elif footprint is None and not self._has_side_effects and self._objects(tasks[0]):
+            # No trial has shown that the objects stay as they are.
             self._obstacle = self._not_repeatable = CHANGES_BATCH
         if footprint is not None and footprint.draws_outside_torch and self.plan.tasks > 1:
             self._obstacle = self._obstacle or (

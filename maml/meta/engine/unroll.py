@@ -113,9 +113,8 @@ def _back_through_saved(
         state, earlier = _repeat(problem, step, again)
         if reached:
             with untraced(), torch.no_grad():
-                mismatch = _step_mismatch(problem, step.state.weights, state.weights, reached) + (
-                    0 if mismatch is None else mismatch
-                )
+                missed = _step_mismatch(problem, step.state.weights, state.weights, reached)
+                mismatch = missed if mismatch is None else mismatch + missed
             reached = step.state.weights
         outputs = state.tensors()
         for losses in earlier:
