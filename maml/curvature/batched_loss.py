@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -13,7 +12,7 @@ from maml.curvature.graphs import Build, Graph
 from maml.curvature.space import Space, select
 from maml.errors import UserError
 from maml.functional.objective import Loss, evaluate
-from maml.functional.python_state import version_of, without_trace
+from maml.functional.python_state import version_of
 from maml.functional.weights import Rebindable, Tensors
 from maml.ops.context import autocast_enabled
 from maml.policy.policy import Policy
@@ -102,10 +101,9 @@ class BatchedLoss:
     def _run(self, batch: Any, fn: Callable[[Any], T]) -> T:
         """Every batch starts from the model's own buffers and weights, whatever the last one wrote."""
         writes = sum(map(version, self.weights.values()))
-        call = partial(without_trace, batch, lambda: fn(own_copy(batch, self._device)))
         try:
             with Policy.current():
-                return self.model.run(self.weights, self.model.copy_buffers(), call)
+                return self.model.trial(self.weights, batch, lambda: fn(own_copy(batch, self._device)))
         finally:
             if writes != sum(map(version, self.weights.values())):
                 self.weights = self._copy_weights()

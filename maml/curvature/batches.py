@@ -13,7 +13,7 @@ from torch.utils.data import Dataset, IterableDataset
 
 from maml.errors import UserError
 from maml.functional.objective import Loss, Objective
-from maml.trees import map_tensors, tree_map
+from maml.trees import map_tensors, tensors_of, tree_map
 
 BatchSize = Callable[[Any], float]
 Shapes = list[torch.Size]
@@ -64,6 +64,7 @@ class Batches:
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
+    """Like `tensors_of`, but it also opens dataclasses, and gives only the data of a packed sequence."""
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, PackedSequence):
@@ -73,6 +74,8 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
             yield from tensors_in(part)
     elif is_dataclass(value) and not isinstance(value, type):
         yield from tensors_in([getattr(value, field.name) for field in fields(value)])
+    else:
+        yield from tensors_of(value)
 
 
 def own_copy(batch: Any, device: torch.device | None) -> Any:

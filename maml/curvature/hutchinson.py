@@ -9,7 +9,7 @@ from torch import Tensor
 
 from maml.curvature.basis import signs
 from maml.curvature.products import Products
-from maml.functional.weights import Tensors
+from maml.functional.weights import Tensors, layer_of
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def trace(matrix: Products, probes: int, generator: torch.Generator) -> Trace:
     parameters = dict(zip(space.parameters, table.T, strict=True))
     layers: Tensors = {}
     for name, column in parameters.items():
-        layer = _layer_of(name)
+        layer = layer_of(name.rpartition(".")[0]) or name  # The model's own parameters each count as one.
         layers[layer] = layers.get(layer, 0) + column
     total = _estimate(table.sum(1))
     return Trace(
@@ -99,9 +99,3 @@ def _samples(matrix: Products, probes: int, generator: torch.Generator) -> Itera
 def _estimate(samples: Tensor) -> Estimate:
     error = float(samples.std()) / sqrt(len(samples)) if len(samples) > 1 else inf
     return Estimate(float(samples.mean()), error)
-
-
-def _layer_of(name: str) -> str:
-    """A parametrized weight counts for its layer. A parameter of the model itself is its own layer."""
-    path = name.split(".")[:-1]
-    return ".".join(path[: path.index("parametrizations")] if "parametrizations" in path else path) or name

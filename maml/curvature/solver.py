@@ -26,7 +26,7 @@ def conjugate_gradients(
     right_side: Tensors,
     *,
     iterations: int,
-    damping: float | Tensor = 0.0,
+    damping: float = 0.0,
     tolerance: float | None = None,
     per_task: bool = False,
 ) -> Solved:
@@ -62,7 +62,7 @@ def conjugate_gradients(
     scale = torch.where(scale > 0, scale, 1)
     r = {name: b / spread(scale, b) for name, b in r.items()}
     x, p = {name: torch.zeros_like(b) for name, b in r.items()}, r
-    shift = damping.detach().to(scale) if isinstance(damping, Tensor) else torch.full_like(scale, damping)
+    shift = torch.full_like(scale, damping)
     first = squares = dot(r, r)
     goal = max(tolerance or 0.0, torch.finfo(dtype).eps) ** 2 * first
     active = squares > goal

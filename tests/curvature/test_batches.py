@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from collections import deque
 
 import pytest
 import torch
@@ -48,6 +49,7 @@ FORMS = {
     "objective, list": lambda x, y: (ON_PAIRS, parts(x, y)),
     "objective, one dict": lambda x, y: (ON_DICTS, {"x": x, "y": y}),
     "objective, dicts": lambda x, y: (ON_DICTS, [{"w": x[0], "x": a, "y": b} for a, b in parts(x, y)]),
+    "objective, another pytree": lambda x, y: (ON_PAIRS, [deque(part) for part in parts(x, y)]),
     "objective, indices": lambda x, y: (
         maml.Objective(lambda model, rows: CE(model(x[rows]), y[rows])),
         [torch.arange(2), torch.arange(2, len(x))],
