@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from maml.kernels.comparison import random_like
 from maml.kernels.kernel import Kernel
 from maml.kernels.shape import AttentionShape
 from maml.ops.attention import closed_form
-from maml.policy.site import random_like
 from maml.torch_private import as_one_step, untraced
 
 

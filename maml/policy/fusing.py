@@ -1,5 +1,6 @@
 """Have Inductor fuse a formula's derivative once it recurs, and compare the code before its first use."""
 
+import math
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -14,8 +15,8 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from maml import torch_private
 from maml.errors import one_line
+from maml.kernels.comparison import Fault, Tolerance, compare, is_capturing, random_like
 from maml.kernels.kernel import announce_compiling, off_the_clock
-from maml.kernels.layout import extent_of
 from maml.kernels.refusals import is_healthy
 from maml.ops.context import without_autocast
 from maml.policy.library_call import current_call
@@ -72,7 +73,11 @@ class Fuser:
             return plain
         layouts = _layouts(tensors)
         entry = self._entry((plain, layouts, device))
-        if entry.remark is None and (_recurs(entry, device, elements) or recorded):
+        if (
+            entry.remark is None
+            and (_recurs(entry, device, elements) or recorded)
+            and not is_capturing(device)
+        ):
             with torch_private.untraced(), _unfollowed() if recorded else nullcontext():
                 self._settle(entry, name, plain, layouts, device)
         if entry.remark is not None:
@@ -90,8 +95,6 @@ class Fuser:
     def _settle(
         self, entry: _Entry, name: str, plain: Derivative, layouts: _Layouts, device: torch.device
     ) -> None:
-        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            return
         with self._lock, off_the_clock(), torch_private.unintercepted(), without_autocast(device):
             if self._builds >= MOST_BUILDS:
                 entry.remark = f"not fused, as {MOST_BUILDS} other shapes have been"
@@ -99,15 +102,17 @@ class Fuser:
                 return
             self._builds += 1
             try:
-                entry.code = _build(plain, layouts, device)
-                entry.remark = "fused by Inductor"
-            except _Differs as error:
-                entry.remark = "not fused, as Inductor's code was dropped"
-                self._note(name, f"dropped Inductor's code, as {error}", warn=True)
+                code, fault = _build(plain, layouts, device)
             except Exception as error:
                 if not is_healthy(device):
                     raise
                 entry.remark = f"not fused: {one_line(error)[:200] or type(error).__name__}"
+                return
+            if fault is None:
+                entry.code, entry.remark = code, "fused by Inductor"
+            else:
+                entry.remark = "not fused, as Inductor's code was dropped"
+                self._note(name, f"dropped Inductor's code, as it {fault.words}", warn=True)
 
 
 @contextmanager
@@ -137,19 +142,19 @@ def _recurs(entry: _Entry, device: torch.device, elements: int) -> bool:
     return entry.library_calls >= LIBRARY_CALLS or entry.calls >= CALLS
 
 
-class _Differs(Exception):
-    """Compiled code gives other numbers than its formula."""
-
-
 @torch.no_grad()
-def _build(plain: Derivative, layouts: _Layouts, device: torch.device) -> Derivative:
+def _build(plain: Derivative, layouts: _Layouts, device: torch.device) -> tuple[Derivative, Fault | None]:
+    """Inductor's code for tensors of these layouts, and what is wrong with it."""
     on_cpu = device.type == "cpu"
     if not (torch_private.has_cpp_compiler() if on_cpu else torch_private.has_triton()):
         raise RuntimeError("Inductor finds no C++ compiler" if on_cpu else "Inductor finds no working Triton")
     announce_compiling("CPU" if on_cpu else "GPU")
     # A real call's operands may be zeros, or one tensor twice, which a trace would take for granted.
     generator = torch.Generator(device).manual_seed(0)
-    examples = [None if layout is None else _random(generator, *layout) for layout in layouts]
+    examples: list[Any] = [
+        layout and random_like(torch.empty_strided(*layout[:2], dtype=layout[2], device="meta"), generator, 3)
+        for layout in layouts
+    ]
     expected = plain(*examples)
     absent = [result is None for result in expected]
 
@@ -172,19 +177,13 @@ def _build(plain: Derivative, layouts: _Layouts, device: torch.device) -> Deriva
         return _spread(compiled(*[t.detach() for t in tensors if t is not None]), absent)
 
     tolerance = max(_TOLERANCES.get(t.dtype, 2e-2) for t in _present(examples) if t.is_floating_point())
-    for ours, theirs in zip(_present(code(*examples)), _present(expected), strict=True):
-        gap = float((ours - theirs).abs_().amax()) / (float(theirs.abs().amax()) or 1)
-        if not gap <= tolerance:
-            raise _Differs(f"it differs from the formula by {gap:.2g}")
-    return code
-
-
-def _random(generator: torch.Generator, size: Any, strides: Any, dtype: torch.dtype) -> Tensor:
-    """Whole numbers are class indices, so they stay below 2."""
-    extent = extent_of(torch.empty_strided(size, strides, device="meta"))
-    memory = torch.empty(extent, dtype=dtype, device=generator.device)
-    fill = partial(memory.uniform_, -3, 3) if dtype.is_floating_point else partial(memory.random_, 0, 2)
-    return fill(generator=generator).as_strided(size, strides).detach()
+    fault = compare(
+        lambda: (_present(code(*examples)), _present(expected)),
+        "the formula",
+        device,
+        Tolerance(tolerance, math.inf),
+    )
+    return code, fault
 
 
 def _present(tensors: Tensors) -> list[Tensor]:

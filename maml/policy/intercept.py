@@ -47,9 +47,9 @@ _PLAIN_ACCESSORS = frozenset(
     )
 )
 _WATCHED = frozenset((*SUBSTITUTES, *BACKWARD_PASSES, *INPUT_MARKERS, *CONTROL_FLOW, FUNCTION_CALL))
-_WATCHED -= {F.linear}
-# Common calls, of which few are replaced. A quick look tells which.
-_SCREENED = frozenset((*STARTS, F.linear))
+# Linear layers are common, and few need padding. A quick look tells which.
+_LINEAR = F.linear
+_WATCHED -= {_LINEAR}
 _PLAIN_TYPES = ((), (Tensor,))
 _PLAIN_HANDLER = Tensor.__torch_function__.__func__  # type: ignore[attr-defined]
 _NO_HANDLER = torch.nn.Parameter.__torch_function__
@@ -76,9 +76,17 @@ class Interceptor(Mode):
             if func == _READ_DEVICE:
                 notice_start()
                 return func(*args)
-            if (func in _SCREENED or self._sequence) and chooser is not None:
-                result = self._screened(chooser, func, types, args, kwargs)
-            elif chooser is None or not (ROOTS or func in _WATCHED):
+            if (
+                (func in STARTS or self._sequence)
+                and chooser
+                and (sequence := self._sequence_of(func, args, kwargs))
+            ):
+                if (result := sequence.ending(chooser, args)) is None:
+                    result = func(*args, **kwargs)
+                    self._sequence = sequence.with_result(result)
+            elif chooser is None or not (
+                ROOTS or func in _WATCHED or (func is _LINEAR and needs_padding(*args, **kwargs))
+            ):
                 result = func(*args, **kwargs)
             elif func in CONTROL_FLOW:
                 result = self._control_flow(chooser, func, args, kwargs)
@@ -97,25 +105,14 @@ class Interceptor(Mode):
             note_call(func, args, kwargs, result, next_node_number())
         return result
 
-    def _screened(self, chooser: Chooser, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Run a call that may be part of a written-out GELU or RMS norm, or a linear layer to be padded."""
+    def _sequence_of(self, func: Any, args: Any, kwargs: dict[str, Any]) -> CallSequence | None:
+        """The written-out GELU or RMS norm that this call continues or may start."""
         sequence, self._sequence = self._sequence, None
-        if sequence is None or not sequence.goes_on_with(func, args, kwargs):
-            # Other live norms must make no difference, as a checkpoint's two passes must save the same.
-            may_start = func in STARTS and args and id(args[0]) not in ROOTS
-            sequence = CallSequence.started_by(func, args) if may_start else None
-        if sequence is None:
-            if func in CONTROL_FLOW:
-                return self._control_flow(chooser, func, args, kwargs)
-            if ROOTS:
-                return follow(func, args, kwargs, partial(_dispatch, chooser, func, types))
-            if func in _WATCHED or (func is F.linear and needs_padding(*args, **kwargs)):
-                return _dispatch(chooser, func, types, *args, **kwargs)
-            return func(*args, **kwargs)
-        if (result := sequence.ending(chooser, args)) is None:
-            result = func(*args, **kwargs)
-            self._sequence = sequence.with_result(result)
-        return result
+        if sequence is not None and sequence.goes_on_with(func, args, kwargs):
+            return sequence
+        # Other live norms must make no difference, as a checkpoint's two passes must save the same.
+        may_start = func in STARTS and args and id(args[0]) not in ROOTS
+        return CallSequence.started_by(func, args) if may_start else None
 
     def _control_flow(self, chooser: Chooser, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Run `torch.cond`, `scan` and their like in Python, as their backward drops second-order terms."""

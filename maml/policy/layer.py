@@ -1,5 +1,6 @@
 """The `Chooser` that operators get. It finds a convolution's sites once, and then only launches kernels."""
 
+import operator
 from typing import Any
 
 import torch
@@ -61,7 +62,8 @@ class Layer:
 
     def __init__(self, chooser: Layers, shape: ConvShape, settings: Settings, replayed: bool) -> None:
         self.chooser, self.shape, self._settings, self._replayed = chooser, shape, settings, replayed
-        self._exact, self._autocast = chooser.exact and shape.may_round, autocast_type(shape.device)
+        self._launch: Any = without_tf32 if chooser.exact and shape.may_round else operator.call
+        self._autocast = autocast_type(shape.device)
         self._sites: dict[Direction, Site] = {}
 
     def run(
@@ -80,21 +82,15 @@ class Layer:
         if pair and not (site and site.settled and site.kernel.takes_pairs):
             return self.run(direction, a, b, bias).add_(self.run(direction, *pair))
         if site and site.launches < site.launch_limit and not pair:
-            launch: Any = site.kernel.run
             try:
-                if self._exact:
-                    result = without_tf32(launch, self.shape, direction, a, b, bias)
-                else:
-                    result = launch(self.shape, direction, a, b, bias)
+                result = self._launch(site.kernel.run, self.shape, direction, a, b, bias)
             except (RuntimeError, MemoryError):
                 pass  # The router meets the error again, and falls back or raises it.
             else:
                 site.launches += 1
                 return result  # type: ignore[no-any-return]
         call = ConvCall(self.shape, direction, a, b, bias, *pair or ())
-        if self._exact:
-            return without_tf32(self.chooser.router.convolve, self._site(direction), call)
-        return self.chooser.router.convolve(self._site(direction), call)
+        return self._launch(self.chooser.router.convolve, self._site(direction), call)  # type: ignore[no-any-return]
 
     def gradients(self, y: Tensor, x: Tensor, w: Tensor, bias: bool = False) -> tuple[Any, ...]:
         if y.is_cpu:
@@ -119,10 +115,7 @@ class Layer:
         if of_x.kernel is not VENDOR or of_w.kernel is not VENDOR:
             return None
         try:
-            if self._exact:
-                results = without_tf32(vendor.all_gradients, self.shape, *operands)
-            else:
-                results = vendor.all_gradients(self.shape, *operands)
+            results: tuple[Any, ...] = self._launch(vendor.all_gradients, self.shape, *operands)
         except (RuntimeError, MemoryError):
             return None  # The separate calls meet the error again, and fall back or raise it.
         if start is None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from maml.kernels.comparison import Undecided, misalignment
 from maml.kernels.kernel import Kernel, clock
 from maml.kernels.refusals import Refusal
 from maml.kernels.routes import PLAIN, VENDOR, kernels_for
@@ -21,7 +22,7 @@ from maml.policy.ledger import Ledger
 from maml.policy.library_call import current_call
 from maml.policy.pins import Pin
 from maml.policy.report import Report
-from maml.policy.site import Key, Site, misalignment
+from maml.policy.site import Key, Site
 from maml.torch_private import precision, recording_mode, untraced
 
 # One Hessian-vector product of a deep network calls a shape several times, and is still a one-off.
@@ -175,16 +176,16 @@ class Router:
         try:
             with untraced():
                 fault = comparison.fault_of(kernel, site, call)
-        except comparison.Undecided as reason:
+        except Undecided as reason:
             site.compare_at = 2 * site.calls  # A try may have run out of memory, which is slow.
             return f"the {kernel.name} kernel could not be compared first, as {reason}"
         if fault is None:
             site.compared.add(variant)
             return None
-        site.excluded[kernel.name] = fault
+        site.excluded[kernel.name] = f"it {fault.words}"
         if site.kernel is kernel:
             site.kernel, site.reason = _stand_in(site), f"the {kernel.name} kernel was dropped"
-        self._warn_of_dropped(site, kernel.name, fault)
+        self._warn_of_dropped(site, kernel.name, site.excluded[kernel.name])
         return f"the {kernel.name} kernel was dropped"
 
     def _warn_of_dropped(self, site: Site, name: str, fault: str) -> None:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from maml.kernels import definition
+from maml.kernels.comparison import random_like
 from maml.kernels.kernel import Kernel
-from maml.kernels.layout import extent_of
 from maml.kernels.settings import Settings
 from maml.kernels.shape import ConvShape, Direction, Shape
 from maml.policy.library_call import current_call
@@ -59,17 +59,6 @@ class ConvCall(NamedTuple):
         return float(terms.sum()) + (0.0 if self.bias is None else float(self.bias[index[1]])), float(
             terms.norm()
         )
-
-
-def misalignment(tensor: Tensor) -> int:
-    """How many elements lie between the last multiple of 16 bytes and the tensor's start."""
-    return tensor.data_ptr() % 16 // tensor.element_size()
-
-
-def random_like(tensor: Tensor, generator: torch.Generator) -> Tensor:
-    first = misalignment(tensor)
-    memory = torch.empty(first + extent_of(tensor), dtype=tensor.dtype, device=tensor.device)
-    return memory.uniform_(-1, 1, generator=generator).as_strided(tensor.shape, tensor.stride(), first)
 
 
 @dataclass

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from maml.cuda_graphs import capture, own_stream, warm_up
 from maml.errors import one_line
+from maml.kernels.comparison import is_capturing
 from maml.kernels.kernel import Kernel
 from maml.kernels.refusals import is_healthy
 from maml.kernels.routes import CHANNELS_FIRST, CHANNELS_LAST, VENDOR, kernels_for
@@ -40,12 +41,12 @@ def can_measure(call: Call) -> bool:
         type(t) in (Tensor, nn.Parameter) and (t.is_cpu or t.is_cuda) for t in tensors
     ):
         return False
-    return not (tensors[0].is_cuda and torch.cuda.is_current_stream_capturing())
+    return not is_capturing(tensors[0].device)
 
 
 def is_idle(device: torch.device) -> bool:
     """Whether a GPU has finished all that it was given. Asking would break a graph's capture."""
-    return not torch.cuda.is_current_stream_capturing() and torch.cuda.current_stream(device).query()
+    return not is_capturing(device) and torch.cuda.current_stream(device).query()
 
 
 @dataclass

@@ -56,7 +56,7 @@ def test_a_right_kernel_is_compared_once_and_draws_from_no_stream(policy, backen
     [
         (off_in_one_corner, "it differs from the vendor kernel"),
         (lambda result: result.fill_(torch.nan), "it differs"),
-        (lambda result: 1 / 0, "it failed: division by zero"),
+        (lambda result: 1 / 0, r"it failed \(division by zero"),
     ],
 )
 def test_a_wrong_kernel_is_dropped_with_a_warning(policy, spoil, fault, backend):

@@ -12,11 +12,11 @@ from torch.backends import cuda
 
 from maml import torch_private
 from maml.errors import one_line
+from maml.kernels.comparison import Fault, Results, Tolerance, compare, compare_once
 from maml.kernels.refusals import is_healthy, is_out_of_memory
 from maml.kernels.settings import read_settings
 from maml.kernels.shape import AttentionShape
 from maml.ops.attention import closed_form
-from maml.ops.first_use import Fault, compare_once, gap_beyond
 from maml.torch_private import (
     CPU_ATTENTION,
     CUDNN_ATTENTION,
@@ -32,7 +32,7 @@ _ALIGNMENT = 8
 _WIDEST_FLASH_HEAD = 128
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-3}
 # These are facts about the machine, so all policies share them.
-_faults: dict[Any, Fault] = {}
+_faults: dict[Any, Fault | None] = {}
 _refusals: dict[tuple[str, AttentionShape], str] = {}
 
 
@@ -49,13 +49,12 @@ def choose(shape: AttentionShape, mask: Tensor | None) -> Choice:
         return Choice(None, ())
     faults: list[tuple[str, bool]] = []
     for kernel, trial in _candidates(shape, _flags(shape.device)):
-        key = kernel.name, trial
-        fault, wrong = _faults.get(key) or compare_once(
-            _faults, key, kernel.name, shape.device, partial(_difference, kernel, trial)
-        )
-        if not (fault := fault or _refusals.get((kernel.name, shape))):
+        if fault := compare_once(_faults, (kernel.name, trial), partial(_compare, kernel, trial)):
+            faults.append((f"{kernel.name} {fault.words}", fault.wrong))
+        elif refusal := _refusals.get((kernel.name, shape)):
+            faults.append((refusal, False))
+        else:
             return Choice(kernel, tuple(faults))
-        faults.append((fault, wrong))
     return Choice(None, tuple(faults))
 
 
@@ -204,8 +203,13 @@ def log_sums(shape: AttentionShape, lse: Tensor) -> Tensor:
     return lse if lse.shape[2:] == (shape.queries,) else lse.flatten(2)[..., : shape.queries]
 
 
-def _difference(kernel: FusedAttention, shape: AttentionShape) -> float | None:
-    """How far the kernel is from the closed form in float64, on seeded operands."""
+def _compare(kernel: FusedAttention, shape: AttentionShape) -> Fault | None:
+    tolerance = Tolerance(_TOLERANCES.get(shape.dtype, 5e-2))
+    return compare(partial(_both, kernel, shape), "it", shape.device, tolerance)
+
+
+def _both(kernel: FusedAttention, shape: AttentionShape) -> tuple[Results, Results]:
+    """The kernel's results on seeded operands, and then the closed form's in float64."""
     generator = torch.Generator().manual_seed(0)
 
     def draw(*size: int) -> Tensor:
@@ -232,4 +236,4 @@ def _difference(kernel: FusedAttention, shape: AttentionShape) -> float | None:
     ours = [out, lse, *closed_form.gradient(exact, *[*wide[:4], out, wide[4]])]
     for results in (theirs, ours):  # A row that sees no key may have any log-sum.
         results[1] = results[1].where(out.any(-1), 0)
-    return gap_beyond(_TOLERANCES.get(shape.dtype, 5e-2), theirs, ours, shape.dtype)
+    return theirs, ours

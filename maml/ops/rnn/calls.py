@@ -74,8 +74,8 @@ def _run(call: _Call, chooser: Chooser, differentiable: str | None, as_given: Ca
             chooser.note(subject, f"kept {library}: no gradient can be asked for")
             return result
         reason = _why_not_vendor(call, chooser, differentiable)
-        if reason is None:
-            reason, warn = fault_of(layer)
+        if reason is None and (fault := fault_of(layer)):
+            reason, warn = f"{library} {fault.words}", fault.wrong
         if reason is None:
             ways = vendor.Ways(
                 partial(run_kernel, layer, call.batch_sizes, own and not layer.autocast),

@@ -6,21 +6,25 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from maml.kernels.comparison import Fault, Results, Tolerance, compare, compare_once
 from maml.ops.context import without_autocast
-from maml.ops.first_use import Fault, compare_once, gap_beyond
 from maml.ops.rnn import time_loop, vendor
 from maml.ops.rnn.layer import Layer, library_of, loop_again, run_kernel
 
 # The answers of `fault_of`. They are facts about the machine, so all policies share them.
-_faults: dict[tuple[Layer, str], Fault] = {}
+_faults: dict[tuple[Layer, str], Fault | None] = {}
 # Float32 may be rounded to TF32 in one of the two.
 _TOLERANCES = {torch.float64: 1e-8, torch.float32: 1e-2}
 
 
-def fault_of(layer: Layer) -> Fault:
-    """What is wrong with the kernel for such a layer, if anything, and whether its values are."""
-    key = layer, (library := library_of(layer))
-    return _faults.get(key) or compare_once(_faults, key, library, layer.device, partial(_difference, layer))
+def fault_of(layer: Layer) -> Fault | None:
+    """What is wrong with the kernel for such a layer, if anything."""
+    return compare_once(_faults, (layer, library_of(layer)), partial(_compare, layer))
+
+
+def _compare(layer: Layer) -> Fault | None:
+    tolerance = Tolerance(_TOLERANCES.get(layer.autocast or layer.dtype, 0.1))
+    return compare(partial(_both, layer), "it", layer.device, tolerance)
 
 
 def _trial_operands(layer: Layer, sizes: list[int]) -> list[Tensor]:
@@ -39,15 +43,14 @@ def _trial_operands(layer: Layer, sizes: list[int]) -> list[Tensor]:
     return operands
 
 
-def _difference(layer: Layer) -> float | None:
-    """How far the kernel's results or gradients are from the loop's, or None if rounding explains it."""
+def _both(layer: Layer) -> tuple[Results, Results]:
+    """The kernel's results and gradients, and then the loop's."""
     sizes = [3, 3, 2, 1] if layer.packed else [3] * 4
     kernel, loop = partial(run_kernel, layer, sizes, False), partial(loop_again, layer, sizes)
     ways, operands = vendor.Ways(kernel, loop, operator.call, lambda _: None), _trial_operands(layer, sizes)
     with vendor.own_hooks(), without_autocast(layer.device):
-        ours, theirs = (
+        found, expected = (
             [*results, *torch.autograd.grad(sum(t.sin().sum() for t in results), operands)]  # type: ignore[arg-type]
             for results in (vendor.run(ways, operands), loop(*operands))
         )
-    dtype = layer.autocast or layer.dtype
-    return gap_beyond(_TOLERANCES.get(dtype, 0.1), ours, theirs, dtype)
+    return found, expected
