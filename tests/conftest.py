@@ -4,6 +4,7 @@ import gc
 import importlib.util
 import os
 import socket
+import sys
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -34,7 +35,7 @@ if importlib.util.find_spec("hypothesis"):
 # A GPU machine may lack any of these. Any other import that fails is an error.
 _MAY_BE_MISSING = {
     *("PIL", "captum", "filelock", "hydra", "hypothesis", "matplotlib", "numba", "numpy", "omegaconf"),
-    *("platformdirs", "tabulate", "tensorboard", "torchvision", "tqdm", "yaml"),
+    *("pillow_heif", "platformdirs", "pooch", "tabulate", "tensorboard", "torchvision", "tqdm", "yaml"),
 }
 
 # Read before any test changes the environment or the working directory.
@@ -53,7 +54,9 @@ class _Module(pytest.Module):
     def collect(self):
         try:
             return super().collect()
-        except self.CollectError as error:
+        except (self.CollectError, pytest.skip.Exception) as error:
+            # pytest keeps the half-imported module, in which other test files would miss their names.
+            sys.modules.pop(self.nodeid.removesuffix(".py").replace("/", "."), None)
             if package := _missing_package(error.__cause__):
                 pytest.skip(f"{self.nodeid} needs {package}", allow_module_level=True)
             raise
