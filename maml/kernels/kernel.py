@@ -9,6 +9,11 @@ from functools import cache
 from time import perf_counter
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from maml import torch_private
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -37,6 +42,15 @@ class Kernel:
     needs_comparison: bool = False
     #: Whether a convolution's `run` takes a second pair of operands after the bias, and adds their result.
     takes_pairs: bool = False
+
+
+def why_not_by_address(kernel: str, tensors: tuple[Tensor | None, ...]) -> str | None:
+    """Why a kernel that reads memory directly, and so passes PyTorch's dispatcher by, may not run now."""
+    if not torch_private.is_eager() and (
+        torch_private.dispatch_modes() or torch_private.fx_tracing() or torch.jit.is_tracing()
+    ):
+        return f"a tracer or a dispatch mode would not see {kernel}"
+    return None if torch_private.have_plain_memory(*tensors) else f"{kernel} needs plain tensors"
 
 
 class _Local(threading.local):

@@ -70,10 +70,12 @@ class ConvShape(NamedTuple):
             return torch.contiguous_format
         return torch.channels_last if self.rank == 2 else torch.channels_last_3d
 
-    def result_size(self, direction: Direction) -> Size:
+    def sizes(self, direction: Direction) -> tuple[Size, Size, Size]:
+        """Of a direction's two operands and of its result."""
+        x, w, y = self.input, self.weight, self.output
         if direction == "forward":
-            return self.output
-        return self.input if direction == "input_gradient" else self.weight
+            return x, w, y
+        return (y, w, x) if direction == "input_gradient" else (x, y, w)
 
     def empty(self, size: Size) -> Tensor:
         return torch.empty(size, dtype=self.dtype, device=self.device, memory_format=self.memory_format)
@@ -197,6 +199,16 @@ class AttentionShape(NamedTuple):
         if not math.isclose(self.scale**2 * self.head_size, 1):
             parts.append(f"scale={self.scale:g}")
         return " ".join([*parts, str(self.dtype).removeprefix("torch."), str(self.device)])
+
+
+def empty_heads(like: Tensor, size: int | None = None) -> Tensor:
+    """A result of attention. Its heads lie within its tokens if those of `like` do, so joining is free."""
+    batch, heads, tokens, own = like.shape
+    size = size or own
+    if 0 < like.stride(1) < like.stride(2):
+        strides = tokens * heads * size, size, heads * size, 1
+        return like.new_empty_strided((batch, heads, tokens, size), strides)
+    return like.new_empty((batch, heads, tokens, size))
 
 
 Shape = ConvShape | NormShape | AttentionShape

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from maml import torch_private
 from maml.kernels.layout import dense, dense_result, dense_strides
-from maml.kernels.shape import ConvShape, Direction, Size
+from maml.kernels.shape import DIRECTIONS, ConvShape, Direction, Size
 
 _convolution_backward = torch.ops.aten.convolution_backward.default
 _LIBRARIES = {"Cudnn": "cuDNN", "Mkldnn": "oneDNN", "Miopen": "MIOpen"}
@@ -92,7 +92,7 @@ def keeps_channels_last(shape: ConvShape) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _arguments(shape: ConvShape) -> tuple[tuple[Any, ...], dict[Direction, tuple[Size, Size, Size]]]:
+def _arguments(shape: ConvShape) -> tuple[tuple[Any, ...], dict[Direction, list[Size]]]:
     """ATen's arguments after the bias, and the dense strides of each direction's operands and result."""
     geometry = (
         shape.stride,
@@ -102,8 +102,8 @@ def _arguments(shape: ConvShape) -> tuple[tuple[Any, ...], dict[Direction, tuple
         shape.output_padding,
         shape.groups,
     )
-    x, w, y = (dense_strides(size, shape.channels_last) for size in (shape.input, shape.weight, shape.output))
-    return geometry, {"forward": (x, w, y), "input_gradient": (y, w, x), "weight_gradient": (x, y, w)}
+    last = shape.channels_last
+    return geometry, {d: [dense_strides(size, last) for size in shape.sizes(d)] for d in DIRECTIONS}
 
 
 def _to_onednn(tensor: Tensor) -> Tensor:

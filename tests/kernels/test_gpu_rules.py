@@ -26,7 +26,7 @@ def shape_of(row):
 
 @pytest.mark.parametrize(("precision", "suffix"), [("ieee", ""), ("tf32", "_tf32")])
 def test_the_rules_stay_near_the_best_kernel_in_total(precision, suffix, monkeypatch):
-    monkeypatch.setattr("maml.kernels.triton.convolution.float32_precisions", lambda _: (precision, "ieee"))
+    monkeypatch.setattr("maml.kernels.triton.launch.float32_precisions", lambda _: (precision, "ieee"))
     monkeypatch.setattr(vendor, "library", lambda shape: "cuDNN")
     monkeypatch.setattr(patches, "positions_that_fit", lambda shape: 2**30)  # It asks the card.
     rows = list(csv.DictReader(TABLE.read_text().splitlines()))

@@ -101,8 +101,15 @@ def on_device(shape, operands, random=None):
 
 def poisoned(shape, operands):
     """The kernels' results, in memory that held NaN."""
-    empty = attention._empty
-    with patch.object(attention, "_empty", lambda *args: empty(*args).fill_(math.nan)):
+
+    def fill(tensor):
+        return tensor.fill_(math.nan) if tensor.is_floating_point() else tensor
+
+    def filling(name):
+        empty = getattr(torch.Tensor, name)
+        return patch.object(torch.Tensor, name, lambda *args, **kwargs: fill(empty(*args, **kwargs)))
+
+    with filling("new_empty"), filling("new_empty_strided"):
         results = attention.run(shape, "second", *(operands[name] for name in NAMES))
     assert all(result.dtype == shape.dtype and result._base is None for result in results)
     return results

@@ -11,6 +11,8 @@ triton = pytest.importorskip("triton")
 
 # What a block may use on the smallest cards that the kernels serve: compute capability 8.6, 8.9 and 12.0.
 SMALL_SHARED_MEMORY = 99 * 1024
+# CUDA's limits for the three axes of a grid.
+GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
 
 @dataclass(eq=False)

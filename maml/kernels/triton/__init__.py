@@ -4,45 +4,29 @@
 `jit` imports Triton, so reach that through `launch` alone.
 """
 
+from functools import partial
+
 from maml.kernels.kernel import Kernel
 from maml.kernels.triton import attention, convolution, launch, norm
 
+_kernel = partial(Kernel, "triton", "native", compiled=True, obstacle=launch.obstacle, needs_comparison=True)
 KERNELS = (
-    Kernel(
-        "triton",
-        "native",
-        convolution.convolve,
-        convolution.describe,
-        convolution.takes,
-        compiled=True,
-        obstacle=launch.obstacle,
-        rule=convolution.rule,
-        needs_comparison=True,
-        takes_pairs=True,
+    _kernel(
+        convolution.convolve, launch.describe, convolution.takes, rule=convolution.rule, takes_pairs=True
     ),
-    Kernel(
-        "triton",
-        "native",
+    _kernel(
         norm.run,
         lambda shape: "Triton",
         norm.takes,
-        compiled=True,
-        obstacle=launch.obstacle,
         rule=lambda shape, direction: "it needs far fewer launches than the plain form",
         # The race stops at the first derivative. For the second, ATen makes dozens of launches.
         head_start=1.5,
-        needs_comparison=True,
     ),
-    Kernel(
-        "triton",
-        "native",
+    _kernel(
         attention.run,
-        attention.describe,
+        launch.describe,
         attention.takes,
-        compiled=True,
-        obstacle=launch.obstacle,
         rule=lambda shape, direction: "it takes two launches, and stores no scores",
         rounds_like="matmul",
-        needs_comparison=True,
     ),
 )

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from maml.kernels.settings import float32_precisions
-from maml.kernels.shape import AttentionShape, Shape, Size
+from maml.kernels.shape import AttentionShape, Shape, Size, empty_heads
 from maml.kernels.triton import launch
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -46,24 +45,13 @@ def takes(shape: Shape) -> bool:
         and 0 < shape.head_size <= _LARGEST_HEAD
         and 0 < shape.value_size <= _LARGEST_HEAD
         and max(shape.queries, shape.keys) <= _MOST_TOKENS
-        and max(_plan(shape)[:2]) <= launch.GRID_LIMITS[0]
+        and max(_plan(shape)[:2]) <= launch.MOST_PROGRAMS
     )
 
 
-def describe(shape: AttentionShape) -> str:
-    return f"Triton, {_precision(shape)}" if shape.dtype == torch.float32 else "Triton"
-
-
-def _precision(shape: AttentionShape) -> str:
-    return launch.precision(shape.dtype, float32_precisions(shape.device)[1])
-
-
-def run(shape: AttentionShape, direction: str, *operands: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return second(shape, *operands)
-
-
-def second(
+def run(
     shape: AttentionShape,
+    direction: str,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -75,14 +63,14 @@ def second(
     of_q: Tensor | None,
     of_k: Tensor | None,
     of_v: Tensor | None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     _check(shape, q, k, v, mask, out, lse, g, dq, of_q, of_k, of_v)
     # A missing cotangent is one row of zeros, so that it runs the build that has been compared.
     cotangents = [
         like.new_zeros(like.shape[3]).expand_as(like) if given is None else given
         for given, like in ((of_q, q), (of_k, k), (of_v, v))
     ]
-    results = for_q, for_k, for_v, for_g = _result(q), _result(k), _result(v), _result(g)
+    results = for_q, for_k, for_v, for_g = tuple(map(empty_heads, (q, k, v, g)))
     # Both kernels take the first seven, `by_queries` the next four, and `by_keys` the last two.
     operands = q, k, v, g, *cotangents, out, dq, for_q, for_g, for_k, for_v
     tensors, strides, wide = zip(*map(_rows, operands), strict=True)
@@ -90,9 +78,10 @@ def second(
     mask_reach = (shape.queries - 1) * mask_strides[2] + (shape.keys - 1) * mask_strides[3]
 
     query_programs, key_programs, sizes, constants = _plan(shape)
-    table = _empty((shape.batch, shape.heads, _TABLE_ROWS, shape.queries), None, lse)
+    table = lse.new_empty((shape.batch, shape.heads, _TABLE_ROWS, shape.queries))
     rest = table, mask, *mask_strides, *sizes
-    options = {**constants, "WIDE": any(wide) or mask_reach >= launch.NARROW, "PRECISION": _precision(shape)}
+    is_wide = any(wide) or mask_reach >= launch.INT32_LIMIT
+    options = {**constants, "WIDE": is_wide, "PRECISION": launch.precision(shape)}
     arguments = *tensors[:11], *strides[:11], lse, *lse.stride(), *rest
     launch.launch("attention", "by_queries", shape.device, (query_programs,), *arguments, **options)
     arguments = *tensors[:7], *tensors[11:], *strides[:7], *strides[11:], *rest
@@ -131,17 +120,6 @@ def _expected(shape: AttentionShape) -> list[tuple[str, Size, tuple[torch.dtype,
     return [(name, *operand) for name, operand in operands.items()]
 
 
-def _result(like: Tensor) -> Tensor:
-    """Heads lie within tokens if they do in `like`. A model can then merge them again without a copy."""
-    _, heads, tokens, size = like.shape
-    within = 0 < like.stride(1) < like.stride(2)
-    return _empty(like.shape, (tokens * heads * size, size, heads * size, 1) if within else None, like)
-
-
-def _empty(size: Size, strides: Size | None, like: Tensor) -> Tensor:
-    return like.new_empty(size) if strides is None else like.new_empty_strided(size, strides)
-
-
 def _rows(tensor: Tensor) -> _Rows:
     layout = _layout(tensor.shape, tensor.stride())
     return _rows(tensor.contiguous()) if layout is None else _Rows(tensor, *layout)
@@ -158,7 +136,7 @@ def _layout(size: Size, strides: Size) -> tuple[Size, bool] | None:
     vector = gcd(16, size[3])
     if (size[3] > 1 and feature != 1) or gcd(vector, *outer) != vector:
         return None
-    return tuple(stride // vector * 16 for stride in outer), (size[2] - 1) * outer[2] >= launch.NARROW
+    return tuple(stride // vector * 16 for stride in outer), (size[2] - 1) * outer[2] >= launch.INT32_LIMIT
 
 
 def _broadcast(size: Size, strides: Size) -> Size:
@@ -167,8 +145,7 @@ def _broadcast(size: Size, strides: Size) -> Size:
 
 @lru_cache(maxsize=256)
 def _plan(shape: AttentionShape) -> _Plan:
-    # A tile's side is a power of two, and `tl.dot` takes none below 16.
-    width = max(16, 1 << (max(shape.head_size, shape.value_size) - 1).bit_length())
+    width = launch.tile_side(max(shape.head_size, shape.value_size))
     rows, columns, stages = _tile(shape.dtype, width)
     constants = {
         "GROUP": shape.heads // shape.key_heads,
@@ -187,8 +164,8 @@ def _plan(shape: AttentionShape) -> _Plan:
     }
     shift = max(-shape.queries, min(shape.causal or 0, shape.keys))
     return _Plan(
-        shape.batch * shape.heads * -(-shape.queries // rows),
-        shape.batch * shape.key_heads * -(-shape.keys // rows),
+        shape.batch * shape.heads * launch.ceil_div(shape.queries, rows),
+        shape.batch * shape.key_heads * launch.ceil_div(shape.keys, rows),
         (shape.heads, shape.queries, shape.keys, shift, float(shape.scale)),
         constants,
     )

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from maml.kernels.settings import float32_precisions
 from maml.kernels.shape import DIRECTIONS, ConvShape, Direction, Shape, Size, mirrored, untransposed
 from maml.kernels.triton import launch
+from maml.kernels.triton.launch import ceil_div
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 # The input's gradient looks for each phase's first tap in an unrolled loop, which this keeps short.
@@ -35,27 +35,19 @@ def _fits(shape: ConvShape) -> bool:
     padded = [size + 2 * padding for size, padding in zip(plain.input[2:], plain.padding, strict=True)]
     return (
         # What is compiled in has 32 bits, and so has the sum of two coordinates.
-        max(prod(padded), prod(plain.weight) // plain.groups, prod(plain.stride)) < launch.NARROW
-        and 2 * max(*padded, *plain.stride, *plain.dilation) < launch.NARROW
+        max(prod(padded), prod(plain.weight) // plain.groups, prod(plain.stride)) < launch.INT32_LIMIT
+        and 2 * max(*padded, *plain.stride, *plain.dilation) < launch.INT32_LIMIT
         and max(map(min, plain.kernel, plain.stride)) <= _MOST_TAPS_TRIED
-        and all(_divide(plain, direction).programs <= launch.GRID_LIMITS[0] for direction in DIRECTIONS)
+        and all(_divide(plain, direction).programs <= launch.MOST_PROGRAMS for direction in DIRECTIONS)
     )
 
 
 def rule(shape: ConvShape, direction: str) -> str | None:
     """From 14 layers on an H100. Half precision follows TF32, unmeasured, and float64 stays with cuDNN."""
-    if _precision(shape) == "tf32x3":
+    if launch.precision(shape) == "tf32x3":
         return "float32, for which cuDNN has no tensor cores"
     is_narrow = mirrored(shape, "forward")[0].weight[1] < _FEW_CHANNELS
     return "few input channels" if is_narrow and shape.dtype != torch.float64 else None
-
-
-def describe(shape: ConvShape) -> str:
-    return f"Triton, {_precision(shape)}" if shape.dtype == torch.float32 else "Triton"
-
-
-def _precision(shape: ConvShape) -> str:
-    return launch.precision(shape.dtype, float32_precisions(shape.device)[0])
 
 
 def convolve(
@@ -72,7 +64,7 @@ def convolve(
     if a2 is not None and b2 is not None:
         a2, b2 = untransposed(shape, direction, a2, b2)[2:]
     shape, direction, a, b = untransposed(shape, direction, a, b)
-    out = shape.empty(shape.result_size(direction))
+    out = shape.empty(shape.sizes(direction)[2])
     tensors = a, b, a2, b2, out
     work, arguments = _plan(shape, direction, *(None if t is None else t.stride() for t in tensors))
     if direction != "weight_gradient":
@@ -81,7 +73,7 @@ def convolve(
         size = (work.shares, out.numel()) if work.shares > 1 else (1,)
         summed_in = torch.promote_types(out.dtype, torch.float32)
         name, extra = "weight_product", shape._replace(dtype=summed_in, channels_last=False).empty(size)
-    options = {"PRECISION": _precision(shape), "num_warps": 4, "num_stages": 3}
+    options = {"PRECISION": launch.precision(shape), "num_warps": 4, "num_stages": 3}
     launch.launch("convolution", name, shape.device, (work.programs,), *tensors, extra, *arguments, **options)
     if extra is not None and work.shares > 1:
         flat = out.as_strided((out.numel(),), (1,))
@@ -94,9 +86,8 @@ def convolve(
 
 def _check(shape: ConvShape, direction: Direction, *operands: Tensor | None) -> None:
     """A kernel sees only addresses, and would read past the end of a tensor that is not as `shape` says."""
-    a = shape.output if direction == "input_gradient" else shape.input
-    b = shape.output if direction == "weight_gradient" else shape.weight
-    for tensor, size in zip(operands, (a, b, shape.result_size(direction)[1:2], a, b), strict=True):
+    a, b, result = shape.sizes(direction)
+    for tensor, size in zip(operands, (a, b, result[1:2], a, b), strict=True):
         if tensor is not None and (tensor.shape != size or tensor.dtype != shape.dtype):
             raise ValueError(
                 f"The {direction} of {shape} needs a {shape.dtype} tensor of size {size}, "
@@ -134,12 +125,7 @@ def _tile(shape: ConvShape, direction: Direction) -> tuple[int, int, int]:
 
 
 def _shrunk(side: int, needed: int) -> int:
-    """A side is a power of two, and `tl.dot` takes none below 16."""
-    return max(16, min(side, 1 << (needed - 1).bit_length()))
-
-
-def _ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
+    return min(side, launch.tile_side(needed))
 
 
 class _Work(NamedTuple):
@@ -158,16 +144,16 @@ def _divide(shape: ConvShape, direction: Direction) -> _Work:
     tile = rows, columns, terms = _tile(shape, direction)
     ins, outs = shape.weight[1], shape.weight[0] // shape.groups
     if direction == "input_gradient":
-        pixels = shape.input[0] * prod(map(_ceil_div, shape.input[2:], shape.stride))
+        pixels = shape.input[0] * prod(map(ceil_div, shape.input[2:], shape.stride))
         planes = shape.groups * prod(shape.stride)
-        return _Work(tile, _ceil_div(pixels, rows) * _ceil_div(ins, columns) * planes, pixels)
+        return _Work(tile, ceil_div(pixels, rows) * ceil_div(ins, columns) * planes, pixels)
     pixels = shape.output[0] * prod(shape.output[2:])
     if direction == "forward":
-        return _Work(tile, _ceil_div(pixels, rows) * _ceil_div(outs, columns) * shape.groups, pixels)
-    tiles = _ceil_div(prod(shape.weight[1:]), rows) * _ceil_div(outs, columns) * shape.groups
+        return _Work(tile, ceil_div(pixels, rows) * ceil_div(outs, columns) * shape.groups, pixels)
+    tiles = ceil_div(prod(shape.weight[1:]), rows) * ceil_div(outs, columns) * shape.groups
     wanted = max(1, min(_PROGRAMS // tiles, pixels // _SMALLEST_SHARE))
-    share = _ceil_div(pixels, wanted * terms) * terms
-    shares = _ceil_div(pixels, share)
+    share = ceil_div(pixels, wanted * terms) * terms
+    shares = ceil_div(pixels, share)
     return _Work(tile, tiles * shares, pixels, shares, share)
 
 
@@ -176,13 +162,10 @@ def _plan(shape: ConvShape, direction: Direction, *strides: Size | None) -> tupl
     """A launch's arguments after its tensors, from the strides of `a`, `b`, `a2`, `b2` and the result."""
     shape = _as_2d(shape)
     work, groups, back = _divide(shape, direction), shape.groups, direction == "input_gradient"
-    a_size = shape.output if back else shape.input
-    b_size = shape.output if direction == "weight_gradient" else shape.weight
-    sizes = a_size, b_size, a_size, b_size, shape.result_size(direction)
-    a, b, a2, b2, out = operands = list(map(_Operand.of, sizes, strides))
-    wide = (
-        max(work.pixels, work.shares * out.extent, *(operand.extent for operand in operands)) >= launch.NARROW
-    )
+    a_size, b_size, size = shape.sizes(direction)
+    a, b, a2, b2, out = operands = list(map(_Operand.of, (a_size, b_size, a_size, b_size, size), strides))
+    extents = (operand.extent for operand in operands)
+    wide = max(work.pixels, work.shares * out.extent, *extents) >= launch.INT32_LIMIT
     common = shape.kernel, shape.stride, shape.padding, shape.dilation, *work.tile, wide
     if direction == "weight_gradient":
         counts = groups, work.pixels, work.share, work.shares
@@ -193,7 +176,7 @@ def _plan(shape: ConvShape, direction: Direction, *strides: Size | None) -> tupl
     phases = shape.stride if back else (1, 1)
     tap_step = tuple(s // gcd(s, d) for s, d in zip(phases, shape.dilation, strict=True))
     geometry = a.in_one(groups), out.in_one(groups), back, phases, tap_step
-    return work, (a_size[0], _ceil_div(work.pixels, work.tile[0]), *images, *filters, *geometry, *common)
+    return work, (a_size[0], ceil_div(work.pixels, work.tile[0]), *images, *filters, *geometry, *common)
 
 
 class _Operand(NamedTuple):

@@ -8,24 +8,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from maml import torch_private
 from maml.errors import one_line
-from maml.kernels.kernel import announce_compiling, off_the_clock, take_off_the_clock
+from maml.kernels.kernel import announce_compiling, off_the_clock, take_off_the_clock, why_not_by_address
 from maml.kernels.refusals import BUILD_FAILED, is_out_of_memory
+from maml.kernels.settings import float32_precisions
+from maml.kernels.shape import ConvShape, Shape
 
 # Older cards have no TF32, on which the kernels' float32 products rest.
 _OLDEST_CARD = (8, 0)
-# CUDA's limits for the three axes of a grid.
-GRID_LIMITS = (2**31 - 1, 65535, 65535)
+# CUDA's limit for the first axis of a grid. The others take only 65535.
+MOST_PROGRAMS = 2**31 - 1
 # An index below this fits 32 bits, with room for a last tile that reaches past the end.
-NARROW = 2**31 - 2**16
+INT32_LIMIT = 2**31 - 2**16
 
 
-def precision(dtype: torch.dtype, allowed: str) -> str:
+def precision(shape: Shape) -> str:
     """Triton's default is plain TF32. "tf32x3" is as exact as float32, and still uses the tensor cores."""
-    if dtype != torch.float32:
+    if shape.dtype != torch.float32:
         return "ieee"
-    return "tf32" if allowed == "tf32" else "tf32x3"
+    conv, matmul = float32_precisions(shape.device)
+    return "tf32" if (conv if isinstance(shape, ConvShape) else matmul) == "tf32" else "tf32x3"
+
+
+def describe(shape: Shape) -> str:
+    return f"Triton, {precision(shape)}" if shape.dtype == torch.float32 else "Triton"
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def tile_side(needed: int) -> int:
+    """A side is a power of two, and `tl.dot` takes none below 16."""
+    return max(16, 1 << (needed - 1).bit_length())
 
 
 def version() -> str | None:
@@ -38,10 +53,8 @@ def version() -> str | None:
 
 def obstacle(*tensors: Tensor | None) -> str | None:
     """Why a Triton kernel cannot take these tensors, if it cannot. Asking loads Triton."""
-    if torch_private.dispatch_modes() or torch_private.fx_tracing() or torch.jit.is_tracing():
-        return "a tracer or a dispatch mode would not see a Triton kernel"
-    if not torch_private.have_plain_memory(*tensors):
-        return "a Triton kernel needs plain tensors"
+    if reason := why_not_by_address("a Triton kernel", tensors):
+        return reason
     device = next(tensor.device for tensor in tensors if tensor is not None)
     if device not in _missing:
         if torch.cuda.is_current_stream_capturing():

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from maml.kernels.layout import dense
-from maml.kernels.shape import NormShape, Shape, Statistic
+from maml.kernels.shape import NormShape, Shape, Size, Statistic
 from maml.kernels.triton import launch
+from maml.kernels.triton.launch import ceil_div
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 # A longer window would be unrolled into too much code.
@@ -49,7 +50,8 @@ def run(shape: NormShape, direction: str, *operands: Any) -> Any:
 
 def forward(shape: NormShape, x: Tensor, scale: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
     y, table = _images(shape, shape.pooled), _rows(shape, len(Statistic))
-    _run(shape, "forward", *_dense(x, scale, shift), y, table, EPS=float(shape.eps))
+    x = dense(x, channels_last=True)
+    _run(shape, "forward", x, dense(scale), dense(shift), y, table, EPS=float(shape.eps))
     return y, table
 
 
@@ -60,7 +62,8 @@ def gradient(
     dx = _images(shape, shape.size if want_dx else (0, 0, 0, 0))
     dscale, dshift = _rows(shape), _rows(shape)
     sums = dscale.new_empty(2 * len(dscale))
-    _run(shape, "gradient", *_dense(x, table, g), int(want_dx), dx, dscale, dshift, sums)
+    x, g = _given(shape, x, shape.size), _given(shape, g, shape.pooled)
+    _run(shape, "gradient", x, dense(table), g, int(want_dx), dx, dscale, dshift, sums)
     return dx if want_dx else None, dscale, dshift, sums
 
 
@@ -68,15 +71,22 @@ def second(
     shape: NormShape, x: Tensor, table: Tensor, g: Tensor, sums: Tensor, v: Tensor, u: Tensor, w: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     results = _images(shape, shape.pooled), _images(shape, shape.size), _rows(shape)
-    _run(shape, "second", *_dense(x, table, g, sums, v, u, w), *results)
+    x, g, v = _given(shape, x, shape.size), _given(shape, g, shape.pooled), dense(v, channels_last=True)
+    _run(shape, "second", x, dense(table), g, dense(sums), v, dense(u), dense(w), *results)
     return results
 
 
-def _dense(*tensors: Tensor) -> list[Tensor]:
-    return [dense(tensor, channels_last=tensor.ndim == 4) for tensor in tensors]
+def _given(shape: NormShape, images: Tensor, size: Size) -> Tensor:
+    """`images`, dense. A kernel sees only addresses, and a saved tensor may have been converted since."""
+    if images.shape != size or images.dtype != shape.dtype:
+        raise RuntimeError(
+            f"{shape} needs a {shape.dtype} tensor of size {size}, but got a {images.dtype} tensor of size "
+            f"{tuple(images.shape)}. Was it changed between the forward and backward pass?"
+        )
+    return dense(images, channels_last=True)
 
 
-def _images(shape: NormShape, size: tuple[int, ...]) -> Tensor:
+def _images(shape: NormShape, size: Size) -> Tensor:
     return torch.empty(size, dtype=shape.dtype, device=shape.device, memory_format=torch.channels_last)
 
 
@@ -103,15 +113,11 @@ def plan(shape: NormShape) -> Plan:
     if shape.window == (1, 1):
         tile, programs = 32, 528
         images, height, width = count, 1, 1  # So that images of all sizes share one build.
-    windows = images * _ceil(height, rows) * _ceil(width, columns)
-    blocks = _ceil(channels, _CHANNELS_PER_TILE)
-    share = tile * _ceil(windows, tile * min(_ceil(programs, blocks), _MOST_SHARES))
-    shares = _ceil(windows, share)
+    windows = images * ceil_div(height, rows) * ceil_div(width, columns)
+    blocks = ceil_div(channels, _CHANNELS_PER_TILE)
+    share = tile * ceil_div(windows, tile * min(ceil_div(programs, blocks), _MOST_SHARES))
+    shares = ceil_div(windows, share)
     vector = 1 if channels % 4 else 4
     constants = {"SLOPE": float(shape.slope), "H": height, "W": width, "PH": rows, "PW": columns}
     constants |= {"BP": tile, "BC": _CHANNELS_PER_TILE, "VECTOR": vector, "num_warps": 4}
     return Plan(blocks, shares, (channels // vector, count, windows, share, shares), constants)
-
-
-def _ceil(a: int, b: int) -> int:
-    return -(-a // b)

@@ -55,12 +55,9 @@ def _is_planes(shape: ConvShape) -> bool:
 def convolve(shape: ConvShape, direction: Direction, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     shape, direction, a, b = untransposed(shape, direction, a, b)
     job = _job(shape, direction, a.stride(), b.stride(), torch.get_num_threads())
-    summing, source = (
-        direction == "weight_gradient",
-        shape.output if direction == "input_gradient" else shape.input,
-    )
-    a = launch.operand(a, source, shape.dtype, job.layouts[0])
-    b = launch.operand(b, shape.output if summing else shape.weight, shape.dtype, job.layouts[1])
+    summing = direction == "weight_gradient"
+    a = launch.operand(a, job.a_size, shape.dtype, job.layouts[0])
+    b = launch.operand(b, job.b_size, shape.dtype, job.layouts[1])
     operands: list[Tensor | None] = [dense(F.pad(a, job.margins), job.layouts[0]) if job.margins else a, b]
     if not summing:
         operands.append(None if bias is None else launch.operand(bias, job.size[1:2], shape.dtype))
@@ -91,6 +88,8 @@ class _Job(NamedTuple):
     """All that follows from shapes and strides."""
 
     loop: Callable[[int, bytes], None]
+    a_size: Size
+    b_size: Size
     #: Zeros to put around the first operand, and whether each operand is read channels-last.
     margins: list[int]
     layouts: tuple[bool, bool]
@@ -109,6 +108,7 @@ def _job(shape: ConvShape, direction: Direction, a_strides: Size, b_strides: Siz
     summing, one = direction == "weight_gradient", launch.processor().lanes(shape.dtype)
     name, products = "summing" if summing else "spreading", prod(shape.output) * prod(shape.weight[1:])
     outs, margins = shape.weight[0] // shape.groups, list[int]()
+    a_size, b_size, size = shape.sizes(direction)
     plan: Any
     work: Any
     if _is_planes(shape):
@@ -123,9 +123,7 @@ def _job(shape: ConvShape, direction: Direction, a_strides: Size, b_strides: Siz
         )
         loop = launch.compiled("winograd", name, shape.dtype, lanes)
     else:
-        a_size = shape.output if direction == "input_gradient" else shape.input
-        b_last = is_channels_last(shape.output if summing else shape.weight, b_strides)
-        layouts = is_channels_last(a_size, a_strides) or _is_wide(shape), b_last
+        layouts = is_channels_last(a_size, a_strides) or _is_wide(shape), is_channels_last(b_size, b_strides)
         if summing and _gains_from_padding(shape):
             margins = [side for width in reversed(shape.padding) for side in (width, width)]
             pixels = (size + 2 * width for size, width in zip(shape.input[2:], shape.padding, strict=True))
@@ -138,8 +136,8 @@ def _job(shape: ConvShape, direction: Direction, a_strides: Size, b_strides: Siz
         else:
             plan = direct.plan_spreading(shape, direction == "forward", *layouts, lanes, workers)
         work, loop = plan.work, launch.compiled("direct", name, shape.dtype, lanes, int(depthwise))
-    size = (work.shares * shape.weight[0], *shape.weight[1:]) if summing else shape.result_size(direction)
-    return _Job(loop, margins, layouts, size, plan, work, launch.packed(plan))
+    size = (work.shares * size[0], *size[1:]) if summing else size
+    return _Job(loop, a_size, b_size, margins, layouts, size, plan, work, launch.packed(plan))
 
 
 def _lanes(width: int, dtype: torch.dtype) -> int:

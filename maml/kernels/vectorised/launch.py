@@ -17,8 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from maml import torch_private
-from maml.kernels.kernel import announce_compiling, off_the_clock
+from maml.kernels.kernel import announce_compiling, off_the_clock, why_not_by_address
 from maml.kernels.layout import dense
 
 DTYPES = (torch.float32, torch.float64)
@@ -38,11 +37,7 @@ class Processor(NamedTuple):
 
 def obstacle(*tensors: Tensor | None) -> str | None:
     """Why a loop cannot take these tensors, if it cannot. Asking loads Numba."""
-    if torch_private.dispatch_modes() or torch_private.fx_tracing() or torch.jit.is_tracing():
-        return "a tracer or a dispatch mode would not see a vectorised kernel"
-    if not torch_private.have_plain_memory(*tensors):
-        return "a vectorised kernel needs plain tensors"
-    return missing()
+    return why_not_by_address("a vectorised kernel", tensors) or missing()
 
 
 def description() -> str:

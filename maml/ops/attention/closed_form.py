@@ -19,7 +19,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from maml.kernels.shape import AttentionShape
+from maml.kernels.shape import AttentionShape, empty_heads
+from maml.ops.substitution import widened
 
 # The scores in a block, of which the second derivative holds four tensors. A CPU gains from its cache.
 _CPU_SCORES = 2**17
@@ -73,7 +74,7 @@ class _Block(NamedTuple):
 
     def queries(self, tensor: Tensor) -> Tensor:
         """The rows of the heads that share a key head lie one below the other."""
-        part = _wide(self.heads.of_queries(tensor)[:, :, self.rows])
+        part = widened(self.heads.of_queries(tensor)[:, :, self.rows])
         return part.reshape(-1, self.shape.heads // self.shape.key_heads * part.shape[2], part.shape[3])
 
     def put(self, result: Tensor, part: Tensor) -> None:
@@ -114,9 +115,9 @@ def _blocks(
     fitting = scores // (shape.keys * shape.heads // shape.key_heads) // _FEWEST_ROWS * _FEWEST_ROWS
     rows = min(shape.queries, rows, max(_CPU_ROWS if on_cpu else _FEWEST_ROWS, fitting))
     for heads in split_heads(shape, scores // (rows * shape.keys)):
-        wholes = [t if t is None else _wide(heads.of_keys(t)).flatten(0, 1).contiguous() for t in keyed]
+        wholes = [t if t is None else widened(heads.of_keys(t)).flatten(0, 1).contiguous() for t in keyed]
         places = [heads.of_keys(t) for t in sums]
-        totals = [torch.zeros_like(whole) for whole in wholes[: len(sums)]]  # type: ignore[arg-type]
+        totals = [torch.zeros_like(whole) for whole in wholes[: len(sums)]]
         # Last first: under a causal mask, the smaller blocks then fit in the memory of the larger.
         for start in reversed(range(0, shape.queries, rows)):
             stop = min(start + rows, shape.queries)
@@ -127,24 +128,11 @@ def _blocks(
             place.copy_(total.view(place.shape))
 
 
-def _wide(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.element_size() < 4 else tensor
-
-
-def _like(tensor: Tensor, size: int | None = None) -> Tensor:
-    """An empty tensor whose heads lie within its tokens if those of `tensor` do, so that joining is free."""
-    batch, heads, tokens, own = tensor.shape
-    order = (0, 2, 1, 3) if tensor.stride(1) < tensor.stride(2) else (0, 1, 2, 3)
-    return torch.empty_permuted(
-        (batch, heads, tokens, size or own), order, dtype=tensor.dtype, device=tensor.device
-    )
-
-
 def forward(
     shape: AttentionShape, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
 ) -> tuple[Tensor, ...]:
     """The result and the log-sum."""
-    out = _like(q, shape.value_size)
+    out = empty_heads(q, shape.value_size)
     lse = q.new_empty(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
     for block, (keys, values) in _blocks(shape, (k, v)):
         scores = block.scores(block.queries(q) * shape.scale, keys, mask)
@@ -169,7 +157,7 @@ def gradient(
     shape: AttentionShape, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, out: Tensor, g: Tensor
 ) -> tuple[Tensor, ...]:
     """The gradients of `q`, `k` and `v`."""
-    dq, dk, dv = map(_like, (q, k, v))
+    dq, dk, dv = map(empty_heads, (q, k, v))
     for block, (keys, values, to_k, to_v) in _blocks(shape, (k, v), (dk, dv)):
         scaled_q, incoming = block.queries(q) * shape.scale, block.queries(g)
         p, a = _weights_and_slopes(block, scaled_q, keys, values, mask, out, incoming)
@@ -183,7 +171,7 @@ def gradient(
 def second(shape: AttentionShape, *operands: Any) -> tuple[Tensor, ...]:
     """The direction `second` of `AttentionShape`."""
     q, k, v, mask, out, _, g, _, of_q, of_k, of_v = operands
-    results = by_q, by_k, by_v, by_g = _like(q), _like(k), _like(v), _like(out)
+    results = by_q, by_k, by_v, by_g = tuple(map(empty_heads, (q, k, v, g)))
     for block, (keys, values, u_k, u_v, to_k, to_v) in _blocks(shape, (k, v, of_k, of_v), (by_k, by_v)):
         scaled_q, incoming = block.queries(q) * shape.scale, block.queries(g)
         u_q = None if of_q is None else block.queries(of_q) * shape.scale

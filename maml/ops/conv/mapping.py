@@ -27,7 +27,7 @@ def fold_mapped(
     tensors = dict(zip(roles, operands, strict=True))
     count = next(tensors[role].shape[axis] for role, axis in mapped.items())
     if count == 0:
-        return (operands[0].sum() + operands[1].sum()).expand(0, *shape.result_size(direction)), 0
+        return (operands[0].sum() + operands[1].sum()).expand(0, *shape.sizes(direction)[2]), 0
 
     places = _places(shape, {*mapped, result_role})
     sizes = {"x": list(shape.input), "w": list(shape.weight), "y": list(shape.output)}

@@ -42,7 +42,7 @@ def allow(monkeypatch):
     """Sets what convolutions and matrix products may round to."""
 
     def allow(convolutions, matrices):
-        monkeypatch.setattr(attention, "float32_precisions", lambda device: (convolutions, matrices))
+        monkeypatch.setattr(launch, "float32_precisions", lambda device: (convolutions, matrices))
 
     allow("ieee", "ieee")
     return allow
@@ -83,7 +83,7 @@ def test_only_the_flag_for_matrix_products_allows_tf32(convolutions, matrices, e
     with compiling(90) as builds:
         run(shape_of())
     assert [build.constants["PRECISION"] for build in builds] == [expected] * 2
-    assert attention.describe(shape_of()) == f"Triton, {expected}"
+    assert launch.describe(shape_of()) == f"Triton, {expected}"
 
 
 @pytest.mark.parametrize("size", [3, 24, 64])

@@ -6,7 +6,7 @@ from random import Random
 import pytest
 import torch
 
-from maml.kernels.triton import attention, launch
+from maml.kernels.triton import launch
 from tests.support.triton_attention import (
     assert_right,
     check,
@@ -29,7 +29,7 @@ MASKS = ("none", "bool", "additive")
 def _triton_without_tf32(monkeypatch):
     if reason := launch.obstacle(torch.zeros(1, device="cuda")):
         pytest.skip(reason)
-    monkeypatch.setattr(attention, "float32_precisions", lambda device: ("ieee", "ieee"))
+    monkeypatch.setattr(launch, "float32_precisions", lambda device: ("ieee", "ieee"))
 
 
 def masked(mask, queries=20, keys=20, **changes):

@@ -13,7 +13,7 @@ from maml.kernels import kernel
 from maml.kernels.routes import kernels_for
 from maml.kernels.shape import DIRECTIONS, ConvShape
 from maml.kernels.triton import convolution, launch
-from tests.support.triton_compiling import SMALL_SHARED_MEMORY, compiling, products
+from tests.support.triton_compiling import GRID_LIMITS, SMALL_SHARED_MEMORY, compiling, products
 
 # Channels in and out, and an image's side. Together they reach every tile.
 FIRST, SMALL, MIDDLE, LARGE = (3, 64, 28), (64, 64, 7), (48, 64, 20), (128, 128, 16)
@@ -45,7 +45,7 @@ def allow(monkeypatch):
     """Sets what convolutions and matrix products may round to."""
 
     def allow(convolutions, matrices="ieee"):
-        monkeypatch.setattr(convolution, "float32_precisions", lambda device: (convolutions, matrices))
+        monkeypatch.setattr(launch, "float32_precisions", lambda device: (convolutions, matrices))
 
     allow("ieee")
     return allow
@@ -105,7 +105,7 @@ def test_only_the_flag_for_convolutions_allows_tf32(convolutions, matrices, allo
         run(layer(*SMALL))
     expected = "tf32" if convolutions == "tf32" else "tf32x3"
     assert [build.constants["PRECISION"] for build in builds] == [expected] * 3
-    assert convolution.describe(layer(*SMALL)) == f"Triton, {expected}"
+    assert launch.describe(layer(*SMALL)) == f"Triton, {expected}"
 
 
 @pytest.mark.parametrize("last", [True, False])
@@ -123,7 +123,7 @@ def test_many_groups_pass_no_limit_of_the_grid():
     with compiling(90) as builds:
         run(shape)
     for build in builds:
-        assert 70_000 <= build.grids[0][0] <= launch.GRID_LIMITS[0]
+        assert 70_000 <= build.grids[0][0] <= GRID_LIMITS[0]
         assert len(build.grids[0]) == 1
 
 

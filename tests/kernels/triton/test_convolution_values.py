@@ -36,7 +36,7 @@ CASES = {
 def _triton_without_tf32(monkeypatch):
     if reason := launch.obstacle(torch.zeros(1, device="cuda")):
         pytest.skip(reason)
-    monkeypatch.setattr(convolution, "float32_precisions", lambda device: ("ieee", "ieee"))
+    monkeypatch.setattr(launch, "float32_precisions", lambda device: ("ieee", "ieee"))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from maml.kernels.shape import NormShape
-from maml.kernels.triton import launch, norm
-from tests.support.triton_compiling import SMALL_SHARED_MEMORY, compiling
+from maml.kernels.triton import norm
+from tests.support.triton_compiling import GRID_LIMITS, SMALL_SHARED_MEMORY, compiling
 
 
 def shape_of(size, window=(2, 2), dtype=torch.float32, slope=0, device="meta"):
@@ -55,7 +55,7 @@ def test_other_numbers_of_images_and_tasks_need_no_new_build(window):
             launch_all(shape_of((images, 20 * tasks, 4, 4), window))
     assert len(builds) == 3
     for grid in (grid for build in builds for grid in build.grids):
-        assert all(0 < size <= limit for size, limit in zip(grid, launch.GRID_LIMITS, strict=False))
+        assert all(0 < size <= limit for size, limit in zip(grid, GRID_LIMITS, strict=False))
 
 
 @pytest.mark.parametrize(("images", "launches"), [(4, 1), (5, 2)])
@@ -63,6 +63,21 @@ def test_one_tile_takes_one_launch(images, launches):
     with compiling(90) as builds:
         launch_all(shape_of((images, 64, 4, 4)))
     assert len(builds[0].grids) == launches
+
+
+@pytest.mark.parametrize("wrong", [lambda t: t[1:], torch.Tensor.half], ids=["size", "dtype"])
+@pytest.mark.parametrize("name", ["x", "g"])
+def test_a_saved_tensor_that_has_changed_is_refused(name, wrong):
+    shape = shape_of((5, 8, 4, 4))
+    saved = {"x": torch.empty(shape.size, device="meta"), "g": torch.empty(shape.pooled, device="meta")}
+    v, table = saved["x"], torch.empty(6, 8, device="meta")
+    saved[name] = wrong(saved[name])
+    with compiling(90) as builds:
+        with pytest.raises(RuntimeError, match="changed between the forward and backward pass"):
+            norm.gradient(shape, saved["x"], table, saved["g"], True)
+        with pytest.raises(RuntimeError, match="changed between the forward and backward pass"):
+            norm.second(shape, saved["x"], table, saved["g"], table[:2].flatten(), v, table[0], table[1])
+    assert not builds
 
 
 def test_what_does_not_fit_is_left_to_the_plain_form():

@@ -121,12 +121,9 @@ def _own_part(windows: tl.tensor, share: tl.tensor, BC: tl.constexpr) -> tl.tupl
 
 @triton.jit
 def _statistics(table: tl.tensor, c: tl.tensor, channels: tl.tensor) -> tl.tuple:
-    mean, r, gain = (
-        _row(table, MEAN, c, channels),
-        _row(table, R, c, channels),
-        _row(table, GAIN, c, channels),
-    )
-    return mean, r, gain, _row(table, SHIFT, c, channels), _row(table, SIGN, c, channels)
+    mean, r = _row(table, MEAN, c, channels), _row(table, R, c, channels)
+    gain, shift = _row(table, GAIN, c, channels), _row(table, SHIFT, c, channels)
+    return mean, r, gain, shift, _row(table, SIGN, c, channels)
 
 
 @triton.jit(do_not_specialize=_SIZES, do_not_specialize_on_alignment=["scales", "shifts"])
@@ -158,10 +155,8 @@ def forward(
                 square_terms += centred * centred
         total, squares = tl.sum(terms, 0), tl.sum(square_terms, 0)
     else:
-        total, squares = (
-            _sum_shares(partial, 0, c, channels, shares),
-            _sum_shares(partial, 1, c, channels, shares),
-        )
+        total = _sum_shares(partial, 0, c, channels, shares)
+        squares = _sum_shares(partial, 1, c, channels, shares)
     if finishing == 0:
         _store_share(partial, 0, c, channels, total)
         _store_share(partial, 1, c, channels, squares)
@@ -209,10 +204,8 @@ def gradient(
             gx_terms += g * kept
         g_sum, gx_sum = tl.sum(g_terms, 0), tl.sum(gx_terms, 0)
     else:
-        g_sum, gx_sum = (
-            _sum_shares(partial, 0, c, channels, shares),
-            _sum_shares(partial, 1, c, channels, shares),
-        )
+        g_sum = _sum_shares(partial, 0, c, channels, shares)
+        gx_sum = _sum_shares(partial, 1, c, channels, shares)
     if finishing == 0:
         _store_share(partial, 0, c, channels, g_sum)
         _store_share(partial, 1, c, channels, gx_sum)
@@ -266,10 +259,8 @@ def second(
                 vg_terms += tl.where(place == k, v * g, 0.0)
         v_sum, vx_sum, vg_sum = tl.sum(v_terms, 0), tl.sum(vx_terms, 0), tl.sum(vg_terms, 0)
     else:
-        v_sum, vx_sum = (
-            _sum_shares(partial, 0, c, channels, shares),
-            _sum_shares(partial, 1, c, channels, shares),
-        )
+        v_sum = _sum_shares(partial, 0, c, channels, shares)
+        vx_sum = _sum_shares(partial, 1, c, channels, shares)
         vg_sum = _sum_shares(partial, 2, c, channels, shares)
     if finishing == 0:
         _store_share(partial, 0, c, channels, v_sum)
