@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maml import torch_private
-from maml.ops.context import Chooser, autocast_enabled, to_autocast_dtype
-from maml.ops.substitution import is_dense_float
+from maml.ops.context import Chooser, to_autocast_dtype
+from maml.ops.substitution import computed_in, is_dense_float
 
 _HALF = (torch.float16, torch.bfloat16)
 _ALIGNED, _TILE = 8, 64
@@ -33,9 +33,8 @@ def needs_padding(input: Any = None, weight: Any = None, bias: Any = None, **oth
         return False
     if input.shape[-1] != inputs or not (bias is None or (is_dense_float(bias) and bias.shape == (outputs,))):
         return False
-    is_cast = weight.dtype != torch.float64 and autocast_enabled(weight.device)
-    dtype = torch.get_autocast_dtype("cuda") if is_cast else weight.dtype
-    return dtype in _HALF and torch_private.have_plain_memory(*map(torch_private.unwrapped, (input, weight)))
+    plain = map(torch_private.unwrapped, (input, weight))
+    return computed_in(weight) in _HALF and torch_private.have_plain_memory(*plain)
 
 
 def linear(chooser: Chooser, input: Any = None, weight: Any = None, bias: Any = None, **others: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from maml import torch_private
 from maml.ops.context import Chooser, autocast_enabled, without_autocast
@@ -25,6 +26,13 @@ def gradient_possible(*tensors: Tensor | None) -> bool:
     return torch_private.transformed()
 
 
+def is_checkpointed_without_tangents(*tensors: Tensor | None) -> bool:
+    """A checkpoint must save the same tensors again when a backward pass in forward mode recomputes it."""
+    return torch_private.maybe_checkpointing() and all(
+        t is None or unpack_dual(t).tangent is None for t in tensors
+    )
+
+
 def is_dense(tensor: Any) -> bool:
     return isinstance(tensor, Tensor) and tensor.layout == torch.strided and not tensor.is_nested
 
@@ -42,6 +50,20 @@ def widened(value: Any) -> Any:
     """Fused kernels compute half-precision operands in float32, so the formulas do too."""
     narrow = isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
     return value.float() if narrow else value
+
+
+def computed_in(tensor: Tensor) -> torch.dtype:
+    """The dtype in which a matrix product takes `tensor`, which autocast may lower."""
+    if tensor.is_floating_point() and tensor.dtype != torch.float64 and autocast_enabled(tensor.device):
+        return torch.get_autocast_dtype(tensor.device.type)
+    return tensor.dtype
+
+
+def mapped_axis_first(tensor: Tensor, axis: int | None, count: int) -> Tensor:
+    """A tensor that `vmap` does not map is expanded. Left to broadcast, its gradients would be summed."""
+    if axis is None:
+        return tensor.expand(count, *tensor.shape)
+    return tensor.movedim(axis, 0) if axis else tensor
 
 
 def call_on(change: Callable[[Any], Any], function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -17,6 +17,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 from maml import torch_private
 from maml.ops.context import requested_of, without_autocast
+from maml.ops.substitution import mapped_axis_first
 from maml.trees import recordable, recording
 
 # Takes the number of a block's first row, and the operands. Gives that block's part of each result.
@@ -67,12 +68,7 @@ def pulled_back(blocks: Blocks, wanted: list[int], given: list[int]) -> Blocks:
 def _mapped(
     blocks: Blocks, operands: Sequence[Tensor], axes: Sequence[int | None], count: int
 ) -> tuple[Tensor, ...]:
-    # Expanded and not left to broadcast, or a gradient would be summed over the mapped axis.
-    leading = (
-        t.expand(count, *t.shape) if axis is None else t.movedim(axis, 0)
-        for t, axis in zip(operands, axes, strict=True)
-    )
-    return blockwise(blocks, *leading)
+    return blockwise(blocks, *map(partial(mapped_axis_first, count=count), operands, axes))
 
 
 class _Blockwise(torch.autograd.Function):

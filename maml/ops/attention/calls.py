@@ -94,9 +94,8 @@ def _mask_or_shift(bias: Any, query: Tensor, key: Tensor) -> tuple[Tensor | None
     shift = bias.seq_len_kv - bias.seq_len_q if bias.variant.name == "LOWER_RIGHT" else 0
     if (bias.seq_len_q, bias.seq_len_kv) == (query.shape[-2], key.shape[-2]):
         return None, shift
-    return torch.ones(bias.seq_len_q, bias.seq_len_kv, dtype=torch.bool, device=query.device).tril(
-        shift
-    ), None
+    everything = torch.ones(bias.seq_len_q, bias.seq_len_kv, dtype=torch.bool, device=query.device)
+    return everything.tril(shift), None
 
 
 def _valid(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> bool:
@@ -132,9 +131,8 @@ def _in_axis_order_of(query: Tensor, output: Tensor, copy: bool = False) -> Tens
         return output.clone() if copy else output
     order = [*sorted(range(3), key=lambda axis: -query.stride()[axis]), 3]
     ordered = output.permute(order)
-    return (_copy(ordered) if copy else ordered.contiguous()).permute(
-        [order.index(axis) for axis in range(4)]
-    )
+    ordered = _copy(ordered) if copy else ordered.contiguous()
+    return ordered.permute([order.index(axis) for axis in range(4)])
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
 
 from maml import torch_private
 from maml.kernels.layout import KNOWN_DEVICES
@@ -18,6 +17,7 @@ from maml.kernels.shape import AttentionShape
 from maml.ops.attention import closed_form, vendor
 from maml.ops.attention.formula import derivative_in_blocks, is_long
 from maml.ops.context import Chooser, without_autocast
+from maml.ops.substitution import is_checkpointed_without_tangents
 
 NAME = "scaled_dot_product_attention"
 CLOSED_FORM = "closed form in blocks"
@@ -46,9 +46,7 @@ def attend_on_kernels(chooser: Chooser, *args: Any) -> Tensor | None:
     if not torch_private.transformed():
         return _attend(chooser, *args)
     if not (kinds := set(torch_private.transform_kinds())):
-        # A checkpoint must save the same again when a backward pass in such a mode recomputes it.
-        plain = torch_private.maybe_checkpointing() and torch_private.have_plain_memory(*args[:4])
-        plain = plain and all(t is None or unpack_dual(t).tangent is None for t in args[:4])
+        plain = torch_private.have_plain_memory(*args[:4]) and is_checkpointed_without_tangents(*args[:4])
         return _attend(chooser, *args) if plain else None
     if kinds != {"Vmap"}:
         return None

@@ -75,9 +75,8 @@ def conv(
         return NotImplemented
     if dtype.is_floating_point:
         return convolve(chooser.layer(shape), "forward", x, w, bias)
-    return (
-        _complex(chooser, shape, x, w, bias) if dtype.is_complex else NotImplemented
-    )  # Integers have no gradient.
+    # Integers have no gradient.
+    return _complex(chooser, shape, x, w, bias) if dtype.is_complex else NotImplemented
 
 
 def _padded(rank: int, x: Tensor, w: Tensor, stride: Any, padding: str, dilation: Any) -> tuple[Tensor, Any]:

@@ -112,11 +112,8 @@ def _zero_gradients(ctx: Any) -> list[Tensor | None]:
         shape.empty(size).zero_() if requested(ctx, i) else None
         for i, size in enumerate((shape.input, shape.weight))
     )
-    return [
-        dx,
-        dw,
-        torch.zeros(shape.output[1], dtype=shape.dtype, device="cpu") if requested(ctx, 2) else None,
-    ]
+    dbias = torch.zeros(shape.output[1], dtype=shape.dtype, device="cpu") if requested(ctx, 2) else None
+    return [dx, dw, dbias]
 
 
 def _in_graph(gradient: Tensor | None) -> Tensor | None:

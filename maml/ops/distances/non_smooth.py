@@ -13,6 +13,7 @@ from torch import Tensor
 from maml import torch_private
 from maml.errors import UserError
 from maml.ops.context import Chooser
+from maml.ops.substitution import mapped_axis_first
 from maml.torch_private import any_of, nodes_behind
 
 AT_ZERO = (
@@ -124,10 +125,7 @@ class _Alarm(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, axes: Any, *inputs: Any) -> tuple[Tensor, int]:
-        tensors = [
-            tensor.expand(info.batch_size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
-            for tensor, axis in zip(inputs[:2], axes, strict=False)
-        ]
+        tensors = [mapped_axis_first(inputs[i], axes[i], info.batch_size) for i in (0, 1)]
         return _Alarm.apply(*tensors, *inputs[2:]), 0
 
 

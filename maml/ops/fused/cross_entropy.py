@@ -11,9 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from maml import torch_private
 from maml.ops.context import Chooser, autocast_enabled
-from maml.ops.fused.formula import Formula, Tensors, apply, is_followed, is_large, with_tasks_first
+from maml.ops.fused.formula import Formula, Tensors, apply, is_large, may_overwrite, with_tasks_first
 from maml.ops.substitution import widened
 
 
@@ -44,7 +43,7 @@ def _first(g: Tensor, x: Tensor, *target: Any) -> Tensors:
     q = _Target(x, *target)
     g = torch.where(q.counts, g, 0)
     dx = torch.softmax(x, 1, dtype=g.dtype)
-    in_place = torch_private.is_eager() and not is_followed()
+    in_place = may_overwrite()
     dx = dx.mul_(g * q.mass) if in_place else dx * (g * q.mass)
     if q.floor is not None:
         dx = dx.sub_(g * q.floor) if in_place else dx - g * q.floor
@@ -113,9 +112,8 @@ def cross_entropy(chooser: Chooser, input: Tensor, target: Tensor, **settings: A
 
     def of_rows(x: Tensor, labels: Tensor) -> Tensor:
         operands = x.flatten(0, -2), labels.reshape(-1, 1), weight
-        return apply(chooser, CROSS_ENTROPY, operands, ignored, settings["label_smoothing"]).view(
-            labels.shape
-        )
+        rows = apply(chooser, CROSS_ENTROPY, operands, ignored, settings["label_smoothing"])
+        return rows.view(labels.shape)
 
     losses = with_tasks_first(of_rows, input if input.ndim == 2 else input.movedim(1, -1), target)
     if settings["reduction"] != "none":

@@ -10,11 +10,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
 
 from maml import torch_private
 from maml.ops.context import Chooser
-from maml.ops.substitution import gradient_possible, is_dense, is_dense_float
+from maml.ops.substitution import (
+    gradient_possible,
+    is_checkpointed_without_tangents,
+    is_dense,
+    is_dense_float,
+    mapped_axis_first,
+)
 
 #: By device, the fewest elements for which a Function in Python repays its own time.
 LARGE = {"cpu": 2**18, "cuda": 2**20}
@@ -64,13 +69,8 @@ def is_large(x: Any, *others: Tensor | None) -> bool:
         and torch.is_grad_enabled()
         and any(t.requires_grad for t in operands)
         and gradient_possible(*operands)
-        and (not torch_private.forward_mode_active() or _is_checkpointed_without_tangents(operands))
+        and (not torch_private.forward_mode_active() or is_checkpointed_without_tangents(*operands))
     )
-
-
-def _is_checkpointed_without_tangents(operands: list[Tensor]) -> bool:
-    """A checkpoint must save the same tensors again when a backward pass in forward mode recomputes it."""
-    return torch_private.maybe_checkpointing() and all(unpack_dual(t).tangent is None for t in operands)
 
 
 def with_tasks_first(function: Callable[..., Tensor], x: Tensor, *others: Tensor | None) -> Tensor:
@@ -83,14 +83,8 @@ def with_tasks_first(function: Callable[..., Tensor], x: Tensor, *others: Tensor
     with torch_private.outside_transform():
         if tasks is None:
             return function(x, *others)
-        result = function(*(t if t is None else _moved(t, axis, tasks) for t, axis in found))
+        result = function(*(t if t is None else mapped_axis_first(t, axis, tasks) for t, axis in found))
     return torch_private.wrap_batched(result, 0, level)
-
-
-def _moved(tensor: Tensor, axis: int | None, tasks: int) -> Tensor:
-    return (
-        tensor.expand(tasks, *tensor.shape) if axis is None else tensor.movedim(axis, 0) if axis else tensor
-    )
 
 
 def apply(chooser: Chooser, formula: Formula, operands: Tensors, *constants: Any) -> Tensor:
@@ -101,6 +95,11 @@ def apply(chooser: Chooser, formula: Formula, operands: Tensors, *constants: Any
 def is_followed() -> bool:
     """Whether a formula's operators may be differentiated or mapped. If not, stock kernels may serve."""
     return torch.is_grad_enabled() or torch_private.transformed()
+
+
+def may_overwrite() -> bool:
+    """Whether a formula may work in place on its temporaries, as nothing records or differentiates it."""
+    return torch_private.is_eager() and not torch.is_grad_enabled()
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from maml import torch_private
 from maml.ops.context import Chooser, autocast_enabled
-from maml.ops.fused.formula import Formula, Tensors, apply, is_followed, is_large, with_tasks_first
+from maml.ops.fused.formula import (
+    Formula,
+    Tensors,
+    apply,
+    is_followed,
+    is_large,
+    may_overwrite,
+    with_tasks_first,
+)
 from maml.ops.substitution import entry_points, widened
 
 _aten = torch.ops.aten
@@ -81,8 +88,7 @@ def _second(
 
 
 def _plus_product(temporary: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    in_place = torch_private.is_eager() and not is_followed()
-    return temporary.addcmul_(a, b) if in_place else torch.addcmul(temporary, a, b)
+    return temporary.addcmul_(a, b) if may_overwrite() else torch.addcmul(temporary, a, b)
 
 
 LAYER_NORM = Formula("layer_norm", partial(_value, True), partial(_first, True), partial(_second, True))

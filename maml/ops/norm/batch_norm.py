@@ -30,6 +30,8 @@ from maml.ops.norm.channelwise import (
 )
 from maml.ops.norm.selections import MaxPool, add_selected, select, unselect
 
+CLOSED_FORM = "closed-form derivatives"
+
 
 @dataclass(slots=True)
 class Running:

@@ -15,7 +15,7 @@ from maml.kernels.layout import lies_channels_last
 from maml.kernels.routes import PLAIN
 from maml.kernels.shape import NormShape, Statistic
 from maml.ops.context import Chooser, requested
-from maml.ops.norm.batch_norm import Running, normalize, plain_gradient, plain_second
+from maml.ops.norm.batch_norm import CLOSED_FORM, Running, normalize, plain_gradient, plain_second
 from maml.ops.norm.channelwise import along_channels, other_axes, wide_dtype
 from maml.ops.norm.selections import MaxPool, rectify, select
 
@@ -31,7 +31,7 @@ def run_block(
     slope: float | None = None,
 ) -> Tensor:
     """`slope` is the rectifier's below zero, if there is one."""
-    chooser.note("batch_norm", "closed-form derivatives")
+    chooser.note("batch_norm", CLOSED_FORM)
     per_channel = scale, shift, running.mean, running.var
     shape = _shape(x, per_channel, eps, pool, slope) if chooser.may_fuse(x.device) else None
     call = _NormCall(shape, x, scale, shift, eps, running, pool, slope)
@@ -177,11 +177,7 @@ class NormBlock(torch.autograd.Function):
             return *plain_gradient(g * slopes, x, scale, indices, fused.shape.eps), None, None
         if torch.is_grad_enabled():
             return *NormBlockGradient.apply(g, x, scale, table, fused, requested(ctx, 0)), None, None
-        return (
-            *fused("gradient", x, table, g, requested(ctx, 0))[:3],
-            None,
-            None,
-        )
+        return *fused("gradient", x, table, g, requested(ctx, 0))[:3], None, None
 
 
 class NormBlockGradient(torch.autograd.Function):
@@ -199,10 +195,8 @@ class NormBlockGradient(torch.autograd.Function):
     def backward(ctx: Any, v: Tensor | None, u: Tensor | None, w: Tensor | None) -> tuple[Tensor | None, ...]:
         (g, x, scale, table, sums), fused = ctx.saved_tensors, ctx.fused
         if v is None or torch.is_grad_enabled() or fused.is_unusable(g, x, v, u, w):
-            (indices, slopes), wanted = (
-                _selection(fused.shape, x, table),
-                (requested(ctx, 0), requested(ctx, 1)),
-            )
+            indices, slopes = _selection(fused.shape, x, table)
+            wanted = requested(ctx, 0), requested(ctx, 1)
             dg, dx, dscale = plain_second(g * slopes, x, scale, indices, fused.shape.eps, (v, u, w), wanted)
             return None if dg is None else dg * slopes, dx, dscale, None, None, None
         u, w = (torch.zeros_like(scale) if t is None else t for t in (u, w))

@@ -19,7 +19,7 @@ from maml.kernels.shape import Size
 from maml.ops.context import Chooser, autocast_enabled
 from maml.ops.fused.formula import is_large
 from maml.ops.fused.norms import LAYER_NORM, normalize_large
-from maml.ops.norm.batch_norm import BatchNorm, Running, normalize, normalize_by
+from maml.ops.norm.batch_norm import CLOSED_FORM, BatchNorm, Running, normalize, normalize_by
 from maml.ops.norm.block import run_block
 from maml.ops.substitution import (
     WRITTEN_OUT,
@@ -63,9 +63,6 @@ def normalize_weight(direction: Tensor, length: Tensor, dim: int) -> Tensor:
     if length.numel() == squares.numel():
         length = length.reshape(squares.shape)
     return (wide * (length * squares.rsqrt())).to(direction.dtype)
-
-
-_CLOSED_FORM = "closed-form derivatives"
 
 
 class BatchNormCall(NamedTuple):
@@ -123,7 +120,7 @@ def batch_norm(
     if eps <= 0:  # Only this entry point refuses that.
         return NotImplemented
     if training and _is_ready(chooser, input, (weight, bias, running_mean, running_var)):
-        chooser.note("batch_norm", _CLOSED_FORM)
+        chooser.note("batch_norm", CLOSED_FORM)
         return BatchNorm.apply(input, weight, bias, eps, Running(running_mean, running_var, momentum), None)
     return _aten_batch_norm(chooser, input, weight, bias, running_mean, running_var, training, momentum, eps)
 
@@ -237,7 +234,7 @@ def instance_norm(
         return NotImplemented
     if running_mean is not None or running_var is not None:
         F.instance_norm(input.detach(), running_mean, running_var, momentum=momentum, eps=eps)
-    chooser.note("instance_norm", _CLOSED_FORM)
+    chooser.note("instance_norm", CLOSED_FORM)
     return normalize_instances(input, weight, bias, eps)
 
 
@@ -279,7 +276,7 @@ def layer_norm(
         return NotImplemented
     if is_large(given, weight, bias):
         return normalize_large(chooser, LAYER_NORM, (given, weight, bias), axes, eps, input.dtype)
-    chooser.note("layer_norm", _CLOSED_FORM)
+    chooser.note("layer_norm", CLOSED_FORM)
     return normalize_layer(input, axes, weight, bias, eps)
 
 

@@ -23,7 +23,6 @@ from maml.ops.rnn.comparison import fault_of
 from maml.ops.rnn.layer import (
     Layer,
     as_fused_kernels_give,
-    computed_in,
     has_kernel,
     library_of,
     loop_again,
@@ -31,6 +30,7 @@ from maml.ops.rnn.layer import (
     run_loop,
 )
 from maml.ops.rnn.time_loop import Cell, State, Weights
+from maml.ops.substitution import computed_in, is_dense
 
 _SETTINGS = ("hx", "params", "has_biases", "num_layers", "dropout", "train", "bidirectional")
 _DENSE = ("input", *_SETTINGS, "batch_first")
@@ -148,7 +148,7 @@ def _cell(
     if len(state) != cell.states or not _compatible(tensors) or any(t.ndim != 2 for t in (input, *state)):
         return NotImplemented
     batch, size = input.shape[0], state[0].shape[1]
-    if any(t.shape != (batch, size) for t in state) or not _fits(cell, weights, input.shape[1], size, size):
+    if any(t.shape != (batch, size) for t in state) or not _fits(cell, weights, input.shape[1], size):
         return NotImplemented
     subject, reason = f"{cell.name}Cell {input.shape[1]} -> {size}", _why_differentiable(*tensors)
     if reason is None:
@@ -213,16 +213,14 @@ def _state(cell: Cell, hx: Any) -> State:
     return tuple(hx) if cell.states > 1 else (hx,)
 
 
-def _fits(cell: Cell, weights: Weights, features: int, hidden: int, emitted: int) -> bool:
-    gates = cell.gates * hidden
-    shapes = ((gates, features), (gates, emitted), (gates,), (gates,), (emitted, hidden))
-    return all(w is None or w.shape == shape for w, shape in zip(weights, shapes, strict=True))
+def _fits(cell: Cell, weights: Weights, features: int, size: int) -> bool:
+    gates = cell.gates * size
+    shapes = ((gates, features), (gates, size), (gates,), (gates,))
+    return all(w is None or w.shape == shape for w, shape in zip(weights, shapes, strict=False))
 
 
 def _compatible(tensors: Sequence[Any]) -> bool:
-    if not all(isinstance(t, Tensor) and t.layout == torch.strided and not t.is_nested for t in tensors):
-        return False
-    return len({(t.device, computed_in(t)) for t in tensors}) == 1
+    return all(map(is_dense, tensors)) and len({(t.device, computed_in(t)) for t in tensors}) == 1
 
 
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {

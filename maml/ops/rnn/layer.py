@@ -14,6 +14,7 @@ from maml import torch_private
 from maml.ops.context import autocast_enabled, without_autocast
 from maml.ops.rnn import time_loop
 from maml.ops.rnn.time_loop import Cell, State, Weights
+from maml.ops.substitution import computed_in
 
 # Two threads that filter warnings at once could leave a filter in place.
 _filtering = threading.RLock()
@@ -123,9 +124,3 @@ def as_fused_kernels_give(*results: Tensor) -> State:
     """Autocast narrows a fused kernel's state too, whereas the loop's keeps its dtype."""
     dtype = computed_in(results[0])
     return tuple(t.to(dtype) for t in results) if autocast_enabled(results[0].device) else results
-
-
-def computed_in(tensor: Tensor) -> torch.dtype:
-    if tensor.is_floating_point() and tensor.dtype != torch.float64 and autocast_enabled(tensor.device):
-        return torch.get_autocast_dtype(tensor.device.type)
-    return tensor.dtype
