@@ -14,7 +14,7 @@ from torch import Tensor
 
 from maml import torch_private
 from maml.errors import NotBatchable
-from maml.policy.audit import FIRST_READERS
+from maml.policy.audit import FIRST_READERS, note_inputs
 from maml.trees import map_tensors
 
 _SHARED = "autograd.grad is taken in a tensor that tasks share"
@@ -84,6 +84,7 @@ def _grad(axis: Any, func: Any, outputs: Any, inputs: Any, grad_outputs: Any = N
             axis.check_differentiable(wholes)
             for replica in axis.replicas.values():
                 if any(replica.copies is tensor for tensor in inputs):
+                    note_inputs([replica.shared])
                     _check_only_path(ends, axis.unwrap(replica.copies)[0], replica)
         gradients = func(ends, wholes, seeds, **settings)
     axis.took_gradient = True

@@ -6,7 +6,9 @@ Their first derivative is right, so nothing is refused until that gradient is di
 """
 
 import re
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import Any
 
@@ -72,9 +74,34 @@ _CPP_FUNCTION = re.compile(r"CppNode<(.+)>")
 _CUSTOM_OPERATOR = re.compile(r"GeneratedBackwardFor_(.+?)(?:_default)?")
 
 
+class _Local(threading.local):
+    inputs: WeakIdKeyDictionary | None = None
+
+
+_local = _Local()
+
+
+@contextmanager
+def collecting_inputs() -> Iterator[WeakIdKeyDictionary]:
+    """Gives, as keys, the live tensors at which the user's code in this block has taken a gradient."""
+    outer = _local.inputs
+    try:
+        _local.inputs = inputs = WeakIdKeyDictionary()
+        yield inputs
+    finally:
+        _local.inputs = outer
+
+
+def note_inputs(tensors: Iterable[Tensor]) -> None:
+    if _local.inputs is not None:
+        _local.inputs.update((tensor, None) for tensor in tensors)
+
+
 def audited(chooser: Chooser, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run one of `BACKWARD_PASSES`. If it builds a graph, hook the suspect nodes for the call's duration."""
     given = dict(zip(BACKWARD_PASSES[func], args, strict=False)) | kwargs
+    if _local.inputs is not None and func is not torch_private.run_engine:
+        note_inputs(_tensors(given.get("inputs")))
     if not given.get("create_graph"):
         return func(*args, **kwargs)
     outputs, handles = _tensors(given.get("outputs")), []

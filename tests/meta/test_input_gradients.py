@@ -305,6 +305,47 @@ def test_steps_are_recomputed_within_a_budget():
     torch.testing.assert_close([p.grad for p in trainable(model)], list(expected), **TOLERANCE)
 
 
+def kept_graphs(support_term, query_term, points, limit):
+    """Whether a call over budget has kept every step's graph. Either way it must match the loop."""
+    model, sets = network(), regression_tasks((2,))
+    loss, query_loss = (
+        maml.Objective(lambda m, b, term=term: mse(m(b[0]), b[1]) + term(m, b[0], points).square().mean())
+        for term in (support_term, query_term)
+    )
+    settings = {"steps": 3, "lr": 0.1, "query_loss_fn": query_loss}
+    losses = reference(model, loss, *sets, **settings)[0]
+    expected = grad(losses.mean(), trainable(model), retain_graph=True)
+    with pytest.warns(maml.PolicyWarning), maml.Policy() as policy:
+        maml.meta_backward(model, loss, *sets, tasks_per_batch=limit, memory_budget=1, **settings)
+    torch.testing.assert_close([p.grad for p in trainable(model)], list(expected), **TOLERANCE)
+    return any("kept every inner step" in note.remark for note in policy.report().notes)
+
+
+def only_read(model, x, points):
+    return model(points)
+
+
+def detached(model, x, points):
+    return slope(model(at := marked(points)), at)
+
+
+@pytest.mark.parametrize("limit", [1, 3])
+@pytest.mark.parametrize("leaf", [True, False])
+@pytest.mark.parametrize("in_query_alone", [False, True])
+@pytest.mark.parametrize("term", [never_marked, marked_in_each_pass])
+def test_a_gradient_at_a_held_tensor_does_not_depend_on_the_budget(term, in_query_alone, leaf, limit):
+    points = torch.randn(5, 2, requires_grad=True)
+    assert kept_graphs(only_read if in_query_alone else term, term, points if leaf else 2 * points, limit)
+
+
+@pytest.mark.parametrize("limit", [1, 3])
+@pytest.mark.parametrize(
+    "term", [detached, lambda m, x, _: in_an_activation(m, x), lambda m, x, _: in_the_weights(m, x)]
+)
+def test_a_gradient_at_a_tensor_of_the_pass_lets_steps_be_recomputed(term, limit):
+    assert not kept_graphs(term, term, torch.randn(5, 2, requires_grad=True), limit)
+
+
 @pytest.mark.parametrize(("points", "limit", "together"), [(50, None, 2), (3000, None, 1), (3000, 2, 2)])
 def test_a_cpu_takes_large_tasks_one_at_a_time_unless_asked(points, limit, together):
     sets = [tuple(torch.randn(2, 2, points, 2))] * 2

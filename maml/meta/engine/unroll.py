@@ -5,6 +5,7 @@ and the backward pass recomputes it from those, so memory holds one such graph a
 the first step of each span is saved, and the backward pass reruns the span to get the others.
 """
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -20,9 +21,10 @@ from maml.meta.engine.problem import Problem
 from maml.meta.engine.result import Outcome
 from maml.meta.engine.runners import TaskRunner
 from maml.ops.context import autocast_enabled
+from maml.policy.audit import collecting_inputs
 from maml.policy.policy import Policy, scratch_copy
 from maml.randomness import RandomState, torch_streams
-from maml.torch_private import untraced
+from maml.torch_private import next_node_number, node_number, untraced
 
 
 class NotRepeatable(Exception):
@@ -43,21 +45,22 @@ def backward_through_steps(
     problem: Problem, runner: TaskRunner, plan: BatchPlan, total: GradientSum
 ) -> Outcome:
     """Add the runner's tasks' share of the meta-gradient to `total`."""
-    outcome, loop = Outcome(), problem.loop
+    outcome, loop, first_node = Outcome(), problem.loop, next_node_number()
     state, kept = problem.start(runner), plan.kept if problem.head is None else loop.steps
     problem = problem.on_features(runner, state, outcome)
 
-    start = state.tensors() if kept < loop.steps else {}
-    saved, state = _without_graph(problem, runner, state, outcome, loop.steps - kept, plan.span(loop.steps))
+    start, early = state.tensors() if kept < loop.steps else {}, loop.steps - kept
+    with collecting_inputs() if early else nullcontext(()) as user_inputs:
+        saved, state = _without_graph(problem, runner, state, outcome, early, plan.span(loop.steps))
 
-    # The last steps and the query set, with a graph.
-    inputs, earlier = state.tensors() if saved else {}, []
-    reached = state.weights if saved and loop.has_own_steps() else {}
-    for _ in range(kept):
-        state, scores = _scored_step(problem, runner, state, outcome)
-        earlier += scores
-        del scores  # It would keep this graph alive during the recomputation.
-    losses = problem.score(runner, state, outcome)
+        # The last steps and the query set, with a graph.
+        inputs, earlier = state.tensors() if saved else {}, []
+        reached = state.weights if saved and loop.has_own_steps() else {}
+        for _ in range(kept):
+            state, scores = _scored_step(problem, runner, state, outcome)
+            earlier += scores
+            del scores  # It would keep this graph alive during the recomputation.
+        losses = problem.score(runner, state, outcome)
     if saved and runner.read_earlier_graph:
         raise NotRepeatable("the model carries a graph from one call to the next in an attribute")
     if loop.earlier_weights:
@@ -67,7 +70,15 @@ def backward_through_steps(
 
     if saved:
         del inputs, earlier, losses  # They hold the last steps' weights and graph.
+        before = {tensor: total.sums.get(tensor) for tensor in user_inputs if tensor.is_leaf}
         gradients = _back_through_saved(problem, saved, reached, gradients, outcome, total)
+        # In a plain loop, a gradient at such a tensor also runs through the steps that have read it.
+        if any(total.sums.get(leaf) is not old for leaf, old in before.items()) or any(
+            not tensor.is_leaf and node_number(tensor.grad_fn) < first_node for tensor in user_inputs
+        ):
+            raise NotRepeatable(
+                "autograd.grad is taken in a tensor that outlives a step; use x.detach().requires_grad_()"
+            )
         total.add(start, gradients, {})
     if not problem.has_step_queries:
         del outcome.query_losses[:-1]
