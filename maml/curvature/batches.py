@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from numbers import Real
+from types import NoneType
 from typing import Any
 
 import torch
@@ -41,12 +42,19 @@ class Batches:
 
     def shapes(self, batch: Any) -> Shapes:
         """The shapes that tell a batch's size: the targets' if possible, as inputs may have time first."""
+        if isinstance(batch, (Real, str, NoneType)) or (isinstance(batch, Tensor) and not batch.ndim):
+            return [torch.Size([1])]  # One sample, or its index.
         pair = self._pairs and _is_pair(batch)
         targets = [t.shape for t in tensors_in(batch[1]) if t.ndim] if pair else []
         return targets or [t.shape for t in tensors_in(batch) if t.ndim]
 
     def require_clear_sizes(self, seen: list[Shapes], model: nn.Module) -> None:
         """Refuse to guess where a wrong guess would change the weights of the batches."""
+        if self._batch_size is None and len(seen) > 1 and not all(seen):
+            raise UserError(
+                "It is unclear how many samples a batch holds, as it shows no tensor with an axis. Pass a "
+                "function that says, as in batch_size=len, or batch_size=lambda batch: 1 for equal weights."
+            )
         if self._batch_size is not None or all(shapes == seen[0] for shapes in seen):
             return
         if _unclear(seen, any(getattr(module, "batch_first", True) is False for module in model.modules())):

@@ -3,6 +3,7 @@
 import itertools
 import random
 from collections import deque
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -50,6 +51,10 @@ FORMS = {
     "objective, one dict": lambda x, y: (ON_DICTS, {"x": x, "y": y}),
     "objective, dicts": lambda x, y: (ON_DICTS, [{"w": x[0], "x": a, "y": b} for a, b in parts(x, y)]),
     "objective, another pytree": lambda x, y: (ON_PAIRS, [deque(part) for part in parts(x, y)]),
+    "objective, one index each": lambda x, y: (
+        maml.Objective(lambda model, row: CE(model(x[row]), y[row])),
+        list(range(len(x))),
+    ),
     "objective, indices": lambda x, y: (
         maml.Objective(lambda model, rows: CE(model(x[rows]), y[rows])),
         [torch.arange(2), torch.arange(2, len(x))],
@@ -65,6 +70,20 @@ def test_any_form_gives_the_hessian_of_the_mean_over_samples(form):
         matrix = maml.Hessian(model, *FORMS[form](x, y), memory_budget=budget)
         assert_multiplies_like(matrix, model, dense)
         assert matrix.loss == pytest.approx(CE(model(x), y).item())
+
+
+@pytest.mark.parametrize("wrap", [lambda rows: rows, lambda rows: SimpleNamespace(rows=rows)])
+def test_batches_that_show_no_tensor_need_their_sizes(wrap):
+    def rows(batch):
+        return getattr(batch, "rows", batch)
+
+    model, (x, y) = mlp(), labelled(5)
+    loss = maml.Objective(lambda model, batch: CE(model(x[rows(batch)]), y[rows(batch)]))
+    batches = [wrap([0, 1]), wrap([2, 3, 4])]
+    with pytest.raises(maml.UserError, match="batch_size="):
+        maml.Hessian(model, loss, batches) @ random_vector(model)
+    sized = maml.Hessian(model, loss, batches, batch_size=lambda batch: len(rows(batch)))
+    assert_multiplies_like(sized, model, dense_hessian(model, [(x, y)]))
 
 
 def test_sequences_with_time_in_front():
