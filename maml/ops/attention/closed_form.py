@@ -117,7 +117,7 @@ def _blocks(
     for heads in split_heads(shape, scores // (rows * shape.keys)):
         wholes = [t if t is None else widened(heads.of_keys(t)).flatten(0, 1).contiguous() for t in keyed]
         places = [heads.of_keys(t) for t in sums]
-        totals = [torch.zeros_like(whole) for whole in wholes[: len(sums)]]
+        totals = [torch.zeros_like(whole) for whole in wholes[: len(sums)]]  # type: ignore[arg-type]
         # Last first: under a causal mask, the smaller blocks then fit in the memory of the larger.
         for start in reversed(range(0, shape.queries, rows)):
             stop = min(start + rows, shape.queries)
