@@ -165,6 +165,14 @@ def test_a_sweep_does_not_go_on_with_other_data(capsys):
     assert main([*sweep, "seed=0,1,2", "data.root=moved"]) == 0
 
 
+def test_a_sweep_goes_on_where_each_seed_makes_its_own_data(capsys):
+    own = ["data=custom", "data._target_=tests.support.own_parts.blobs", "model=mlp"]
+    sweep = ["train", "-m", *own, *SHORT, "seed=0,1", "hydra.sweep.dir=sweep", "resume=auto"]
+    assert main(sweep) == 0
+    assert main(sweep) == 0
+    assert "2 of 2 jobs have finished already" in capsys.readouterr().out
+
+
 def test_a_gan_knows_its_images(capsys):
     assert main(["train", *GAN, "hydra.run.dir=run"]) == 0
     repaint("c4")

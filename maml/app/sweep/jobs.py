@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import sys
+import traceback
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -9,7 +11,10 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
+from maml.app.config.arguments import key_of
 from maml.app.config.schema.run import RunConfig
+from maml.app.config.sizes import explain_memory
+from maml.app.config.targets import targets_in
 from maml.app.runs.continuation import check_continues, recorded_config
 from maml.app.runs.data_check import describe_changes
 from maml.data.sampling.inventory import DataIndex, Inventory
@@ -26,6 +31,16 @@ class JobFailed(Exception):
     def __init__(self, message: str, trace: str = "") -> None:
         super().__init__(message, trace)
         self.message, self.trace = message, trace
+
+    @classmethod
+    def of(cls, error: Exception) -> "JobFailed":
+        if isinstance(error, UserError):
+            return cls(str(error))
+        message = explain_memory(error) or f"{type(error).__name__}: {error}"
+        return cls(message, "".join(traceback.format_exception(error)).rstrip())
+
+    def report(self, number: int) -> None:
+        print(f"Job {number} failed: {self.trace or self.message}", file=sys.stderr, flush=True)
 
 
 def exit_status(outcomes: Sequence[object]) -> int:
@@ -67,6 +82,12 @@ class SweepJob:
         return result if result and is_finite(result) and not changed else None
 
 
+def data_key(config: RunConfig, seed: int) -> str:
+    """Jobs with the same key load the same data. A user's own code may draw from the seed as it makes it."""
+    section = asdict(config)["data"]
+    return repr((section, seed if any(targets_in(section)) else None))
+
+
 def check_data_is_unchanged(jobs: Sequence[SweepJob]) -> None:
     """Refuse to go on with a sweep on other data: its table would mix the two."""
     inventories: dict[str, Inventory | None] = {}
@@ -74,9 +95,7 @@ def check_data_is_unchanged(jobs: Sequence[SweepJob]) -> None:
         run, config = RunFolder(job.folder), job.checked
         if config is None or not run.holds_work() or not (earlier := Inventory.read(run.read_inventory())):
             continue
-        section = asdict(config)["data"]
-        key = repr((section, config.seed if "dataset" in section else None))
-        if key not in inventories:
+        if (key := data_key(config, config.seed)) not in inventories:
             inventories[key] = None
             with suppress(UserError):  # The data may be on the job's node alone. The job then checks it.
                 inventories[key] = DataIndex(config.load_data()).inventory
@@ -88,8 +107,7 @@ def check_data_is_unchanged(jobs: Sequence[SweepJob]) -> None:
 
 
 def settings_of(overrides: Sequence[str]) -> Settings:
-    pairs = (override.partition("=") for override in overrides)
-    return {key.lstrip("+"): value for key, _, value in pairs if not key.lstrip("+").startswith("hydra")}
+    return {key_of(o): o.partition("=")[2] for o in overrides if not key_of(o).startswith("hydra")}
 
 
 def varied_keys(jobs: Collection[Settings]) -> list[str]:

@@ -6,7 +6,6 @@ import os
 import shutil
 import signal
 import sys
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
 from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout, suppress
@@ -26,7 +25,6 @@ from omegaconf import DictConfig, read_write
 from maml.app.config.composing import explaining_mistakes
 from maml.app.config.device import side_by_side
 from maml.app.config.hydra_private import Callbacks, job_return, outcome_of
-from maml.app.config.sizes import explain_memory
 from maml.app.runs.launch import train_as_job
 from maml.app.sweep.jobs import JobFailed, SweepJob
 from maml.app.sweep.worker_signals import stoppable, stopping_workers
@@ -47,10 +45,6 @@ def check_launcher(config: DictConfig) -> None:
                 f"hydra.launcher.{key} must be 1: a job of a sweep is one process. "
                 "Start a run of several processes with torchrun."
             )
-
-
-def report_failure(number: int, message: str) -> None:
-    print(f"Job {number} failed: {message}", file=sys.stderr, flush=True)
 
 
 def run_jobs(jobs: Sequence[SweepJob], config: DictConfig, callbacks: Callbacks) -> None:
@@ -75,18 +69,18 @@ def run_jobs(jobs: Sequence[SweepJob], config: DictConfig, callbacks: Callbacks)
         import joblib
 
         task.home = os.getpid()
-        task.seats = min(len(jobs), joblib.effective_n_jobs(config.hydra.launcher.n_jobs))
+        task.slots = min(len(jobs), joblib.effective_n_jobs(config.hydra.launcher.n_jobs))
         print(f"Running {len(jobs)} jobs. Their output is in {folder / 'logs'}", flush=True)
         with stopping_workers() as task.stop:
             _outlast_deaths(jobs, launch, task.stop)
     else:
-        task.seats = len(jobs) if target.endswith(".LocalLauncher") else 1
+        task.slots = len(jobs) if target.endswith(".LocalLauncher") else 1
         print(f"Submitting {len(jobs)} jobs. They write to {folder}, and this command waits.", flush=True)
         with _awaiting_every_job() if "submitit" in target else nullcontext():
             launch(jobs)
     for job in jobs:
         if isinstance(job.outcome, JobFailed):
-            report_failure(job.number, job.outcome.trace or job.outcome.message)
+            job.outcome.report(job.number)
 
 
 class _Composed(str):
@@ -114,7 +108,7 @@ class _Task:
     #: For workers that share a terminal: the file that tells them to stop. Their output goes to `logs`.
     stop: Path | None = None
     #: How many jobs run at once on one machine.
-    seats: int = 1
+    slots: int = 1
 
     def __call__(self, config: DictConfig) -> Result:
         hydra = cast(DictConfig, HydraConfig.get())
@@ -123,8 +117,8 @@ class _Task:
         title = f"Job {number}: {' '.join(hydra.overrides.task)}"
         if self.stop is None:
             print(f"\n{title}", flush=True)
-            return self._train(config, number, number % self.seats)
-        seat, _ = _take_seat(self.stop.parent)
+            return self._train(config, number, number % self.slots)
+        slot, _ = _take_slot(self.stop.parent)
         if self.stop.exists():
             raise JobFailed("The sweep was stopped.")
         print(title, flush=True)
@@ -135,38 +129,35 @@ class _Task:
             redirect_stderr(log),
             nullcontext() if os.getpid() == self.home else stoppable(self.stop),
         ):
-            result = self._train(config, number, seat)
+            result = self._train(config, number, slot)
         print(f"Job {number} has finished.", flush=True)
         return result
 
-    def _train(self, config: DictConfig, number: int, seat: int) -> Result:
+    def _train(self, config: DictConfig, number: int, slot: int) -> Result:
         try:
-            with side_by_side(seat, self.seats, str(config.device)):
+            with side_by_side(slot, self.slots, str(config.device)):
                 return train_as_job(config, resume=True)
-        except UserError as mistake:
-            failure = JobFailed(str(mistake))
-        except Exception as fault:
-            trace = traceback.format_exc().rstrip()
-            failure = JobFailed(explain_memory(fault) or f"{type(fault).__name__}: {fault}", trace)
+        except Exception as error:
+            failure = JobFailed.of(error)
         except KeyboardInterrupt as stop:
             if os.getpid() == self.home:
                 raise
             # If it left a worker, the launcher would kill the others while they save.
             name = signal.Signals(getattr(stop, "signal", signal.SIGINT)).name
             failure = JobFailed(f"It was stopped by {name}, and resume=auto goes on with it.")
-        report_failure(number, failure.trace or failure.message)
+        failure.report(number)
         raise failure
 
 
 @cache
-def _take_seat(folder: Path) -> tuple[int, filelock.BaseFileLock]:
+def _take_slot(folder: Path) -> tuple[int, filelock.BaseFileLock]:
     """The lowest number that no other worker has, and its lock. A worker keeps it, and so keeps its GPU."""
-    for seat in itertools.count():
-        lock = filelock.FileLock(folder / f"seat{seat}.lock", thread_local=False)
+    for slot in itertools.count():
+        lock = filelock.FileLock(folder / f"slot{slot}.lock", thread_local=False)
         with suppress(filelock.Timeout):
             lock.acquire(timeout=0)
             break
-    return seat, lock
+    return slot, lock
 
 
 def _outlast_deaths(

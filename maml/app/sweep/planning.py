@@ -33,7 +33,7 @@ from maml.app.sweep.jobs import (
     settings_of,
     write_job_list,
 )
-from maml.app.sweep.launchers import check_launcher, is_slurm, report_failure, run_jobs
+from maml.app.sweep.launchers import check_launcher, is_slurm, run_jobs
 from maml.app.sweep.table import JobTest, summarise
 from maml.errors import UserError
 from maml.training.distributed.processes import process_count
@@ -201,7 +201,7 @@ class _Sweep:
             write_job_list(self.folder, self.jobs)
         for job in jobs:
             if isinstance(job.outcome, JobFailed):
-                report_failure(job.number, job.outcome.message)
+                job.outcome.report(job.number)
         if kept := sum(isinstance(job.outcome, dict) for job in jobs):
             print(f"{kept} of {len(jobs)} jobs have finished already.", flush=True)
         if waiting := [job for job in jobs if job.outcome is None]:

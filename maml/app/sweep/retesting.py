@@ -3,8 +3,6 @@
 import hashlib
 import json
 import os
-import sys
-import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -12,10 +10,9 @@ from pathlib import Path
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from maml.app.config.composing import config_loader, explaining_mistakes, own_hydra, quote_path
-from maml.app.config.sizes import explain_memory
 from maml.app.output import check_keeps_inputs, check_output, writing
 from maml.app.runs.stored import StoredRun, explain_missing_run
-from maml.app.sweep.jobs import JobFailed, ListedJob, exit_status, read_job_list, settings_of
+from maml.app.sweep.jobs import JobFailed, ListedJob, data_key, exit_status, read_job_list, settings_of
 from maml.app.sweep.planning import MOST_JOBS, grid
 from maml.app.sweep.table import FILES, JobTest, summarise
 from maml.errors import UserError
@@ -56,8 +53,9 @@ def retest(sweep: Path, overrides: Sequence[str], output: Path | None, tester: T
         for place, (point, job) in enumerate(((point, job) for point in points for job in jobs), 1):
             tests.append(state.of(job, point, f"Test {place} of {count}"))
         outcomes = [test.outcome for test in tests]
-        if all(isinstance(outcome, JobFailed) and not outcome.trace for outcome in outcomes):
-            raise UserError("\n".join(list(dict.fromkeys(state.errors))[:3]))
+        mistakes = [one.message for one in outcomes if isinstance(one, JobFailed) and not one.trace]
+        if len(mistakes) == count:
+            raise UserError("\n".join(list(dict.fromkeys(mistakes))[:3]))
         if state.kept:
             print(f"{state.kept} of {count} tests had been made already.")
         with writing(folder):
@@ -83,8 +81,7 @@ class _Tests:
     tester: Tester
     is_sweep: bool
     kept: int = 0
-    errors: list[str] = field(default_factory=list)
-    #: Of the data, by its config. The jobs of a sweep mostly share it.
+    #: Of the data, by its `data_key`. The jobs of a sweep mostly share it.
     fingerprints: dict[str, str | None] = field(default_factory=dict)
 
     def of(self, job: ListedJob, point: Sequence[str], title: str) -> JobTest:
@@ -98,15 +95,12 @@ class _Tests:
             check_finite(result)
             seed = run.state["config"]["seed"]
             return JobTest(job.number, job.settings, seed, result, run.config, scores, overrides)
-        except UserError as mistake:
-            failure = JobFailed(str(mistake))
         except BrokenPipeError:
             raise
-        except Exception as fault:
-            message = explain_memory(fault) or f"{type(fault).__name__}: {fault}"
-            failure = JobFailed(message, traceback.format_exc().rstrip())
-            print(f"Job {job.number} failed: {failure.trace}", file=sys.stderr, flush=True)
-        self.errors.append(failure.message)
+        except Exception as error:
+            failure = JobFailed.of(error)
+        if failure.trace:
+            failure.report(job.number)
         return JobTest(job.number, job.settings, job.settings.get("seed", ""), failure, overrides=overrides)
 
     def _result(
@@ -115,13 +109,13 @@ class _Tests:
         """A result is stored under a digest of all that decides it, so no other test can find it."""
         for name in FILES:
             check_keeps_inputs(self.folder / name, run)
-        config = asdict(run.config)
-        data = repr((config["data"], run.state["config"]["seed"] if "dataset" in config["data"] else None))
-        if data not in self.fingerprints:
+        if (data := data_key(run.config, run.state["config"]["seed"])) not in self.fingerprints:
             self.fingerprints[data] = run.fingerprint_of_data()
         with (run.checkpoint or job.folder).open("rb") as weights:
             contents = hashlib.file_digest(weights, "sha256").hexdigest()
-        key = _digest(contents, config, sorted(point), self.fingerprints[data], self.tester.options)
+        key = _digest(
+            contents, asdict(run.config), sorted(point), self.fingerprints[data], self.tester.options
+        )
         file = self.folder / "tests" / f"{job.number}_{key[:16]}.json"
         stored = read_json(file)
         if isinstance(stored.get("result"), dict) and isinstance(stored.get("task_scores"), list):
