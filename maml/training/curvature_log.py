@@ -13,7 +13,7 @@ from maml.training.landscape import (
     explain_overshoot,
     mean_estimate,
     measure,
-    stability_numbers,
+    stability_figures,
 )
 from maml.training.storage.record import Record
 
@@ -49,12 +49,9 @@ class CurvatureLog:
                 f"step {step}: the top eigenvalue did not converge, so the logged value may be too low. "
                 "curvature/converged marks such points.",
             )
-        if numbers := stability_numbers(spectra):
-            values["inner_lr_times_top_eigenvalue"] = fmean(numbers)
-            values["inner_lr_times_top_eigenvalue_worst"] = max(numbers)
         if overshoot := explain_overshoot(spectra):
             self._say_once("overshoot", f"step {step}: {overshoot[0].lower()}{overshoot[1:]}")
-        self._record.scalars("curvature", values, step)
+        self._record.scalars("curvature", values | stability_figures(spectra), step)
 
     def _measure(self) -> list[Spectrum]:
         """From random vectors. No checkpoint holds the last ones, so a warm start would not resume."""

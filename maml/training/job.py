@@ -27,6 +27,12 @@ STEPS_FOR_A_GRAPH = 200
 STEPS_FOR_INDUCTOR = 20_000
 
 
+def stack_metrics(history: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    """Each metric's values, from the updates that reported it."""
+    names = dict.fromkeys(name for metrics in history for name in metrics)
+    return {name: torch.stack([metrics[name] for metrics in history if name in metrics]) for name in names}
+
+
 @dataclass(frozen=True)
 class StepCompiler:
     enabled: bool = False

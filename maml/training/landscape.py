@@ -21,6 +21,8 @@ from maml.randomness import RandomState, seeded, stream
 
 #: Gradient descent on a quadratic diverges once its rate times the top eigenvalue passes this.
 STABILITY_LIMIT = 2.0
+STABILITY_KEY = "inner_lr_times_top_eigenvalue"
+_GRID_POINTS = 1024
 
 
 @dataclass(frozen=True)
@@ -57,9 +59,6 @@ def repeating(fn: Callable[[Any, Any], Tensor], device: torch.device, seed: int,
             return fn(model, batch)
 
     return Objective(loss)
-
-
-_GRID_POINTS = 1024
 
 
 @dataclass(frozen=True)
@@ -186,6 +185,11 @@ def mean_density(spectra: Sequence[Spectrum]) -> tuple[list[float], list[float]]
 def stability_numbers(spectra: Sequence[Spectrum]) -> list[float]:
     """Inner rate times top eigenvalue, of each landscape that an inner loop descends."""
     return [s.descent.rate * s.descent.top for s in spectra if s.descent]
+
+
+def stability_figures(spectra: Sequence[Spectrum]) -> dict[str, float]:
+    numbers = stability_numbers(spectra)
+    return {STABILITY_KEY: fmean(numbers), f"{STABILITY_KEY}_worst": max(numbers)} if numbers else {}
 
 
 def explain_overshoot(spectra: Sequence[Spectrum]) -> str:

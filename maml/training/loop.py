@@ -15,7 +15,7 @@ from maml.errors import UserError
 from maml.functional.profiling import EARLIEST_END, Tracer, phase, steps_ending_at
 from maml.randomness import seeded
 from maml.training.curvature_log import CurvatureLog
-from maml.training.job import Evaluation, Job
+from maml.training.job import Evaluation, Job, stack_metrics
 from maml.training.progress import Progress, say
 from maml.training.signals import Signals
 from maml.training.storage.callbacks import Callbacks
@@ -300,12 +300,8 @@ def _announce(folder: RunFolder, test: Evaluation, at: _Position, traced: range)
 
 
 def _mean_metrics(history: list[dict[str, Tensor]]) -> dict[str, float]:
-    """Each metric's mean over the steps that reported it."""
-    columns: dict[str, list[Tensor]] = {}
-    for metrics in history:
-        for name, value in metrics.items():
-            columns.setdefault(name, []).append(value)
-    if not columns:
+    """This waits for the device only once."""
+    if not (columns := stack_metrics(history)):
         return {}
-    means = torch.stack([torch.stack(column).float().mean() for column in columns.values()])
+    means = torch.stack([column.float().mean() for column in columns.values()])
     return dict(zip(columns, means.tolist(), strict=True))

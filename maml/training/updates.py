@@ -129,18 +129,18 @@ class Updater:
         rate: float | Tensor,
         metrics: dict[str, Tensor],
         buffers: SavedBuffers,
+        checks: Checks,
         processes: Processes = ALONE,
         weight: float = 1.0,
-        later: Checks | None = None,
     ) -> tuple[dict[str, Tensor], Tensor]:
         """Update the weights. Returns the whole batch's metrics, and its gradient's norm before clipping.
 
         The gradients and ``metrics`` are means over this process's share, which has ``weight``.
-        ``buffers`` were saved before its passes, and come back if ``NonFinite`` is raised. Given ``later``, a
-        fused optimiser leaves out a bad update by itself, a GPU takes back the buffers by itself, and the
-        caller settles the checks afterwards.
+        ``buffers`` were saved before its passes, and come back if the update is not finite. A fused optimiser
+        leaves out such an update by itself, and the caller settles ``checks`` later. With any other, this
+        raises ``NonFinite`` at once.
         """
-        parameters, checks = self.parameters, later or Checks()
+        parameters = self.parameters
         with phase("optimiser"):
             spoilt = buffers.spoilt()
         scalars = [*metrics.values(), *([] if spoilt is None else [spoilt])]
@@ -168,7 +168,7 @@ class Updater:
                 if not processes_reached:  # As in one process: neither momentum nor decay moves it.
                     parameter.grad = None
             failed = checks.failed() if self.optimizer.defaults.get("fused") else None
-            if later is None or failed is None:
+            if failed is None:
                 checks.settle()
             elif failed.is_cuda and buffers.restore_if(failed):
                 checks.updates[-1] = list(named), values, None

@@ -150,7 +150,7 @@ def test_a_buffer_that_only_the_host_can_restore_is_settled_at_once():
         norm(torch.eye(2, device=CUDA)).sum().backward()
         if loss == 1:
             norm.running_mean = norm.running_mean + 1
-        updater.apply(updater.rate(1), {"loss": torch.tensor(loss, device=CUDA)}, buffers, later=checks)
+        updater.apply(updater.rate(1), {"loss": torch.tensor(loss, device=CUDA)}, buffers, checks)
     with pytest.raises(NonFinite, match="the loss is nan"):
         checks.settle_if_urgent()
     torch.testing.assert_close(numbers(norm.state_dict()), before, rtol=0, atol=0)
@@ -169,7 +169,7 @@ class Descender(Counter):
         self.threads.add(torch.get_num_threads())
         self.weight.grad, checks = -torch.ones_like(self.weight), Checks()
         loss = torch.full((), math.inf if step in self.bad else step, dtype=torch.float32, device=CUDA)
-        return self.updater.apply(1.0, {"loss": loss}, SavedBuffers(), later=checks)[0], checks
+        return self.updater.apply(1.0, {"loss": loss}, SavedBuffers(), checks)[0], checks
 
 
 def test_the_loop_counts_and_reports_what_it_reads_late(tmp_path, capsys):

@@ -21,7 +21,7 @@ from maml.training.distributed.processes import joined
 from maml.training.job import StepCompiler
 from maml.training.jobs.gan import GanAlgorithm, GanJob
 from maml.training.jobs.meta import MetaJob
-from maml.training.updates import NonFinite, Rates, Updater
+from maml.training.updates import Checks, NonFinite, Rates, Updater
 from tests.support.process_pair import PATIENCE
 from tests.support.replays import replays
 
@@ -217,7 +217,8 @@ def update_awkward(processes):
     network.sparse.grad = (3 * torch.eye(2)[rank]).to_sparse()
     sgd = optim.SGD(network.parameters(), momentum=0.5)
     loss = {"loss": torch.tensor(3.0 * rank)}
-    metrics, _ = Updater(sgd, Rates(1.0)).apply(1.0, loss, buffers, processes, processes.share(3).weight)
+    updater, weight = Updater(sgd, Rates(1.0)), processes.share(3).weight
+    metrics, _ = updater.apply(1.0, loss, buffers, Checks(), processes, weight)
     moved = {name for name, parameter in network.named_parameters() if parameter in sgd.state}
     return {**network.state_dict(), **metrics, "drawn": network.drawn}, moved
 

@@ -11,7 +11,7 @@ from maml.randomness import seeded
 from maml.training.buffers import SavedBuffers
 from maml.training.job import STEPS_FOR_A_GRAPH, STEPS_FOR_INDUCTOR, StepCompiler
 from maml.training.precision import deterministic_algorithms
-from maml.training.updates import NonFinite
+from maml.training.updates import Checks, NonFinite
 from tests.app.test_config import checked
 from tests.support import small_runs
 from tests.support.commands import main
@@ -137,5 +137,5 @@ def test_the_fused_optimizer_takes_the_plain_ones_steps_in_any_layout(name):
             (weight * start).sin().sum().backward()
         updater.load_state_dict(numbers(twin.state_dict()))
         twin.step()
-        updater.apply(updater.rate(number), {}, SavedBuffers())
+        updater.apply(updater.rate(number), {}, SavedBuffers(), Checks())
         torch.testing.assert_close(last, plain, rtol=1e-12, atol=1e-12)

@@ -6,7 +6,7 @@ import torch
 from torch import nn, optim
 
 from maml.training.buffers import SavedBuffers
-from maml.training.updates import NonFinite, Rates, Updater
+from maml.training.updates import Checks, NonFinite, Rates, Updater
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,8 @@ def test_warm_up_comes_before_the_decay():
 def test_an_update_clips_and_reports_the_norm_before_that(limits, expected):
     weight = torch.zeros(2, requires_grad=True)
     weight.grad = torch.tensor([3.0, 4.0])
-    assert Updater(optim.SGD([weight], 9.0), Rates(2.0), **limits).apply(2.0, {}, SavedBuffers()) == ({}, 5)
+    updater = Updater(optim.SGD([weight], 9.0), Rates(2.0), **limits)
+    assert updater.apply(2.0, {}, SavedBuffers(), Checks()) == ({}, 5)
     assert (-weight / 2).tolist() == pytest.approx(expected)
 
 
@@ -59,7 +60,7 @@ def test_an_update_that_is_not_finite_leaves_no_trace(loss, gradient, variance, 
     updater = Updater(optim.Adam(norm.parameters()), Rates(0.1), clip_value=1.0)
     buffers = SavedBuffers(norm)
     norm(torch.eye(2)).sum().backward()
-    updater.apply(0.1, {"loss": torch.tensor(1.0)}, buffers)
+    updater.apply(0.1, {"loss": torch.tensor(1.0)}, buffers, Checks())
     before, mask = copy.deepcopy((norm.state_dict(), updater.optimizer.state_dict())), norm.mask
 
     buffers = SavedBuffers(norm)
@@ -69,6 +70,6 @@ def test_an_update_that_is_not_finite_leaves_no_trace(loss, gradient, variance, 
     norm.running_var[0] = variance
     norm.weight.grad.fill_(gradient)
     with pytest.raises(NonFinite, match=f"^{message}$"):
-        updater.apply(0.1, {"loss": torch.tensor(loss)}, buffers)
+        updater.apply(0.1, {"loss": torch.tensor(loss)}, buffers, Checks())
     torch.testing.assert_close((norm.state_dict(), updater.optimizer.state_dict()), before, rtol=0, atol=0)
     assert norm.mask is mask

@@ -15,6 +15,7 @@ from maml.app.config.sizes import naming_sizes
 from maml.app.output import check_keeps_inputs, check_output, writing
 from maml.app.runs.stored import StoredRun
 from maml.atomic import atomic_write
+from maml.data.sampling.samples import SPLITS
 from maml.errors import UserError
 from maml.training.job import Job
 from maml.training.jobs.gan import GanJob, critic_landscape
@@ -64,7 +65,7 @@ class _Options(RunOptions):
     tasks: Annotated[int, Size(1, 10_000)] | None = None
     examples: Annotated[str, ("support", "query")] | None = None
     samples: Annotated[int, Size(1, 100_000)] | None = None
-    split: Annotated[str, ("train", "validation", "test")] = "train"
+    split: Annotated[str, SPLITS] = "train"
     seed: int | None = None
 
     def __post_init__(self) -> None:

@@ -10,16 +10,16 @@ import numpy as np
 from maml.curvature.hutchinson import Estimate
 from maml.tables import text_table
 from maml.training.landscape import (
+    STABILITY_KEY,
     STABILITY_LIMIT,
     Spectrum,
     explain_overshoot,
     mean_density,
     mean_estimate,
-    stability_numbers,
+    stability_figures,
 )
 
 FORMAT = "maml hessian 1"
-_STABILITY = "inner_lr_times_top_eigenvalue"
 _LAYERS_SHOWN = 12
 _LINE = 100
 _DENSITY, _LIMIT = "#0072b2", "#d55e00"
@@ -61,10 +61,8 @@ def summarise(spectra: Sequence[Spectrum]) -> dict[str, Any]:
 def _inner_loop(spectra: Sequence[Spectrum]) -> dict[str, Any]:
     if not (descents := [s.descent for s in spectra if s.descent]):
         return {}
-    numbers = stability_numbers(spectra)
     return {
-        _STABILITY: fmean(numbers),
-        f"{_STABILITY}_worst": max(numbers),
+        **stability_figures(spectra),
         "adapting": {
             "size": descents[0].size,
             "top_eigenvalue": fmean(descent.top for descent in descents),
@@ -88,14 +86,14 @@ def as_tables(report: dict[str, Any]) -> str:
         rows.append([f"{label} {rank + 1}", *(_eigenvalue(section, rank) for section in sections)])
     rows.append(["trace", *map(_with_error, sections)])
     rows.append(["top (highest) eigenvalue", *(_number(s["top_eigenvalue"]) for s in sections)])
-    if _STABILITY in first:
+    if STABILITY_KEY in first:
         product = "inner rate x top eigenvalue"
         if not first["adapting"]["same_parameters"]:
             product = "inner rate x that eigenvalue"
             label = f"top eigenvalue in the {first['adapting']['size']:,} that adapt"
             rows.append([label, *(_number(s["adapting"]["top_eigenvalue"]) for s in sections)])
-        rows.append([product, *(f"{s[_STABILITY]:.3g}" for s in sections)])
-        rows.append(["  on the worst task", *(f"{s[f'{_STABILITY}_worst']:.3g}" for s in sections)])
+        rows.append([product, *(f"{s[STABILITY_KEY]:.3g}" for s in sections)])
+        rows.append(["  on the worst task", *(f"{s[f'{STABILITY_KEY}_worst']:.3g}" for s in sections)])
     subject = f"{first['size']:,} parameters" + (", mean over tasks" if len(first["each"]) > 1 else "")
 
     largest = sorted(first["layers"], key=lambda name: -abs(first["layers"][name]["trace"]))[:_LAYERS_SHOWN]

@@ -124,7 +124,7 @@ def quote_path(argument: str, *, sweep: bool = False) -> str:
     Any key of a user's own class may hold a path, so other text is quoted too if Hydra cannot read it.
     """
     key, equals, value = argument.partition("=")
-    is_path = key.lstrip("+") in _PATH_KEYS + _COLUMN_KEYS
+    is_path = key_of(argument) in _PATH_KEYS + _COLUMN_KEYS
     if not equals or value == "null" or (value[:1] in ("'", '"') and _is_readable(argument)):
         return argument
     if is_path and not value:  # Most likely an unset shell variable, and never meant as the current folder.
@@ -132,7 +132,7 @@ def quote_path(argument: str, *, sweep: bool = False) -> str:
         raise UserError(f"{key}= has no value. Give {wanted}, or leave the key out.")
     if not is_path and (_GRAMMAR.match(value) or _is_readable(argument)):
         return argument
-    several = sweep and not key.lstrip("+").startswith("hydra.") and not os.path.exists(as_path(value))
+    several = sweep and not key_of(argument).startswith("hydra.") and not os.path.exists(as_path(value))
     paths = value.split(",") if several else [value]
     quoted = (QuotedString(os.path.expanduser(path), Quote.single).with_quotes() for path in paths)
     return f"{key}={','.join(quoted)}"

@@ -7,14 +7,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from maml.data.sampling.episodes import TaskSet
+from maml.data.sampling.episodes import TaskSet, trial_batch
 from maml.errors import UserError
 from maml.functional.objective import call, logits_of
 from maml.functional.python_state import without_trace
 from maml.functional.weights import Rebindable
 from maml.gan.pair import in_eval_mode
 from maml.kernels.refusals import is_out_of_memory
-from maml.trees import map_tensors
+from maml.trees import map_tensors, upload
 
 _TORCH, _PACKAGE = Path(torch.__file__).parent, Path(__file__).parents[2]
 
@@ -27,7 +27,7 @@ def check_fit(model: nn.Module, tasks: TaskSet, device: torch.device, fit: Fit =
     """This also gives lazy layers their shapes. Nothing else in the model changes."""
     if fit == "nothing" and not has_lazy_layers(model):
         return
-    batch = map_tensors(lambda t: t[0].to(device), tasks.test.sample(1, torch.Generator()).support)
+    batch = upload(trial_batch(tasks), device)
     if not (isinstance(batch, tuple | list) and len(batch) == 2):
         raise UserError(
             f"A set of {tasks.label} is not a pair (inputs, targets), so its loss must be a maml.Objective, "

@@ -3,7 +3,6 @@
 import pickle
 import textwrap
 from contextlib import suppress
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from maml.data.sampling.episodes import TaskSet
+from maml.data.sampling.episodes import TaskSet, trial_batch
 from maml.errors import UserError
 from maml.meta.algorithm.output_layer import is_inside, layer_by_trial
 from maml.models.pretrained import Pretrained
 from maml.training.jobs.learner_state import check_backbone
 from maml.training.storage.checkpoint import load_checkpoint
 from maml.training.storage.run_folder import RunFolder
-from maml.trees import map_tensors
+from maml.trees import upload
 
 # What DataParallel and torch.compile put before every name.
 _WRAPPERS = ("module.", "_orig_mod.")
@@ -87,8 +86,8 @@ def _head_names(model: nn.Module, outputs: int, tasks: TaskSet | None) -> list[s
     names = dict(model.named_parameters())
     sized = [name for name, weight in names.items() if weight.ndim > 1 and len(weight) == outputs]
     if len(sized) > 1 and tasks is not None:
-        drawn = tasks.test.sample(1, torch.Generator()).to(names[sized[0]].device)
+        batch = upload(trial_batch(tasks), names[sized[0]].device)
         with suppress(UserError):  # Of several heads, the last may start afresh.
-            layer, _ = layer_by_trial(model, F.mse_loss, [map_tensors(itemgetter(0), drawn.support)])
+            layer, _ = layer_by_trial(model, F.mse_loss, [batch])
             sized = [name for name in sized if is_inside(name, layer)] or sized
     return [name for name in names if sized and name.rpartition(".")[0] == sized[-1].rpartition(".")[0]]

@@ -9,11 +9,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from maml.data.io.files import Files, empty_folders, open_files, read_file
+from maml.data.io.files import Files, empty_folders, open_files, read_file, refuse_all
 from maml.data.io.image_files import decode_images, list_images
 from maml.data.io.images import ImageFormat, is_image_name
 from maml.data.io.text_files import as_typed
-from maml.errors import UserError, some_of
+from maml.errors import UserError
 
 _LAYOUT = "Give each label a folder of its own, as in support/cat/1.png and support/dog/1.png."
 
@@ -42,17 +42,13 @@ def read_support(source: Path, image_format: ImageFormat) -> tuple[LazyInputs, l
     # Zipping a folder puts its name before every path.
     while not source.is_dir() and all(len(part) > 2 and part[0] == parts[0][0] for part in parts):
         parts, around = [part[1:] for part in parts], around + 1
-    if loose := [name for name, part in zip(names, parts, strict=True) if len(part) == 1]:
-        raise UserError(
-            f"{len(loose):,} of the {len(names):,} images in {source} have no label:\n"
-            f"{some_of(loose)}\n{_LAYOUT}"
-        )
+    loose = [name for name, part in zip(names, parts, strict=True) if len(part) == 1]
+    refuse_all(loose, f"of the {len(names):,} images in {source} have no label", _LAYOUT)
     labels = [as_typed(part[0]) for part in parts]
-    if empty := [folder for folder in empty_folders(source, names) if folder.count("/") == around]:
-        raise UserError(
-            f"{len(empty):,} of the labels in {source} have no image:\n{some_of(empty)}\n"
-            "Add an example to each folder, or remove it."
-        )
+    empty = [folder for folder in empty_folders(source, names) if folder.count("/") == around]
+    refuse_all(
+        empty, f"of the labels in {source} have no image", "Add an example to each folder, or remove it."
+    )
     if len(set(labels)) == 1:
         raise UserError(f"{source} has only the label {labels[0]!r}, and a choice needs two. {_LAYOUT}")
     with open_files(source) as files:

@@ -106,8 +106,7 @@ def _tasks(support: Table, query: Table, column: str) -> list[tuple[str, list[in
 
 
 def _by_task(table: Table, column: str) -> dict[str, list[int]]:
-    found = table.find(column)
     tasks: dict[str, list[int]] = {}
-    for place, task in enumerate(table.texts(found) if found else [""] * len(table.rows)):
+    for place, task in enumerate(table.texts(table.find(column) or "")):
         tasks.setdefault(task, []).append(place)
     return tasks

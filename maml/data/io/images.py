@@ -88,8 +88,12 @@ def check_image_shape(size: int, channels: int) -> None:
     check_count("channels", channels)
     if size > MAX_SIZE:
         raise UserError(f"size is {size}, over the limit of {MAX_SIZE} pixels.")
+    check_channels("channels", channels)
+
+
+def check_channels(key: str, channels: int) -> None:
     if channels not in (1, 3):
-        raise UserError(f"channels must be 1 (grey) or 3 (colour), not {channels}.")
+        raise UserError(f"{key} must be 1 (grey) or 3 (colour), not {channels}.")
 
 
 def decode_image(data: bytes, size: int, channels: int) -> np.ndarray:

@@ -124,16 +124,8 @@ def load_table_rows(root: Path | None, *, ignore_columns: Sequence[str], decimal
     rows = split_by_name(names, np.zeros(len(values), np.int64), held_out)
     read, marks = partial(_read_rows, values), partial(marks_of_rows, values)
     train, validation, test = (RowSampler(rows[split], read, marks, "all rows") for split in SPLITS)
-    return SampleSet(
-        Path(table.name).name,
-        train,
-        validation,
-        test,
-        (len(columns),),
-        (),
-        synthetic=False,
-        columns=tuple(columns),
-    )
+    name, shape = Path(table.name).name, (len(columns),)
+    return SampleSet(name, train, validation, test, shape, (), synthetic=False, columns=tuple(columns))
 
 
 def _read_rows(values: np.ndarray, rows: np.ndarray, _: torch.Generator) -> Batch:

@@ -167,6 +167,11 @@ class TaskSet:
         return f"{self.name} ({remarks})" if remarks else self.name
 
 
+def trial_batch(tasks: TaskSet) -> Any:
+    """One test task's support set, always the same, to try a model on."""
+    return map_tensors(lambda tensor: tensor[0], tasks.test.sample(1, torch.Generator()).support)
+
+
 def draw_seed(generator: torch.Generator) -> int:
     return int(torch.randint(2**62, (), generator=generator, device="cpu"))
 

@@ -8,10 +8,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from maml.data.io.cache import cached, digest
 from maml.data.io.download import reading_copy
-from maml.data.io.files import fingerprint
-from maml.data.io.images import DECODER_VERSION, to_pixels
+from maml.data.io.image_files import cache_of
+from maml.data.io.images import to_pixels
 from maml.data.io.marks import marks_of_rows
 from maml.data.sampling.samples import SampleSet, from_images, held_out_count
 from maml.errors import UserError
@@ -46,13 +45,12 @@ def load_published(
         for image in published.transpose(0, 2, 3, 1):
             yield to_pixels(Image.fromarray(image.squeeze()), size, published.shape[1])[None]
 
-    entry = f"{name}-{digest(str(path.resolve()) for path in paths)[:16]}"
-    stamp = f"{DECODER_VERSION} {digest(map(fingerprint, paths))}"
-    records = cached(entry, stamp, decode)
+    cached = cache_of(paths, ())
+    records = cached(name, decode)
     published, (end, tests) = records["image"], np.bincount(records["part"])
     if (end, tests) != counts:
         log.warning("%s differs from the published %s, and is used as it is.", place, name)
-    images = published if size == published.shape[-1] else cached(f"{entry}-{size}", stamp, resize)
+    images = published if size == published.shape[-1] else cached(f"{name}-{size}", resize)
     start = end - held_out_count(end, f"The training part of {name}")
     rows = {"train": np.arange(start), "validation": np.arange(start, end), "test": end + np.arange(tests)}
     return from_images(name, images, records["label"], classes, rows, partial(marks_of_rows, published))

@@ -23,9 +23,13 @@ from maml.errors import UserError
 from maml.functional.profiling import phase
 from maml.trees import map_tensors
 
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.01
+
 
 def process_count() -> int:
-    """How many it has started. Some clusters set WORLD_SIZE for every job, so that counts only with RANK."""
+    """How many torchrun started. Some clusters set WORLD_SIZE for every job, so it counts only with RANK."""
     if "RANK" not in os.environ:
         return 1
     count = os.environ.get("WORLD_SIZE", "1")
@@ -46,11 +50,6 @@ def local_place() -> tuple[int, int]:
     if not (rank.isdecimal() and count.isdecimal()):
         raise UserError(f"LOCAL_RANK and LOCAL_WORLD_SIZE must be whole numbers, not {rank!r} and {count!r}.")
     return int(rank), max(int(count), int(rank) + 1)
-
-
-T = TypeVar("T")
-
-_POLL_SECONDS = 0.01
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from maml.data.sampling.episodes import Episodes, TaskSet
+from maml.data.sampling.episodes import Episodes, TaskSet, trial_batch
 from maml.data.sampling.features import Encoder
 from maml.errors import UserError
 from maml.functional.objective import Loss, Objective, call
@@ -66,7 +66,7 @@ def choose_baseline(tasks: TaskSet, learner: MetaLearner, loss: Loss | None) -> 
         return None
     if isinstance(learner.model, Pretrained):  # It is given tasks of features.
         return Baseline(F.normalize, "the frozen features")
-    batch = map_tensors(itemgetter(0), tasks.test.sample(1, torch.Generator()).support)
+    batch = trial_batch(tasks)
     labels = targets_of(batch)
     if not (
         isinstance(labels, Tensor) and labels.ndim == 1 and labels.dtype == torch.long and labels.min() >= 0

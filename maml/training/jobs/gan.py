@@ -21,7 +21,7 @@ from maml.gan.penalty import KINDS, draw_noise, mix_points, penalty_at
 from maml.randomness import seeded, stream
 from maml.training.buffers import SavedBuffers
 from maml.training.distributed.processes import ALONE, Processes, Share
-from maml.training.job import Evaluation, Job
+from maml.training.job import Evaluation, Job, stack_metrics
 from maml.training.jobs.gan_scores import Compared, score_samples
 from maml.training.landscape import Landscape, repeating
 from maml.training.updates import Checks, Updater
@@ -296,8 +296,7 @@ class GanJob(Job):
         metrics = self._compiled_generator(batches[-1])
         metrics, _ = self._descend(self.generator_updater, generator_rate, metrics, buffers, checks)
         with phase("logging"):
-            names = dict.fromkeys(chain(*history))
-            means = {name: torch.stack([m[name] for m in history if name in m]).mean() for name in names}
+            means = {name: values.mean() for name, values in stack_metrics(history).items()}
         return means | metrics, checks
 
     def _update_critic(self, batch: _Batch, rate: Rate, checks: Checks) -> Metrics:
@@ -349,7 +348,7 @@ class GanJob(Job):
     def _descend(
         self, updater: Updater, rate: Rate, metrics: Metrics, buffers: SavedBuffers, checks: Checks
     ) -> tuple[Metrics, Tensor]:
-        return updater.apply(rate, metrics, buffers, self.processes, self._share.weight, checks)
+        return updater.apply(rate, metrics, buffers, checks, self.processes, self._share.weight)
 
     def _average(self, step: int, failed: Tensor | None) -> None:
         """``failed`` is given if only the device knows whether the step counts."""

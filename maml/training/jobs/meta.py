@@ -206,7 +206,7 @@ class MetaJob(Job):
         buffers, checks = SavedBuffers(self.learner), Checks()
         metrics = self._compiled_passes(support, query, step, ways)
         weight = self.processes.share(self.tasks_per_step).weight
-        metrics, gradient_norm = self.updater.apply(rate, metrics, buffers, self.processes, weight, checks)
+        metrics, gradient_norm = self.updater.apply(rate, metrics, buffers, checks, self.processes, weight)
         # The progress line shows the first two.
         leading = {name: metrics[name] for name in ("loss", "accuracy") if name in metrics}
         return leading | {"gradient_norm": gradient_norm} | metrics, checks

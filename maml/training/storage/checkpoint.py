@@ -36,6 +36,7 @@ from maml.errors import UserError
 from maml.training.storage.run_folder import RunFolder
 
 FORMAT_VERSION = 1
+_OF_THE_BEST = ("best_step", "best_score", "validated_step")
 
 
 class DamagedCheckpoint(UserError):
@@ -180,9 +181,6 @@ def recover(folder: RunFolder) -> Recovered:
     if folder.best not in states:  # The next validation picks another.
         state = {key: value for key, value in state.items() if key not in _OF_THE_BEST}
     return Recovered(newest, state, damaged)
-
-
-_OF_THE_BEST = ("best_step", "best_score", "validated_step")
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -15,9 +15,10 @@ from torch import nn
 from maml import models
 from maml.app.config.arguments import as_path
 from maml.app.config.schema.optimizer import OPTIMIZERS, AdamConfig, OptimizerConfig
-from maml.app.config.schema.run import RunConfig, TrainerConfig, Variants, check_channels, load_with
+from maml.app.config.schema.run import RunConfig, TrainerConfig, Variants, load_with
 from maml.app.config.starting_weights import load_starting_weights
 from maml.app.config.targets import check_target, instantiate, instantiate_network
+from maml.data.io.images import check_channels
 from maml.data.io.tables import DECIMALS
 from maml.data.own.image_folder import load_image_folder
 from maml.data.own.number_tables import load_table_rows

@@ -132,13 +132,12 @@ class MetaConfig(RunConfig):
         if transform := self.data.input_transform():
             tasks = with_transform(tasks, transform, "data.transform", SPLITS)
         scoring, own_learner = self.build_scoring(device), isinstance(self.algorithm, CustomAlgorithmConfig)
-        fit: Fit = "outputs" if scoring.loss is None else "inputs"
+        calls_freely = own_learner or isinstance(scoring.loss, Objective)
+        fit: Fit = "nothing" if calls_freely else "outputs" if scoring.loss is None else "inputs"
+        # Prototypes take features of any width.
+        any_width = self.algorithm.prototypes and self.algorithm.head in (None, NO_HEAD)
         # Initialised on the CPU, so that a seed gives the same weights on every device.
         with seeded(device, self.seed, "model"):
-            unknown = own_learner or isinstance(scoring.loss, Objective)
-            fit = "nothing" if unknown else fit
-            # Prototypes take features of any width.
-            any_width = self.algorithm.prototypes and self.algorithm.head in (None, NO_HEAD)
             model = self.model.prepare(tasks, device, "inputs" if any_width and fit == "outputs" else fit)
             learner = self._with_head(model, tasks, scoring, device, fit).build(model)
         weights = list(learner.to(device).model.parameters())

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Annotated, Any
 
-from maml.app.config.schema.run import check_channels, load_with
+from maml.app.config.schema.run import load_with
 from maml.app.config.targets import (
     check_target,
     instantiate,
@@ -14,6 +14,7 @@ from maml.app.config.targets import (
     named_targets,
     signature_of,
 )
+from maml.data.io.images import check_channels
 from maml.data.io.tables import DECIMALS
 from maml.data.own.dataset_tasks import tasks_from_dataset
 from maml.data.own.labelled_images import load_folder

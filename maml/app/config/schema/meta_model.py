@@ -44,7 +44,7 @@ class ModelConfig:
         arguments = {key: value for key, value in asdict(self).items() if key not in ("name", "state_dict")}
         return _NETWORKS[self.name](input_shape, outputs, **arguments)
 
-    def prepare(self, tasks: TaskSet, device: torch.device, fit: Fit = "outputs") -> nn.Module:
+    def prepare(self, tasks: TaskSet, device: torch.device, fit: Fit) -> nn.Module:
         """As training starts: on ``device``, tried on the data, and with the starting weights."""
         if not tasks.input_shape and not isinstance(self, CustomModelConfig):
             raise UserError(

@@ -136,8 +136,3 @@ def load_with(loader: Callable[..., T], section: Any, **given: Any) -> T:
         names = ignored if isinstance(ignored := values["ignore_columns"], list) else [ignored]
         values["ignore_columns"] = [str(name) for name in names if name is not None]
     return loader(**{name: values[name] for name in inspect.signature(loader).parameters})
-
-
-def check_channels(key: str, channels: int) -> None:
-    if channels not in (1, 3):
-        raise UserError(f"{key} must be 1 (grey) or 3 (colour), not {channels}.")
