@@ -42,6 +42,11 @@ def one_line(error: BaseException) -> str:
     return " ".join(str(error).split())
 
 
+def first_sentence(error: BaseException) -> str:
+    """The cause alone, without the advice that PyTorch's errors go on to give."""
+    return one_line(error).split(". ")[0]
+
+
 def some_of(names: Sequence[str], most: int = 10, separator: str | None = None) -> str:
     """The first few names and a count of the rest: on indented lines, or on one line with `separator`."""
     rest = [f"and {len(names) - most:,} more"] if len(names) > most else []

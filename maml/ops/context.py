@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from maml.kernels.kernel import Kernel
 from maml.kernels.shape import AttentionShape, ConvShape, Direction, Shape
@@ -109,6 +110,11 @@ def requested_of(ctx: Any, count: int) -> Sequence[bool]:
         return needs
     edges = ctx.next_functions
     return [needs[i] and gradient_requested(edges[i][0]) for i in range(count)]
+
+
+def own_hooks() -> saved_tensors_hooks:
+    """These hide what a graph saves from an activation checkpoint, a memory count or any other hooks."""
+    return saved_tensors_hooks(lambda tensor: tensor.detach(), lambda tensor: tensor)
 
 
 def autocast_enabled(device: torch.device) -> bool:

@@ -11,14 +11,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
 
 from maml import torch_private
 from maml.errors import one_line
 from maml.kernels.comparison import Fault, Tolerance, compare, is_capturing, random_like
 from maml.kernels.kernel import announce_compiling, off_the_clock
 from maml.kernels.refusals import is_healthy
-from maml.ops.context import without_autocast
+from maml.ops.context import own_hooks, without_autocast
 from maml.policy.library_call import current_call
 from maml.policy.router import Router
 
@@ -164,10 +163,7 @@ def _build(plain: Derivative, layouts: _Layouts, device: torch.device) -> tuple[
     # On a GPU, Triton's cache spares most of a later build, and the code is called through fewer wrappers.
     options = _OPTIONS | {"fx_graph_cache": on_cpu}
     # Inductor differentiates patterns of its own, which a checkpoint's hooks must not see.
-    with (
-        torch.cuda.device(-1 if on_cpu else device),
-        saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
-    ):
+    with torch.cuda.device(-1 if on_cpu else device), own_hooks():
         graph = torch_private.trace_operators(on_tensors, _present(examples))
         compiled = torch_private.run_inductor(graph, _present(examples), options)
 

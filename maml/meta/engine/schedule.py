@@ -13,7 +13,7 @@ from math import ceil
 import torch
 
 from maml.batching.branches import TasksDiffer
-from maml.errors import one_line
+from maml.errors import first_sentence
 from maml.functional.objective import has_side_effects
 from maml.kernels.buffers import release_blocks
 from maml.kernels.layout import KNOWN_DEVICES
@@ -181,7 +181,7 @@ class BatchSchedule:
             return True
         if self._strategies.pop(0) is Strategy.FOLDED:
             # If the fault is the user's, one task alone meets it again and raises it undisguised.
-            self._obstacle = (one_line(error).split(". ")[0] or type(error).__name__)[:300]
+            self._obstacle = (first_sentence(error) or type(error).__name__)[:300]
         return bool(self._strategies)
 
     def _shrink(self, error: Exception, tasks: int) -> bool:

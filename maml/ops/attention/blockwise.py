@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from maml import torch_private
-from maml.ops.context import requested_of, without_autocast
+from maml.ops.context import own_hooks, requested_of, without_autocast
 from maml.ops.substitution import mapped_axis_first
 from maml.trees import recordable, recording
 
@@ -139,7 +139,7 @@ def _graphs_kept_private() -> Iterator[None]:
     """Hide a block's graph from the hooks of a checkpoint or a memory count, which would take it as saved."""
     with ExitStack() as stack:
         with suppress(RuntimeError):  # `torch.func.grad` forbids hooks, so there are none to hide from.
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved))
+            stack.enter_context(own_hooks())
         yield
 
 

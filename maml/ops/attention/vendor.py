@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.backends import cuda
 
 from maml import torch_private
-from maml.errors import one_line
+from maml.errors import first_sentence
 from maml.kernels.comparison import Fault, Results, Tolerance, compare, compare_once
 from maml.kernels.refusals import is_healthy, is_out_of_memory
 from maml.kernels.settings import read_settings
@@ -67,7 +67,7 @@ def attempt(
     except RuntimeError as error:
         if is_out_of_memory(error) or not is_healthy(shape.device):
             raise
-        words = _refusals[kernel.name, shape] = f"{kernel.name} refused ({one_line(error).split('. ')[0]})"
+        words = _refusals[kernel.name, shape] = f"{kernel.name} refused ({first_sentence(error)})"
         return words
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from maml import torch_private
-from maml.errors import one_line
+from maml.errors import first_sentence
 from maml.kernels.refusals import classify
 from maml.ops.context import Chooser, autocast_enabled
 from maml.ops.rnn import flattening, packing, time_loop, vendor
@@ -93,7 +93,7 @@ def _run(call: _Call, chooser: Chooser, differentiable: str | None, as_given: Ca
     except RuntimeError as error:
         if classify(error, layer.device) is None:
             raise
-        reason, warn = f"{library} refused ({one_line(error).split('. ')[0]})", True
+        reason, warn = f"{library} refused ({first_sentence(error)})", True
     chooser.note(subject, f"time loop: {reason}", warn=warn)
     return run_loop(*call)
 

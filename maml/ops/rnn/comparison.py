@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from maml.kernels.comparison import Fault, Results, Tolerance, compare, compare_once
-from maml.ops.context import without_autocast
+from maml.ops.context import own_hooks, without_autocast
 from maml.ops.rnn import time_loop, vendor
 from maml.ops.rnn.layer import Layer, library_of, loop_again, run_kernel
 
@@ -48,7 +48,7 @@ def _both(layer: Layer) -> tuple[Results, Results]:
     sizes = [3, 3, 2, 1] if layer.packed else [3] * 4
     kernel, loop = partial(run_kernel, layer, sizes, False), partial(loop_again, layer, sizes)
     ways, operands = vendor.Ways(kernel, loop, operator.call, lambda _: None), _trial_operands(layer, sizes)
-    with vendor.own_hooks(), without_autocast(layer.device):
+    with own_hooks(), without_autocast(layer.device):
         found, expected = (
             [*results, *torch.autograd.grad(sum(t.sin().sum() for t in results), operands)]  # type: ignore[arg-type]
             for results in (vendor.run(ways, operands), loop(*operands))

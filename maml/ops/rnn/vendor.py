@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
 from maml import torch_private
-from maml.errors import one_line
+from maml.errors import first_sentence
 from maml.kernels.refusals import classify
-from maml.ops.context import requested_of, without_autocast
+from maml.ops.context import own_hooks, requested_of, without_autocast
 
 Gradients = Sequence[Tensor | None]
 HIGHER_ORDER = "a higher derivative was asked for"
@@ -50,11 +50,6 @@ def why_no_hooks() -> str | None:
             return None
     except RuntimeError:
         return "saved-tensor hooks are disabled"
-
-
-def own_hooks() -> saved_tensors_hooks:
-    """These hide what is saved from an activation checkpoint, or any other hooks."""
-    return saved_tensors_hooks(lambda t: t.detach(), lambda t: t)
 
 
 class _Graph:
@@ -112,7 +107,7 @@ class _Forward(torch.autograd.Function):
                 except RuntimeError as error:
                     if classify(error, operands[0].device) is None:
                         raise
-                    reason = f"the kernel refused a backward pass ({one_line(error).split('. ')[0]})"
+                    reason = f"the kernel refused a backward pass ({first_sentence(error)})"
             ways.note(reason)
             create_graph = torch.is_grad_enabled()
             with torch.enable_grad():
