@@ -29,7 +29,7 @@ _ANSWERS = {
     "transformers.masking_utils.find_packed_sequence_indices": None,
     "maml.compiling.signature.agree": True,
     "maml.kernels.triton.launch._probe": None,
-    "maml.ops.attention.vendor._difference": None,
+    "maml.ops.attention.vendor._compare": None,
     "maml.policy.comparison.fault_of": None,
 }
 

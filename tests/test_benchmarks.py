@@ -1,12 +1,13 @@
 """The benchmarks' peers are right, and the run goes on whatever a contender does."""
 
+import pkgutil
 from dataclasses import replace
 
 import pytest
 import torch
 
 from benchmarks import __main__ as command
-from benchmarks import measure, meta_workloads
+from benchmarks import launches, measure, meta_workloads
 from benchmarks.workload import JAX, JAX_PATCHES, OURS, PLAIN, Setting, Workload
 
 
@@ -100,3 +101,8 @@ def test_each_replay_of_the_plain_loop_gives_its_meta_gradient():
     plain, replay = (tiny().peers[name](setting) for name in (PLAIN, meta_workloads.GRAPHED))
     for _ in range(2):
         torch.testing.assert_close(replay(), plain())
+
+
+@pytest.mark.parametrize("name", [name for name in launches._ANSWERS if name.startswith("maml.")])
+def test_what_the_count_of_launches_answers_for_exists(name):
+    assert callable(pkgutil.resolve_name(name))
