@@ -66,6 +66,10 @@ def test_an_own_rule_has_the_right_gradient_and_is_swept(tmp_path):
 def test_the_penalty_flattens_the_loss_in_a_plain_loop_in_lightning_and_in_two_processes(tmp_path):
     pytest.importorskip("lightning")
     printed = follow("own-loop.md", tmp_path, {})
-    unpenalised, *penalised = map(float, re.findall(r"largest eigenvalue (\S+)", printed))
-    assert len(penalised) == 3
-    assert 0 < min(penalised) <= max(penalised) < unpenalised
+    page = (ROOT / "docs" / "tutorials" / "own-loop.md").read_text(encoding="utf-8")
+    found, (plain, penalised) = (
+        [float(value) for value in re.findall(r"largest eigenvalue ([\d.]+)", text)]
+        for text in (printed, page)
+    )
+    assert found == pytest.approx([plain, penalised, penalised, penalised], rel=0.05)
+    assert 0 < penalised < plain
