@@ -97,11 +97,17 @@ def note_inputs(tensors: Iterable[Tensor]) -> None:
         _local.inputs.update((tensor, None) for tensor in tensors)
 
 
-def audited(chooser: Chooser, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Run one of `BACKWARD_PASSES`. If it builds a graph, hook the suspect nodes for the call's duration."""
+def note_backward_pass(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Note the inputs of one of `BACKWARD_PASSES`, unless it is the library's. Returns its arguments."""
     given = dict(zip(BACKWARD_PASSES[func], args, strict=False)) | kwargs
     if _local.inputs is not None and func is not torch_private.run_engine:
         note_inputs(_tensors(given.get("inputs")))
+    return given
+
+
+def audited(chooser: Chooser, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run one of `BACKWARD_PASSES`. If it builds a graph, hook the suspect nodes for the call's duration."""
+    given = note_backward_pass(func, args, kwargs)
     if not given.get("create_graph"):
         return func(*args, **kwargs)
     outputs, handles = _tensors(given.get("outputs")), []

@@ -16,7 +16,7 @@ from maml.ops.fused.written_out import STARTS, CallSequence
 from maml.ops.linear import needs_padding
 from maml.ops.nested_forward import with_outer_tangents
 from maml.ops.table import SUBSTITUTES
-from maml.policy.audit import BACKWARD_PASSES, audited, raise_explained
+from maml.policy.audit import BACKWARD_PASSES, audited, note_backward_pass, raise_explained
 from maml.policy.detached import note_call, with_watched_context
 from maml.policy.recomputation import bind_checkpoints, notice_start
 from maml.torch_private import (
@@ -76,17 +76,15 @@ class Interceptor(Mode):
             if func == _READ_DEVICE:
                 notice_start()
                 return func(*args)
-            if (
-                (func in STARTS or self._sequence)
-                and chooser
-                and (sequence := self._sequence_of(func, args, kwargs))
-            ):
+            if chooser is None:
+                if func in BACKWARD_PASSES:  # Inner steps are recomputed on the stock route too.
+                    note_backward_pass(func, args, kwargs)
+                result = func(*args, **kwargs)
+            elif (func in STARTS or self._sequence) and (sequence := self._sequence_of(func, args, kwargs)):
                 if (result := sequence.ending(chooser, args)) is None:
                     result = func(*args, **kwargs)
                     self._sequence = sequence.with_result(result)
-            elif chooser is None or not (
-                ROOTS or func in _WATCHED or (func is _LINEAR and needs_padding(*args, **kwargs))
-            ):
+            elif not (ROOTS or func in _WATCHED or (func is _LINEAR and needs_padding(*args, **kwargs))):
                 result = func(*args, **kwargs)
             elif func in CONTROL_FLOW:
                 result = self._control_flow(chooser, func, args, kwargs)

@@ -305,7 +305,7 @@ def test_steps_are_recomputed_within_a_budget():
     torch.testing.assert_close([p.grad for p in trainable(model)], list(expected), **TOLERANCE)
 
 
-def kept_graphs(support_term, query_term, points, limit):
+def kept_graphs(support_term, query_term, points, limit, route="auto"):
     """Whether a call over budget has kept every step's graph. Either way it must match the loop."""
     model, sets = network(), regression_tasks((2,))
     loss, query_loss = (
@@ -315,7 +315,7 @@ def kept_graphs(support_term, query_term, points, limit):
     settings = {"steps": 3, "lr": 0.1, "query_loss_fn": query_loss}
     losses = reference(model, loss, *sets, **settings)[0]
     expected = grad(losses.mean(), trainable(model), retain_graph=True)
-    with pytest.warns(maml.PolicyWarning), maml.Policy() as policy:
+    with pytest.warns(maml.PolicyWarning), maml.Policy(route) as policy:
         maml.meta_backward(model, loss, *sets, tasks_per_batch=limit, memory_budget=1, **settings)
     torch.testing.assert_close([p.grad for p in trainable(model)], list(expected), **TOLERANCE)
     return any("kept every inner step" in note.remark for note in policy.report().notes)
@@ -329,13 +329,14 @@ def detached(model, x, points):
     return slope(model(at := marked(points)), at)
 
 
-@pytest.mark.parametrize("limit", [1, 3])
+@pytest.mark.parametrize(("limit", "route"), [(1, "auto"), (3, "auto"), (1, "stock")])
 @pytest.mark.parametrize("leaf", [True, False])
 @pytest.mark.parametrize("in_query_alone", [False, True])
 @pytest.mark.parametrize("term", [never_marked, marked_in_each_pass])
-def test_a_gradient_at_a_held_tensor_does_not_depend_on_the_budget(term, in_query_alone, leaf, limit):
+def test_a_gradient_at_a_held_tensor_does_not_depend_on_the_budget(term, in_query_alone, leaf, limit, route):
     points = torch.randn(5, 2, requires_grad=True)
-    assert kept_graphs(only_read if in_query_alone else term, term, points if leaf else 2 * points, limit)
+    points = points if leaf else 2 * points
+    assert kept_graphs(only_read if in_query_alone else term, term, points, limit, route)
 
 
 @pytest.mark.parametrize("limit", [1, 3])
