@@ -53,7 +53,7 @@ class Batches:
         if self._batch_size is None and len(seen) > 1 and not all(seen):
             raise UserError(
                 "It is unclear how many samples a batch holds, as it shows no tensor with an axis. Pass a "
-                "function that says, as in batch_size=len, or batch_size=lambda batch: 1 for equal weights."
+                "function that counts them, as in batch_size=lambda batch: len(batch[1]) for a pair of lists."
             )
         if self._batch_size is not None or all(shapes == seen[0] for shapes in seen):
             return
