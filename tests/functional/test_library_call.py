@@ -5,6 +5,7 @@ import random
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -50,9 +51,15 @@ SUPPORT, QUERY = regression_tasks((1, 4, 4), tasks=2)
 BATCH = SUPPORT[0][0], SUPPORT[1][0]
 
 
+@cache
+def parameters_of(model):
+    """Read in a test's first call. Later the model may hold another thread's fast weights."""
+    return dict(model.named_parameters())
+
+
 def adapt_and_backward(model):
     output = maml.adapt(model, F.mse_loss, BATCH, lr=0.1)(BATCH[0])
-    return torch.autograd.grad(output.sum(), list(model.parameters()))
+    return torch.autograd.grad(output.sum(), list(parameters_of(model).values()))
 
 
 CALLS = {
@@ -60,7 +67,7 @@ CALLS = {
     "meta_evaluate": (network, lambda model: maml.meta_evaluate(model, F.mse_loss, SUPPORT, QUERY).losses),
     "hvp": (
         network,
-        lambda m: maml.hvp(m, F.mse_loss, BATCH, {n: p.detach() for n, p in m.named_parameters()}),
+        lambda m: maml.hvp(m, F.mse_loss, BATCH, {n: p.detach() for n, p in parameters_of(m).items()}),
     ),
     "maml_pp": (
         lambda: maml.MetaLearner(network(), "maml_pp", test_inner_steps=1),
